@@ -1,0 +1,1 @@
+"""The records, errors and storage that every other layer shares."""

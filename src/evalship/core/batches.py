@@ -1,0 +1,101 @@
+"""Writes that are batched off the request path, bounded, and finished before exit."""
+
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from evalship.core.secrets import scrub
+
+T = TypeVar("T")
+
+_GATHER_SECONDS = 0.1
+_MOST_BYTES = 32 * 2**20
+
+
+class Batches(Generic[T]):
+    """A queue that a thread empties into `write`. What does not fit, or fails, is counted."""
+
+    def __init__(self, what: str, write: Callable[[list[T]], None]) -> None:
+        self.dropped = 0
+        self._what = what
+        self._write = write
+        self._warned = False
+        self._reset()
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._hurry = threading.Event()
+        self._items: list[T] = []
+        self._bytes = 0
+        self._thread: threading.Thread | None = None
+
+    def add(self, item: T, size: int) -> bool:
+        """Queue an item that holds about `size` bytes. False if it was dropped."""
+        with self._lock:
+            if self._items and self._bytes + size > _MOST_BYTES:
+                self.dropped += 1
+                return False
+            self._items.append(item)
+            self._bytes += size
+            if self._thread is not None:
+                return True
+            # The thread ends when the queue is empty, so it need not be a daemon. That makes
+            # every kind of exit wait for it, even in worker processes that skip `atexit`.
+            self._thread = threading.Thread(target=self._drain, name="evalship", daemon=False)
+            try:
+                self._thread.start()
+                return True
+            except RuntimeError:  # The interpreter is shutting down.
+                self._thread = None
+        self._drain()
+        return True
+
+    def flush(self, timeout: float = 10) -> None:
+        """Wait until all that is queued has been written."""
+        with self._lock:
+            thread = self._thread
+        if thread is not None:
+            self._hurry.set()
+            thread.join(timeout)
+            self._hurry.clear()
+
+    def _drain(self) -> None:
+        while True:
+            self._hurry.wait(_GATHER_SECONDS)
+            with self._lock:
+                items, self._items, self._bytes = self._items, [], 0
+            try:
+                self._write(items)
+            except Exception as error:
+                with self._lock:
+                    self.dropped += len(items)
+                if not self._warned:
+                    self._warned = True
+                    logging.getLogger("evalship").warning(
+                        "evalship: %s are not being saved: %s", self._what, scrub(str(error))
+                    )
+            with self._lock:
+                if not self._items:
+                    self._thread = None
+                    return
+
+
+_all: weakref.WeakSet[Batches] = weakref.WeakSet()  # type: ignore[type-arg]
+
+
+def flush_all() -> None:
+    for batches in list(_all):
+        batches.flush()
+
+
+def _forget_parent() -> None:
+    for batches in _all:
+        batches._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,102 @@
+"""Every error that evalship raises.
+
+EvalshipError
+├── UsageError       a wrong command, suite or data file (exit 2)
+├── CannotMeasure    a missing key or a stopped run (exit 3)
+├── RequestFailed    no model gave a reply that passes
+└── CallFailed       one call failed; never leaves the pipeline or the runner
+"""
+
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+from evalship.core.outcomes import Outcome
+from evalship.core.reply import Reply
+from evalship.core.secrets import scrub
+
+
+class EvalshipError(Exception):
+    """The base of every error that evalship raises."""
+
+    exit_code = 2
+
+
+class UsageError(EvalshipError):
+    """Something that the user wrote is wrong. The message gives the cause, then the remedy."""
+
+    def __init__(self, message: str, where: str = "") -> None:
+        super().__init__(message, where)
+        self.message = message
+        self.where = where
+
+    def at(self, where: str) -> "UsageError":
+        """This error with a place ("file:line"), unless it has one."""
+        return UsageError(self.message, self.where or where)
+
+    def __str__(self) -> str:
+        return scrub(f"{self.where}: {self.message}" if self.where else self.message)
+
+
+class CannotMeasure(EvalshipError):
+    """The suite is sound, but there is no result to trust."""
+
+    exit_code = 3
+
+
+class RequestFailed(EvalshipError):
+    """No model gave a reply that passes. `attempts` says why, for each call."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self.outcome = reply.outcome
+        self.reason = reply.reason
+        self.attempts = reply.attempts
+        self.request_id = reply.request_id
+
+    def __str__(self) -> str:
+        return f"{self.outcome}: {self.reason}"
+
+
+class CallFailed(EvalshipError):
+    """One call to a model or a target brought no whole reply."""
+
+    def __init__(
+        self,
+        outcome: Outcome,
+        reason: str,
+        *,
+        status: int | None = None,
+        retry: bool = False,
+        retry_after: float | None = None,
+        billed: bool = False,
+    ) -> None:
+        self.outcome = outcome
+        self.reason = scrub(reason)
+        self.status = status
+        self.retry = retry  # The same call may succeed later.
+        self.retry_after = retry_after
+        self.billed = billed  # The model may have done work, so the cost is unknown, not 0.
+        super().__init__(self.reason)
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a name that does not exist, with the nearest one that does."""
+    from difflib import get_close_matches
+
+    names = {option.lower(): option for option in known}
+    near = get_close_matches(str(name).lower(), names, n=1)
+    if near:
+        return f'unknown {kind} "{name}". Did you mean "{names[near[0]]}"?'
+    return f'unknown {kind} "{name}". Known: {", ".join(sorted(names.values())) or "none"}.'
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module of an optional extra, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f'this needs the "{extra}" extra ({error}). '
+            f'In your clone of evalship, run: pip install ".[{extra}]"'
+        ) from error

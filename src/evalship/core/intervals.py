@@ -1,0 +1,14 @@
+"""How far a share measured on a sample may be from the truth."""
+
+from math import sqrt
+
+Z95 = 1.959964
+
+
+def wilson(hits: float, total: float) -> tuple[float, float]:
+    """The 95% Wilson interval, which stays honest for few cases and near 0 or 1."""
+    if not total:
+        return 0.0, 1.0
+    spread = Z95 * sqrt(hits * (total - hits) / total + Z95**2 / 4)
+    centre, scale = hits + Z95**2 / 2, total + Z95**2
+    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)

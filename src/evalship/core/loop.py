@@ -1,0 +1,66 @@
+"""Event loops on background threads. The sync API is a thin front on one of them."""
+
+import asyncio
+import os
+import sys
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    if sys.platform == "win32":
+        return asyncio.new_event_loop()
+    import uvloop
+
+    return uvloop.new_event_loop()
+
+
+class LoopThread:
+    """An event loop on a daemon thread, started on first use and again after a fork."""
+
+    def __init__(self, make: Callable[[], asyncio.AbstractEventLoop]) -> None:
+        self._make = make
+        # A parent's loop stays referenced: closing it in the child would close shared sockets.
+        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        pid = os.getpid()
+        if pid not in self._loops:
+            loop = self._make()
+            if self._loops.setdefault(pid, loop) is loop:
+                threading.Thread(target=loop.run_forever, name="evalship", daemon=True).start()
+            else:
+                loop.close()
+        return self._loops[pid]
+
+
+_background = LoopThread(new_loop)
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the background loop, in the caller's context, and wait for it.
+
+    Ctrl-C cancels it, lets it tidy up, and is then raised as usual.
+    """
+    loop = _background.loop
+    tasks: list[asyncio.Task[T]] = []
+    done = threading.Lock()
+    done.acquire()
+
+    def start() -> None:
+        tasks.append(loop.create_task(coroutine))
+        tasks[0].add_done_callback(lambda _: done.release())
+
+    loop.call_soon_threadsafe(start)
+    try:
+        while not done.acquire(timeout=0.5):  # Windows delivers Ctrl-C only between waits.
+            pass
+    except BaseException:
+        loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        done.acquire(timeout=5)
+        raise
+    return tasks[0].result()

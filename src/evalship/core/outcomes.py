@@ -1,0 +1,38 @@
+"""How a request or a case ended."""
+
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+# In order of precedence: a request that was rate limited has no citations either.
+Outcome = Literal[
+    "rate_limited",
+    "timeout",
+    "auth",
+    "quota",
+    "bad_request",
+    "provider_error",
+    "cancelled",
+    "crashed",
+    "filtered",
+    "truncated",
+    "ungrounded",
+    "invalid_output",
+    "wrong_answer",
+    "over_budget",
+    "judge_error",
+    "judge_unreadable",
+    "judge_failed",
+    "ok",
+]
+
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+
+# These say nothing about the feature, only that it could not be reached.
+UNANSWERED: frozenset[Outcome] = frozenset(
+    ("rate_limited", "timeout", "auth", "quota", "provider_error", "judge_error")
+)
+
+
+def first(outcomes: Iterable[Outcome]) -> Outcome:
+    """The outcome that takes precedence, or `ok` when there is none."""
+    return min(outcomes, key=OUTCOMES.index, default="ok")

@@ -1,0 +1,133 @@
+"""What comes back: one call's completion, and the reply that a whole request ends with."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from evalship.core.jsontext import parse_json
+from evalship.core.outcomes import Outcome
+from evalship.core.request import Json, Wire
+
+
+class Usage(Struct, frozen=True, gc=False):
+    input_tokens: int = 0  # Includes both kinds of cache token.
+    output_tokens: int = 0  # Includes reasoning tokens.
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class Delta(Struct):
+    """One event of a stream. Events that bring no text are emitted too, for `raw`."""
+
+    text: str = ""
+    tool_calls: list[Json] | None = None  # As in a Chat Completions chunk.
+    wire: Wire = "chat"
+    raw: bytes = b""  # The provider's own event, blank line included; empty if we made this one.
+
+
+Emit = Callable[[Delta], Awaitable[None]]
+
+
+class Completion(Struct):
+    """A provider's whole answer to one call, streamed or not."""
+
+    message: Json  # A Chat Completions assistant message, whose `content` is text or null.
+    outcome: Outcome = "ok"  # What the finish reason means.
+    finish_reason: str = "stop"  # In the provider's own word.
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    temperature: float | None = None  # As sent.
+    provider_request_id: str | None = None
+    wire: Wire = "chat"
+    raw: bytes = b""  # The provider's own body; empty after a stream.
+
+    @property
+    def text(self) -> str:
+        return self.message.get("content") or ""
+
+
+class Verdict(Struct, omit_defaults=True, gc=False):
+    """What one check or judge made of one output."""
+
+    name: str
+    passed: bool
+    outcome: Outcome = "ok"
+    reason: str = ""
+
+
+class Attempt(Struct, omit_defaults=True):
+    """One call to one model, or one hit in the cache."""
+
+    model: str
+    outcome: Outcome
+    reason: str = ""
+    start: float = 0.0  # Seconds after the request began.
+    latency: float = 0.0
+    cached: bool = False
+    status: int | None = None
+    retry_after: float | None = None
+    finish_reason: str | None = None
+    temperature: float | None = None
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    provider_request_id: str | None = None
+
+
+class Reply(Struct):
+    """How a request ended. Its text and model are those of the last attempt."""
+
+    request_id: str
+    started: float  # Unix time.
+    text: str = ""
+    model: str = ""
+    outcome: Outcome = "cancelled"
+    reason: str = ""
+    route: str = "default"
+    cache: Literal["hit", "semantic", "miss", "off"] = "off"
+    matched: str | None = None  # The earlier question that a semantic hit matched.
+    attempts: list[Attempt] = []
+    verdicts: list[Verdict] = []  # Of the guards.
+    latency: float = 0.0
+    first_word: float | None = None  # Seconds until a stream's first text reached the caller.
+    completion: Completion | None = None
+    cache_key: bytes | None = None
+
+    @property
+    def json(self) -> Any:
+        """The text as JSON data, or None if it is not JSON."""
+        try:
+            return parse_json(self.text)
+        except ValueError:
+            return None
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        return (self.completion and self.completion.message.get("tool_calls")) or []
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.completion.usage if self.completion else None
+
+    @property
+    def cached(self) -> bool:
+        return self.cache in ("hit", "semantic")
+
+    @property
+    def cost_usd(self) -> float | None:
+        """What all attempts cost together, or None if that is unknown."""
+        return total_cost(attempt.cost_usd for attempt in self.attempts)
+
+    def __repr__(self) -> str:
+        return f"Reply(text={self.text!r}, model={self.model!r}, outcome={self.outcome!r})"
+
+
+def total_cost(costs: Iterable[float | None]) -> float | None:
+    """A sum that is unknown if any part is."""
+    total = 0.0
+    for cost in costs:
+        if cost is None:
+            return None
+        total += cost
+    return total

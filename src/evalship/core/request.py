@@ -1,0 +1,74 @@
+"""What goes to a model."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Json = dict[str, Any]
+Wire = Literal["chat", "responses", "messages", "gemini", "embeddings"]
+
+
+class Chunk(Struct, frozen=True):
+    """A retrieved passage."""
+
+    text: str
+    id: str | None = None
+
+
+class Native(Struct):
+    """A gateway caller's own body, sent as it is to a provider that speaks the same format."""
+
+    wire: Wire
+    body: Json
+    headers: dict[str, str] = {}  # Only those that select features, such as anthropic-beta.
+    untranslatable: str = ""  # The feature that `Request.body` could not carry, if any.
+
+
+class Request(Struct):
+    body: Json  # Chat Completions JSON, without `model`, `stream` and `stream_options`.
+    # What the prompt was rendered from, kept apart so that a trace can become a case.
+    input: Any = None
+    vars: Json = {}
+    context: tuple[Chunk, ...] = ()
+    native: Native | None = None
+    source: Literal["production", "eval", "judge"] = "production"
+    caller: str = ""  # Each caller has a cache of its own.
+    repeat: int = 0  # So has each repeat of a case.
+    fresh: bool = False  # No cache may answer or keep it: ours, or one further upstream.
+
+    @property
+    def user_text(self) -> str:
+        """What the user last said, without the prompt around it."""
+        if isinstance(self.input, str):
+            return self.input
+        return last_user_text(self.input if is_chat(self.input) else self.body.get("messages", ()))
+
+
+def is_chat(value: object) -> bool:
+    """Whether a value is a list of chat messages."""
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(item, dict) and "role" in item for item in value)
+    )
+
+
+def text_of(content: object) -> str:
+    """The text in a message's content, which is a string, a list of parts or null."""
+    if isinstance(content, list):
+        return "\n".join(
+            part["text"]
+            for part in content
+            if isinstance(part, dict) and isinstance(part.get("text"), str)
+        )
+    return content if isinstance(content, str) else ""
+
+
+def last_user_text(messages: list[Json]) -> str:
+    turns = (message for message in reversed(messages) if message.get("role") == "user")
+    return text_of(next(turns, {}).get("content"))
+
+
+def estimate_tokens(body: Json) -> int:
+    """A prompt's size at four characters a token, for routes, limits and estimates."""
+    return sum(len(text_of(turn.get("content"))) for turn in body.get("messages", ())) // 4 + 1

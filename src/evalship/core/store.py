@@ -1,0 +1,151 @@
+"""State on disk: the home folder, and SQLite files that several processes can share."""
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+from evalship.core.errors import EvalshipError
+
+_BUSY_SECONDS = 5.0
+_ROWS_A_STATEMENT = 256
+
+
+class StoreError(EvalshipError):
+    """A store cannot be used. Commands report it; requests go on without the store."""
+
+
+def home() -> Path:
+    return Path(os.environ.get("EVALSHIP_HOME") or ".evalship").absolute()
+
+
+def make_private(folder: Path) -> None:
+    """Create a state folder that only its owner can read, and that git ignores."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    ignore = folder / ".gitignore"
+    if not ignore.exists():
+        ignore.write_text("*\n", encoding="utf-8")
+
+
+class Store:
+    """One connection to one SQLite file, opened on first use: `with store as db: ...`.
+
+    Threads take turns on it, so a reader that must not wait for a writer needs a Store of its
+    own. Migration N is a list of statements that take the file to format version N.
+    """
+
+    def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+        self.path = path
+        self._migrations = migrations
+        self._lock = threading.RLock()
+        self._db: sqlite3.Connection | None = None
+        _stores.add(self)
+
+    def __enter__(self) -> sqlite3.Connection:
+        self._lock.acquire()
+        if self._db is None:
+            try:
+                self._db = self._open()
+            except BaseException as error:
+                self.__exit__(None, error, None)
+                raise
+        return self._db
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.close()  # Rolls back, and lets the next use find a repaired file.
+        self._lock.release()
+        if isinstance(error, sqlite3.Error | OSError):
+            raise StoreError(f"cannot use {self.path}: {error}.") from error
+
+    def close(self) -> None:
+        with self._lock:
+            if self._db is not None:
+                self._db.close()
+                self._db = None
+
+    __del__ = close
+
+    def _open(self) -> sqlite3.Connection:
+        make_private(self.path.parent)
+        if not self.path.exists():
+            self.path.touch(mode=0o600)
+        db = sqlite3.connect(
+            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
+        try:
+            if self._version(db) < len(self._migrations):
+                self._migrate(db)
+            db.execute("PRAGMA synchronous = NORMAL")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _version(self, db: sqlite3.Connection) -> int:
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(self._migrations):
+            raise StoreError(
+                f"{self.path} was written by a newer evalship (format {version}). "
+                "Upgrade evalship, or set EVALSHIP_HOME to another folder."
+            )
+        return version
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        # SQLite does not wait its turn to switch the journal, so racing processes try again.
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+                db.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+        db.execute("BEGIN IMMEDIATE")
+        for statement in chain.from_iterable(self._migrations[self._version(db) :]):
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {len(self._migrations)}")
+        db.execute("COMMIT")
+
+
+def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[object]]) -> None:
+    """Run `INSERT ... INTO table` for many rows.
+
+    `executemany` gives up the GIL for each row, and then waits behind the thread that serves
+    requests. One statement with many rows gives it up once.
+    """
+    for start in range(0, len(rows), _ROWS_A_STATEMENT):
+        part = rows[start : start + _ROWS_A_STATEMENT]
+        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
+        db.execute(f"{insert} VALUES {marks}", tuple(chain.from_iterable(part)))
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+_held: list[Store] = []
+
+
+def _close_for_fork() -> None:
+    # A connection carried across a fork believes in locks that the child does not hold.
+    for store in list(_stores):
+        store._lock.acquire()
+        _held.append(store)
+        store.close()
+
+
+def _release_after_fork() -> None:
+    while _held:
+        _held.pop()._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_for_fork,
+        after_in_parent=_release_after_fork,
+        after_in_child=_release_after_fork,
+    )

@@ -1,0 +1,1 @@
+"""Running cases, and deciding what the results mean."""

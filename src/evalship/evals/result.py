@@ -1,0 +1,122 @@
+"""What a run found: for one case, and for a whole suite."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from evalship.core.intervals import wilson
+from evalship.core.outcomes import UNANSWERED, Outcome
+from evalship.core.reply import Verdict
+from evalship.core.request import Chunk, Json
+
+if TYPE_CHECKING:
+    from evalship.evals.audit.trust import Trust
+    from evalship.evals.gate.verdict import GateResult
+
+
+class Output(Struct):
+    """What a Python target returns when it has more to show than its answer."""
+
+    value: Any
+    context: Any = None  # The chunks that it retrieved: texts, or {"id", "text"}.
+    tool_calls: Any = None  # The tools that it called: {"name", "arguments"}, or OpenAI's shape.
+
+
+class CaseResult(Struct, kw_only=True):
+    id: str
+    input: Any
+    expect: Any
+    output: str | None  # None when nothing came back.
+    passed: bool
+    outcome: Outcome
+    reason: str
+    model: str | None = None
+    request_id: str | None = None
+    checks: list[Verdict] = []
+    judges: list[Verdict] = []  # Empty when a free check failed first.
+    tags: tuple[str, ...] = ()
+    critical: bool = False
+    context: tuple[Chunk, ...] = ()
+    tool_calls: list[Json] = []
+    route: str | None = None
+    fallback: bool = False  # Another model answered, after the provider of the first had failed.
+    calls: int = 0  # To models, judges apart.
+    cached: int = 0
+    cost_usd: float | None = None
+    judge_calls: int = 0
+    judge_cost_usd: float | None = 0.0
+    latency: float = 0.0
+    repeat: int = 0
+
+    @property
+    def answered(self) -> bool:
+        """Whether this says anything about the system under test."""
+        return self.outcome not in UNANSWERED and not self.fallback
+
+
+class Slice(Struct):
+    passed: int = 0
+    total: int = 0
+
+
+class Summary(Struct, kw_only=True):
+    """A run without its cases."""
+
+    name: str
+    run_id: str = ""
+    started: float = 0.0  # Unix time.
+    path: str | None = None  # The suite file.
+    model: str = ""  # The ladder or the target, as a label.
+    complete: bool = False
+    stopped: str | None = None  # Why it is not complete: "interrupted" or "max_cost".
+    total: int = 0  # All cases and repeats, run or not.
+    finished: int = 0
+    passed: int = 0
+    unanswered: int = 0
+    repeats: int = 1
+    outcomes: dict[Outcome, int] = {}  # Of the failures.
+    tags: dict[str, Slice] = {}
+    labels: list[str] = []  # The allowed answers, for a suite with `one_of`.
+    max_tokens: int | None = None
+    calls: int = 0  # Judges' calls and cost included, here and in the next three.
+    cached: int = 0
+    cost_usd: float | None = None
+    known_cost_usd: float = 0.0  # The part that has a price, when the whole is unknown.
+    judge_calls: int = 0
+    judge_calls_saved: int = 0
+    judge_cost_usd: float | None = 0.0
+    latency_p50: float | None = None
+    latency_p95: float | None = None
+    seconds: float = 0.0
+    notes: list[str] = []
+
+    @property
+    def score(self) -> float:
+        return self.passed / self.total if self.total else 0.0
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        # Repeats of one case are not further evidence about other inputs.
+        return wilson(self.passed / self.repeats, self.total / self.repeats)
+
+    @property
+    def failure_shares(self) -> dict[Outcome, float]:
+        failures = sum(self.outcomes.values())
+        ranked = sorted(self.outcomes.items(), key=lambda item: -item[1])
+        return {outcome: count / failures for outcome, count in ranked}
+
+
+class SuiteResult(Summary, kw_only=True):
+    """A run. `cases` is in the order of the file, and may be read from disk as it is iterated."""
+
+    cases: Sequence[CaseResult] = ()
+    trust: "list[Trust]" = []  # How far each judge can be believed.
+    gate: "GateResult | None" = None
+
+    @property
+    def failures(self) -> list[CaseResult]:
+        return [case for case in self.cases if not case.passed]
+
+    def __repr__(self) -> str:
+        return f"SuiteResult(name={self.name!r}, passed={self.passed}, total={self.total})"

@@ -1,0 +1,1 @@
+"""The one way to a model: route, cache, provider, guards, escalate, trace."""

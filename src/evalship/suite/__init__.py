@@ -1,0 +1,1 @@
+"""A suite file and its cases, read and validated."""

@@ -1,0 +1,28 @@
+"""One golden case."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.request import Chunk, Json
+
+
+class Attachment(Struct, frozen=True):
+    """An image or PDF that goes with a case. It is read only when the case runs."""
+
+    path: str
+    media_type: str
+    digest: str
+
+
+class Case(Struct):
+    id: str
+    input: Any = None  # Text, chat messages or a mapping of variables.
+    expect: Any = None
+    vars: Json = {}  # Every other column.
+    context: tuple[Chunk, ...] = ()
+    files: tuple[Attachment, ...] = ()
+    tags: tuple[str, ...] = ()
+    critical: bool = False
+    checks: tuple[Any, ...] = ()  # As written.
+    where: str = ""  # "file:line", for messages.
