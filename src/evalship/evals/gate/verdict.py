@@ -1,0 +1,94 @@
+"""What the gate decided, with all that a report needs to explain it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from evalship.core.outcomes import Outcome
+
+Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
+EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
+
+
+class Failure(Struct, kw_only=True):
+    """A case that the gate holds against this run, as it was when it failed."""
+
+    id: str
+    kind: Literal["critical", "broke", "flaky"]
+    input: Any = None
+    expect: Any = None
+    output: str | None = None
+    outcome: Outcome = "wrong_answer"
+    reason: str = ""
+    checks: list[str] = []  # The checks and judges that it used to pass, and failed.
+    before: tuple[int, int] | None = None  # Its passes and runs in the baseline, if it is there.
+    now: tuple[int, int] = (0, 1)  # The same for this gate, reruns included.
+
+
+class Flips(Struct, kw_only=True):
+    """Cases that had one result in every baseline run, and now have the other."""
+
+    down: int
+    up: int
+    allowed: int  # Of down less up.
+
+
+class Spend(Struct, kw_only=True):
+    """USD or seconds for one case. `now` is None when it is unknown."""
+
+    baseline: float
+    now: float | None
+    allowed: float
+
+
+class Loss(Struct, kw_only=True):
+    """What the baseline file gave up since another commit."""
+
+    id: str
+    kind: Literal["worse", "edited", "removed"]
+    check: str | None = None  # Set when only one check of the case is worse.
+    before: tuple[int, int]  # Passes and runs.
+    now: tuple[int, int] | None = None
+    input: Any = None
+
+
+class GateResult(Struct, kw_only=True):
+    """Scores are shares of the `compared` cases: those that the suite and the baseline share."""
+
+    verdict: Literal["pass", "regression", "unmeasured"]
+    baseline: float
+    tolerance: float
+    floor: float
+    score: float = 0.0
+    compared: int = 0
+    failed_rules: list[Rule] = []
+    undecided_rules: list[Rule] = []  # These fail only if what is unknown counts as a failure.
+    broke: list[str] = []
+    fixed: list[str] = []
+    flaky: list[str] = []
+    added: list[str] = []
+    removed: list[str] = []
+    edited: list[str] = []
+    critical: list[str] = []  # Critical cases that failed.
+    unanswered: list[str] = []
+    unconfirmed: list[str] = []  # Those of `broke` whose reruns were cut short, or never made.
+    failures: list[Failure] = []  # Critical cases first, then broken ones, then flaky ones.
+    flips: Flips | None = None  # None under a written tolerance.
+    cost: Spend | None = None
+    latency: Spend | None = None
+    written_tolerance: bool = False
+    max_broke: int = 0
+    protected: int = 0  # Cases that the gate would catch breaking alone.
+    detectable: float | None = None  # The least drop in score that fails four gates in five.
+    reruns: int = 0
+    runs: int = 0  # Of the baseline, over this many days.
+    days: int = 1
+    changed: list[str] = []  # Parts of the fingerprint, such as "prompt" and "models".
+    changed_checks: dict[str, Literal["added", "removed", "edited"]] = {}
+    changed_judges: dict[str, Literal["added", "removed", "edited"]] = {}
+    base: str | None = None  # The git ref that `given_up` is measured from.
+    given_up: list[Loss] | None = None  # None when that commit has no baseline.
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
