@@ -1,0 +1,78 @@
+"""What the cache keeps: a key that stands for a request, and a reply packed into bytes."""
+
+from hashlib import sha256
+
+import msgspec
+from msgspec import Raw, Struct
+
+from evalship.core.jsontext import canonical, encode
+from evalship.core.reply import Completion
+from evalship.core.request import Json, Request
+from evalship.core.secrets import scrub
+
+LARGEST_ENTRY = 8 * 2**20
+
+# A dropped reply leaves a blank entry for this long, which turns away any older write of it
+# that another process still has in its queue.
+BLANK_SECONDS = 60.0
+
+# The fields in which the Responses API, llama.cpp and vLLM repeat the request, and their blanks.
+_ECHOES = {
+    **dict.fromkeys(("instructions", "input", "prompt", "text", "metadata"), Raw(b"null")),
+    **dict.fromkeys(("user", "safety_identifier", "prompt_cache_key"), Raw(b"null")),
+    **dict.fromkeys(("__verbose", "prompt_logprobs", "prompt_token_ids"), Raw(b"null")),
+    "tools": Raw(b"[]"),
+}
+
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder(Completion).decode
+
+
+class Stats(Struct):
+    """What a cache holds."""
+
+    location: str
+    entries: int = 0
+    bytes: int = 0
+
+
+def request_key(identity: bytes, params: Json, request: Request) -> bytes:
+    """A hash of all that can change the reply, and of whose reply it is."""
+    parts = (params, request.body, request.native, request.caller, request.repeat)
+    try:
+        whole = canonical(parts)
+    except (TypeError, ValueError):  # Numbers as keys, as in logit_bias, or half a surrogate pair.
+        whole = ascii(parts).encode()
+    return sha256(identity + whole).digest()
+
+
+def pack(completion: Completion) -> bytes | None:
+    """A reply as it is stored, or None if it must not be."""
+    try:
+        if completion.raw:
+            completion = _without_echoes(completion)
+        value = _pack(completion)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return None
+    if len(value) > LARGEST_ENTRY:
+        return None
+    # Masking a key in a reply would change the answer, so such a reply is not kept at all.
+    text = value.decode("latin-1")
+    return value if scrub(text) == text else None
+
+
+def unpack(value: bytes) -> Completion | None:
+    """A new copy of a stored reply. A blank or damaged entry is a miss."""
+    try:
+        return _unpack(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _without_echoes(completion: Completion) -> Completion:
+    fields = _fields(completion.raw)
+    if _ECHOES.keys().isdisjoint(fields):
+        return completion
+    blanked = {name: _ECHOES.get(name, value) for name, value in fields.items()}
+    return msgspec.structs.replace(completion, raw=encode(blanked))

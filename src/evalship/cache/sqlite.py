@@ -1,0 +1,176 @@
+"""The cache of one machine: a SQLite file that its processes share."""
+
+import asyncio
+import logging
+import os
+import sqlite3
+import time
+import weakref
+from pathlib import Path
+
+from evalship.cache.entries import BLANK_SECONDS, Stats, pack, unpack
+from evalship.core.batches import Batches
+from evalship.core.reply import Completion
+from evalship.core.store import Store, StoreError, insert_rows
+
+MOST_BYTES = 2**30
+
+_REST_SECONDS = 5.0  # For which a file that failed is left alone.
+_OPEN_TRIES = 25
+
+_MIGRATIONS = [
+    [
+        """CREATE TABLE replies (
+            key BLOB NOT NULL UNIQUE, stored REAL NOT NULL, expires REAL NOT NULL, value BLOB NOT NULL
+        )""",
+        "CREATE INDEX replies_by_expiry ON replies (expires)",
+        """CREATE TRIGGER dropped_stays_dropped BEFORE INSERT ON replies WHEN EXISTS (
+            SELECT 1 FROM replies WHERE key = new.key AND value = x'' AND stored >= new.stored
+        ) BEGIN SELECT RAISE(IGNORE); END""",
+    ]
+]
+
+Row = tuple[bytes, float, float, bytes]
+
+
+class SqliteCache:
+    def __init__(self, home: Path) -> None:
+        self._path = home / "cache.db"
+        self._reader = Store(self._path, _MIGRATIONS)
+        self._writer = Store(self._path, _MIGRATIONS)
+        self._writes = Batches("cached replies", self._write)
+        self._queued: dict[bytes, Row] = {}
+        self._read_after = self._write_after = 0.0
+        self._warned = False
+        _all.add(self)
+
+    async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
+        now = time.time()
+        row = self._queued.get(key)
+        tries = 0
+        while row is None and now >= self._read_after:
+            try:
+                with self._reader as db:
+                    row = db.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone()
+                break
+            except StoreError as error:
+                # Another process locks the file for a moment as it creates or closes it.
+                # SQLite would wait for that on the event loop, so the waiting is done here.
+                tries += 1
+                if _is(error, sqlite3.SQLITE_BUSY) and tries < _OPEN_TRIES and not self._warned:
+                    await asyncio.sleep(0.02)
+                else:
+                    self._read_after = self._write_after = self._give_up(error)
+        if row is None or row[2] <= now or (ttl is not None and row[1] + ttl <= now):
+            return None
+        return unpack(row[3])
+
+    def put(self, key: bytes, completion: Completion, ttl: float) -> None:
+        now = time.time()
+        if now >= self._write_after and (value := pack(completion)):
+            row = self._queued[key] = (key, now, now + ttl, value)
+            if not self._writes.add(row, len(value)):
+                self._queued.pop(key, None)
+
+    async def drop(self, key: bytes) -> None:
+        now = time.time()
+        # If the blank cannot be written it stays here, so that this process at least obeys it.
+        blank = self._queued[key] = (key, now, now + BLANK_SECONDS, b"")
+        if await asyncio.to_thread(self._save, [blank]):
+            self._unqueue([blank])
+
+    def stats(self) -> Stats:
+        self._writes.flush()
+        if not self._path.exists():
+            return Stats(str(self._path))
+        with self._writer as db:
+            live = "SELECT count(*) FROM replies WHERE expires > ? AND length(value)"
+            entries = db.execute(live, (time.time(),)).fetchone()[0]
+            return Stats(str(self._path), entries, _bytes_used(db))
+
+    def clear(self) -> Stats:
+        """Empty the cache, or remove a damaged file. Returns what it held."""
+        try:
+            held = self.stats()
+            if held.bytes:
+                # In place, because running processes would go on reading a removed file.
+                with self._writer as db:
+                    db.executescript(
+                        "DELETE FROM replies; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
+                    )
+        except StoreError as error:
+            if not _is(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+                raise
+            held = Stats(str(self._path), bytes=self._path.stat().st_size)
+            self._reader.close()
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+        self._read_after = self._write_after = 0.0
+        return held
+
+    def _write(self, rows: list[Row]) -> None:
+        if time.time() >= self._write_after:
+            self._save(rows)
+        self._unqueue(rows)
+
+    def _unqueue(self, rows: list[Row]) -> None:
+        for row in rows:
+            if self._queued.get(row[0]) is row:
+                self._queued.pop(row[0], None)
+
+    def _save(self, rows: list[Row]) -> bool:
+        try:
+            with self._writer as db:
+                db.execute("BEGIN IMMEDIATE")
+                insert_rows(db, "INSERT OR REPLACE INTO replies", rows)
+                _evict(db, len(rows))
+                db.execute("COMMIT")
+        except StoreError as error:
+            self._write_after = self._give_up(error)
+            return False
+        return True
+
+    def _give_up(self, error: StoreError) -> float:
+        """Warn once, and say when to try the file again."""
+        if not self._warned:
+            self._warned = True
+            damaged = _is(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
+            remedy = " Run `evalship cache clear` to start a new one." if damaged else ""
+            logging.getLogger("evalship").warning(
+                "evalship: going on without the cache: %s%s", error, remedy
+            )
+        return time.time() + _REST_SECONDS
+
+
+def _evict(db: sqlite3.Connection, added: int) -> None:
+    """Remove expired entries, in slices so that the lock is held briefly, then the oldest."""
+    delete = "DELETE FROM replies WHERE rowid IN (SELECT rowid FROM replies {})"
+    db.execute(delete.format("WHERE expires <= ? LIMIT ?"), (time.time(), added + 2000))
+    while _bytes_used(db) > MOST_BYTES:
+        if not db.execute(delete.format("ORDER BY rowid LIMIT 32")).rowcount:
+            break
+
+
+def _bytes_used(db: sqlite3.Connection) -> int:
+    used: int = db.execute(
+        "SELECT (page_count - freelist_count) * page_size "
+        "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    ).fetchone()[0]
+    return used
+
+
+def _is(error: StoreError, *codes: int) -> bool:
+    return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in codes
+
+
+_all: weakref.WeakSet[SqliteCache] = weakref.WeakSet()
+
+
+def _forget_parent() -> None:
+    # The parent writes its own queue. Copies left here would outlive a later drop.
+    for cache in _all:
+        cache._queued.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)

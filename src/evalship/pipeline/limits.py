@@ -1,0 +1,127 @@
+"""When a call may start: within the suite's `limits`, and no faster than the server will take."""
+
+import asyncio
+import os
+import random
+import threading
+import weakref
+from contextlib import suppress
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from evalship.core.errors import CallFailed
+from evalship.core.reply import Attempt
+from evalship.core.request import Request
+from evalship.core.settings import CacheSettings, Limits
+from evalship.pipeline.allowance import Allowance
+from evalship.pipeline.crowding import Crowding, Ticket
+from evalship.pipeline.line import Line
+
+if TYPE_CHECKING:
+    from evalship.providers import Model
+
+__all__ = ["Limiter", "Ticket", "limiter_for"]
+
+_LONGEST_RETRY_AFTER = 120.0
+_LONGEST_BACK_OFF = 8.0
+_LONGEST_HOLD = 30.0  # Of a retry that a user is waiting for.
+
+
+class Limiter:
+    """Safe across event loops and threads."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._reset()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._crowding = Crowding()
+        self._line = Line()
+        self._allowance = None if self._limits == Limits() else Allowance(self._limits)
+
+    async def acquire(self, request: Request, ticket: Ticket | None = None) -> Ticket:
+        """Wait for a call's turn. A retry passes the ticket of the call before."""
+        if ticket is None:
+            ticket = Ticket(request.source != "production")
+        # A user's first call is never held back on a guess: it may be served, or fall back.
+        if self._crowding.wary and (ticket.patient or ticket.refusals):
+            await self._hold_back(ticket)
+        else:
+            with self._lock:
+                self._crowding.start(ticket, monotonic())
+        if self._allowance is not None:
+            try:
+                await self._allowance.acquire(request, ticket)
+            except BaseException:
+                with self._lock:
+                    self._crowding.running -= 1
+                self._line.ring()
+                raise
+            ticket.started = monotonic()
+        return ticket
+
+    def release(self, ticket: Ticket, attempt: Attempt) -> None:
+        """End a call, however it went."""
+        refused = attempt.outcome == "rate_limited"
+        with self._lock:
+            self._crowding.running -= 1
+            if refused:
+                self._crowding.refused(ticket, monotonic(), attempt.retry_after is not None)
+            elif attempt.finish_reason is not None or attempt.outcome == "ok":
+                self._crowding.served(ticket, monotonic())
+        if self._line.waiting:
+            self._line.ring()
+        if self._allowance is not None:
+            self._allowance.release(ticket, attempt.usage, refused)
+
+    def crowded(self, ticket: Ticket) -> bool:
+        """After a 429: whether our own load caused it, so that a retry should cost nothing."""
+        return self._crowding.crowded(ticket, monotonic())
+
+    def wait_before_retry(self, ticket: Ticket, failure: CallFailed, tries: int) -> float | None:
+        """Seconds to wait after `tries` failures, or None if the server asks for too long."""
+        doubled = 2.0 ** min(max(tries, ticket.refusals, 1) - 1, 8)
+        if failure.retry_after is None:
+            return min(0.5 * doubled, _LONGEST_BACK_OFF) * random.uniform(0.75, 1)
+        if failure.retry_after > _LONGEST_RETRY_AFTER:
+            return None
+        # A little longer than asked, so that those refused together do not return together.
+        return max(failure.retry_after, 0) + random.uniform(0.005, 0.01) * doubled
+
+    async def _hold_back(self, ticket: Ticket) -> None:
+        async def enter() -> float:
+            with self._lock:
+                now = monotonic()
+                if (seconds := self._crowding.delay(ticket, now)) <= 0:
+                    self._crowding.start(ticket, now)
+            return seconds
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if ticket.patient else _LONGEST_HOLD):
+                return await self._line.wait(enter)
+        with self._lock:
+            self._crowding.start(ticket, monotonic())
+
+
+_limiters: weakref.WeakValueDictionary[object, Limiter] = weakref.WeakValueDictionary()
+_making = threading.Lock()
+
+
+def limiter_for(model: "Model", cache: CacheSettings) -> Limiter:
+    """The limiter that all users of this model, endpoint, key and `limits` share."""
+    limits = model.limits or Limits()
+    with _making:
+        return _limiters.setdefault((model.identity, repr(limits)), Limiter(limits))
+
+
+def _forget_parent() -> None:
+    # The parent's calls never end in the child, so their places would be lost for good.
+    global _making
+    _making = threading.Lock()
+    for limiter in _limiters.values():
+        limiter._reset()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parent)
