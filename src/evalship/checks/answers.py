@@ -1,0 +1,134 @@
+"""Checks that compare a reply with the right answer."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from math import hypot
+from typing import Any
+
+from evalship.checks.difference import differences, summarise
+from evalship.checks.subject import Subject, Test
+from evalship.checks.text import normalise
+from evalship.checks.values import cell_json, listed, reply_json, shown, some, texts
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text, parse_json
+
+Embed = Callable[[list[str]], Sequence[Sequence[float]]]
+
+SIMILAR_ENOUGH = 0.8
+
+
+def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:
+    """`is_field`: the answer is part of a JSON `expect`, so null, blank and lists are just data."""
+    prepare: Callable[[str], str] = str if exact else normalise
+    if is_field:
+        return lambda value, _: summarise(differences(argument, value, prepare=prepare))
+    answer = cell_json(argument)
+    if isinstance(answer, list | dict):
+        return _equals_json(answer, argument, prepare)
+    if answer is None or (isinstance(answer, str) and not answer.strip()):
+        raise UsageError("is blank. Fill it in.")
+
+    def test(value: Any, _: Subject) -> str | None:
+        if _same(answer, value, prepare):
+            return None
+        return f"expected {shown(answer)}, got {shown(value)}"
+
+    return test
+
+
+def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Test:
+    is_choice = isinstance(answer, list) and not any(isinstance(x, list | dict) for x in answer)
+
+    def test(value: Any, _: Subject) -> str | None:
+        got = value
+        if isinstance(value, str):
+            with suppress(ValueError):
+                got = parse_json(value)
+        if is_choice and answer and not isinstance(got, list | dict):
+            choices = [choice for choice in answer if as_text(choice).strip()]
+            if any(_same(choice, value, prepare) for choice in choices):
+                return None
+            return f"expected {some(list(map(shown, answer)), between=' or ')}, got {shown(value)}"
+        if isinstance(value, str) and _same(written, value, prepare):
+            return None
+        return summarise(differences(answer, reply_json(got), prepare=prepare))
+
+    return test
+
+
+def _same(answer: Any, value: Any, prepare: Callable[[str], str]) -> bool:
+    if isinstance(answer, str) and isinstance(value, str):
+        return answer == value or prepare(answer) == prepare(value)
+    left, right = prepare(as_text(answer)), prepare(as_text(value))
+    if left == right:
+        return True
+    try:  # One side is typed, so 12.5 is 12.50. Between two texts, 1.10 is not 1.1.
+        return not any(differences(parse_json(left), parse_json(right)))
+    except ValueError:
+        return False
+
+
+def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUGH) -> Test:
+    if embed is None:
+        raise UsageError('needs an embedding model. Install the "semantic" extra.')
+    answers = texts(argument)
+
+    def test(value: Any, _: Subject) -> str | None:
+        if not as_text(value).strip():
+            return "the text is blank"
+        got, *wanted = embed([as_text(value), *answers])
+        score = max(_cosine(got, vector) for vector in wanted)
+        if round(score, 5) >= threshold:
+            return None
+        return f"similarity to {shown(answers[0])} is {score:.2f}, needs {threshold:g}"
+
+    return test
+
+
+def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
+    lengths = hypot(*left) * hypot(*right)
+    return float(sum(a * b for a, b in zip(left, right, strict=True))) / lengths if lengths else 0.0
+
+
+def tool_calls(argument: Any, exact: bool = False) -> Test:
+    wanted = [_expected_call(call) for call in listed(argument)]
+
+    def test(_: Any, subject: Subject) -> str | None:
+        made = [_name_and_arguments(call) for call in subject.tool_calls]
+        names = some([name[:60] for name, _ in made], most=5) or "no tool"
+        if (exact or not wanted) and len(made) > len(wanted):
+            return f"called {names}; expected {some([name for name, _ in wanted]) or 'no tool'}"
+        remaining = iter(made)
+        for name, arguments in wanted:
+            wrong = ""
+            for called, given in remaining:
+                if called == name:
+                    wrong = summarise(differences(arguments, given, extra_keys=not exact))
+                    if not wrong:
+                        break
+            else:
+                if wrong:
+                    return f"{name}: {wrong}"
+                when = " in that order" if any(called == name for called, _ in made) else ""
+                return f"did not call {name}{when}; called {names}"
+        return None
+
+    return test
+
+
+def _name_and_arguments(call: Any) -> tuple[str, Any]:
+    call = call.get("function") or call
+    return str(call.get("name")), cell_json(call.get("arguments") or {})
+
+
+def _expected_call(call: Any) -> tuple[str, Any]:
+    if isinstance(call, str) and call.lstrip()[0] not in "[{":
+        return call.strip(), {}
+    if isinstance(call, dict):
+        if "function" in call and isinstance(call["function"], dict):
+            call = call["function"]
+        if "name" in call and call.keys() <= {"name", "arguments", "id", "type"}:
+            name, arguments = _name_and_arguments(call)
+            if isinstance(arguments, dict):
+                return name, arguments
+    raise UsageError(f"has {shown(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")

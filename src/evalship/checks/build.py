@@ -1,0 +1,178 @@
+"""From a check as a suite writes it to one that is ready to run."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from evalship.checks.answers import Embed
+from evalship.checks.arguments import Load, Templated, from_file, load_json
+from evalship.checks.check import Check
+from evalship.checks.functions import Function
+from evalship.checks.kinds import KINDS, OPTIONS, options_of
+from evalship.checks.selection import At, Extract
+from evalship.checks.subject import Subject, Test
+from evalship.checks.text import normalise
+from evalship.checks.values import Fails, cell_json, shown, texts
+from evalship.core.errors import UsageError, unknown
+from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.request import Json
+from evalship.core.usercode import call, load_function
+
+if TYPE_CHECKING:
+    from regex import Pattern
+
+
+def build_check(
+    spec: Any, *, folder: Path, embed: Embed | None = None, load: Load = load_json
+) -> Check:
+    """`spec` is `NAME`, `{NAME: ARGUMENT, OPTION: …}` or a function. `load` reads a data file."""
+    name, argument, options = _parse(spec)
+    kind = KINDS[name]
+    at = At(options["at"]) if "at" in options else None
+    extract = Extract(options["extract"]) if "extract" in options else None
+    check = Check(
+        name=options.get("name") or (f"{name} at {at.path}" if at else name),
+        kind=name,
+        outcome=kind.outcome,
+        is_guard=False,
+        enforce=options.get("enforce", True),
+        variables=frozenset(),
+        fingerprint=None,
+        test_for=NotImplemented,
+        selectors=tuple(select for select in (at, extract) if select and kind.reads_text),
+        unless=_excuse(options["unless"]) if "unless" in options else None,
+        needs_text=kind.reads_text and name not in ("regex", "python"),
+    )
+    if kind.make is None:
+        function = Function(load_function(argument, folder))
+        _use_function(check, function)
+        check.name = options.get("name", function.name)
+        argument, reads = function.source, function.names
+    else:
+        make = partial(kind.make, **{key: options[key] for key in kind.options if key in options})
+        if name == "similar":
+            make = partial(_off_the_loop, partial(make, embed=embed))
+        if path := _path(name, argument):
+            argument = from_file(folder / path, load, as_lines=kind.is_list)
+            _use_value(check, make, argument)
+        elif argument is None and kind.argument == "expect":
+            _use_expect(check, make, at)
+        elif (templated := Templated(argument)).names:
+            _use_template(check, make, templated)
+        else:
+            _use_value(check, make, argument)
+        reads = check.variables
+    check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
+    check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
+    check.fingerprint = {name: argument, **options}
+    return check
+
+
+def _parse(spec: Any) -> tuple[str, Any, Json]:
+    if callable(spec):
+        spec = {"python": spec}
+    elif isinstance(spec, str):
+        spec = {spec.strip(): None}
+    if not isinstance(spec, dict) or not spec:
+        raise UsageError(f"{shown(spec)} is not a check. Write `equals` or `max_words: 80`.")
+    names = [key for key in spec if key in KINDS]
+    if len(names) > 1:
+        raise UsageError(f'"{names[0]}" and "{names[1]}" are two checks. Start each with "- ".')
+    if not names:
+        for key in (key for key in spec if key not in OPTIONS):
+            raise UsageError(unknown("check", key, KINDS))
+        raise UsageError(f'"{next(iter(spec))}" is an option. Put it in the item of its check.')
+    name, kind = names[0], KINDS[names[0]]
+    argument = spec[name]
+    if kind.argument == "needed" and (argument is None or argument == []):
+        raise UsageError(f'"{name}" needs an argument, as in `{name}: {kind.example}`.')
+    if kind.argument == "none" and argument is not None and argument is not True:
+        raise UsageError(f'"{name}" takes no argument. Write `{name}`, or `{name}: null`.')
+    return name, argument, {key: _option(name, key, spec[key]) for key in spec if key != name}
+
+
+def _option(name: str, key: str, value: Any) -> Any:
+    allowed = options_of(KINDS[name])
+    if key in OPTIONS and key not in allowed:
+        raise UsageError(f'"{name}" has no option "{key}". It takes: {", ".join(allowed)}.')
+    if key not in allowed:
+        raise UsageError(f"{name}: {unknown('option', key, allowed)}")
+    try:
+        return msgspec.convert(value, OPTIONS[key].type)
+    except msgspec.ValidationError:
+        raise UsageError(f'"{key}" cannot be {shown(value)}. {OPTIONS[key].description}') from None
+
+
+def _excuse(source: str) -> "Pattern[str]":
+    pattern = compile_pattern(source)
+    if all(pattern.search(text, timeout=REGEX_SECONDS) for text in ("", "\0")):
+        raise UsageError(f"`unless: {source}` matches every reply. Make it narrower.")
+    return pattern
+
+
+def _path(name: str, argument: Any) -> str | None:
+    if isinstance(argument, dict) and argument.keys() == {"file"}:
+        return str(argument["file"])
+    is_path = name == "schema" and isinstance(argument, str) and "{" not in argument
+    return argument if is_path else None
+
+
+def _made(make: Callable[..., Test], what: str, argument: Any, **options: Any) -> Test:
+    """The makers' messages have no subject, since only here is it known where a value is from."""
+    try:
+        return make(argument, **options)
+    except UsageError as error:
+        raise UsageError(f"{what} {error.message}") from None
+
+
+def _use_value(check: Check, make: Callable[..., Test], argument: Any) -> None:
+    test = _made(make, f'"{check.kind}"', argument)
+    check.test_for = lambda _: test
+    if check.kind == "one_of":
+        check.labels = texts(argument)
+        if check.enforce and not check.selectors:
+            check.spellings = {normalise(label): label for label in reversed(check.labels)}
+    elif check.kind == "forbid" and not check.selectors and not check.unless:
+        check.phrases = texts(argument)
+
+
+def _use_template(check: Check, make: Callable[..., Test], templated: Templated) -> None:
+    check.variables = frozenset(templated.names)
+    what = " with ".join(f'"{name}"' for name in sorted(check.variables))
+    check.test_for = lambda subject: _made(make, what, templated(subject))
+
+
+def _use_expect(check: Check, make: Callable[..., Test], at: At | None) -> None:
+    check.variables = frozenset(("expect",))
+    if check.kind == "contains":
+        make = partial(make, any_of=True)
+    in_field = {"is_field": True} if check.kind == "equals" else {}
+
+    def test_for(subject: Subject) -> Test:
+        if at is None or not isinstance(expect := cell_json(subject.expect), dict):
+            return _made(make, '"expect"', subject.expect)
+        try:
+            return _made(make, f'"expect" at "{at.path}"', at(expect), **in_field)
+        except Fails as error:
+            raise UsageError(f'"expect" {error}. Add it, or correct `at`.') from None
+
+    check.test_for = test_for
+
+
+def _use_function(check: Check, function: Function) -> None:
+    check.variables = function.required
+    if "expect" in function.names:
+        check.outcome = "wrong_answer"
+
+    def test_for(subject: Subject) -> Any:
+        function.arguments(subject)
+        return function.test
+
+    check.test_for = test_for
+
+
+def _off_the_loop(make: Callable[[Any], Test], argument: Any) -> Any:
+    return partial(call, make(argument))

@@ -1,0 +1,96 @@
+"""A check that is ready to run, and the grading of a reply."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from evalship.checks.subject import Subject, Test
+from evalship.checks.text import normalise
+from evalship.checks.values import Fails, NotJson
+from evalship.core.errors import UsageError
+from evalship.core.outcomes import Outcome
+from evalship.core.patterns import REGEX_SECONDS
+from evalship.core.reply import Verdict
+from evalship.core.usercode import Crashed, describe
+
+if TYPE_CHECKING:
+    from regex import Pattern
+
+
+class Check(Struct, kw_only=True, eq=False):
+    name: str
+    kind: str
+    outcome: Outcome  # If it fails.
+    is_guard: bool  # It needs no right answer, so it also runs in production.
+    enforce: bool
+    variables: frozenset[str]  # What it asks of a case, by name.
+    fingerprint: Any
+    # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
+    test_for: Callable[[Subject], Test | Callable[[Any, Subject], Awaitable[str | None]]]
+    selectors: tuple[Callable[[Any], Any], ...] = ()
+    unless: "Pattern[str] | None" = None
+    skips_tool_replies: bool = False
+    needs_text: bool = False  # A blank reply breaks no limit and says nothing forbidden, yet fails.
+    labels: list[str] = []  # Of `one_of`, if they are fixed.
+    spellings: dict[str, str] = {}  # Those labels by what matches them, if the whole reply is one.
+    phrases: list[str] | None = None  # Of a `forbid` that can watch a stream.
+
+    def validate(self, subject: Subject) -> None:
+        """Raise UsageError if this case cannot be checked, whatever the reply."""
+        try:
+            self.test_for(subject)
+        except UsageError as error:
+            raise UsageError(f'check "{self.name}": {error.message}') from None
+
+
+async def grade(checks: Sequence[Check], subject: Subject, timeout: float) -> list[Verdict]:
+    """One verdict for each check, in order. `timeout` is for each function or embedding."""
+    verdicts = []
+    is_blank = not subject.text or subject.text.isspace()
+    for check in checks:
+        outcome = check.outcome
+        reason: Any
+        try:
+            if (is_blank and subject.tool_calls and check.skips_tool_replies) or (
+                check.unless and check.unless.search(subject.text, timeout=REGEX_SECONDS)
+            ):
+                reason = None
+            elif is_blank and check.needs_text:
+                reason = "the reply is blank"
+            else:
+                value = subject.text
+                for select in check.selectors:
+                    value = select(value)
+                reason = check.test_for(subject)(value, subject)
+                if reason and not isinstance(reason, str):
+                    async with asyncio.timeout(timeout):
+                        reason = await reason
+        except Exception as error:
+            outcome, reason = _failure(check, error)
+        verdicts.append(
+            Verdict(check.name, False, outcome, reason) if reason else Verdict(check.name, True)
+        )
+    return verdicts
+
+
+def _failure(check: Check, error: Exception) -> tuple[Outcome, str]:
+    if isinstance(error, NotJson) and check.outcome == "ungrounded":
+        return "invalid_output", str(error)
+    if isinstance(error, Fails):
+        return check.outcome, str(error)
+    if isinstance(error, RecursionError):
+        return check.outcome, "the reply is nested too deeply to check"
+    if isinstance(error, TimeoutError):
+        return "crashed", f'check "{check.name}" ran out of time'
+    cause = str(error) if isinstance(error, UsageError | Crashed) else describe(error)
+    return "crashed", f'check "{check.name}": {cause}'
+
+
+def relabel(checks: Sequence[Check], text: str) -> str:
+    """The label as the suite spells it, if the reply is one."""
+    for check in checks:
+        if check.spellings and text not in check.labels:
+            return check.spellings.get(normalise(text), text)
+    return text

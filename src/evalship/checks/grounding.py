@@ -1,0 +1,103 @@
+"""Checks that hold a reply against the chunks that were retrieved for it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from evalship.checks.subject import Subject, Test
+from evalship.checks.text import fold
+from evalship.checks.values import shown, some, texts
+from evalship.core.jsontext import as_text
+
+_CODE = re.compile(r"(?s)```(?!json).*?```|(?<!`)`[^`\n]+`")
+_BRACKETS = re.compile(r"[\[【]([^\[\]【】]{1,400})[\]】](\()?")
+_LEAD_IN = re.compile(r"(?i)^(?:(?:sources?|chunks?|doc(?:ument)?s?|passages?|id)[ :]+)?[#^]?")
+_POSITIONS = re.compile(r"(\d{1,9})(?: ?[-–] ?(\d{1,9}))?")
+_ASIDES = frozenset(("sic", "x"))  # An editor's mark and a ticked box.
+
+_QUOTED = re.compile(
+    r'(?<![0-9A-Za-z])"([^"]+)"|“([^“”]+)”|„([^„“”]+)[“”]|«([^«»]+)»|「([^「」]+)」|^ {0,3}>(.+)',
+    re.MULTILINE,
+)
+_OMISSION = re.compile(r"\[[^\[\]]{0,40}\]|\.\.\.")
+
+
+def citations(value: Any, subject: Subject) -> str | None:
+    count = len(subject.context)
+    ids = {fold(chunk.id) for chunk in subject.context if chunk.id}
+
+    def exists(mark: str) -> bool:
+        if fold(mark) in ids:
+            return True
+        span = _POSITIONS.fullmatch(mark)
+        return span is not None and 1 <= int(span[1]) <= int(span[2] or span[1]) <= count
+
+    if isinstance(value, str):
+        cited = [value] if fold(value) in ids else list(_cited(value, ids))
+    else:  # `at` selected the citations themselves.
+        items = value if isinstance(value, list) else [value]
+        cited = [as_text(item).strip("[] ") for item in items if item is not None]
+    if not cited:
+        return "cites no chunk"
+    invented = [f"[{mark[:40]}]" for mark in dict.fromkeys(cited) if not exists(mark)]
+    if invented:
+        return f"cites {some(invented)}, not in the context of {count} chunk{'s' * (count != 1)}"
+    return None
+
+
+def _cited(text: str, ids: set[str]) -> Iterator[str]:
+    """Whatever in square brackets is, or passes for, a chunk's number or id."""
+    ids_have_spaces = any(" " in name for name in ids)
+    for inside, is_link in _BRACKETS.findall(_CODE.sub(" ", text)):
+        for part in [inside] if fold(inside) in ids else re.split("[,;，]", inside):
+            part = part.strip().strip("\"'")
+            mark = part if fold(part) in ids else _LEAD_IN.sub("", part)
+            if fold(mark) in ids or _POSITIONS.fullmatch(mark):
+                yield mark
+            elif is_link or mark.lower() in _ASIDES or (" " in mark and not ids_have_spaces):
+                continue
+            elif any(map(str.isalnum if ids else str.isdigit, mark)):
+                yield mark
+
+
+def quotes(value: Any, subject: Subject) -> str | None:
+    if isinstance(value, list):
+        passages = [as_text(item) for item in value]
+    else:
+        text = as_text(value)
+        passages = ["".join(groups) for groups in _QUOTED.findall(text)]
+        if not passages and value is not subject.text:  # `at` selected the passage itself.
+            passages = [text]
+    chunks = [fold(chunk.text) for chunk in subject.context] if passages else []
+    invented = [
+        shown(passage.strip())
+        for passage in dict.fromkeys(passages)
+        if not any(_is_from(chunk, passage) for chunk in chunks)
+    ]
+    return f"quotes {some(invented, most=2)}, not in the context" if invented else None
+
+
+def _is_from(chunk: str, passage: str) -> bool:
+    """Whether the pieces between a passage's omissions are in the chunk, in order."""
+    position = 0
+    for piece in _OMISSION.split(fold(passage)):
+        piece = piece.strip(" .,;:!?\"'。")  # Punctuation moves inside the quotation marks.
+        position = chunk.find(piece, position)
+        if position < 0:
+            return False
+        position += len(piece)
+    return True
+
+
+def retrieved(argument: Any) -> Test:
+    wanted = [name.strip() for name in texts(argument)]
+
+    def test(_: Any, subject: Subject) -> str | None:
+        ids = [chunk.id for chunk in subject.context if chunk.id is not None]
+        absent = [shown(name) for name in wanted if name not in ids]
+        if not absent:
+            return None
+        got = some([shown(name) for name in ids], most=5) or "no chunk with an id"
+        return f"did not retrieve {some(absent)}; got {got}"
+
+    return test

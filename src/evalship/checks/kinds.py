@@ -1,0 +1,133 @@
+"""Every check and option. The reference and the suite's JSON Schema are generated from this."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from evalship.checks import answers, grounding, numbers, structure, text
+from evalship.checks.subject import Test
+from evalship.core.outcomes import Outcome
+from evalship.core.request import Json
+
+
+class Kind(Struct, frozen=True):
+    description: str  # Ends the sentence "It passes when".
+    outcome: Outcome
+    make: Callable[..., Test] | None  # From the argument and its options. None: a user's function.
+    argument: Literal["none", "needed", "expect"]  # "expect": it stands in for a missing one.
+    example: str = ""
+    options: tuple[str, ...] = ()  # Besides the common ones.
+    is_list: bool = False  # So a text file gives one item a line.
+    reads_text: bool = True
+
+
+class Option(Struct, frozen=True):
+    description: str
+    type: Any
+
+
+_Text = Annotated[str, Meta(min_length=1)]
+_Margin = Annotated[float, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^\d+(\.\d+)? ?%?$")]
+
+OPTIONS = {
+    "name": Option("What reports call this check.", _Text),
+    "at": Option("A JMESPath into a JSON reply, and into `expect` if that is a mapping.", _Text),
+    "extract": Option("A regex: the group of its last match is checked.", _Text),
+    "unless": Option("A regex: a reply that matches it passes.", _Text),
+    "enforce": Option("`false` grades and traces a guard without letting it block.", bool),
+    "exact": Option("`true` ignores no difference.", bool),
+    "within": Option("How far off the number may be, as in `0.01` or `2%`.", _Margin),
+    "threshold": Option(
+        f"The least cosine similarity, above 0 and up to 1. By default {answers.SIMILAR_ENOUGH}.",
+        Annotated[float, Meta(gt=0, le=1)],
+    ),
+}
+COMMON_OPTIONS = ("name", "at", "extract", "unless", "enforce")
+
+# fmt: off
+KINDS = {
+    "json": Kind(
+        "the reply is valid JSON, bare or in one code fence",
+        "invalid_output", lambda _: structure.is_json, "none"),
+    "fields": Kind(
+        "the reply is a JSON object with these fields",
+        "invalid_output", structure.fields, "needed", "[name, address.city]", is_list=True),
+    "schema": Kind(
+        "the reply is JSON that fits this JSON Schema",
+        "invalid_output", structure.schema, "needed", "invoice.schema.json"),
+    "one_of": Kind(
+        "the reply is one of these labels",
+        "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True),
+    "forbid": Kind(
+        "none of these phrases appears, in any letter case",
+        "invalid_output", text.forbid, "needed", "[as an AI, guaranteed]", is_list=True),
+    "regex": Kind(
+        "the regular expression matches anywhere",
+        "invalid_output", text.regex, "needed", r"'ORD-\d+'"),
+    "max_words": Kind(
+        "the reply has at most so many words",
+        "invalid_output", numbers.max_words, "needed", "80"),
+    "max_chars": Kind(
+        "the reply has at most so many characters",
+        "invalid_output", numbers.max_chars, "needed", "280"),
+    "citations": Kind(
+        "the reply cites a chunk, as `[2]` or by id, and each cited chunk exists",
+        "ungrounded", lambda _: grounding.citations, "none"),
+    "quotes": Kind(
+        "each quoted passage appears in the context",
+        "ungrounded", lambda _: grounding.quotes, "none"),
+    "equals": Kind(
+        "the reply is the answer, but for outer space, letter case and a final full stop",
+        "wrong_answer", answers.equals, "expect", "Lisbon", ("exact",)),
+    "contains": Kind(
+        "the answer appears in the reply, in any letter case",
+        "wrong_answer", text.contains, "expect", "30 days", ("exact",), is_list=True),
+    "number": Kind(
+        "the last number in the reply has the answer's value",
+        "wrong_answer", numbers.number, "expect", "1200", ("within",)),
+    "similar": Kind(
+        "the reply means much the same as the answer, by a local embedding model",
+        "wrong_answer", answers.similar, "expect", "It ships today.", ("threshold",)),
+    "tool_calls": Kind(
+        "these tools were called in this order, with at least these arguments",
+        "wrong_answer", answers.tool_calls, "expect", "[find_order, refund]", ("exact",),
+        is_list=True, reads_text=False),
+    "retrieved": Kind(
+        "the chunks with these ids are in the context",
+        "wrong_answer", grounding.retrieved, "expect", "[faq-12]", is_list=True, reads_text=False),
+    "max_latency": Kind(
+        "the reply took at most so many seconds",
+        "over_budget", numbers.max_latency, "needed", "2.5", reads_text=False),
+    "max_cost": Kind(
+        "the reply is known to have cost at most so many USD",
+        "over_budget", numbers.max_cost, "needed", "0.002", reads_text=False),
+    "python": Kind(
+        "the function returns `True` or `(True, reason)`",
+        "invalid_output", None, "needed", '"checks.py:is_polite"'),
+}
+# fmt: on
+
+
+def options_of(kind: Kind) -> tuple[str, ...]:
+    return (
+        *(name for name in COMMON_OPTIONS if kind.reads_text or name != "extract"),
+        *kind.options,
+    )
+
+
+def check_schema() -> Json:
+    """The JSON Schema of one item of `checks`."""
+    options = {
+        name: {**msgspec.json.schema(option.type), "description": option.description}
+        for name, option in OPTIONS.items()
+    }
+    kinds = {name: {"description": f"Passes when {k.description}."} for name, k in KINDS.items()}
+    mapping = {
+        "type": "object",
+        "properties": kinds | options,
+        "additionalProperties": False,
+        "oneOf": [{"required": [name]} for name in KINDS],
+    }
+    return {"anyOf": [{"enum": [n for n, k in KINDS.items() if k.argument != "needed"]}, mapping]}

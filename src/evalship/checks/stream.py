@@ -1,0 +1,55 @@
+"""Showing a reply as it arrives, without ever showing what a guard forbids."""
+
+from collections.abc import Sequence
+
+from evalship.checks.check import Check
+from evalship.checks.text import fold
+
+
+class StreamGuard:
+    """Holds back as much text as the longest forbidden phrase could span."""
+
+    def __init__(self, phrases: list[str]) -> None:
+        self._phrases = [fold(phrase) for phrase in phrases]
+        self._longest = max(map(len, self._phrases), default=0)
+        self._held: list[str] = []
+        self._edge = " "  # The start of a reply counts as a space.
+        self._stopped = False
+
+    def feed(self, text: str) -> str:
+        """Take the next piece, and return what is now safe to show."""
+        if not self._phrases:
+            return text
+        self._held.append(text)
+        if (
+            self._stopped or not fold(text).strip()
+        ):  # Endless space must not be read anew each time.
+            return ""
+        held = "".join(self._held)
+        folded = fold(self._edge + held)
+        if any(phrase in folded for phrase in self._phrases):
+            self._stopped = True
+            return ""
+        keep = self._longest + 1
+        while keep < len(held) and len(fold(held[-keep:])) <= self._longest:
+            keep += keep // 2
+        self._held = [held[-keep:]]
+        if keep < len(held):
+            self._edge = ""
+        return held[:-keep]
+
+    def rest(self) -> str:
+        """What is still held. Show it only once the whole reply has passed."""
+        held, self._held = self._held, []
+        return "".join(held)
+
+
+def stream_guard(checks: Sequence[Check]) -> StreamGuard | None:
+    """A guard for one stream, or None if the enforced guards need the whole reply."""
+    phrases = []
+    for check in checks:
+        if check.is_guard and check.enforce:
+            if check.phrases is None:
+                return None
+            phrases += check.phrases
+    return StreamGuard(phrases)

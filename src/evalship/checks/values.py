@@ -1,0 +1,67 @@
+"""Reading the values that checks compare with, and showing them in a reason."""
+
+from contextlib import suppress
+from typing import Any
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text, parse_json
+
+
+class Fails(Exception):
+    """The reply fails, for the reason given, before there is anything to compare."""
+
+
+class NotJson(Fails):
+    """A check needs JSON, and the reply is something else."""
+
+
+def reply_json(value: Any) -> Any:
+    """A reply as data. A part that `at` selected is data already."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except ValueError as error:
+        cause = str(error).removeprefix("JSON is malformed: ")
+        raise NotJson(f"not valid JSON: {cause}") from None
+
+
+def cell_json(value: Any) -> Any:
+    """A list or mapping, also where a spreadsheet's cell holds it as JSON."""
+    if isinstance(value, str):
+        if value.lstrip()[:1] in ("[", "{"):
+            with suppress(ValueError):
+                return parse_json(value)
+        return value
+    if value is None or isinstance(value, int | float):
+        return value
+    return parse_json(as_text(value))  # From Python it may be a tuple, a dataclass or a date.
+
+
+def listed(value: Any) -> list[Any]:
+    """One value or several, as a list. Blank text would match anything, so it is refused."""
+    value = cell_json(value)
+    items = value if isinstance(value, list) else [value]
+    if any(item is None or (isinstance(item, str) and not item.strip()) for item in items):
+        raise UsageError(f"{'has a blank item' if items is value else 'is blank'}. Fill it in.")
+    return items
+
+
+def texts(value: Any, *, may_be_empty: bool = False) -> list[str]:
+    items = listed(value)
+    if not items and not may_be_empty:
+        raise UsageError("is an empty list. Fill it in.")
+    if any(isinstance(item, dict | list) for item in items):
+        raise UsageError(f"is {shown(value)}. Give text, or a list of texts.")
+    return [as_text(item) for item in items]
+
+
+def shown(value: Any, width: int = 60) -> str:
+    """A value on one short line."""
+    text = as_text([value[: width + 1] if isinstance(value, str) else value])[1:-1]
+    return text if len(text) <= width + 2 else text[:width] + "…"
+
+
+def some(items: list[str], most: int = 3, between: str = ", ") -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return between.join(items[:most]) + more
