@@ -1,0 +1,26 @@
+"""Calling models. `connect` gives a `Model`, whichever provider and wire format is behind it."""
+
+from evalship.core.errors import UsageError, unknown
+from evalship.core.settings import ModelSettings
+from evalship.providers.model import Model
+from evalship.providers.presets import PRESETS, default_model
+
+__all__ = ["Model", "connect", "default_model"]
+
+
+def connect(settings: ModelSettings) -> Model:
+    """The model that these settings name. Nothing is loaded or sent yet."""
+    provider, _, name = settings.id.partition(":")
+    if not name.strip():
+        raise UsageError(
+            f'"{settings.id}" names no model. Write provider:name, as in openai:gpt-6-luna.'
+        )
+    if provider == "local":
+        from evalship.providers.local import LocalModel
+
+        return LocalModel(settings)
+    if provider not in PRESETS:
+        raise UsageError(unknown("provider", provider, [*PRESETS, "local"]))
+    from evalship.providers.hosted import HostedModel
+
+    return HostedModel(settings, PRESETS[provider])

@@ -1,0 +1,190 @@
+"""A model on a server."""
+
+import asyncio
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from evalship.core.errors import CallFailed, EvalshipError
+from evalship.core.jsontext import encode
+from evalship.core.reply import Completion, Emit, Usage
+from evalship.core.request import Json, Request, Wire
+from evalship.core.settings import ModelSettings
+from evalship.providers.access import find_access
+from evalship.providers.failures import Refused, broken, reported
+from evalship.providers.model import Model
+from evalship.providers.presets import PRESETS, Preset
+from evalship.providers.prices import Pricing, pricing
+from evalship.providers.quirks import Quirks
+from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
+
+if TYPE_CHECKING:
+    from evalship.providers import http
+
+_REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
+
+
+class HostedModel(Model):
+    def __init__(self, settings: ModelSettings, preset: Preset) -> None:
+        super().__init__(settings)
+        self._access = access = find_access(settings, preset)
+        self._price_list = (access.vendor or preset).prices
+        self._pricing: Pricing | None = None
+        self._endpoints: dict[tuple[Wire, bool], http.Endpoint] = {}
+        self.missing = access.missing
+        self.wire = settings.api if settings.api and preset.wire == "chat" else preset.wire
+        self._speaks: set[Wire] = {self.wire}
+        if preset.wire == "chat":
+            self._speaks.add("embeddings")
+        at_openai = access.vendor in (PRESETS["openai"], PRESETS["azure"])
+        if at_openai and not settings.api:
+            self._speaks.add("responses")
+        address = access.address
+        headers = address.headers if address else {}
+        self._quirks = Quirks(self.name, self.wire, preset, headers, at_openai, bool(settings.api))
+        self.base_url = address.origin + address.path if address else ""
+        self._identify(self.wire, self.base_url, address and address.query, headers)
+
+    async def prepare(self) -> None:
+        if not self.ready:
+            await asyncio.to_thread(self._load)
+            self.ready = True
+
+    def _load(self) -> None:
+        global http
+        from evalship.providers import http
+
+        if not self.missing:
+            self._endpoint(self.wire, False)
+        self.cost(Usage())
+
+    def cost(self, usage: Usage) -> float | None:
+        if self._pricing is None:
+            self._pricing = pricing(self.settings.price, self._price_list, self.name)
+        return self._pricing(usage)
+
+    async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
+        if self.missing:
+            raise CallFailed("auth", self.missing)
+        if not self.ready:
+            try:
+                await self.prepare()
+            except EvalshipError as error:
+                raise CallFailed("bad_request", str(error)) from None
+        streams = emit is not None
+        headers = {"cache-control": "no-store"} if request.fresh else None
+        native = request.native
+        if native is not None and native.wire not in self._speaks:
+            if native.wire == "embeddings":
+                raise CallFailed("bad_request", f"{self.id} has no embeddings in OpenAI's format.")
+            native = None
+
+        quirks = self._quirks
+        while True:
+            if native is not None:
+                wire, headers = native.wire, native.headers | (headers or {})
+                body = native.body | {"model": self.name, "stream": True}
+                if not streams:
+                    body.pop("stream")
+                    body.pop("stream_options", None)
+            else:
+                body = self._body(request)
+                wire = quirks.apply(body, streams)
+            form = load(wire)
+            try:
+                payload = encode(body if native else form.translate(body, self.name, streams))
+            except MISSHAPEN as error:
+                reason = f"the request is malformed ({type(error).__name__}: {error})"
+                raise CallFailed("bad_request", reason) from None
+            endpoint = self._endpoints.get((wire, streams)) or self._endpoint(wire, streams)
+            try:
+                response = await endpoint.post(payload, headers)
+                break
+            except Refused as refusal:
+                adapted = None if native else quirks.after(refusal, body, wire)
+                if adapted is None:
+                    raise self._advised(refusal) from None
+                quirks = adapted
+        if quirks.changed:  # Only now is it known that the change was what the server wanted.
+            self._quirks = quirks.settled()
+
+        if emit is not None and "json" not in response.headers.get("content-type", ""):
+            completion = await _stream(form, response, emit)
+        else:
+            completion = _parse(form, await http.read(response))
+            if emit is not None:  # The server ignored `stream`.
+                await emit(as_delta(completion))
+        completion.temperature = body.get("temperature")
+        for name in _REQUEST_IDS:
+            if name in response.headers:
+                completion.provider_request_id = response.headers[name]
+                break
+        if completion.usage and (completion.cost_usd is None or self.settings.price):
+            completion.cost_usd = self.cost(completion.usage)
+        return completion
+
+    def _endpoint(self, wire: Wire, streams: bool) -> "http.Endpoint":
+        assert self._access.address is not None
+        endpoint = http.Endpoint(self._access.address, load(wire).path(self.name, streams))
+        self._endpoints[wire, streams] = endpoint
+        return endpoint
+
+    def _advised(self, refusal: CallFailed) -> CallFailed:
+        advice = self._access.advice if refusal.outcome == "auth" else ""
+        if refusal.status == 404:
+            advice = f"Check the model's name, and that {self.base_url} is the right address."
+        if not advice:
+            return refusal
+        reason = f"{refusal.reason.rstrip('.')}. {advice}"
+        return CallFailed(refusal.outcome, reason, status=refusal.status)
+
+
+def _parse(form: Format, raw: bytes) -> Completion:
+    try:
+        return form.parse(raw)
+    except MISSHAPEN:
+        raise _unreadable(raw) from None
+
+
+async def _stream(form: Format, response: "http.Response", emit: Emit) -> Completion:
+    stream = form.Stream()
+    async with aclosing(http.events(response)) as batches:
+        while not stream.closed:
+            try:
+                batch = await anext(batches, None)
+            except CallFailed as error:
+                if stream.finished and error.retry:  # Only the usage is lost.
+                    break
+                raise
+            if batch is None:
+                break
+            for event in batch:
+                if not event.data and event.raw[0] in b"{[<":  # An error, bare as Gemini's are.
+                    raise _unreadable(event.raw)
+                try:
+                    delta = stream.feed(event)
+                except MISSHAPEN:
+                    raise _unreadable(event.data) from None
+                await emit(delta)
+                if stream.closed:
+                    await http.drain(response)
+                    break
+    if not stream.finished:
+        raise broken("the stream ended before the model had finished.")
+    try:
+        return stream.result()
+    except MISSHAPEN as error:
+        raise broken(f"the stream is not in this provider's format ({error!r}).") from None
+
+
+def _unreadable(raw: bytes) -> CallFailed:
+    try:
+        data = msgspec.json.decode(raw)
+        first: Json = data[0] if isinstance(data, list) else data
+        if first.get("error"):
+            return reported(first)
+    except MISSHAPEN:
+        pass
+    shown = raw[:8192].decode(errors="replace").strip() or "it is empty"
+    return broken(f"the reply is not in this provider's format: {shown}")

@@ -1,0 +1,286 @@
+"""The one HTTP client. Import this late: aiohttp is slow to load.
+
+response = await Endpoint(Address(url, headers)).post(body)
+data = await read(response)           # or: async with aclosing(events(response)) as batches
+"""
+
+import asyncio
+import atexit
+import os
+import ssl
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from aiohttp import ClientResponse as Response
+from multidict import CIMultiDict
+from yarl import URL
+
+from evalship import __version__
+from evalship.core.errors import CallFailed, UsageError
+from evalship.providers.address import Address, basic_login, split
+from evalship.providers.failures import brief, broken, failure
+from evalship.providers.sse import Event, Parser
+
+__all__ = ["LARGEST_REPLY", "Endpoint", "Response", "drain", "events", "read"]
+
+LARGEST_REPLY = 64 * 2**20  # Bytes, after decompression, of a body or a whole stream.
+_LARGEST_ERROR = 2**16
+_NETWORK = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+_AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
+
+class Endpoint:
+    """A place to post JSON. Its proxy and certificates are found once, here (or UsageError)."""
+
+    def __init__(self, address: Address, path: str = "") -> None:
+        self.origin = address.origin
+        path = address.path.rstrip("/") + path if path else address.path
+        query = address.query.replace("?", "&", 1) if "?" in path else address.query
+        self.url = URL(address.origin + path + query)
+        own = {"content-type": "application/json", "user-agent": f"evalship/{__version__}"}
+        self._headers = CIMultiDict(own | address.headers)
+        self.proxy = _proxy(address)
+        self._options: dict[str, Any] = {"allow_redirects": False}
+        if self.proxy:
+            self._options["proxy"] = self.proxy
+        if self.url.scheme == "https":
+            self._options["ssl"] = _trust(*map(os.environ.get, _AUTHORITIES))
+
+    async def post(self, body: bytes, headers: Mapping[str, str] | None = None) -> Response:
+        """A response with a 2xx status, for `read` or `events`. Raises CallFailed."""
+        sent = self._headers
+        if headers:
+            sent = sent.copy()
+            sent.update(headers)
+        pool = _pools.get(asyncio.get_running_loop()) or await _open_pool()
+        session, url, followed = pool.session, self.url, False
+        while True:
+            _connected.set(False)
+            try:
+                response = await session.post(url, data=body, headers=sent, **self._options)
+            except _NETWORK as error:
+                if not isinstance(error, _DROPPED) or _connected.get():
+                    raise self._unreachable(error) from None
+                # The server had closed this idle connection, and maybe the others in the pool.
+                session = pool.unpooled
+                continue
+            except ValueError as error:
+                raise CallFailed("bad_request", brief(f"cannot be sent: {error}")) from None
+            if response.status < 300:
+                return response
+            if response.status >= 400:
+                raise await _refusal(response)
+            url, followed = self._redirect(response, followed), True
+
+    def _redirect(self, response: Response, followed: bool) -> URL:
+        """Where to post instead: only on the same server, because the key goes along."""
+        response.release()
+        place = "nowhere"
+        with suppress(KeyError, ValueError):
+            url = self.url.join(URL(response.headers["location"]))
+            if response.status in (307, 308) and url.origin() == self.url.origin() and not followed:
+                return url.with_user(None)
+            place = f"{url.origin()}{url.path}"
+        raise CallFailed(
+            "bad_request",
+            brief(f"{self.origin} redirects to {place}. If that is right, put it in the suite."),
+            status=response.status,
+        )
+
+    def _unreachable(self, error: Exception) -> CallFailed:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            cause = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            return CallFailed(
+                "provider_error",
+                f"the certificate of {self.origin} is not trusted ({cause}). "
+                "For a private authority, set SSL_CERT_FILE to its certificate.",
+            )
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return failure(error.status, {}, f"the proxy refused {self.origin}".encode())
+        through = f" through the proxy {self.proxy.origin()}" if self.proxy else ""
+        if isinstance(error, aiohttp.ClientConnectorError):
+            reason = f"cannot connect to {self.origin}{through}: {_cause(error.os_error)}"
+            return CallFailed("provider_error", brief(reason), retry=True)
+        return broken(f"no reply from {self.origin}{through}: {_cause(error)}")
+
+
+async def read(response: Response) -> bytes:
+    """The whole body. Raises CallFailed."""
+    content, parts, size = response.content, [], 0
+    try:
+        while not content.at_eof():
+            parts.append(await content.readany())
+            size += len(parts[-1])
+            if size > LARGEST_REPLY:
+                raise _too_large()
+    except _NETWORK as error:
+        raise broken(f"the reply was cut short: {_cause(error)}") from None
+    finally:
+        response.release()
+    return b"".join(parts)
+
+
+async def events(response: Response) -> AsyncGenerator[list[Event], None]:
+    """A stream's events, in the batches in which they arrive. Raises CallFailed."""
+    parser, size = Parser(), 0
+    try:
+        while chunk := await response.content.readany():
+            size += len(chunk)
+            if size > LARGEST_REPLY:
+                raise _too_large()
+            yield parser.feed(chunk)
+        yield parser.end()
+    except _NETWORK as error:
+        raise broken(f"the stream was cut short: {_cause(error)}") from None
+    finally:
+        response.release()
+
+
+async def drain(response: Response) -> None:
+    """After a stream's last event, give the server a moment to end it, to keep the connection."""
+    if not response.content.is_eof():
+        with suppress(*_NETWORK):  # TimeoutError is an OSError.
+            async with asyncio.timeout(0.05):
+                await response.content.wait_eof()
+
+
+async def _refusal(response: Response) -> CallFailed:
+    body = b""
+    try:
+        with suppress(*_NETWORK):  # The status says enough if the body breaks off.
+            while len(body) < _LARGEST_ERROR and (chunk := await response.content.readany()):
+                body += chunk
+    finally:
+        response.release()
+    return failure(response.status, response.headers, body)
+
+
+def _too_large() -> CallFailed:
+    reason = f"the reply is larger than {LARGEST_REPLY >> 20} MiB, the most that evalship reads."
+    return CallFailed("provider_error", reason, billed=True)
+
+
+def _cause(error: BaseException) -> str:
+    # Not `str`, which for some of aiohttp's errors holds the whole URL.
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "it did not answer in HTTP"
+    if isinstance(error, (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError)):
+        return "the connection closed early or the body is damaged"
+    if isinstance(error, ConnectionError) and error.errno:
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or type(error).__name__
+
+
+def _proxy(address: Address) -> URL | None:
+    """What the environment names for this address. aiohttp would look again on every call."""
+    if address.is_loopback:
+        return None
+    scheme, _, server = address.origin.partition("://")
+    proxies = getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(server):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    try:
+        basic_login(split(proxy))  # To mask its password.
+    except UsageError:
+        raise UsageError(
+            f"the proxy for {address.origin} must be an http:// or https:// address. "
+            f"Set {scheme.upper()}_PROXY to one, or add {address.host} to NO_PROXY."
+        ) from None
+    return URL(proxy)
+
+
+@cache
+def _trust(*authorities: str | None) -> ssl.SSLContext:
+    """The system's authorities, and those in the files and folders that the environment names."""
+    context = ssl.create_default_context()  # OpenSSL itself reads the first two variables.
+    context.set_alpn_protocols(["http/1.1"])
+    if not any(authorities):
+        import certifi  # Python from python.org finds no authorities on macOS.
+
+        context.load_verify_locations(certifi.where())
+    for path, name in dict(zip(authorities, _AUTHORITIES, strict=True)).items():
+        if path and name != "SSL_CERT_DIR":
+            try:
+                context.load_verify_locations(path)
+            except OSError as error:
+                raise UsageError(
+                    f"{name} is {path}, which holds no certificates ({error.strerror}). "
+                    "Point it at a PEM file, or unset it."
+                ) from None
+    return context
+
+
+_connected: ContextVar[bool] = ContextVar("whether this call opened a connection")
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
+        _connected.set(True)
+        return await super()._create_connection(*args, **kwargs)
+
+    def __del__(self, _warnings: Any = None) -> None:
+        """No warning: these live as long as their loop, and users have nothing to close."""
+
+
+class _Pool:
+    """The connections of one event loop."""
+
+    def __init__(self) -> None:
+        self.session = self._session(force_close=False)
+        self.unpooled = self._session(force_close=True)
+        self.life = self._life()
+
+    @staticmethod
+    def _session(force_close: bool) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=_Connector(limit=0, force_close=force_close),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),  # None: the caller has one deadline for it all.
+        )
+
+    async def _life(self) -> AsyncGenerator[None, None]:
+        # A loop's only hook for its own end: `asyncio.run` closes the generators left open.
+        pid = os.getpid()
+        try:
+            yield
+        finally:
+            if pid == os.getpid():
+                _pools.pop(asyncio.get_running_loop(), None)
+                await self.session.close()
+                await self.unpooled.close()
+
+    def abandon(self) -> None:
+        self.session.detach()
+        self.unpooled.detach()
+
+
+_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+_inherited: list[_Pool] = []  # Kept, since freeing them would close the parent's connections.
+
+
+async def _open_pool() -> _Pool:
+    for loop in list(_pools):
+        if loop.is_closed() and (dead := _pools.pop(loop, None)):
+            dead.abandon()
+    pool = _pools[asyncio.get_running_loop()] = _Pool()
+    await anext(pool.life)
+    return pool
+
+
+@atexit.register
+def _abandon_pools() -> None:
+    while _pools:
+        _inherited.append(_pools.popitem()[1])
+        _inherited[-1].abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_pools)

@@ -1,0 +1,55 @@
+"""What the rest of evalship knows of a model, on a server or in this process."""
+
+from abc import ABC, abstractmethod
+from hashlib import sha256
+
+from evalship.core.errors import CallFailed
+from evalship.core.jsontext import canonical
+from evalship.core.reply import Completion, Emit, Usage
+from evalship.core.request import Json, Request, Wire
+from evalship.core.settings import Limits, ModelSettings
+
+_OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
+
+
+class Model(ABC):
+    wire: Wire = "chat"
+    base_url = ""  # Without credentials, so it can be shown.
+    missing: str | None = None  # What to set before this model can be called.
+    ready = False  # Whether `prepare` has nothing left to do.
+    identity: bytes  # Equal for models that share a cache and limits.
+
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self.id = settings.id
+        self.name = settings.id.partition(":")[2].strip()
+        self.limits: Limits | None = settings.limits
+        # A cap under one of its two names replaces the request's under the other.
+        replaced = {_OTHER_CAP[key]: None for key in settings.params if key in _OTHER_CAP}
+        self._params = replaced | settings.params
+
+    @abstractmethod
+    async def prepare(self) -> None:
+        """Do the slow one-time work, which no request's timeout should have to cover."""
+
+    @abstractmethod
+    async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
+        """Make one call, as a stream if there is an `emit`. Raises only CallFailed."""
+
+    @abstractmethod
+    def cost(self, usage: Usage) -> float | None:
+        """USD, or None if the price is unknown."""
+
+    def _identify(self, *facts: object) -> None:
+        self.identity = sha256(canonical([self.id, *facts])).digest()
+
+    def _body(self, request: Request) -> Json:
+        """A copy of the request in the Chat format, with this model's params over it."""
+        if request.native and request.native.untranslatable:
+            raise CallFailed(
+                "bad_request", f"{request.native.untranslatable} cannot be sent to {self.id}."
+            )
+        body = request.body | self._params
+        if None in body.values():
+            return {key: value for key, value in body.items() if value is not None}
+        return body
