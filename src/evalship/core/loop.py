@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,6 +40,11 @@ class LoopThread:
 
 
 _background = LoopThread(new_loop)
+
+
+def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a coroutine on the background loop, in the caller's context."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _background.loop)
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -1,10 +1,12 @@
 """What comes back: one call's completion, and the reply that a whole request ends with."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from evalship.core.ids import new_id
 from evalship.core.jsontext import parse_json
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Json, Wire
@@ -25,6 +27,7 @@ class Delta(Struct):
     tool_calls: list[Json] | None = None  # As in a Chat Completions chunk.
     wire: Wire = "chat"
     raw: bytes = b""  # The provider's own event, blank line included; empty if we made this one.
+    reasoning: str = ""
 
 
 Emit = Callable[[Delta], Awaitable[None]]
@@ -42,6 +45,7 @@ class Completion(Struct):
     provider_request_id: str | None = None
     wire: Wire = "chat"
     raw: bytes = b""  # The provider's own body; empty after a stream.
+    model: str = ""
 
     @property
     def text(self) -> str:
@@ -121,6 +125,11 @@ class Reply(Struct):
 
     def __repr__(self) -> str:
         return f"Reply(text={self.text!r}, model={self.model!r}, outcome={self.outcome!r})"
+
+
+def new_reply() -> Reply:
+    now = time.time()
+    return Reply(new_id(now), now)
 
 
 def total_cost(costs: Iterable[float | None]) -> float | None:

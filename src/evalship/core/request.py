@@ -14,6 +14,9 @@ class Chunk(Struct, frozen=True):
     text: str
     id: str | None = None
 
+    def __str__(self) -> str:
+        return self.text
+
 
 class Native(Struct):
     """A gateway caller's own body, sent as it is to a provider that speaks the same format."""

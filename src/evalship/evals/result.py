@@ -1,6 +1,6 @@
 """What a run found: for one case, and for a whole suite."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -68,12 +68,14 @@ class Summary(Struct, kw_only=True):
     started: float = 0.0  # Unix time.
     path: str | None = None  # The suite file.
     model: str = ""  # The ladder or the target, as a label.
+    selection: str | None = None  # The options that picked only some of the cases.
     complete: bool = False
     stopped: str | None = None  # Why it is not complete: "interrupted" or "max_cost".
     total: int = 0  # All cases and repeats, run or not.
     finished: int = 0
     passed: int = 0
-    unanswered: int = 0
+    unanswered: int = 0  # Fallbacks included.
+    fallbacks: int = 0
     repeats: int = 1
     outcomes: dict[Outcome, int] = {}  # Of the failures.
     tags: dict[str, Slice] = {}
@@ -118,5 +120,21 @@ class SuiteResult(Summary, kw_only=True):
     def failures(self) -> list[CaseResult]:
         return [case for case in self.cases if not case.passed]
 
+    @property
+    def exit_code(self) -> int:
+        """What `run` or `gate` exits with, for this suite alone."""
+        if self.stopped == "interrupted":
+            return 130
+        if self.gate is not None:
+            return {"pass": 0, "regression": 1, "unmeasured": 3}[self.gate.verdict]
+        if not self.complete or self.unanswered - self.fallbacks >= self.total:
+            return 3
+        return int(self.passed < self.total)
+
     def __repr__(self) -> str:
         return f"SuiteResult(name={self.name!r}, passed={self.passed}, total={self.total})"
+
+
+def exit_code(results: Iterable[SuiteResult]) -> int:
+    """Of several suites: a failure that was measured matters more than one that could not be."""
+    return min((result.exit_code for result in results), key=(130, 1, 3, 0).index, default=0)

@@ -1,0 +1,81 @@
+"""`run` and `gate` from Python, and `evaluate` for a function with no suite file."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from evalship.core import loop
+from evalship.evals.budget import Budget
+from evalship.evals.result import SuiteResult
+from evalship.evals.runner import Options, Runner
+from evalship.evals.selection import check_names
+from evalship.suite.load import load_suite, make_suite
+from evalship.suite.suite import Suite
+
+
+def evaluate(
+    function: Callable[..., Any],
+    cases: Iterable[Mapping[str, Any]] | str | PathLike[str],
+    checks: Sequence[Any] = (),
+    *,
+    name: str | None = None,
+    repeat: int = 1,
+    **keys: Any,
+) -> SuiteResult:
+    """Call a function, sync or async, on each case, and grade what it returns.
+
+    `checks` and the other keywords are a suite's keys. A check may also be a function.
+    """
+    listed = cases if isinstance(cases, str | PathLike | Mapping) else list(cases)
+    keys = {"target": {"python": function}, "cases": listed, "checks": checks, **keys}
+    suite = make_suite(keys, name or getattr(function, "__name__", "evaluate"))
+    return _held(loop.run(Runner(suite, Options(hold=True)).run(repeats=repeat)))
+
+
+def run(
+    suite: str | PathLike[str],
+    *,
+    model: str | list[str] | None = None,
+    only: str | Sequence[str] = (),
+    limit: int | None = None,
+    repeat: int = 1,
+    concurrency: int | None = None,
+    cache: bool = True,
+    max_cost: float | None = None,
+) -> SuiteResult:
+    """What `evalship run` does for one suite."""
+    only = [only] if isinstance(only, str) else only
+    options = _options(concurrency, cache, max_cost, only=only, limit=limit)
+    runner = Runner(_load(suite, model), options)
+    check_names(only, [runner.cases])
+    return _held(loop.run(runner.run(repeats=repeat)))
+
+
+def gate(
+    suite: str | PathLike[str],
+    *,
+    model: str | list[str] | None = None,
+    concurrency: int | None = None,
+    cache: bool = False,
+    max_cost: float | None = None,
+) -> SuiteResult:
+    """What `evalship gate` does for one suite. The verdict is `result.gate.verdict`."""
+    from evalship.evals.gate import check_gate
+
+    runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))
+    return _held(loop.run(check_gate(runner)))
+
+
+def _load(path: str | PathLike[str], model: str | list[str] | None) -> Suite:
+    suite = load_suite(path)
+    return suite.with_model(model) if model else suite
+
+
+def _options(concurrency: int | None, cache: bool, max_cost: float | None, **more: Any) -> Options:
+    budget = None if max_cost is None else Budget(max_cost)
+    return Options(fresh=not cache, concurrency=concurrency, budget=budget, hold=True, **more)
+
+
+def _held(result: SuiteResult) -> SuiteResult:
+    result.cases = list(result.cases)
+    return result

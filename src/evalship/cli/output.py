@@ -1,0 +1,108 @@
+"""Where a command's reports go: the terminal, and the files that its options name."""
+
+import os
+import signal
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from evalship.core.errors import UsageError
+from evalship.core.files import replacing
+from evalship.core.jsontext import encode
+
+if TYPE_CHECKING:
+    from evalship.evals.result import SuiteResult
+    from evalship.evals.runner import Runner
+
+Content = str | bytes | Iterable[str] | Iterable[bytes]
+
+
+class Reports(ExitStack):
+    """`with Reports(args) as reports:` around a command's work.
+
+    It refuses a path that cannot be written before anything is spent. While a report goes to
+    stdout, all else that is printed, even by the user's own code, goes to stderr.
+    """
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        formats = ("json", "junit", "markdown", "html")
+        self._paths = {name: path for name in formats if (path := getattr(args, name, None))}
+        if len(set(self._paths.values())) < len(self._paths):
+            raise UsageError("two reports would go to the same place. Give each its own path.")
+        for path in self._paths.values():
+            if path != "-":
+                _check_writable(Path(path))
+
+    def __enter__(self) -> Self:
+        if "-" in self._paths.values():
+            sys.stdout.flush()
+            self._stdout = self.enter_context(os.fdopen(os.dup(1), "wb"))
+            os.dup2(2, 1)
+            self.callback(os.dup2, self._stdout.fileno(), 1)
+            self.enter_context(redirect_stdout(sys.stderr))
+        if threading.current_thread() is threading.main_thread():
+            # CI cancels a job with SIGTERM, which deserves the same tidy end as Ctrl-C.
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self.callback(signal.signal, signal.SIGTERM, before)
+        return self
+
+    def show(self, lines: Iterable[str]) -> None:
+        """Print a report for people."""
+        print("\n".join(lines), flush=True)
+
+    def write(self, format: str, render: Callable[[], Content]) -> None:
+        """Write a report, if its option was given."""
+        path = self._paths.get(format)
+        if path is None:
+            return
+        content = render()
+        pieces = [content] if isinstance(content, str | bytes) else content
+        with ExitStack() as stack:
+            if path == "-":
+                file = self._stdout
+            elif Path(path).is_char_device() or Path(path).is_fifo():
+                file = stack.enter_context(Path(path).open("wb"))
+            else:
+                file = stack.enter_context(replacing(Path(path)))  # type: ignore[arg-type]
+            file.writelines(p.encode(errors="replace") if isinstance(p, str) else p for p in pieces)
+            file.flush()
+
+    def json(self, data: object) -> None:
+        self.write("json", lambda: encode(data) + b"\n")
+
+    def suites(self, results: "Sequence[SuiteResult]") -> None:
+        """Every report of `run`, `baseline` or `gate` that was asked for."""
+        from evalship.reports.jsonfile import suites_json
+
+        self.write("json", lambda: suites_json(results))
+
+    def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
+        """All that `--dry-run` does."""
+        from evalship.evals.estimate import estimate
+        from evalship.reports.jsonfile import FORMAT
+        from evalship.reports.run import estimate_report
+
+        found = [estimate(runner, repeats(runner)) for runner in runners]
+        for one in found:
+            self.show(estimate_report(one))
+        self.json({"format": FORMAT, "dry_run": True, "suites": found})
+        return 0
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Name a file for the report.")
+    if path.exists() and not path.is_file():
+        return
+    probe = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}. Choose another path.") from error

@@ -1,0 +1,188 @@
+"""The suite that CI gates, called from production code."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from os import PathLike
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self
+
+from evalship.core import loop
+from evalship.core.errors import RequestFailed
+from evalship.core.reply import Delta, Reply, new_reply
+from evalship.core.request import Json, Request
+from evalship.evals.live import Live
+from evalship.suite.cases import attach, to_chunks
+from evalship.suite.load import load_suite, make_suite
+from evalship.suite.suite import Suite
+
+Files = Iterable[str | PathLike[str]]
+
+
+class _Base:
+    def __init__(self, model: Any = None, *, name: str = "client", **keys: Any) -> None:
+        """A client for a model, or a ladder of them. Any key of a suite is a keyword."""
+        self._serve(make_suite(keys if model is None else {"model": model, **keys}, name))
+
+    @classmethod
+    def from_suite(cls, path: str | PathLike[str], **keys: Any) -> Self:
+        """A client for a suite file. Keywords override its keys."""
+        client = cls.__new__(cls)
+        client._serve(load_suite(path, keys))
+        return client
+
+    def _serve(self, suite: Suite) -> None:
+        self._suite = suite
+        self._live = Live(suite)
+
+    def _request(
+        self, input: Any, context: Any, files: Files, vars: Json | None, more: Json
+    ) -> Request:
+        attached = [attach(Path(f).name, Path(f).parent) for f in files] if files else ()
+        chunks = None if context is None else to_chunks(context)
+        return self._suite.request(input, {**vars, **more} if vars else more, chunks, attached)
+
+
+class AsyncClient(_Base):
+    """Asks on the caller's event loop."""
+
+    async def ask(
+        self,
+        input: Any = None,
+        *,
+        context: Any = None,
+        files: Files = (),
+        vars: Json | None = None,
+        **more: Any,
+    ) -> Reply:
+        """The first reply that passes the guards. Raises RequestFailed if there is none.
+
+        `input` is text, chat messages or a mapping. `vars`, and any other keyword, are variables.
+        """
+        return _passed(await self._live.send(self._request(input, context, files, vars, more)))
+
+    def stream(
+        self,
+        input: Any = None,
+        *,
+        context: Any = None,
+        files: Files = (),
+        vars: Json | None = None,
+        **more: Any,
+    ) -> "AsyncStream":
+        """The reply's text as it comes, for `async for`. Its `reply` is whole at the end."""
+        return AsyncStream(self._live, self._request(input, context, files, vars, more))
+
+    async def flag(self, request_id: str, note: str = "") -> None:
+        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
+        await self._live.flag(request_id, note)
+
+
+class Client(_Base):
+    """AsyncClient's methods for code that is not async. Threads may share one."""
+
+    def ask(
+        self,
+        input: Any = None,
+        *,
+        context: Any = None,
+        files: Files = (),
+        vars: Json | None = None,
+        **more: Any,
+    ) -> Reply:
+        """The first reply that passes the guards. Raises RequestFailed if there is none."""
+        request = self._request(input, context, files, vars, more)
+        return _passed(loop.run(self._live.send(request)))
+
+    def stream(
+        self,
+        input: Any = None,
+        *,
+        context: Any = None,
+        files: Files = (),
+        vars: Json | None = None,
+        **more: Any,
+    ) -> "Stream":
+        """The reply's text as it comes, for `for`. Its `reply` is whole at the end."""
+        return Stream(self._live, self._request(input, context, files, vars, more))
+
+    def flag(self, request_id: str, note: str = "") -> None:
+        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
+        loop.run(self._live.flag(request_id, note))
+
+
+def _passed(reply: Reply) -> Reply:
+    if reply.outcome != "ok":
+        raise RequestFailed(reply)
+    return reply
+
+
+class AsyncStream:
+    """Pieces of text. Leaving early, or `aclose()`, cancels the call."""
+
+    def __init__(self, live: Live, request: Request) -> None:
+        self.reply = new_reply()
+        self._pieces = _pieces(live, request, self.reply)
+        self.aclose = self._pieces.aclose
+
+    def __aiter__(self) -> AsyncGenerator[str, None]:
+        return self._pieces
+
+    async def __anext__(self) -> str:
+        return await anext(self._pieces)
+
+
+async def _pieces(live: Live, request: Request, reply: Reply) -> AsyncGenerator[str, None]:
+    pieces: asyncio.Queue[str | None] = asyncio.Queue()
+    sending = asyncio.create_task(_send(live, request, reply, pieces.put_nowait))
+    try:
+        while (piece := await pieces.get()) is not None:
+            yield piece
+        await sending
+        _passed(reply)
+    finally:
+        sending.cancel()
+
+
+class Stream:
+    """Pieces of text. Leaving early, or `close()`, cancels the call."""
+
+    def __init__(self, live: Live, request: Request) -> None:
+        self.reply = new_reply()
+        self._pieces = _pieces_across_threads(live, request, self.reply)
+        self.close = self._pieces.close
+
+    def __iter__(self) -> Generator[str, None, None]:
+        return self._pieces
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+
+def _pieces_across_threads(
+    live: Live, request: Request, reply: Reply
+) -> Generator[str, None, None]:
+    pieces: SimpleQueue[str | None] = SimpleQueue()
+    sending = loop.submit(_send(live, request, reply, pieces.put))
+    try:
+        while (piece := pieces.get()) is not None:
+            yield piece
+        sending.result()
+        _passed(reply)
+    finally:
+        sending.cancel()
+
+
+async def _send(
+    live: Live, request: Request, reply: Reply, put: Callable[[str | None], None]
+) -> None:
+    """Hand each piece of text to `put`, and then None."""
+
+    async def emit(delta: Delta) -> None:
+        if delta.text:
+            put(delta.text)
+
+    try:
+        await live.send(request, emit, reply)
+    finally:
+        put(None)

@@ -1,0 +1,159 @@
+"""One case, from its input to its result: ask the target, run the checks, then the judges."""
+
+from typing import TYPE_CHECKING
+
+from evalship.checks import Check, Subject, grade
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import canonical
+from evalship.core.outcomes import OUTCOMES
+from evalship.core.reply import Reply, Verdict, total_cost
+from evalship.core.secrets import scrub
+from evalship.evals.result import CaseResult
+from evalship.evals.targets import app_target
+from evalship.evals.targets.answer import Answer
+from evalship.evals.targets.prompt import prompt_target
+from evalship.pipeline.memory import is_fallback
+from evalship.pipeline.pipeline import Pipeline
+from evalship.suite.case import Case
+from evalship.suite.suite import Suite, build
+
+if TYPE_CHECKING:
+    from evalship.evals.judge import Judges
+
+
+class Examiner:
+    def __init__(self, suite: Suite, *, fresh: bool) -> None:
+        self.suite = suite
+        self.fresh = fresh
+        self.pipeline: Pipeline | None = None
+        self.judges: Judges | None = None
+        self._own_checks: dict[bytes, list[Check]] = {}
+        settings = suite.settings
+        if settings.target:
+            self.target = app_target(suite, settings.target, fresh=fresh)
+        else:
+            with suite.blaming("trace"):
+                self.pipeline = Pipeline(suite.plan())
+            self.target = prompt_target(suite, self.pipeline, fresh=fresh)
+        if settings.judges:
+            from evalship.evals import judge
+
+            self.judges = judge.Judges(suite)
+
+    def require_keys(self) -> None:
+        self.target.require_keys()
+        if self.judges:
+            self.judges.require_keys()
+
+    def checks_for(self, case: Case) -> list[Check]:
+        """The suite's checks, then the case's own."""
+        suite = self.suite
+        if not case.checks:
+            return suite.checks
+        # The default `equals` has nothing to say of a case that brings checks and no answer.
+        shared = suite.checks if suite.settings.checks or case.expect is not None else []
+        key = canonical([case.checks, len(shared)])
+        if key not in self._own_checks:
+            if len(self._own_checks) > 1000:
+                self._own_checks.clear()
+            checks = list(shared)
+            for spec in case.checks:
+                checks.append(build(spec, suite.sources.folder("cases"), checks))
+            self._own_checks[key] = checks
+        return self._own_checks[key]
+
+    def validate(self, case: Case) -> None:
+        """Raise now whatever would keep this case from being run or graded."""
+        try:
+            self.target.validate(case)
+            subject = self._subject(case, Answer(""))
+            for check in self.checks_for(case):
+                check.validate(subject)
+            if self.judges:
+                self.judges.validate(case)
+        except UsageError as error:
+            message = f'case "{case.id}": {error.message}'
+            raise UsageError(message, error.where or case.where) from None
+
+    async def examine(self, case: Case, repeat: int = 0) -> CaseResult:
+        answer = await self.target.answer(case, repeat)
+        result = CaseResult(
+            id=case.id,
+            input=case.vars if case.input is None else case.input,
+            expect=case.expect,
+            output=answer.text and scrub(answer.text),
+            passed=False,
+            outcome=answer.outcome,
+            reason=answer.reason,
+            tags=case.tags,
+            critical=case.critical,
+            context=case.context if answer.context is None else answer.context,
+            tool_calls=answer.tool_calls,
+            latency=answer.latency,
+            repeat=repeat,
+        )
+        if answer.replies:
+            _account(result, answer.replies)
+        if answer.text is not None:
+            subject = self._subject(case, answer)
+            subject.cost_usd = result.cost_usd
+            result.checks = await self._check(case, answer, subject)
+            _conclude(result, result.checks)
+            if self.judges and result.outcome == "ok":
+                result.judges, replies = await self.judges.grade(
+                    case, subject, fresh=self.fresh, repeat=repeat
+                )
+                result.judge_calls = sum(not a.cached for r in replies for a in r.attempts)
+                result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)
+                _conclude(result, result.judges)
+        result.passed = result.outcome == "ok"
+        if not result.passed:
+            result.reason = scrub(result.reason)
+        return result
+
+    def _subject(self, case: Case, answer: Answer) -> Subject:
+        return Subject(
+            answer.text or "",
+            answer.tool_calls,
+            case.context if answer.context is None else answer.context,
+            case.input,
+            case.expect,
+            self.suite.variables(case.input, case.vars),
+            answer.latency,
+        )
+
+    async def _check(self, case: Case, answer: Answer, subject: Subject) -> list[Verdict]:
+        checks, timeout = self.checks_for(case), self.suite.settings.timeout
+        if not answer.guarded:
+            return await grade(checks, subject, timeout)
+        known = {verdict.name: verdict for verdict in answer.guarded}
+        rest = iter(await grade([c for c in checks if c.name not in known], subject, timeout))
+        return [known.get(check.name) or next(rest) for check in checks]
+
+
+def _account(result: CaseResult, replies: list[Reply]) -> None:
+    """Charge a case for its requests."""
+    last = replies[-1]
+    result.model, result.request_id, result.route = last.model, last.request_id, last.route
+    result.cost_usd = 0.0
+    for reply in replies:
+        result.fallback = result.fallback or is_fallback(reply)
+        for attempt in reply.attempts:
+            result.calls += not attempt.cached
+            result.cached += attempt.cached
+            if result.cost_usd is not None:
+                cost = attempt.cost_usd
+                result.cost_usd = None if cost is None else result.cost_usd + cost
+
+
+def _conclude(result: CaseResult, verdicts: list[Verdict]) -> None:
+    """The first outcome that applies, and every reason, most serious first."""
+    failed = [verdict for verdict in verdicts if not verdict.passed]
+    if not failed:
+        return
+    for verdict in failed:
+        verdict.reason = scrub(verdict.reason)
+    if result.outcome == "ok":  # A reply that was cut off fails its checks for that reason alone.
+        failed.sort(key=lambda verdict: OUTCOMES.index(verdict.outcome))
+        result.outcome = failed[0].outcome
+        result.reason = "; ".join(f"{verdict.name}: {verdict.reason}" for verdict in failed)

@@ -1,0 +1,221 @@
+"""Running a suite's cases side by side."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from hashlib import sha256
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.ids import new_id
+from evalship.core.jsontext import canonical
+from evalship.core.reply import Usage
+from evalship.evals import runs
+from evalship.evals.budget import Budget, BudgetSpent, unpriced
+from evalship.evals.examiner import Examiner
+from evalship.evals.result import CaseResult, SuiteResult
+from evalship.evals.selection import Selection, failed_last_time
+from evalship.evals.totals import Totals
+from evalship.pipeline.attribution import evaluating
+from evalship.providers import Model, connect
+from evalship.suite.case import Case
+from evalship.suite.suite import Suite
+
+
+class Options(Struct, kw_only=True):
+    fresh: bool = False  # Never from a cache.
+    concurrency: int | None = None
+    budget: Budget | None = None  # One for all the suites of a command.
+    only: Sequence[str] = ()
+    failed: bool = False
+    limit: int | None = None
+    resume: bool = False
+    ray: str | None = None
+    progress: bool = False
+    hold: bool = False  # Keep the results in memory, with the very objects that were put in.
+
+
+class Runner:
+    """Making one validates the suite and every case, and calls nothing."""
+
+    def __init__(self, suite: Suite, options: Options | None = None) -> None:
+        self.suite = suite
+        self.options = options = options or Options()
+        self.examiner = Examiner(suite, fresh=options.fresh)
+        self.judges = self.examiner.judges
+        ids = failed_last_time(self.examiner) if options.failed else None
+        self.cases = Selection(self.examiner, options.only, ids, options.limit)
+        if self.cases.has_budget and not options.fresh:  # A cached reply is always quick and free.
+            self.examiner = Examiner(suite, fresh=True)
+        self.concurrency = options.concurrency or suite.settings.concurrency
+        self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
+        self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.examiner.examine
+        self._validate()
+        if options.ray:
+            from evalship.evals.cluster import Cluster
+
+            self._examine = Cluster(self, options.ray).examine
+
+    def _validate(self) -> None:
+        suite = self.suite
+        reads_context = self.examiner.pipeline and "context" in suite.prompt.names
+        if reads_context and not self.cases.has_context and "context" not in suite.settings.vars:
+            raise UsageError(
+                'the prompt reads {{ context }}, but no case has a "context". Add the chunks to '
+                'the cases, or test your retriever too with a "target".',
+                suite.where("prompt"),
+            )
+        for model in self.models() if self.options.budget else ():
+            if model.cost(Usage()) is None:
+                raise UsageError(unpriced(model.id), suite.where("model"))
+
+    def models(self) -> list[Model]:
+        """Every model that the run calls itself, judges included."""
+        pipeline, suite = self.examiner.pipeline, self.suite
+        judges = [connect(suite.model_settings(judge.model)) for judge in suite.settings.judges]
+        return [*(pipeline.models.values() if pipeline else ()), *judges]
+
+    def require_keys(self) -> None:
+        self.examiner.require_keys()
+
+    async def run_case(self, case: Case, repeat: int = 0) -> CaseResult:
+        """Run one case. Raises BudgetSpent if there is no money left for it."""
+        budget, result = self.options.budget, None
+        if budget is None:
+            return await self._examine(case, repeat)
+        await budget.admit()
+        try:
+            result = await self._examine(case, repeat)
+            return result
+        finally:
+            budget.settle(result)
+
+    async def run(self, cases: Sequence[Case] | None = None, repeats: int = 1) -> SuiteResult:
+        """Run the suite and store the run; or run just these cases, and store nothing."""
+        self.require_keys()
+        began = time.time()
+        result = self._describe(len(self.cases if cases is None else cases), repeats, began)
+        if cases is None:
+            journal = self._open_journal(result)
+            self.last = result
+        else:
+            journal = runs.Journal(None)
+        result.cases = journal
+        totals = Totals(result, len(self.suite.settings.judges))
+        for earlier in journal:
+            totals.add(earlier)
+        try:
+            with evaluating(fresh=self.examiner.fresh):
+                jobs = _jobs(self.cases if cases is None else cases, repeats, journal)
+                await self._work(jobs, result, journal, totals)
+        except asyncio.CancelledError:
+            result.stopped = "interrupted"
+            raise
+        finally:
+            journal.close()
+            totals.close()
+            result.seconds = time.time() - began
+            if cases is None:
+                self._finish(result)
+        return result
+
+    async def _work(
+        self,
+        jobs: Iterator[tuple[int, Case, int]],
+        result: SuiteResult,
+        journal: runs.Journal,
+        totals: Totals,
+    ) -> None:
+        bar = None
+        if self.options.progress and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            done = result.finished
+            bar = tqdm(desc=result.name, total=result.total, initial=done, unit="case", leave=False)
+        run_case = self.run_case if self.options.budget else self._examine
+
+        async def worker() -> None:
+            for index, case, repeat in jobs:
+                try:
+                    found = await run_case(case, repeat)
+                except BudgetSpent as error:
+                    if not result.stopped:
+                        result.stopped = "max_cost"
+                        result.notes.append(str(error))
+                    return
+                journal.add(index, found)
+                totals.add(found)
+                if bar is not None:
+                    bar.update()
+                if index % 256 == 0:  # Cached cases never wait, and Ctrl-C needs its turn.
+                    await asyncio.sleep(0)
+
+        count = min(self.concurrency, result.total)
+        workers = [asyncio.create_task(worker()) for _ in range(count)]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for task in workers:
+                task.cancel()
+            await asyncio.gather(*workers, return_exceptions=True)
+            if bar is not None:
+                bar.close()
+
+    def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
+        suite, options = self.suite, self.options
+        picked = [f"--only {name}" for name in options.only]
+        picked += ["--failed"] * options.failed + [f"--limit {options.limit}"] * bool(options.limit)
+        caps = (suite.settings.params.get(key) for key in ("max_tokens", "max_completion_tokens"))
+        notes = list(self.judges.notes) if self.judges else []
+        turns = suite.prompt.turns
+        if self.examiner.pipeline and not suite.prompt.names and "user" in dict(turns):
+            notes.append("The prompt reads no variable, so no input reaches the model.")
+        return SuiteResult(
+            name=suite.name,
+            run_id=new_id(now),
+            started=now,
+            path=str(suite.path) if suite.path else None,
+            model=suite.label,
+            selection=" ".join(picked) or None,
+            total=cases * repeats,
+            repeats=repeats,
+            labels=next((list(check.labels) for check in suite.checks if check.labels), []),
+            max_tokens=next((cap for cap in caps if isinstance(cap, int)), None),
+            notes=notes,
+        )
+
+    def _open_journal(self, result: SuiteResult) -> runs.Journal:
+        """A new run's journal, or that of the run to resume, whose id the result then takes."""
+        endpoints = [model.base_url for model in self.models()]
+        parts = [self.suite.fingerprint(), self.examiner.target.version, endpoints]
+        digest = sha256(canonical([parts, self.cases.digest, result.repeats])).hexdigest()
+        if self.options.resume and (last := runs.latest(self.suite.name, self.suite.path)):
+            summary, earlier, journal = last
+            if earlier == digest:
+                result.run_id, result.started = summary.run_id, summary.started
+                return journal
+            if not summary.complete:
+                raise UsageError(
+                    "cannot resume: the suite, its cases or the options have changed since that "
+                    "run. Put them back, or run without --resume.",
+                    self.suite.where(),
+                )
+        return runs.begin(result, digest, hold=self.options.hold)
+
+    def _finish(self, result: SuiteResult) -> None:
+        if self.judges and result.complete:
+            from evalship.evals.audit.trust import trust
+
+            result.trust = trust(self.judges, result)
+        runs.save(result)
+
+
+def _jobs(
+    cases: Iterable[Case], repeats: int, journal: runs.Journal
+) -> Iterator[tuple[int, Case, int]]:
+    for at, case in enumerate(cases):
+        for repeat in range(repeats):
+            if not journal.has(index := at * repeats + repeat):
+                yield index, case, repeat

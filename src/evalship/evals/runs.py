@@ -1,0 +1,212 @@
+"""Runs on disk, under runs/ in the home folder, with a folder for each suite.
+
+A run is two files. RUN.jsonl gets a line as each case finishes, in one unbuffered write, so not
+even `kill -9` loses a finished case. RUN.json says what was run and, at the end, how it went.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, BinaryIO, overload
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from evalship.core.errors import UsageError
+from evalship.core.files import replacing
+from evalship.core.jsontext import encode
+from evalship.core.store import StoreError, home, make_private
+from evalship.evals.result import CaseResult, SuiteResult, Summary
+
+FORMAT = 1
+KEPT_RUNS = 50  # For each suite, and fewer if together they pass KEPT_BYTES.
+KEPT_BYTES = 512 * 2**20
+
+_line = msgspec.json.Decoder(tuple[int, CaseResult]).decode
+
+
+class _Header(Struct):
+    format: int
+    digest: str  # Of all that --resume needs to be unchanged.
+    summary: Summary
+    trust: Any = None
+    gate: Any = None
+
+
+class Journal(Sequence[CaseResult]):
+    """A run's results in the order of its cases. Memory holds only where each is in the file."""
+
+    def __init__(self, path: Path | None, *, hold: bool = False) -> None:
+        self._path = path
+        self._hold = hold
+        self._file: BinaryIO | None = None
+        self._end = 0
+        self._places: dict[int, int | CaseResult] = {}  # A result itself, if it is not on disk.
+
+    def recover(self) -> "Journal":
+        """Take in the lines already in the file, up to one that a crash cut short."""
+        assert self._path is not None
+        with suppress(FileNotFoundError, msgspec.DecodeError), self._path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._places[_line(line)[0]] = self._end
+                    self._end += len(line)
+        return self
+
+    def has(self, index: int) -> bool:
+        return index in self._places
+
+    def add(self, index: int, result: CaseResult) -> None:
+        self._places[index] = result
+        if self._path is None:
+            return
+        try:
+            line = encode((index, result)) + b"\n"
+        except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.
+            return
+        try:
+            if self._file is None:
+                self._path.touch(mode=0o600)
+                self._file = self._path.open("ab", buffering=0)
+                self._file.truncate(self._end)
+            if self._file.write(line) != len(line):
+                raise OSError(0, "No space left on device")
+        except OSError as error:
+            self.close()
+            self._places.update(zip(sorted(self._places), list(self), strict=True))
+            self._path = None
+            _warn(error)
+            return
+        if not self._hold:
+            self._places[index] = self._end
+        self._end += len(line)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __iter__(self) -> Iterator[CaseResult]:
+        return self._read(sorted(self._places))
+
+    @overload
+    def __getitem__(self, at: int) -> CaseResult: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[CaseResult]: ...
+    def __getitem__(self, at: int | slice) -> CaseResult | list[CaseResult]:
+        found = sorted(self._places)[at]
+        return list(self._read(found)) if isinstance(found, list) else next(self._read([found]))
+
+    def _read(self, indexes: list[int]) -> Iterator[CaseResult]:
+        with open(self._path if self._path and self._end else os.devnull, "rb") as file:  # noqa: PTH123
+            for index in indexes:
+                place = self._places[index]
+                if isinstance(place, int):
+                    file.seek(place)
+                    place = _line(file.readline())[1]
+                yield place
+
+
+def begin(summary: Summary, digest: str, *, hold: bool = False) -> Journal:
+    """Start a run's files. If they cannot be written, its results stay in memory."""
+    path = _path(summary)
+    try:
+        make_private(home())
+        make_private(path.parent)
+        _write(path, _Header(FORMAT, digest, summary))
+        _prune(path.parent)
+    except (OSError, UsageError) as error:
+        _warn(error)
+        return Journal(None)
+    return Journal(path.with_suffix(".jsonl"), hold=hold)
+
+
+def save(result: SuiteResult) -> None:
+    """Bring a stored run's summary up to date, with its gate's verdict if it has one."""
+    fields = asdict(result)
+    summary = Summary(**{name: fields[name] for name in Summary.__struct_fields__})
+    path = _path(summary)
+    with suppress(OSError, UsageError):  # `begin` or the journal has warned of it.
+        _write(path, _Header(FORMAT, _header(path).digest, summary, result.trust, result.gate))
+
+
+def latest(name: str, path: Path | None) -> tuple[Summary, str, Journal] | None:
+    """A suite's newest run, with its digest and what it finished."""
+    newest = max(_folder(name, path).glob("*.json"), default=None)
+    if newest is None:
+        return None
+    header = _header(newest)
+    return header.summary, header.digest, Journal(newest.with_suffix(".jsonl")).recover()
+
+
+def history() -> list[SuiteResult]:
+    """Every stored run, newest first, without its cases."""
+    paths = sorted((home() / "runs").glob("*/*.json"), key=lambda path: path.name, reverse=True)
+    return [_result(_header(path)) for path in paths]
+
+
+def load(run_id: str) -> SuiteResult | None:
+    if not re.fullmatch("[0-9a-f]+", run_id):
+        return None
+    for path in (home() / "runs").glob(f"*/{run_id}.json"):
+        result = _result(_header(path))
+        result.cases = Journal(path.with_suffix(".jsonl")).recover()
+        return result
+    return None
+
+
+def _result(header: _Header) -> SuiteResult:
+    from evalship.evals.audit.trust import Trust
+    from evalship.evals.gate.verdict import GateResult
+
+    trust = msgspec.convert(header.trust or [], list[Trust])
+    gate = header.gate and msgspec.convert(header.gate, GateResult)
+    return SuiteResult(**asdict(header.summary), trust=trust, gate=gate)
+
+
+def _folder(name: str, path: Path | str | None) -> Path:
+    # Two suites in different folders may share a name.
+    place = os.path.relpath(path, home()) if path else ""
+    return home() / "runs" / sha256(os.fsencode(f"{name}\n{place}")).hexdigest()[:12]
+
+
+def _path(summary: Summary) -> Path:
+    return _folder(summary.name, summary.path) / f"{summary.run_id}.json"
+
+
+def _write(path: Path, header: _Header) -> None:
+    with replacing(path) as file:
+        file.write(encode(header))
+
+
+def _header(path: Path) -> _Header:
+    try:
+        data = msgspec.json.decode(path.read_bytes(), type=dict)
+        if isinstance(data.get("format"), int) and data["format"] > FORMAT:
+            raise StoreError(f"{path} was written by a newer evalship. Upgrade evalship.")
+        return msgspec.convert(data, _Header)
+    except msgspec.DecodeError as error:
+        raise StoreError(f"{path} is damaged ({error}). Delete it.") from error
+
+
+def _prune(folder: Path) -> None:
+    size = 0
+    for age, header in enumerate(sorted(folder.glob("*.json"), reverse=True)):
+        journal = header.with_suffix(".jsonl")
+        with suppress(FileNotFoundError):
+            size += journal.stat().st_size
+        if age >= KEPT_RUNS or (age > 2 and size > KEPT_BYTES):
+            header.unlink(missing_ok=True)
+            journal.unlink(missing_ok=True)
+
+
+def _warn(error: Exception) -> None:
+    logging.getLogger("evalship").warning("evalship: this run is not being saved: %s", error)

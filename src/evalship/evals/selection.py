@@ -1,0 +1,97 @@
+"""A suite's cases, all validated before any is run, and the ones of them that were asked for."""
+
+from collections.abc import Iterator, Sequence
+from hashlib import sha256
+
+from evalship.core.errors import UsageError, unknown
+from evalship.core.jsontext import encode
+from evalship.evals import runs
+from evalship.evals.examiner import Examiner
+from evalship.suite.case import Case
+
+_HELD_BYTES = 4 * 2**20  # Larger sets are read again for each pass.
+
+
+class Selection:
+    """Can be iterated any number of times. `digest` changes when any of its cases does."""
+
+    def __init__(
+        self, examiner: Examiner, only: Sequence[str], ids: set[str] | None, limit: int | None
+    ) -> None:
+        self._suite = examiner.suite
+        self._only = frozenset(only)
+        self._ids = ids
+        self._limit = limit
+        self.names: set[str] = set()  # The ids and tags that `only` could have named.
+        self.has_context = False
+        self.has_budget = False  # Whether a check reads latency or cost.
+        self._count, size, digest = 0, 0, sha256()
+        held: list[Case] | None = []
+        for case in self._suite.cases():
+            examiner.validate(case)
+            self.has_context = self.has_context or bool(case.context) or "context" in case.vars
+            if case.checks or not self._count:
+                kinds = {check.kind for check in examiner.checks_for(case)}
+                self.has_budget = self.has_budget or bool(kinds & {"max_latency", "max_cost"})
+            if only:
+                self.names.update((case.id, *case.tags))
+            if self._takes(case, self._count):
+                self._count += 1
+                content = _content(case)
+                digest.update(content)
+                size += len(content)
+                if held is not None and (size < _HELD_BYTES or self._suite.path is None):
+                    held.append(case)
+                else:
+                    held = None
+        self._held = held
+        self.digest = digest.hexdigest()
+
+    def _takes(self, case: Case, taken: int) -> bool:
+        if self._only and case.id not in self._only and self._only.isdisjoint(case.tags):
+            return False
+        return (self._ids is None or case.id in self._ids) and taken != self._limit
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Case]:
+        return self._read_again() if self._held is None else iter(self._held)
+
+    def _read_again(self) -> Iterator[Case]:
+        taken, digest = 0, sha256()
+        for case in self._suite.cases():
+            if self._takes(case, taken):
+                taken += 1
+                digest.update(_content(case))
+                yield case
+        if digest.hexdigest() != self.digest:
+            message = "the cases changed while they were being run. Run the suite again."
+            raise UsageError(message, self._suite.where("cases"))
+
+
+def _content(case: Case) -> bytes:
+    files = [file.digest for file in case.files]
+    parts = (case.id, case.input, case.expect, case.vars, case.context, files, case.checks)
+    try:
+        return encode((parts, case.tags, case.critical))
+    except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.
+        return ascii(parts).encode()
+
+
+def failed_last_time(examiner: Examiner) -> set[str]:
+    suite = examiner.suite
+    last = runs.latest(suite.name, suite.path)
+    if last is None:
+        raise UsageError("--failed needs an earlier run. Run it without.", suite.where())
+    return {case.id for case in last[2] if not case.passed}
+
+
+def check_names(only: Sequence[str], selections: Sequence[Selection]) -> None:
+    """A mistyped filter must not look like a suite that passed."""
+    names = set[str]().union(*(selection.names for selection in selections))
+    for name in only:
+        if name not in names:
+            known = sorted(names) if len(names) < 5000 else []
+            hint = unknown("tag or id", name, known).partition(" Known:")[0]
+            raise UsageError(f"--only: {hint}")

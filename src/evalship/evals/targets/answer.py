@@ -1,0 +1,48 @@
+"""What a target made of one case."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.jsontext import as_text
+from evalship.core.outcomes import Outcome
+from evalship.core.reply import Reply, Verdict
+from evalship.core.request import Chunk, Json
+from evalship.suite.case import Case
+
+
+class Answer(Struct):
+    text: str | None = None  # None when nothing came back.
+    outcome: Outcome = "ok"
+    reason: str = ""
+    context: tuple[Chunk, ...] | None = None  # None leaves the case's own.
+    tool_calls: list[Json] = []
+    replies: list[Reply] = []  # Of the requests that it made through a pipeline.
+    guarded: list[Verdict] = []  # Verdicts that the pipeline has reached already.
+    latency: float = 0.0
+
+
+class Target(Struct):
+    answer: Callable[[Case, int], Awaitable[Answer]]  # Given a case, and which repeat of it.
+    validate: Callable[[Case], object] = lambda case: None  # Raises UsageError for a bad case.
+    require_keys: Callable[[], object] = lambda: None  # Raises CannotMeasure for a missing one.
+    version: str = ""  # Changes with the app's code, as far as that can be seen.
+
+
+def to_tool_calls(calls: Any) -> list[Json]:
+    """Tool calls in OpenAI's shape, from names, mappings or an SDK's objects."""
+    shaped = []
+    for call in calls or ():
+        if isinstance(call, str):
+            call = {"name": call}
+        call = _fields(call)
+        call = _fields(call.get("function") or call)
+        given = (call[key] for key in ("arguments", "args", "input") if key in call)
+        function = {"name": call["name"], "arguments": as_text(next(given, None) or {})}
+        shaped.append({"type": "function", "function": function})
+    return shaped
+
+
+def _fields(value: Any) -> Json:
+    return value if isinstance(value, dict) else vars(value)

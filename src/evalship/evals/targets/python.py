@@ -1,0 +1,132 @@
+"""A Python function as the system under test."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from evalship.core.errors import RequestFailed, UsageError, unknown
+from evalship.core.jsontext import as_text, encode
+from evalship.core.reply import Reply
+from evalship.core.request import Json
+from evalship.core.usercode import Crashed, call, describe, load_function
+from evalship.evals.result import Output
+from evalship.evals.targets.answer import Answer, Target, to_tool_calls
+from evalship.pipeline.attribution import Tally, evaluating, tally
+from evalship.providers.failures import from_status
+from evalship.suite.case import Case
+from evalship.suite.cases import to_chunks
+from evalship.suite.suite import Suite
+
+
+def python_target(suite: Suite, reference: object, *, fresh: bool) -> Target:
+    function = load_function(reference, suite.sources.folder("target"))
+    wanted = _named_parameters(function)
+    timeout = suite.settings.timeout
+
+    def arguments(case: Case) -> Json:
+        if not wanted:
+            return {}
+        fields = {
+            "id": case.id,
+            "tags": list(case.tags),
+            "files": [file.path for file in case.files],
+            "context": [{"id": c.id, "text": c.text} if c.id else c.text for c in case.context],
+            **suite.variables(case.input, case.vars),
+        }
+        for name, required in wanted.items():
+            if required and name not in fields:
+                raise UsageError(f"the target takes an {unknown('field', name, fields)}")
+        return {name: fields[name] for name in wanted if name in fields}
+
+    async def answer(case: Case, repeat: int) -> Answer:
+        made = Tally(repeat)
+        token = tally.set(made)
+        input = case.vars if case.input is None else case.input
+        began = time.perf_counter()
+        try:
+            with evaluating(fresh=fresh):
+                async with asyncio.timeout(timeout):
+                    found = await call(function, _own_copy(input), **_own_copy(arguments(case)))
+            result = _read(found)
+        except TimeoutError:
+            result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
+        except Crashed as crash:
+            result = _failure(crash.error)
+        finally:
+            tally.reset(token)
+        result.latency = time.perf_counter() - began
+        result.replies = list(made.replies)
+        return result
+
+    source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
+    version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
+    return Target(answer, arguments, version=version)
+
+
+def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
+    """The parameters after the input, and whether each is required."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # Some built-in functions have no signature.
+        return {}
+    if not parameters:
+        raise UsageError("the target takes no argument. Give it one, for the case's input.")
+    wanted = {
+        parameter.name: parameter.default is parameter.empty
+        for parameter in parameters[1:]
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+    }
+    if wanted.pop("expect", False):
+        raise UsageError('a target never sees "expect", the right answer. Remove that parameter.')
+    return wanted
+
+
+def _own_copy(value: Any) -> Any:
+    """Lists and mappings anew, so that an app that appends to its messages changes no case."""
+    if type(value) is dict:
+        return {key: _own_copy(item) for key, item in value.items()}
+    return [_own_copy(item) for item in value] if type(value) is list else value
+
+
+def _read(returned: Any) -> Answer:
+    answer = Answer()
+    try:
+        if isinstance(returned, Output):
+            answer.tool_calls = to_tool_calls(returned.tool_calls)
+            answer.context = None if returned.context is None else to_chunks(returned.context)
+            returned = returned.value
+        if isinstance(returned, Reply):
+            answer.tool_calls = answer.tool_calls or returned.tool_calls
+            returned = returned.text
+        if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
+            raise TypeError("a generator is no answer: join its pieces and return the text")
+        if hasattr(returned, "model_dump"):  # Pydantic's models.
+            returned = returned.model_dump(mode="json")
+        answer.text = as_text(returned).encode(errors="replace").decode()
+    except Exception as error:
+        return Answer(None, "crashed", f"cannot read what the target returned: {error}")
+    return answer
+
+
+def _failure(error: BaseException) -> Answer:
+    """An outage inside the app is not a fault of the app."""
+    if isinstance(error, RequestFailed):
+        return Answer(None, error.outcome, error.reason)
+    response = getattr(error, "response", None)
+    for holder, name in (
+        (error, "status_code"),
+        (response, "status_code"),
+        (error, "status"),
+        (error, "code"),
+    ):
+        status = getattr(holder, name, None)
+        if isinstance(status, int) and 400 <= status < 600 and not isinstance(error, SystemExit):
+            body = getattr(error, "body", None) or {"message": str(error)}
+            wrapped = body if isinstance(body, dict) and "error" in body else {"error": body}
+            failure = from_status(status, {}, encode(wrapped))
+            return Answer(None, failure.outcome, failure.reason)
+    return Answer(None, "crashed", describe(error))

@@ -1,0 +1,113 @@
+"""Asking one model: its turn under the limits, a deadline, and retries."""
+
+import asyncio
+import time
+
+from evalship.core.errors import CallFailed
+from evalship.core.reply import Attempt, Completion, Delta, Reply, Usage
+from evalship.core.request import Request
+from evalship.pipeline.limits import limiter_for
+from evalship.pipeline.plan import Plan
+from evalship.pipeline.valve import Valve
+from evalship.providers import Model
+
+
+class Caller:
+    """Calls one model. Each call adds an attempt to the reply and settles the reply on it."""
+
+    def __init__(self, model: Model, plan: Plan) -> None:
+        self._model = model
+        self._timeout = plan.timeout
+        self._limiter = limiter_for(model, plan.cache)
+
+    async def ask(self, request: Request, reply: Reply, valve: Valve | None, retries: int) -> int:
+        """Call until the model answers or retrying is no use. Returns the retries left."""
+        model, limiter, tries = self._model, self._limiter, 0
+        if not model.ready and not model.missing:
+            await model.prepare()
+        while True:
+            tries += 1
+            ticket = await limiter.acquire(request)
+            began = time.time()
+            attempt = Attempt(model.id, "cancelled", start=began - reply.started)
+            reply.attempts.append(attempt)
+            settle(reply, attempt, None)
+            try:
+                completion = await self._complete(request, valve)
+            except CallFailed as error:
+                failure = error
+                self._describe_failure(attempt, failure)
+                settle(reply, attempt, None)
+            else:
+                completion.model = model.id
+                describe(attempt, completion)
+                settle(reply, attempt, completion)
+                return retries
+            finally:
+                attempt.latency = time.time() - began
+                limiter.release(ticket, attempt)
+            if not failure.retry or (valve and valve.opened):
+                return retries
+            # A 429 that our own crowd caused says nothing about this request, so it is free.
+            price = 0 if failure.outcome == "rate_limited" and limiter.crowded(ticket) else 1
+            wait = limiter.wait_before_retry(ticket, failure, tries)
+            if retries < price or wait is None:
+                return retries
+            retries -= price
+            await asyncio.sleep(wait)
+
+    async def _complete(self, request: Request, valve: Valve | None) -> Completion:
+        if self._model.missing:
+            raise CallFailed("auth", self._model.missing)
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                if valve is None:
+                    return await self._model.complete(request)
+                return await self._stream(request, valve, deadline)
+        except TimeoutError:
+            reason = f"no whole reply within {self._timeout:g} s"
+            raise CallFailed("timeout", reason, retry=True, billed=True) from None
+
+    async def _stream(
+        self, request: Request, valve: Valve, deadline: asyncio.Timeout
+    ) -> Completion:
+        clock = asyncio.get_running_loop().time
+
+        async def emit(delta: Delta) -> None:
+            await valve.feed(delta)
+            # Keep-alives and empty events do not count, or a dead stream would never end.
+            if (delta.text or delta.tool_calls or delta.reasoning) and not deadline.expired():
+                deadline.reschedule(clock() + self._timeout)
+
+        valve.reset()
+        return await self._model.complete(request, emit)
+
+    def _describe_failure(self, attempt: Attempt, failure: CallFailed) -> None:
+        attempt.outcome = failure.outcome
+        attempt.reason = failure.reason
+        attempt.status = failure.status
+        attempt.retry_after = failure.retry_after
+        attempt.cost_usd = None if failure.billed else self._model.cost(Usage())
+
+
+def describe(attempt: Attempt, completion: Completion) -> None:
+    """Fill in an attempt from the completion that it brought."""
+    attempt.outcome = completion.outcome
+    attempt.finish_reason = completion.finish_reason
+    attempt.temperature = completion.temperature
+    attempt.usage = completion.usage
+    attempt.cost_usd = completion.cost_usd
+    attempt.provider_request_id = completion.provider_request_id
+    if completion.outcome != "ok":
+        what = {"truncated": "was cut off", "filtered": "was withheld"}.get(completion.outcome)
+        attempt.reason = f"the reply {what or 'failed'} (finish reason: {completion.finish_reason})"
+
+
+def settle(reply: Reply, attempt: Attempt, completion: Completion | None) -> None:
+    """Make an attempt the one that the reply stands on."""
+    reply.model = attempt.model
+    reply.outcome = attempt.outcome
+    reply.reason = attempt.reason
+    reply.completion = completion
+    reply.text = completion.text if completion else ""
+    reply.verdicts = []

@@ -1,0 +1,117 @@
+"""The one way for a request to reach a model."""
+
+import asyncio
+import time
+from copy import deepcopy
+
+from msgspec.structs import replace
+
+from evalship.cache.flights import share
+from evalship.core.errors import CannotMeasure
+from evalship.core.reply import Emit, Reply, new_reply
+from evalship.core.request import Request
+from evalship.core.settings import CacheSettings, SemanticSettings
+from evalship.pipeline.attribution import attribute
+from evalship.pipeline.calls import Caller, settle
+from evalship.pipeline.guards import guard
+from evalship.pipeline.memory import Memory
+from evalship.pipeline.plan import Plan
+from evalship.pipeline.routes import Ladder, Router
+from evalship.pipeline.valve import Valve
+from evalship.providers import connect
+from evalship.tracing import Tracer
+
+
+class Pipeline:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.models = {name: connect(settings) for name, settings in plan.models.items()}
+        self.router = Router(plan, self.models)
+        self.tracer = Tracer(plan.name, plan.trace, plan.folder)
+        self._callers = {model: Caller(model, plan) for model in self.models.values()}
+        verifier = _verifier(plan)
+        self._memory = Memory(plan, verifier.send if verifier else None)
+
+    async def send(
+        self, request: Request, emit: Emit | None = None, reply: Reply | None = None
+    ) -> Reply:
+        """Route, recall or ask, and trace. A failure is a reply whose outcome is not `ok`.
+
+        A caller that must see the reply while it streams hands in a `new_reply()` to fill.
+        """
+        reply = reply or new_reply()
+        attribute(request, reply)
+        ladder = self.router.choose(request)
+        reply.route = ladder.route
+        valve = Valve(emit, self.plan, reply) if emit else None
+        try:
+            key = self._memory.key(ladder, request)
+            if key is None:
+                await self._climb(ladder, request, reply, valve)
+            elif not await self._memory.recall(key, ladder, request, reply):
+                reply.cache, reply.cache_key = "miss", key
+                if valve:  # A stream cannot wait for another's last word, so it never shares.
+                    await self._climb(ladder, request, reply, valve)
+                else:
+                    await self._climb_or_follow(key, ladder, request, reply)
+            if valve and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
+                await valve.finish()
+        finally:
+            reply.latency = time.time() - reply.started
+            self.tracer.record(request, reply)
+        return reply
+
+    async def _climb(
+        self, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None = None
+    ) -> Reply:
+        """Ask each model in turn, until a reply passes the guards or has begun to stream."""
+        retries = self.plan.retries
+        for model in ladder.models:
+            retries = await self._callers[model].ask(request, reply, valve, retries)
+            if reply.completion and self.plan.guards:
+                await guard(self.plan, request, reply)
+            if reply.outcome == "ok" or (valve and valve.opened):
+                break
+        if reply.cache_key:
+            self._memory.keep(reply.cache_key, ladder, request, reply)
+        return reply
+
+    async def _climb_or_follow(
+        self, key: bytes, ladder: Ladder, request: Request, reply: Reply
+    ) -> None:
+        """Equal requests in flight share one climb, and each runs its own guards on the result."""
+        leader, followed = await share(key, lambda: self._climb(ladder, request, reply))
+        if not followed:
+            return
+        if leader.completion:
+            await self._memory.replay(deepcopy(leader.completion), request, reply)
+            reply.cache = "hit"
+        else:
+            reply.attempts.append(replace(leader.attempts[-1], cached=True, start=0.0))
+            settle(reply, reply.attempts[-1], None)
+
+    def require_keys(self) -> None:
+        for model in self.models.values():
+            if model.missing:
+                raise CannotMeasure(model.missing)
+
+    async def prepare(self) -> None:
+        """Do now the slow work that the first request would otherwise wait for."""
+        for model in self.models.values():
+            if not model.ready and not model.missing:
+                await model.prepare()
+
+    async def flag(self, request_id: str, note: str = "") -> None:
+        """Mark a reply as wrong, and stop serving it from the cache."""
+        key = await asyncio.to_thread(self.tracer.flag, request_id, note)
+        if key is not None:
+            await self._memory.cache.drop(key)
+
+
+def _verifier(plan: Plan) -> Pipeline | None:
+    """The way to the model that checks semantic matches, if the suite names one."""
+    semantic = plan.cache.semantic
+    if not isinstance(semantic, SemanticSettings) or semantic.verifier is None:
+        return None
+    cache = CacheSettings(mode="off", url=plan.cache.url)
+    return Pipeline(replace(plan, ladder=[semantic.verifier], routes=[], guards=[], cache=cache))

@@ -1,0 +1,22 @@
+"""What a pipeline needs to know about a feature."""
+
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from evalship.checks import Check
+from evalship.core.settings import CacheSettings, ModelSettings, Route, TraceSettings
+
+
+class Plan(Struct, kw_only=True):
+    name: str
+    models: dict[str, ModelSettings]  # Every name that the other fields use.
+    ladder: list[str]
+    routes: list[Route] = []
+    guards: list[Check] = []
+    cache: CacheSettings = field(default_factory=CacheSettings)
+    trace: TraceSettings = field(default_factory=TraceSettings)
+    timeout: float = 120
+    retries: int = 2
+    folder: Path = Path()
+    passthrough: bool = False  # Callers get the provider's own reply, however it finished.

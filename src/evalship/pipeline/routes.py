@@ -1,0 +1,87 @@
+"""Which models a request goes to."""
+
+from collections.abc import Callable
+from hashlib import sha256
+
+from evalship.core.jsontext import as_text, canonical
+from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.request import Request, estimate_tokens
+from evalship.core.settings import When
+from evalship.pipeline.plan import Plan
+from evalship.providers import Model
+
+
+class Ladder:
+    """Models in the order that they are tried, under the name of the route that leads to them."""
+
+    def __init__(self, route: str, models: list[Model], plan: Plan) -> None:
+        self.route = route
+        self.models = models
+        # Guards decide which rung answers, so they are part of what a longer ladder is.
+        guards = [guard.fingerprint for guard in plan.guards if len(models) > 1]
+        rungs = [(model.identity, model.settings.params) for model in models]
+        self.identity = sha256(canonical([rungs, guards])).digest()
+
+    def is_cold(self, request: Request) -> bool:
+        """Whether every model is asked for temperature 0."""
+        asked = request.body.get("temperature")
+        for model in self.models:  # noqa: SIM110 - a generator doubles the time of this.
+            if model.settings.params.get("temperature", asked) != 0:
+                return False
+        return True
+
+
+class Router:
+    def __init__(self, plan: Plan, models: dict[str, Model]) -> None:
+        def ladder(route: str, use: str | list[str]) -> Ladder:
+            names = [use] if isinstance(use, str) else use
+            return Ladder(route, [models[name] for name in names], plan)
+
+        self._rules = [(matcher(rule.when), ladder(rule.name, rule.use)) for rule in plan.routes]
+        self._default = ladder("default", plan.ladder)
+
+    def choose(self, request: Request) -> Ladder:
+        for matches, ladder in self._rules:
+            if matches(request):
+                return ladder
+        return self._default
+
+
+def matcher(when: When) -> Callable[[Request], bool]:
+    """A test of whether all of a rule's conditions hold for a request."""
+    pattern = None if when.matches is None else compile_pattern(when.matches)
+    features = [when.has] if isinstance(when.has, str) else when.has
+    wanted = {
+        name: {as_text(option) for option in (value if isinstance(value, list) else [value])}
+        for name, value in when.vars.items()
+    }
+
+    def matches(request: Request) -> bool:
+        if when.tokens_over is not None and estimate_tokens(request.body) <= when.tokens_over:
+            return False
+        if when.tokens_under is not None and estimate_tokens(request.body) >= when.tokens_under:
+            return False
+        if not all(_has(request, feature) for feature in features):
+            return False
+        # As text, because a CSV cell "3" in an eval is the number 3 in production.
+        if any(as_text(request.vars.get(name)) not in texts for name, texts in wanted.items()):
+            return False
+        try:
+            return not pattern or bool(pattern.search(request.user_text, timeout=REGEX_SECONDS))
+        except TimeoutError:
+            return False
+
+    return matches
+
+
+def _has(request: Request, feature: str) -> bool:
+    if feature == "tools":
+        return bool(request.body.get("tools"))
+    if feature == "context":
+        return bool(request.context)
+    return any(
+        isinstance(part, dict) and part.get("type") == "image_url"
+        for message in request.body.get("messages", ())
+        if isinstance(message.get("content"), list)
+        for part in message["content"]
+    )

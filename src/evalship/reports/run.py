@@ -1,0 +1,146 @@
+"""A run, in a terminal. The failures come first, so that the score is the last thing printed."""
+
+import shlex
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from evalship.evals.result import CaseResult, SuiteResult
+from evalship.reports import digest
+from evalship.reports.numbers import count, duration, interval, money, percent
+from evalship.reports.text import columns, harmless, input_text, line, paint, table
+
+if TYPE_CHECKING:
+    from evalship.evals.estimate import Estimate
+
+_SHOWN = 6  # Failing cases in all, which with the rest fills about a screen.
+_ROWS = 5
+
+
+def run_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
+    lines = [heading(result), ""]
+    if result.outcomes:
+        lines += _failures(result, everything)
+    lines += _slices(result, everything)
+    if result.repeats > 1:
+        lines += _pass_rates(result, everything)
+    if result.outcomes:
+        shares = [f"  {share}" for share in digest.share_lines(result)]
+        lines += [
+            paint(f"Of {count(sum(result.outcomes.values()), 'failure')}", "bold"),
+            *shares,
+            "",
+        ]
+    good = result.exit_code == 0
+    lines.append(paint(digest.score_line(result), "green" if good else "red"))
+    lines.append(paint(digest.cost_line(result), "dim"))
+    lines += [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
+    if not result.complete and result.path:
+        lines.append("This run is partial. To finish it, repeat the command with --resume.")
+    return lines
+
+
+def heading(result: SuiteResult) -> str:
+    parts = [result.model, *filter(None, [result.selection])]
+    return paint(line(result.name), "bold") + paint(f"  {line('  '.join(parts))}", "dim")
+
+
+def case_lines(case: CaseResult, *, width: int | None = None, mark: str = "") -> list[str]:
+    """One failing case: its input, what was expected, what came back and why that is wrong."""
+    label = f"[{line(case.id, 40)}]{' critical' if case.critical else ''}{mark and ' ' + mark}"
+    room = width or max(30, columns() - len(label) - 6)
+    lines = [f"  {paint('✗', 'red')} {line(input_text(case.input), room)}  {paint(label, 'dim')}"]
+    rows = [("why", case.reason)]
+    if case.output is not None:
+        rows[:0] = [("expected", case.expect)] if case.expect is not None else []
+        rows.insert(-1, ("got", digest.got(case).strip() or "(nothing)"))
+    for name, value in rows:
+        room = width or (2 * columns() - 16 if name == "why" else None)
+        lines.append(f"    {paint(f'{name:<8}', 'dim')}  {line(value, room)}")
+    return lines
+
+
+def _failures(result: SuiteResult, everything: bool) -> list[str]:
+    most = None if everything else max(1, _SHOWN // len(result.outcomes))
+    groups = digest.by_outcome(result.cases, most)
+    lines, hidden = [], False
+    for outcome in result.failure_shares:
+        cases, total = groups[outcome], result.outcomes[outcome]
+        if not everything and len({case.reason for case in cases}) == 1 and cases[0].output is None:
+            cases = cases[:1]  # One error, many times over.
+        lines.append(paint(f"{outcome} ({total:,})", "bold"))
+        for case in cases:
+            lines += case_lines(case, width=2000 if everything else None)
+        if not everything and total > len(cases):
+            lines.append(paint(f"  … and {total - len(cases):,} more", "dim"))
+            hidden = True
+        lines.append("")
+    if hidden:
+        command = f"evalship run {line(shlex.quote(result.path or ''), 500)} --failed --all"
+        lines += [f"To see every failure: evalship view, or {command}", ""]
+    pairs = digest.confusions(result).most_common()
+    rows = [[f"{n:,}×", f"{line(a, 40)} → {line(b, 40)}"] for (a, b), n in pairs if a != b]
+    if rows and sum(result.outcomes.values()) > 1:
+        shown = table(rows[: None if everything else _ROWS], ">")
+        lines += [paint("Confusions (expected → got)", "bold"), *shown, ""]
+    return lines
+
+
+def _slices(result: SuiteResult, everything: bool) -> list[str]:
+    worst = sorted(result.tags.items(), key=lambda item: item[1].passed / item[1].total)
+    rows = [
+        [line(tag, 40), f"{part.passed:,}/{part.total:,}", percent(part.passed / part.total, 0)]
+        for tag, part in worst
+    ]
+    return _section("By tag, worst first", rows, "<>>", everything)
+
+
+def _pass_rates(result: SuiteResult, everything: bool) -> list[str]:
+    passes = digest.pass_counts(result)
+    shaky = {case.id: case for case in result.cases if everything or not case.passed}
+    rows = [
+        [f"{passes[id]}/{result.repeats}", line(id, 40), line(input_text(case.input), 60)]
+        for id, case in sorted(shaky.items(), key=lambda item: passes[item[0]])
+    ]
+    steady = sum(number == result.repeats for number in passes.values())
+    title = f"Pass rates ({count(steady, 'case')} passed {result.repeats}/{result.repeats})"
+    return _section(title, rows, ">", everything) or [paint(title, "bold"), ""]
+
+
+def _section(title: str, rows: list[list[str]], align: str, everything: bool) -> list[str]:
+    shown = rows if everything else rows[: 2 * _ROWS]
+    more = [paint(f"  … and {len(rows) - len(shown):,} more", "dim")] * (len(shown) < len(rows))
+    return [paint(title, "bold"), *table(shown, align), *more, ""] if rows else []
+
+
+def runs_table(results: Sequence[SuiteResult]) -> list[str]:
+    """Several suites or models, a row each."""
+    rows = [["suite", "model", "passed", "score", "95% interval", "cost", "p50", "p95"]]
+    rows += [
+        [
+            line(result.name, 30),
+            line(result.model, 50),
+            f"{result.passed:,}/{result.total:,}",
+            percent(result.score),
+            interval(result.interval),
+            money(result.cost_usd),
+            duration(result.latency_p50),
+            duration(result.latency_p95),
+        ]
+        for result in results
+    ]
+    head, *body = table(rows, "<<>>>>>>", indent="")
+    return [paint(head, "bold"), *body]
+
+
+def estimate_report(estimate: "Estimate") -> list[str]:
+    judges = f" ({estimate.judge_calls:,} to judges)" if estimate.judge_calls else ""
+    text = f"A run would make {count(estimate.calls, 'call')}{judges}"
+    if estimate.input_tokens:
+        text += f", of about {estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out"
+    cost = "an unknown cost" if estimate.cost_usd is None else f"about {money(estimate.cost_usd)}"
+    return [
+        f"{paint(line(estimate.name), 'bold')} is valid. Nothing was called.",
+        f"{text}, for {cost}.",
+        paint("Retries, escalation and a model's reasoning come on top.", "dim"),
+        *(paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing),
+    ]

@@ -1,0 +1,77 @@
+"""Text for a terminal. Whatever users or models wrote goes through `line` or `harmless`."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from unicodedata import east_asian_width
+
+from evalship.core.jsontext import as_text
+from evalship.core.request import is_chat, last_user_text
+
+# Control characters, line separators, the marks that reverse text, and half surrogate pairs.
+_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_PAINT = re.compile("\x1b\\[\\d+m")
+_STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
+
+
+def harmless(text: str) -> str:
+    """Text that cannot steer a terminal or a CI log. Line breaks and tabs stay."""
+    text = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return re.sub(r"(?m)^(\s*):(?=:)", "\\1: ", text).replace("##[", "## [")
+
+
+def line(value: object, width: int | None = None) -> str:
+    """Any value on one harmless line, with its middle cut out if it is longer than `width`."""
+    text, width = as_text(value), width or columns() - 14
+    if len(text) > 4 * width:
+        text = text[: 2 * width] + text[-2 * width :]
+    text = harmless(re.sub(r"\s*\n\s*", " ⏎ ", text.strip()).replace("\t", " "))
+    if len(text) <= width:
+        return text
+    tail = width // 3  # The answer is often at the end.
+    return f"{text[: width - tail - 3]} … {text[len(text) - tail :]}"
+
+
+def input_text(input: object) -> str:
+    """A case's input as people would name it: of a conversation, the user's last turn."""
+    if isinstance(input, list) and is_chat(input):
+        return last_user_text(input) or as_text(input[-1].get("content"))
+    return as_text(input)
+
+
+def columns() -> int:
+    return max(60, min(shutil.get_terminal_size((120, 24)).columns, 160))
+
+
+def paint(text: str, style: str) -> str:
+    """Colour for a terminal that wants it. The words must carry the meaning without it."""
+    wanted = os.environ.get("FORCE_COLOR") or (
+        sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    )
+    if not wanted or os.environ.get("NO_COLOR"):
+        return text
+    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
+
+
+def plain(text: str) -> str:
+    """Text without the colours that `paint` gave it."""
+    return _PAINT.sub("", text)
+
+
+def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") -> list[str]:
+    """Rows in columns. `align` has "<" or ">" for each; those it leaves out are on the left."""
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = []
+        for cell, width, side in zip(row, widths, align.ljust(len(widths)), strict=False):
+            gap = " " * (width - _width(cell))
+            cells.append(gap + cell if side == ">" else cell + gap)
+        lines.append((indent + "  ".join(cells)).rstrip())
+    return lines
+
+
+def _width(text: str) -> int:
+    return sum(1 + (east_asian_width(char) in ("W", "F")) for char in plain(text))

@@ -1,0 +1,136 @@
+"""A suite's prompt, and the messages that it makes of an input."""
+
+from base64 import b64encode
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from evalship.core.errors import UsageError, unknown
+from evalship.core.files import read_text, reading
+from evalship.core.jsontext import as_text
+from evalship.core.request import Chunk, Json, is_chat, text_of
+from evalship.core.template import Template
+from evalship.suite.case import Attachment
+from evalship.suite.document import read_document
+
+_INSTRUCTIONS = ("system", "developer")
+_ROLES = (*_INSTRUCTIONS, "user", "assistant")
+
+
+class Context(list[Chunk]):
+    """`{{ context }}`: numbered as citations count them. A template can also loop over it."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(
+            f"[{number}] {f'({chunk.id}) ' if chunk.id else ''}{chunk.text}"
+            for number, chunk in enumerate(self, 1)
+        )
+
+
+class Prompt:
+    def __init__(self, spec: Any, folder: Path, where: Callable[..., str]) -> None:
+        self.turns = _read_turns(spec, folder, where)
+        self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
+        self._instructs = any(role in _INSTRUCTIONS for role, _ in self.turns)
+        # The turn that stands for the user's last. Without one, the input follows as it is.
+        users = [at for at, (role, _) in enumerate(self.turns) if role == "user"]
+        reads = [at for at in users if "input" in self.turns[at][1].names]
+        self._user = (reads or users or [None])[-1]
+
+    def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
+        """`variables` has all but `input`, and is this call's to change."""
+        before: list[Json] = []
+        after: list[Json] = []
+        last: Json = {"role": "user"}
+        parts = [_part(file) for file in files] if files else []
+        if is_chat(input):
+            before, last, after = self._split(input)
+            content = last.get("content")
+            if self._user is not None and isinstance(content, list):
+                parts += [part for part in content if not text_of([part])]
+            input = text_of(content)
+        if input is not None:
+            variables["input"] = input
+        messages = [{"role": role, "content": text.render(variables)} for role, text in self.turns]
+        at = self._user
+        if at is None:
+            if input is None and not parts and not self.names:
+                raise UsageError('there is no "input" to send. Add one, or a "prompt".')
+            if input is None and not parts:
+                return messages
+            at = len(messages)
+            messages.append({"content": as_text(input), **last})
+        if parts:
+            messages[at]["content"] = [*_as_parts(messages[at]["content"]), *parts]
+        if before or after:
+            leading = list(takewhile(lambda turn: turn["role"] in _INSTRUCTIONS, before))
+            messages[at : at + 1] = [*before[len(leading) :], messages[at], *after]
+            messages[:0] = leading
+        return messages
+
+    def _split(self, chat: list[Json]) -> tuple[list[Json], Json, list[Json]]:
+        """The turns before the user's last, that turn, and any tool calls and results after it."""
+        at = len(chat) - 1
+        if chat[at]["role"] != "user":
+            at = max((at for at, turn in enumerate(chat) if turn["role"] == "user"), default=at)
+        before, after = chat[:at], chat[at + 1 :]
+        if self._instructs:  # The instructions that were tested are the only ones.
+            before = [turn for turn in before if turn["role"] not in _INSTRUCTIONS]
+            after = [turn for turn in after if turn["role"] not in _INSTRUCTIONS]
+            if chat[at]["role"] in _INSTRUCTIONS:
+                return before, {**chat[at], "role": "user"}, after
+        return before, chat[at], after
+
+
+def _read_turns(spec: Any, folder: Path, where: Callable[..., str]) -> list[tuple[str, Template]]:
+    if spec is None:
+        return []
+    if isinstance(spec, dict) and str(spec.get("file")).lower().endswith((".yaml", ".yml")):
+        document = read_document(folder / spec["file"])
+        if isinstance(document.data, list):
+            spec, where = document.data, document.where
+    turns = []
+    for at, item in enumerate(spec if isinstance(spec, list) else [spec]):
+        place = where(at)
+        try:
+            turns += [(role, _template(text, folder)) for role, text in _roles(item)]
+        except UsageError as error:
+            raise error.at(place) from None
+    return turns
+
+
+def _roles(item: Any) -> list[tuple[str, Any]]:
+    if not isinstance(item, dict) or "file" in item:
+        return [("user", item)]
+    if item.keys() == {"role", "content"}:
+        item = {item["role"]: item["content"]}
+    for role in item:
+        if str(role).lower() not in _ROLES:
+            raise UsageError(unknown("role", role, _ROLES))
+    return [(role.lower(), text) for role, text in item.items()]
+
+
+def _template(text: Any, folder: Path) -> Template:
+    if isinstance(text, dict) and text.keys() == {"file"}:
+        return Template(read_text(folder / str(text["file"])))
+    if text is None or isinstance(text, dict | list):
+        raise UsageError(
+            "a message is text or {file: PATH}. Put quotes around text that has {{ }}."
+        )
+    return Template(as_text(text))
+
+
+def _as_parts(content: Any) -> list[Json]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+def _part(file: Attachment) -> Json:
+    path = Path(file.path)
+    with reading(path):
+        url = f"data:{file.media_type};base64,{b64encode(path.read_bytes()).decode()}"
+    if file.media_type.startswith("image/"):
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"filename": path.name, "file_data": url}}

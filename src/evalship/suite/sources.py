@@ -1,0 +1,64 @@
+"""Where each key of a suite was written, once `extends` has been followed."""
+
+from pathlib import Path
+from typing import Any
+
+from evalship.core.errors import UsageError
+from evalship.core.request import Json
+from evalship.suite.document import Document, read_document
+from evalship.suite.validate import spelled
+
+
+class Sources:
+    """A suite's keys, each with the file that it came from, for paths and for messages."""
+
+    def __init__(self, path: Path | None, overrides: Json) -> None:
+        self.data: Json = {}
+        self._path = path
+        self._origins: dict[str, tuple[Path, Document, Any]] = {}
+        if path is not None:
+            self._read(path, ())
+        elif overrides.get("extends"):
+            self._read(Path(overrides["extends"]), ())
+        for key, value in overrides.items():
+            self.data[spelled(key)] = value
+            self._origins.pop(spelled(key), None)
+
+    def _read(self, path: Path, children: tuple[Path, ...]) -> None:
+        document = read_document(path)
+        if not isinstance(document.data, dict):
+            raise UsageError(
+                'a suite is a mapping with keys such as "model", "prompt" and "cases". '
+                "`evalship init` writes one to start from.",
+                document.where(),
+            )
+        keys: dict[str, Any] = {}
+        for key in document.data:
+            if keys.setdefault(spelled(key), key) != key:
+                raise UsageError(f'"{key}" is given twice. Remove one.', document.where(key))
+        if "extends" in keys and isinstance(name := document.data[keys["extends"]], str):
+            children += (path.resolve(),)
+            try:
+                if (path.parent / name).resolve() in children:
+                    raise UsageError(f'"{name}" leads back to this suite. Remove one "extends".')
+                self._read(path.parent / name, children)
+            except UsageError as error:
+                raise error.at(document.where(keys["extends"])) from None
+        for name, key in keys.items():
+            self.data[name] = document.data[key]
+            self._origins[name] = (path, document, key)
+
+    def where(self, *keys: Any) -> str:
+        """The "file:line" of a key, or of an item below it."""
+        if not keys or keys[0] not in self._origins:
+            return str(self._path or "")
+        _, document, written = self._origins[keys[0]]
+        return document.where(written, *keys[1:])
+
+    def document(self, key: str) -> Document | None:
+        return self._origins[key][1] if key in self._origins else None
+
+    def folder(self, key: str) -> Path:
+        """What the paths under a key are relative to."""
+        path = self._origins[key][0] if key in self._origins else self._path
+        return path.parent if path else Path()

@@ -1,0 +1,218 @@
+"""A suite, read and validated: the one description of a feature, for evals and production."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from msgspec import to_builtins
+from msgspec.structs import asdict, replace
+
+from evalship.checks import Check, build_check
+from evalship.core.errors import UsageError, unknown
+from evalship.core.jsontext import canonical
+from evalship.core.request import Chunk, Json, Request
+from evalship.core.settings import ModelSettings, SemanticSettings
+from evalship.pipeline.plan import Plan
+from evalship.pipeline.routes import matcher
+from evalship.providers import connect
+from evalship.suite.case import Attachment, Case
+from evalship.suite.prompt import Context, Prompt
+from evalship.suite.settings import ModelName, SuiteSettings
+from evalship.suite.sources import Sources
+from evalship.suite.validate import validate
+
+
+class Suite:
+    def __init__(self, name: str, path: Path | None, sources: Sources) -> None:
+        self.name = name
+        self.path = path
+        self.folder = path.parent if path else Path()
+        self.sources = sources
+        self.where = sources.where
+        self.settings = settings = validate(sources.data, SuiteSettings, self.where)
+        with self.blaming("prompt"):
+            where = partial(self.where, "prompt")
+            self.prompt = Prompt(settings.prompt, sources.folder("prompt"), where)
+        self.checks: list[Check] = []
+        for at, spec in enumerate(settings.checks or ([] if settings.judges else ["equals"])):
+            with self.blaming("checks", at):
+                self.checks.append(build(spec, sources.folder("checks"), self.checks))
+        params = {"temperature": 0, **settings.params}
+        self._params = {key: value for key, value in params.items() if value is not None}
+        self._check_models()
+
+    @contextmanager
+    def blaming(self, *keys: str | int) -> Iterator[None]:
+        """Give a UsageError raised inside the file and line of this key."""
+        try:
+            yield
+        except UsageError as error:
+            raise error.at(self.where(*keys)) from None
+
+    def _check_models(self) -> None:
+        settings = self.settings
+        if settings.target and sum(map(bool, asdict(settings.target).values())) != 1:
+            message = '"target" takes exactly one of python, http, command and recorded.'
+            raise UsageError(message, self.where("target"))
+        for alias in settings.models:
+            with self.blaming("models", alias):
+                connect(self.model_settings(alias))
+        with self.blaming("model"):
+            for model in _listed(settings.model):
+                connect(self.model_settings(model))
+        for at, route in enumerate(settings.routes):
+            with self.blaming("routes", at):
+                matcher(route.when)
+                if not [connect(self.model_settings(name)) for name in _listed(route.use)]:
+                    raise UsageError('"use" is empty. Name a model.')
+
+    def model_settings(self, model: ModelName) -> ModelSettings:
+        """The model that an alias or a `provider:name` stands for."""
+        if isinstance(model, str):
+            if model not in self.settings.models and ":" not in model:
+                known = self.settings.models
+                hint = unknown("alias", model, known) if known else f'"{model}" names no provider.'
+                raise UsageError(f"{hint} A model is provider:name, as in openai:{model}.")
+            model = self.settings.models.get(model, model)
+        return ModelSettings(model) if isinstance(model, str) else model
+
+    def with_model(self, model: str | list[str]) -> "Suite":
+        """This suite on one model or ladder, without its routes."""
+        if self.settings.target:
+            message = "this suite calls a target, which picks its own model. Leave out --model."
+            raise UsageError(message, self.where("target"))
+        for name in _listed(model):
+            connect(self.model_settings(name))
+        other = copy(self)
+        other.settings = replace(self.settings, model=list(_listed(model)), routes=[])
+        return other
+
+    def plan(self) -> Plan:
+        settings = self.settings
+        if not settings.model:
+            raise UsageError(
+                'this suite has no "model". Add one, such as "model: openai:gpt-6-luna", '
+                'or a "target" for evals to call.',
+                self.where("model"),
+            )
+        ladder = {
+            model if isinstance(model, str) else f"{model.id}#{at}": model
+            for at, model in enumerate(_listed(settings.model))
+        }
+        named = [name for route in settings.routes for name in _listed(route.use)]
+        if isinstance(settings.cache.semantic, SemanticSettings):
+            named += _listed(settings.cache.semantic.verifier)
+        with self.blaming("cache"):
+            used = {**{name: name for name in named}, **ladder}
+            models = {name: self.model_settings(model) for name, model in used.items()}
+        return Plan(
+            name=self.name,
+            models=models,
+            ladder=list(ladder),
+            routes=settings.routes,
+            guards=[check for check in self.checks if check.is_guard],
+            cache=settings.cache,
+            trace=settings.trace,
+            timeout=settings.timeout,
+            retries=settings.retries,
+            folder=self.sources.folder("trace"),
+        )
+
+    def variables(self, input: Any, vars: Json) -> Json:
+        """The suite's variables, then the case's, then those of an input that is a mapping."""
+        merged = {**self.settings.vars, **vars}
+        return {**merged, **input} if isinstance(input, dict) else merged
+
+    def request(
+        self,
+        input: Any,
+        vars: Json | None = None,
+        context: tuple[Chunk, ...] | None = None,
+        files: Sequence[Attachment] = (),
+    ) -> Request:
+        """The request for an input. A `context` of None is none given; empty is none found."""
+        variables = self.variables(input, vars or {})
+        shown = dict(variables)
+        if "context" in self.prompt.names and context is not None:
+            shown["context"] = Context(context) if context else shown.get("context", Context())
+        body = {**self._params, "messages": self.prompt.render(input, shown, files)}
+        return Request(body, input, variables, context or ())
+
+    def cases(self) -> Iterator[Case]:
+        """The cases, read afresh and one at a time."""
+        from evalship.suite.cases import read_cases
+
+        settings = self.settings
+        with self.blaming("cases"):
+            if settings.cases is None:
+                raise UsageError('this suite has no "cases". Name a file of them, or list them.')
+            yield from read_cases(
+                settings.cases,
+                folder=self.sources.folder("cases"),
+                columns=settings.columns,
+                document=self.sources.document("cases"),
+                recorded=settings.target.recorded if settings.target else None,
+            )
+
+    @property
+    def label(self) -> str:
+        """The target or the ladder, in a few words."""
+        target = self.settings.target
+        if target is None:
+            ladder = _listed(self.settings.model)
+            return " → ".join(self.model_settings(model).id for model in ladder)
+        if target.python:
+            return getattr(target.python, "__name__", None) or str(target.python)
+        if target.command:
+            return " ".join(target.command)
+        return f"recorded: {target.recorded}" if target.recorded else "HTTP target"
+
+    def fingerprint(self) -> str:
+        """Changes when the prompt, the models or the checks do. Addresses and keys are left out,
+        so that a laptop and CI agree."""
+        settings = self.settings
+
+        def models(names: Any) -> list[Any]:
+            return [(model.id, model.params) for model in map(self.model_settings, _listed(names))]
+
+        http = settings.target and settings.target.http
+        parts = [
+            [(role, template.source) for role, template in self.prompt.turns],
+            [self._params, settings.vars],
+            [self.label, http and [http.body, http.output, http.context, http.tool_calls]],
+            models(settings.model),
+            [(to_builtins(route.when), models(route.use)) for route in settings.routes],
+            [check.fingerprint for check in self.checks],
+            [(judge.name, judge.question, models(judge.model)) for judge in settings.judges],
+        ]
+        return sha256(canonical(parts)).hexdigest()[:16]
+
+
+def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:
+    """A check whose name none `beside` it has, since baselines know checks by name."""
+    check = build_check(spec, folder=folder, embed=_embed)
+    if check.kind == "similar":
+        from evalship.providers.embedder import require_embedder
+
+        require_embedder()
+    taken, name, count = {other.name for other in beside}, check.name, 1
+    while check.name in taken:
+        count += 1
+        check.name = f"{name}#{count}"
+    return check
+
+
+def _embed(texts: list[str]) -> Any:
+    from evalship.providers.embedder import embed
+
+    return embed(texts)
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
