@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Protocol
 
-from evalship.cache.entries import request_key
+from evalship.cache.entries import Stats, request_key
+from evalship.cache.redis import Link, link_for
+from evalship.cache.shared import SharedCache
 from evalship.cache.sqlite import SqliteCache
 from evalship.core.reply import Completion
 from evalship.core.settings import CacheSettings
 from evalship.core.store import home
 
-__all__ = ["Cache", "open_cache", "request_key"]
+__all__ = ["Cache", "Stats", "open_cache", "request_key"]
 
 
 class Cache(Protocol):
-    """No method raises or stalls: a cache that cannot be used is one warning and a miss."""
+    """Nothing here fails or stalls a request: a cache that is unusable is a warning and a miss."""
 
     async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
         """A copy of the reply, unless it has expired or is older than the reader's `ttl`."""
@@ -24,10 +26,18 @@ class Cache(Protocol):
     async def drop(self, key: bytes) -> None:
         """Forget a reply, even one that is still waiting to be written."""
 
+    def stats(self) -> Stats:
+        """What it holds. This and `clear` are for commands: they block, and raise StoreError."""
 
-_caches: dict[Path, SqliteCache] = {}
+    def clear(self) -> Stats:
+        """Forget every reply. Returns what it held."""
 
 
-def open_cache(settings: CacheSettings) -> SqliteCache:
-    place = home()
-    return _caches.get(place) or _caches.setdefault(place, SqliteCache(place))
+_caches: dict[Path | Link, Cache] = {}
+
+
+def open_cache(settings: CacheSettings) -> Cache:
+    """The one cache of this process for a home folder or a Redis server. It does no I/O."""
+    place = link_for(settings) or home()
+    made = SharedCache(place) if isinstance(place, Link) else SqliteCache(place)
+    return _caches.setdefault(place, made)

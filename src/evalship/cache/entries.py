@@ -12,10 +12,6 @@ from evalship.core.secrets import scrub
 
 LARGEST_ENTRY = 8 * 2**20
 
-# A dropped reply leaves a blank entry for this long, which turns away any older write of it
-# that another process still has in its queue.
-BLANK_SECONDS = 60.0
-
 # The fields in which the Responses API, llama.cpp and vLLM repeat the request, and their blanks.
 _ECHOES = {
     **dict.fromkeys(("instructions", "input", "prompt", "text", "metadata"), Raw(b"null")),

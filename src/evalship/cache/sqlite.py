@@ -8,7 +8,7 @@ import time
 import weakref
 from pathlib import Path
 
-from evalship.cache.entries import BLANK_SECONDS, Stats, pack, unpack
+from evalship.cache.entries import Stats, pack, unpack
 from evalship.core.batches import Batches
 from evalship.core.reply import Completion
 from evalship.core.store import Store, StoreError, insert_rows
@@ -18,10 +18,15 @@ MOST_BYTES = 2**30
 _REST_SECONDS = 5.0  # For which a file that failed is left alone.
 _OPEN_TRIES = 25
 
+# A dropped reply leaves a blank entry for this long, which turns away any older write of it
+# that another process still has in its queue.
+_BLANK_SECONDS = 60.0
+
 _MIGRATIONS = [
     [
         """CREATE TABLE replies (
-            key BLOB NOT NULL UNIQUE, stored REAL NOT NULL, expires REAL NOT NULL, value BLOB NOT NULL
+            key BLOB NOT NULL UNIQUE, stored REAL NOT NULL, expires REAL NOT NULL,
+            value BLOB NOT NULL
         )""",
         "CREATE INDEX replies_by_expiry ON replies (expires)",
         """CREATE TRIGGER dropped_stays_dropped BEFORE INSERT ON replies WHEN EXISTS (
@@ -75,7 +80,7 @@ class SqliteCache:
     async def drop(self, key: bytes) -> None:
         now = time.time()
         # If the blank cannot be written it stays here, so that this process at least obeys it.
-        blank = self._queued[key] = (key, now, now + BLANK_SECONDS, b"")
+        blank = self._queued[key] = (key, now, now + _BLANK_SECONDS, b"")
         if await asyncio.to_thread(self._save, [blank]):
             self._unqueue([blank])
 

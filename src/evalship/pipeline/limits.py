@@ -5,15 +5,15 @@ import os
 import random
 import threading
 import weakref
-from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from evalship.cache.redis import Link, link_for
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Attempt
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, Limits
-from evalship.pipeline.allowance import Allowance
+from evalship.pipeline.allowance import Allowance, SharedAllowance
 from evalship.pipeline.crowding import Crowding, Ticket
 from evalship.pipeline.line import Line
 
@@ -30,15 +30,21 @@ _LONGEST_HOLD = 30.0  # Of a retry that a user is waiting for.
 class Limiter:
     """Safe across event loops and threads."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, identity: bytes, limits: Limits, link: Link | None) -> None:
+        self._identity = identity
         self._limits = limits
+        self._link = link
         self._reset()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._crowding = Crowding()
         self._line = Line()
-        self._allowance = None if self._limits == Limits() else Allowance(self._limits)
+        self._allowance: Allowance | None = None
+        if self._link and self._limits != Limits():
+            self._allowance = SharedAllowance(self._limits, self._link, self._identity)
+        elif self._limits != Limits():
+            self._allowance = Allowance(self._limits)
 
     async def acquire(self, request: Request, ticket: Ticket | None = None) -> Ticket:
         """Wait for a call's turn. A retry passes the ticket of the call before."""
@@ -97,11 +103,12 @@ class Limiter:
                     self._crowding.start(ticket, now)
             return seconds
 
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(None if ticket.patient else _LONGEST_HOLD):
-                return await self._line.wait(enter)
-        with self._lock:
-            self._crowding.start(ticket, monotonic())
+                await self._line.wait(enter)
+        except TimeoutError:
+            with self._lock:
+                self._crowding.start(ticket, monotonic())
 
 
 _limiters: weakref.WeakValueDictionary[object, Limiter] = weakref.WeakValueDictionary()
@@ -111,8 +118,11 @@ _making = threading.Lock()
 def limiter_for(model: "Model", cache: CacheSettings) -> Limiter:
     """The limiter that all users of this model, endpoint, key and `limits` share."""
     limits = model.limits or Limits()
+    # A model in this process uses this machine's cores, which no replica shares.
+    link = None if model.id.startswith("local:") else link_for(cache)
     with _making:
-        return _limiters.setdefault((model.identity, repr(limits)), Limiter(limits))
+        made = Limiter(model.identity, limits, link)
+        return _limiters.setdefault((model.identity, repr(limits), link), made)
 
 
 def _forget_parent() -> None:
