@@ -1,0 +1,190 @@
+"""Which column is which field. It is decided once for each set of names, not for each row."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError, unknown
+
+FIELDS = ("input", "expect", "id", "context", "files", "tags", "critical", "checks")
+ALIASES = {
+    "input": ("question", "user_input", "inputs"),
+    "expect": ("expected", "expected_output", "ideal", "target", "reference"),
+}
+_FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
+# As variables these would pass unnoticed, and the case would be held to less than its author meant.
+_MISSPELT = re.compile(r"check|cheks?|chekcs|assert|critcal|critial|criticial|is_critical")
+_MAX_LAYOUTS = 1024
+
+
+class Layout(Struct):
+    """Where each field is in a row's values. Each row ends with a None, so -1 is "absent"."""
+
+    names: tuple[str, ...]
+    fields: dict[str, int]  # Those that this row has.
+    variables: list[tuple[str, int]]
+    hashed: list[tuple[str, int]]  # The variables that make the id, under their plain names.
+    nested: list[tuple[int, list[str]]]  # Paths into values. What they find is put after them.
+    is_table: bool  # Every value is text, so a list is written inside a cell.
+    recorded: str | None
+    input: int
+    expect: int
+    id: int
+    simple: bool  # It has no other field than those three, and no nesting.
+
+
+Row = tuple[Layout, list[Any], str]  # The last is "file:line".
+
+
+def plain(name: str) -> str:
+    """A name without its letter case, spaces and punctuation: "Order No." is `order_no`."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower()))
+
+
+class Columns:
+    """A suite's `columns` and recorded column, applied to the names in a file."""
+
+    def __init__(self, columns: Mapping[str, str], recorded: str | None = None) -> None:
+        self.mapping = {_field(name, columns): column or "" for name, column in columns.items()}
+        self.recorded = recorded
+        named = [*self.mapping.values(), recorded or ""]
+        self.known = {*_FIELD_OF, *map(plain, named)} - {""}
+        self._unseen = {field: column for field, column in self.mapping.items() if column}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._names: tuple[str, ...] = ()
+
+    def row(self, record: Mapping[Any, Any], where: str) -> Row:
+        keys = tuple(record)
+        layout = self._layouts.get(keys)
+        if layout is None:
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts.clear()
+            layout = self._layouts[keys] = self.layout(tuple(map(str, keys)), where)
+        return layout, [*record.values(), None], where
+
+    def layout(self, names: tuple[str, ...], where: str, *, is_table: bool = False) -> Layout:
+        self._names = names
+        try:
+            return self._layout(_Names(names), is_table)
+        except UsageError as error:
+            raise error.at(where) from None
+
+    def require_all_seen(self, where: str) -> None:
+        """A row may lack a column, but one that no row has is a slip in `columns`."""
+        for field in self._unseen:
+            raise self._missing(field).at(where)
+
+    def _layout(self, names: "_Names", is_table: bool) -> Layout:
+        found = self._mapped(names, is_table)
+        output = names.root(self.recorded) if self.recorded else None
+        taken = {*found.values(), output}
+        for field in FIELDS:
+            if field not in found and self.mapping.get(field) != "":
+                index = names.usual(field, taken)
+                if index is not None:
+                    found[field] = index
+        fields = {field: found.pop(field) for field in FIELDS if field in found}
+        # What holds the right answer is never a variable, so that no prompt or target can read it.
+        hidden = {*fields.values(), names.holder(fields.get("expect")), *found.values()}
+        hashed = {plain(name) or name: index for name, index in found.items()}
+        variables: dict[str, int] = {}
+        for index, (name, simple) in enumerate(zip(names.typed, names.plain, strict=True)):
+            if not name or simple in fields or (index in hidden and index != fields.get("input")):
+                continue
+            if index not in hidden:
+                if not is_table and _MISSPELT.fullmatch(simple) and index != output:
+                    raise UsageError(
+                        f"{unknown('field', name, FIELDS)} If it is a variable, say so with "
+                        f"`columns: {{{name}: {name}}}`."
+                    )
+                if index != output and not (self.recorded and "output" in simple):
+                    hashed[name if simple in hashed or not simple else simple] = index
+            variables[name] = index
+            if simple and (is_table or not name.isidentifier()):
+                variables.setdefault(simple, index)
+        if self.recorded and output is not None:
+            variables[self.recorded] = names.find(self.recorded)  # type: ignore[assignment]
+        return Layout(
+            names.typed,
+            fields,
+            list((variables | found).items()),
+            sorted(hashed.items()),
+            names.nested,
+            is_table,
+            self.recorded,
+            *(fields.get(field, -1) for field in FIELDS[:3]),
+            simple=not names.nested and "vars" not in variables and fields.keys() <= {*FIELDS[:3]},
+        )
+
+    def _mapped(self, names: "_Names", is_table: bool) -> dict[str, int]:
+        found = {}
+        for field, column in self.mapping.items():
+            index = names.find(column) if column else None
+            if index is not None:
+                found[field] = index
+                self._unseen.pop(field, None)
+            elif column and field not in names.plain:  # Another file may use the usual name.
+                if field == "input" or (is_table and field == "expect"):
+                    raise self._missing(field)
+        return found
+
+    def _missing(self, field: str) -> UsageError:
+        problem = unknown("column", self.mapping[field], filter(None, self._names))
+        return UsageError(f"{problem} The suite's `columns` names it for `{field}`.")
+
+
+class _Names:
+    """The names in one header or record."""
+
+    def __init__(self, typed: tuple[str, ...]) -> None:
+        self.typed = typed
+        self.plain = [plain(name) for name in typed]
+        self.nested: list[tuple[int, list[str]]] = []
+
+    def find(self, column: str) -> int | None:
+        """The place of a column, or of a dotted path into one."""
+        index = self._column(column)
+        if index is None and (root := self.root(column)) is not None:
+            self.nested.append((root, column.split(".")[1:]))
+            return len(self.typed) + len(self.nested) - 1
+        return index
+
+    def root(self, column: str) -> int | None:
+        index = self._column(column)
+        return self._column(column.partition(".")[0]) if index is None else index
+
+    def holder(self, index: int | None) -> int | None:
+        """The column that holds what `find` found."""
+        if index is None or index < len(self.typed):
+            return index
+        return self.nested[index - len(self.typed)][0]
+
+    def usual(self, field: str, taken: set[int | None]) -> int | None:
+        """The column with a field's own name, or else with one of the names other tools use."""
+        for wanted in ((field,), ALIASES.get(field, ())):
+            found = [i for i, name in enumerate(self.plain) if name in wanted and i not in taken]
+            if len(found) > 1:
+                first, second = (self.typed[index] for index in found[:2])
+                raise UsageError(
+                    f'both "{first}" and "{second}" could be `{field}`. Choose one in the suite, '
+                    f"as in `columns: {{{field}: {first}}}`."
+                )
+            # `_id` and `__expected` are the bookkeeping of other programs.
+            if found and not self.typed[found[0]].startswith("_"):
+                return found[0]
+        return None
+
+    def _column(self, name: str) -> int | None:
+        if name in self.typed:
+            return self.typed.index(name)
+        simple = plain(name)
+        return self.plain.index(simple) if simple and simple in self.plain else None
+
+
+def _field(name: str, columns: Mapping[str, str]) -> str:
+    """The field that a key of `columns` means. Any other key names a variable."""
+    field = _FIELD_OF.get(plain(name), name)
+    return name if field != name and field in columns else field

@@ -1,0 +1,178 @@
+"""A row's values as a Case."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text, parse_json
+from evalship.suite.case import Case
+from evalship.suite.cases.attachments import attach, locate
+from evalship.suite.cases.chunks import to_chunks
+from evalship.suite.cases.columns import Layout
+from evalship.suite.document import Document
+
+_YES = {"true", "t", "yes", "y", "1", "1.0", "x", "on", "critical", "✓", "✔", "✅", "☑"}
+_YES |= {"wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "sí", "si", "sim", "waar"}
+_NO = {"", "false", "f", "no", "n", "0", "0.0", "-", "off", "none", "null", "nan", "☐"}
+_NO |= {"falsch", "nein", "faux", "non", "falso", "não", "onwaar", "nee"}
+_LIST = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
+_PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
+
+
+def to_case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
+    """Its `id` is blank unless the row gives one."""
+    if layout.nested:
+        values[-1:-1] = [_dig(values[index], path) for index, path in layout.nested]
+    name, expect = values[layout.id], values[layout.expect]
+    case = Case(
+        "" if name is None else as_text(name).strip(),
+        values[layout.input],
+        None if layout.is_table and not expect else expect,
+        {key: values[index] for key, index in layout.variables} if layout.variables else {},
+        where=where,
+    )
+    if not layout.simple:
+        try:
+            _fill(case, {key: values[i] for key, i in layout.fields.items()}, layout, folder)
+        except UsageError as error:
+            raise error.at(where) from None
+    if case.input is None and not case.files and not case.vars:
+        raise UsageError(
+            "this case has no input. Add `input`, or name its column with `columns`.", where
+        )
+    return case
+
+
+def content_id(case: Case, layout: Layout, values: list[Any]) -> str:
+    """A hash of what the case asks, equal in every format: 7 is "7", and blank is absent."""
+    asked = [case.input if type(case.input) is str else _comparable(case.input)]
+    variables = [(name, values[index]) for name, index in layout.hashed] if layout.hashed else ()
+    if not layout.simple:
+        variables = _own_variables(dict(variables), layout)
+    for name, value in variables:
+        if type(value) is not str:
+            value = _comparable(value)
+        if type(value) is not str or value:
+            asked += (name, value)
+    if case.context or case.files:
+        asked.append([case.context, [file.digest for file in case.files]])
+    try:
+        data = _encode(asked)
+    except TypeError:  # From Python, a mapping may have keys that JSON cannot sort.
+        data = repr(asked).encode()
+    except (UnicodeError, RecursionError):
+        raise UsageError(
+            "this case holds half of a Unicode character, or data nested too deep. Remove it.",
+            case.where,
+        ) from None
+    return blake2b(data.replace(b"\\r\\n", b"\\n"), digest_size=6).hexdigest()
+
+
+def _own_variables(variables: dict[str, Any], layout: Layout) -> list[tuple[str, Any]]:
+    if isinstance(variables.get("vars"), Mapping):
+        variables |= {str(name): value for name, value in variables.pop("vars").items()}
+    # Beside `a.text`, `b.text` is another system's output, and `compare` needs equal ids for both.
+    path = (layout.recorded or "").split(".")[1:]
+    return sorted(item for item in variables.items() if not path or _dig(item[1], path) is None)
+
+
+def _comparable(value: object) -> Any:
+    return as_text(value) if value is None or isinstance(value, int | float) else value
+
+
+def _stand_in(value: object) -> object:
+    """Any object as data. Python's default text for one holds its address, which changes."""
+    text = str(value)
+    return getattr(value, "__dict__", type(value).__name__) if " at 0x" in text else text
+
+
+_encode = msgspec.json.Encoder(enc_hook=_stand_in, order="sorted").encode
+
+
+def _dig(value: Any, path: list[str]) -> Any:
+    for key in path:
+        if isinstance(value, str):  # In a table, an object is JSON in a cell.
+            try:
+                value = parse_json(value)
+            except ValueError:
+                return None
+        if isinstance(value, list):
+            value = {str(index): item for index, item in enumerate(value)}
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> None:
+    if isinstance(case.vars.get("vars"), Mapping):
+        case.vars |= case.vars.pop("vars")
+    if (context := fields.get("context")) is not None:
+        listed = layout.is_table and _LIST.match(context) if isinstance(context, str) else False
+        case.context = to_chunks(_list_in_cell(context) if listed else context)
+    if files := fields.get("files"):
+        one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # "a, b.pdf"
+        paths = [files] if one else _names(files)
+        case.files = tuple(attach(path, folder) for path in paths)
+    if (tags := fields.get("tags")) is not None:
+        case.tags = _names(tags)
+    if (critical := fields.get("critical")) is not None:
+        case.critical = _is_critical(str(critical).strip())
+    if checks := fields.get("checks"):
+        checks = _checks_in_cell(checks) if isinstance(checks, str) else checks
+        case.checks = tuple(checks) if isinstance(checks, list | tuple) else (checks,)
+
+
+def _is_critical(word: str) -> bool:
+    if word.lower() not in _YES and word.lower() not in _NO:
+        raise UsageError(f'`critical` is "{word}". Write yes or no, or leave it blank.')
+    return word.lower() in _YES
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """Tags or paths, from a list or from one text with separators."""
+    if isinstance(value, str):
+        text = value.strip()
+        if _LIST.match(text):
+            value = _list_in_cell(text)
+        else:
+            value = re.split("[,;|\n]", text[1:-1] if text[:1] + text[-1:] == "[]" else text)
+    elif isinstance(value, Mapping):
+        value = [f"{key}:{as_text(item)}" for key, item in value.items()]
+    elif not isinstance(value, list | tuple | set):
+        value = [value]
+    names = (str(item).strip() for item in value if item is not None)
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
+def _list_in_cell(text: str) -> Any:
+    """A list as JSON, or as pandas writes one: in Python's notation, or NumPy's without commas."""
+    try:
+        return parse_json(text)
+    except ValueError:
+        from ast import literal_eval
+
+    try:
+        if _PYTHON_TEXT.sub("", text).replace(",", "").split() in (["[]"], ["[", "]"]):
+            return [literal_eval(item) for item in _PYTHON_TEXT.findall(text)]
+        return list(literal_eval(text.strip()))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise UsageError(
+            f'a cell starts like a list, {text[:30]!r}, but is not one. Write it as ["a", "b"].'
+        ) from None
+
+
+@lru_cache(maxsize=256)
+def _checks_in_cell(text: str) -> Any:
+    """Checks as a suite writes them, or names between commas."""
+    if re.fullmatch(r"[\w\s,;|]*", text):
+        return re.findall(r"\w+", text)
+    try:
+        return Document(text, Path()).data or ()
+    except UsageError as error:
+        raise UsageError(f"in `checks`, {error.message}") from None

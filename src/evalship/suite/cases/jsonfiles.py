@@ -1,0 +1,172 @@
+"""JSON and JSON Lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalship.core.errors import UsageError
+from evalship.core.files import read_text
+from evalship.suite.cases.columns import Columns, Row
+from evalship.suite.cases.lines import read_lines
+from evalship.suite.cases.records import cases_key, record_row
+from evalship.suite.document import MAX_DEPTH, check_size, shown
+
+MAX_BYTES = 256 * 2**20
+
+_GAP = re.compile(r"(?:[\s\ufeff]+|//.*|#.*|/\*(?s:.*?)\*/)*+")
+_TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
+
+
+def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
+    if not is_json_lines(path):
+        yield from read_json(path, columns)
+        return
+    name, decode = shown(path), msgspec.json.Decoder(dict).decode
+    for number, line in enumerate(read_lines(path), 1):
+        try:
+            record = decode(line)
+        except (ValueError, RecursionError):
+            record = None
+        # msgspec lets a repeated key win, so it is trusted only where it found every key.
+        if record is not None and line.count('":') == len(record) and line.count("[") < MAX_DEPTH:
+            yield columns.row(record, f"{name}:{number}")
+        else:
+            for value, where in JsonText(line.rstrip(), name, number).values():
+                yield record_row(value, columns, where)
+
+
+def is_json_lines(path: Path) -> bool:
+    """Files named .jsonl sometimes hold one array, or objects that span lines."""
+    first = next((line.strip() for line in read_lines(path) if line.strip()), "")
+    return first != "{" and not first.startswith("[")
+
+
+def read_json(path: Path, columns: Columns) -> Iterator[Row]:
+    check_size(path, MAX_BYTES, "Save it as JSONL, which has no such limit.")
+    for value, where in JsonText(read_text(path), shown(path)).cases(columns):
+        yield record_row(value, columns, where)
+
+
+class JsonText:
+    """Reads the values in a text one at a time, to know the line of each."""
+
+    def __init__(self, text: str, name: str, line: int = 1) -> None:
+        self.text = text
+        self.name = name
+        self.at = 0
+        self.last = (0, 0)  # The span of the last item of the list, or of its opening bracket.
+        self._line = line
+        self._counted = 0
+
+    def cases(self, columns: Columns) -> Iterator[tuple[Any, str]]:
+        """A list of cases, an object that holds one, or one case after another."""
+        if self._peek() == "{":
+            start = self.at
+            key = cases_key(self._value(), columns, self._where(start))
+            alone = not self._peek()
+            self.at = start
+            if key is not None and alone:
+                self._enter(key)
+                yield from self._items()
+                return
+        while self._peek() == "[":
+            yield from self._items()
+        yield from self.values()
+
+    def values(self) -> Iterator[tuple[Any, str]]:
+        while self._peek():
+            where = self._where(self.at)
+            yield self._value(), where
+            self._take(",")
+
+    def _enter(self, key: str) -> None:
+        self._take("{")
+        while self._value() != key:
+            self._take(":")
+            self._value()
+            self._take(",")
+        self._take(":")
+
+    def _items(self) -> Iterator[tuple[Any, str]]:
+        self._take("[")
+        self.last = (self.at - 1, self.at)
+        while not self._take("]"):
+            start = self.at
+            value = self._value()
+            self.last = (start, self.at)
+            yield value, self._where(start)
+            if not self._take(",") and self._peek() != "]":
+                raise self._invalid("a comma or ] is missing", self.at)
+
+    def _value(self) -> Any:
+        self._peek()
+        start = self.at
+        try:
+            value, self.at = _decode(self.text, start)
+        except json.JSONDecodeError as error:
+            raise self._invalid(error.msg.removesuffix(" at").lower(), error.pos) from None
+        except RecursionError:
+            raise UsageError(_TOO_DEEP, self._where(start)) from None
+        except ValueError as error:
+            raise UsageError(str(error), self._where(start)) from None
+        opened = self.text.count("[", start, self.at) + self.text.count("{", start, self.at)
+        if opened > MAX_DEPTH and _too_deep(value):
+            raise UsageError(_TOO_DEEP, self._where(start))
+        return value
+
+    def _peek(self) -> str:
+        self.at = _GAP.match(self.text, self.at).end()  # type: ignore[union-attr]
+        return self.text[self.at : self.at + 1]
+
+    def _take(self, sign: str) -> bool:
+        found = self._peek() == sign
+        self.at += found
+        return found
+
+    def _where(self, position: int) -> str:
+        self._line += self.text.count("\n", self._counted, position)
+        self._counted = position
+        return f"{self.name}:{self._line}"
+
+    def _invalid(self, problem: str, position: int) -> UsageError:
+        column = position - self.text.rfind("\n", 0, position)
+        found = self.text[position : position + 1]
+        if not found:
+            remedy = "It ends too early: close it. In JSONL, a case takes one line."
+        elif found in "'“”„‘":
+            remedy = 'Use plain double quotes (").'
+        elif found in "]}":
+            remedy = "Remove the comma before the closing bracket, or add the missing value."
+        elif found in "/#":
+            remedy = "Remove the comment."
+        else:
+            remedy = r"Inside a text, write \" for a quote, \\ for a backslash, \n for a new line."
+        return UsageError(
+            f"this is not valid JSON: {problem} (column {column}). {remedy}", self._where(position)
+        )
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        twice = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
+        raise ValueError(f'"{twice}" is set twice in one object. Remove one.')
+    return found
+
+
+def _too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+# Python writes a missing value as NaN.
+_decode = json.JSONDecoder(
+    object_pairs_hook=_unique, parse_constant=lambda word: None if word == "NaN" else word
+).raw_decode

@@ -1,0 +1,81 @@
+"""Rows of text under a header, from CSV or a workbook."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from evalship.core.errors import UsageError
+from evalship.suite.cases.columns import Columns, Layout, Row, plain
+
+SAMPLE = 40  # The header is among this many first rows that are not blank.
+# A spreadsheet runs a cell that starts with = as a formula. `promote` puts this invisible mark
+# before such text. An apostrophe could not be taken off again: real texts start with '-' too.
+INERT = "\u2060"
+FORMULA = re.compile(rf"{INERT}*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
+
+Cells = tuple[int, list[str]]  # A row's line and its cells.
+
+
+def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
+    """The header's place below any title rows, and how many known names it has."""
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    for index, row in enumerate(rows):
+        hits = len(known.intersection(plain(cell) for cell in row if len(cell) < 200))
+        # One known word below a row as wide as this one is data, such as the label "question".
+        if hits > 1 or (hits and widths[index] > max(widths[:index], default=0)):
+            return index, hits
+    usual = Counter(filter(None, widths)).most_common(1)
+    wanted = min(usual[0][0], 2) if usual else 0
+    return next((index for index, width in enumerate(widths) if width >= wanted), 0), 0
+
+
+def header_layout(header: list[str], columns: Columns, where: str) -> Layout:
+    names = [cell.strip().strip("\ufeff\u200b") for cell in header]
+    if re.fullmatch(r"Unnamed: \d+", names[0]):  # The row numbers that pandas adds.
+        names[0] = ""
+    for name, count in Counter(plain(name) or name for name in names if name).items():
+        if count > 1:
+            raise UsageError(f'{count} columns are named "{name}". Rename all but one.', where)
+    return columns.layout(tuple(names), where, is_table=True)
+
+
+def table_rows(header: Cells, rows: Iterable[Cells], columns: Columns, name: str) -> Iterator[Row]:
+    line, titles = header
+    layout = header_layout(titles, columns, f"{name}:{line}")
+    width = len(titles)
+    # A first column without a name only numbers the rows.
+    unnamed = [index for index in range(1, width) if not layout.names[index]]
+    usual = 0
+    for line, cells in rows:
+        text = "".join(cells)
+        if not text or text.isspace() or cells == titles:  # Joined files repeat the header.
+            continue
+        where = f"{name}:{line}"
+        usual = usual or len(cells)
+        if len(cells) != width:
+            cells = _fitted(cells, width, usual, where)
+        for index in unnamed:
+            if cells[index].strip():
+                raise UsageError(
+                    f"column {index + 1} holds {cells[index][:40]!r} but has no name. Name it in "
+                    "the header, or put quotes around a text that holds the separator.",
+                    where,
+                )
+        if INERT in text:
+            cells = [cell[cell[:1] == INERT and bool(FORMULA.match(cell)) :] for cell in cells]
+        yield layout, [*cells, None], where
+
+
+def _fitted(cells: list[str], width: int, usual: int, where: str) -> list[str]:
+    """Programs leave out blank cells at the end of a row, or end every row with a separator."""
+    if len(cells) < width:
+        return cells + [""] * (width - len(cells))
+    # Even when what spills over is blank, a comma in a text may have pushed it there.
+    pushed = len(cells) != usual or any(cell.startswith(" ") for cell in cells[1:width])
+    if "".join(cells[width:]).strip() or (pushed and cells[width - 1].strip()):
+        raise UsageError(
+            f"this row has {len(cells)} cells and the header has {width}. Put double quotes "
+            "around a text or number that holds the separator, or remove the extra cells.",
+            where,
+        )
+    return cells[:width]

@@ -1,0 +1,113 @@
+"""Excel and OpenDocument workbooks."""
+
+import zipfile
+from collections.abc import Iterator
+from datetime import datetime, time
+from decimal import Decimal
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetVisibleEnum
+
+from evalship.core.errors import UsageError, unknown
+from evalship.core.files import reading
+from evalship.suite.cases.columns import Columns, Row
+from evalship.suite.cases.tables import SAMPLE, Cells, find_header, table_rows
+from evalship.suite.document import shown
+
+MAX_UNPACKED = 256 * 2**20
+
+
+def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row]:
+    name = shown(path)
+    try:
+        with reading(path):
+            if _unpacked_size(path) > MAX_UNPACKED:
+                raise UsageError(
+                    f"this workbook unpacks to over {MAX_UNPACKED // 2**20} MB. Save it as CSV.",
+                    name,
+                )
+            with CalamineWorkbook.from_path(path) as book:
+                rows = _rows(_choose(book, sheet, columns, name), name)
+        first = list(islice(rows, SAMPLE))
+        if first:
+            index, _ = find_header([cells for _, cells in first], columns.known)
+            yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"cannot read this workbook ({error}). Save it again without a password, or as CSV.",
+            name,
+        ) from error
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _choose(book: CalamineWorkbook, wanted: str, columns: Columns, name: str) -> Any:
+    """The sheet that was named, or the only one that looks like cases."""
+    if wanted:
+        if wanted not in book.sheet_names:
+            raise UsageError(unknown("sheet", wanted, book.sheet_names), name)
+        return book.get_sheet_by_name(wanted)
+    visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
+    sheets = [book.get_sheet_by_name(title) for title in visible or book.sheet_names]
+    filled = [sheet for sheet in sheets if sheet.height > 1]
+    likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
+    if len(likely) > 1 and filled:
+        raise UsageError(
+            f"the sheets {', '.join(repr(sheet.name) for sheet in likely)} could each hold the "
+            f'cases. Name one, or list several: `cases: "{Path(name).name}#{likely[0].name}"`.',
+            name,
+        )
+    return likely[0]
+
+
+def _has_known_names(sheet: Any, columns: Columns) -> bool:
+    rows = [list(map(_text, row)) for row in sheet.to_python(nrows=SAMPLE)]
+    return find_header(rows, columns.known)[1] > 0
+
+
+def _rows(sheet: Any, name: str) -> Iterator[Cells]:
+    if not sheet.height:
+        return
+    top, left = sheet.start
+    rows = sheet.to_python(preserve_errors=True)
+    for (row, column), (last, _) in _merges(sheet):
+        # A cell merged downward shows its value in each of its rows, but holds it in the first.
+        if 0 <= row - top < len(rows) and 0 <= column - left < sheet.width:
+            for below in rows[row - top + 1 : last - top + 1]:
+                below[column - left] = rows[row - top][column - left]
+    for line, cells in enumerate(rows, top + 1):
+        for cell in cells:
+            if type(cell) is CellError:
+                raise UsageError(f"a cell shows {cell.value}. Fix its formula.", f"{name}:{line}")
+        texts = list(map(_text, cells))
+        if any(texts):
+            yield line, texts
+
+
+def _merges(sheet: Any) -> Any:
+    try:
+        return sheet.merged_cell_ranges
+    except CalamineError:  # OpenDocument's are not reported.
+        return ()
+
+
+def _text(cell: object) -> str:
+    """A cell as it was most likely typed: 7 and not 7.0, and dates in ISO form."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return f"{Decimal(f'{cell:.15g}'):f}"  # Excel keeps 15 digits; the rest is binary noise.
+    if isinstance(cell, datetime) and cell.time() == time():
+        return str(cell.date())
+    if isinstance(cell, time) and not cell.second:
+        return cell.isoformat("minutes")
+    return str(cell)
