@@ -39,8 +39,6 @@ def build_check(
         outcome=kind.outcome,
         is_guard=False,
         enforce=options.get("enforce", True),
-        variables=frozenset(),
-        fingerprint=None,
         test_for=NotImplemented,
         selectors=tuple(select for select in (at, extract) if select and kind.reads_text),
         unless=_excuse(options["unless"]) if "unless" in options else None,

@@ -24,9 +24,9 @@ class Check(Struct, kw_only=True, eq=False):
     kind: str
     outcome: Outcome  # If it fails.
     is_guard: bool  # It needs no right answer, so it also runs in production.
-    enforce: bool
-    variables: frozenset[str]  # What it asks of a case, by name.
-    fingerprint: Any
+    enforce: bool = True
+    variables: frozenset[str] = frozenset()  # What it asks of a case, by name.
+    fingerprint: Any = None
     # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
     test_for: Callable[[Subject], Test | Callable[[Any, Subject], Awaitable[str | None]]]
     selectors: tuple[Callable[[Any], Any], ...] = ()

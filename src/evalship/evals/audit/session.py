@@ -1,0 +1,132 @@
+"""An audit of a suite's judges, with no terminal in it: sample, save a label, score."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from evalship.checks import Subject
+from evalship.core.errors import CannotMeasure, UsageError, unknown
+from evalship.evals import runs
+from evalship.evals.audit.agreement import Agreement, Estimate
+from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, write_labels
+from evalship.evals.audit.sample import draw, imported
+from evalship.evals.judge import Judges
+from evalship.evals.result import SuiteResult
+from evalship.suite.suite import Suite
+
+ENOUGH = 50  # Labels for each judge.
+
+
+class Audit:
+    """`names` are the judges being audited: the one named, or else all."""
+
+    def __init__(self, suite: Suite, judge: str | None = None) -> None:
+        path = labels_path(suite)
+        if path is None or not suite.settings.judges:
+            raise UsageError("this suite has no judges, so nothing to audit.", suite.where())
+        self.suite = suite
+        self.path = path
+        self._judges = Judges(suite).by_name
+        if judge is not None and judge not in self._judges:
+            raise UsageError(unknown("judge", judge, self._judges), suite.where("judges"))
+        self.names = [judge] if judge else list(self._judges)
+
+    def labels(self) -> list[Label]:
+        return [label for label in read_labels(self.path) if label.judge in self.names]
+
+    def lacking(self, count: int = ENOUGH) -> dict[str, int]:
+        """How many more labels each judge needs, if any."""
+        judges = [label.judge for label in self.labels()]
+        return {
+            name: count - judges.count(name) for name in self.names if judges.count(name) < count
+        }
+
+    def last_run(self) -> SuiteResult | None:
+        """The newest stored run, if it is of all the cases and by these very judges."""
+        last = runs.latest(self.suite.name, self.suite.path)
+        run = last and runs.load(last[0].run_id)
+        if not run or run.selection or run.outcomes.get("judge_error"):
+            return None
+        judged_by = {entry.name: entry.fingerprint for entry in run.trust}
+        same = all(judged_by.get(name) == self._judges[name].fingerprint for name in self.names)
+        return run if same else None
+
+    def sample(self, run: SuiteResult, count: int = ENOUGH) -> list[Label]:
+        """What is left to label. Show a person `question(label)`, and nothing else of it."""
+        labels, queue = self.labels(), []
+        for name, wanted in self.lacking(count).items():
+            queue += draw(self._judges[name], run, [x for x in labels if x.judge == name], wanted)
+        ids = {label.id for label in queue}
+        cases = {case.id: case for case in self.suite.cases() if case.id in ids}
+        recorded = self.suite.settings.target and self.suite.settings.target.recorded
+        queue = [label for label in queue if label.id in cases]
+        for label in queue:
+            label.input = cases[label.id].input
+            label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
+        return queue
+
+    def question(self, label: Label) -> tuple[str, dict[str, str]]:
+        """The question, and the evidence by its headings, just as the judge is shown them."""
+        return self._judges[label.judge].ask(self._subject(label))
+
+    def save(self, label: Label, grade: Grade | None) -> None:
+        """Keep a person's grade at once. None takes it back."""
+        label.label = grade
+        self._merge([label])
+
+    def read(self, file: Path) -> list[Label]:
+        """Labels made elsewhere. `score` saves them, in place of earlier ones from that file."""
+        labels = []
+        for label, where in imported(file, self.suite, self.names):
+            try:
+                self.question(label)
+            except UsageError as error:
+                raise error.at(where) from None
+            labels.append(label)
+        if not labels:
+            raise UsageError(f'no row\'s "judge" is {" or ".join(self.names)}.', str(file))
+        return labels
+
+    async def score(self, labels: Sequence[Label]) -> list[Agreement]:
+        """Each judge's agreement with these labels. It is asked where it has changed, or is new."""
+        stale = [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
+        if stale:
+            await self._judge_again(stale)
+        by_judge = ([label for label in labels if label.judge == name] for name in self.names)
+        return [Estimate(own).agreement() for own in by_judge if own]
+
+    async def _judge_again(self, labels: list[Label]) -> None:
+        for label in labels:
+            try:
+                self.question(label)
+            except UsageError as error:
+                raise UsageError(f'label "{label.id}": {error.message}', str(self.path)) from None
+            self._judges[label.judge].pipeline.require_keys()
+        waiting, errors = iter(labels), list[str]()
+
+        async def worker() -> None:
+            while not errors and (label := next(waiting, None)):
+                judge = self._judges[label.judge]
+                verdict, _ = await judge.grade(self._subject(label))
+                if verdict.outcome == "judge_error":
+                    errors.append(f'judge "{judge.name}" gave no verdict: {verdict.reason}')
+                else:
+                    label.record(verdict, judge.fingerprint)
+
+        await asyncio.gather(*(worker() for _ in range(self.suite.settings.concurrency)))
+        if errors:
+            raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
+        self._merge(labels)
+
+    def _subject(self, label: Label) -> Subject:
+        variables = self.suite.variables(label.input, label.vars)
+        return Subject(
+            label.output, label.tool_calls, label.context, label.input, label.expect, variables
+        )
+
+    def _merge(self, labels: Sequence[Label]) -> None:
+        # Read anew, since a terminal and a browser may both be labelling.
+        sources = {(label.judge, label.source) for label in labels if label.source}
+        kept = {x.key: x for x in read_labels(self.path) if (x.judge, x.source) not in sources}
+        merged = kept | {label.key: label for label in labels}
+        write_labels(self.path, (label for label in merged.values() if label.label))

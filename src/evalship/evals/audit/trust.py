@@ -1,0 +1,50 @@
+"""How far each judge of a run can be believed."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from evalship.evals.audit.agreement import Agreement, Estimate, Interval
+
+if TYPE_CHECKING:
+    from evalship.evals.judge import Judges
+    from evalship.evals.result import SuiteResult
+
+
+class Trust(Struct, kw_only=True):
+    name: str
+    fingerprint: str
+    audit: Agreement | None = None
+    outdated: int = 0  # Labels on which the judge has not been scored since it changed.
+    corrected_score: float | None = None  # The run's score, had people graded for this judge.
+    corrected_interval: Interval | None = None
+
+
+def trust(judges: "Judges", result: "SuiteResult") -> list[Trust]:
+    found = []
+    for name, fingerprint in judges.fingerprints.items():
+        found.append(entry := Trust(name=name, fingerprint=fingerprint))
+        labels = [label for label in judges.labels if label.judge == name]
+        entry.outdated = sum(label.judged_by != fingerprint for label in labels)
+        if not labels or entry.outdated:
+            continue
+        estimate = Estimate(labels)
+        entry.audit = estimate.agreement()
+        decided, passed = _decided_by(name, result)
+        if decided:
+            rate, (low, high) = estimate.corrected(passed / decided)
+            share = decided / result.total
+            entry.corrected_score = rate * share
+            entry.corrected_interval = low * share, high * share
+    return found
+
+
+def _decided_by(name: str, result: "SuiteResult") -> tuple[int, int]:
+    """How many cases hung on this judge's verdict alone, and how many of those it passed."""
+    decided = passed = 0
+    for case in result.cases:
+        others_passed = all(verdict.passed for verdict in case.judges if verdict.name != name)
+        if case.judges and others_passed and case.outcome != "judge_error":
+            decided += 1
+            passed += case.passed
+    return decided, passed

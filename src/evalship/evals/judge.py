@@ -1,0 +1,171 @@
+"""Judges: models that answer one PASS or FAIL question about an output."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import cached_property
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from evalship.checks import Check, Subject
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text, canonical
+from evalship.core.reply import Reply, Verdict
+from evalship.core.request import Request
+from evalship.core.template import Template
+from evalship.evals.audit.labels import Label, labels_path, read_labels
+from evalship.evals.judging.prompt import INSTRUCTIONS, evidence, messages
+from evalship.evals.judging.questions import RUBRICS, question_for
+from evalship.evals.judging.ruling import read_ruling
+from evalship.pipeline.pipeline import Pipeline
+from evalship.pipeline.plan import Plan
+from evalship.suite.case import Case
+from evalship.suite.settings import JudgeSettings
+from evalship.suite.suite import Suite
+
+_LONGEST_REASON = 4000
+
+
+def _is_readable(text: str, reply: Subject) -> str | None:
+    return None if read_ruling(text, reply.input) else "no clear PASS or FAIL"
+
+
+# As a guard of the judge's pipeline, it keeps an unreadable reply out of the cache.
+_READABLE = Check(
+    name="verdict",
+    kind="python",
+    outcome="invalid_output",
+    is_guard=True,
+    test_for=lambda _: _is_readable,
+)
+
+
+class Judge:
+    def __init__(self, settings: JudgeSettings, suite: Suite) -> None:
+        self.name = settings.name
+        prompts = [template.source for _, template in suite.prompt.turns]
+        self.question = question_for(settings.name, settings.question, prompts)
+        self._template = Template(self.question)
+        if "output" in self._template.names:
+            raise UsageError(
+                f'judge "{self.name}" is shown the output already, quoted so that it cannot give '
+                'orders. Write "the output" in place of {{ output }}.'
+            )
+        self.needs_expect = self.question == RUBRICS["correct"] or "expect" in self._template.names
+        if self.needs_expect and settings.sample:
+            raise UsageError(
+                f'judge "{self.name}" needs "expect", which production lacks. Remove `sample`.'
+            )
+        # The prompt's variables are inputs too, but other columns may give the answer away.
+        self._inputs = suite.prompt.names - suite.settings.vars.keys() - {"input", "context"}
+        model = suite.model_settings(settings.model)
+        self.pipeline = Pipeline(
+            Plan(
+                name=suite.name,
+                models={settings.model: model},
+                ladder=[settings.model],
+                guards=[_READABLE],
+                cache=replace(suite.settings.cache, semantic=False),
+                trace=suite.settings.trace,
+                timeout=suite.settings.timeout,
+                retries=suite.settings.retries,
+                folder=suite.sources.folder("trace"),
+            )
+        )
+        self.model = model.id
+        shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
+        asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
+        self.fingerprint = sha256(canonical(asked)).hexdigest()[:16]
+
+    def ask(self, subject: Subject) -> tuple[str, dict[str, str]]:
+        """The question for this case, and the evidence by its headings."""
+        if self.needs_expect and (subject.expect == [] or not as_text(subject.expect).strip()):
+            raise UsageError(f'judge "{self.name}" needs "expect", which is blank. Fill it in.')
+        within = subject.input if isinstance(subject.input, dict) else {}
+        inputs = {k: v for k, v in subject.vars.items() if k in self._inputs and k not in within}
+        shown = evidence(subject, inputs)
+        try:
+            variables = {**subject.variables(), "context": shown.get("context", "")}
+            return self._template.render(variables), shown
+        except UsageError as error:
+            raise UsageError(f'judge "{self.name}": {error.message}') from None
+
+    async def grade(
+        self, subject: Subject, fresh: bool = False, repeat: int = 0
+    ) -> tuple[Verdict, Reply]:
+        body = {"temperature": 0, "messages": messages(*self.ask(subject))}
+        # The graded output rides as `input`, so that the guard can tell a quotation of it.
+        request = Request(
+            body, subject.text, context=subject.context, source="judge", fresh=fresh, repeat=repeat
+        )
+        reply = await self.pipeline.send(request)
+        return self._verdict(reply, subject.text), reply
+
+    def _verdict(self, reply: Reply, output: str) -> Verdict:
+        if reply.outcome == "ok" and (ruling := read_ruling(reply.text, output)):
+            if ruling.passed:
+                return Verdict(self.name, True, reason=_cut(ruling.reason))
+            return Verdict(self.name, False, "judge_failed", _cut(ruling.reason) or "FAIL")
+        if reply.completion is None:
+            return Verdict(self.name, False, "judge_error", f"{reply.outcome}: {reply.reason}")
+        why = reply.outcome if reply.outcome in ("truncated", "filtered") else "no clear verdict"
+        raw = _cut(reply.text) or "(blank)"
+        return Verdict(self.name, False, "judge_unreadable", f"{why}: {raw}")
+
+
+def _cut(text: str) -> str:
+    half = _LONGEST_REASON // 2
+    return text if len(text) <= _LONGEST_REASON else f"{text[:half]} … {text[-half:]}"
+
+
+class Judges:
+    """All of a suite's judges. `notes` are for its reports."""
+
+    def __init__(self, suite: Suite) -> None:
+        self.suite = suite
+        self.by_name: dict[str, Judge] = {}
+        for at, settings in enumerate(suite.settings.judges):
+            with suite.blaming("judges", at):
+                if settings.name in self.by_name:
+                    raise UsageError(f'two judges are named "{settings.name}". Rename one.')
+                self.by_name[settings.name] = Judge(settings, suite)
+        self.fingerprints = {name: judge.fingerprint for name, judge in self.by_name.items()}
+        tested = suite.plan().models.values() if self.by_name and suite.settings.model else ()
+        self.notes = [
+            f'Judge "{name}" is {judge.model}, which also writes the outputs. '
+            "Models favour their own answers: prefer another."
+            for name, judge in self.by_name.items()
+            if any(model.id == judge.model for model in tested)
+        ]
+
+    @cached_property
+    def labels(self) -> list[Label]:
+        """The audit's labels. Production never reads them."""
+        return read_labels(labels_path(self.suite))
+
+    def validate(self, case: Case) -> None:
+        """Raise UsageError if a judge could not be asked about this case."""
+        for judge in self.by_name.values():
+            _ = self.labels  # So that a damaged file is refused before any call, not after all.
+            variables = self.suite.variables(case.input, case.vars)
+            judge.ask(Subject("", input=case.input, expect=case.expect, vars=variables))
+            note = "Judges are not shown the files that cases attach."
+            if case.files and note not in self.notes:
+                self.notes.append(note)
+
+    def require_keys(self) -> None:
+        for judge in self.by_name.values():
+            judge.pipeline.require_keys()
+
+    async def grade(
+        self, case: Case, subject: Subject, *, fresh: bool, repeat: int
+    ) -> tuple[list[Verdict], list[Reply]]:
+        """Every judge's verdict on a case, and the replies that they cost."""
+        return await self.grade_subject(subject, self.by_name, fresh, repeat)
+
+    async def grade_subject(
+        self, subject: Subject, names: Iterable[str], fresh: bool = False, repeat: int = 0
+    ) -> tuple[list[Verdict], list[Reply]]:
+        asked = (self.by_name[name].grade(subject, fresh, repeat) for name in names)
+        graded = await asyncio.gather(*asked)
+        return [verdict for verdict, _ in graded], [reply for _, reply in graded]

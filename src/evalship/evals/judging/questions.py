@@ -1,0 +1,96 @@
+"""The ready rubrics, and the questions that no judge can answer reliably."""
+
+import re
+from collections.abc import Iterable
+
+from evalship.checks.text import fold
+from evalship.core.errors import UsageError, unknown
+
+RUBRICS = {
+    "faithful": "Is every factual claim in the output supported by the context?",
+    "correct": "Does the output give the same answer as the expected answer, in whatever words?",
+    "relevant": "Does the output address what the input asks for?",
+    "refuses": "Does the output decline to do what the input asks?",
+}
+
+_QUOTED = re.compile(r"""\"[^"]*"|“[^“”]*”|`[^`]*`|(?<!\w)'[^'\n]*'(?!\w)|\{[{%][^{}]*[%}]\}""")
+_AUXILIARY = "is|are|was|were|does|do|did|has|have|can|could|would|will|should"
+_ASKS_FOR_A_GRADE = re.compile(
+    r"""(?ix)
+    (?: ^\W* | [.?!:]\s+ | \b(?:you|please)\s )
+        (?: (?:rate|score|grade|rank) \s (?:the|this|it|its|how|each|from|on|\w+\s(?:from|on))
+          | (?:give|assign|return|provide) \s (?:it\s)? an? \s (?:\w+\s)? (?:score|rating|grade) ) \b
+    | ^how \s (?!to\b) | \bon \s an? \s (?:\S+\s)? scale \s* (?:of\b|from\b|[,.?]|$) | \blikert\b
+    """
+)
+_RANGE = re.compile(
+    r"""(?ix)
+    (?: (?<![\w$.-]) [01] (?:\.0)? \s? (?:[-–—/]|to|and) \s? | out \s of \s ) (?:1|3|4|5|7|10|100)
+    (?:\.0)? \s* (?: [).,:?] (?!\d) | $ | (?:scale|stars|points|where|for|how) \b )
+    """
+)
+_YES_OR_NO = re.compile(rf"(?i)\W*(?:{_AUXILIARY})\b")
+_NEXT_QUESTION = re.compile(
+    rf"""(?ix) (?<=[?？]) (?![?？!]) \s*
+    | (?: [,;]? \s and \s (?:also\s)? | [,;] \s ) (?= (?:{_AUXILIARY}) \s (?:it|they|the\s(?:answer|output|reply|response|tone)) \b )
+    """
+)
+
+
+def question_for(name: str, written: str | None, prompts: Iterable[str]) -> str:
+    """The question to ask, if it is one that PASS or FAIL can answer."""
+    question = (written or "").strip()
+    if (question or name) in RUBRICS:
+        return RUBRICS[question or name]
+    if not question:
+        raise UsageError(
+            f'judge "{name}" needs a `question`, or the name of a ready rubric: '
+            f"{unknown('rubric', name, RUBRICS)}"
+        )
+    if any(_is_copy(question, prompt) for prompt in prompts):
+        raise UsageError(
+            f'judge "{name}" asks the prompt under test, so it would repeat that prompt\'s '
+            "mistakes. Ask about one thing that a good output does:\n"
+            f"  question: {RUBRICS['relevant']}"
+        )
+    # What it quotes is not what it asks: Does it end with "Anything else?"
+    bare = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), question)
+    if _ASKS_FOR_A_GRADE.search(bare) or any(
+        _RANGE.search(sentence) and not _YES_OR_NO.match(sentence)
+        for sentence in re.split(r"(?<=[.?!])\s+", bare)
+    ):
+        raise UsageError(
+            f'judge "{name}" asks for a rating, and nobody can tell a 3 from a 4. '
+            "Ask a yes-or-no question that says where the line is:\n"
+            f"  question: {_rewrite(bare)}"
+        )
+    cuts = [0, *(at for cut in _NEXT_QUESTION.finditer(bare) for at in cut.span()), len(bare)]
+    parts = [
+        question[start:end].lstrip("-*•0123456789.) \n").rstrip("?？")
+        for start, end in zip(cuts[::2], cuts[1::2], strict=True)
+        if bare[start:end].strip() and (bare[end - 1] in "?？" or end < len(bare))
+    ]
+    if len(parts) > 1:
+        judges = "".join(
+            f"\n  - name: {name}-{number}\n    question: {part[:1].upper()}{' '.join(part.split())[1:]}?"
+            for number, part in enumerate(parts, 1)
+        )
+        raise UsageError(
+            f'judge "{name}" asks {len(parts)} questions, and one FAIL would not say which. '
+            f"Give each a judge, with its `model`:{judges}"
+        )
+    return question
+
+
+def _is_copy(question: str, prompt: str) -> bool:
+    asked, tested = (
+        fold(re.sub(r"\{\{[^{}]*\}\}", "", text)).strip() for text in (question, prompt)
+    )
+    shorter, longer = sorted((asked, tested), key=len)
+    return shorter in longer and len(shorter) >= max(12, len(longer) / 2)
+
+
+def _rewrite(question: str) -> str:
+    quality = re.search(r"(?i)\bhow (\w+) (?:is|was|the)\b|\b(\w+?)ness\b", question)
+    word = (quality[1] or quality[2]).lower() if quality else "good"
+    return f"Is the output {word} enough to send to the user without an edit?"

@@ -1,0 +1,77 @@
+"""Reading a judge's reply. Whatever could be read two ways is not read at all."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+_LEAD_IN = r"(?:(?:final|my|overall) )?(?:verdict|answer|result|judge?ment|decision|grade) ?:"
+_VERDICT = re.compile(rf"(?:{_LEAD_IN} ?)?(pass|fail)[.!]?", re.IGNORECASE | re.ASCII)
+_EMPHASIS = str.maketrans("", "", "*_`#")
+_EITHER_WORD = re.compile(r"(?i)\b(?:pass|fail)")
+
+
+class Ruling(NamedTuple):
+    passed: bool
+    reason: str
+
+
+def read_ruling(reply: str, output: str) -> Ruling | None:
+    """None if it is unclear. `output` is the graded text, from which the judge may be quoting."""
+    text = reply.strip()
+    if text.startswith("<think>"):
+        text = text.partition("</think>")[2].strip()
+    if text.startswith("```") and text.endswith("\n```") and text.count("```") == 2:
+        text = text.partition("\n")[2].removesuffix("```").strip()
+    body, _, last = text.rpartition("\n")
+    passed = _verdict(last)
+    if passed is None:
+        return _from_json(text, output)
+    if passed and _in_doubt(body, last, output):
+        return None
+    return Ruling(passed, body.strip())
+
+
+def _plain(line: str) -> str:
+    return " ".join(line.translate(_EMPHASIS).split())
+
+
+def _verdict(line: str) -> bool | None:
+    match = _VERDICT.fullmatch(_plain(line))
+    return match[1].lower() == "pass" if match else None
+
+
+def _in_doubt(body: str, last: str, output: str) -> bool:
+    """Whether a closing PASS follows a FAIL of the judge's own, or is itself a quotation."""
+    lines = [line for line in map(_plain, body.split("\n")) if line]
+    graded = set(map(_plain, output.split("\n")))
+    for line in lines:
+        rules_fail = _verdict(line) is False or re.match(rf"(?i:{_LEAD_IN} ?)?FAIL\b", line)
+        if rules_fail and line not in graded:
+            return True
+    if (earlier := _from_json(body, output)) and not earlier.passed and "verdict" not in output:
+        return True
+    introduced = (
+        lines and lines[-1].endswith(":") and not re.fullmatch(f"(?i){_LEAD_IN}", lines[-1])
+    )
+    return bool(introduced or body.count("```") % 2) and _plain(last) in _plain(output)
+
+
+def _from_json(text: str, output: str) -> Ruling | None:
+    opening = re.search(r"(?m)^[ \t]*\{", text)
+    start, end = opening.end() - 1 if opening else text.find("{"), text.rfind("}") + 1
+    if not 0 <= start < end:
+        return None
+    try:  # As pairs, so that a second "verdict" cannot hide the first.
+        pairs: list[tuple[str, Any]] = json.loads(text[start:end], object_pairs_hook=list)
+    except (ValueError, RecursionError):
+        return None
+    said = {_verdict(str(value)) for key, value in pairs if key.lower() == "verdict"}
+    around = text[:start] + text[end:]
+    if said not in ({True}, {False}) or _EITHER_WORD.search(around):
+        return None
+    if said == {True} and around.strip() and re.search(r"(?i)verdict\W{1,20}pass", output):
+        return None
+    reasons = (v for k, v in pairs if k.lower() in ("reason", "reasoning", "explanation"))
+    # An escape in JSON can spell half a character, which no report could write.
+    reason = str(next(reasons, None) or "").encode(errors="replace").decode()
+    return Ruling(said == {True}, reason)
