@@ -1,0 +1,1 @@
+"""The HTTP front door: OpenAI's and Anthropic's APIs over the suites' own pipeline."""

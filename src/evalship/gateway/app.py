@@ -1,0 +1,171 @@
+"""The gateway's routes."""
+
+import asyncio
+import sys
+import time
+import traceback
+from contextlib import suppress
+
+from aiohttp import web
+from msgspec import Struct
+
+from evalship import tracing
+from evalship.core.browsers import foreign_page
+from evalship.core.errors import EvalshipError, UsageError
+from evalship.core.jsontext import encode
+from evalship.core.request import Json
+from evalship.core.secrets import scrub
+from evalship.gateway.bodies import read_body, shaped
+from evalship.gateway.calls import Call, read_call
+from evalship.gateway.catalog import Catalog
+from evalship.gateway.formats.chat import CHAT
+from evalship.gateway.formats.embeddings import EMBEDDINGS
+from evalship.gateway.formats.messages import MESSAGES
+from evalship.gateway.formats.responses import RESPONSES
+from evalship.gateway.keys import Keys
+from evalship.gateway.metrics import Counts, exposition
+from evalship.gateway.refusals import Refusal
+from evalship.gateway.relay import Stream, refuse, whole
+
+_FORMATS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/responses": RESPONSES,
+    "/v1/messages": MESSAGES,
+    "/v1/embeddings": EMBEDDINGS,
+}
+
+
+class _Flag(Struct):
+    request_id: str
+    note: str | None = None
+
+
+class Gateway:
+    """One worker's handler. `counts` is its own among `all_counts`."""
+
+    def __init__(
+        self, catalog: Catalog, keys: Keys, counts: Counts, all_counts: list[Counts], log: bool
+    ) -> None:
+        self.catalog = catalog
+        self.counts = counts
+        self._keys = keys
+        self._all_counts = all_counts
+        self._log = log
+        self._dropped = tracing.dropped()
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        path, headers = http.path, http.headers
+        format = _FORMATS.get(path)
+        try:
+            if reason := foreign_page(headers, any_host=self._keys.required):
+                raise Refusal(f"This request is refused because {reason}.", 403, "forbidden")
+            if path == "/healthz":
+                return _json({"status": "ok"})
+            caller = self._keys.caller(headers)
+            if format is None or http.method != "POST":
+                return await self._other(http)
+            call = read_call(format, await read_body(http), headers, self.catalog)
+            call.request.caller = caller
+            return await self._answer(http, call)
+        except Refusal as error:
+            refusal = error
+        except EvalshipError as error:  # A local model that will not load, or a broken store.
+            refusal = Refusal(str(error), 503, "unavailable")
+        except ConnectionError:
+            raise
+        except Exception:
+            print(scrub(traceback.format_exc()), file=sys.stderr, end="")
+            if http.writer.output_size:
+                raise
+            refusal = Refusal("The gateway failed. Its log has the cause.", 500, "crashed")
+        self.counts.refused(refusal.code)
+        if self._log:
+            _print(path=path if format else None, status=refusal.status, refused=refusal.code)
+        return refuse(format or (MESSAGES if "anthropic-version" in headers else CHAT), refusal)
+
+    async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
+        send = call.served.live.send
+        self.counts.opened(1)
+        try:
+            if not call.stream:
+                return whole(call, await send(call.request, None, call.reply))
+            stream = Stream(http, call)
+            await send(call.request, stream.emit, call.reply)
+            return await stream.finish()
+        finally:  # A caller that hangs up is counted too.
+            self.counts.opened(-1)
+            self._count(http, call)
+
+    def _count(self, http: web.BaseRequest, call: Call) -> None:
+        served, reply = call.served, call.reply
+        suite = served.suite.name if served.suite else ""
+        # Callers can make names up, so a model is a label only once it has answered.
+        served.exists = served.exists or reply.completion is not None
+        self.counts.served(suite, reply.model if served.exists else "other", reply)
+        if self._log:
+            _print(
+                path=http.path,
+                request_id=reply.request_id,
+                suite=suite or None,
+                model=reply.model,
+                route=reply.route,
+                outcome=reply.outcome,
+                cache=reply.cache,
+                attempts=len(reply.attempts),
+                seconds=round(reply.latency, 4),
+                cost_usd=reply.cost_usd,
+            )
+
+    async def _other(self, http: web.BaseRequest) -> web.Response:
+        match http.method, http.path.strip("/").split("/", 2):
+            case "GET", ["metrics"]:
+                self.count_drops()
+                kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+                return web.Response(body=exposition(self._all_counts).encode(), headers=kind)
+            case "GET", ["v1", "models"]:
+                models = [_model(name) for name in self.catalog.names()]
+                return _json({"object": "list", "data": models, "has_more": False})
+            case "GET", ["v1", "models", name]:
+                self.catalog.find(name, "chat")
+                return _json(_model(name))
+            case "POST", ["v1", "flag"]:
+                flag = shaped(await read_body(http), _Flag)
+                await self._flag(flag.request_id, flag.note or "")
+                return _json({"request_id": flag.request_id, "flagged": True})
+        if http.path in _FORMATS or http.path == "/v1/flag":
+            refusal = Refusal("This path takes POST.", 405, "method_not_allowed")
+            refusal.headers["Allow"] = "POST"
+            raise refusal
+        paths = ", ".join([*_FORMATS, "/v1/models", "/v1/flag", "/healthz", "/metrics"])
+        raise Refusal(f"No such path. The gateway serves {paths}.", 404, "not_found")
+
+    async def _flag(self, request_id: str, note: str) -> None:
+        # The suite that served it has the cache to clear, and the patterns to mask in the note.
+        live = self.catalog.plain
+        try:
+            name = await asyncio.to_thread(live.pipeline.tracer.suite_of, request_id)
+            served = self.catalog.suites.get(name)
+            await (served.live if served else live).flag(request_id, note)
+        except UsageError as error:
+            raise Refusal(error.message, 404, "not_found") from None
+
+    def count_drops(self) -> None:
+        before, self._dropped = self._dropped, tracing.dropped()
+        self.counts.dropped(self._dropped - before)
+
+
+def _model(name: str) -> Json:
+    """An entry that both OpenAI's and Anthropic's SDKs can read."""
+    openai = {"object": "model", "created": 0, "owned_by": "evalship"}
+    anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    return {"id": name, **openai, **anthropic}
+
+
+def _json(data: Json) -> web.Response:
+    return web.Response(body=encode(data), content_type="application/json")
+
+
+def _print(**fields: object) -> None:
+    with suppress(OSError):  # A log that nobody reads any more must not fail requests.
+        sys.stdout.buffer.write(encode({"time": round(time.time(), 3), **fields}) + b"\n")
+        sys.stdout.buffer.flush()

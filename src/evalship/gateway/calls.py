@@ -1,0 +1,105 @@
+"""From a caller's body to the request that the pipeline gets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, field
+
+from evalship.core.errors import UsageError
+from evalship.core.reply import Reply, new_reply
+from evalship.core.request import Json, Native, Request, Wire
+from evalship.gateway.bodies import check_chat, shaped
+from evalship.gateway.catalog import Catalog, Served
+from evalship.gateway.formats.format import Format, Lost
+from evalship.gateway.refusals import Refusal
+from evalship.suite.cases import to_chunks
+from evalship.suite.suite import Suite
+
+_FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+_CAPS = frozenset(("max_tokens", "max_completion_tokens", "max_output_tokens"))
+# Some provider or other would read each of these in place of the suite's prompt.
+_PROMPTS = frozenset(
+    ("system", "instructions", "systemInstruction", "input", "contents", "prompt", "chat_template")
+)
+
+
+class _Extras(Struct, forbid_unknown_fields=True):
+    vars: Json | None = None
+    context: Any = None
+
+
+class _Envelope(Struct):
+    model: str
+    stream: bool | None = None
+    stream_options: Json | None = None
+    evalship: _Extras | None = None
+
+
+class Call(Struct):
+    """One request to the gateway, understood."""
+
+    format: Format
+    served: Served
+    request: Request
+    stream: bool
+    stream_options: Json
+    reply: Reply = field(default_factory=new_reply)  # The pipeline fills it in as it goes.
+
+    def speaks(self, wire: Wire) -> bool:
+        """Whether the caller may have a provider's bytes in this format."""
+        # A Response repeats its instructions, and a suite's are not the caller's to read.
+        return wire == self.format.wire and not (self.served.suite and wire == "responses")
+
+
+def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: Catalog) -> Call:
+    """Takes `body` apart. Raises Refusal."""
+    envelope = shaped(body, _Envelope)
+    for key in _Envelope.__struct_fields__:
+        body.pop(key, None)
+    served = catalog.find(envelope.model, format.wire)
+    if "models" in body and not catalog.is_open:
+        raise Refusal("`models` could reach a model that this gateway does not admit. Remove it.")
+    lost = Lost()
+    chat = format.to_chat(body, lost)
+    if format.wire != "embeddings":
+        check_chat(chat)
+        if not chat["messages"] and not lost and not (served.suite and envelope.evalship):
+            raise Refusal("The request has no message to answer.")
+    elif served.suite or envelope.stream:
+        raise Refusal("Embeddings take a provider's model, not a suite, and cannot be streamed.")
+
+    try:
+        if served.suite:
+            request = _for_suite(served.suite, chat, lost, envelope.evalship or _Extras())
+        else:
+            request = Request(chat)
+            if envelope.evalship:  # Nothing renders them, but the trace keeps them.
+                request.vars = envelope.evalship.vars or {}
+                request.context = to_chunks(envelope.evalship.context)
+    except UsageError as error:
+        hint = 'Variables and chunks go in the body as "evalship": {"vars": {}, "context": []}.'
+        raise Refusal(f"{error.message} {hint}") from None
+    if format.wire != "chat" and not served.suite:
+        features = {name: headers[name] for name in _FEATURE_HEADERS if name in headers}
+        if not all(map(str.isascii, features.values())):
+            raise Refusal(f"The headers {', '.join(features)} must be ASCII.")
+        request.native = Native(format.wire, body, features, lost[0] if lost else "")
+    # A stream is stored as one plain message, which would lose the rest on a replay.
+    too_rich = envelope.stream and (lost or chat.get("logprobs") or (chat.get("n") or 1) > 1)
+    request.fresh = bool(too_rich) or "no-store" in headers.get("Cache-Control", "").lower()
+    return Call(format, served, request, bool(envelope.stream), envelope.stream_options or {})
+
+
+def _for_suite(suite: Suite, chat: Json, lost: Lost, extras: _Extras) -> Request:
+    if (chat.get("n") or 1) > 1:
+        lost.append("`n`")  # Only the first choice would meet the guards.
+    if lost:
+        raise Refusal(f'The suite "{suite.name}" cannot take {lost[0]}. Remove it.')
+    context = None if extras.context is None else to_chunks(extras.context)
+    request = suite.request(chat.pop("messages") or None, extras.vars, context)
+    if chat:
+        fixed = {*suite.settings.params, *_PROMPTS}
+        if fixed & _CAPS:
+            fixed |= _CAPS
+        request.body = {key: chat[key] for key in chat if key not in fixed} | request.body
+    return request

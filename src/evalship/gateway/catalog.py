@@ -1,0 +1,132 @@
+"""What a gateway serves: its suites, and the models that it lets through."""
+
+import os
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError, unknown
+from evalship.core.outcomes import Outcome
+from evalship.core.request import Wire
+from evalship.evals.live import Live
+from evalship.gateway.listener import Listener
+from evalship.gateway.refusals import Refusal
+from evalship.suite.load import find_suites, is_suite, load_suite
+from evalship.suite.suite import Suite
+
+# Some providers put the name in the URL's path, where "..", "?" or "#" would lead elsewhere.
+_MODEL_NAME = re.compile(r"(?!.*\.\.)[\w.:/@+~=-]{1,200}", re.ASCII)
+_MOST_MODELS = 256
+
+
+class Served(Struct):
+    live: Live
+    suite: Suite | None = None
+    answers: tuple[Outcome, ...] = ("ok",)  # The outcomes that are replies and not errors.
+    exists: bool = True  # False until a provider has shown that it knows the name.
+
+
+class Catalog:
+    """Making one reads and validates every suite, and raises EvalshipError if one is wrong."""
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        allowed: Sequence[str],
+        listener: Listener,
+        workers: int,
+        before: "Catalog | None" = None,
+    ) -> None:
+        self._paths, self.allowed, self._listener, self._workers = paths, allowed, listener, workers
+        self.suites: dict[str, Served] = {}
+        self.skipped: list[str] = []
+        self._models: dict[str, Served] = before._models if before else {}
+        files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
+        # Decided once, so that a reload that finds no suite cannot let every model through.
+        self.is_open: bool = before.is_open if before else not files and not allowed
+        for file in files:
+            suite = load_suite(file)
+            if not suite.settings.model and file not in map(Path, paths):
+                self.skipped.append(suite.name)
+            elif earlier := self.suites.get(suite.name):
+                assert earlier.suite is not None
+                message = f"this suite has the same name as {earlier.suite.path}. Rename one."
+                raise UsageError(message, str(file))
+            else:
+                with suite.blaming("model"):
+                    self.suites[suite.name] = Served(self._checked(Live(suite)), suite)
+                self.suites[suite.name].live.pipeline.require_keys()
+        if not (self.suites or allowed or self.is_open):
+            raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
+        self.plain = Live.passthrough("openai:any")  # Stands for all that pass through.
+        if self.is_open:
+            self._checked(self.plain)
+
+    def reloaded(self) -> "Catalog":
+        return Catalog(self._paths, self.allowed, self._listener, self._workers, self)
+
+    async def prepare(self) -> None:
+        """Do now the slow loading that the first requests would otherwise wait for."""
+        for served in self.suites.values():
+            await served.live.pipeline.prepare()
+        if self.is_open or self.allowed:
+            await self.plain.pipeline.prepare()
+
+    def names(self) -> list[str]:
+        return [*self.suites, *(glob for glob in self.allowed if _MODEL_NAME.fullmatch(glob))]
+
+    def find(self, name: str, wire: Wire) -> Served:
+        """What a request's `model` stands for. Raises Refusal."""
+        if found := self.suites.get(name):
+            return found
+        id = _model_id(name, wire)
+        return self._models.get(id) or self._admit(name, id)
+
+    def _admit(self, name: str, id: str) -> Served:
+        if not _MODEL_NAME.fullmatch(name):
+            raise Refusal(
+                "`model` is neither a suite's name nor a model's.", 404, "model_not_found"
+            )
+        # A local model is downloaded and run on this machine, so "*" is not consent enough.
+        is_local = id.lower().startswith("local:")
+        globs = [glob for glob in self.allowed if not is_local or glob.startswith("local:")]
+        spellings = (id, id.removeprefix("openai:"))
+        matches = any(fnmatchcase(each, glob) for each in spellings for glob in globs)
+        if not matches and (is_local or not self.is_open):
+            hint = f"{unknown('suite', name, self.suites)} " if self.suites else ""
+            message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
+            raise Refusal(message, 404, "model_not_found")
+        try:
+            live = self._checked(Live.passthrough(id))
+        except UsageError as error:
+            raise Refusal(error.message, 404, "model_not_found") from None
+        if len(self._models) >= _MOST_MODELS:
+            del self._models[min(self._models, key=lambda id: self._models[id].exists)]
+        self._models[id] = Served(live, None, ("ok", "truncated", "filtered"), exists=False)
+        return self._models[id]
+
+    def _checked(self, live: Live) -> Live:
+        shared = live.pipeline.plan.cache.url or os.environ.get("EVALSHIP_CACHE_URL")
+        for model in live.pipeline.models.values():
+            if self._listener.is_at(model.base_url):
+                raise UsageError(
+                    f"the base URL for {model.id.partition(':')[0]} is this gateway's own "
+                    f"({self._listener.url}), so each request would call itself. Set "
+                    "OPENAI_BASE_URL and the like for your app only, not for the gateway."
+                )
+            if model.settings.limits and self._workers > 1 and not shared:
+                raise UsageError(
+                    f"each of {self._workers} workers would use all of the limits of {model.id}. "
+                    "Set EVALSHIP_CACHE_URL so that they share them in Redis, or run one worker."
+                )
+        return live
+
+
+def _model_id(name: str, wire: Wire) -> str:
+    if ":" in name and not name.startswith("ft:"):  # OpenAI's fine-tuned models are "ft:...".
+        return name
+    is_claude = wire == "messages" and name.startswith("claude-")
+    return f"{'anthropic' if is_claude else 'openai'}:{name}"

@@ -1,0 +1,1 @@
+"""The APIs that callers speak. Each module turns its requests into Chat JSON and replies back."""

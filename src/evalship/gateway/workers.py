@@ -1,0 +1,109 @@
+"""Several processes on one socket, under a supervisor that replaces any that dies."""
+
+import os
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from evalship.core.errors import EvalshipError
+from evalship.core.secrets import scrub
+from evalship.gateway.catalog import Catalog
+from evalship.gateway.listener import Listener
+from evalship.gateway.service import say, say_not_reloaded, say_reloaded
+
+Work = Callable[[Catalog, int, int], int]  # From a catalog, a worker's number and its pipe.
+
+_COULD_NOT_START = (2, 3)
+
+
+class Supervisor:
+    def __init__(self, catalog: Catalog, listener: Listener, work: Work) -> None:
+        self._catalog = catalog
+        self._listener = listener
+        self._work = work
+        self._workers: dict[int, tuple[int, int]] = {}  # By process id: its number and its pipe.
+
+    def run(self, count: int) -> int:
+        signals: SimpleQueue[int] = SimpleQueue()
+        for heard in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(heard, lambda number, _: signals.put(number))
+        for number in range(count):
+            self._start(number)
+        code = None
+        while code is None:
+            match signals.get():
+                case signal.SIGHUP:
+                    self._reload()
+                case signal.SIGCHLD:
+                    code = self._replace_dead()
+                case other:
+                    code = 130 if other == signal.SIGINT else 0
+        self._listener.socket.close()
+        for _, pipe in self._workers.values():
+            os.close(pipe)
+        while self._workers:
+            if signals.get() == signal.SIGINT:
+                for pid in self._workers:
+                    os.kill(pid, signal.SIGKILL)
+            self._reap()
+        return code
+
+    def _start(self, number: int) -> None:
+        orders, pipe = os.pipe()
+        if pid := os.fork():
+            os.close(orders)
+            self._workers[pid] = (number, pipe)
+            return
+        code = 1
+        try:
+            for inherited in (pipe, *(pipe for _, pipe in self._workers.values())):
+                os.close(inherited)
+            # A terminal sends these to every process, and the supervisor passes them on.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            code = self._work(self._catalog, number, orders)
+        except EvalshipError as error:
+            say(str(error))
+            code = error.exit_code
+        except Exception:
+            say(scrub(traceback.format_exc()))
+        finally:
+            os._exit(code)
+
+    def _reap(self) -> list[tuple[int, int, int]]:
+        """The number, pipe and exit code of each worker that has ended."""
+        ended = []
+        for pid in list(self._workers):
+            found, status = os.waitpid(pid, os.WNOHANG)
+            if found:
+                ended.append((*self._workers.pop(pid), os.waitstatus_to_exitcode(status)))
+        return ended
+
+    def _replace_dead(self) -> int | None:
+        """Returns an exit code if starting again is no use."""
+        ended = self._reap()
+        for _, pipe, _ in ended:
+            os.close(pipe)
+        for number, _, code in ended:
+            if code in _COULD_NOT_START:
+                return code
+            say(f"Worker {number + 1} ended with code {code}. Starting another.")
+            time.sleep(0.2)  # One that dies as it starts must not make a busy loop.
+            self._start(number)
+        return None
+
+    def _reload(self) -> None:
+        # The supervisor reads the suites too, for the workers that it starts later.
+        try:
+            self._catalog = self._catalog.reloaded()
+        except EvalshipError as error:
+            say_not_reloaded(error)
+            return
+        for _, pipe in self._workers.values():
+            with suppress(BrokenPipeError):
+                os.write(pipe, b"r")
+        say_reloaded(self._catalog)
