@@ -11,7 +11,6 @@ from pathlib import Path
 
 from evalship.core.errors import EvalshipError
 
-_BUSY_SECONDS = 5.0
 _ROWS_A_STATEMENT = 256
 
 
@@ -38,8 +37,11 @@ class Store:
     own. Migration N is a list of statements that take the file to format version N.
     """
 
-    def __init__(self, path: Path, migrations: Sequence[Sequence[str]]) -> None:
+    def __init__(
+        self, path: Path, migrations: Sequence[Sequence[str]], *, wait: float = 5.0
+    ) -> None:
         self.path = path
+        self._wait = wait  # Seconds, for another process's lock.
         self._migrations = migrations
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
@@ -75,7 +77,7 @@ class Store:
         if not self.path.exists():
             self.path.touch(mode=0o600)
         db = sqlite3.connect(
-            self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            self.path, timeout=self._wait, isolation_level=None, check_same_thread=False
         )
         try:
             if self._version(db) < len(self._migrations):
@@ -97,7 +99,7 @@ class Store:
 
     def _migrate(self, db: sqlite3.Connection) -> None:
         # SQLite does not wait its turn to switch the journal, so racing processes try again.
-        deadline = time.monotonic() + _BUSY_SECONDS
+        deadline = time.monotonic() + self._wait
         while True:
             try:
                 db.execute("PRAGMA auto_vacuum = INCREMENTAL")

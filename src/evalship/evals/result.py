@@ -126,7 +126,7 @@ class SuiteResult(Summary, kw_only=True):
         if self.stopped == "interrupted":
             return 130
         if self.gate is not None:
-            return {"pass": 0, "regression": 1, "unmeasured": 3}[self.gate.verdict]
+            return self.gate.exit_code
         if not self.complete or self.unanswered - self.fallbacks >= self.total:
             return 3
         return int(self.passed < self.total)

@@ -19,7 +19,7 @@ from evalship.evals.result import CaseResult, SuiteResult
 from evalship.evals.selection import Selection, failed_last_time
 from evalship.evals.totals import Totals
 from evalship.pipeline.attribution import evaluating
-from evalship.providers import Model, connect
+from evalship.providers import Model
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite
 
@@ -73,8 +73,7 @@ class Runner:
 
     def models(self) -> list[Model]:
         """Every model that the run calls itself, judges included."""
-        pipeline, suite = self.examiner.pipeline, self.suite
-        judges = [connect(suite.model_settings(judge.model)) for judge in suite.settings.judges]
+        pipeline, judges = self.examiner.pipeline, self.judges.models if self.judges else ()
         return [*(pipeline.models.values() if pipeline else ()), *judges]
 
     def require_keys(self) -> None:

@@ -1,5 +1,6 @@
 """Tying the model calls inside a user's function to the eval that runs it."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,9 @@ tally: ContextVar[Tally | None] = ContextVar("evalship.tally", default=None)
 
 # For each eval that is running, whether it forbids the cache. This holds for the whole process,
 # since a user's own threads lose the context, and a baseline read from a cache has no noise.
-_evals: list[bool] = []
+# A command target's process learns it from the environment.
+EVAL_VARIABLE = "EVALSHIP_EVAL"
+_evals: list[bool] = [os.environ[EVAL_VARIABLE] == "fresh"] if EVAL_VARIABLE in os.environ else []
 
 
 @contextmanager

@@ -22,12 +22,12 @@ class Caller:
 
     async def ask(self, request: Request, reply: Reply, valve: Valve | None, retries: int) -> int:
         """Call until the model answers or retrying is no use. Returns the retries left."""
-        model, limiter, tries = self._model, self._limiter, 0
+        model, limiter, tries, ticket = self._model, self._limiter, 0, None
         if not model.ready and not model.missing:
             await model.prepare()
         while True:
             tries += 1
-            ticket = await limiter.acquire(request)
+            ticket = await limiter.acquire(request, ticket)
             began = time.time()
             attempt = Attempt(model.id, "cancelled", start=began - reply.started)
             reply.attempts.append(attempt)

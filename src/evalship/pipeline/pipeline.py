@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from copy import deepcopy
 
 from msgspec.structs import replace
 
@@ -84,7 +83,7 @@ class Pipeline:
         if not followed:
             return
         if leader.completion:
-            await self._memory.replay(deepcopy(leader.completion), request, reply)
+            await self._memory.replay(leader.completion, request, reply)
             reply.cache = "hit"
         else:
             reply.attempts.append(replace(leader.attempts[-1], cached=True, start=0.0))

@@ -20,6 +20,7 @@ from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import matcher
 from evalship.providers import connect
 from evalship.suite.case import Attachment, Case
+from evalship.suite.document import read_document
 from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SuiteSettings
 from evalship.suite.sources import Sources
@@ -62,12 +63,12 @@ class Suite:
             with self.blaming("models", alias):
                 connect(self.model_settings(alias))
         with self.blaming("model"):
-            for model in _listed(settings.model):
+            for model in listed(settings.model):
                 connect(self.model_settings(model))
         for at, route in enumerate(settings.routes):
             with self.blaming("routes", at):
                 matcher(route.when)
-                if not [connect(self.model_settings(name)) for name in _listed(route.use)]:
+                if not [connect(self.model_settings(name)) for name in listed(route.use)]:
                     raise UsageError('"use" is empty. Name a model.')
 
     def model_settings(self, model: ModelName) -> ModelSettings:
@@ -80,15 +81,15 @@ class Suite:
             model = self.settings.models.get(model, model)
         return ModelSettings(model) if isinstance(model, str) else model
 
-    def with_model(self, model: str | list[str]) -> "Suite":
+    def with_model(self, model: str | Sequence[ModelName]) -> "Suite":
         """This suite on one model or ladder, without its routes."""
         if self.settings.target:
             message = "this suite calls a target, which picks its own model. Leave out --model."
             raise UsageError(message, self.where("target"))
-        for name in _listed(model):
+        for name in listed(model):
             connect(self.model_settings(name))
         other = copy(self)
-        other.settings = replace(self.settings, model=list(_listed(model)), routes=[])
+        other.settings = replace(self.settings, model=list(listed(model)), routes=[])
         return other
 
     def plan(self) -> Plan:
@@ -101,11 +102,11 @@ class Suite:
             )
         ladder = {
             model if isinstance(model, str) else f"{model.id}#{at}": model
-            for at, model in enumerate(_listed(settings.model))
+            for at, model in enumerate(listed(settings.model))
         }
-        named = [name for route in settings.routes for name in _listed(route.use)]
+        named = [name for route in settings.routes for name in listed(route.use)]
         if isinstance(settings.cache.semantic, SemanticSettings):
-            named += _listed(settings.cache.semantic.verifier)
+            named += listed(settings.cache.semantic.verifier)
         with self.blaming("cache"):
             used = {**{name: name for name in named}, **ladder}
             models = {name: self.model_settings(model) for name, model in used.items()}
@@ -163,7 +164,7 @@ class Suite:
         """The target or the ladder, in a few words."""
         target = self.settings.target
         if target is None:
-            ladder = _listed(self.settings.model)
+            ladder = listed(self.settings.model)
             return " → ".join(self.model_settings(model).id for model in ladder)
         if target.python:
             return getattr(target.python, "__name__", None) or str(target.python)
@@ -177,7 +178,7 @@ class Suite:
         settings = self.settings
 
         def models(names: Any) -> list[Any]:
-            return [(model.id, model.params) for model in map(self.model_settings, _listed(names))]
+            return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
 
         http = settings.target and settings.target.http
         parts = [
@@ -194,7 +195,7 @@ class Suite:
 
 def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:
     """A check whose name none `beside` it has, since baselines know checks by name."""
-    check = build_check(spec, folder=folder, embed=_embed)
+    check = build_check(spec, folder=folder, embed=_embed, load=lambda f: read_document(f).data)
     if check.kind == "similar":
         from evalship.providers.embedder import require_embedder
 
@@ -212,7 +213,7 @@ def _embed(texts: list[str]) -> Any:
     return embed(texts)
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]

@@ -19,7 +19,7 @@ def app_target(suite: Suite, settings: TargetSettings, *, fresh: bool) -> Target
         if settings.command:
             from evalship.evals.targets.command import command_target
 
-            return command_target(suite, settings.command)
+            return command_target(suite, settings.command, fresh=fresh)
         from evalship.evals.targets.python import python_target
 
         return python_target(suite, settings.python, fresh=fresh)

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from evalship.core.errors import RequestFailed, UsageError, unknown
-from evalship.core.jsontext import as_text, encode
+from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
 from evalship.core.request import Json
 from evalship.core.usercode import Crashed, call, describe, load_function
 from evalship.evals.result import Output
-from evalship.evals.targets.answer import Answer, Target, to_tool_calls
+from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
 from evalship.pipeline.attribution import Tally, evaluating, tally
-from evalship.providers.failures import from_status
+from evalship.providers.failures import reported
 from evalship.suite.case import Case
 from evalship.suite.cases import to_chunks
 from evalship.suite.suite import Suite
@@ -34,7 +34,7 @@ def python_target(suite: Suite, reference: object, *, fresh: bool) -> Target:
             "id": case.id,
             "tags": list(case.tags),
             "files": [file.path for file in case.files],
-            "context": [{"id": c.id, "text": c.text} if c.id else c.text for c in case.context],
+            "context": plain_chunks(case.context),
             **suite.variables(case.input, case.vars),
         }
         for name, required in wanted.items():
@@ -117,16 +117,10 @@ def _failure(error: BaseException) -> Answer:
     if isinstance(error, RequestFailed):
         return Answer(None, error.outcome, error.reason)
     response = getattr(error, "response", None)
-    for holder, name in (
-        (error, "status_code"),
-        (response, "status_code"),
-        (error, "status"),
-        (error, "code"),
-    ):
-        status = getattr(holder, name, None)
-        if isinstance(status, int) and 400 <= status < 600 and not isinstance(error, SystemExit):
+    statuses = [getattr(error, name, None) for name in ("status_code", "status", "code")]
+    for status in (*statuses, getattr(response, "status_code", None)):
+        if isinstance(status, int) and 400 <= status < 600:
             body = getattr(error, "body", None) or {"message": str(error)}
-            wrapped = body if isinstance(body, dict) and "error" in body else {"error": body}
-            failure = from_status(status, {}, encode(wrapped))
+            failure = reported(body, status)
             return Answer(None, failure.outcome, failure.reason)
     return Answer(None, "crashed", describe(error))

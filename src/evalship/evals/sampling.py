@@ -1,0 +1,52 @@
+"""Judging a share of production replies, in the background."""
+
+import atexit
+import logging
+from concurrent.futures import Future, wait
+from copy import deepcopy
+from random import SystemRandom
+
+from evalship.checks import Subject
+from evalship.core import loop
+from evalship.core.errors import EvalshipError
+from evalship.core.reply import Reply
+from evalship.core.request import Request
+from evalship.evals.judge import Judges
+from evalship.suite.suite import Suite
+from evalship.tracing import Tracer
+
+_MOST_PENDING = 64  # While a judge is slow or down, further samples are skipped.
+_EXIT_SECONDS = 5
+
+_pending: set[Future[None]] = set()
+_random = SystemRandom().random  # An app that seeds `random` must not pick the same replies.
+
+
+class Sampler:
+    def __init__(self, suite: Suite, tracer: Tracer) -> None:
+        self._judges = Judges(suite)
+        self._tracer = tracer
+
+    def offer(self, request: Request, reply: Reply) -> None:
+        """Perhaps judge this reply, later and on another loop than the caller's."""
+        names = [name for name, share in self._judges.sampled.items() if _random() < share]
+        if names and len(_pending) < _MOST_PENDING:
+            judging = loop.submit(self._judge(names, *deepcopy((request, reply))))
+            _pending.add(judging)
+            judging.add_done_callback(_pending.discard)
+
+    async def _judge(self, names: list[str], request: Request, reply: Reply) -> None:
+        subject = Subject(
+            reply.text, reply.tool_calls, request.context, request.input, vars=request.vars
+        )
+        try:
+            verdicts, _ = await self._judges.grade_subject(subject, names)
+        except EvalshipError as error:
+            logging.getLogger("evalship").warning("evalship: cannot judge a reply: %s", error)
+        else:
+            self._tracer.judged(request, reply, verdicts)
+
+
+@atexit.register
+def _finish() -> None:
+    wait(list(_pending), _EXIT_SECONDS)

@@ -1,0 +1,160 @@
+"""An app behind HTTP, which answers with JSON, plain text or server-sent events."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from functools import cache
+from typing import Any
+from uuid import uuid4
+
+import jmespath
+import msgspec
+
+from evalship.core.errors import CallFailed, UsageError
+from evalship.core.jsontext import as_text, encode
+from evalship.core.request import Json, is_chat, last_user_text
+from evalship.core.template import Template
+from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
+from evalship.providers import http
+from evalship.providers.address import Address
+from evalship.providers.failures import brief, reported
+from evalship.suite.case import Case
+from evalship.suite.cases import to_chunks
+from evalship.suite.prompt import Context
+from evalship.suite.settings import HttpTarget
+from evalship.suite.suite import Suite
+
+_ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+
+
+def http_target(suite: Suite, settings: HttpTarget, *, fresh: bool) -> Target:
+    fill = None if settings.body is None else _filler(settings.body)
+    paths = {name: _path(getattr(settings, name)) for name in ("output", "context", "tool_calls")}
+    headers = {"cache-control": "no-store"} if fresh else None
+    timeout = suite.settings.timeout
+
+    @cache  # Made late, so that a dry run needs none of the variables in it.
+    def endpoint() -> http.Endpoint:
+        with suite.blaming("target"):
+            return http.Endpoint(Address(settings.url, settings.headers))
+
+    def body(case: Case) -> Any:
+        if fill is None:
+            return {"input": case.vars if case.input is None else case.input}
+        chat = is_chat(case.input)
+        return fill(
+            {
+                "uuid": str(uuid4()),
+                "id": case.id,
+                "context": Context(case.context),
+                "messages": case.input if chat else [{"role": "user", "content": case.input}],
+                **suite.variables(case.input, case.vars),
+                "input": last_user_text(case.input) if chat else case.input,
+            }
+        )
+
+    async def answer(case: Case, repeat: int) -> Answer:
+        reading, began = _Reading(paths), time.perf_counter()
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                response = await endpoint().post(encode(body(case)), headers)
+                if response.content_type == "text/event-stream":
+                    await reading.stream(response, deadline, timeout)
+                else:
+                    reading.take(await http.read(response))
+            result = reading.answer()
+        except TimeoutError:
+            result = Answer(None, "timeout", f"no whole reply within {timeout:g} s")
+        except CallFailed as failure:
+            result = Answer(None, failure.outcome, failure.reason)
+        except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
+            result = Answer(None, "crashed", f"cannot read what the app returned: {error}")
+        result.latency = time.perf_counter() - began
+        return result
+
+    return Target(answer, body, endpoint)
+
+
+class _Reading:
+    """Gathers an answer from one body, or from each event of a stream."""
+
+    def __init__(self, paths: dict[str, Any]) -> None:
+        self._paths = paths
+        self._found: dict[str, list[Any]] = {name: [] for name in paths}
+        self._last = b""
+
+    def take(self, raw: bytes, *, streamed: bool = False) -> bool:
+        """Whether it brought any of the output."""
+        self._last = raw
+        text = raw.decode(errors="replace")
+        try:
+            data = msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            data = text
+        if streamed and isinstance(data, dict) and data.get("error"):
+            raise reported(data)
+        had = len(self._found["output"])
+        for name, path in self._paths.items():
+            if path is not None and (value := path.search(data)) is not None:
+                self._found[name].append(value)
+        if self._paths["output"] is None:
+            self._found["output"].append(data if isinstance(data, str) else text)
+        return any(self._found["output"][had:])
+
+    async def stream(self, response: http.Response, deadline: asyncio.Timeout, wait: float) -> None:
+        async with aclosing(http.events(response)) as batches:
+            async for batch in batches:
+                for event in batch:
+                    if event.name == b"error":
+                        raise reported(event.data.decode(errors="replace"))
+                    if event.data.strip() == b"[DONE]":
+                        return
+                    if event.data and self.take(event.data, streamed=True):
+                        deadline.reschedule(asyncio.get_running_loop().time() + wait)
+
+    def answer(self) -> Answer:
+        output, context, calls = self._found.values()
+        if not output and not calls:
+            path = self._paths["output"]
+            place = f' at "{path.expression}"' if path else ""
+            shown = self._last[:2000].decode(errors="replace")
+            return Answer(None, "invalid_output", brief(f"the reply has nothing{place}: {shown}"))
+        chunks = None if self._paths["context"] is None else to_chunks(_joined(context))
+        text = "".join(map(as_text, output))
+        return Answer(text, context=chunks, tool_calls=to_tool_calls(_joined(calls)))
+
+
+def _joined(values: list[Any]) -> list[Any]:
+    return [item for value in values for item in (value if isinstance(value, list) else [value])]
+
+
+def _path(expression: str | None) -> Any:
+    try:
+        return expression and jmespath.compile(expression)
+    except jmespath.exceptions.JMESPathError as error:
+        raise UsageError(
+            f'"{expression}" is not a JMESPath. Write one as choices[0].message.content.'
+        ) from error
+
+
+def _filler(spec: Any) -> Callable[[Json], Any]:
+    """Fills in the strings of JSON data, so that no value can change its shape."""
+    if isinstance(spec, dict):
+        fields = {key: _filler(value) for key, value in spec.items()}
+        return lambda variables: {key: fill(variables) for key, fill in fields.items()}
+    if isinstance(spec, list):
+        items = [_filler(item) for item in spec]
+        return lambda variables: [fill(variables) for fill in items]
+    if not isinstance(spec, str):
+        return lambda variables: spec
+    template, whole = Template(spec), _ONE_VARIABLE.fullmatch(spec)
+
+    def fill(variables: Json) -> Any:
+        if whole and whole[1] in variables:  # A lone variable keeps its type.
+            value = variables[whole[1]]
+            return plain_chunks(value) if isinstance(value, Context) else value
+        return template.render(variables)
+
+    return fill
