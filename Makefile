@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-real lint reference bench
+
+demo: .venv/.local  ## Catch a regression on a small local model, with no key
+	@PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python examples/demo.py
+
+test: .venv/.test  ## The tests that need no model, server or browser
+	$(BIN)/pytest -q -n auto -m "not real"
+
+test-real: .venv/.dev  ## The others; .ci/run installs the programs that they need
+	$(BIN)/pytest -q -m real
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: .venv/.test  ## Write docs/reference.md and the suite schema again
+	$(BIN)/python docs/generate.py
+
+bench: .venv/.test
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "evalship needs Python 3.11 or newer: make PYTHON=python3.13")'
+	$(PYTHON) -m venv .venv
+
+# One stamp for each extra that is installed.
+.venv/.%: pyproject.toml | $(BIN)/python
+	@echo "Installing evalship[$*] into .venv"
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
