@@ -49,7 +49,7 @@ def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Te
             if any(_same(choice, value, prepare) for choice in choices):
                 return None
             return f"expected {some(list(map(shown, answer)), between=' or ')}, got {shown(value)}"
-        if isinstance(value, str) and _same(written, value, prepare):
+        if isinstance(got, str) and isinstance(written, str) and _same(written, got, prepare):
             return None
         return summarise(differences(answer, reply_json(got), prepare=prepare))
 
@@ -91,7 +91,7 @@ def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 def tool_calls(argument: Any, exact: bool = False) -> Test:
-    wanted = [_expected_call(call) for call in listed(argument)]
+    wanted = [_expected_call(call) for call in listed(argument, names=True)]
 
     def test(_: Any, subject: Subject) -> str | None:
         made = [_name_and_arguments(call) for call in subject.tool_calls]
@@ -103,6 +103,8 @@ def tool_calls(argument: Any, exact: bool = False) -> Test:
             wrong = ""
             for called, given in remaining:
                 if called == name:
+                    if arguments is None:
+                        break
                     wrong = summarise(differences(arguments, given, extra_keys=not exact))
                     if not wrong:
                         break
@@ -123,12 +125,12 @@ def _name_and_arguments(call: Any) -> tuple[str, Any]:
 
 def _expected_call(call: Any) -> tuple[str, Any]:
     if isinstance(call, str) and call.lstrip()[0] not in "[{":
-        return call.strip(), {}
+        return call.strip(), None
     if isinstance(call, dict):
         if "function" in call and isinstance(call["function"], dict):
             call = call["function"]
         if "name" in call and call.keys() <= {"name", "arguments", "id", "type"}:
             name, arguments = _name_and_arguments(call)
             if isinstance(arguments, dict):
-                return name, arguments
+                return name, arguments if "arguments" in call else None
     raise UsageError(f"has {shown(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalship.checks.subject import Subject, Test
 from evalship.checks.text import fold
-from evalship.checks.values import shown, some, texts
+from evalship.checks.values import cell_json, shown, some, texts
 from evalship.core.jsontext import as_text
 
 _CODE = re.compile(r"(?s)```(?!json).*?```|(?<!`)`[^`\n]+`")
@@ -16,8 +16,13 @@ _POSITIONS = re.compile(r"(\d{1,9})(?: ?[-–] ?(\d{1,9}))?")
 _ASIDES = frozenset(("sic", "x"))  # An editor's mark and a ticked box.
 
 _QUOTED = re.compile(
-    r'(?<![0-9A-Za-z])"([^"]+)"|“([^“”]+)”|„([^„“”]+)[“”]|«([^«»]+)»|「([^「」]+)」|^ {0,3}>(.+)',
-    re.MULTILINE,
+    r"""
+    (?<![0-9A-Za-z]) "([^"]+)"    # Not the inches in 5".
+    | “([^“”]+)” | „([^„“”]+)[“”] | «([^«»]+)» | 「([^「」]+)」
+    | (?<![\w'’]) ['‘] ( [^\W\d] (?: [^'‘’\n] | (?<=\w)['’](?=\w) )*+ ) ['’] (?!\w)
+    | ^ [ ]{0,3} > (.+)
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
 _OMISSION = re.compile(r"\[[^\[\]]{0,40}\]|\.\.\.")
 
@@ -32,8 +37,8 @@ def citations(value: Any, subject: Subject) -> str | None:
         span = _POSITIONS.fullmatch(mark)
         return span is not None and 1 <= int(span[1]) <= int(span[2] or span[1]) <= count
 
-    if isinstance(value, str):
-        cited = [value] if fold(value) in ids else list(_cited(value, ids))
+    if value is subject.text or (isinstance(value, str) and "[" in value):
+        cited = list(_cited(value, ids))
     else:  # `at` selected the citations themselves.
         items = value if isinstance(value, list) else [value]
         cited = [as_text(item).strip("[] ") for item in items if item is not None]
@@ -49,7 +54,7 @@ def _cited(text: str, ids: set[str]) -> Iterator[str]:
     """Whatever in square brackets is, or passes for, a chunk's number or id."""
     ids_have_spaces = any(" " in name for name in ids)
     for inside, is_link in _BRACKETS.findall(_CODE.sub(" ", text)):
-        for part in [inside] if fold(inside) in ids else re.split("[,;，]", inside):
+        for part in [inside] if fold(inside) in ids else re.split("[,;，]| and ", inside):
             part = part.strip().strip("\"'")
             mark = part if fold(part) in ids else _LEAD_IN.sub("", part)
             if fold(mark) in ids or _POSITIONS.fullmatch(mark):
@@ -61,20 +66,27 @@ def _cited(text: str, ids: set[str]) -> Iterator[str]:
 
 
 def quotes(value: Any, subject: Subject) -> str | None:
-    if isinstance(value, list):
-        passages = [as_text(item) for item in value]
-    else:
-        text = as_text(value)
-        passages = ["".join(groups) for groups in _QUOTED.findall(text)]
-        if not passages and value is not subject.text:  # `at` selected the passage itself.
-            passages = [text]
+    passages: list[str] = []
+    is_selected = value is not subject.text
+    for text in _strings(value if is_selected else cell_json(value)):
+        quoted = ["".join(groups) for groups in _QUOTED.findall(text)]
+        # What `at` selects is a passage itself, if it holds no quotation.
+        passages += quoted or ([text] if is_selected else [])
     chunks = [fold(chunk.text) for chunk in subject.context] if passages else []
     invented = [
         shown(passage.strip())
         for passage in dict.fromkeys(passages)
-        if not any(_is_from(chunk, passage) for chunk in chunks)
+        if passage.strip() and not any(_is_from(chunk, passage) for chunk in chunks)
     ]
     return f"quotes {some(invented, most=2)}, not in the context" if invented else None
+
+
+def _strings(data: Any) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, list | dict):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _strings(item)
 
 
 def _is_from(chunk: str, passage: str) -> bool:
@@ -90,7 +102,7 @@ def _is_from(chunk: str, passage: str) -> bool:
 
 
 def retrieved(argument: Any) -> Test:
-    wanted = [name.strip() for name in texts(argument)]
+    wanted = [name.strip() for name in texts(argument, names=True)]
 
     def test(_: Any, subject: Subject) -> str | None:
         ids = [chunk.id for chunk in subject.context if chunk.id is not None]

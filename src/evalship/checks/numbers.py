@@ -33,7 +33,7 @@ def last_number(text: str) -> Decimal | None:
     return _value(found[0]) if found else None
 
 
-def _value(match: re.Match[str]) -> Decimal | None:
+def _value(match: re.Match[str], in_list: bool = True) -> Decimal | None:
     digits, sign = match["digits"].translate(_GROUP_MARKS), "-" if match["minus"] else ""
     if _COMMA_GROUPS.fullmatch(digits):
         digits = digits.replace(",", "")
@@ -41,9 +41,9 @@ def _value(match: re.Match[str]) -> Decimal | None:
         digits = digits.replace(".", "").replace(",", ".")
     elif digits.count(",") == 1 and "." not in digits:
         digits = digits.replace(",", ".")
-    elif "," in digits:  # A list, such as 1,2,3.
+    elif in_list and "," in digits:  # A list, such as 1,2,3.
         digits, sign = digits.rpartition(",")[2], ""
-    if digits.count(".") > 1:  # A version or a date.
+    if "," in digits or digits.count(".") > 1:  # A version or a date.
         return None
     value = Decimal(sign + digits + (match["exponent"] or ""))
     if match["divisor"]:
@@ -54,7 +54,7 @@ def _value(match: re.Match[str]) -> Decimal | None:
 def written_number(text: str) -> Decimal:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
     found = list(_NUMBER.finditer(text.strip().rpartition("\n")[2]))
-    value = _value(found[0]) if len(found) == 1 else None
+    value = _value(found[0], in_list=False) if len(found) == 1 else None
     if value is None:
         raise UsageError(f"is {shown(text)}, which is not one number. Write it as in 1200.50.")
     return value
@@ -93,7 +93,9 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
             amount = measure(value, subject)
             if amount is None:
                 return "the cost is unknown: give the model a `price`"
-            return f"{amount:,.7g} {unit}, limit {limit:,.7g}" if amount > limit else None
+            if amount <= limit:
+                return None
+            return f"{amount:,.9g} {unit.removesuffix('s' * (amount == 1))}, limit {limit:,.9g}"
 
         return test
 

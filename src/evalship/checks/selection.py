@@ -27,7 +27,7 @@ class At:
     def __call__(self, reply: Any) -> Any:
         try:
             value = self._expression.search(data := reply_json(reply))
-            # JMESPath gives null for a missing field too, and a mistyped path must not match itself.
+            # JMESPath gives null for a missing field too, and a mistyped path must not pass.
             if value is None and self._expression.search(_mark_nulls(data)) != _NULL:
                 raise Fails(f'has nothing at "{self.path}"')
         except (ValueError, TypeError) as error:

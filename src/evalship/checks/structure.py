@@ -11,7 +11,7 @@ def is_json(value: Any, _: Subject) -> None:
 
 
 def fields(argument: Any) -> Test:
-    names = texts(argument)
+    names = [name.strip() for name in texts(argument, names=True)]
 
     def test(value: Any, _: Subject) -> str | None:
         data = reply_json(value)

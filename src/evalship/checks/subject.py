@@ -33,5 +33,5 @@ class Subject(Struct):
         }
 
 
-# Takes the reply, or the part of it that `at` and `extract` select. Says what is wrong, if anything.
+# Takes the reply, or the part that `at` and `extract` select. Says what is wrong, if anything.
 Test = Callable[[Any, Subject], str | None]

@@ -43,6 +43,13 @@ def one_of(argument: Any, exact: bool = False) -> Test:
 
 def forbid(argument: Any) -> Test:
     phrases = {fold(phrase): phrase for phrase in texts(argument, may_be_empty=True)}
+    if not all(map(str.strip, phrases)):
+        raise UsageError("is blank. Fill it in.")
+    if list(phrases.values()) == [argument] and re.search("[,;|\n]", argument):
+        raise UsageError(
+            f"is {shown(argument)}, which may be one phrase or several. "
+            'Write it as a list, as in ["a, b"] or ["a", "b"].'
+        )
 
     def test(value: Any, _: Subject) -> str | None:
         text = f" {fold(as_text(value))} "

@@ -1,5 +1,6 @@
 """Reading the values that checks compare with, and showing them in a reason."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -38,17 +39,22 @@ def cell_json(value: Any) -> Any:
     return parse_json(as_text(value))  # From Python it may be a tuple, a dataclass or a date.
 
 
-def listed(value: Any) -> list[Any]:
-    """One value or several, as a list. Blank text would match anything, so it is refused."""
+def listed(value: Any, *, names: bool = False) -> list[Any]:
+    """One value or several, as a list. Blank text would match anything, so it is refused.
+
+    A cell may hold several `names` with commas or semicolons between them.
+    """
     value = cell_json(value)
+    if names and isinstance(value, str) and value.strip()[:1] not in ("", "[", "{"):
+        value = [name for name in re.split(r"[,;\n]", value) if name.strip()] or ""
     items = value if isinstance(value, list) else [value]
     if any(item is None or (isinstance(item, str) and not item.strip()) for item in items):
         raise UsageError(f"{'has a blank item' if items is value else 'is blank'}. Fill it in.")
     return items
 
 
-def texts(value: Any, *, may_be_empty: bool = False) -> list[str]:
-    items = listed(value)
+def texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> list[str]:
+    items = listed(value, names=names)
     if not items and not may_be_empty:
         raise UsageError("is an empty list. Fill it in.")
     if any(isinstance(item, dict | list) for item in items):

@@ -54,7 +54,7 @@ def main(args: Namespace) -> int:
             raise UsageError(f"there are several suites. Name one, as in: evalship audit {path}")
         audit = Audit(load_suite(path), args.judge)
         if args.labels and Path(args.labels).resolve() != audit.path.resolve():
-            labels = audit.read(Path(args.labels))
+            labels = loop.run(audit.adopt(Path(args.labels)))
         else:
             if sys.stdin.isatty() and audit.lacking(args.count) and not args.labels:
                 _label(audit, _queue(audit, args.count))

@@ -44,7 +44,7 @@ class Judge:
     def __init__(self, settings: JudgeSettings, suite: Suite) -> None:
         self.name = settings.name
         prompts = [template.source for _, template in suite.prompt.turns]
-        self.question = question_for(settings.name, settings.question, prompts)
+        self.question = question_for(settings, prompts)
         self._template = Template(self.question)
         if "output" in self._template.names:
             raise UsageError(
@@ -72,7 +72,7 @@ class Judge:
                 folder=suite.sources.folder("trace"),
             )
         )
-        self.model = model.id
+        self.model = self.pipeline.models[settings.model]
         shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
         self.fingerprint = sha256(canonical(asked)).hexdigest()[:16]
@@ -130,12 +130,14 @@ class Judges:
                     raise UsageError(f'two judges are named "{settings.name}". Rename one.')
                 self.by_name[settings.name] = Judge(settings, suite)
         self.fingerprints = {name: judge.fingerprint for name, judge in self.by_name.items()}
+        self.models = [judge.model for judge in self.by_name.values()]
+        self.sampled = {each.name: each.sample for each in suite.settings.judges if each.sample}
         tested = suite.plan().models.values() if self.by_name and suite.settings.model else ()
         self.notes = [
-            f'Judge "{name}" is {judge.model}, which also writes the outputs. '
+            f'Judge "{name}" is {judge.model.id}, which also writes the outputs. '
             "Models favour their own answers: prefer another."
             for name, judge in self.by_name.items()
-            if any(model.id == judge.model for model in tested)
+            if any(model.id == judge.model.settings.id for model in tested)
         ]
 
     @cached_property

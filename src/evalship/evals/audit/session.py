@@ -1,7 +1,7 @@
 """An audit of a suite's judges, with no terminal in it: sample, save a label, score."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from evalship.checks import Subject
@@ -74,8 +74,8 @@ class Audit:
         label.label = grade
         self._merge([label])
 
-    def read(self, file: Path) -> list[Label]:
-        """Labels made elsewhere. `score` saves them, in place of earlier ones from that file."""
+    async def adopt(self, file: Path) -> list[Label]:
+        """Judge and keep labels made elsewhere, in place of earlier ones from that file."""
         labels = []
         for label, where in imported(file, self.suite, self.names):
             try:
@@ -85,17 +85,20 @@ class Audit:
             labels.append(label)
         if not labels:
             raise UsageError(f'no row\'s "judge" is {" or ".join(self.names)}.', str(file))
+        await self._judge(labels)
+        self._merge(labels, instead_of={(label.judge, label.source) for label in labels})
         return labels
 
     async def score(self, labels: Sequence[Label]) -> list[Agreement]:
-        """Each judge's agreement with these labels. It is asked where it has changed, or is new."""
+        """Each judge's agreement with these labels. A judge that changed is asked again."""
         stale = [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
         if stale:
-            await self._judge_again(stale)
+            await self._judge(stale)
+            self._merge(stale)
         by_judge = ([label for label in labels if label.judge == name] for name in self.names)
         return [Estimate(own).agreement() for own in by_judge if own]
 
-    async def _judge_again(self, labels: list[Label]) -> None:
+    async def _judge(self, labels: list[Label]) -> None:
         for label in labels:
             try:
                 self.question(label)
@@ -116,7 +119,6 @@ class Audit:
         await asyncio.gather(*(worker() for _ in range(self.suite.settings.concurrency)))
         if errors:
             raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
-        self._merge(labels)
 
     def _subject(self, label: Label) -> Subject:
         variables = self.suite.variables(label.input, label.vars)
@@ -124,9 +126,8 @@ class Audit:
             label.output, label.tool_calls, label.context, label.input, label.expect, variables
         )
 
-    def _merge(self, labels: Sequence[Label]) -> None:
+    def _merge(self, labels: Sequence[Label], instead_of: Container[tuple[str, str]] = ()) -> None:
         # Read anew, since a terminal and a browser may both be labelling.
-        sources = {(label.judge, label.source) for label in labels if label.source}
-        kept = {x.key: x for x in read_labels(self.path) if (x.judge, x.source) not in sources}
+        kept = {x.key: x for x in read_labels(self.path) if (x.judge, x.source) not in instead_of}
         merged = kept | {label.key: label for label in labels}
         write_labels(self.path, (label for label in merged.values() if label.label))

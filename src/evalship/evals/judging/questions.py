@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from evalship.checks.text import fold
 from evalship.core.errors import UsageError, unknown
+from evalship.suite.settings import JudgeSettings
 
 RUBRICS = {
     "faithful": "Is every factual claim in the output supported by the context?",
@@ -19,8 +20,9 @@ _ASKS_FOR_A_GRADE = re.compile(
     r"""(?ix)
     (?: ^\W* | [.?!:]\s+ | \b(?:you|please)\s )
         (?: (?:rate|score|grade|rank) \s (?:the|this|it|its|how|each|from|on|\w+\s(?:from|on))
-          | (?:give|assign|return|provide) \s (?:it\s)? an? \s (?:\w+\s)? (?:score|rating|grade) ) \b
+          | (?:give|assign|return|provide) \s (?:it\s)? an? \s (?:\w+\s)? (?:score|rating) ) \b
     | ^how \s (?!to\b) | \bon \s an? \s (?:\S+\s)? scale \s* (?:of\b|from\b|[,.?]|$) | \blikert\b
+    | \( [01] \s? (?:[-–—]|to) \s? (?:5|10|100) \) \W* $
     """
 )
 _RANGE = re.compile(
@@ -32,14 +34,15 @@ _RANGE = re.compile(
 _YES_OR_NO = re.compile(rf"(?i)\W*(?:{_AUXILIARY})\b")
 _NEXT_QUESTION = re.compile(
     rf"""(?ix) (?<=[?？]) (?![?？!]) \s*
-    | (?: [,;]? \s and \s (?:also\s)? | [,;] \s ) (?= (?:{_AUXILIARY}) \s (?:it|they|the\s(?:answer|output|reply|response|tone)) \b )
+    | (?: [,;]? \s and \s (?:also\s)? | [,;] \s )
+      (?= (?:{_AUXILIARY}) \s (?:it|they|the\s(?:answer|output|reply|response|tone)) \b )
     """
 )
 
 
-def question_for(name: str, written: str | None, prompts: Iterable[str]) -> str:
+def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
     """The question to ask, if it is one that PASS or FAIL can answer."""
-    question = (written or "").strip()
+    name, model, question = judge.name, judge.model, (judge.question or "").strip()
     if (question or name) in RUBRICS:
         return RUBRICS[question or name]
     if not question:
@@ -72,12 +75,13 @@ def question_for(name: str, written: str | None, prompts: Iterable[str]) -> str:
     ]
     if len(parts) > 1:
         judges = "".join(
-            f"\n  - name: {name}-{number}\n    question: {part[:1].upper()}{' '.join(part.split())[1:]}?"
+            f"\n  - name: {name}-{number}\n    model: {model}"
+            f"\n    question: {part[:1].upper()}{' '.join(part.split())[1:]}?"
             for number, part in enumerate(parts, 1)
         )
         raise UsageError(
             f'judge "{name}" asks {len(parts)} questions, and one FAIL would not say which. '
-            f"Give each a judge, with its `model`:{judges}"
+            f"Give each its own judge:{judges}"
         )
     return question
 

@@ -41,8 +41,10 @@ def _verdict(line: str) -> bool | None:
 
 
 def _in_doubt(body: str, last: str, output: str) -> bool:
-    """Whether a closing PASS follows a FAIL of the judge's own, or is itself a quotation."""
+    """Whether a closing PASS ends a sentence, follows the judge's own FAIL, or is a quotation."""
     lines = [line for line in map(_plain, body.split("\n")) if line]
+    if lines and re.search(r"(?i)(?:not|n['’]t|\bor|\bnever)$", lines[-1]):
+        return True
     graded = set(map(_plain, output.split("\n")))
     for line in lines:
         rules_fail = _verdict(line) is False or re.match(rf"(?i:{_LEAD_IN} ?)?FAIL\b", line)
