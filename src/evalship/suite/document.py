@@ -80,9 +80,11 @@ class Document:
         self.data: Any = self.root.value
 
     def node(self, *keys: str | int) -> Node:
-        """The node at these keys, or its nearest parent."""
+        """The node at these keys, in any letter case, or its nearest parent."""
         node = self.root
         for key in keys:
+            if isinstance(node.parts, dict) and key not in node.parts:
+                key = next((name for name in node.parts if name.lower() == key), key)
             try:
                 node = node.parts[key]  # type: ignore[index]
             except (LookupError, TypeError):
@@ -116,7 +118,8 @@ def _joined(escape: re.Match[str]) -> str:
     return escape[0] if len(escape[0]) == 2 else msgspec.json.decode(f'"{escape[0]}"', type=str)
 
 
-def _scalar(text: str) -> Any:
+def plain_value(text: str) -> Any:
+    """What a scalar without quotes stands for."""
     if text in _WORDS:
         return _WORDS[text]
     if number := _NUMBER.fullmatch(text):
@@ -174,7 +177,7 @@ class _Builder:
         node.value, node.size = event.value, len(event.value) + 8
         if event.style or (event.tag and not event.tag.endswith(("int", "float"))):
             return
-        node.value, node.spelling = _scalar(event.value), event.value
+        node.value, node.spelling = plain_value(event.value), event.value
         if isinstance(node.value, str | None) and (cut := _NUMBER_SIGN.match(self.text, node.end)):
             raise self.error(
                 f'YAML would drop "{cut[0].strip()}" and all after it as a comment. {_QUOTE} '

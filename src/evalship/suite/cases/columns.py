@@ -121,14 +121,15 @@ class Columns:
 
     def _mapped(self, names: "_Names", is_table: bool) -> dict[str, int]:
         found = {}
+        needed = ("input", "expect") if is_table else ("input",)
         for field, column in self.mapping.items():
             index = names.find(column) if column else None
             if index is not None:
                 found[field] = index
                 self._unseen.pop(field, None)
-            elif column and field not in names.plain:  # Another file may use the usual name.
-                if field == "input" or (is_table and field == "expect"):
-                    raise self._missing(field)
+            # One of several files may use the field's own name.
+            elif column and field in needed and field not in names.plain:
+                raise self._missing(field)
         return found
 
     def _missing(self, field: str) -> UsageError:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -15,7 +15,7 @@ from evalship.core.jsontext import as_text, parse_json
 from evalship.suite.case import Case
 from evalship.suite.cases.attachments import attach, locate
 from evalship.suite.cases.chunks import to_chunks
-from evalship.suite.cases.columns import Layout
+from evalship.suite.cases.columns import Layout, Row
 from evalship.suite.document import Document
 
 _YES = {"true", "t", "yes", "y", "1", "1.0", "x", "on", "critical", "✓", "✔", "✅", "☑"}
@@ -26,7 +26,27 @@ _LIST = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
 _PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 
 
-def to_case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
+def to_cases(rows: Iterable[Row], folder: Path) -> Iterator[Case]:
+    used: dict[str, str] = {}
+    repeats: dict[str, int] = {}
+    for layout, values, where in rows:
+        case = _case(layout, values, where, folder)
+        if not case.id:
+            case.id = _content_id(case, layout, values)
+            if case.id in used:
+                repeats[case.id] = count = repeats.get(case.id, 1) + 1
+                case.id = f"{case.id}-{count}"
+        if case.id in used:
+            raise UsageError(
+                f'case id "{case.id}" is already used at {used[case.id]}. '
+                "Rename one: the baseline matches cases by id.",
+                where,
+            )
+        used[case.id] = where
+        yield case
+
+
+def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
     """Its `id` is blank unless the row gives one."""
     if layout.nested:
         values[-1:-1] = [_dig(values[index], path) for index, path in layout.nested]
@@ -50,7 +70,7 @@ def to_case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case
     return case
 
 
-def content_id(case: Case, layout: Layout, values: list[Any]) -> str:
+def _content_id(case: Case, layout: Layout, values: list[Any]) -> str:
     """A hash of what the case asks, equal in every format: 7 is "7", and blank is absent."""
     asked = [case.input if type(case.input) is str else _comparable(case.input)]
     variables = [(name, values[index]) for name, index in layout.hashed] if layout.hashed else ()

@@ -7,7 +7,7 @@ from typing import Any
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.suite.cases.columns import ALIASES, Columns, Row, plain
-from evalship.suite.document import Node, read_document
+from evalship.suite.document import Document, Node, read_document
 
 _ASKED = {"input", *ALIASES["input"]}
 _SPELLED_INSIDE = {*_ASKED, "vars", "tags", "context"}
@@ -42,13 +42,18 @@ def cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | No
     return lists[0] if lists else None
 
 
-def read_yaml(path: Path, columns: Columns) -> Iterator[Row]:
-    document = read_document(path)
+def yaml_cases(document: Document, columns: Columns) -> Node:
     node = document.root
     if isinstance(node.parts, dict) and (key := cases_key(node.value, columns, document.where())):
         node = node.parts[key]
     if node.parts is None and node.value is not None:
         raise UsageError('this is not a list of cases. Start each with "- ".', document.where())
+    return node
+
+
+def read_yaml(path: Path, columns: Columns) -> Iterator[Row]:
+    document = read_document(path)
+    node = yaml_cases(document, columns)
     for item in node.parts if isinstance(node.parts, list) else [node]:
         if item.value is not None:
             yield node_row(item, columns, document.name)

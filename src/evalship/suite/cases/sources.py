@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from evalship.suite.case import Case
 from evalship.suite.cases.attachments import locate
 from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.delimited import read_delimited
-from evalship.suite.cases.fields import content_id, to_case
+from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.jsonfiles import read_json, read_json_lines
 from evalship.suite.cases.records import node_row, read_yaml, record_row
 from evalship.suite.document import Document, shown
@@ -44,31 +45,22 @@ def read_cases(
     it is in `vars` under that very name, a dotted path too, and is no part of an id.
     """
     names = Columns(columns, recorded)
-    used: dict[str, str] = {}
-    repeats: dict[str, int] = {}
-    for rows in _parts(source, folder, names, document):
-        for layout, values, where in rows:
-            case = to_case(layout, values, where, folder)
-            if not case.id:
-                case.id = content_id(case, layout, values)
-                if case.id in used:
-                    repeats[case.id] = count = repeats.get(case.id, 1) + 1
-                    case.id = f"{case.id}-{count}"
-            if case.id in used:
-                raise UsageError(
-                    f'case id "{case.id}" is already used at {used[case.id]}. '
-                    "Rename one: the baseline matches cases by id.",
-                    where,
-                )
-            used[case.id] = where
-            yield case
-    if not used:
+    case = None
+    for case in to_cases(source_rows(source, folder, names, document), folder):
+        yield case
+    if case is None:
         files = ", ".join(map(shown, case_files(source, folder))) or "this suite"
         raise UsageError(
             f"there are no cases in {files}. Add one, with an `input` and an `expect`.",
             document.where("cases") if document else "",
         )
     names.require_all_seen(document.where("columns") if document else "")
+
+
+def source_rows(
+    source: Any, folder: Path, columns: Columns, document: Document | None
+) -> Iterator[Row]:
+    return chain.from_iterable(_parts(source, folder, columns, document))
 
 
 def case_files(source: Any, folder: Path) -> list[Path]:

@@ -1,0 +1,213 @@
+"""New cases at the end of a suite's own, leaving every byte that was there."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
+
+from evalship.core.errors import UsageError
+from evalship.core.files import reading, replacing
+from evalship.core.jsontext import as_text, canonical
+from evalship.core.request import Json
+from evalship.suite.case import Case
+from evalship.suite.cases.chunks import to_chunks
+from evalship.suite.cases.columns import Columns, Row
+from evalship.suite.cases.fields import to_cases
+from evalship.suite.cases.inserts import INSERTS, into_yaml_list, named
+from evalship.suite.cases.sources import READERS, case_files, source_rows
+from evalship.suite.document import Document, shown
+from evalship.suite.suite import Suite
+
+
+class Appended(Struct):
+    case: Case  # As the suite now reads it. `where` is its file and line.
+    is_new: bool  # If not, `case` is the one that was there, with its own `expect`.
+
+
+def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
+    """Add cases to the last entry of the suite's `cases`: all of them, or on an error none.
+
+    Each is a mapping of `input`, `expect`, `vars`, `context`, `tags`, `id` and `output`, all
+    optional. A table takes the last three only if it has their columns, and `output` is only for a
+    suite whose target is `recorded`. One result comes back for each case, in order.
+    """
+    home = _Home(suite)
+    wanted = [_tidy(case, suite) for case in cases]
+    with _locked(home.path):
+        with reading(home.path):
+            before = home.path.read_bytes()
+        known = _Known(wanted, home.cases(before))
+        new: dict[int, Json] = {}
+        for index, case in enumerate(wanted):
+            if known.find(case) is None:
+                new[index] = case
+                known.add(_as_case(case))
+        if new:
+            after = home.extended(before, [*new.values()])
+            home.verify(before, after, [*new.values()])
+            with replacing(home.path) as file:
+                file.write(after)
+                if home.path.read_bytes() != before:
+                    raise UsageError("this file has just changed. Try again.", shown(home.path))
+            known = _Known(wanted, home.cases(after))
+    return [Appended(known.find(it) or _as_case(it), at in new) for at, it in enumerate(wanted)]
+
+
+def _tidy(case: Json, suite: Suite) -> Json:
+    """Plain data, without what is blank or what the suite and the input already say."""
+    input = case.get("input")
+    given = suite.settings.vars | (input if isinstance(input, dict) else {})
+    own = {k: v for k, v in (case.get("vars") or {}).items() if k not in given or given[k] != v}
+    chunks = to_chunks(case.get("context"))
+    context = [{"id": it.id, "text": it.text} if it.id else it.text for it in chunks]
+    tidy = {**case, "vars": own or None, "context": context or None}
+    tidy["tags"] = list(case.get("tags") or ()) or None
+    return {key: to_builtins(value) for key, value in tidy.items() if value is not None}
+
+
+def _as_case(case: Json) -> Case:
+    context = to_chunks(case.get("context"))
+    return Case(
+        case.get("id", ""), case.get("input"), case.get("expect"), case.get("vars", {}), context
+    )
+
+
+def _asked(case: Case) -> tuple[str, dict[str, str]]:
+    """A case's input and variables as text, which is all that a table keeps of them."""
+
+    def text(value: Any) -> str:
+        value = canonical(value).decode() if isinstance(value, dict | list) else as_text(value)
+        return str(value).replace("\r\n", "\n")
+
+    spread = isinstance(case.input, dict)
+    variables = case.vars | case.input if spread else case.vars
+    return "" if spread else text(case.input), {k: text(v) for k, v in variables.items()}
+
+
+def _covers(case: Case, other: Case) -> bool:
+    """Whether `case` asks all that `other` does. It may have more columns, such as notes."""
+    (input, variables), (other_input, other_variables) = _asked(case), _asked(other)
+    return (
+        input == other_input
+        and all(variables.get(name, "") == value for name, value in other_variables.items())
+        and other.context in ((), case.context)
+    )
+
+
+class _Known:
+    """Those of a suite's cases that one of the wanted cases may repeat."""
+
+    def __init__(self, wanted: list[Json], cases: Iterable[Case]) -> None:
+        self._by_input: dict[str, list[Case]] = {_asked(_as_case(it))[0]: [] for it in wanted}
+        self._by_id: dict[str, Case] = {}
+        for case in cases:
+            self.add(case)
+
+    def add(self, case: Case) -> None:
+        self._by_input.get(_asked(case)[0], []).append(case)
+        self._by_id[case.id] = case
+
+    def find(self, wanted: Json) -> Case | None:
+        case = _as_case(wanted)
+        same = (it for it in self._by_input[_asked(case)[0]] if _covers(it, case))
+        return next(same, self._by_id.get(case.id) if case.id else None)
+
+
+class _Home:
+    """The file that takes new cases: the last that `cases` names, or the suite that lists them."""
+
+    def __init__(self, suite: Suite) -> None:
+        settings = suite.settings
+        self.folder = suite.sources.folder("cases")
+        self.columns = Columns(settings.columns, settings.target and settings.target.recorded)
+        self.source = settings.cases
+        self.document = document = suite.sources.document("cases")
+        last = self.source[-1:] if isinstance(self.source, list) else [self.source]
+        with suite.blaming("cases"):
+            files = case_files(last, self.folder)
+            self.is_inline = not files
+            if not files and not (document and isinstance(self.source, list)):
+                raise UsageError(
+                    'there is nowhere to add a case. Write "cases: []" or name a file.'
+                )
+        self.path = files[-1] if files else document.path  # type: ignore[union-attr]
+        if files and self.path.suffix.lower() not in READERS:
+            raise UsageError(
+                "a workbook cannot be changed without rewriting all of it. Create an empty "
+                "promoted.jsonl, and list it last in the suite's `cases`.",
+                shown(self.path),
+            )
+
+    def cases(self, content: bytes) -> Iterator[Case]:
+        """All the suite's cases. `content` is what this file holds now."""
+        rows = self._inline_rows(content) if self.is_inline else self._rows(self.source)
+        return to_cases(rows, self.folder)
+
+    def extended(self, content: bytes, cases: list[Json]) -> bytes:
+        with reading(self.path):
+            text = content.decode("utf-8-sig")
+        try:
+            if self.is_inline:
+                records = named(cases, self._inline_rows(content), self.columns)
+                at, insert = into_yaml_list(text, Document(text, self.path).node("cases"), records)
+            else:
+                reader = READERS[self.path.suffix.lower()]
+                at, insert = INSERTS[reader](self.path, text, cases, self.columns)
+        except UsageError as error:
+            raise error.at(shown(self.path)) from None
+        rest = text[at:].encode()
+        return content[: len(content) - len(rest)] + insert.encode() + rest
+
+    def verify(self, before: bytes, after: bytes, wanted: list[Json]) -> None:
+        failure = UsageError(
+            "the new cases would not read back as they are, so nothing was changed. End this "
+            "file with a new line, or list an empty promoted.jsonl last in the suite's `cases`.",
+            shown(self.path),
+        )
+        try:
+            old, new = self._read(before), self._read(after)
+        except UsageError as error:
+            raise failure from error
+        kept, added = new[: len(old)], new[len(old) :]
+        if kept != old or len(added) != len(wanted):
+            raise failure
+        for case, meant in zip(added, map(_as_case, wanted), strict=True):
+            if not _covers(case, meant) or as_text(case.expect) != as_text(meant.expect):
+                raise failure
+
+    def _read(self, content: bytes) -> list[Case]:
+        if self.is_inline:
+            return list(self.cases(content))
+        with TemporaryDirectory() as scratch:
+            copy = Path(scratch, self.path.name)
+            copy.write_bytes(content)
+            return [replace(case, where="") for case in to_cases(self._rows(copy), self.folder)]
+
+    def _rows(self, source: Any) -> Iterator[Row]:
+        return source_rows(source, self.folder, self.columns, self.document)
+
+    def _inline_rows(self, content: bytes) -> Iterator[Row]:
+        document = Document(content.decode("utf-8-sig"), self.path)
+        return source_rows(document.node("cases").value, self.folder, self.columns, document)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """One writer at a time. The lock is on the folder, since the file is about to be replaced."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    folder = os.open(path.resolve().parent, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
