@@ -1,6 +1,6 @@
 """One trace for each request: masked, stored off the request path, and queried later."""
 
 from evalship.tracing.redaction import redact
-from evalship.tracing.tracer import Tracer
+from evalship.tracing.tracer import Tracer, dropped
 
-__all__ = ["Tracer", "redact"]
+__all__ = ["Tracer", "dropped", "redact"]

@@ -40,13 +40,13 @@ _CUE = re.compile(
     r"|(?P<phone>(?:tele|cell)?phone|tel|mobile|cell|fax|call(?:ed|ing)?|dial|whatsapp|sms)"
     r"|(?P<reference>order|invoice|inv|ticket|tracking|parcel|shipment|ref|reference|booking"
     r"|confirmation|receipt|transaction|sku|isbn|serial|version|build|case|item|product|po)"
-    r")s?(?:_?(?:id|no|number))?(?![a-z])(?=(?P<gap>\D*)$)"
+    r")s?(?:_?(?:id|no|number))?(?![a-z])(?=(?P<gap>\D*)\Z)"
 )
 _LABEL = re.compile(r"(?:\W|_|number|num|no|id|is|was|code)*+")
-_MONEY_BEFORE = re.compile(r"(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf)) ?$")
+_MONEY_BEFORE = re.compile(r"(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf)) ?\Z")
 _MONEY_AFTER = re.compile(r" ?(?:[$€£¥₹%]|(?:usd|eur|gbp|chf|dollars|euros|kr)\b)", re.I)
-_CODE_BEFORE = re.compile(r"(?:[a-z][-_]?|#)$")
-_CODE_AFTER = re.compile(r"-?[A-Za-z]")
+_CODE_BEFORE = re.compile(r"(?:[a-z][-_]?|#)\Z")
+_CODE_AFTER = re.compile(r"[A-Za-z]|-[A-Z]+(?![a-z])")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
 
 

@@ -18,7 +18,7 @@ from evalship.core.jsontext import encode
 from evalship.core.reply import Attempt, Reply
 from evalship.core.request import Json, Request, text_of
 from evalship.core.secrets import scrub
-from evalship.tracing.text import Masker, Text, chunk_ids
+from evalship.tracing.text import Masker, Text, chunk_ids, max_tokens_of
 
 _PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
 _SPANS_A_CALL = 512
@@ -150,14 +150,13 @@ def _attributes(request: Request, reply: Reply) -> Json:
     provider, _, model = scrub(reply.model).partition(":")
     last = reply.attempts[-1] if reply.attempts else Attempt(reply.model, reply.outcome)
     embeds = request.native is not None and request.native.wire == "embeddings"
-    body = request.body
     attributes = {
         "gen_ai.operation.name": "embeddings" if embeds else "chat",
         "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
         "gen_ai.request.model": model,
         "gen_ai.request.temperature": last.temperature,
-        "gen_ai.request.max_tokens": body.get("max_tokens") or body.get("max_completion_tokens"),
-        "gen_ai.request.seed": body.get("seed"),
+        "gen_ai.request.max_tokens": max_tokens_of(request),
+        "gen_ai.request.seed": request.body.get("seed"),
         "gen_ai.response.finish_reasons": last.finish_reason and [last.finish_reason],
         "gen_ai.response.time_to_first_chunk": reply.first_word,
         "error.type": None if reply.outcome == "ok" else reply.outcome,

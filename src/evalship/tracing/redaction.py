@@ -12,24 +12,29 @@ from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 from evalship.core.secrets import scrub
 
 # The cheap tests read two outlines of the text: one in lower case with every digit as 0 and all
-# that is not ASCII as a space, and one that shows only where the unbroken tokens are.
+# that is not ASCII as ~, and one that shows only where the unbroken tokens are.
 _PLAIN = bytes.maketrans(
-    (ascii_uppercase + digits).encode() + bytes(range(128, 256)),
-    (ascii_lowercase + "0" * 10 + " " * 128).encode(),
+    (ascii_uppercase + digits).encode() + b"?" + bytes(range(128, 256)),
+    (ascii_lowercase + "0" * 10 + "~" * 129).encode(),
 )
 _TOKENS = bytes.maketrans((ascii_letters + digits + "_-+/").encode(), b"a" * 66)
 _LONG_TOKEN = b"a" * 16
-_NUMBER_HINT = re.compile(r"0[0 ./()-]{6}").search
-_IPV6_HINT = re.compile(r":[0a-f]{0,4}:").search
+_NUMBER_HINT = re.compile(r"0[0 ~./()-]{6}")
+_IPV6_HINT = re.compile(r":[0a-f]{0,4}:")
+_SECRET_HINTS = ("key", "pass", "token", "secret", "bearer", "pwd", "authoriz")
+_WORD_HINTS = ("@", *_SECRET_HINTS)
+_REACH = 240  # How far from a hint the rest of its match, or a word that explains it, may be.
 
 SECRET_NAME = (
     r"(?:pass(?:word|wd|phrase|code)|pwd|secret|token|(?:api|access|private|secret)[ _-]?key"
     r"|authorization)"
 )
-_SECRETS = (
+_PRIVATE_KEY = (
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----[^-]*+(?:-(?!----END)[^-]*+)*+"
     r"(?:-----END [A-Z ]{0,40}-----)?"
-    r"|(?<![\w-])(?:(?:[sprw]k|gsk|gh[pousr]|github_pat|glpat|xox[a-z]|xai|hf|npm|pypi|whsec|pplx)"
+)
+_KEY = (
+    r"(?<![\w-])(?:(?:[sprw]k|gsk|gh[pousr]|github_pat|glpat|xox[a-z]|xai|hf|npm|pypi|whsec|pplx)"
     r"[-_](?=[a-z_-]*+[A-Z\d])[\w-]{13,}+|(?:AKIA|ASIA)[A-Z\d]{16}|AIza[\w-]{20,}+"
     r"|eyJ[\w-]{10,}+(?:\.[\w-]*+){0,4})"
 )
@@ -59,27 +64,14 @@ _compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
 
 def may_be_sensitive(data: bytes) -> bool:
-    """False only if `redact` would change no text or number in this JSON."""
+    """False only if `redact` would change nothing in this JSON, known secrets apart."""
     plain = data.translate(_PLAIN).decode()
-    return (
-        "@" in plain
-        or ("0" in plain and bool(_NUMBER_HINT(plain) or "%00" in plain or "\\u" in plain))
-        or _names_a_secret(plain)
-        or data.translate(_TOKENS).find(_LONG_TOKEN) >= 0
-        or _IPV6_HINT(plain) is not None
-    )
-
-
-def _names_a_secret(plain: str) -> bool:
-    return (
-        "key" in plain
-        or "pass" in plain
-        or "token" in plain
-        or "secret" in plain
-        or "bearer" in plain
-        or "pwd" in plain
-        or "authoriz" in plain
-    )
+    if "0" in plain and (_NUMBER_HINT.search(plain) or "%0" in plain or "\\u" in plain):
+        return True
+    for word in _WORD_HINTS:
+        if word in plain:
+            return True
+    return data.translate(_TOKENS).find(_LONG_TOKEN) >= 0 or bool(_IPV6_HINT.search(plain))
 
 
 def redact(text: str) -> str:
@@ -100,20 +92,52 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _mask(text: str) -> str:
-    data = text.encode("utf-8", "replace")
-    plain = data.translate(_PLAIN).decode()
-    has_token = data.translate(_TOKENS).find(_LONG_TOKEN) >= 0
-    if has_token or "-----begin" in plain:
-        text = _compiled(_SECRETS).sub("[secret]", text)
+    if "-" in text and "PRIVATE KEY" in text:
+        text = _compiled(_PRIVATE_KEY).sub("[secret]", text)
+    data = text.encode("ascii", "replace")  # One byte for each character.
+    plain, tokens = data.translate(_PLAIN).decode(), data.translate(_TOKENS)
+    if len(text) <= 2 * _REACH:
+        return _mask_passage(text, plain, tokens)
+    pieces, done = [], 0
+    for start, end in _passages(plain, tokens):
+        masked = _mask_passage(text[start:end], plain[start:end], tokens[start:end])
+        pieces += [text[done:start], masked]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+def _passages(plain: str, tokens: bytes) -> list[list[int]]:
+    """Where the patterns need to look in a long text: whole words around each hint."""
+    hints = [found.span() for hint in (_NUMBER_HINT, _IPV6_HINT) for found in hint.finditer(plain)]
+    for outline, word in (*((plain, word) for word in _WORD_HINTS), (tokens, _LONG_TOKEN)):
+        at = outline.find(word)
+        while at >= 0:
+            hints.append((at, at + _REACH // 2))
+            at = outline.find(word, at + _REACH // 2)
+    passages: list[list[int]] = []
+    reached = 0
+    for start, end in sorted(hints):
+        if not passages or start - _REACH > reached:
+            start = max(reached, plain.rfind(" ", reached, max(0, start - _REACH)))
+            passages.append([start, reached])
+        if end + _REACH > reached:
+            space = plain.find(" ", end + _REACH)
+            reached = passages[-1][1] = space if space >= 0 else len(plain)
+    return passages
+
+
+def _mask_passage(text: str, plain: str, tokens: bytes) -> str:
+    if tokens.find(_LONG_TOKEN) >= 0:
+        text = _compiled(_KEY).sub("[secret]", text)
         text = _compiled(_RANDOM).sub(_mask_random, text)
-    if _names_a_secret(plain):
+    if any(map(plain.__contains__, _SECRET_HINTS)):
         text = _compiled(_NAMED).sub(r"\1[secret]", text)
     if "@" in plain:
         text = _compiled(_LOGIN).sub(r"\1[secret]@", text)
         text = _compiled(_EMAIL).sub("[email]", text)
-    if _IPV6_HINT(plain):
+    if _IPV6_HINT.search(plain):
         text = _compiled(_IPV6).sub(_mask_ipv6, text)
-    if _NUMBER_HINT(plain):
+    if _NUMBER_HINT.search(plain):
         from evalship.tracing.digits import mask_numbers
 
         text = _compiled(_IBAN).sub(_mask_iban, text)

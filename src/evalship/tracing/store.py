@@ -54,6 +54,7 @@ class Detail(Struct, array_like=True):
     verdicts: list[Verdict]
     chunk_ids: list[str]
     cache_key: bytes | None
+    max_tokens: int | None  # Of a failure.
 
 
 _stores: WeakValueDictionary[object, Store] = WeakValueDictionary()

@@ -31,6 +31,7 @@ _TO_CUT = "\uffff"
 _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
 _FUNCTION_SECONDS = 10.0
 _ATTACHED = ("image_url", "input_audio", "file", "image", "document", "input_image", "input_file")
+_PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
 
 
@@ -51,7 +52,8 @@ def snapshot(request: Request, reply: Reply) -> bytes:
     """The text as JSON, which the caller cannot change afterwards. It is not masked yet."""
     reasons = []
     if reply.reason or len(reply.attempts) > 1 or reply.verdicts:
-        reasons = [reply.reason, *[part.reason for part in (*reply.attempts, *reply.verdicts)]]  # type: ignore[attr-defined]
+        reasons = [reply.reason, *[attempt.reason for attempt in reply.attempts]]
+        reasons += [verdict.reason for verdict in reply.verdicts]
     messages = request.body.get("messages", ())
     parts = (
         request.input,
@@ -75,13 +77,23 @@ def snapshot(request: Request, reply: Reply) -> bytes:
         data = encode(_trim(plain, chunks, longest))
         if len(data) <= _MOST_BYTES:
             return data
-    return encode(Text(CUT))
+    return blank(CUT)
+
+
+def blank(mark: str) -> bytes:
+    """A snapshot that says why it has no text."""
+    return encode(msgspec.structs.astuple(Text(mark, output=mark))[:-1])
 
 
 def chunk_ids(context: Sequence[Chunk]) -> list[str]:
     """A chunk without an id is known by its number, as in the prompt."""
     ids = (chunk.id or str(number) for number, chunk in enumerate(context, 1))
     return [redact(name) if "@" in name else scrub(name) for name in ids]
+
+
+def max_tokens_of(request: Request) -> int | None:
+    most = request.body.get("max_tokens") or request.body.get("max_completion_tokens")
+    return most if isinstance(most, int) and 0 < most < 2**63 else None
 
 
 def _chunk_marks(context: Sequence[Chunk]) -> list[tuple[str, str]]:
@@ -135,6 +147,8 @@ class Masker:
         self._warned = False
         # System prompts and earlier turns come again and again.
         self._remembered = lru_cache(maxsize=128)(self._apply)
+        # So do a suite's variables, but a rule that has failed on them must get another chance.
+        self._variables = lru_cache(maxsize=0 if rules else 8)(self._mask_variables)
 
     def snapshot(self, data: bytes) -> str:
         """A snapshot as it may be stored."""
@@ -142,9 +156,16 @@ class Masker:
             plain = data.decode()
             if scrub(plain) is plain:
                 return plain
-        parts = msgspec.json.decode(data)
-        masked = self._value(parts)
-        return encode(Text(*masked[:7], masked[:2] != parts[:2])).decode()  # type: ignore[call-arg]
+        input, variables, *rest = _PARTS.decode(data)
+        masked_input = self._value(input)
+        masked_variables, changed = self._variables(scrub(bytes(variables).decode()))
+        changed = changed or masked_input != input
+        return encode((masked_input, masked_variables, *self._value(rest), changed)).decode()
+
+    def _mask_variables(self, data: str) -> tuple[Json, bool]:
+        variables = msgspec.json.decode(data)
+        masked = self._value(variables)
+        return masked, masked != variables or "[secret]" in data
 
     def text(self, text: str) -> str:
         """The text masked. If a rule fails, none of it is kept."""
@@ -180,7 +201,7 @@ class Masker:
             }
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
-        if not value or value is True or (key in _OUR_KEYS and value in _OUR_VALUES):
+        if not value or value is True or (key in ("role", "type") and value in _OUR_VALUES):
             return value
         if key not in _OUR_KEYS:
             if _SECRET_KEY.search(key):

@@ -9,6 +9,7 @@ from math import nan
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
+from weakref import WeakSet
 
 import msgspec
 from msgspec import Struct
@@ -31,7 +32,7 @@ from evalship.tracing.store import (
     sweep_after,
     writing,
 )
-from evalship.tracing.text import WITHHELD, Masker, Text, chunk_ids, snapshot
+from evalship.tracing.text import WITHHELD, Masker, blank, chunk_ids, max_tokens_of, snapshot
 
 _INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
     cache, escalated, suite, model, route, expires, text_expires, detail)"""
@@ -61,6 +62,9 @@ class _Entry(Struct, gc=False):
 class Tracer:
     """Keeps the traces of one suite."""
 
+    _living: "WeakSet[Tracer]" = WeakSet()
+    _dropped_by_others = 0  # By those that are gone.
+
     def __init__(self, suite: str, settings: TraceSettings, folder: Path) -> None:
         self._suite = suite
         self._text = settings.text
@@ -78,6 +82,11 @@ class Tracer:
             from evalship.tracing.otlp import exporter_for
 
             self._exporter = exporter_for(suite, self._masker)
+        self._living.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_batches"):
+            type(self)._dropped_by_others += self.dropped
 
     @property
     def dropped(self) -> int:
@@ -105,8 +114,7 @@ class Tracer:
 
     def flag(self, request_id: str, note: str | None = "") -> bytes | None:
         """Mark a trace as a wrong answer, which keeps its text. Returns its key in the cache."""
-        self._batches.flush()
-        detail = self._wait_for(request_id)
+        _, detail = self._wait_for(request_id)
         note = self._masker.text(str(note or ""))[:_LONGEST_NOTE].encode(errors="replace").decode()
         held = self._held.get(request_id)
         texts = [(request_id, self._masker.snapshot(held))] if held else []
@@ -120,13 +128,19 @@ class Tracer:
             )
         return detail.cache_key
 
-    def _wait_for(self, request_id: str) -> Detail:
+    def suite_of(self, request_id: str) -> str:
+        """The name of the suite that served a request, whichever tracer recorded it."""
+        return self._wait_for(request_id)[0]
+
+    def _wait_for(self, request_id: str) -> tuple[str, Detail]:
+        self._batches.flush()
+        query = "SELECT suite, detail FROM traces WHERE id = ?"
         deadline = time.monotonic() + _SIBLING_SECONDS
         while isinstance(request_id, str) and re.fullmatch("[0-9a-f]{24}", request_id):
             with self._store as db:
-                row = db.execute("SELECT detail FROM traces WHERE id = ?", (request_id,)).fetchone()
+                row = db.execute(query, (request_id,)).fetchone()
             if row:
-                return msgspec.msgpack.decode(row[0], type=Detail)
+                return row[0], msgspec.msgpack.decode(row[1], type=Detail)
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -141,16 +155,16 @@ class Tracer:
         try:
             return snapshot(request, reply)
         except Exception:  # Half a character, or a value that holds itself. The rest still counts.
-            return encode(Text(WITHHELD))
+            return blank(WITHHELD)
 
     def _row(self, request: Request, reply: Reply) -> tuple[Any, ...]:
         attempts, verdicts, started = reply.attempts, reply.verdicts, reply.started
-        ok = reply.outcome == "ok"
+        ok, max_tokens = reply.outcome == "ok", None
         if ok and len(attempts) == 1:
             escalated, cost = False, attempts[0].cost_usd
         else:
             escalated = any(attempt.model != reply.model for attempt in attempts)
-            cost = reply.cost_usd
+            cost, max_tokens = reply.cost_usd, max_tokens_of(request)
             attempts = [replace(one, model=scrub(one.model), reason="") for one in attempts]
         if verdicts:
             verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
@@ -171,7 +185,7 @@ class Tracer:
             reply.route,
             started + self._keep,
             started + (self._keep_ok_text if ok else self._keep),
-            bytearray(_pack((attempts, verdicts, chunks, reply.cache_key))),
+            bytearray(_pack((attempts, verdicts, chunks, reply.cache_key, max_tokens))),
         )
 
     def _write(self, entries: list[_Entry]) -> None:
@@ -213,6 +227,11 @@ class Tracer:
             entry.text = None
         while self._held_bytes > _HELD_BYTES:
             self._held_bytes -= _ROW_BYTES + len(self._held.popitem(last=False)[1])
+
+
+def dropped() -> int:
+    """How many traces this process could not save, over all its tracers."""
+    return Tracer._dropped_by_others + sum(tracer.dropped for tracer in list(Tracer._living))
 
 
 def _save_verdicts(db: Connection, request_id: str, verdicts: list[Verdict]) -> None:

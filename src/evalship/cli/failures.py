@@ -1,0 +1,28 @@
+"""Show how production requests fail, what to do about it, and what has changed.
+
+  evalship failures
+  evalship failures --since 2h --by model
+
+Exit: 0 shown, whatever has failed; 2 bad usage.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from evalship.cli.traces import filter_arguments, filter_from, nothing_found
+
+
+def arguments(parser: ArgumentParser) -> None:
+    filter_arguments(parser, "7d")
+
+
+def main(args: Namespace) -> int:
+    from evalship.cli.output import Reports
+    from evalship.reports.failures import failures_report
+    from evalship.tracing.summary import summarise
+
+    with Reports(args) as reports:
+        found = summarise(filter_from(args), args.by)
+        opening = [] if found.requests else [nothing_found(args)]
+        reports.show(opening + failures_report(found, args.since.words))
+        reports.json(found)
+        return 0

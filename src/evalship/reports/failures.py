@@ -1,0 +1,116 @@
+"""Production's failures, in a terminal: the shares first, each with what to do about it."""
+
+from evalship.core.intervals import wilson
+from evalship.core.outcomes import Outcome
+from evalship.reports.advice import advice
+from evalship.reports.numbers import count, duration, interval, money, percent
+from evalship.reports.text import line, paint, table
+from evalship.tracing.summary import Change, Failures, Totals
+
+_SLICES = 48
+
+
+def failures_report(found: Failures, period: str) -> list[str]:
+    lines = []
+    if found.failures:
+        lines += [paint(f"Of {count(found.failures, 'failure')} {period}", "bold")]
+        lines += [*_shares(found), ""]
+    if found.requests:
+        verdict = f"{found.failures:,} of {count(found.requests, 'request')} failed"
+        verdict += f" ({percent(found.failure_rate)})." if found.failures else f" {period}."
+        lines += [paint(verdict, "bold" if found.failures else "green"), *table(figures(found))]
+    if found.before and found.requests:
+        lines += ["", *_changes(found, found.before)]
+    if found.slices:
+        lines += ["", *_slices(found)]
+    if found.dropped:
+        dropped = f"{count(found.dropped, 'trace')} could not be saved, and no figure counts them."
+        lines += ["", paint(dropped, "yellow")]
+    return lines
+
+
+def action(found: Failures, outcome: Outcome) -> str:
+    """What to do about one way of failing, in production."""
+    if outcome == "wrong_answer":  # There is no `expect` to correct: someone flagged these.
+        return "turn them into cases with evalship promote, then improve the prompt or the model"
+    return advice(outcome, found.latest[outcome].max_tokens)
+
+
+def figures(totals: Totals) -> list[list[str]]:
+    """A name and a value for each figure that these requests have."""
+    rows = [["latency", f"p50 {duration(totals.latency_p50)}, p95 {duration(totals.latency_p95)}"]]
+    if totals.first_word_p50 is not None:
+        waits = f"p50 {duration(totals.first_word_p50)}, p95 {duration(totals.first_word_p95)}"
+        rows.append(["first word", waits])
+    rows += [
+        ["cost", _cost(totals)],
+        ["cached", percent(totals.cache_rate)],
+        ["escalated", percent(totals.escalation_rate)],
+    ]
+    if totals.flagged:
+        rows.append(["flagged", f"{totals.flagged:,}"])
+    if totals.judged:
+        # Only a sample is judged, so the failure rate holds few of the wrong answers.
+        likely = interval(wilson(totals.judged_wrong, totals.judged))
+        sample = f"{totals.judged_wrong:,} of {totals.judged:,} sampled replies failed"
+        rows.append(["judges", f"{sample}, so probably {likely} of all replies would"])
+    if totals.judge_errors:
+        rows.append(["not judged", f"{totals.judge_errors:,}: {advice('judge_error')}"])
+    return rows
+
+
+def change_row(change: Change) -> list[str]:
+    """A change's name, its value before and its value now."""
+    name, show = change.name, percent
+    if name.endswith(("_p50", "_p95", "_rate", "_request")):
+        name = name.replace("_", " ")
+    if name.endswith(("p50", "p95", "request")):
+        show = money if name.startswith("cost") else duration  # type: ignore[assignment]
+    return [name, show(change.before), show(change.now)]
+
+
+def _cost(totals: Totals) -> str:
+    if totals.cost_usd is None and totals.known_cost_usd:
+        return f"over {money(totals.known_cost_usd)}"
+    return money(totals.cost_usd)
+
+
+def _shares(found: Failures) -> list[str]:
+    lines = []
+    for outcome, share in found.shares.items():
+        latest = found.latest[outcome]
+        lines += [
+            f"  {percent(share, 0):>4} {outcome}: {action(found, outcome)}",
+            paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
+        ]
+    return lines
+
+
+def _changes(found: Failures, before: Totals) -> list[str]:
+    title = f"the period before ({count(before.requests, 'request')})"
+    if not found.changes:
+        return [f"No clear change since {title}."]
+    rows = [[name, old, "→", new] for name, old, new in map(change_row, found.changes)]
+    return [paint(f"Changed since {title}", "bold"), *table(rows, "<><>")]
+
+
+def _slices(found: Failures) -> list[str]:
+    shown = found.slices[-_SLICES:] if found.by in ("hour", "day") else found.slices[:_SLICES]
+    rows = [[str(found.by), "requests", "failed", "p50", "p95", "cost", "cached", "failures"]]
+    rows += [
+        [
+            line(part.key or "(none)", 40),
+            f"{part.requests:,}",
+            percent(part.failure_rate),
+            duration(part.latency_p50),
+            duration(part.latency_p95),
+            _cost(part),
+            percent(part.cache_rate, 0),
+            ", ".join(f"{percent(n, 0)} {name}" for name, n in list(part.shares.items())[:2]),
+        ]
+        for part in shown
+    ]
+    head, *body = table(rows, "<>>>>>>", indent="")
+    hidden = len(found.slices) - len(shown)
+    more = [paint(f"… and {hidden:,} more, which --json lists", "dim")] * bool(hidden)
+    return [paint(head, "bold"), *body, *more]
