@@ -5,8 +5,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from evalship.core.outcomes import Outcome
+from evalship.core.request import Json
 
 Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
+Kind = Literal["critical", "broke", "rejudged", "flaky"]
+Edit = Literal["added", "removed", "edited"]
 EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
 
 
@@ -14,15 +17,17 @@ class Failure(Struct, kw_only=True):
     """A case that the gate holds against this run, as it was when it failed."""
 
     id: str
-    kind: Literal["critical", "broke", "flaky"]
+    kind: Kind
     input: Any = None
     expect: Any = None
     output: str | None = None
+    tool_calls: list[Json] = []
     outcome: Outcome = "wrong_answer"
     reason: str = ""
     checks: list[str] = []  # The checks and judges that it used to pass, and failed.
     before: tuple[int, int] | None = None  # Its passes and runs in the baseline, if it is there.
     now: tuple[int, int] = (0, 1)  # The same for this gate, reruns included.
+    counted: str | None = None  # The check that those counts are of, if not of the whole case.
 
 
 class Flips(Struct, kw_only=True):
@@ -71,8 +76,9 @@ class GateResult(Struct, kw_only=True):
     edited: list[str] = []
     critical: list[str] = []  # Critical cases that failed.
     unanswered: list[str] = []
+    rejudged: list[str] = []  # Steady cases that fail only a judge that has changed.
     unconfirmed: list[str] = []  # Those of `broke` whose reruns were cut short, or never made.
-    failures: list[Failure] = []  # Critical cases first, then broken ones, then flaky ones.
+    failures: list[Failure] = []  # The most serious first.
     flips: Flips | None = None  # None under a written tolerance.
     cost: Spend | None = None
     latency: Spend | None = None
@@ -84,8 +90,8 @@ class GateResult(Struct, kw_only=True):
     runs: int = 0  # Of the baseline, over this many days.
     days: int = 1
     changed: list[str] = []  # Parts of the fingerprint, such as "prompt" and "models".
-    changed_checks: dict[str, Literal["added", "removed", "edited"]] = {}
-    changed_judges: dict[str, Literal["added", "removed", "edited"]] = {}
+    changed_checks: dict[str, Edit] = {}
+    changed_judges: dict[str, Edit] = {}
     base: str | None = None  # The git ref that `given_up` is measured from.
     given_up: list[Loss] | None = None  # None when that commit has no baseline.
 

@@ -1,0 +1,62 @@
+"""Record how often each case passes, in NAME.baseline.json beside the suite. Commit that file.
+
+  evalship baseline evals/refunds.eval.yaml
+  evalship baseline --update      # after adding, editing or fixing cases
+  evalship baseline --add         # on another day, if the gate fails with nothing changed
+
+Every run is fresh, never from the cache. Without --accept, it refuses a score of zero, and a
+result that the gate would fail against the present baseline.
+
+Exit: 0 written, 1 refused, 2 bad usage, 3 could not measure, 130 interrupted.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+from evalship.cli import options
+
+
+def arguments(parser: ArgumentParser) -> None:
+    options.suite_arguments(parser)
+    add = parser.add_argument
+    add("--runs", type=options.positive, metavar="N", help="runs of each case (default: 5)")
+    add("--accept", action="store_true", help="write it even if it is worse")
+    modes = parser.add_mutually_exclusive_group()
+    for mode, help in {
+        "update": "run once; measure in full only the new, edited and flipped cases",
+        "add": "pool more runs, from another day, into the baseline",
+    }.items():
+        modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=help)
+    options.call_arguments(parser)
+    options.report_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    from evalship.cli.output import Reports
+    from evalship.core import loop
+    from evalship.core.errors import UsageError
+    from evalship.evals.gate import Recorder
+    from evalship.reports.baseline import baseline_report
+
+    with Reports(args) as reports:
+        runners = options.runners(args, args.suites, fresh=True)
+        how = {"runs": args.runs, "mode": args.mode or "record", "accept": args.accept}
+        recorders = {runner: Recorder(runner, **how) for runner in runners}
+        paths = [recorder.path for recorder in recorders.values()]
+        if twice := [path for path in paths if paths.count(path) > 1]:
+            raise UsageError(f"{twice[0]} would be written twice. Name one suite and one --model.")
+        if args.dry_run:
+            return reports.estimates(runners, lambda runner: recorders[runner].first_runs)
+        for runner in runners:
+            runner.require_keys()
+        codes = []
+        for recorder in recorders.values():
+            try:
+                recording = loop.run(recorder.run())
+            except KeyboardInterrupt:
+                reports.show([f"Interrupted. {recorder.path} was not written."])
+                codes.append(130)
+                break
+            reports.show([*baseline_report(recording), *[""] * (len(runners) > 1)])
+            codes.append(recording.exit_code)
+        reports.suites([runner.last for runner in runners if runner.last])
+        return min(codes, key=(130, 1, 3, 0).index)

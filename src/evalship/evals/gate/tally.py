@@ -1,0 +1,64 @@
+"""Runs of one case, and the counts that a baseline keeps of them."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+from msgspec import Struct
+
+# With fewer runs than this, a baseline cannot tell a steady case from a flaky one.
+LEAST_RUNS = 5
+
+
+class Run(Struct, frozen=True, gc=False):
+    """One run of one case, as far as the gate cares."""
+
+    passed: bool
+    checks: dict[str, bool] = {}  # Judges too. One that did not run is absent.
+    known: bool = True  # False if it says nothing of the feature. It has then not passed.
+    cost: float | None = None
+    latency: float = 0.0
+
+
+class Tally:
+    """Passes and runs, day by day: "5/5 4/5". Equal tallies are one object: see `tally`."""
+
+    __slots__ = ("days", "passes", "runs", "steady", "text")
+
+    def __init__(self, days: Sequence[tuple[int, int]]) -> None:
+        self.days = tuple(days)
+        self.passes = sum(passes for passes, _ in days)
+        self.runs = sum(runs for _, runs in days)
+        # A judge runs only after the free checks pass, so its "all but one" could be one of two.
+        self.steady = self.passes >= max(self.runs, LEAST_RUNS) - 1
+        self.text = " ".join(f"{passes}/{runs}" for passes, runs in days)
+
+    @property
+    def always(self) -> bool:
+        return self.passes == self.runs
+
+    @property
+    def flaky(self) -> bool:
+        return 0 < self.passes < self.runs
+
+    @property
+    def total(self) -> tuple[int, int]:
+        return self.passes, self.runs
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@cache
+def tally(*days: tuple[int, int]) -> Tally:
+    """A large suite has few different tallies, so each sum over cases is a sum over these."""
+    return Tally(days)
+
+
+@cache
+def parse_tally(text: str) -> Tally:
+    counts = [re.fullmatch(r"(\d{1,6})/([1-9]\d{0,5})", day) for day in text.split(" ")]
+    days = [(int(count[1]), int(count[2])) for count in counts if count]
+    if len(days) < len(counts) or any(passes > runs for passes, runs in days):
+        raise ValueError(f'"{text[:40]}" is not a count of passes and runs, such as "4/5"')
+    return tally(*days)

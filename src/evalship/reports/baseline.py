@@ -1,0 +1,84 @@
+"""What `baseline` wrote, or why it wrote nothing."""
+
+import shlex
+
+from evalship.evals.gate import Recording
+from evalship.reports import digest
+from evalship.reports.advice import advice
+from evalship.reports.gate import findings, loss_lines, reach_line, reason_lines
+from evalship.reports.numbers import count, percent, points
+from evalship.reports.run import case_lines, heading
+from evalship.reports.text import harmless, line, paint
+
+_SHOWN = 4
+
+
+def baseline_report(recording: Recording) -> list[str]:
+    result = recording.result
+    lines = [heading(result), ""]
+    if result.gate is not None:
+        lines += findings(result, result.gate)
+    else:
+        lines += _evidence(recording) if recording.refusal else _written(recording)
+        lines += [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
+    lines.append(paint(digest.cost_line(result), "dim"))
+    if recording.refusal:
+        return [*lines, paint(harmless(f"Nothing was written. {_why(recording)}"), "red")]
+    return [*lines, paint(f"Wrote {line(str(recording.path), 500)}. Commit it.", "green")]
+
+
+def _written(recording: Recording) -> list[str]:
+    assert recording.baseline is not None and recording.outlook is not None
+    gate, lines = recording.outlook, []
+    if recording.given_up:
+        title = f"Given up, against the last baseline ({len(recording.given_up):,})"
+        shown = [f"  {text}" for text in loss_lines(recording.given_up, _SHOWN)]
+        lines += [paint(title, "bold"), *shown, ""]
+    tallies = [case.passed for case in recording.baseline.cases.values()]
+    always, flaky = sum(t.always for t in tallies), sum(t.flaky for t in tallies)
+    runs = count(gate.runs, "run") + (f" on {gate.days} days" if gate.days > 1 else "")
+    if recording.mode == "update":
+        runs = f"{recording.measured:,} of them measured anew"
+    lines += [
+        f"{count(len(tallies), 'case')}, {runs}: {always:,} always passed, "
+        f"{len(tallies) - always - flaky:,} always failed, {flaky:,} flaky",
+        f"Baseline {percent(gate.baseline)}, floor {percent(gate.floor)} (tolerance "
+        f"{points(gate.tolerance)}, {'as written' if gate.written_tolerance else 'measured'})",
+        reach_line(gate),
+    ]
+    if ids := recording.failing_critical:
+        warning = f"The gate will fail while a critical case does: {line(', '.join(ids), 80)}"
+        lines.append(paint(warning, "yellow"))
+    return lines
+
+
+def _evidence(recording: Recording) -> list[str]:
+    """A few of the cases behind a refusal."""
+    cases = recording.unanswered
+    if recording.refusal == "zero":
+        groups = digest.by_outcome(recording.result.cases, _SHOWN)
+        cases = [case for group in groups.values() for case in group]
+    by_reason = {case.reason: case for case in reversed(cases[:100])}
+    shown = [text for case in [*by_reason.values()][:_SHOWN] for text in case_lines(case)]
+    return [*shown, ""] if shown else []
+
+
+def _why(recording: Recording) -> str:
+    result = recording.result
+    again = f"evalship baseline {shlex.quote(result.path or '')}"
+    again += "" if recording.mode == "record" else f" --{recording.mode}"
+    if recording.refusal == "unanswered":
+        case = recording.unanswered[0]
+        cause = f"{case.outcome}: {advice(case.outcome)}"
+        cause = "a fallback model answered" if case.fallback else cause
+        cases = count(len(recording.unanswered), "case")
+        return f"{cases} stayed unanswered after another try ({cause}).\nThen: {again}"
+    if recording.refusal == "unpriced":
+        return 'The cost of some cases is unknown. Give each model a "price", or do not gate cost.'
+    if recording.refusal == "zero":
+        return (
+            f"With a score of zero, the gate protects nothing.\nIf that is meant: {again} --accept"
+        )
+    if recording.refusal == "gate":
+        return f"The gate would not pass this result.\nTo take it on purpose: {again} --accept"
+    return reason_lines(result)[0] if result.gate is None else f"Try again: {again}"

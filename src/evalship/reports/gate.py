@@ -1,0 +1,291 @@
+"""The gate in a terminal, and its wording for every other report.
+
+`headline`, `reason_lines`, `failure_label`, `change_lines`, `loss_lines`, `note_lines` and
+`next_lines` give plain text. It holds users' ids and inputs, so each report escapes it.
+"""
+
+import shlex
+from collections.abc import Sequence
+
+from evalship.core.outcomes import UNANSWERED
+from evalship.evals.gate.verdict import Edit, Failure, GateResult, Kind, Loss, Rule, Spend
+from evalship.evals.result import CaseResult, SuiteResult
+from evalship.reports import digest
+from evalship.reports.advice import advice
+from evalship.reports.numbers import count, duration, money, percent, points
+from evalship.reports.run import case_lines, heading
+from evalship.reports.text import harmless, input_text, line, paint, table
+
+TITLES: dict[Kind, str] = {
+    "critical": "Critical cases that failed",
+    "broke": "Broke",
+    "rejudged": "Failed only by a judge that has changed",
+    "flaky": "Flaky: failed, then passed",
+}
+_COLOURS = {"pass": "green", "regression": "red", "unmeasured": "yellow"}
+_SHOWN = 4  # Failures in full, which with the rest fills about a screen.
+_NAMED = 4  # Ids in a line.
+
+
+def headline(gate: GateResult) -> str:
+    """The verdict, then the trade: "Regression: 3 broke, 4 fixed"."""
+    counts = {
+        "critical failed": gate.critical,
+        "broke": gate.broke,
+        "fixed": gate.fixed,
+        "flaky": gate.flaky,
+        "unanswered": gate.unanswered,
+        "failed by a changed judge": gate.rejudged,
+    }
+    parts = [f"{len(ids):,} {name}" for name, ids in counts.items() if ids]
+    word = {"pass": "Pass", "regression": "Regression", "unmeasured": "Unmeasured"}[gate.verdict]
+    return f"{word}: {', '.join(parts)}" if parts else word
+
+
+def score_line(gate: GateResult) -> str:
+    source = "as written" if gate.written_tolerance else f"from {count(gate.runs, 'run')}"
+    days = f" on {gate.days} days" if gate.days > 1 and not gate.written_tolerance else ""
+    return (
+        f"Score {percent(gate.score)} on {count(gate.compared, 'case')}; "
+        f"baseline {percent(gate.baseline)}, floor {percent(gate.floor)} "
+        f"(tolerance {points(gate.tolerance)}, {source}{days})"
+    )
+
+
+def reason_lines(result: SuiteResult) -> list[str]:
+    """Why the gate did not pass: a sentence for each rule."""
+    gate = result.gate
+    if gate is None or not result.complete:
+        left = result.total - result.finished
+        where = f"with {count(left, 'case')} not run" if left else "during its reruns"
+        return [f"The run stopped {where}, and a partial run never passes."]
+    lines = [_reason(gate, rule) for rule in gate.failed_rules]
+    if gate.verdict != "unmeasured":
+        return lines
+    if "cost" in gate.undecided_rules:
+        lines.append('The cost is gated but unknown. Give the model a "price" under "models".')
+    if gate.undecided_rules != ["cost"]:
+        if gate.unanswered:
+            lines.append("Unanswered cases decide the verdict, so this run proves nothing.")
+            errors = [item for item in result.outcomes.items() if item[0] in UNANSWERED]
+            lines += [f"{number:,} {outcome}: {advice(outcome)}" for outcome, number in errors]
+        if gate.changed_judges:
+            lines.append("Verdicts of a changed judge cannot be compared with the baseline's.")
+    return lines
+
+
+def _reason(gate: GateResult, rule: Rule) -> str:
+    if rule == "broke":
+        confirmed = count(len(gate.broke) - len(gate.unconfirmed), "steady case")
+        allowed = f" (max_broke allows {gate.max_broke})" if gate.max_broke else ""
+        return f"{confirmed} failed too often for noise to explain{allowed}."
+    if rule == "critical":
+        return "A critical case must pass every run."
+    if rule == "flips" and (flips := gate.flips):
+        return (
+            f"{count(flips.down, 'steady case')} flipped down and {flips.up:,} up; "
+            f"noise explains a net {flips.allowed:,} at most."
+        )
+    if rule == "cost" and gate.cost:
+        return f"{spend_line('cost', gate.cost)}."
+    if rule == "latency" and gate.latency:
+        return f"{spend_line('latency', gate.latency)}."
+    return f"The score fell by {points(gate.baseline - gate.score)}, to below the floor."
+
+
+def spend_line(name: str, spend: Spend) -> str:
+    text, what = (money, "Mean cost") if name == "cost" else (duration, "Median latency")
+    limits = f"baseline {text(spend.baseline)}, limit {text(spend.allowed)}"
+    return f"{what} of a case {text(spend.now)}; {limits}"
+
+
+def failure_label(failure: Failure) -> str:
+    """As in "passed 5/5 → 0/6", after the check's name if the counts are a check's."""
+    before = f"{_fraction(failure.before)} → " if failure.before else ""
+    check = f"{failure.counted} " if failure.counted else ""
+    return f"{check}passed {before}{_fraction(failure.now)}"
+
+
+def change_lines(gate: GateResult) -> list[str]:
+    """What else is not as it was in the baseline."""
+    cases = {
+        "Fixed": gate.fixed,
+        "Unanswered": gate.unanswered,
+        "Added, so not compared": gate.added,
+        "Edited, so not compared": gate.edited,
+        "Removed": gate.removed,
+    }
+    lines = [f"{title} ({len(ids):,}): {_some(ids)}" for title, ids in cases.items() if ids]
+    changed = [*(f"the {part}" for part in gate.changed), *_edits("check", gate.changed_checks)]
+    if changed := changed + _edits("judge", gate.changed_judges):
+        lines.append(f"Changed since the baseline: {', '.join(changed)}.")
+    return lines
+
+
+def loss_lines(losses: Sequence[Loss], most: int | None = None) -> list[str]:
+    lines = []
+    for loss in losses[:most]:
+        now = _fraction(loss.now) if loss.now else "removed"
+        what = "edited, " if loss.kind == "edited" else f"{loss.check} " if loss.check else ""
+        shown = "" if loss.input is None else f"{line(input_text(loss.input), 60)}  "
+        lines.append(f"{shown}[{line(loss.id, 40)}] {what}passed {_fraction(loss.before)} → {now}")
+    return lines + [f"… and {len(losses) - len(lines):,} more"] * (len(lines) < len(losses))
+
+
+def base_line(gate: GateResult) -> str:
+    """The title of `gate.given_up`, for a gate with `--base`."""
+    if gate.given_up is None:
+        return f"{gate.base} has no baseline for this suite."
+    if not gate.given_up:
+        return f"The baseline gave up nothing since {gate.base}."
+    return f"The baseline itself gave up {count(len(gate.given_up), 'case')} since {gate.base}"
+
+
+def reach_line(gate: GateResult) -> str:
+    """How small a regression this suite can detect."""
+    catches = []
+    if gate.protected > gate.max_broke:
+        cases = f"any {gate.max_broke + 1 if gate.max_broke else 'one'} of {gate.protected:,}"
+        catches.append(f"a break in {cases} steady cases")
+    if gate.detectable is not None:
+        catches.append(f"a general drop of {points(gate.detectable)} or more (4 times in 5)")
+    if not catches:
+        return "This suite has too few passing cases for its score to detect a drop."
+    return f"This suite can detect {', and '.join(catches)}."
+
+
+def note_lines(gate: GateResult) -> list[str]:
+    """What a reader must know to read the verdict rightly."""
+    notes = []
+    if gate.written_tolerance:
+        notes.append(
+            "The suite has a written tolerance, which turns off the rules for confirmed breaks "
+            "and too many flips: no case was rerun to tell broken from flaky."
+        )
+    elif gate.unconfirmed:
+        cases = count(len(gate.unconfirmed), "case")
+        notes.append(f"The verdict was settled, so reruns of {cases} were cut short.")
+    if gate.changed_judges:
+        notes.append("A changed judge moves scores by itself: that is no change in the feature.")
+    elif gate.changed_checks and (gate.broke or gate.fixed or gate.failed_rules):
+        notes.append("The checks have changed, so a case may have moved while its output did not.")
+    elif gate.failed_rules and not gate.changed and (gate.broke or not gate.critical):
+        notes.append("The fingerprint is unchanged: the model or the app moved, not the prompt.")
+    return [*notes, reach_line(gate)]
+
+
+def next_lines(result: SuiteResult) -> list[str]:
+    """What to type next."""
+    gate, suite = result.gate, shlex.quote(result.path or result.name)
+    record = f"evalship baseline {suite}"
+    if gate is None or (gate.verdict == "unmeasured" and not gate.rejudged):
+        return [f"Once that is put right: evalship gate {suite}"]
+    if gate.verdict == "pass":
+        if not (gate.fixed or gate.added or gate.edited):
+            stale = gate.removed or gate.changed or gate.changed_checks or gate.changed_judges
+            return [f"To bring the baseline up to date: {record} --update"] if stale else []
+        kinds = {"fixed": gate.fixed, "added": gate.added, "edited": gate.edited}
+        cases = " and ".join(name for name, ids in kinds.items() if ids).capitalize()
+        return [f"{cases} cases are unprotected until: {record} --update"]
+    lines = []
+    if ids := [failure.id for failure in gate.failures if failure.kind != "flaky"]:
+        only = " ".join(f"--only={shlex.quote(id)}" for id in ids[:3])
+        lines.append(f"To try a fix: evalship run {suite} --no-cache {only}")
+    unchanged = not (gate.changed or gate.changed_checks or gate.changed_judges)
+    if unchanged and {*gate.failed_rules} <= {"floor", "flips"} and not gate.written_tolerance:
+        lines.append(f"If the provider only varies between days: {record} --add --accept")
+    if gate.failed_rules != ["critical"]:  # No baseline excuses a critical case.
+        lines.append(f"To accept this result: {record} --accept")
+    if gate.fixed:
+        lines.append(
+            "Fixed cases are unprotected until the baseline is recorded or --update is run."
+        )
+    return lines
+
+
+def gate_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
+    """The failures come first, so that the verdict and the next command are printed last."""
+    lines = [heading(result), ""]
+    if result.gate is not None:
+        lines += findings(result, result.gate, everything)
+    else:
+        lines += [paint(digest.score_line(result), "yellow"), *reason_lines(result)]
+    lines.append(paint(digest.cost_line(result), "dim"))
+    return lines + [harmless(text) for text in next_lines(result)]
+
+
+def findings(result: SuiteResult, gate: GateResult, everything: bool = False) -> list[str]:
+    """From the failing cases to the verdict and its notes, for a terminal."""
+    lines = _failures(gate, everything)
+    if gate.base:
+        given_up = loss_lines(gate.given_up or [], None if everything else _SHOWN)
+        lines += [paint(line(base_line(gate), 200), "bold"), *(f"  {t}" for t in given_up), ""]
+    if changes := change_lines(gate):
+        lines += [*map(harmless, changes), ""]
+    lines.append(paint(headline(gate), _COLOURS[gate.verdict]))
+    lines += [f"  {harmless(reason)}" for reason in reason_lines(result)]
+    lines.append(score_line(gate))
+    for name, spend in ("cost", gate.cost), ("latency", gate.latency):
+        if spend and name not in gate.failed_rules:
+            lines.append(spend_line(name, spend))
+    lines += [harmless(note) for note in note_lines(gate)]
+    return lines + [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
+
+
+def _failures(gate: GateResult, everything: bool) -> list[str]:
+    lines, room = [], _SHOWN
+    for kind, title in TITLES.items():
+        failures = [failure for failure in gate.failures if failure.kind == kind]
+        if not failures:
+            continue
+        lines.append(paint(f"{title} ({len(failures):,})", "bold"))
+        # Beside a real break, a flaky case is a distraction.
+        most = room if kind != "flaky" else 2 * (room == _SHOWN)
+        shown = failures if everything else failures[:most]
+        for failure in shown:
+            mark = line(failure_label(failure), 60)
+            lines += case_lines(as_case(failure), width=2000 if everything else None, mark=mark)
+        room -= len(shown)
+        if rest := [failure.id for failure in failures[len(shown) :]]:
+            more = f"… and {len(rest):,} more: " if shown else ""
+            lines.append(paint(f"  {more}{_some(rest)} (--all shows them)", "dim"))
+        lines.append("")
+    return lines
+
+
+def as_case(failure: Failure) -> CaseResult:
+    """A failure in the shape that reports of runs show. It may be from a rerun."""
+    return CaseResult(
+        id=failure.id,
+        input=failure.input,
+        expect=failure.expect,
+        output=failure.output,
+        tool_calls=failure.tool_calls,
+        passed=False,
+        outcome=failure.outcome,
+        reason=failure.reason,
+    )
+
+
+def gates_table(results: Sequence[SuiteResult]) -> list[str]:
+    """Several suites or models, a row each."""
+    rows = [["suite", "model", "score", "baseline", "verdict"]]
+    for result in results:
+        if gate := result.gate:
+            verdict = paint(headline(gate), _COLOURS[gate.verdict])
+            names = [line(result.name, 30), line(result.model, 40)]
+            rows.append([*names, percent(gate.score), percent(gate.baseline), verdict])
+    head, *body = table(rows, "<<>>", indent="")
+    return [paint(head, "bold"), *body]
+
+
+def _fraction(counts: tuple[int, int]) -> str:
+    return f"{counts[0]}/{counts[1]}"
+
+
+def _some(ids: Sequence[str]) -> str:
+    return ", ".join([line(id, 24) for id in ids[:_NAMED]] + ["…"] * (len(ids) > _NAMED))
+
+
+def _edits(noun: str, edits: dict[str, Edit]) -> list[str]:
+    return [f'{noun} "{line(name, 40)}" ({edit})' for name, edit in edits.items()]
