@@ -15,7 +15,7 @@ from evalship.providers.access import find_access
 from evalship.providers.failures import Refused, broken, reported
 from evalship.providers.model import Model
 from evalship.providers.presets import PRESETS, Preset
-from evalship.providers.prices import Pricing, pricing
+from evalship.providers.prices import Prices
 from evalship.providers.quirks import Quirks
 from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from evalship.providers import http
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
+_PRICED_TIERS = ("flex", "priority", "fast", "ultrafast")
 
 
 class HostedModel(Model):
@@ -30,7 +31,7 @@ class HostedModel(Model):
         super().__init__(settings)
         self._access = access = find_access(settings, preset)
         self._price_list = (access.vendor or preset).prices
-        self._pricing: Pricing | None = None
+        self._prices = {"": Prices(settings.price, self._price_list, self.name)}
         self._endpoints: dict[tuple[Wire, bool], http.Endpoint] = {}
         self.missing = access.missing
         self.wire = settings.api if settings.api and preset.wire == "chat" else preset.wire
@@ -60,9 +61,14 @@ class HostedModel(Model):
         self.cost(Usage())
 
     def cost(self, usage: Usage) -> float | None:
-        if self._pricing is None:
-            self._pricing = pricing(self.settings.price, self._price_list, self.name)
-        return self._pricing(usage)
+        return self._prices[""].cost(usage)
+
+    def _cost_at(self, tier: object, usage: Usage) -> float | None:
+        if not isinstance(tier, str) or tier not in _PRICED_TIERS:
+            tier = ""
+        if tier not in self._prices:
+            self._prices[tier] = Prices(self.settings.price, self._price_list, self.name, tier)
+        return self._prices[tier].cost(usage)
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
         if self.missing:
@@ -121,7 +127,7 @@ class HostedModel(Model):
                 completion.provider_request_id = response.headers[name]
                 break
         if completion.usage and (completion.cost_usd is None or self.settings.price):
-            completion.cost_usd = self.cost(completion.usage)
+            completion.cost_usd = self._cost_at(body.get("service_tier"), completion.usage)
         return completion
 
     def _endpoint(self, wire: Wire, streams: bool) -> "http.Endpoint":

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from hashlib import sha256
 
-from evalship.core.errors import CallFailed
 from evalship.core.jsontext import canonical
 from evalship.core.reply import Completion, Emit, Usage
 from evalship.core.request import Json, Request, Wire
 from evalship.core.settings import Limits, ModelSettings
+from evalship.providers.wires import cannot
 
 _OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
@@ -46,9 +46,7 @@ class Model(ABC):
     def _body(self, request: Request) -> Json:
         """A copy of the request in the Chat format, with this model's params over it."""
         if request.native and request.native.untranslatable:
-            raise CallFailed(
-                "bad_request", f"{request.native.untranslatable} cannot be sent to {self.id}."
-            )
+            raise cannot(request.native.untranslatable, self.id)
         body = request.body | self._params
         if None in body.values():
             return {key: value for key, value in body.items() if value is not None}

@@ -1,19 +1,139 @@
-"""What a call costs."""
+"""What a call costs, from the suite's price or the published one.
 
-from collections.abc import Callable
+genai-prices takes longer to import than a small suite takes to run, and longer to price a call
+than we take to make it. So it is asked once for a model's rates, and the answer is kept.
+"""
 
+import math
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.files import replacing
 from evalship.core.reply import Usage
 from evalship.core.settings import Price
+from evalship.core.store import home
 
-Pricing = Callable[[Usage], float | None]
+_QUARTER_HOUR = 900  # Published prices change only on one.
+_FORMAT = 1
 
 
-def pricing(price: Price | None, provider: str | None, name: str) -> Pricing:
-    if price is None:
-        return lambda usage: None
-    cached = price.input if price.cached is None else price.cached
-    return lambda usage: (
-        (usage.input_tokens - usage.cached_tokens) * price.input
-        + usage.cached_tokens * cached
-        + usage.output_tokens * price.output
-    ) / 1e6
+class Rates(Struct, array_like=True):
+    """USD for a million tokens."""
+
+    over: int  # For prompts of more tokens than this.
+    input: float
+    cached: float
+    cache_write: float
+    output: float
+    reasoning: float
+    call: float = 0.0  # USD for a million calls.
+
+
+class Quote(Struct, array_like=True):
+    tiers: list[Rates]  # The largest prompts first; empty if the price is unknown.
+    start: float = 0.0
+    until: float = math.inf
+
+
+class _Saved(Struct):
+    format: int
+    source: str  # Which release of the price list.
+    quotes: dict[str, Quote] = {}
+
+
+class Prices:
+    def __init__(
+        self, price: Price | None, provider: str | None = None, name: str = "", tier: str = ""
+    ) -> None:
+        self._model = provider or "", name, tier
+        if price:
+            cached = price.input if price.cached is None else price.cached
+            rates = Rates(-1, price.input, cached, price.input, price.output, price.output)
+            self._quote = Quote([rates])
+        else:
+            self._quote = Quote([], until=0 if provider else math.inf)
+
+    def cost(self, usage: Usage) -> float | None:
+        if (now := time.time()) >= self._quote.until:
+            self._quote = _quote(*self._model, now)
+        for rates in self._quote.tiers:
+            if usage.input_tokens > rates.over:
+                fresh = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
+                return (
+                    (fresh * rates.input if fresh > 0 else 0)
+                    + usage.cached_tokens * rates.cached
+                    + usage.cache_write_tokens * rates.cache_write
+                    + usage.output_tokens * rates.output
+                    + usage.reasoning_tokens * (rates.reasoning - rates.output)
+                    + (rates.call if usage.input_tokens else 0)
+                ) / 1e6
+        return None
+
+
+def _quote(provider: str, name: str, tier: str, now: float) -> Quote:
+    path, key = home() / "prices.json", f"{provider} {name} {tier}"
+    spec = find_spec("genai_prices")
+    assert spec is not None and spec.origin is not None
+    saved = _Saved(_FORMAT, f"{spec.origin} {Path(spec.origin).stat().st_mtime_ns}")
+    with suppress(OSError, ValueError):  # Only a shortcut: any other file is simply replaced.
+        found = msgspec.json.decode(path.read_bytes(), type=_Saved)
+        if (found.format, found.source) == (saved.format, saved.source):
+            saved.quotes = {k: q for k, q in found.quotes.items() if q.start <= now < q.until}
+    if key in saved.quotes:
+        return saved.quotes[key]
+    quote = saved.quotes[key] = _published(provider, name, tier, now)
+    if len(saved.quotes) <= 200 and path.parent.is_dir():
+        with suppress(UsageError), replacing(path) as file:
+            file.write(msgspec.json.encode(saved))
+    return quote
+
+
+def _published(provider: str, name: str, tier: str, now: float) -> Quote:
+    """The rates now, until they next change or a day has passed."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    start = now - now % _QUARTER_HOUR
+    until = start + 86400
+    try:
+        _, model = get_snapshot().find_provider_model(name, None, provider, None)
+    except LookupError:
+        return Quote([], start, until)
+    context: Any = {"service_tier": tier} if tier else None
+
+    def at(moment: float) -> Any:
+        return model.get_prices(datetime.fromtimestamp(moment, UTC), context)
+
+    price = at(now)
+    later = range(int(start) + _QUARTER_HOUR, int(until), _QUARTER_HOUR)
+    until = next((moment for moment in later if at(moment) != price), until)
+    if price.input_mtok is None and not name.endswith(":free"):
+        return Quote([], start, until)  # It is priced by something that we do not count.
+    steps = {step.start for rate in vars(price).values() for step in getattr(rate, "tiers", ())}
+    return Quote([_rates(price, over) for over in sorted({-1, *steps}, reverse=True)], start, until)
+
+
+def _rates(price: Any, over: int) -> Rates:
+    def rate(listed: Any, otherwise: float = 0.0) -> float:
+        if listed is None:
+            return otherwise
+        reached = [step.price for step in getattr(listed, "tiers", ()) if step.start <= over]
+        return float(reached[-1] if reached else getattr(listed, "base", listed))
+
+    input, output = rate(price.input_mtok), rate(price.output_mtok)
+    return Rates(
+        over,
+        input,
+        rate(price.cache_read_mtok, input),
+        rate(price.cache_write_mtok, input),
+        output,
+        rate(price.output_reasoning_mtok, output),
+        rate(price.requests_kcount) * 1000,
+    )

@@ -5,6 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import Protocol, cast
 
+from evalship.core.errors import CallFailed
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta
 from evalship.core.request import Json, Wire
@@ -47,6 +48,11 @@ def meaning(reason: str | None, known: Mapping[str, Outcome]) -> Outcome:
         said = f'the finish reason "{reason}"' if reason else "no finish reason"
         raise broken(f"the reply has {said}, so it may not be whole.")
     return known[reason]
+
+
+def cannot(feature: str, target: str) -> CallFailed:
+    """The refusal of what a format has no place for. Dropping it would test another request."""
+    return CallFailed("bad_request", f"{feature} cannot be sent to {target}.")
 
 
 def as_delta(completion: Completion) -> Delta:

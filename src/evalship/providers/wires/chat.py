@@ -155,6 +155,8 @@ class Stream:
         for name in _OTHER_TEXT:
             if isinstance(change.get(name), str):
                 self._other.setdefault(name, []).append(change[name])
+                if name != "refusal":
+                    delta.reasoning = change[name]
         if parts := change.get("tool_calls"):
             delta.tool_calls = [self._add_call(part) for part in parts]
 

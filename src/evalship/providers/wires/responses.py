@@ -1,0 +1,167 @@
+"""OpenAI's Responses API."""
+
+from typing import Any
+
+from msgspec.json import decode
+
+from evalship.core.jsontext import as_text, encode
+from evalship.core.outcomes import Outcome
+from evalship.core.reply import Completion, Delta, Usage
+from evalship.core.request import Json
+from evalship.providers.failures import reported
+from evalship.providers.sse import Event
+from evalship.providers.wires import cannot, meaning
+from evalship.providers.wires import reading as chat
+from evalship.providers.wires.reading import count, given, string
+
+TARGET = "OpenAI's Responses API"
+FINISHES: dict[str, Outcome] = {
+    "completed": "ok",
+    "max_output_tokens": "truncated",
+    "max_messages": "truncated",
+    "reasoning_deadline_exceeded": "truncated",
+    "content_filter": "filtered",
+}
+
+
+def path(model: str, streams: bool) -> str:
+    return "/responses"
+
+
+def translate(body: Json, model: str, streams: bool) -> Json:
+    rest = chat.without_defaults(body, bookkeeping=())
+    messages = rest.pop("messages")
+    opens = bool(messages) and messages[0]["role"] == "system"
+    text = given(
+        format=_flat(rest.pop("response_format", None)), verbosity=rest.pop("verbosity", None)
+    )
+    reasoning = given(effort=rest.pop("reasoning_effort", None))
+    sent = given(
+        model=model,
+        stream=streams or None,
+        store=False,  # As in Chat. Responses would keep the conversation.
+        instructions=chat.only_text(messages[0], TARGET) if opens else None,
+        input=[item for message in messages[opens:] for item in _items(message)],
+        max_output_tokens=chat.take_cap(rest),
+        tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
+        tool_choice=_flat(rest.pop("tool_choice", None)),
+        text=text | rest.pop("text", {}) or None,
+        reasoning=reasoning | rest.pop("reasoning", {}) or None,
+    )
+    return sent | chat.own_parameters(rest, TARGET, has=("parallel_tool_calls",))
+
+
+def _flat(value: Any) -> Any:
+    """Chat nests a thing's fields under its type's name, and Responses does not."""
+    if isinstance(value, dict) and isinstance(value.get(value["type"]), dict):
+        return {"type": value["type"], **value[value["type"]]}
+    return value
+
+
+def _tool(tool: Json) -> Any:
+    # Strict unless told otherwise, where Chat is the reverse.
+    return {"strict": False} | _flat(tool) if tool["type"] == "function" else _flat(tool)
+
+
+def _items(message: Json) -> list[Json]:
+    role, content = message["role"], message.get("content")
+    if role == "assistant":
+        text = chat.only_text(message, TARGET)
+        return ([{"role": role, "content": text}] if text else []) + [
+            {"type": "function_call", "call_id": call["id"], **call["function"]}
+            for call in message.get("tool_calls") or ()
+        ]
+    if not isinstance(content, str):
+        content = [_part(part) for part in chat.parts(message)]
+    if role == "tool":
+        id = message["tool_call_id"]
+        return [{"type": "function_call_output", "call_id": id, "output": content}]
+    return [{"role": role, "content": content}]
+
+
+def _part(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    if part["type"] == "image_url":
+        url, detail = part["image_url"]["url"], part["image_url"].get("detail", "auto")
+        return {"type": "input_image", "image_url": url, "detail": detail}
+    if part["type"] == "file":
+        return {"type": "input_file", **part["file"]}
+    raise cannot(f'"{part["type"]}" content', TARGET)
+
+
+def parse(raw: bytes) -> Completion:
+    return _completion(decode(raw), raw)
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.finished = self.closed = False
+        self._calls: dict[int, int] = {}  # From an item's index to its place among the calls.
+        self._items: list[Json] = []
+
+    def feed(self, event: Event) -> Delta:
+        delta = Delta(wire="responses", raw=event.raw)
+        if not event.data or event.data == b"[DONE]":
+            return delta
+        data = decode(event.data)
+        kind = data.get("type", "").removeprefix("response.")
+        if kind == "output_text.delta":
+            delta.text = string(data["delta"])
+        elif kind in ("reasoning_text.delta", "reasoning_summary_text.delta"):
+            delta.reasoning = string(data["delta"])
+        elif kind == "function_call_arguments.delta":
+            function = {"arguments": string(data["delta"])}
+            delta.tool_calls = [{"index": self._calls[data["output_index"]], "function": function}]
+        elif kind == "output_item.added" and data["item"]["type"] == "function_call":
+            index = self._calls[data["output_index"]] = len(self._calls)
+            delta.tool_calls = [{"index": index, **_call(data["item"])}]
+        elif kind == "output_item.done":
+            self._items.append(data["item"])
+        elif kind in ("completed", "incomplete", "failed"):
+            # The last event holds the whole reply, though some servers leave out its items.
+            body = data["response"] | {"output": data["response"].get("output") or self._items}
+            self._result = _completion(body, encode(body))
+            self.finished = self.closed = True
+        elif kind == "error" or data.get("error"):
+            raise reported(data)
+        return delta
+
+    def result(self) -> Completion:
+        return self._result
+
+
+def _call(item: Json) -> Json:
+    return chat.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
+
+
+def _completion(body: Json, raw: bytes) -> Completion:
+    if body.get("error"):
+        raise reported(body["error"])
+    items, usage = body["output"], body.get("usage")
+    reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
+    outcome = meaning(reason, FINISHES)
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
+    message = chat.assistant(
+        (part["text"] for part in parts if part["type"] == "output_text"),
+        [_call(item) for item in items if item["type"] == "function_call"],
+        refusal=refusal or None,
+    )
+    return Completion(
+        message,
+        "filtered" if refusal else outcome,
+        string(reason),
+        Usage(
+            count(usage, "input_tokens"),
+            count(usage, "output_tokens"),
+            count(usage.get("input_tokens_details"), "cached_tokens"),
+            count(usage.get("input_tokens_details"), "cache_write_tokens"),
+            count(usage.get("output_tokens_details"), "reasoning_tokens"),
+        )
+        if usage
+        else None,
+        provider_request_id=as_text(body.get("id")) or None,
+        wire="responses",
+        raw=raw,
+    )
