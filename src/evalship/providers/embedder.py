@@ -1,39 +1,81 @@
 """Texts as vectors, for the `similar` check and the semantic cache."""
 
-from functools import cache
-from typing import Any
+import os
+import threading
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from evalship.core.errors import require
+from evalship.core.errors import CannotMeasure, require
+
+if TYPE_CHECKING:
+    from evalship.providers.encoder import Encoder
+
+
+class Published(NamedTuple):
+    """A model on Hugging Face. Stored vectors and fitted weights hold only for this revision."""
+
+    name: str
+    revision: str
+    layers: tuple[int, ...]
+
+
+EMBEDDER = Published(
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+    layers=(12,),
+)
+
+_EXTRA = ("huggingface_hub", "numpy", "onnx", "onnxruntime", "safetensors", "tokenizers", "usearch")
+_FILES = ("config.json", "tokenizer.json", "model.safetensors")
+_WINDOW = 126  # With its two markers, the longest text that the model was trained on.
+
+_loaded: dict[Published, "Encoder"] = {}
+_loading: dict[int, threading.Lock] = {}  # By process: a fork may copy one that is held.
 
 
 def require_embedder() -> None:
-    """Raise UsageError unless the `semantic` extra is installed. Downloads nothing."""
-    for module in ("numpy", "tokenizers", "huggingface_hub", "onnxruntime"):
-        require(module, "semantic")
+    """Raise UsageError unless the `semantic` extra is installed. Loads nothing."""
+    for module in _EXTRA:
+        if find_spec(module) is None:
+            require(module, "semantic")
 
 
-@cache
-def _load() -> Any:
-    require_embedder()
-    hub, name = require("huggingface_hub", "semantic"), "Xenova/all-MiniLM-L6-v2"
-    tokenizer = require("tokenizers", "semantic").Tokenizer.from_file(
-        hub.hf_hub_download(name, "tokenizer.json")
-    ).compile()
-    runtime = require("onnxruntime", "semantic")
-    return tokenizer, runtime.InferenceSession(hub.hf_hub_download(name, "onnx/model.onnx"))
+def load(model: Published = EMBEDDER) -> "Encoder":
+    """A model, downloaded and loaded once. Blocks. Raises CannotMeasure if it cannot be had."""
+    if model not in _loaded:
+        require_embedder()
+        from evalship.providers.encoder import Encoder
+
+        with _loading.setdefault(os.getpid(), threading.Lock()):
+            if model not in _loaded:
+                _loaded[model] = Encoder(_download(model), model.layers)
+    return _loaded[model]
 
 
-def embed(texts: list[str]) -> list[list[float]]:
-    """One vector of length 1 for each text. Blocks; the first call downloads the model."""
-    tokenizer, session = _load()
+def embed(texts: Sequence[str]) -> list[list[float]]:
+    """A vector of length 1 for each text. A long text is read in windows, so all of it counts."""
+    encoder = load()
     vectors = []
     for text in texts:
-        read = tokenizer.encode(text)
-        feed = {
-            "input_ids": [read.ids],
-            "attention_mask": [read.attention_mask],
-            "token_type_ids": [read.type_ids],
-        }
-        vector = session.run(None, feed)[0][0][: sum(read.attention_mask)].mean(0)
-        vectors.append((vector / (vector @ vector) ** 0.5).tolist())
+        first, *tokens, last = encoder.tokens(text)
+        starts = range(0, len(tokens) or 1, _WINDOW)
+        windows = ([first, *tokens[start : start + _WINDOW], last] for start in starts)
+        total = sum(encoder.read([window])[0][0].sum(axis=0) for window in windows)
+        vectors.append((total / (total @ total) ** 0.5).tolist())
     return vectors
+
+
+def _download(model: Published) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        paths = [hf_hub_download(model.name, file, revision=model.revision) for file in _FILES]
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise CannotMeasure(
+            f"cannot download {model.name}: {cause}. "
+            "Check the connection to Hugging Face, or set HF_HOME to a folder that has the model."
+        ) from error
+    return Path(paths[0]).parent
