@@ -212,6 +212,7 @@ def main():
     return not (
         found["streams_open_at_once"] == args.streams
         and found["requests"] == found["counted"] == found["traced"] + found["dropped"]
+        and found["outcomes"].get("ok", 0) > 0.7 * found["requests"]
         and not (found["wrong"] or found["tracebacks"])
         and memory[-1] - max(memory[: len(memory) // 2]) <= MOST_GROWTH_MIB
     )

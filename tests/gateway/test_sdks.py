@@ -1,6 +1,7 @@
 """The official SDKs, with only their base URL changed, against a Chat Completions provider."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -245,3 +246,14 @@ def test_the_npm_package(door, server, program):
         "missing": [404, "bad_request"],
         "cut": [None, "provider_error"],
     }
+
+
+def test_the_calls_in_the_docs_work(gateway, server, program):
+    page = (Path(__file__).parents[2] / "docs/gateway.md").read_text(encoding="utf-8")
+    suite, _, _, python, curl, *_ = re.findall(r"^```\w.*?\n(.*?)^```", page, re.M | re.S)
+    server.reply = "negative"
+    port = str(gateway(sentiment=suite).port)
+    exec(python.replace("8787", port) + "client.close()", {})
+    command = curl.replace("8787", port).replace("curl", program("curl"))
+    assert b"negative" in subprocess.check_output(command, shell=True)
+    assert [call.text for call in server.calls] == ["it arrived broken"] * 2

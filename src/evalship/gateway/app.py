@@ -1,10 +1,7 @@
 """The gateway's routes."""
 
 import asyncio
-import sys
-import time
 import traceback
-from contextlib import suppress
 
 from aiohttp import web
 from msgspec import Struct
@@ -14,7 +11,6 @@ from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.jsontext import encode
 from evalship.core.request import Json
-from evalship.core.secrets import scrub
 from evalship.gateway.bodies import read_body, shaped
 from evalship.gateway.calls import Call, read_call
 from evalship.gateway.catalog import Catalog
@@ -23,6 +19,7 @@ from evalship.gateway.formats.embeddings import EMBEDDINGS
 from evalship.gateway.formats.messages import MESSAGES
 from evalship.gateway.formats.responses import RESPONSES
 from evalship.gateway.keys import Keys
+from evalship.gateway.logs import log, say
 from evalship.gateway.metrics import Counts, exposition
 from evalship.gateway.refusals import Refusal
 from evalship.gateway.relay import Stream, refuse, whole
@@ -44,13 +41,13 @@ class Gateway:
     """One worker's handler. `counts` is its own among `all_counts`."""
 
     def __init__(
-        self, catalog: Catalog, keys: Keys, counts: Counts, all_counts: list[Counts], log: bool
+        self, catalog: Catalog, keys: Keys, counts: Counts, all_counts: list[Counts], logs: bool
     ) -> None:
         self.catalog = catalog
         self.counts = counts
         self._keys = keys
         self._all_counts = all_counts
-        self._log = log
+        self._logs = logs
         self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -74,13 +71,13 @@ class Gateway:
         except ConnectionError:
             raise
         except Exception:
-            print(scrub(traceback.format_exc()), file=sys.stderr, end="")
+            say(traceback.format_exc())
             if http.writer.output_size:
                 raise
             refusal = Refusal("The gateway failed. Its log has the cause.", 500, "crashed")
         self.counts.refused(refusal.code)
-        if self._log:
-            _print(path=path if format else None, status=refusal.status, refused=refusal.code)
+        if self._logs:
+            log(path=path if format else None, status=refusal.status, refused=refusal.code)
         return refuse(format or (MESSAGES if "anthropic-version" in headers else CHAT), refusal)
 
     async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
@@ -88,7 +85,8 @@ class Gateway:
         self.counts.opened(1)
         try:
             if not call.stream:
-                return whole(call, await send(call.request, None, call.reply))
+                await send(call.request, None, call.reply)
+                return whole(call)
             stream = Stream(http, call)
             await send(call.request, stream.emit, call.reply)
             return await stream.finish()
@@ -102,8 +100,8 @@ class Gateway:
         # Callers can make names up, so a model is a label only once it has answered.
         served.exists = served.exists or reply.completion is not None
         self.counts.served(suite, reply.model if served.exists else "other", reply)
-        if self._log:
-            _print(
+        if self._logs:
+            log(
                 path=http.path,
                 request_id=reply.request_id,
                 suite=suite or None,
@@ -163,9 +161,3 @@ def _model(name: str) -> Json:
 
 def _json(data: Json) -> web.Response:
     return web.Response(body=encode(data), content_type="application/json")
-
-
-def _print(**fields: object) -> None:
-    with suppress(OSError):  # A log that nobody reads any more must not fail requests.
-        sys.stdout.buffer.write(encode({"time": round(time.time(), 3), **fields}) + b"\n")
-        sys.stdout.buffer.flush()

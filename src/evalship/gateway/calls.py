@@ -84,8 +84,9 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
         if not all(map(str.isascii, features.values())):
             raise Refusal(f"The headers {', '.join(features)} must be ASCII.")
         request.native = Native(format.wire, body, features, lost[0] if lost else "")
-    # A stream is stored as one plain message, which would lose the rest on a replay.
-    too_rich = envelope.stream and (lost or chat.get("logprobs") or (chat.get("n") or 1) > 1)
+    # What Chat cannot say may rest on the provider's state, as a conversation or a search does.
+    # And a stream is stored as one plain message, which would lose the rest on a replay.
+    too_rich = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
     request.fresh = bool(too_rich) or "no-store" in headers.get("Cache-Control", "").lower()
     return Call(format, served, request, bool(envelope.stream), envelope.stream_options or {})
 

@@ -43,27 +43,27 @@ class Counts:
     """One worker's counts. Only it writes them, so they need no lock, and they outlive it."""
 
     def __init__(self) -> None:
-        self._numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
+        self.numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
         self._labels = mmap.mmap(-1, _ROWS * _LABEL_BYTES)
         self._starts: dict[Series, int] = {}
 
     def resume(self) -> None:
         """Go on from where a worker that died left off."""
-        self._starts = dict(self._series())
-        self._numbers[_OPEN] = 0
+        self._starts = dict(self.series())
+        self.numbers[_OPEN] = 0
 
     def opened(self, change: int) -> None:
-        self._numbers[_OPEN] += change
+        self.numbers[_OPEN] += change
 
     def dropped(self, traces: int) -> None:
-        self._numbers[_DROPPED] += traces
+        self.numbers[_DROPPED] += traces
 
     def refused(self, code: str) -> None:
-        self._numbers[self._start(("refused", code)) + _REQUESTS] += 1
+        self.numbers[self._start(("refused", code)) + _REQUESTS] += 1
 
     def served(self, suite: str, model: str, reply: Reply) -> None:
         series = ("served", suite, model, reply.outcome, reply.cache)
-        numbers, row = self._numbers, self._starts.get(series) or self._start(series)
+        numbers, row = self.numbers, self._starts.get(series) or self._start(series)
         numbers[row + _REQUESTS] += 1
         numbers[row + _LATENCY + bisect_left(_BOUNDS, reply.latency)] += 1
         numbers[row + _LATENCY + _BUCKETS] += reply.latency
@@ -90,11 +90,11 @@ class Counts:
         if series != other and (used >= _ROWS - _SPARE_ROWS or len(label) > _LABEL_BYTES):
             return self._start(other)
         self._labels[used * _LABEL_BYTES : (used + 1) * _LABEL_BYTES] = label.ljust(_LABEL_BYTES)
-        self._numbers[_USED] = used + 1  # Last, so that no reader sees a row without its label.
+        self.numbers[_USED] = used + 1  # Last, so that no reader sees a row without its label.
         return self._starts.setdefault(series, _HEAD + used * _WIDTH)
 
-    def _series(self) -> Iterator[tuple[Series, int]]:
-        for row in range(int(self._numbers[_USED])):
+    def series(self) -> Iterator[tuple[Series, int]]:
+        for row in range(int(self.numbers[_USED])):
             label = self._labels[row * _LABEL_BYTES : (row + 1) * _LABEL_BYTES]
             yield tuple(msgspec.json.decode(label)), _HEAD + row * _WIDTH
 
@@ -109,8 +109,8 @@ def exposition(workers: list[Counts]) -> str:
         rows[table][key] = [a + b for a, b in zip(before, row, strict=True)]
 
     for worker in workers:
-        for series, start in worker._series():
-            row = list(worker._numbers[start : start + _WIDTH])
+        for series, start in worker.series():
+            row = list(worker.numbers[start : start + _WIDTH])
             match series:
                 case "served", suite, model, outcome, cache:
                     add("requests", row, suite=suite, model=model, outcome=outcome, cache=cache)
@@ -144,7 +144,7 @@ def exposition(workers: list[Counts]) -> str:
         ("open_requests", "gauge", "Requests in progress.", _OPEN),
         ("traces_dropped_total", "counter", "Traces that could not be saved.", _DROPPED),
     ):
-        total = sum(worker._numbers[column] for worker in workers)
+        total = sum(worker.numbers[column] for worker in workers)
         name = family(name, kind, about)
         lines.append(f"{name} {total:.15g}")
     return "\n".join(lines) + "\n"

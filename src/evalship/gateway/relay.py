@@ -1,27 +1,34 @@
 """A reply on its way to the caller: whole, or as a stream."""
 
 import asyncio
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 from aiohttp import web
 
 from evalship.core.jsontext import encode
 from evalship.core.reply import Delta, Reply
-from evalship.core.request import Json
 from evalship.gateway.calls import Call
-from evalship.gateway.formats.format import Events, Format
+from evalship.gateway.formats.format import Format
 from evalship.gateway.refusals import Refusal, failure
+from evalship.providers.wires import MISSHAPEN
+
+_EVENT_STREAM = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Or nginx holds the words back.
+}
 
 
-def whole(call: Call, reply: Reply) -> web.Response:
-    headers = _headers(reply)
-    headers["x-evalship-outcome"] = reply.outcome
+def whole(call: Call) -> web.Response:
     try:
-        body = _own_body(call, reply) or encode(call.format.render(reply))
+        if not (body := _own_body(call)):
+            with _translating():
+                body = encode(call.format.render(call.reply))
     except Refusal as refusal:
-        refusal.headers |= headers
-        return refuse(call.format, refusal)
+        return _failed(call, refusal)
+    headers = _headers(call.reply, call.reply.outcome)
     headers["Content-Type"] = "application/json"
     return web.Response(body=body, headers=headers)
 
@@ -31,87 +38,104 @@ def refuse(format: Format, refusal: Refusal) -> web.Response:
     return web.Response(body=encode(format.error(refusal)), status=refusal.status, headers=headers)
 
 
-def _headers(reply: Reply) -> dict[str, str]:
-    return {
-        "x-evalship-request-id": reply.request_id,
-        "x-evalship-model": _header_safe(reply.model),
-        "x-evalship-route": _header_safe(reply.route),
-        "x-evalship-cache": reply.cache,
-    }
-
-
-def _header_safe(text: str) -> str:
-    return text if text.isascii() and text.isprintable() else ascii(text)[1:-1]
-
-
-def _own_body(call: Call, reply: Reply) -> bytes:
-    """The provider's own body, if the caller may have it. Raises if there is nothing to give."""
-    completion = reply.completion
-    if completion is None or reply.outcome not in call.served.answers:
-        raise failure(reply)
-    # A guard may have respelled a label.
-    return completion.raw if call.speaks(completion.wire) and reply.text == completion.text else b""
-
-
 class Stream:
     """Sends a reply's events. Until the first, a failure can still be an HTTP error."""
 
     def __init__(self, http: web.BaseRequest, call: Call) -> None:
         self._http = http
         self._call = call
+        self._events = call.format.events(call.reply, call.stream_options)
         self._response: web.StreamResponse | None = None
         self._forwarding = False
-        self._held = b""
-
-    @cached_property
-    def _events(self) -> Events:
-        return self._call.format.events(self._call.reply, self._call.stream_options)
+        self._held = bytearray()
 
     async def emit(self, delta: Delta) -> None:
         if delta.raw and self._call.speaks(delta.wire):
             self._forwarding = True
             data = self._events.forward(delta.raw)
-            # The provider's word that all went well waits until the pipeline agrees.
-            if self._events.closing.search(data) or (self._held and not delta.text):
+            # What leads up to the first word goes out with it, in one write. And the provider's
+            # word that all went well waits, with all after it, until the pipeline agrees.
+            is_wordless = not (delta.text or delta.tool_calls or delta.reasoning)
+            waits = is_wordless and (self._held or self._response is None)
+            if waits or self._events.closing.search(data):
                 self._held += data
                 return
-            data, self._held = self._held + data, b""
+            if self._held:
+                data, self._held = bytes(self._held + data), bytearray()
         elif self._response is None and self._call.reply.completion:
             return  # The reply is already whole, and `finish` has more of it than this.
         else:
             data = self._events.delta(delta)
         if data:
             try:
-                await (await self._open()).write(data)
+                response = await self._open() if self._response is None else self._response
+                await response.write(data)
             except ConnectionError:
                 raise asyncio.CancelledError from None  # The caller left. No provider failed.
 
     async def finish(self) -> web.StreamResponse:
-        call, reply, events = self._call, self._call.reply, self._events
+        call, events, response = self._call, self._events, self._response
         try:
-            raw = _own_body(call, reply)
+            raw = _own_body(call)
             if self._forwarding:
-                last = self._held + events.ending
+                last = bytes(self._held) + events.ending
             else:
-                last = events.finish(msgspec.json.decode(raw) if raw else call.format.render(reply))
+                with _translating():
+                    body = msgspec.json.decode(raw) if raw else call.format.render(call.reply)
+                    last = events.finish(body)
         except Refusal as refusal:
-            if self._response is None:
-                return whole(call, reply)
+            if response is None:
+                return _failed(call, refusal)
             last = events.fail(refusal)
-        response = await self._open({"x-evalship-outcome": reply.outcome})
+        if response is None:
+            response = await self._open(call.reply.outcome)
         await response.write_eof(last)
         return response
 
-    async def _open(self, more: Json | None = None) -> web.StreamResponse:
-        if self._response is None:
-            headers = {**_headers(self._call.reply), **_EVENT_STREAM, **(more or {})}
-            self._response = web.StreamResponse(headers=headers)
-            await self._response.prepare(self._http)
+    async def _open(self, outcome: str | None = None) -> web.StreamResponse:
+        self._response = _Response(headers=_headers(self._call.reply, outcome) | _EVENT_STREAM)
+        await self._response.prepare(self._http)
         return self._response
 
 
-_EVENT_STREAM = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Or nginx holds the words back.
-}
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # They go with the first event, which is always at hand.
+
+
+def _own_body(call: Call) -> bytes:
+    """The provider's own body, if the caller may have it. Raises if there is nothing to give."""
+    reply, completion = call.reply, call.reply.completion
+    if completion is None or reply.outcome not in call.served.answers:
+        raise failure(reply)
+    # A guard may have respelled a label.
+    return completion.raw if call.speaks(completion.wire) and reply.text == completion.text else b""
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except MISSHAPEN:
+        message = "The model's reply has a part that this API cannot carry."
+        raise Refusal(message, 502, "provider_error") from None
+
+
+def _failed(call: Call, refusal: Refusal) -> web.Response:
+    refusal.headers |= _headers(call.reply, refusal.code)
+    return refuse(call.format, refusal)
+
+
+def _headers(reply: Reply, outcome: str | None) -> dict[str, str]:
+    headers = {
+        "x-evalship-request-id": reply.request_id,
+        "x-evalship-model": _header_safe(reply.model),
+        "x-evalship-route": _header_safe(reply.route),
+        "x-evalship-cache": reply.cache,
+    }
+    if outcome:  # A live stream has none yet.
+        headers["x-evalship-outcome"] = outcome
+    return headers
+
+
+def _header_safe(text: str) -> str:
+    return text if text.isascii() and text.isprintable() else ascii(text)[1:-1]

@@ -5,19 +5,17 @@ import gc
 import logging
 import os
 import signal
-import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from aiohttp import web
 
 from evalship.core.batches import flush_all
-from evalship.core.errors import EvalshipError
 from evalship.core.loop import new_loop
 from evalship.gateway.app import Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import BACKLOG, Listener
-from evalship.reports.text import harmless
+from evalship.gateway.logs import say
 
 GRACE_SECONDS = 600
 
@@ -52,16 +50,17 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
         await asyncio.wait_for(server.shutdown(), GRACE_SECONDS)
 
 
-def say(message: str) -> None:
-    print(harmless(message), file=sys.stderr, flush=True)
-
-
 def say_reloaded(catalog: Catalog) -> None:
     say(f"Reloaded. Suites: {', '.join(catalog.suites) or 'none'}")
 
 
-def say_not_reloaded(error: EvalshipError) -> None:
-    say(f"Not reloaded, so the earlier suites go on serving: {error}")
+@contextmanager
+def reloading() -> Iterator[None]:
+    """Whatever is wrong with an edit, it must not stop the gateway."""
+    try:
+        yield
+    except Exception as error:
+        say(f"Not reloaded, so the earlier suites go on serving: {error}")
 
 
 class _Service:
@@ -84,7 +83,8 @@ class _Service:
 
     def _hear(self, loop: asyncio.AbstractEventLoop, pipe: int | None) -> None:
         def on_signal(number: int, frame: object) -> None:
-            loop.call_soon_threadsafe(self._orders.put_nowait, number)
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._orders.put_nowait, number)
 
         def on_pipe(pipe: int) -> None:
             if os.read(pipe, 64):
@@ -107,12 +107,9 @@ class _Service:
                     return await self._orders.get()
 
     async def _reload(self, *, quietly: bool) -> None:
-        try:
+        with reloading():
             catalog = await asyncio.to_thread(self._gateway.catalog.reloaded)
             await catalog.prepare()
-        except EvalshipError as error:
-            say_not_reloaded(error)
-            return
-        self._gateway.catalog = catalog
-        if not quietly:
-            say_reloaded(catalog)
+            self._gateway.catalog = catalog
+            if not quietly:
+                say_reloaded(catalog)

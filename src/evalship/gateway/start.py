@@ -11,8 +11,9 @@ from evalship.gateway.app import Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.keys import Keys
 from evalship.gateway.listener import Listener
+from evalship.gateway.logs import say
 from evalship.gateway.metrics import Counts
-from evalship.gateway.service import say, serve
+from evalship.gateway.service import serve
 from evalship.gateway.workers import Supervisor
 
 

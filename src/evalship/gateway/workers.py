@@ -9,10 +9,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from evalship.core.errors import EvalshipError
-from evalship.core.secrets import scrub
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
-from evalship.gateway.service import say, say_not_reloaded, say_reloaded
+from evalship.gateway.logs import say
+from evalship.gateway.service import reloading, say_reloaded
 
 Work = Callable[[Catalog, int, int], int]  # From a catalog, a worker's number and its pipe.
 
@@ -70,7 +70,7 @@ class Supervisor:
             say(str(error))
             code = error.exit_code
         except Exception:
-            say(scrub(traceback.format_exc()))
+            say(traceback.format_exc())
         finally:
             os._exit(code)
 
@@ -98,12 +98,9 @@ class Supervisor:
 
     def _reload(self) -> None:
         # The supervisor reads the suites too, for the workers that it starts later.
-        try:
+        with reloading():
             self._catalog = self._catalog.reloaded()
-        except EvalshipError as error:
-            say_not_reloaded(error)
-            return
-        for _, pipe in self._workers.values():
-            with suppress(BrokenPipeError):
-                os.write(pipe, b"r")
-        say_reloaded(self._catalog)
+            for _, pipe in self._workers.values():
+                with suppress(BrokenPipeError):
+                    os.write(pipe, b"r")
+            say_reloaded(self._catalog)

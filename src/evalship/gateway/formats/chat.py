@@ -91,7 +91,7 @@ class Events:
             if rest := {key: value for key, value in message.items() if key not in self._sent}:
                 first = {"index": index, "delta": rest, "logprobs": choice.get("logprobs")}
                 chunks.append(self._chunk(choices=[{**first, "finish_reason": None}]))
-            last = {"index": index, "delta": {}, "finish_reason": choice["finish_reason"]}
+            last = {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason")}
             chunks.append(self._chunk(choices=[last]))
         if self._wants_usage and whole.get("usage"):
             chunks.append(self._chunk(choices=[], usage=whole["usage"]))
