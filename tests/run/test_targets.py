@@ -109,7 +109,7 @@ CALLS_A_MODEL = """
     import evalship
     from concurrent.futures import ThreadPoolExecutor
 
-    client = evalship.Client("m", models={"m": {"id": "openai:x", "price": {"input": 1000, "output": 0}}})
+    client = evalship.Client({"id": "openai:x", "price": {"input": 1000, "output": 0}})
 
     def f(text):
         client.ask("first " + text)

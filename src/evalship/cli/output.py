@@ -15,8 +15,10 @@ from evalship.core.files import replacing
 from evalship.core.jsontext import encode
 
 if TYPE_CHECKING:
+    from evalship.evals.compare import Comparison
     from evalship.evals.result import SuiteResult
     from evalship.evals.runner import Runner
+    from evalship.reports.findings import Finding
 
 Content = str | bytes | Iterable[str] | Iterable[bytes]
 
@@ -32,6 +34,9 @@ class Reports(ExitStack):
         super().__init__()
         formats = ("json", "junit", "markdown", "html")
         self._paths = {name: path for name in formats if (path := getattr(args, name, None))}
+        # A baseline has neither option, and its failing cases are no errors of the job.
+        self._in_actions = os.environ.get("GITHUB_ACTIONS") == "true" and hasattr(args, "junit")
+        self._for_ci = self._in_actions or bool(self._paths.keys() & {"junit", "markdown"})
         if len(set(self._paths.values())) < len(self._paths):
             raise UsageError("two reports would go to the same place. Give each its own path.")
         for path in self._paths.values():
@@ -80,6 +85,30 @@ class Reports(ExitStack):
         from evalship.reports.jsonfile import suites_json
 
         self.write("json", lambda: suites_json(results))
+        if self._for_ci:
+            from evalship.reports.findings import of_result
+
+            self._findings([of_result(result) for result in results], annotate=True)
+
+    def comparisons(self, comparisons: "Sequence[Comparison]") -> None:
+        from evalship.reports.compare import comparison_json
+        from evalship.reports.findings import of_comparison
+        from evalship.reports.jsonfile import FORMAT
+
+        self.json({"format": FORMAT, "comparisons": list(map(comparison_json, comparisons))})
+        self._findings(list(map(of_comparison, comparisons)), annotate=False)
+
+    def _findings(self, findings: "list[Finding]", *, annotate: bool) -> None:
+        from evalship.reports import github
+        from evalship.reports.junit import junit
+        from evalship.reports.markdown import markdown
+
+        self.write("junit", lambda: junit(findings))
+        self.write("markdown", lambda: markdown(findings))
+        if self._in_actions:
+            github.add_summary(findings)
+            if annotate and (errors := github.annotations(findings)):
+                self.show(errors)
 
     def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
         """All that `--dry-run` does."""

@@ -91,6 +91,7 @@ class Examiner:
             tool_calls=answer.tool_calls,
             latency=answer.latency,
             repeat=repeat,
+            where=case.where,
         )
         if answer.replies:
             _account(result, answer.replies)

@@ -48,6 +48,7 @@ class CaseResult(Struct, kw_only=True):
     judge_cost_usd: float | None = 0.0
     latency: float = 0.0
     repeat: int = 0
+    where: str = ""  # The case's "file:line".
 
     @property
     def answered(self) -> bool:

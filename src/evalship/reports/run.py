@@ -54,7 +54,7 @@ def case_lines(case: CaseResult, *, width: int | None = None, mark: str = "") ->
         rows[:0] = [("expected", case.expect)] if case.expect is not None else []
         rows.insert(-1, ("got", digest.got(case).strip() or "(nothing)"))
     for name, value in rows:
-        room = width or (2 * columns() - 16 if name == "why" else None)
+        room = width or (2 * columns() if name == "why" else columns()) - 14
         lines.append(f"    {paint(f'{name:<8}', 'dim')}  {line(value, room)}")
     return lines
 

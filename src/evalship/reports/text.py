@@ -10,8 +10,10 @@ from unicodedata import east_asian_width
 from evalship.core.jsontext import as_text
 from evalship.core.request import is_chat, last_user_text
 
-# Control characters, line separators, the marks that reverse text, and half surrogate pairs.
-_UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters, line separators, the marks that reverse text, and what XML cannot hold.
+_UNSAFE = re.compile(
+    "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
 _PAINT = re.compile("\x1b\\[\\d+m")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
@@ -19,7 +21,9 @@ _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 def harmless(text: str) -> str:
     """Text that cannot steer a terminal or a CI log. Line breaks and tabs stay."""
     text = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
-    return re.sub(r"(?m)^(\s*):(?=:)", "\\1: ", text).replace("##[", "## [")
+    if "::" in text:
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", "\\1: ", text)
+    return text.replace("##[", "## [")
 
 
 def line(value: object, width: int | None = None) -> str:
@@ -27,7 +31,8 @@ def line(value: object, width: int | None = None) -> str:
     text, width = as_text(value), width or columns() - 14
     if len(text) > 4 * width:
         text = text[: 2 * width] + text[-2 * width :]
-    text = harmless(re.sub(r"\s*\n\s*", " ⏎ ", text.strip()).replace("\t", " "))
+    rows = filter(None, map(str.strip, text.split("\n")))
+    text = harmless(" ⏎ ".join(rows).replace("\t", " "))
     if len(text) <= width:
         return text
     tail = width // 3  # The answer is often at the end.

@@ -36,7 +36,7 @@ class Prompt:
         # The turn that stands for the user's last. Without one, the input follows as it is.
         users = [at for at, (role, _) in enumerate(self.turns) if role == "user"]
         reads = [at for at in users if "input" in self.turns[at][1].names]
-        self._user = (reads or users or [None])[-1]
+        self._user = max(reads or users, default=None)
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
         """`variables` has all but `input`, and is this call's to change."""
@@ -52,7 +52,9 @@ class Prompt:
             input = text_of(content)
         if input is not None:
             variables["input"] = input
-        messages = [{"role": role, "content": text.render(variables)} for role, text in self.turns]
+        messages: list[Json] = [
+            {"role": role, "content": text.render(variables)} for role, text in self.turns
+        ]
         at = self._user
         if at is None:
             if input is None and not parts and not self.names:

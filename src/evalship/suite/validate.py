@@ -86,7 +86,7 @@ class _Reader:
                 except msgspec.ValidationError:
                     continue
         wanted = dict.fromkeys(_describe(option) for option in options if option is not NoneType)
-        shown = {dict: "a mapping", list: "a list"}.get(type(value), f'"{str(value)[:40]}"')
+        shown = _describe(type(value)) if isinstance(value, dict | list) else f'"{str(value)[:40]}"'
         raise UsageError(
             f"{_name(keys)} must be {' or '.join(wanted)}, not {shown}.", self._where(*keys)
         )
@@ -109,7 +109,7 @@ def _describe(option: Any) -> str:
     if get_origin(option) is Literal:
         return " or ".join(f'"{word}"' for word in get_args(option))
     if _bare(option) not in _KINDS:
-        return "a list" if get_origin(option) is list else "a mapping"
+        return "a list" if list in (option, get_origin(option)) else "a mapping"
     text = _KINDS[_bare(option)]
     for meta in get_args(option)[1:]:
         for bound, words in ((meta.ge, "from"), (meta.gt, "above"), (meta.le, "to")):

@@ -1,0 +1,74 @@
+"""Compare two suites, two result files or two models, case by case.
+
+  evalship compare evals/old.eval.yaml evals/new.eval.yaml
+  evalship compare evals/refunds.eval.yaml --model small --model large
+  evalship compare before.json after.json
+
+Exit: 0 compared, 2 bad usage, 3 could not measure. To fail a build, use `gate`.
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evalship.cli import options
+
+if TYPE_CHECKING:
+    from evalship.evals.result import SuiteResult
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a suite, or the --json of a run")
+    parser.add_argument("b", metavar="B", nargs="?", help="another, unless --model is given twice")
+    parser.add_argument("--no-cache", action="store_true", help="ask the models again")
+    parser.add_argument("--all", action="store_true", help="print every change, in full")
+    options.call_arguments(parser)
+    options.report_arguments(parser, "junit", "markdown", "html")
+
+
+def main(args: Namespace) -> int:
+    from evalship.cli.output import Reports
+    from evalship.core import loop
+    from evalship.core.errors import UsageError
+    from evalship.evals.compare import compare
+    from evalship.reports.compare import compare_report
+    from evalship.reports.jsonfile import read_results
+
+    if len(args.model) not in ((0, 1) if args.b else (2,)):
+        raise UsageError("compare takes two suites or result files, or one suite and two --model.")
+    with Reports(args) as reports:
+        paths = [args.a, args.b] if args.b else [args.a]
+        stored = {path: read_results(Path(path)) for path in paths if path.endswith(".json")}
+        if stored and not args.b:
+            raise UsageError("a result file cannot be run with --model. Name a suite.")
+        runners = [
+            [] if path in stored else options.runners(args, [path], fresh=args.no_cache)
+            for path in paths
+        ]
+        everyone = [runner for side in runners for runner in side]
+        if args.dry_run:
+            return reports.estimates(everyone, lambda runner: 1)
+        for runner in everyone:
+            runner.require_keys()
+        sides = [
+            stored.get(path) or [loop.run(runner.run()) for runner in side]
+            for path, side in zip(paths, runners, strict=True)
+        ]
+        first, second = sides if args.b else (sides[0][::2], sides[0][1::2])
+        comparisons = [compare(a, b) for a, b in _pairs(first, second)]
+        for comparison in comparisons:
+            reports.show(compare_report(comparison, everything=args.all))
+        reports.comparisons(comparisons)
+        return 3 * any(comparison.verdict == "unmeasured" for comparison in comparisons)
+
+
+def _pairs(
+    first: "list[SuiteResult]", second: "list[SuiteResult]"
+) -> "list[tuple[SuiteResult, SuiteResult]]":
+    """One suite goes with one, whatever their names. Several are matched by name."""
+    from evalship.core.errors import UsageError
+
+    pairs = [(a, b) for a in first for b in second if a.name == b.name or len(first + second) == 2]
+    if not pairs:
+        raise UsageError("these have no suite in common. Compare runs of the same suites.")
+    return pairs

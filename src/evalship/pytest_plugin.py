@@ -1,0 +1,55 @@
+"""`pytest --evals`: each suite is a test. Without that option this plugin does nothing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    help = "collect *.eval.yaml: gate the suites that have a baseline, and run the others"
+    parser.getgroup("evalship").addoption("--evals", action="store_true", help=help)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    from_testpaths = config.args_source is pytest.Config.ArgsSource.TESTPATHS
+    if config.getoption("evals") and from_testpaths and (config.rootpath / "evals").is_dir():
+        config.args += [] if "evals" in config.args else ["evals"]
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
+    if not parent.config.getoption("evals"):
+        return None
+    from evalship.suite.load import is_suite
+
+    return SuiteFile.from_parent(parent, path=file_path) if is_suite(file_path) else None
+
+
+class SuiteFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        yield SuiteItem.from_parent(self, name=self.path.name.partition(".")[0])
+
+
+class SuiteItem(pytest.Item):
+    def runtest(self) -> None:
+        from evalship import api
+        from evalship.core.errors import EvalshipError
+        from evalship.evals.gate import baseline_path
+        from evalship.reports.gate import gate_report
+        from evalship.reports.run import run_report
+        from evalship.suite.load import load_suite
+
+        try:
+            gated = baseline_path(load_suite(self.path)).exists()
+            result = api.gate(self.path) if gated else api.run(self.path)
+        except EvalshipError as error:
+            problem = str(error)
+        else:
+            report = gate_report if gated else run_report
+            problem = "\n".join(report(result)) if result.exit_code else ""
+        if problem:
+            pytest.fail(problem, pytrace=False)
+
+    def reportinfo(self) -> tuple[Any, int, str]:
+        return self.path, 0, f"suite {self.name}"

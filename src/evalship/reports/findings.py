@@ -1,0 +1,109 @@
+"""A run, a gate or a comparison, cut down to what a CI system shows. All of it is plain text."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from evalship.evals.compare import Comparison
+from evalship.evals.gate.verdict import GateResult
+from evalship.evals.result import CaseResult, SuiteResult
+from evalship.reports import compare, digest, gate
+from evalship.reports.run import case_lines, runs_table
+from evalship.reports.text import line, plain
+
+_WIDTH = 400
+
+Status = Literal["passed", "failed", "error", "excused"]
+
+
+class Entry(Struct):
+    """A case, and whether it counts against the verdict."""
+
+    case: CaseResult
+    status: Status
+    label: str = ""
+
+    @property
+    def text(self) -> str:
+        lines = case_lines(self.case, width=_WIDTH, mark=line(self.label, 80))
+        return "\n".join(plain(row).removeprefix("  ") for row in lines)
+
+
+class Finding(Struct):
+    run: SuiteResult
+    status: Status
+    headline: str
+    sentences: list[str]
+    entries: Callable[[], Iterable[Entry]]
+    table: list[str] = []
+
+    def failures(self) -> Iterator[Entry]:
+        for wanted in () if self.status == "passed" else ("failed", "error"):
+            yield from (entry for entry in self.entries() if entry.status == wanted)
+
+
+def of_result(result: SuiteResult) -> Finding:
+    status = _status(result.exit_code)
+    closing = [*digest.note_lines(result), digest.cost_line(result)]
+    verdict = result.gate
+    if verdict is None:
+        sentences = [*digest.share_lines(result), *closing]
+        return Finding(
+            result, status, digest.score_line(result), sentences, lambda: map(_ran, result.cases)
+        )
+    sentences = [*gate.reason_lines(result), gate.score_line(verdict), *gate.change_lines(verdict)]
+    if verdict.base:
+        sentences += [gate.base_line(verdict), *gate.loss_lines(verdict.given_up or [], 20)]
+    sentences += [*gate.note_lines(verdict), *closing, *gate.next_lines(result)]
+    return Finding(
+        result, status, gate.headline(verdict), sentences, lambda: _gated(result, verdict)
+    )
+
+
+def of_comparison(comparison: Comparison) -> Finding:
+    def entries() -> Iterator[Entry]:
+        broke = {change.after.id for change in comparison.broke}
+        for case in comparison.b.cases:
+            if case.id in broke and not case.passed:
+                yield Entry(case, "failed", "broke in B")
+            else:
+                yield Entry(case, "passed" if case.passed else "excused", "did not break in B")
+
+    code = 3 if comparison.verdict == "unmeasured" else int(bool(comparison.broke))
+    return Finding(
+        comparison.b,
+        _status(code),
+        compare.verdict_line(comparison),
+        compare.detail_lines(comparison),
+        entries,
+        [plain(row) for row in runs_table([comparison.a, comparison.b])],
+    )
+
+
+def _status(exit_code: int) -> Status:
+    return "passed" if exit_code == 0 else "failed" if exit_code == 1 else "error"
+
+
+def _ran(case: CaseResult) -> Entry:
+    status: Status = "passed" if case.passed else "failed" if case.answered else "error"
+    return Entry(case, status, case.outcome)
+
+
+def _gated(result: SuiteResult, verdict: GateResult) -> Iterator[Entry]:
+    """Under a gate, only what it holds against the run fails. A known failure is excused."""
+    held = {failure.id: failure for failure in verdict.failures}
+    for case in result.cases:
+        failure = held.get(case.id)
+        if failure is not None:
+            shown = gate.as_case(failure)
+            shown.where, shown.latency = case.where, case.latency
+            counts = verdict.verdict == "regression" and failure.kind in ("broke", "critical")
+            label = f"{failure.kind}, {gate.failure_label(failure)}"
+            yield Entry(shown, "failed" if counts else "excused", label)
+        elif not case.answered:
+            yield Entry(
+                case, "error" if verdict.verdict == "unmeasured" else "excused", "unanswered"
+            )
+        else:
+            yield Entry(case, "passed" if case.passed else "excused", "no regression")
