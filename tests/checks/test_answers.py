@@ -24,6 +24,7 @@ from evalship.core.request import Chunk
         ("café", normalize("NFD", "CAFÉ"), True),
         ("café", "cafe", False),
         ("x²", "x2", False),
+        ("a", "\ud83d", False),
         ("1.10", "1.1", False),
         ("007", "7", False),
         (8, "8.0", True),

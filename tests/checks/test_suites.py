@@ -105,6 +105,15 @@ def test_arguments_come_from_files_and_columns(run, write):
     assert run([{"schema": "shape.yaml"}], [{"input": "a", "output": '"no"'}]).code == 0
 
 
+@pytest.mark.real
+def test_similar_passes_a_paraphrase_and_fails_another_topic_by_default(run):
+    outputs = ["You'll get your money back within 5 working days", "Our office is in Lisbon."]
+    expect = "Refunds take five business days"
+    cases = [{"input": "When?", "expect": expect, "output": output} for output in outputs]
+    found = run(["similar"], cases, "--json", "-").suite["cases"]
+    assert [case["outcome"] for case in found] == ["ok", "wrong_answer"]
+
+
 def test_a_changed_file_changes_the_fingerprint(write):
     def fingerprint(labels):
         write("labels.txt", labels)

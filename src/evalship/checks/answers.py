@@ -14,7 +14,7 @@ from evalship.core.jsontext import as_text, parse_json
 
 Embed = Callable[[list[str]], Sequence[Sequence[float]]]
 
-SIMILAR_ENOUGH = 0.8
+SIMILAR_ENOUGH = 0.75  # Passes nine paraphrases in ten, and next to nothing off the topic.
 
 
 def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:

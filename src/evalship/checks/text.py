@@ -1,7 +1,7 @@
 """Checks on the words of a reply."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 from unicodedata import normalize
 
 from evalship.checks.subject import Subject, Test
@@ -11,18 +11,26 @@ from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 
 _TYPOGRAPHY = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----", "\u00ad\u200b\u200c\u200d\u2060\ufeff")
+_MANY_MARKS = re.compile(r"([^\w\s\0-\x7f]{32})")
+
+
+def _composed(form: Literal["NFC", "NFKC"], text: str) -> str:
+    """Accents in one spelling. In pieces, since a run of accents is sorted in quadratic time."""
+    if len(text) < 256 or text.isascii():
+        return normalize(form, text)
+    return "".join(normalize(form, piece) for piece in _MANY_MARKS.split(text))
 
 
 def normalise(text: str) -> str:
     """What `equals` compares: no outer space, letter case or final full stop."""
-    text = text.strip().casefold() if text.isascii() else normalize("NFC", text.strip().casefold())
+    text = text.strip().casefold() if text.isascii() else _composed("NFC", text.strip().casefold())
     return text[:-1].rstrip() if len(text) > 1 and text[-1] in ".。" else text
 
 
 def fold(text: str) -> str:
     """What a search for a phrase compares: the words, however they are set or wrapped."""
     if not text.isascii():
-        text = normalize("NFKC", normalize("NFKC", text.translate(_TYPOGRAPHY)).casefold())
+        text = _composed("NFKC", _composed("NFKC", text.translate(_TYPOGRAPHY)).casefold())
     # The sentinels keep a space at either end, which is how a phrase asks for a whole word.
     return " ".join(f"|{text.lower()}|".split())[1:-1]
 
@@ -85,11 +93,11 @@ def _holds(text: str, phrase: str) -> bool:
 def regex(argument: Any) -> Test:
     if isinstance(argument, list | dict) or not as_text(argument):
         raise UsageError(f"is {shown(argument)}. Give one regular expression, in single quotes.")
-    source = normalize("NFC", as_text(argument))
+    source = _composed("NFC", as_text(argument))
     pattern = compile_pattern(source)
 
     def test(value: Any, _: Subject) -> str | None:
-        if pattern.search(normalize("NFC", as_text(value)), timeout=REGEX_SECONDS):
+        if pattern.search(_composed("NFC", as_text(value)), timeout=REGEX_SECONDS):
             return None
         return f"does not match /{source}/"
 

@@ -64,7 +64,9 @@ def texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> lis
 
 def shown(value: Any, width: int = 60) -> str:
     """A value on one short line."""
-    text = as_text([value[: width + 1] if isinstance(value, str) else value])[1:-1]
+    if isinstance(value, str):
+        value = value[: width + 1].encode(errors="replace").decode()
+    text = as_text([value])[1:-1]
     return text if len(text) <= width + 2 else text[:width] + "…"
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from heapq import nsmallest
 from pathlib import Path
 
+from evalship.checks import normalise
+from evalship.checks.values import shown
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.evals.audit.labels import FORMAT, Drawn, Grade, Label
@@ -77,8 +79,8 @@ def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[
     for case in read_cases([path], folder=Path(), columns=columns, recorded="output"):
         variables = {name.lower(): value for name, value in case.vars.items()}
         written = as_text(variables.get("label")).strip()
-        if written.lower() not in _GRADES:
-            found = f'"label" is "{written[:40]}"' if written else 'this row has no "label"'
+        if normalise(written) not in _GRADES:
+            found = f'"label" is {shown(written)}' if written else 'this row has no "label"'
             raise UsageError(f"{found}. Write PASS or FAIL.", case.where)
         if "output" not in case.vars:
             raise UsageError('this row has no "output". Add the text that was graded.', case.where)
@@ -88,7 +90,7 @@ def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[
                 format=FORMAT,
                 judge=name,
                 id=case.id,
-                label=_GRADES[written.lower()],
+                label=_GRADES[normalise(written)],
                 output=as_text(case.vars["output"]),
                 input=case.input,
                 expect=case.expect,

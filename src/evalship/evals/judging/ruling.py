@@ -48,7 +48,7 @@ def _in_doubt(body: str, last: str, output: str) -> bool:
     graded = set(map(_plain, output.split("\n")))
     for line in lines:
         rules_fail = _verdict(line) is False or re.match(rf"(?i:{_LEAD_IN} ?)?FAIL\b", line)
-        if rules_fail and line not in graded:
+        if rules_fail and (line not in graded or _plain(last) in graded):
             return True
     if (earlier := _from_json(body, output)) and not earlier.passed and "verdict" not in output:
         return True
