@@ -10,7 +10,7 @@ _GAPS = str.maketrans("\xa0\u2009\u202f\u2010\u2011\u2012\u2013\u2212", "   ----
 _GAP = r"[ ./\-\xa0\u2009\u202f\u2010-\u2013\u2212]"
 
 # Dates, times and amounts come first, so that they neither start a run nor join the next one.
-_DAY, _YEAR = r"(?:[0-2]?\d|3[01])", r"(?:19|20)\d\d"
+_DAY, _YEAR = r"(?:[0-2]?\d|3[01])", r"[12]\d{3}"
 _ORDINARY = (
     rf"(?:{_YEAR}[-/.]{_DAY}[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.]{_YEAR}|\d\d?:\d\d(?::\d\d[.\d]*+)?"
     r"|\d{1,3}(?:,\d{3})++(?:\.\d++)?|\d{1,3}(?:\.\d{3})++,\d\d)(?![-.]?\d)"
@@ -30,7 +30,7 @@ _ISSUED = re.compile(r"[2-6]\d{15}|3[47]\d{13}")
 _QUANTITY = re.compile(
     rf"\d+\.\d+|[1-9]\d?(?:\.\d{{3}})+|[1-9]\d{{0,2}}(?: \d00)+(?:\.\d\d)?|\d+00 ?- ?\d+00"
     rf"|{_YEAR} ?[-/ ] ?{_YEAR}|\d{{5}}-\d{{4}}|1[5-9]\d{{8}}|\d+\.\d\d ?[-/ ] ?\d+\.\d\d"
-    r"|\d(?:[ .]\d\d?)+ \d|\d(?: \d\d?)+"
+    r"|\d(?: \d\d?)+|[1-9][\d.]*(?:(?: - |/)[\d.]+)+"
 )
 
 _CUE = re.compile(
@@ -43,8 +43,8 @@ _CUE = re.compile(
     r")s?(?:_?(?:id|no|number))?(?![a-z])(?=(?P<gap>\D*)\Z)"
 )
 _LABEL = re.compile(r"(?:\W|_|number|num|no|id|is|was|code)*+")
-_MONEY_BEFORE = re.compile(r"(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf)) ?\Z")
-_MONEY_AFTER = re.compile(r" ?(?:[$€£¥₹%]|(?:usd|eur|gbp|chf|dollars|euros|kr)\b)", re.I)
+_AMOUNT_BEFORE = re.compile(r"(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf)) ?\Z")
+_AMOUNT_AFTER = re.compile(r" ?(?:[$€£¥₹%=]|(?:usd|eur|gbp|chf|dollars|euros|kr)\b)", re.I)
 _CODE_BEFORE = re.compile(r"(?:[a-z][-_]?|#)\Z")
 _CODE_AFTER = re.compile(r"[A-Za-z]|-[A-Z]+(?![a-z])")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
@@ -60,6 +60,8 @@ def _mask_run(match: re.Match[str]) -> str:
     start, end = match.span()
     before, after = match.string[max(0, start - 40) : start].lower(), match.string[end : end + 9]
     run = match["run"].translate(_GAPS)
+    if before.endswith(("v", "version ")) and _IP.fullmatch(run):
+        return match[0]
     if kind := _kind(run, before, after):
         return f"[{kind}]"
     # A run may be several things with only a space between, such as a card and its expiry date.
@@ -72,24 +74,26 @@ def _mask_run(match: re.Match[str]) -> str:
 def _kind(run: str, before: str, after: str) -> str | None:
     digits = "".join(_GROUP.findall(run))
     if _IP.fullmatch(run):
-        return None if before.endswith("v") else "ip"
+        return "ip"
     if not 7 <= len(digits) <= 19:
         return None
     cue = _cue(before)
     coded = _CODE_BEFORE.search(before) or _CODE_AFTER.match(after)
-    if len(digits) >= 12 and run[0] not in "+(" and run.count(".") != 1 and _luhn(digits):
-        # One long number in ten passes the checksum by chance.
-        if _ISSUED.fullmatch(digits) or not (coded or cue == "reference"):
-            return "card"
+    valid = len(digits) >= 12 and run[0] not in "+(" and run.count(".") != 1 and _luhn(digits)
+    # One long number in ten passes the checksum by chance.
+    if valid and (_ISSUED.fullmatch(digits) or not (coded or cue == "reference")):
+        return "card"
     if _SSN.fullmatch(run):
         return "id"
     if run[0] in "+(" and ")" in run:
         return "phone"
-    if _MONEY_BEFORE.search(before) or _MONEY_AFTER.match(after) or cue == "reference":
+    if _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(after) or cue == "reference":
         return None
     if cue or len(digits) > 15:
         return cue if len(digits) <= 15 or cue != "phone" else None
-    if _NORTH_AMERICAN.fullmatch(run) or (run[0] == "+" and run.count(".") != 1):
+    if _NORTH_AMERICAN.fullmatch(run.replace(" - ", "-")) or (
+        run[0] == "+" and run.count(".") != 1
+    ):
         return "phone"
     if coded or _QUANTITY.fullmatch(run) or _IP.search(run):
         return None

@@ -16,13 +16,15 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Usage, Verdict
 from evalship.core.request import Json
 from evalship.core.store import StoreError
-from evalship.tracing.store import Detail, open_store, sweep
+from evalship.tracing.retention import sweep
+from evalship.tracing.store import Detail, open_store, shelved
 from evalship.tracing.text import Text
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
 _SELECT = """SELECT id, started, source, suite, outcome, model, route, cache, latency / 1e6,
-    first_word / 1e6, cost, note, judges, detail, text FROM traces LEFT JOIN texts USING (id)"""
+    first_word / 1e6, cost, flagged, detail, {text} FROM traces"""
+_SHELVED = msgspec.json.Decoder(tuple[Text | None, str | None, list[Verdict]])
 
 
 class Trace(Struct, kw_only=True):
@@ -91,23 +93,28 @@ class Filter(Struct, frozen=True, kw_only=True):
         if self.outcomes:
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
-        terms += ["outcome != 'ok'"] * self.failed + ["note NOT NULL"] * self.flagged
+        terms += ["outcome != 'ok'"] * self.failed + ["flagged"] * self.flagged
         if self.search:
-            text = "SELECT text FROM texts WHERE texts.id = traces.id"
-            terms.append(f"(instr(lower(({text})), lower(?)) OR instr(lower(note), lower(?)))")
-            values += [encode(self.search)[1:-1].decode(), self.search]
+            terms.append("instr(lower({text}), lower(?))")
+            values.append(encode(self.search)[1:-1].decode())
         return " AND ".join(terms), values
 
 
 def select(query: str, values: list[object]) -> list[Any]:
-    """A query's rows. It first erases what has expired, since no app may be running to do so."""
+    """A query's rows. `{text}` in it stands for what is on the shelf for a trace.
+
+    It first erases what has expired, since no app may be running to do so.
+    """
     store = open_store()
     if not store.path.exists():
         return []
     with suppress(StoreError):  # A store that is busy can still be read.
         sweep(store)
     with store as db:
-        return db.execute(query, values).fetchall()
+        db.execute("BEGIN")
+        rows = db.execute(query.replace("{text}", shelved(db)), values).fetchall()
+        db.execute("COMMIT")
+    return rows
 
 
 def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
@@ -140,10 +147,10 @@ def get_trace(request_id: str) -> Trace:
 
 def _trace(row: tuple[Any, ...]) -> Trace:
     id, started, source, suite, outcome, model, route, cache, latency, first_word = row[:10]
-    cost, note, judged, packed, kept = row[10:]
+    cost, flagged, packed, shelf = row[10:]
     detail = msgspec.msgpack.decode(packed, type=Detail)
-    text = msgspec.json.decode(kept, type=Text) if kept else Text()
-    judges = msgspec.json.decode(judged or "[]", type=list[Verdict])
+    kept, note, judges = _SHELVED.decode(shelf) if shelf else (None, None, [])
+    text = kept or Text()
     reasons = iter(text.reasons)
     reason = next(reasons, "")
     attempts = [replace(one, reason=next(reasons, "")) for one in detail.attempts]
@@ -172,7 +179,7 @@ def _trace(row: tuple[Any, ...]) -> Trace:
         attempts=attempts,
         guards=guards,
         judges=judges,
-        flagged=note is not None,
+        flagged=bool(flagged),
         note=note or "",
         has_text=bool(kept),
         masked=text.masked,

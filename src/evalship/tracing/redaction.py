@@ -18,7 +18,7 @@ _PLAIN = bytes.maketrans(
     (ascii_lowercase + "0" * 10 + "~" * 129).encode(),
 )
 _TOKENS = bytes.maketrans((ascii_letters + digits + "_-+/").encode(), b"a" * 66)
-_LONG_TOKEN = b"a" * 16
+_LONG_TOKEN = "a" * 16
 _NUMBER_HINT = re.compile(r"0[0 ~./()-]{6}")
 _IPV6_HINT = re.compile(r":[0a-f]{0,4}:")
 _SECRET_HINTS = ("key", "pass", "token", "secret", "bearer", "pwd", "authoriz")
@@ -71,7 +71,11 @@ def may_be_sensitive(data: bytes) -> bool:
     for word in _WORD_HINTS:
         if word in plain:
             return True
-    return data.translate(_TOKENS).find(_LONG_TOKEN) >= 0 or bool(_IPV6_HINT.search(plain))
+    return _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
+
+
+def _tokens(data: bytes) -> str:
+    return data.translate(_TOKENS).decode("latin-1")
 
 
 def redact(text: str) -> str:
@@ -95,7 +99,7 @@ def _mask(text: str) -> str:
     if "-" in text and "PRIVATE KEY" in text:
         text = _compiled(_PRIVATE_KEY).sub("[secret]", text)
     data = text.encode("ascii", "replace")  # One byte for each character.
-    plain, tokens = data.translate(_PLAIN).decode(), data.translate(_TOKENS)
+    plain, tokens = data.translate(_PLAIN).decode(), _tokens(data)
     if len(text) <= 2 * _REACH:
         return _mask_passage(text, plain, tokens)
     pieces, done = [], 0
@@ -106,7 +110,7 @@ def _mask(text: str) -> str:
     return "".join(pieces) + text[done:]
 
 
-def _passages(plain: str, tokens: bytes) -> list[list[int]]:
+def _passages(plain: str, tokens: str) -> list[list[int]]:
     """Where the patterns need to look in a long text: whole words around each hint."""
     hints = [found.span() for hint in (_NUMBER_HINT, _IPV6_HINT) for found in hint.finditer(plain)]
     for outline, word in (*((plain, word) for word in _WORD_HINTS), (tokens, _LONG_TOKEN)):
@@ -126,8 +130,8 @@ def _passages(plain: str, tokens: bytes) -> list[list[int]]:
     return passages
 
 
-def _mask_passage(text: str, plain: str, tokens: bytes) -> str:
-    if tokens.find(_LONG_TOKEN) >= 0:
+def _mask_passage(text: str, plain: str, tokens: str) -> str:
+    if _LONG_TOKEN in tokens:
         text = _compiled(_KEY).sub("[secret]", text)
         text = _compiled(_RANDOM).sub(_mask_random, text)
     if any(map(plain.__contains__, _SECRET_HINTS)):
@@ -147,7 +151,7 @@ def _mask_passage(text: str, plain: str, tokens: bytes) -> str:
 
 def _mask_random(match: re.Match[str]) -> str:
     token = match[0]
-    mixed = token not in (token.lower(), token.upper())
+    mixed = token not in (token.lower(), token.upper()) and any(map(str.isdigit, token[:200]))
     # Names and paths change between cases and digits rarely; random text does so all the time.
     changes = len(_compiled(_CHANGES).findall(token, 0, 200))
     return "[secret]" if mixed and changes * 5.5 >= min(len(token), 200) else token

@@ -1,18 +1,21 @@
-"""The file of traces, which all suites and processes of one home share."""
+"""The file of traces, which all suites and processes of one home share.
+
+Text is kept apart from the facts, on shelves: one table for each time at which text expires.
+Deleting rows would not do, even securely, because SQLite leaves stale copies behind when it moves
+the rows that stay. A table that is dropped whole leaves nothing.
+"""
 
 import sqlite3
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
 
 from evalship.core.reply import Attempt, Verdict
-from evalship.core.store import Store, home
+from evalship.core.store import Store, home, insert_rows
 
 # Ids sort by time, so the primary keys only grow at their end, and no other index is needed.
-# Text has a table of its own: it leaves sooner, and summaries need not read past it.
 _FORMAT_1 = (
     """CREATE TABLE traces (
         id TEXT PRIMARY KEY,
@@ -27,24 +30,17 @@ _FORMAT_1 = (
         suite TEXT,
         model TEXT,
         route TEXT,
-        expires REAL,
-        text_expires REAL,
+        expires INTEGER,  -- Unix time in milliseconds.
+        shelf INTEGER,  -- When its text expires, and so where it is.
         detail BLOB,
         judged INTEGER,  -- 1 if sampled judges passed it, 0 if not, -1 if they could not say.
-        judges TEXT,
-        note TEXT  -- Set, if only to '', when it is flagged.
+        flagged INTEGER
     ) WITHOUT ROWID""",
-    "CREATE TABLE texts (id TEXT PRIMARY KEY, text TEXT)",
     "CREATE TABLE drops (time REAL, suite TEXT, count INTEGER)",
-    "CREATE TABLE sweep (due REAL)",
-    "INSERT INTO sweep VALUES (1e18)",
 )
-
-OK_TEXT_SECONDS = 3 * 86400
-MOST_BYTES = 2 * 2**30
-_ROWS_A_STEP = 1000
-# Sweeping reads the whole table, so it waits until a trace has outstayed its time by this share.
-_GRACE = 0.01
+_SHELF = (
+    "CREATE TABLE IF NOT EXISTS shelf_{} (id TEXT PRIMARY KEY, text, note, judges)"  # All JSON.
+)
 
 
 class Detail(Struct, array_like=True):
@@ -74,81 +70,51 @@ def writing(store: Store) -> Iterator[sqlite3.Connection]:
         db.execute("COMMIT")
 
 
-def sweep_after(db: sqlite3.Connection, started: float, seconds: float) -> None:
-    """Note that something just written must go after so many seconds."""
-    due = started + seconds * (1 + _GRACE)
-    db.execute("UPDATE sweep SET due = ? WHERE due > ?", (due, due))
+def shelves(db: sqlite3.Connection) -> list[int]:
+    """The times at which something expires, soonest first."""
+    names = db.execute("SELECT group_concat(name) FROM sqlite_schema WHERE name GLOB 'shelf_*'")
+    listed = names.fetchone()[0]
+    return sorted(map(int, listed.replace("shelf_", "").split(","))) if listed else []
 
 
-def sweep(store: Store, seconds: float = float("inf")) -> None:
-    """Erase what has expired or does not fit, in short steps so that other writers get a turn.
-
-    It stops after `seconds`, and the next call goes on.
-    """
-    deadline = time.monotonic() + seconds
-    erased = False
-    for _ in _erase(store):
-        erased = True
-        if time.monotonic() > deadline:
-            break
-    if erased:
-        with store as db:
-            db.executescript("PRAGMA incremental_vacuum")
-            # The log still holds the pages as they were, and a long reader can keep it so.
-            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                db.execute("UPDATE sweep SET due = 0")
+def shelve(db: sqlite3.Connection, shelf: int, texts: Sequence[tuple[str, str]] = ()) -> None:
+    """Store texts by request id. Even an empty shelf has a use: it sets the time of a sweep."""
+    db.execute(_SHELF.format(shelf))
+    insert_rows(db, f"INSERT OR IGNORE INTO shelf_{shelf} (id, text)", texts)
 
 
-def _erase(store: Store) -> Iterator[None]:
-    now = time.time()
-    with store as db:
-        due = db.execute("SELECT due FROM sweep").fetchone()[0]
-    if due < now:
-        yield from _steps(store, f"text_expires < {now}", whole=f"expires < {now}")
-        with writing(store) as db:
-            db.execute("DELETE FROM drops WHERE time < (SELECT min(started) FROM traces)")
-            db.execute(
-                f"""UPDATE sweep SET due = (SELECT coalesce(
-                    min(text_expires + (text_expires - started) * {_GRACE}), 1e18) FROM traces)"""
-            )
-        yield
-    if _bytes_used(store) > MOST_BYTES:
-        with store as db:
-            middle = db.execute("SELECT avg(started) FROM traces").fetchone()[0]
-        # What is missed least goes first: evals, then the text of older successes, then the oldest.
-        for chosen, whole in (
-            (f"source != 'production' AND started < {middle}", "1"),
-            (f"text_expires < expires AND started < {middle}", "0"),
-            ("1", "1"),
-        ):
-            for _ in _steps(store, chosen, whole):
-                yield
-                if _bytes_used(store) < 0.9 * MOST_BYTES:
-                    return
+def shelved(db: sqlite3.Connection) -> str:
+    """SQL for a trace's text, note and verdicts, as a JSON list. It holds for one transaction."""
+    row = (
+        "'[' || ifnull(text, 'null') || ',' || ifnull(note, 'null') || ',' || ifnull(judges, '[]')"
+    )
+    cases = (
+        f"WHEN {shelf} THEN (SELECT {row} || ']' FROM shelf_{shelf} WHERE id = traces.id)"
+        for shelf in shelves(db)
+    )
+    return f"CASE shelf WHEN -1 THEN NULL {' '.join(cases)} END"
 
 
-def _steps(store: Store, chosen: str, whole: str) -> Iterator[None]:
-    """Erase the text of the `chosen` traces, oldest first, and all of those that are `whole`."""
-    done = ""
-    while True:
-        step = f"SELECT id FROM traces WHERE id > ? AND {chosen} ORDER BY id LIMIT {_ROWS_A_STEP}"
-        with store as db:
-            first, last = db.execute(f"SELECT min(id), max(id) FROM ({step})", (done,)).fetchone()
-        if last is None:
-            return
-        where, ends = f"WHERE id BETWEEN ? AND ? AND {chosen}", (first, last)
-        with writing(store) as db:
-            db.execute(f"DELETE FROM texts WHERE id IN (SELECT id FROM traces {where})", ends)
-            db.execute(f"DELETE FROM traces {where} AND {whole}", ends)
-            db.execute(f"UPDATE traces SET text_expires = expires {where}", ends)
-        done = last
-        yield
-
-
-def _bytes_used(store: Store) -> int:
-    with store as db:
-        pages, free, size = (
-            db.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-    return int((pages - free) * size)
+def annotate(
+    db: sqlite3.Connection,
+    request_id: str,
+    *,
+    failed: bool,
+    text: str | None = None,
+    note: str | None = None,
+    judges: str | None = None,
+) -> None:
+    """Add to a trace's text. That of a failure moves to where it lasts as long as the trace."""
+    trace = db.execute("SELECT shelf, expires FROM traces WHERE id = ?", (request_id,)).fetchone()
+    if trace is None:  # It was dropped.
+        return
+    old, new = trace[0], trace[1 if failed else 0]
+    shelve(db, old)
+    shelve(db, new)
+    db.execute(
+        f"""INSERT OR REPLACE INTO shelf_{new}
+        SELECT :id, ifnull(text, :text), ifnull(:note, note), ifnull(:judges, judges)
+        FROM (SELECT 1) LEFT JOIN shelf_{old} ON id = :id""",
+        {"id": request_id, "text": text, "note": note, "judges": judges},
+    )
+    db.execute("UPDATE traces SET shelf = ? WHERE id = ?", (new, request_id))

@@ -115,7 +115,7 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
         f"""SELECT {key}, group_concat(latency), group_concat(first_word),
             group_concat(outcome || ',' || id) FILTER (WHERE {failed}),
             total(cost), count(cost), total(cache IN ('hit', 'semantic')), total(escalated),
-            count(note), group_concat(judged)
+            count(flagged), group_concat(judged)
         FROM traces WHERE {where} {"GROUP BY 1" if by else ""}""",
         [*chosen.outcomes, *values],
     )

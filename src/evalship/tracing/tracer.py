@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from contextlib import suppress
 from math import nan
 from pathlib import Path
@@ -18,24 +18,19 @@ from msgspec.structs import replace
 from evalship.core.batches import Batches
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
-from evalship.core.outcomes import first
+from evalship.core.outcomes import Outcome, first
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
 from evalship.core.store import StoreError, insert_rows
-from evalship.tracing.store import (
-    OK_TEXT_SECONDS,
-    Detail,
-    open_store,
-    sweep,
-    sweep_after,
-    writing,
-)
+from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime, sweep
+from evalship.tracing.store import Detail, annotate, open_store, shelve, writing
 from evalship.tracing.text import WITHHELD, Masker, blank, chunk_ids, max_tokens_of, snapshot
 
 _INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
-    cache, escalated, suite, model, route, expires, text_expires, detail)"""
+    cache, escalated, suite, model, route, expires, shelf, detail)"""
+_OUTCOME, _EXPIRES, _SHELF = 3, 12, 13  # Places in such a row.
 _ROW_BYTES = 1000  # What a queued trace takes in memory, besides its text.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _SWEEP_SECONDS = 0.5
@@ -68,8 +63,8 @@ class Tracer:
     def __init__(self, suite: str, settings: TraceSettings, folder: Path) -> None:
         self._suite = suite
         self._text = settings.text
-        self._keep = settings.keep * 86400
-        self._keep_ok_text = min(self._keep, OK_TEXT_SECONDS)
+        self._keep = Lifetime(settings.keep)
+        self._keep_ok_text = Lifetime(min(settings.keep, OK_TEXT_DAYS))
         self._masker = Masker(settings.redact, folder)
         self._store = open_store()
         self._batches = Batches("traces", self._write)
@@ -107,8 +102,7 @@ class Tracer:
 
     def judged(self, request: Request, reply: Reply, verdicts: list[Verdict]) -> None:
         """Add sampled judges' verdicts to a trace. If they fail it, it is a failure."""
-        failed = not all(verdict.passed or verdict.outcome == "judge_error" for verdict in verdicts)
-        text = self._snapshot(request, reply) if failed else None
+        text = self._snapshot(request, reply) if _ruling(verdicts) != "ok" else None
         entry = _Entry(reply.request_id, text, verdicts=list(verdicts))
         self._batches.add(entry, _ROW_BYTES + len(text or b""))
 
@@ -117,14 +111,14 @@ class Tracer:
         _, detail = self._wait_for(request_id)
         note = self._masker.text(str(note or ""))[:_LONGEST_NOTE].encode(errors="replace").decode()
         held = self._held.get(request_id)
-        texts = [(request_id, self._masker.snapshot(held))] if held else []
+        text = self._masker.snapshot(held) if held else None
         with writing(self._store) as db:
-            insert_rows(db, "INSERT OR IGNORE INTO texts", texts)
+            annotate(db, request_id, failed=True, text=text, note=_json(note) if note else None)
             db.execute(
-                """UPDATE traces SET note = coalesce(nullif(?, ''), note, ''),
-                    outcome = iif(outcome = 'ok' OR outcome LIKE 'judge%', 'wrong_answer', outcome),
-                    text_expires = expires WHERE id = ?""",
-                (note, request_id),
+                """UPDATE traces SET flagged = 1,
+                    outcome = iif(outcome = 'ok' OR outcome LIKE 'judge%', 'wrong_answer', outcome)
+                WHERE id = ?""",
+                (request_id,),
             )
         return detail.cache_key
 
@@ -183,30 +177,32 @@ class Tracer:
             self._suite,
             reply.model if ok else scrub(reply.model),
             reply.route,
-            started + self._keep,
-            started + (self._keep_ok_text if ok else self._keep),
+            self._keep.end(started),
+            (self._keep_ok_text if ok else self._keep).end(started),
             bytearray(_pack((attempts, verdicts, chunks, reply.cache_key, max_tokens))),
         )
 
     def _write(self, entries: list[_Entry]) -> None:
-        rows = [entry.row for entry in entries if entry.row]
-        if self._text == "failures":
-            self._hold([entry for entry in entries if entry.row and entry.row[3] == "ok"])
         mask = self._masker.snapshot
-        texts = [(entry.id, mask(entry.text)) for entry in entries if entry.text]
-        judged = [
-            (entry.id, [replace(one, reason=self._reason(one)) for one in entry.verdicts])
-            for entry in entries
-            if entry.verdicts
-        ]
+        rows, judged = [], []
+        texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+        for entry in entries:
+            if row := entry.row:
+                rows.append(row)
+                if entry.text and self._text == "failures" and row[_OUTCOME] == "ok":
+                    self._hold(entry.id, entry.text)
+                elif entry.text:
+                    texts[row[_SHELF]].append((entry.id, mask(entry.text)))
+            elif entry.verdicts:
+                verdicts = [replace(one, reason=self._reason(one)) for one in entry.verdicts]
+                judged.append((entry.id, verdicts, mask(entry.text) if entry.text else None))
         dropped = self._batches.dropped
         with writing(self._store) as db:
             insert_rows(db, _INSERT, rows)
-            insert_rows(db, "INSERT OR IGNORE INTO texts", texts)
-            for request_id, verdicts in judged:
-                _save_verdicts(db, request_id, verdicts)
-            if rows:
-                sweep_after(db, rows[0][1], self._keep_ok_text)
+            for shelf in {row[_EXPIRES] for row in rows}.union(texts):
+                shelve(db, shelf, texts[shelf])
+            for one in judged:
+                _save_verdicts(db, *one)
             if dropped > self._drops_saved:
                 drop = (time.time(), self._suite, dropped - self._drops_saved)
                 db.execute("INSERT INTO drops VALUES (?, ?, ?)", drop)
@@ -215,16 +211,13 @@ class Tracer:
             sweep(self._store, _SWEEP_SECONDS)
 
     def _reason(self, verdict: Verdict) -> str:
-        # It quotes the reply, and outlives the text of a success, so only a failure keeps one.
-        if verdict.passed or self._text == "none":
+        if self._text == "none" or (self._text == "failures" and verdict.passed):  # It quotes text.
             return ""
         return self._masker.text(verdict.reason)[:_LONGEST_NOTE]
 
-    def _hold(self, entries: list[_Entry]) -> None:
-        for entry in entries:
-            self._held[entry.id] = text = entry.text or b""
-            self._held_bytes += _ROW_BYTES + len(text)
-            entry.text = None
+    def _hold(self, request_id: str, text: bytes) -> None:
+        self._held[request_id] = text
+        self._held_bytes += _ROW_BYTES + len(text)
         while self._held_bytes > _HELD_BYTES:
             self._held_bytes -= _ROW_BYTES + len(self._held.popitem(last=False)[1])
 
@@ -234,21 +227,22 @@ def dropped() -> int:
     return Tracer._dropped_by_others + sum(tracer.dropped for tracer in list(Tracer._living))
 
 
-def _save_verdicts(db: Connection, request_id: str, verdicts: list[Verdict]) -> None:
+def _ruling(verdicts: list[Verdict]) -> Outcome:
     # A judge that could not be reached says nothing about the reply.
-    heard = [verdict for verdict in verdicts if verdict.outcome != "judge_error"]
-    outcome = first(verdict.outcome for verdict in heard if not verdict.passed)
-    judged = 0 if outcome != "ok" else 1 if len(heard) == len(verdicts) else -1
-    changed = db.execute(
-        """UPDATE traces SET judged = :judged, judges = :judges,
-            outcome = iif(outcome = 'ok', :outcome, outcome),
-            text_expires = iif(:judged = 0, expires, text_expires) WHERE id = :id""",
-        {
-            "judged": judged,
-            "judges": encode(verdicts).decode(),
-            "outcome": outcome,
-            "id": request_id,
-        },
+    return first(one.outcome for one in verdicts if not one.passed and one.outcome != "judge_error")
+
+
+def _save_verdicts(
+    db: Connection, request_id: str, verdicts: list[Verdict], text: str | None
+) -> None:
+    outcome = _ruling(verdicts)
+    judged = 0 if outcome != "ok" else 1 if all(one.passed for one in verdicts) else -1
+    annotate(db, request_id, failed=outcome != "ok", text=text, judges=_json(verdicts))
+    db.execute(
+        "UPDATE traces SET judged = ?, outcome = iif(outcome = 'ok', ?, outcome) WHERE id = ?",
+        (judged, outcome, request_id),
     )
-    if not changed.rowcount:  # The trace was dropped, and no sweep would find text without one.
-        db.execute("DELETE FROM texts WHERE id = ?", (request_id,))
+
+
+def _json(value: object) -> str:
+    return encode(value).decode()

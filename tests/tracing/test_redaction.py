@@ -1,0 +1,176 @@
+import json
+import random
+import string
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalship.tracing import redact
+from evalship.tracing.redaction import may_be_sensitive
+
+KINDS = ("EMAIL_ADDRESS", "PHONE_NUMBER", "CREDIT_CARD", "IBAN_CODE", "US_SSN", "IP_ADDRESS")
+FILLER = "The parcel was late and the box was wet. "
+
+MASKED = {
+    "pat@example.org": "[email]",
+    "o'neil+shop@mail.example.co.uk": "[email]",
+    "józef@przykład.pl": "[email]",
+    "pat%40example.org": "[email]",
+    "+44 20 7946 0958": "[phone]",
+    "+14155550123": "[phone]",
+    "(415) 555-0123 x12": "[phone]",
+    "415.555.0123": "[phone]",
+    "415\u2011555\u20110123": "[phone]",
+    "06 12 34 56 78": "[phone]",
+    "030/1234567": "[phone]",
+    "4111 1111 1111 1111": "[card]",
+    "4111\xa01111\xa01111\xa01111": "[card]",
+    "3782-822463-10005": "[card]",
+    "4111 1111 1111 1111 12/28 123": "[card] 12/28 123",
+    "2027-01-02 4111111111111111": "2027-01-02 [card]",
+    "order 4111111111111111": "order [card]",
+    "GB82 WEST 1234 5698 7654 32": "[iban]",
+    "de89370400440532013000": "[iban]",
+    "account number 31926819": "account number [bank]",
+    "078-05-1120": "[id]",
+    "SSN: 078051120": "SSN: [id]",
+    "078-05-1120 415-555-0123": "[id] [phone]",
+    "AB 12 34 56 C": "[id]",
+    "203.0.113.7:8080": "[ip]:8080",
+    "2001:db8::8a2e:370:7334": "[ip]",
+    "sk-proj-" + "aB3x" * 8: "[secret]",
+    "ghp_" + "k7" * 18: "[secret]",
+    "AKIA" + "Q7" * 8: "[secret]",
+    "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2lnbmF0dXJl": "[secret]",
+    "q8Zr2LmX9vT4bN7kP1sD6fH3jW5yC0aE": "[secret]",
+    "Authorization: Bearer abcd.efgh": "Authorization: Bearer [secret]",
+    "my password is hunter2": "my password is [secret]",
+    '{"api_key": "two words"}': '{"api_key": "[secret]"}',
+    "postgres://app:s3cret@db/shop": "postgres://app:[secret]@db/shop",
+    "-----BEGIN RSA PRIVATE KEY-----\nMIIE\nowIB\n-----END RSA PRIVATE KEY-----": "[secret]",
+    r'{"a": "card:\n4111111111111111"}': r'{"a": "card:\n[card]"}',
+    r'{"a": "to\npat\u0040example.org"}': r'{"a": "to\n[email]"}',
+}
+
+READABLE = [
+    "2027-01-02T10:28:54.123456Z",
+    "2027-01-02 10:28:54",
+    "31.12.2026 - 02.01.2027",
+    "12/31/2026 9:30",
+    "1999-2004",
+    "$1,234,567.89",
+    "1.234.567,89 €",
+    "EUR 1 234 567",
+    "12345.67",
+    "3.14159265358",
+    "5168 - 4043 = 1125",
+    "order 4155550123",
+    "Order number: 112-3456789-1234567",
+    "#1234567890",
+    "ORD-2027-0012345",
+    "48213377",
+    "invoice no. 2027/001234",
+    "v10.2.14.1",
+    "94107-1234",
+    "550e8400-e29b-41d4-a716-446655440000",
+    "da39a3ee5e6b4b0d3255bfef95601890afd80709",
+    "lodash@4.17.21",
+    "std::vector and items[1::2]",
+    "max_tokens: 4096",
+    "the bearer instrument",
+    "card_payment_wrong_exchange_rate",
+    "/src/main/java/com/Example/OrderServiceImpl2Test",
+    r'{"a": "caf\u00e9\n50%20"}',
+]
+
+
+@pytest.mark.parametrize("padding", ["", FILLER * 30], ids=["short", "long"])
+def test_identifiers_and_secrets_become_their_kind(padding):
+    for text, masked in MASKED.items():
+        assert (
+            redact(f"{padding}See {text} ok. {padding}") == f"{padding}See {masked} ok. {padding}"
+        )
+        assert may_be_sensitive(json.dumps(text, ensure_ascii=False).encode()), text
+
+
+def test_dates_prices_and_order_numbers_stay_readable():
+    assert [redact(f"See {text} ok.") for text in READABLE] == [f"See {t} ok." for t in READABLE]
+
+
+def test_public_identifiers_of_every_kind_are_masked(data):
+    spans, masked = Counter(), Counter()
+    for row in map(json.loads, (data / "pii/presidio_synth.jsonl").read_bytes().splitlines()):
+        result = redact(row["text"])
+        for span in row["spans"]:
+            # Half a number left in the text is a leak too.
+            value, text = span["value"], row["text"]
+            halves = value[: len(value) // 2], value[len(value) // 2 :]
+            spans[span["type"]] += 1
+            masked[span["type"]] += all(result.count(it) < text.count(it) for it in halves)
+    print({kind: f"{masked[kind]}/{spans[kind]}" for kind in spans})
+    assert all(masked[kind] >= 0.98 * spans[kind] > 0 for kind in KINDS)
+    assert masked["DATE_TIME"] == masked["AGE"] == 0
+
+
+def test_public_sums_and_dates_are_left_alone(data):
+    for name, fields in (
+        ("routing/gsm8k_small_large.jsonl", ("input", "large_output")),
+        ("bbh/date_understanding.direct.jsonl", ("input",)),
+    ):
+        rows = map(json.loads, (data / name).read_bytes().splitlines())
+        assert [row[key] for row in rows for key in fields if redact(row[key]) != row[key]] == []
+
+
+def test_made_up_numbers_are_masked_and_made_up_amounts_are_not():
+    chance = random.Random(1)
+
+    def fill(form):
+        return "".join(chance.choice(string.digits) if char == "#" else char for char in form)
+
+    def card(form):
+        start = fill(form)
+        digits = [int(char) for char in reversed(start) if char.isdigit()]
+        total = sum(sum(divmod(2 * d, 10)) for d in digits[::2]) + sum(digits[1::2])
+        return f"{start}{-total % 10}"
+
+    def iban():
+        account = fill("#" * 18)
+        return f"DE{98 - int(account + '131400') % 97:02}{account}"
+
+    phones = ["+49 ### #######", "(###) ###-####", "###-###-####", "07### ######", "+33#########"]
+    cards = ["4### #### #### ###", "51##-####-####-###", "37## ###### ####", "6011###########"]
+    plain = ["$#,###.##", "1#/0#/20##", "20##-0#-1#", "order ##########", "INV-########", "####.##"]
+    for _ in range(200):
+        address = ".".join(str(chance.randrange(256)) for _ in range(4))
+        private = [*map(fill, phones), *map(card, cards), iban(), fill("###-##-####"), address]
+        for value in private:
+            assert not any(map(str.isdigit, redact(f"It is {value}, thanks."))), value
+        for value in map(fill, plain):
+            assert redact(f"It is {value}, thanks.") == f"It is {value}, thanks."
+
+
+pieces = st.sampled_from([*MASKED, *READABLE, "\n", "\\n", '"', "é", FILLER, FILLER * 9])
+
+
+@given(st.lists(pieces | st.text(max_size=8), max_size=5).map("".join))
+def test_the_quick_test_never_lets_through_what_would_be_masked(text):
+    assert may_be_sensitive(json.dumps(text, ensure_ascii=False).encode()) or redact(text) == text
+
+
+@given(st.lists(st.tuples(st.sampled_from(list(MASKED)), st.integers(0, 20)), max_size=8))
+def test_masking_does_not_depend_on_where_in_a_long_text_a_thing_is(parts):
+    text, expected = (
+        "".join(f"See {show(value)} ok. {FILLER * gap}" for value, gap in parts)
+        for show in (str, MASKED.get)
+    )
+    assert redact(text) == expected
+
+
+@pytest.mark.parametrize(
+    "unit", ["a", "1", "1 ", "a@", "a.", "1.", "1,", "(1", "f:", "aB3", "://", "key=", "GB82", "a'"]
+)
+def test_a_long_hostile_text_is_masked_to_its_end(unit):
+    # A pattern that backtracked would take many minutes here.
+    assert redact(f"{unit * (200_000 // len(unit))} pat@example.org").endswith(" [email]")
