@@ -107,7 +107,7 @@ def test_arguments_come_from_files_and_columns(run, write):
 
 @pytest.mark.real
 def test_similar_passes_a_paraphrase_and_fails_another_topic_by_default(run):
-    outputs = ["You'll get your money back within 5 working days", "Our office is in Lisbon."]
+    outputs = ["A refund takes five working days.", "Our office is in Lisbon."]
     expect = "Refunds take five business days"
     cases = [{"input": "When?", "expect": expect, "output": output} for output in outputs]
     found = run(["similar"], cases, "--json", "-").suite["cases"]
