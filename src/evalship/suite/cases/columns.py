@@ -41,7 +41,8 @@ Row = tuple[Layout, list[Any], str]  # The last is "file:line".
 
 def plain(name: str) -> str:
     """A name without its letter case, spaces and punctuation: "Order No." is `order_no`."""
-    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower()))
+    words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower())
+    return "_" * name.startswith("_") + "_".join(words)  # `_id` is some database's, not `id`.
 
 
 class Columns:
@@ -173,8 +174,7 @@ class _Names:
                     f'both "{first}" and "{second}" could be `{field}`. Choose one in the suite, '
                     f"as in `columns: {{{field}: {first}}}`."
                 )
-            # `_id` and `__expected` are the bookkeeping of other programs.
-            if found and not self.typed[found[0]].startswith("_"):
+            if found:
                 return found[0]
         return None
 

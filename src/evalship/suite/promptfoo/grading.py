@@ -1,0 +1,134 @@
+"""Which checks and judges a test gets, and which of them a whole suite shares."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text
+from evalship.core.request import Json
+from evalship.suite.promptfoo.assertions import to_checks
+from evalship.suite.promptfoo.config import Config, Part
+from evalship.suite.promptfoo.providers import read_provider
+from evalship.suite.promptfoo.rubrics import QUESTIONS, rubric_text
+from evalship.suite.promptfoo.templates import each_text, is_template, rendered, supply, to_jinja
+from evalship.suite.promptfoo.tests import TRANSFORMS, Test
+from evalship.suite.suite import build
+
+_KEYS = ("type", "value", "threshold", "metric", "provider", "weight")
+_MAX_NESTING = 10
+
+
+class Graded(Struct):
+    test: Test
+    shared: list[Json] = []  # From `defaultTest`, so other tests may have the same.
+    own: list[Json] = []
+    judges: list[Json] = []
+    is_partial: bool = False  # An assertion was left out.
+
+
+def grade_with(config: Config, test: Test, grader: Any) -> Graded:
+    """`grader` is the model for judges that name none."""
+    graded = Graded(test)
+    for parts, checks in ((test.shared, graded.shared), (test.own, graded.own)):
+        for part in _flat(config, parts):
+            was_partial, graded.is_partial = graded.is_partial, True
+            kind = as_text(part["type"].value)
+            what = f"assertion {kind}".strip()
+            with config.or_leave_out(part, what):
+                _require_plain(part, test)
+                if kind in QUESTIONS:
+                    _add_judge(graded, part, grader, is_shared=checks is graded.shared)
+                else:
+                    found = _checks(part, test, partial(config.change, part, what))
+                    checks += [check for check in found if check not in graded.shared + checks]
+                config.leave_out_others(part, _KEYS, "the assertion key")
+                graded.is_partial = was_partial
+    return graded
+
+
+def _flat(config: Config, parts: list[Part], depth: int = 0) -> Iterator[Part]:
+    for part in parts:
+        is_set = part["type"].value == "assert-set"
+        if depth == _MAX_NESTING or not (is_set or part.names_file() or type(part.value) is list):
+            yield part
+            continue
+        with config.or_leave_out(part, "a set of assertions"):
+            if part["threshold"].value is not None:
+                config.change(part, "assert-set", "every check must pass, not a share.")
+            inner = part["assert"] if is_set else part.loaded()
+            yield from _flat(config, inner.listed(), depth + 1)
+
+
+def _require_plain(part: Part, test: Test) -> None:
+    transforms = [part["transform"], part["contextTransform"], *map(test.options.get, TRANSFORMS)]
+    if any(transform and transform.value for transform in transforms):
+        raise UsageError(
+            "it checks what a transform returns, which is code. Try `at` or `extract`."
+        )
+    if part["weight"].value == 0:
+        raise UsageError("with a weight of 0 it cannot fail a test.")
+
+
+def _value(part: Part) -> Any:
+    def content(text: str) -> Any:
+        value = Part(part.config, text, part.where).loaded().value
+        return value.strip() if value is not text and isinstance(value, str) else value
+
+    # A schema's own $ref is not one into the config.
+    is_schema = as_text(part["type"].value).endswith("-json")
+    return each_text((part.child("value") if is_schema else part["value"]).value, content)
+
+
+def _checks(part: Part, test: Test, caveat: Any) -> list[Json]:
+    kind, threshold = as_text(part["type"].value), part["threshold"].value
+    is_code = kind.removeprefix("not-") in ("javascript", "python", "ruby")
+    source = None if is_code else each_text(_value(part), to_jinja)
+    value = rendered(source, test.vars) if is_template(source) else source
+    checks = to_checks(kind, value, threshold, caveat)
+    for check in checks:
+        if build(check, Path(), ()).variables:
+            raise UsageError("its value is blank, or holds {{ }} that is not a variable.")
+    first = checks[0]
+    for name in first.keys() & {"equals", "contains", "similar"}:
+        # The template says the same, and can be shared by every case.
+        if isinstance(source, str) and is_template(source) and first[name] == value:
+            supply(source, test.vars)
+            first = {**first, name: source}
+    if metric := part["metric"].value:
+        first = {**first, "name": as_text(metric)}
+    return [first, *checks[1:]]
+
+
+def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> None:
+    config, test, kind = part.config, graded.test, part["type"].value
+    rubric = to_jinja(rubric_text(kind, _value(part)))
+    if "{}" in QUESTIONS[kind] and not rendered(rubric, test.vars):
+        raise UsageError("it has no rubric.")
+    named = part["provider"] if part["provider"].value else test.options.get("provider")
+    model = None
+    if named:
+        with config.or_leave_out(named, "the grading provider"):
+            model = read_provider(named["text"] if named["text"].value else named.loaded()).model
+    what = f"assertion {kind}"
+    if model is None:
+        model = grader
+        config.change(
+            part, what, f"its judge is {grader['id'] if type(grader) is dict else grader}."
+        )
+    if part["threshold"].value is not None or kind.endswith("refusal"):
+        config.change(part, what, "a judge says PASS or FAIL, with no score or threshold.")
+    name = as_text(part["metric"].value) if is_shared else ""
+    taken = {judge["name"] for judge in graded.judges}
+    name = name or kind
+    name = f"{name}-{len(taken) + 1}" if name in taken else name
+    if is_shared:
+        supply(rubric, test.vars)
+    elif "{}" in QUESTIONS[kind]:  # Judges belong to a suite, so each case brings its rubric.
+        variable = f"rubric_{len(taken) + 1}"
+        test.vars[variable] = rendered(rubric, test.vars)
+        rubric = f"{{{{ {variable} }}}}"
+    graded.judges.append({"name": name, "model": model, "question": QUESTIONS[kind].format(rubric)})

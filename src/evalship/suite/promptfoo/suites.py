@@ -1,0 +1,235 @@
+"""A config as files: a suite for each prompt and provider, and their cases."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text, canonical
+from evalship.core.request import Json
+from evalship.providers import default_model
+from evalship.suite.cases.columns import plain
+from evalship.suite.promptfoo.config import Config, Note
+from evalship.suite.promptfoo.grading import Graded, grade_with
+from evalship.suite.promptfoo.prompts import Prompt, read_prompts
+from evalship.suite.promptfoo.providers import Provider, read_params, read_providers
+from evalship.suite.promptfoo.templates import supply
+from evalship.suite.promptfoo.tests import read_tests
+from evalship.suite.yamltext import to_yaml
+
+MAX_SUITES = 200
+PARTIAL = "partly-imported"
+
+_KEYS = ("description", "prompts", "providers", "targets", "tests", "defaultTest", "scenarios")
+_ONLY_REFERRED_TO = ("$schema", "assertionTemplates", "definitions", "$defs")
+_NOT_BLANK = {"regex": r"\S", "name": "not blank"}
+
+
+class Written(Struct):
+    path: str
+    cases: int
+
+
+class Imported(Struct):
+    suites: list[Written]
+    files: list[str]
+    left_out: list[Note]
+    changed: list[Note]
+
+
+def import_promptfoo(path: Path, folder: Path) -> Imported:
+    """Write a config's suites in `folder`: all of them or, if a name is taken, none."""
+    if path.is_dir():
+        path = min(path.glob("promptfooconfig.*"), default=path / "promptfooconfig.yaml")
+    config = Config(path)
+    config.leave_out_others(config.root, (*_KEYS, *_ONLY_REFERRED_TO), "the key")
+    prompts, providers = read_prompts(config), _providers(config)
+    grader = next((it.model for it in providers if it.model), None) or default_model()
+    groups = _groups(grade_with(config, test, grader) for test in read_tests(config))
+    name = re.sub(r"promptfoo[-_]?(config)?", "", path.stem)
+    files = _Files(config, _slug(name) or _slug(path.resolve().parent.name) or "imported")
+    for prompt, prompt_name in zip(prompts, _names(prompts, "prompt"), strict=True):
+        with config.or_leave_out(prompt.part, "a prompt"):
+            for group in groups:
+                _supply(config, prompt, group)
+            for group in groups:
+                kind = "judged" if group[0].judges and len(groups) > 1 else ""
+                if group[0].test.output is not None:
+                    files.add([prompt_name, "recorded", kind], prompt, Provider(""), group)
+                    continue
+                for provider, label in zip(providers, _names(providers, "model"), strict=True):
+                    files.add([prompt_name, label, kind], prompt, provider, group)
+    if not 0 < len(files.suites) <= MAX_SUITES:
+        reasons = "".join(f"\n  {it.where}: {it.what}: {it.why}" for it in [*config.left_out][:10])
+        problem = f"over {MAX_SUITES} suites. Split it." if files.suites else "no suite."
+        raise UsageError(f"this config makes {problem}{reasons}", str(path))
+    return files.write(folder)
+
+
+def _providers(config: Config) -> list[Provider]:
+    if providers := read_providers(config):
+        return providers
+    why = f"none could be converted, so the suites call {default_model()}. Set their `model`."
+    config.change(config.root["providers"], "providers", why)
+    return [Provider("", default_model())]
+
+
+def _groups(tests: Iterable[Graded]) -> list[list[Graded]]:
+    """Tests that can share a suite: judges, and a recorded output, hold for all its cases."""
+    groups: dict[bytes, list[Graded]] = {}
+    for graded in tests:
+        groups.setdefault(canonical([graded.judges, graded.test.output is None]), []).append(graded)
+    return list(groups.values())
+
+
+def _supply(config: Config, prompt: Prompt, group: list[Graded]) -> None:
+    for graded in group:
+        prompt.sent(graded.test)  # Raises now if it cannot be rendered.
+        for text in prompt.texts:
+            for name in supply(text, graded.test.vars):
+                config.change(graded.test.part, f"variable {name}", "it was not set: left blank.")
+
+
+def _slug(text: str) -> str:
+    return plain(text).strip("_").replace("_", "-")[:60]
+
+
+def _names(items: list[Any], word: str) -> list[str]:
+    """What tells each from the others in a file's name."""
+    slugs = [_slug(item.label) or word for item in items]
+    if len(items) == 1:
+        return [""]
+    return [it if slugs.count(it) == 1 else f"{it}-{at}" for at, it in enumerate(slugs, 1)]
+
+
+class _Files:
+    def __init__(self, config: Config, name: str) -> None:
+        self.config = config
+        self.name = name
+        self.suites: dict[str, tuple[Json, int]] = {}
+        self.cases: dict[str, list[Json]] = {}
+
+    def add(
+        self, names: list[str], prompt: Prompt, provider: Provider, group: list[Graded]
+    ) -> None:
+        shared = [it for it in group[0].shared if all(it in other.shared for other in group)]
+        judges = group[0].judges
+        sent = [prompt.sent(graded.test) for graded in group]
+        is_template = provider.model and prompt.spec and not _differs(prompt, group, sent)
+        suite: Json = {"description": as_text(self.config.root["description"].value)}
+        if provider.model:
+            params = provider.params | read_params(prompt.part["config"])
+            suite |= {"model": provider.model, "params": params}
+            if is_template:
+                suite["prompt"] = prompt.spec
+            else:
+                why = "it is more than a role and a text, so each case holds it as `input`."
+                self.config.change(prompt.part, "a prompt", why)
+        else:
+            suite["target"] = provider.target or {"recorded": "output"}
+        cases = [self._case(graded, shared) for graded in group]
+        described = Counter(case["id"] for case in cases)
+        for case, graded, input in zip(cases, group, sent, strict=True):
+            if described[case["id"]] > 1:
+                case["id"] = ""
+            if "target" in suite and not provider.target:
+                case["output"] = input if graded.test.output is None else graded.test.output
+            if provider.target or (provider.model and not is_template):
+                case["input"] = input
+            elif not case["vars"] and case["input"] is None:
+                case["input"] = ""
+        kept = [
+            {k: v for k, v in it.items() if v or (k in ("input", "output") and v is not None)}
+            for it in cases
+        ]
+        suite["cases"] = self._cases_file(kept, names[-1])
+        suite |= {"checks": shared, **_with_aliases(judges)}
+        name = _free("-".join(filter(None, [self.name, *names])), ".eval.yaml", self.suites)
+        self.suites[name] = ({key: value for key, value in suite.items() if value}, len(cases))
+
+    def _case(self, graded: Graded, shared: list[Json]) -> Json:
+        test = graded.test
+        checks = [check for check in graded.shared if check not in shared] + graded.own
+        if not checks and not shared and not graded.judges:
+            why = "with nothing else to check, any reply that is not blank passes."
+            self.config.change(test.part, "a test", why)
+            checks = [_NOT_BLANK]
+        variables = dict(test.vars)
+        return {
+            "id": _slug(as_text(test.part["description"].value)),
+            "input": variables.pop("input") if type(variables.get("input")) is str else None,
+            "vars": variables,
+            "tags": test.tags + [PARTIAL] * graded.is_partial,
+            "checks": checks,
+        }
+
+    def _cases_file(self, cases: list[Json], kind: str) -> str:
+        for name, other in self.cases.items():
+            if other == cases:
+                return name
+        name = _free(f"{self.name}-{kind}" if kind else self.name, ".cases.yaml", self.cases)
+        self.cases[name] = cases
+        return name
+
+    def write(self, folder: Path) -> Imported:
+        left_out, changed = (_in_order(it) for it in (self.config.left_out, self.config.changed))
+        lines = ["Imported from promptfoo."]
+        lines += [f"Left out: {it.where}: {it.what}: {it.why}" for it in left_out[:50]]
+        lines += [f"Left out: {len(left_out) - 50} more."] * (len(left_out) > 50)
+        head = "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in lines)
+        texts = {folder / name: head + to_yaml(suite) for name, (suite, _) in self.suites.items()}
+        texts |= {folder / name: to_yaml(cases) for name, cases in self.cases.items()}
+        _create(texts)
+        suites = [Written(str(folder / name), cases) for name, (_, cases) in self.suites.items()]
+        return Imported(suites, list(map(str, texts)), left_out, changed)
+
+
+def _differs(prompt: Prompt, group: list[Graded], sent: list[Any]) -> bool:
+    """Whether some test's messages are not simply the template with its variables filled in."""
+    return isinstance(prompt.content, str) and any(
+        not isinstance(text, str) or graded.test.options.keys() & {"prefix", "suffix"}
+        for graded, text in zip(group, sent, strict=True)
+    )
+
+
+def _with_aliases(judges: list[Json]) -> Json:
+    """A judge names its model in one word, so a model with settings gets an alias."""
+    models = {f"{it['name']}-judge": it["model"] for it in judges if type(it["model"]) is dict}
+    aliases = {canonical(model): alias for alias, model in models.items()}
+    return {
+        "judges": [
+            {**it, "model": aliases.get(canonical(it["model"]), it["model"])} for it in judges
+        ],
+        "models": {alias: models[alias] for alias in aliases.values()},
+    }
+
+
+def _free(stem: str, suffix: str, taken: Json) -> str:
+    names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _in_order(notes: Iterable[Note]) -> list[Note]:
+    return sorted(notes, key=lambda it: re.sub(r"\d+$", lambda line: line[0].zfill(9), it.where))
+
+
+def _create(texts: dict[Path, str]) -> None:
+    created: list[Path] = []
+    try:
+        for path, text in texts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("xb") as file:
+                created.append(path)
+                file.write(text.encode())
+    except OSError as error:
+        for path in created:
+            path.unlink()
+        raise UsageError(
+            f"cannot write {error.filename}: {error.strerror}. Nothing was written. "
+            "Choose another folder with --to."
+        ) from error

@@ -1,0 +1,87 @@
+"""promptfoo's templates are Nunjucks, which is Jinja but for a few spellings."""
+
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import parse_json
+from evalship.core.request import Json
+from evalship.core.template import Template
+
+# Checks and judges keep these names for the case's own fields.
+RENAMED = {name: f"given_{name}" for name in ("context", "output", "expect", "tool_calls")}
+_PARSED = "_parsed"
+
+_TAG = re.compile(r"(?s)\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\})")
+_QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""")
+_SPELLINGS = [
+    (rf"(?<![\w.])({'|'.join(RENAMED)})\b", r"given_\1"),
+    (r"(?<![\w.])(\w+)\s*\|\s*load\b", rf"\1{_PARSED}"),
+    (r"\|\s*dump\b", "| tojson"),
+    (r"\.length\b", " | length"),
+    (r"([=!]=)=", r"\1"),
+    (r"\belseif\b", "elif"),
+    (r"(?<![\w.])null\b", "none"),
+    (r"(\bfor\s+\w+\s*,\s*\w+\s+in\s+[\w.]+)(?=\s*-?%\})", r"\1 | items"),
+]
+
+
+def to_jinja(source: str) -> str:
+    return _TAG.sub(lambda tag: _respelled(tag[0]) if tag[1] else tag[0], source)
+
+
+def _respelled(tag: str) -> str:
+    pieces = _QUOTED.split(tag)
+    for nunjucks, jinja in _SPELLINGS:
+        pieces[::2] = [re.sub(nunjucks, jinja, piece) for piece in pieces[::2]]
+    return "".join(pieces)
+
+
+@lru_cache(maxsize=1024)
+def template(jinja: str) -> Template:
+    found = Template(jinja)
+    for name in sorted(found.names & {"env", "_conversation"}):
+        raise UsageError(f'it reads "{name}", which templates here cannot. Make it a variable.')
+    return found
+
+
+def supply(jinja: str, variables: Json) -> list[str]:
+    """Add what a template reads and the test lacks. Returns the names that were left blank."""
+    blank = []
+    for name in sorted(template(jinja).names - variables.keys()):
+        source = variables.get(name.removesuffix(_PARSED))
+        if source is None:
+            blank.append(name)
+        variables[name] = "" if source is None else source
+        if isinstance(source, str):
+            with suppress(ValueError):
+                variables[name] = parse_json(source)
+    return blank
+
+
+def rendered(jinja: Any, variables: Json) -> Any:
+    """Data with each text in it rendered. As in Nunjucks, an unknown variable is blank."""
+    if isinstance(jinja, str):
+        known = dict(variables)
+        supply(jinja, known)
+        return template(jinja).render(known)
+    return each_text(jinja, lambda text: rendered(text, variables))
+
+
+def each_text(data: Any, convert: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: each_text(value, convert) for key, value in data.items()}
+    if isinstance(data, list):
+        return [each_text(item, convert) for item in data]
+    return convert(data) if isinstance(data, str) else data
+
+
+def is_template(data: Any) -> bool:
+    return bool(re.search(r"\{[{%]", data)) if isinstance(data, str) else _holds_template(data)
+
+
+def _holds_template(data: Any) -> bool:
+    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return any(map(is_template, items))
