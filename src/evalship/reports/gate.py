@@ -6,9 +6,10 @@
 
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from evalship.core.outcomes import UNANSWERED
-from evalship.evals.gate.verdict import Edit, Failure, GateResult, Kind, Loss, Rule, Spend
+from evalship.evals.gate.verdict import NAMED, Edit, Failure, GateResult, Kind, Loss, Rule, Spend
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import digest
 from evalship.reports.advice import advice
@@ -24,7 +25,6 @@ TITLES: dict[Kind, str] = {
 }
 _COLOURS = {"pass": "green", "regression": "red", "unmeasured": "yellow"}
 _SHOWN = 4  # Failures in full, which with the rest fills about a screen.
-_NAMED = 4  # Ids in a line.
 
 
 def headline(gate: GateResult) -> str:
@@ -115,7 +115,9 @@ def change_lines(gate: GateResult) -> list[str]:
         "Edited, so not compared": gate.edited,
         "Removed": gate.removed,
     }
-    lines = [f"{title} ({len(ids):,}): {_some(ids)}" for title, ids in cases.items() if ids]
+    lines = [
+        f"{title} ({len(ids):,}): {_some(ids, gate.inputs)}" for title, ids in cases.items() if ids
+    ]
     changed = [*(f"the {part}" for part in gate.changed), *_edits("check", gate.changed_checks)]
     if changed := changed + _edits("judge", gate.changed_judges):
         lines.append(f"Changed since the baseline: {', '.join(changed)}.")
@@ -127,8 +129,9 @@ def loss_lines(losses: Sequence[Loss], most: int | None = None) -> list[str]:
     for loss in losses[:most]:
         now = _fraction(loss.now) if loss.now else "removed"
         what = "edited, " if loss.kind == "edited" else f"{loss.check} " if loss.check else ""
-        shown = "" if loss.input is None else f"{line(input_text(loss.input), 60)}  "
-        lines.append(f"{shown}[{line(loss.id, 40)}] {what}passed {_fraction(loss.before)} → {now}")
+        lines.append(
+            f"{_named(loss.id, loss.input, 60)} {what}passed {_fraction(loss.before)} → {now}"
+        )
     return lines + [f"… and {len(losses) - len(lines):,} more"] * (len(lines) < len(losses))
 
 
@@ -136,9 +139,9 @@ def base_line(gate: GateResult) -> str:
     """The title of `gate.given_up`, for a gate with `--base`."""
     if gate.given_up is None:
         return f"{gate.base} has no baseline for this suite."
-    if not gate.given_up:
-        return f"The baseline gave up nothing since {gate.base}."
-    return f"The baseline itself gave up {count(len(gate.given_up), 'case')} since {gate.base}"
+    lost = [count(len(gate.given_up), "case")] if gate.given_up else []
+    lost += _edits("check", gate.checks_given_up)
+    return f"Since {gate.base}, the baseline itself gave up {', '.join(lost) or 'nothing'}."
 
 
 def reach_line(gate: GateResult) -> str:
@@ -192,14 +195,13 @@ def next_lines(result: SuiteResult) -> list[str]:
         only = " ".join(f"--only={shlex.quote(id)}" for id in ids[:3])
         lines.append(f"To try a fix: evalship run {suite} --no-cache {only}")
     unchanged = not (gate.changed or gate.changed_checks or gate.changed_judges)
-    if unchanged and {*gate.failed_rules} <= {"floor", "flips"} and not gate.written_tolerance:
+    wobbled = {*gate.failed_rules} <= {"floor", "flips"} and len(gate.flaky) >= len(gate.broke)
+    if unchanged and wobbled and not gate.written_tolerance:
         lines.append(f"If the provider only varies between days: {record} --add --accept")
     if gate.failed_rules != ["critical"]:  # No baseline excuses a critical case.
         lines.append(f"To accept this result: {record} --accept")
     if gate.fixed:
-        lines.append(
-            "Fixed cases are unprotected until the baseline is recorded or --update is run."
-        )
+        lines.append("Fixed cases are unprotected until `baseline --update` or --accept.")
     return lines
 
 
@@ -248,7 +250,7 @@ def _failures(gate: GateResult, everything: bool) -> list[str]:
         room -= len(shown)
         if rest := [failure.id for failure in failures[len(shown) :]]:
             more = f"… and {len(rest):,} more: " if shown else ""
-            lines.append(paint(f"  {more}{_some(rest)} (--all shows them)", "dim"))
+            lines.append(paint(f"  {more}{_some(rest, {})} (--all shows them)", "dim"))
         lines.append("")
     return lines
 
@@ -283,8 +285,14 @@ def _fraction(counts: tuple[int, int]) -> str:
     return f"{counts[0]}/{counts[1]}"
 
 
-def _some(ids: Sequence[str]) -> str:
-    return ", ".join([line(id, 24) for id in ids[:_NAMED]] + ["…"] * (len(ids) > _NAMED))
+def _some(ids: Sequence[str], inputs: dict[str, Any]) -> str:
+    named = [_named(id, inputs.get(id), 24) for id in ids[:NAMED]]
+    return ", ".join(named + ["…"] * (len(ids) > NAMED))
+
+
+def _named(id: str, input: Any, width: int) -> str:
+    text = input_text(input)
+    return f"{line(text, width)} [{line(id, 40)}]" if text else f"[{line(id, 40)}]"
 
 
 def _edits(noun: str, edits: dict[str, Edit]) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from shlex import quote
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from evalship.evals.gate.history import baseline_at, losses
 from evalship.evals.gate.inventory import Inventory, edits
 from evalship.evals.gate.rules import Gate
 from evalship.evals.gate.tally import LEAST_RUNS, Run
-from evalship.evals.gate.verdict import Failure, GateResult
+from evalship.evals.gate.verdict import NAMED, Failure, GateResult
 from evalship.evals.result import SuiteResult
 from evalship.evals.runner import Runner
 from evalship.suite.settings import GateSettings
@@ -77,11 +78,10 @@ class GateCheck:
             gate = result.gate = await compare(self.baseline, self.inventory, evidence, settings)
             gate.base = self.base
             if self.earlier:
-                gate.given_up = losses(self.earlier, self.baseline)
-                lost = {loss.id: loss for loss in gate.given_up}
-                for case in result.cases if lost else ():
-                    if case.id in lost:
-                        lost[case.id].input = case.input
+                gate.given_up = evidence.name(losses(self.earlier, self.baseline))
+                was, now = self.earlier.fingerprint, self.baseline.fingerprint
+                found = edits(was.checks | was.judges, now.checks | now.judges)
+                gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
         return result
 
 
@@ -94,8 +94,6 @@ def require_baseline(suite: Suite) -> Baseline:
 
 
 def command(suite: Suite, name: str) -> str:
-    from shlex import quote
-
     return f"evalship {name} {quote(str(suite.path))}"
 
 
@@ -139,6 +137,8 @@ async def compare(
     if not evidence.result.complete:
         verdict.verdict = "unmeasured"
     evidence.describe(verdict.failures)
+    lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
+    verdict.inputs = evidence.inputs({id for ids in lists for id in ids[:NAMED]})
     return verdict
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterable
 from itertools import chain
+from typing import Any
 
 from msgspec.structs import replace
 
 from evalship.core.reply import total_cost
 from evalship.evals.budget import BudgetSpent
 from evalship.evals.gate.tally import Run
-from evalship.evals.gate.verdict import Failure
+from evalship.evals.gate.verdict import Failure, Loss
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.evals.runner import Runner
 from evalship.suite.case import Case
@@ -63,6 +64,14 @@ class Evidence:
             result.complete, result.stopped = False, more.stopped
             result.notes += [note for note in more.notes if note not in result.notes]
             raise BudgetSpent
+
+    def inputs(self, ids: Collection[str]) -> dict[str, Any]:
+        return {case.id: case.input for case in self._runner.cases if case.id in ids} if ids else {}
+
+    def name(self, losses: list[Loss]) -> list[Loss]:
+        """These losses with their inputs, where the suite still has the case."""
+        inputs = self.inputs({loss.id for loss in losses})
+        return [replace(loss, input=inputs.get(loss.id)) for loss in losses]
 
     def describe(self, failures: list[Failure]) -> None:
         """Fill in each failure from the first answered run in which it failed."""

@@ -69,4 +69,5 @@ def _hash(data: object) -> str:
         text = canonical(data)
     except TypeError:  # Keys that are not all text cannot be sorted.
         text = ascii(data).encode()
-    return sha256(text).hexdigest()[:8]
+    # A checkout on Windows changes the line ends inside a cell, which edits nothing.
+    return sha256(text.replace(rb"\r\n", rb"\n")).hexdigest()[:8]

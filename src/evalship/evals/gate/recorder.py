@@ -139,7 +139,7 @@ class Recorder:
         write_baseline(self.path, baseline)
         recording.baseline, recording.measured = baseline, len(full)
         recording.outlook = self._first_look(baseline, evidence).verdict({})
-        recording.given_up = losses(present, baseline) if present else []
+        recording.given_up = evidence.name(losses(present, baseline)) if present else []
         critical = self.inventory.critical
         recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
         return None

@@ -10,6 +10,7 @@ from evalship.core.request import Json
 Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
 Kind = Literal["critical", "broke", "rejudged", "flaky"]
 Edit = Literal["added", "removed", "edited"]
+NAMED = 3
 EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
 
 
@@ -79,6 +80,7 @@ class GateResult(Struct, kw_only=True):
     rejudged: list[str] = []  # Steady cases that fail only a judge that has changed.
     unconfirmed: list[str] = []  # Those of `broke` whose reruns were cut short, or never made.
     failures: list[Failure] = []  # The most serious first.
+    inputs: dict[str, Any] = {}  # Of the first NAMED cases in each list, since ids may be hashes.
     flips: Flips | None = None  # None under a written tolerance.
     cost: Spend | None = None
     latency: Spend | None = None
@@ -94,6 +96,7 @@ class GateResult(Struct, kw_only=True):
     changed_judges: dict[str, Edit] = {}
     base: str | None = None  # The git ref that `given_up` is measured from.
     given_up: list[Loss] | None = None  # None when that commit has no baseline.
+    checks_given_up: dict[str, Edit] = {}  # Checks and judges removed or edited since then.
 
     @property
     def exit_code(self) -> int:
