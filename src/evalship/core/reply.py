@@ -107,8 +107,13 @@ class Reply(Struct):
             return None
 
     @property
+    def message(self) -> Json:
+        """The assistant's turn, with all that its provider wants sent back in a conversation."""
+        return self.completion.message if self.completion else {}
+
+    @property
     def tool_calls(self) -> list[Json]:
-        return (self.completion and self.completion.message.get("tool_calls")) or []
+        return self.message.get("tool_calls") or []
 
     @property
     def usage(self) -> Usage | None:

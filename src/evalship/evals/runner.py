@@ -56,7 +56,8 @@ class Runner:
         if options.ray:
             from evalship.evals.cluster import Cluster
 
-            self._examine = Cluster(self, options.ray).examine
+            self._cluster = Cluster(self.examiner, options.ray)
+            self._examine = self._cluster.examine
 
     def _validate(self) -> None:
         suite = self.suite
@@ -77,7 +78,10 @@ class Runner:
         return [*(pipeline.models.values() if pipeline else ()), *judges]
 
     def require_keys(self) -> None:
+        """The last step before spending, which a dry run leaves out."""
         self.examiner.require_keys()
+        if self.options.ray:
+            self._cluster.connect()
 
     async def run_case(self, case: Case, repeat: int = 0) -> CaseResult:
         """Run one case. Raises BudgetSpent if there is no money left for it."""
@@ -214,7 +218,8 @@ class Runner:
 def _jobs(
     cases: Iterable[Case], repeats: int, journal: runs.Journal
 ) -> Iterator[tuple[int, Case, int]]:
-    for at, case in enumerate(cases):
-        for repeat in range(repeats):
+    # A case's repeats are kept apart in time, or one blip of the provider would fail them all.
+    for repeat in range(repeats):
+        for at, case in enumerate(cases):
             if not journal.has(index := at * repeats + repeat):
                 yield index, case, repeat

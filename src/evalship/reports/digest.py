@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 
 from evalship.checks import normalise
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.evals.result import CaseResult, SuiteResult, Summary
 from evalship.reports.advice import advice
@@ -84,15 +85,24 @@ def confusions(result: SuiteResult) -> Counter[tuple[str, str]]:
     for case in result.cases:
         if case.output is not None and isinstance(case.expect, str | int):
             expected = as_text(case.expect)
-            pairs[expected[:200], expected[:200] if case.passed else case.output[:200]] += 1
+            pairs[expected[:200], expected[:200] if case.passed else case.output[:1000]] += 1
     labels = {normalise(label): label for label in result.labels or (pair[0] for pair in pairs)}
     if not result.labels and not 1 < len(labels) <= pairs.total() / result.repeats / 4:
         return Counter()
     tidy: Counter[tuple[str, str]] = Counter()
     for (expected, given), number in pairs.items():
         if normalise(expected) in labels:
-            tidy[labels[normalise(expected)], labels.get(normalise(given), OTHER)] += number
+            tidy[labels[normalise(expected)], _label_in(given, labels)] += number
     return tidy
+
+
+def _label_in(output: str, labels: dict[str, str]) -> str:
+    """The label that an output is, or that just one field of its JSON is."""
+    values = [output]
+    with suppress(ValueError, AttributeError):
+        values += map(as_text, parse_json(output).values())
+    found = {labels[text] for text in map(normalise, values) if text in labels}
+    return found.pop() if len(found) == 1 else OTHER
 
 
 def pass_counts(result: SuiteResult) -> dict[str, int]:

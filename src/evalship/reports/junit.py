@@ -1,4 +1,4 @@
-"""JUnit XML: a test for each case, and one for the verdict, so that it agrees with the exit code."""
+"""JUnit XML: a test for each case, and one for the verdict that the exit code gives."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

@@ -20,7 +20,8 @@ def run_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
     lines = [heading(result), ""]
     if result.outcomes:
         lines += _failures(result, everything)
-    lines += _slices(result, everything)
+    if result.outcomes or everything:
+        lines += _slices(result, everything)
     if result.repeats > 1:
         lines += _pass_rates(result, everything)
     if result.outcomes:

@@ -18,9 +18,14 @@ _PAINT = re.compile("\x1b\\[\\d+m")
 _STYLES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 
+def visible(text: str) -> str:
+    """Text with its control characters as escapes. Line breaks and tabs stay."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
 def harmless(text: str) -> str:
-    """Text that cannot steer a terminal or a CI log. Line breaks and tabs stay."""
-    text = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    """Text that can steer neither a terminal nor a CI log."""
+    text = visible(text)
     if "::" in text:
         text = re.sub(r"(?m)^([^\S\n]*):(?=:)", "\\1: ", text)
     return text.replace("##[", "## [")

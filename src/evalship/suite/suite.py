@@ -33,6 +33,7 @@ class Suite:
         self.path = path
         self.folder = path.parent if path else Path()
         self.sources = sources
+        self.chosen: list[ModelName] = []  # What `with_model` put in place of the suite's own.
         self.where = sources.where
         self.settings = settings = validate(sources.data, SuiteSettings, self.where)
         with self.blaming("prompt"):
@@ -89,7 +90,8 @@ class Suite:
         for name in listed(model):
             connect(self.model_settings(name))
         other = copy(self)
-        other.settings = replace(self.settings, model=list(listed(model)), routes=[])
+        other.chosen = list(listed(model))
+        other.settings = replace(self.settings, model=other.chosen, routes=[])
         return other
 
     def plan(self) -> Plan:
@@ -172,25 +174,26 @@ class Suite:
             return " ".join(target.command)
         return f"recorded: {target.recorded}" if target.recorded else "HTTP target"
 
+    def feature_fingerprints(self) -> Json:
+        """What the answers depend on, by part. Addresses and keys are left out, so that a laptop
+        and CI agree."""
+        settings, http = self.settings, self.settings.target and self.settings.target.http
+        routes = [(to_builtins(route.when), self._models(route.use)) for route in settings.routes]
+        app = [self.label, http and [http.body, http.output, http.context, http.tool_calls]]
+        return {
+            "prompt": [[(role, text.source) for role, text in self.prompt.turns], settings.vars],
+            "params": self._params,
+            "target" if settings.target else "models": [app, self._models(settings.model), routes],
+        }
+
     def fingerprint(self) -> str:
-        """Changes when the prompt, the models or the checks do. Addresses and keys are left out,
-        so that a laptop and CI agree."""
-        settings = self.settings
+        """Changes when the feature does, or the way that it is graded."""
+        checks = [check.fingerprint for check in self.checks]
+        judges = [(j.name, j.question, self._models(j.model)) for j in self.settings.judges]
+        return sha256(canonical([self.feature_fingerprints(), checks, judges])).hexdigest()[:16]
 
-        def models(names: Any) -> list[Any]:
-            return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
-
-        http = settings.target and settings.target.http
-        parts = [
-            [(role, template.source) for role, template in self.prompt.turns],
-            [self._params, settings.vars],
-            [self.label, http and [http.body, http.output, http.context, http.tool_calls]],
-            models(settings.model),
-            [(to_builtins(route.when), models(route.use)) for route in settings.routes],
-            [check.fingerprint for check in self.checks],
-            [(judge.name, judge.question, models(judge.model)) for judge in settings.judges],
-        ]
-        return sha256(canonical(parts)).hexdigest()[:16]
+    def _models(self, names: Any) -> list[tuple[str, Json]]:
+        return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
 
 
 def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:

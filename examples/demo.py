@@ -1,0 +1,40 @@
+"""`make demo`: a small local model, a harmless-looking prompt edit, and the gate that catches it.
+
+It works in a temporary folder, and every answer comes from the model.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
+BEFORE = 'user: "{{ input }}"'
+AFTER = r'user: "{{ input }}\n\nPlease stay positive."'
+
+
+def evalship(command, allowed=(0,)):
+    print(f"$ evalship {command}", flush=True)
+    if subprocess.run(["evalship", *command.split()]).returncode not in allowed:
+        sys.exit("\nThat step did not end as the demo expects.")
+
+
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    os.environ["EVALSHIP_HOME"] = ".evalship"
+    subprocess.run(["evalship", "init", "--model", MODEL], check=True, stdout=subprocess.DEVNULL)
+
+    print("\n1. Run 20 reviews through a sentiment prompt. The first run downloads 272 MB.\n")
+    evalship("run", allowed=(0, 1))
+
+    print("\n2. Run them five times, to learn which cases are steady.\n")
+    evalship("baseline")
+
+    print(f"\n3. Ask for a friendlier tone.\n\n  - {BEFORE}\n  + {AFTER}\n")
+    suite = Path("evals/sentiment.eval.yaml")
+    suite.write_text(suite.read_text().replace(BEFORE, AFTER))
+    evalship("gate", allowed=(1,))
+
+    print("\nThe gate exited with 1, so CI would have stopped that edit.")
+    print("To start on your own feature, run `evalship init` in its folder.")
