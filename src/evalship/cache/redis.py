@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -109,7 +109,7 @@ class Link:
         except Exception as error:
             raise StoreError(self._trouble(error)) from None
 
-    def _start(self, coroutine: Any) -> Future[Any]:
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(coroutine, _thread.loop)
 
     def _finish(self, writes: list[Future[Any]]) -> None:

@@ -41,8 +41,8 @@ Row = tuple[bytes, float, float, bytes]
 class SqliteCache:
     def __init__(self, home: Path) -> None:
         self._path = home / "cache.db"
-        self._reader = Store(self._path, _MIGRATIONS)
-        self._writer = Store(self._path, _MIGRATIONS)
+        self._reader = Store(self._path, _MIGRATIONS, wait=0)
+        self._writer = Store(self._path, _MIGRATIONS, wait=3)
         self._writes = Batches("cached replies", self._write)
         self._queued: dict[bytes, Row] = {}
         self._read_after = self._write_after = 0.0

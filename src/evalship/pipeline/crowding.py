@@ -11,56 +11,71 @@ from math import inf
 from msgspec import Struct
 
 _CROWD = 4  # Refused requests.
-_MOST_REFUSALS = 50  # Of one request, whatever their cause.
+_MOST_REFUSALS = 60  # Of one request, whatever their cause.
 _MINUTE = 65.0  # Servers count by the minute, so a full count has reset after this.
 _MOMENT = 5.0
-_LONGEST_PAUSE = 5.0
 
 
 class Ticket(Struct, gc=False):
     """One request's dealings with one model, through all its retries."""
 
     patient: bool  # An eval would rather be late than unanswered. A user is waiting.
-    started: float = 0.0  # The latest call.
+    number: int = 0  # Of the latest call, in the order that calls start.
+    started: float = 0.0
     refusals: int = 0
     first_refused: float = inf
-    hinted: bool = False  # The server said how long to wait.
     tokens: int = 0  # Set aside for the latest call.
     lease: bytes = b""  # Its place among the calls of all replicas.
 
 
 class Crowding:
     def __init__(self) -> None:
-        self.running = 0
-        self.wary = False  # There was a 429 not long ago.
+        self._calls = self._running = self._retrying = 0
         self._served = 0
         self._served_at = -inf  # When the last served call ended,
         self._served_since = -inf  # and when the latest of them began.
+        self._latency = 0.0
         self._forget()
 
     def _forget(self) -> None:
-        self.wary = False
+        self.wary = False  # There was a 429 not long ago.
         self._window = inf
+        self._taken = 0  # The most calls that the server has been seen to take at once.
+        self._refused_beside = 0  # Calls that were running.
         self._crowd = 0
         self._recovered = False
-        self._refused_at = self._probed_at = -inf
-        self._refused_in_a_row = 0
+        self._hint: float | None = None  # The longest Retry-After.
+        self._refused_at = self._started_at = -inf
+        self._last_refused = self._refused_in_a_row = 0
         self._served_in_a_row = inf
 
     def delay(self, ticket: Ticket, now: float) -> float:
         """Seconds until this call should start. Infinite until another ends."""
-        if now - self._refused_at > 2 * _MINUTE and not self.running:
-            self._forget()
-        if self.running + 1 > self._window:
+        if self._running + 1 > self._window:
             return inf
-        if not self._refused_in_a_row or not self._hopeful(ticket, now):
-            return 0.0
-        pause = min(0.01 * 1.3 ** min(self._refused_in_a_row, 30), _LONGEST_PAUSE)
-        return max(self._refused_at, self._probed_at) + pause - now
+        # Until load is known to be the cause, retries cost. So a last try gets its best chance:
+        # after any retry that may settle the matter, and in less company than the last refusal.
+        last_try = ticket.patient and ticket.refusals > 1 and not self._recovered
+        if last_try and (self._retrying or 0 < self._refused_beside <= self._running):
+            return inf
+        # A window's calls are spread over the time that one takes, or they would trip a rate.
+        start = self._started_at + 0.7 * self._latency / self._window
+        if self._refused_in_a_row and self._hopeful(ticket, now):
+            pause = 0.01 * 2 ** min(self._refused_in_a_row, 10)
+            if self._hint is not None:
+                pause = min(pause, max(self._hint / 2, 0.25))
+            start = max(start, self._started_at + pause)
+        return start - now
 
     def start(self, ticket: Ticket, now: float) -> None:
-        self.running += 1
-        ticket.started = self._probed_at = now
+        self._running += 1
+        self._retrying += ticket.refusals > 0
+        ticket.number = self._calls = self._calls + 1
+        ticket.started = self._started_at = now
+
+    def end(self, ticket: Ticket) -> None:
+        self._running -= 1
+        self._retrying -= ticket.refusals > 0
 
     def served(self, ticket: Ticket, now: float) -> None:
         self._served += 1
@@ -68,46 +83,57 @@ class Crowding:
         if ticket.started > self._served_since:
             self._served_since = ticket.started
         if self.wary:
+            self._latency += (now - ticket.started - self._latency) / 4
             self._recovered |= ticket.refusals > 0
-            self._refused_in_a_row = 0
+            if ticket.refusals or ticket.number > self._last_refused:
+                self._refused_in_a_row = 0
             self._served_in_a_row += 1
             # Slowly near the size that was refused, and ever faster while all goes well.
             self._window += self._served_in_a_row / 50
             if now - self._refused_at > 2 * _MINUTE:
                 self._forget()
 
-    def refused(self, ticket: Ticket, now: float, hinted: bool) -> None:
+    def refused(self, ticket: Ticket, now: float, hint: float | None) -> None:
         if now - self._refused_at > 2 * _MINUTE:
             self._forget()
-        self.wary = True
         if not ticket.refusals:
             ticket.first_refused = now
             self._crowd += 1
         ticket.refusals += 1
-        ticket.hinted = hinted
+        alone = ticket.started >= self._refused_at  # Calls sent together are one probe.
+        if self.wary and alone and ticket.number == self._calls:  # All that still run were let in.
+            self._taken = max(self._taken, self._running)
         # A stray 429 changes nothing. One that met a call on its own is not about concurrency.
         if self._served_in_a_row < 20:
-            self._window = self.running or inf
-        # Calls sent together are one probe, and one that later calls overtook is no probe at all.
-        if ticket.started >= self._refused_at and not self._overtaken(ticket):
+            self._window = max(self._running, self._taken) if self._running else inf
+        if ticket.number > self._last_refused + 1:
+            self._refused_in_a_row = 0
+        self._last_refused = max(self._last_refused, ticket.number)
+        # A request that later ones overtook may be refused for its own sake. It says nothing of
+        # the server, unless load is known to be the cause.
+        overtaken = self._served_since > ticket.first_refused
+        if alone and (self._overloaded or not overtaken):
             self._refused_in_a_row += 1
-        self._served_in_a_row = 0
-        self._refused_at = now
+        if hint is not None:
+            self._hint = max(hint, self._hint or 0)
+        self._refused_at, self._refused_beside = now, self._running
+        self.wary, self._served_in_a_row = True, 0
 
-    def crowded(self, ticket: Ticket, now: float) -> bool:
+    def crowded(self, ticket: Ticket) -> bool:
         """Whether this refusal is down to our own load, on a server that is still serving."""
         return (
-            self._recovered
-            and self._crowd >= _CROWD
-            and 0 < ticket.refusals < _MOST_REFUSALS
+            self._overloaded
+            and ticket.refusals < _MOST_REFUSALS
             and (ticket.patient or self._served_at > ticket.first_refused)
             and self._hopeful(ticket, ticket.started)
         )
 
-    def _overtaken(self, ticket: Ticket) -> bool:
-        return self._served_since > ticket.first_refused
+    @property
+    def _overloaded(self) -> bool:
+        return self._recovered and self._crowd >= _CROWD
 
     def _hopeful(self, ticket: Ticket, now: float) -> bool:
         """Whether the server has served lately enough to be expected to serve again."""
-        longest = _MINUTE if ticket.patient and not ticket.hinted else _MOMENT
-        return now - self._served_at < min(longest, 2.0 * self._served)
+        longest = _MINUTE if ticket.patient and self._hint is None else _MOMENT
+        # One that has served few calls is not counting by the minute, unless it says so.
+        return now - self._served_at < min(longest, 2.0 * self._served) + (self._hint or 0)

@@ -61,7 +61,7 @@ class Limiter:
                 await self._allowance.acquire(request, ticket)
             except BaseException:
                 with self._lock:
-                    self._crowding.running -= 1
+                    self._crowding.end(ticket)
                 self._line.ring()
                 raise
             ticket.started = monotonic()
@@ -71,9 +71,9 @@ class Limiter:
         """End a call, however it went."""
         refused = attempt.outcome == "rate_limited"
         with self._lock:
-            self._crowding.running -= 1
+            self._crowding.end(ticket)
             if refused:
-                self._crowding.refused(ticket, monotonic(), attempt.retry_after is not None)
+                self._crowding.refused(ticket, monotonic(), attempt.retry_after)
             elif attempt.finish_reason is not None or attempt.outcome == "ok":
                 self._crowding.served(ticket, monotonic())
         if self._line.waiting:
@@ -83,7 +83,7 @@ class Limiter:
 
     def crowded(self, ticket: Ticket) -> bool:
         """After a 429: whether our own load caused it, so that a retry should cost nothing."""
-        return self._crowding.crowded(ticket, monotonic())
+        return self._crowding.crowded(ticket)
 
     def wait_before_retry(self, ticket: Ticket, failure: CallFailed, tries: int) -> float | None:
         """Seconds to wait after `tries` failures, or None if the server asks for too long."""

@@ -1,0 +1,56 @@
+"""Inspect, clear or audit the cache.
+
+  evalship cache stats
+  evalship cache clear evals/support.eval.yaml
+
+The cache is the one in EVALSHIP_HOME, unless EVALSHIP_CACHE_URL or the suite names a Redis.
+
+Exit: 0 done, 2 bad usage, or a cache that cannot be used.
+"""
+
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from typing import Any
+
+from evalship.cli import options
+
+_STYLE: dict[str, Any] = {"formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
+
+
+def arguments(parser: ArgumentParser) -> None:
+    from evalship.cli import cache_audit
+
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, purpose in {"stats": "say what it holds", "clear": "forget every reply"}.items():
+        action = actions.add_parser(name, help=purpose, description=__doc__, **_STYLE)
+        action.add_argument("suite", nargs="?", metavar="SUITE", help="use this suite's cache.url")
+        options.report_arguments(action)
+    purpose = "measure the semantic cache's hits and false hits on pairs of questions"
+    audit = actions.add_parser("audit", help=purpose, description=cache_audit.__doc__, **_STYLE)
+    cache_audit.arguments(audit)
+    audit.set_defaults(main=cache_audit.main)
+
+
+def main(args: Namespace) -> int:
+    from msgspec.structs import asdict
+
+    from evalship.cache import open_cache, semantic
+    from evalship.cli.output import Reports
+    from evalship.core.settings import CacheSettings
+    from evalship.reports.jsonfile import FORMAT
+    from evalship.reports.numbers import count, size
+    from evalship.reports.text import harmless
+    from evalship.suite.load import load_suite
+
+    with Reports(args) as reports:
+        settings = load_suite(args.suite).settings.cache if args.suite else CacheSettings()
+        cache = open_cache(settings)
+        clearing = args.action == "clear"
+        stats = cache.clear() if clearing else cache.stats()
+        removed = {"questions": semantic.clear(settings)} if clearing else {}
+        held = f"{count(stats.entries, 'reply', 'replies')} ({size(stats.bytes)})"
+        if questions := removed.get("questions"):
+            held += f" and {count(questions, 'question')}"
+        said = f"Removed {held} from" if clearing else f"{held} in"
+        reports.show([harmless(f"{said} {stats.location}")])
+        reports.json({"format": FORMAT, **asdict(stats), **removed})
+        return 0

@@ -1,0 +1,124 @@
+"""The report of `evalship route`, for a terminal."""
+
+from msgspec import to_builtins
+
+from evalship.evals.route.result import Interval, Proposal, Routing, Strategy
+from evalship.reports.numbers import count, duration, interval, money, percent, points
+from evalship.reports.text import harmless, line, paint, table
+
+
+def route_report(routing: Routing) -> list[str]:
+    title = f"{paint(line(routing.name), 'bold')}  {count(routing.total, 'case')}"
+    lines = [title, "", *_table(routing.strategies), ""]
+    if proposal := routing.proposal:
+        held = count(routing.total - proposal.fitted, "case")
+        lines += [f"A rule was fitted to {count(proposal.fitted, 'case')}. On the other {held}:"]
+        lines += ["", *_table(proposal.held_out), ""]
+    headline, *rest = map(harmless, advice(routing))
+    spent = f"{count(routing.calls, 'call')}, cost {money(routing.cost_usd)}"
+    legend = f"{spent}. Intervals are 95%. Edge: points above a random split of the same cost."
+    colour = "green" if routing.winner else "yellow"
+    return [*lines, paint(headline, colour), *rest, "", paint(legend, "dim")]
+
+
+def advice(routing: Routing) -> list[str]:
+    """The conclusion in plain text, its headline first."""
+    gaps = [f"{name} left {count(n, 'case')} unanswered" for name, n in routing.unanswered.items()]
+    if routing.verdict == "unmeasured":
+        return [f"Could not measure: {', and '.join(gaps)}.", "`evalship run --model` says why."]
+    lines = _pays(routing) if routing.winner else _does_not_pay(routing)
+    if not routing.guards:
+        lines += ["The suite has no guards, so a wrong answer never escalates. Try adding one."]
+    return lines + [f"{gap}, counted as failed." for gap in gaps]
+
+
+def _pays(routing: Routing) -> list[str]:
+    strategies = routing.proposal.held_out if routing.proposal else routing.strategies
+    by_kind = {strategy.kind: strategy for strategy in strategies}
+    winner, large = by_kind[routing.winner or "best"], by_kind["large"]
+    what = "escalation" if winner.kind == "escalation" else winner.name
+    spend = f"{percent(winner.large_share, 0)} of requests going to {routing.large}"
+    if winner.cost_usd is not None and large.cost_usd:
+        spend += f", at {percent(winner.cost_usd / large.cost_usd, 0)} of its cost"
+    if winner.gap_recovered is not None and winner.gap_recovered <= 1:
+        gain = f"That recovers {percent(winner.gap_recovered, 0)} of the gap between the models"
+    else:
+        gain = "That scores more than either model alone"
+    lines = [
+        f"Routing pays: {'keep' if winner.current else 'use'} {what}.",
+        f"{gain}, with {spend}.",
+    ]
+    if routing.proposal:
+        return [*lines, "", *_as_yaml(routing.proposal), ""]
+    if not winner.current:
+        lines += ["", f"  model: {_flow(winner.name.split(' → '))}", "  routes: []", ""]
+    return [*lines, "No new rule did measurably better on cases that it was not fitted to."]
+
+
+def _does_not_pay(routing: Routing) -> list[str]:
+    low, high = routing.gap_interval
+    small, large = routing.small, routing.large
+    if low > 0:
+        return [
+            "Routing does not pay: nothing here measurably beats a random split of the same cost.",
+            f"Pick one model. {large} scores {points(routing.gap)} more than {small} "
+            f"({_range(routing.gap_interval)}).",
+        ]
+    if high < 0:
+        return [f"Routing does not pay: {small} scores more than {large}.", f"Use {small} alone."]
+    return [
+        f"Routing does not pay on these cases: {large} is not measurably better than {small}.",
+        f"Use {small} alone, or add cases: these cannot rule out a lead of {points(high)}.",
+    ]
+
+
+def _table(strategies: list[Strategy]) -> list[str]:
+    rows = [["", "score", "", "to large", "cost of 1,000", "", "p50", "p95", "edge", ""]]
+    for one in strategies:
+        cost, bounds = one.cost_usd, one.cost_interval
+        routes = one.kind not in ("small", "large")
+        rows.append(
+            [
+                line(one.name, 40) + " (now)" * one.current,
+                percent(one.score, 1),
+                interval(one.score_interval),
+                percent(one.large_share, 0),
+                money(cost and cost * 1000),
+                f"±{money((bounds[1] - cost) * 1000)}" if cost and bounds and _wide(bounds) else "",
+                duration(one.latency_p50),
+                duration(one.latency_p95),
+                _signed(one.edge) if routes else "",
+                _range(one.edge_interval) if routes else "",
+            ]
+        )
+    return table(rows, "<><>><>>>")
+
+
+def _wide(bounds: Interval) -> bool:
+    return bounds[0] < bounds[1] * 0.999
+
+
+def _signed(share: float) -> str:
+    return f"{share * 100:+z.1f}"
+
+
+def _range(bounds: Interval) -> str:
+    return f"{_signed(bounds[0])} to {_signed(bounds[1])}"
+
+
+def _as_yaml(proposal: Proposal) -> list[str]:
+    route = proposal.route
+    return [
+        f"  model: {_flow(proposal.model)}",
+        "  routes:",
+        f"    - name: {route.name}",
+        f"      when: {_flow(to_builtins(route.when))}",
+        f"      use: {_flow(route.use)}",
+    ]
+
+
+def _flow(value: object) -> str:
+    import yaml
+
+    text = yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=10**6)
+    return text.strip()[1:-1]
