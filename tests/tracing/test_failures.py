@@ -200,6 +200,14 @@ def test_a_sampled_judge_finds_silent_wrong_answers(
     assert trace["input"] == "cheese" and "It misleads [email]" in trace["reason"]
 
 
+def test_a_script_that_exits_at_once_keeps_its_judges_verdict(server, traces):
+    server.reply = lambda call: chat("FAIL", delay=0.3) if call.body["model"] == "judge" else "ok"
+    script = f"import evalship; evalship.Client('openai:small', judges=[{JUDGE}]).ask('hello')"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+    assert [trace["outcome"] for trace in traces()] == ["judge_failed"]
+
+
 def test_a_slow_judge_does_not_delay_the_reply(server, client):
     server.reply = lambda call: chat("PASS", delay=0.5) if call.body["model"] == "judge" else "ok"
     client(judges=[JUDGE]).ask("hello")

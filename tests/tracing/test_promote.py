@@ -3,7 +3,10 @@ import json
 import pytest
 
 import evalship
+from evalship.core import loop
 from evalship.core.batches import flush_all
+from evalship.core.request import Request
+from evalship.evals.live import Live
 
 FILES = {
     "cases.csv": b'\xef\xbb\xbfinput;expect\r\n"old; one";ok',
@@ -132,3 +135,14 @@ def test_one_trace_that_cannot_be_a_case_changes_nothing(suite, client, promote,
         ran = promote(good, bad, "--expect", "ok")
         assert ran.code == 2 and message in ran.err
     assert (project / "cases.jsonl").read_bytes() == FILES["cases.jsonl"]
+
+
+def test_a_request_that_passed_through_the_gateway_is_promoted_by_its_messages(
+    suite, promote, project
+):
+    suite(prompt=[{"system": "Be kind."}])
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Help"}]
+    reply = loop.run(Live.passthrough("openai:small").send(Request({"messages": messages})))
+
+    assert promote(reply.request_id, "--expect", "ok").code == 0
+    assert last_case(project)["input"] == "Help"

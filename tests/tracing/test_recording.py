@@ -3,6 +3,7 @@ import logging
 import sqlite3
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -140,9 +141,12 @@ def test_a_huge_conversation_is_traced_in_bounded_space(client, traces):
 def test_a_value_that_json_cannot_hold_costs_only_the_text(client, traces):
     loop = []
     loop.append(loop)
-    client().ask("hello", loop=loop)
+    deep = json.loads("[" * 600 + f'"{EMAIL}"' + "]" * 600)
+    app = client()
+    for value in (loop, deep, "plain"):
+        app.ask("hello", value=value)
 
-    assert [(it["outcome"], it["input"]) for it in traces()] == [("ok", "[withheld]")]
+    assert sorted(it["input"] for it in traces()) == ["[withheld]", "[withheld]", "hello"]
 
 
 def test_users_patterns_and_functions_mask_more(client, traces, write):
@@ -167,6 +171,15 @@ def test_a_rule_that_fails_withholds_the_text(client, traces, disk, caplog, monk
     assert traces()[0]["input"] == "[withheld]"
     assert b"Robin" not in disk()
     assert "trace.redact failed" in caplog.text and "Robin" not in caplog.text
+
+
+def test_a_function_that_hangs_withholds_the_text(client, traces, monkeypatch):
+    monkeypatch.setattr("evalship.tracing.text._FUNCTION_SECONDS", 0.05)
+    release = threading.Event()
+    client(trace={"redact": [{"python": lambda text: release.wait()}]}).ask("Robin")
+
+    assert traces()[0]["input"] == "[withheld]"
+    release.set()
 
 
 def test_a_bad_pattern_is_refused_before_any_call(client):

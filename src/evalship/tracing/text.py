@@ -30,9 +30,11 @@ _MARGIN = 1_000
 _TO_CUT = "\uffff"
 _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
 _FUNCTION_SECONDS = 10.0
-_ATTACHED = ("image_url", "input_audio", "file", "image", "document", "input_image", "input_file")
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
+# The frame of a chat message, which no rule may break.
+_OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
+_OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
 
 
 class Text(Struct, array_like=True, gc=False):
@@ -115,12 +117,17 @@ def _trim(value: Any, chunks: list[tuple[str, str]], longest: int) -> Any:
             value = _replace_chunks(value, chunks)
         return value[: longest + _MARGIN] + _TO_CUT if len(value) > longest + _MARGIN else value
     if isinstance(value, dict):
-        if value.get("type") in _ATTACHED and not value.keys().isdisjoint((*_ATTACHED, "source")):
-            return {"type": "text", "text": f"[{ATTACHMENT}]"}
+        if "role" in value and isinstance(value.get("content"), list):
+            value = {**value, "content": list(map(_without_attachment, value["content"]))}
         return {key: _trim(item, chunks, longest) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_trim(item, chunks, longest) for item in value]
     return value
+
+
+def _without_attachment(part: Any) -> Any:
+    is_attached = isinstance(part, dict) and "type" in part and "text" not in part
+    return {"type": "text", "text": f"[{ATTACHMENT}]"} if is_attached else part
 
 
 def _replace_chunks(text: str, chunks: list[tuple[str, str]]) -> str:
@@ -154,8 +161,14 @@ class Masker:
         """A snapshot as it may be stored."""
         if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
             plain = data.decode()
-            if scrub(plain) is plain:
+            if scrub(plain) == plain:
                 return plain
+        try:
+            return self._mask_parts(data)
+        except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
+            return blank(WITHHELD).decode()
+
+    def _mask_parts(self, data: bytes) -> str:
         input, variables, *rest = _PARTS.decode(data)
         masked_input = self._value(input)
         masked_variables, changed = self._variables(scrub(bytes(variables).decode()))
@@ -196,7 +209,7 @@ class Masker:
     def _value(self, value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
             return {
-                name if name in _OUR_KEYS else self.text(name): self._value(item, name)
+                name if name in _OUR_KEYS else self.text(name): self._value(item, name[-40:])
                 for name, item in value.items()
             }
         if isinstance(value, list):
@@ -213,11 +226,6 @@ class Masker:
                 return value if masked == number else masked
         masked = self.text(str(value))
         return value if masked == str(value) else masked
-
-
-# The frame of a chat message, which no rule may break.
-_OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
-_OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
 
 
 def _build_rule(rule: Any, folder: Path) -> Callable[[str], str]:

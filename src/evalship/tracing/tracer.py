@@ -34,6 +34,7 @@ _OUTCOME, _EXPIRES, _SHELF = 3, 12, 13  # Places in such a row.
 _ROW_BYTES = 1000  # What a queued trace takes in memory, besides its text.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _SWEEP_SECONDS = 0.5
+_MASKING_SECONDS = 15.0  # For a batch, so that a user's slow function cannot hold up the exit.
 _HELD_BYTES = 8 * 2**20
 _LONGEST_NOTE = 2_000
 _OTLP_VARIABLES = (
@@ -183,7 +184,12 @@ class Tracer:
         )
 
     def _write(self, entries: list[_Entry]) -> None:
-        mask = self._masker.snapshot
+        deadline = time.monotonic() + _MASKING_SECONDS
+
+        def mask(text: bytes) -> str:
+            in_time = time.monotonic() < deadline
+            return self._masker.snapshot(text) if in_time else blank(WITHHELD).decode()
+
         rows, judged = [], []
         texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
         for entry in entries:
