@@ -39,6 +39,7 @@ def test_a_changed_prompt_is_named(feature):
     ran = feature.gate()
     assert ran.gate["changed"] == ["prompt"]
     assert "the model or the app moved" not in ran.err
+    assert feature.gate("--model", "openai:n").gate["changed"] == ["prompt", "models"]
 
 
 def test_a_flaky_case_passes_the_gate_but_its_retry_does_not_replace_the_failure(feature):

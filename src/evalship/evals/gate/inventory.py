@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any
 
 from evalship.core.jsontext import canonical
 from evalship.evals.gate.baseline import Fingerprint
@@ -18,7 +17,7 @@ class Inventory:
         self._recorded = target.recorded if target else None
         judges = runner.judges.fingerprints if runner.judges else {}
         self.fingerprint = Fingerprint(
-            {part: _hash(value) for part, value in _feature(suite).items()},
+            {part: _hash(value) for part, value in suite.feature_fingerprints().items()},
             dict(sorted((check.name, _hash(check.fingerprint)) for check in suite.checks)),
             {name: _hash(judges[name]) for name in sorted(judges)},
         )
@@ -41,18 +40,6 @@ class Inventory:
             context = ()
         files = [file.digest for file in case.files]
         return _hash((case.input, case.expect, vars, context, files, own))
-
-
-def _feature(suite: Any) -> dict[str, str]:
-    from copy import copy
-
-    from msgspec.structs import replace
-
-    if hasattr(suite, "feature_fingerprints"):
-        return dict(suite.feature_fingerprints())
-    bare = copy(suite)
-    bare.checks, bare.settings = [], replace(suite.settings, judges=[])
-    return {"prompt": bare.fingerprint()}
 
 
 def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, Edit]:
