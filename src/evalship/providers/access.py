@@ -11,6 +11,7 @@ from evalship.providers.address import Address
 from evalship.providers.presets import PRESETS, Preset, setting
 
 _CALL_PATH = re.compile(r"/(chat/completions|responses|messages)$")
+_A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # What no variable's name looks like.
 
 
 class Access(Struct):
@@ -29,9 +30,9 @@ def find_access(settings: ModelSettings, preset: Preset) -> Access:
     vendor = next((p for p in PRESETS.values() if re.fullmatch(p.hosts, address.host)), None)
     access = Access(address, vendor)
     if settings.api_key_env:
-        if not re.fullmatch(r"[A-Za-z_]\w*", settings.api_key_env):
+        if not setting(settings.api_key_env) and _A_KEY.search(settings.api_key_env):
             remember(settings.api_key_env)
-            raise UsageError("api_key_env takes the name of a variable, not the key itself.")
+            raise UsageError("api_key_env takes a variable's bare name, such as MY_KEY, not a key.")
         names: tuple[str, ...] = (settings.api_key_env,)
     elif preset.key_header.lower() in address.headers:
         return access
@@ -69,7 +70,7 @@ def _address(base_url: str | None, preset: Preset, headers: dict[str, str]) -> A
     except UsageError as error:
         raise error.at(preset.url_env if from_environment else "") from None
     path = _CALL_PATH.sub("", address.path.rstrip("/"))
-    if not re.search(r"/v\d|/deployments/", path):
+    if not re.search(r"/v\d\w*$|/deployments/|/publishers/", path):
         path = path.removesuffix(preset.path.rpartition("/")[0]) + preset.path
     address.path = path
     return address

@@ -79,5 +79,7 @@ def basic_login(parts: SplitResult) -> str | None:
 def _mask_if_secret(name: str, value: str) -> None:
     # Masking every value would blank words such as "production" wherever a trace holds them.
     looks_random = len(value) >= 16 and not value.isalpha() and "://" not in value
-    if _SECRET_NAME.search(name) or (looks_random and not re.search(r"(?i)version|type", name)):
+    if _SECRET_NAME.search(name) or (
+        looks_random and not re.search(r"(?i)version|type|beta", name)
+    ):
         remember(value)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from evalship.providers import http
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
+_BARE_ERRORS = (b"{", b"[", b"<", b"error:")  # Not events: Gemini's, a proxy's, llama.cpp's.
 _PRICED_TIERS = ("flex", "priority", "fast", "ultrafast")
 
 
@@ -90,7 +91,7 @@ class HostedModel(Model):
         while True:
             if native is not None:
                 wire, headers = native.wire, native.headers | (headers or {})
-                body = native.body | {"model": self.name, "stream": True}
+                body: Json = native.body | {"model": self.name, "stream": True}
                 if not streams:
                     body.pop("stream")
                     body.pop("stream_options", None)
@@ -121,7 +122,8 @@ class HostedModel(Model):
             completion = _parse(form, await http.read(response))
             if emit is not None:  # The server ignored `stream`.
                 await emit(as_delta(completion))
-        completion.temperature = body.get("temperature")
+        if isinstance(temperature := body.get("temperature"), (int, float)):
+            completion.temperature = temperature
         for name in _REQUEST_IDS:
             if name in response.headers:
                 completion.provider_request_id = response.headers[name]
@@ -166,7 +168,7 @@ async def _stream(form: Format, response: "http.Response", emit: Emit) -> Comple
             if batch is None:
                 break
             for event in batch:
-                if not event.data and event.raw[0] in b"{[<":  # An error, bare as Gemini's are.
+                if not event.data and event.raw.startswith(_BARE_ERRORS):
                     raise _unreadable(event.raw)
                 try:
                     delta = stream.feed(event)

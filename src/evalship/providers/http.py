@@ -12,7 +12,9 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from string import punctuation
 from typing import Any
+from urllib.parse import quote
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
@@ -42,7 +44,8 @@ class Endpoint:
         self.origin = address.origin
         path = address.path.rstrip("/") + path if path else address.path
         query = address.query.replace("?", "&", 1) if "?" in path else address.query
-        self.url = URL(address.origin + path + query)
+        # As written, since a signature in the query covers its exact escapes.
+        self.url = URL(f"{URL(address.origin + path)}{quote(query, punctuation)}", encoded=True)
         own = {"content-type": "application/json", "user-agent": f"evalship/{__version__}"}
         self._headers = CIMultiDict(own | address.headers)
         self.proxy = _proxy(address)

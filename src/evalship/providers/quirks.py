@@ -66,17 +66,15 @@ class Quirks:
         if refusal.outcome != "bad_request":
             return None
         adapted = copy(self)
-        about_tools = "tools" in body and (
-            refusal.param == "reasoning_effort" or "tools" in refusal.reason
-        )
-        if self._may_move and wire == "chat":
-            if re.search(r"(?i)v1/responses|responses API", refusal.reason) or (
-                about_tools and refusal.param == "reasoning_effort"
-            ):
-                adapted._wire_for_tools = "responses"
-                adapted._wire = self._wire if about_tools else "responses"
-                adapted.changed |= {"api"}
-                return adapted
+        # Some models take tools on Chat only if they may not reason, and some never speak Chat.
+        about_effort = refusal.param == "reasoning_effort"
+        about_tools = "tools" in body and (about_effort or "tools" in refusal.reason)
+        pointed = re.search(r"(?i)v1/responses|responses API", refusal.reason)
+        if self._may_move and wire == "chat" and (pointed or (about_tools and about_effort)):
+            adapted._wire_for_tools = "responses"
+            adapted._wire = self._wire if about_tools else "responses"
+            adapted.changed |= {"api"}
+            return adapted
         if _REFUSAL.search(refusal.reason):
             for name, instead in _INSTEAD.items():
                 blamed = refusal.param == name if refusal.param else name in refusal.reason

@@ -44,7 +44,7 @@ def load(wire: Wire) -> Format:
 
 def meaning(reason: str | None, known: Mapping[str, Outcome]) -> Outcome:
     """The outcome of a finish reason. Providers keep adding them, and a new one is no success."""
-    if reason not in known:
+    if reason is None or reason not in known:
         said = f'the finish reason "{reason}"' if reason else "no finish reason"
         raise broken(f"the reply has {said}, so it may not be whole.")
     return known[reason]

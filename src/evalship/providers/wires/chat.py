@@ -5,12 +5,14 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 from msgspec.json import Decoder
 
+from evalship.core.jsontext import as_text
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import broken, reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import meaning
+from evalship.providers.wires.reading import string, tool_call
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",
@@ -96,9 +98,6 @@ def parse(raw: bytes) -> Completion:
         message = {"role": "assistant"}
     if not isinstance(content := message.get("content"), str):
         message["content"] = _text(content) or None
-    for call in message.get("tool_calls") or ():
-        if not isinstance(call, dict):
-            raise ValueError("not a tool call")
     return _completion(message, choice.finish_reason, body.usage, body.id, raw)
 
 
@@ -173,8 +172,8 @@ class Stream:
         function = part.get("function") or {}
         call.update((k, v) for k, v in part.items() if v and k not in ("index", "function"))
         if function.get("name"):
-            call["function"]["name"] = function["name"]
-        self._arguments.setdefault(index, []).append(function.get("arguments") or "")
+            call["function"]["name"] = string(function["name"])
+        self._arguments.setdefault(index, []).append(as_text(function.get("arguments")))
         return {**part, "index": index}
 
     def result(self) -> Completion:
@@ -195,6 +194,10 @@ def _completion(
     message: Json, reason: str | None, counts: _Usage | None, id: object, raw: bytes
 ) -> Completion:
     outcome = meaning(reason, FINISHES)
+    for call in message.get("tool_calls") or ():
+        if call.get("type") != "custom":
+            function = call["function"]
+            call |= tool_call(call.get("id"), function["name"], function.get("arguments"))
     completion = Completion(
         message, "filtered" if message.get("refusal") else outcome, reason or "", raw=raw
     )

@@ -1,7 +1,6 @@
 """Google's Gemini API."""
 
 import mimetypes
-import os
 from base64 import b64encode
 from urllib.parse import quote, urlsplit
 
@@ -77,6 +76,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     names: dict[str, str] = {}  # A result is matched to its call by name.
     for message in messages:
         role = message["role"]
+        parts: list[Json]
         if role == "tool":
             id, output = message["tool_call_id"], chat.only_text(message, TARGET)
             result = {"id": id, "name": names[id], "response": {"output": output}}
@@ -102,7 +102,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
 
 def _part(part: Json) -> Json:
     if part["type"] == "text":
-        return {"text": part["text"]}
+        return given(text=part["text"])
     if part["type"] == "image_url":
         url = part["image_url"]["url"]
         if not (data := chat.inline(url)):
@@ -208,8 +208,7 @@ class Stream:
 
     def _add(self, part: Json, delta: Delta) -> None:
         if asked := part.get("functionCall"):
-            id = asked.get("id") or f"call_{os.urandom(12).hex()}"
-            call = chat.tool_call(id, asked["name"], asked.get("args") or {})
+            call = chat.tool_call(asked.get("id"), asked["name"], asked.get("args"))
             if signature := part.get("thoughtSignature"):  # Where Google's Chat API puts it.
                 call["extra_content"] = {"google": {"thought_signature": signature}}
             delta.tool_calls = [*(delta.tool_calls or ()), {"index": len(self._calls), **call}]

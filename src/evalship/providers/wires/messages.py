@@ -151,7 +151,8 @@ def _narrowed(schema: Any) -> Any:
     """A schema in the subset that Anthropic enforces. The model is told the rest in words."""
     if not isinstance(schema, dict):
         return schema
-    kept, told = {}, {}
+    kept: Json = {}
+    told: Json = {}
     for key, value in schema.items():
         if key in ("properties", "$defs", "definitions"):
             kept[key] = {name: _narrowed(inner) for name, inner in value.items()}

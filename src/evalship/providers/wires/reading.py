@@ -1,5 +1,6 @@
 """Reading a Chat request, and building a Chat reply, for the formats that translate them."""
 
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -98,9 +99,14 @@ def arguments(call: Json) -> Any:
     return msgspec.json.decode(call["function"].get("arguments") or "{}")
 
 
-def tool_call(id: str, name: str, arguments: object) -> Json:
-    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
+def tool_call(id: str | None, name: str, arguments: object) -> Json:
+    """A call in Chat's shape. Some servers give no id, and the arguments as an object."""
+    text = arguments if isinstance(arguments, str) else encode(arguments or {}).decode()
+    return {
+        "id": string(id or f"call_{os.urandom(12).hex()}"),
+        "type": "function",
+        "function": {"name": string(name), "arguments": text},
+    }
 
 
 def assistant(text: Iterable[str], calls: list[Json], **more: Any) -> Json:

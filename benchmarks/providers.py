@@ -1,0 +1,86 @@
+"""What `Model.complete` adds to a bare aiohttp post that encodes and decodes the same JSON.
+
+    python benchmarks/providers.py
+
+Times are CPU microseconds, the best of many short turns, so that a busy machine matters little.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import time
+import timeit
+from pathlib import Path
+
+import aiohttp
+import msgspec
+
+from evalship.core.loop import run
+from evalship.core.reply import Usage
+from evalship.core.request import Request
+from evalship.core.settings import ModelSettings
+from evalship.providers import connect
+
+AT_ONCE, PIECES = 16, 1000
+
+
+async def best(calls, each, turns=40):
+    """The least CPU a call for each function, timed in alternation."""
+
+    async def worker(call):
+        for _ in range(each):
+            await call()
+
+    least = [float("inf")] * len(calls)
+    for _ in range(turns):
+        for place, call in enumerate(calls):
+            start = time.thread_time()
+            await asyncio.gather(*(worker(call) for _ in range(AT_ONCE)))
+            least[place] = min(least[place], (time.thread_time() - start) / AT_ONCE / each * 1e6)
+    return least
+
+
+async def compare(session, url, size):
+    model = connect(ModelSettings("openai:gpt-6-luna", base_url=url))
+    request = Request({"messages": [{"role": "user", "content": "x" * size}], "temperature": 0})
+    place, headers = f"{url}/chat/completions", {"content-type": "application/json"}
+
+    async def bare():
+        body = msgspec.json.encode({"model": model.name, **request.body})
+        async with session.post(place, data=body, headers=headers) as response:
+            return msgspec.json.decode(await response.read())
+
+    floor, ours = await best([bare, lambda: model.complete(request)], each=20)
+    print(f"{size:>7} B prompt: bare {floor:.1f}, evalship {ours:.1f} ({ours - floor:+.1f})")
+
+
+async def main(url):
+    options = {"cookie_jar": aiohttp.DummyCookieJar(), "timeout": aiohttp.ClientTimeout()}
+    async with aiohttp.ClientSession(**options) as session:
+        for size in (100, 20_000, 200_000):
+            await compare(session, url, size)
+
+    async def emit(delta):
+        pass
+
+    model, usage = connect(ModelSettings("openai:gpt-6-luna", base_url=url)), Usage(900, 50, 600)
+    request = Request({"messages": [], "max_tokens": PIECES})
+    [stream] = await best([lambda: model.complete(request, emit)], each=1, turns=10)
+    print(f"a streamed piece: {stream / PIECES:.2f}")
+    print(f"a price: {min(timeit.repeat(lambda: model.cost(usage), number=1000)) * 1000:.2f}")
+
+
+if __name__ == "__main__":
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    server = subprocess.Popen([sys.executable, Path(__file__).with_name("instant.py"), str(port)])
+    try:
+        while server.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.05)
+        run(main(f"http://127.0.0.1:{port}/v1"))
+    finally:
+        server.kill()

@@ -1,0 +1,116 @@
+"""Costs, against the price list's own arithmetic."""
+
+import subprocess
+import sys
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import genai_prices
+import pytest
+from genai_prices.data_snapshot import get_snapshot
+
+import evalship
+from evalship.core.reply import Usage
+from evalship.core.settings import ModelSettings
+from evalship.providers import connect, prices
+from evalship.providers.presets import PRESETS
+from scripted import chat, error
+
+CACHED = {
+    "prompt_tokens": 900,
+    "completion_tokens": 10,
+    "prompt_tokens_details": {"cached_tokens": 600},
+}
+
+
+def listed(provider, name, usage, when=None, **context):
+    counts = genai_prices.Usage(
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cached_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+        output_reasoning_tokens=usage.reasoning_tokens,
+    )
+    price = genai_prices.calc_price(
+        counts, name, provider_id=provider, genai_request_timestamp=when, price_context=context
+    )
+    return pytest.approx(float(price.total_price))
+
+
+def test_every_listed_model_costs_what_the_list_says(monkeypatch):
+    now = datetime.now(UTC)
+    monkeypatch.setattr(prices, "time", SimpleNamespace(time=now.timestamp))
+    compared = 0
+    for provider, preset in PRESETS.items():
+        known = get_snapshot().find_provider(None, preset.prices, None) if preset.prices else None
+        for info in known.models if known else ():
+            model = connect(ModelSettings(f"{provider}:{info.id}"))
+            for size in (900, 200_000, 200_001, 900_000):
+                usage = Usage(size, 50, 600, 100, 30)
+                if (cost := model.cost(usage)) is not None:
+                    assert cost == listed(preset.prices, info.id, usage, now), model.id
+                    compared += size == 900
+    assert compared > 1000
+
+
+@pytest.mark.parametrize(
+    ("id", "before", "after"),
+    [
+        ("gemini:gemini-3.8-flash", "2026-12-31 23:59:59", "2027-01-01 00:00:00"),
+        ("deepseek:deepseek-flash", "2027-01-04 00:59:59", "2027-01-04 01:00:00"),
+    ],
+)
+def test_a_running_process_sees_a_price_change(monkeypatch, id, before, after):
+    model, usage, costs = connect(ModelSettings(id)), Usage(900, 50), []
+    for moment in (before, after):
+        when = datetime.fromisoformat(f"{moment}Z")
+        monkeypatch.setattr(prices, "time", SimpleNamespace(time=when.timestamp))
+        costs.append(model.cost(usage))
+        assert costs[-1] == listed(PRESETS[id.partition(":")[0]].prices, model.name, usage, when)
+    assert costs[1] == pytest.approx(2 * costs[0])
+
+
+def test_cached_tokens_cost_less_and_our_own_cache_costs_nothing(server, client):
+    server.reply = chat("ok", usage=CACHED)
+    price = {"input": 10, "cached": 1, "output": 100}
+    model = client("openai:gpt-6-luna", price=price, suite={"cache": {"mode": "auto"}})
+    assert model.ask("hi").cost_usd == pytest.approx((300 * 10 + 600 * 1 + 10 * 100) / 1e6)
+    assert (model.ask("hi").cost_usd, len(server.calls)) == (0, 1)
+
+
+def test_a_service_tier_has_its_own_price(server, client):
+    server.reply = chat("ok", usage=CACHED)
+    cost = client("openai:gpt-6-luna", {"service_tier": "flex"}).ask("hi").cost_usd
+    assert cost == listed("openai", "gpt-6-luna", Usage(900, 10, 600), service_tier="flex")
+    assert cost < client("openai:gpt-6-luna").ask("hi").cost_usd
+
+
+def test_an_unknown_price_or_usage_is_none_and_never_zero(server, client):
+    assert client("openai:my-own").ask("hi").cost_usd is None
+    assert client("ollama:deepseek-r1").ask("hi").cost_usd is None
+    for usage in (None, {}, {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}):
+        server.reply = chat("ok", usage=usage)
+        assert client("openai:gpt-6-luna").ask("hi").cost_usd is None
+
+
+def test_a_cost_that_the_provider_states_is_used(server, client):
+    server.reply = chat("ok", usage={**CACHED, "cost": 0.25})
+    assert client("openrouter:any/model").ask("hi").cost_usd == 0.25
+
+
+def test_the_price_follows_the_model_that_ran(server):
+    server.script(error(400))
+    models = {"free": {"id": "openai:free", "price": {"input": 0, "output": 0}}}
+    reply = evalship.Client(["free", "openai:gpt-6-luna"], models=models).ask("hi")
+    assert reply.cost_usd == listed("openai", "gpt-6-luna", Usage(10, 2))
+
+
+def test_a_second_process_prices_calls_without_loading_the_list(server, write):
+    write(".evalship/prices.json", "{damaged")
+    code = (
+        "import sys, evalship; client = evalship.Client('openai:gpt-6-luna', cache={'mode': 'off'})"
+        "\nprint(client.ask('hi').cost_usd, 'genai_prices' in sys.modules)"
+    )
+    first, second = (subprocess.check_output([sys.executable, "-c", code]).split() for _ in "12")
+    assert (first[1], second[1]) == (b"True", b"False")
+    assert float(first[0]) == float(second[0]) == listed("openai", "gpt-6-luna", Usage(10, 2))
