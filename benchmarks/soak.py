@@ -9,6 +9,7 @@ was counted as dropped, and the gateway's memory levelled off. It reads memory f
 import argparse
 import asyncio
 import json
+import logging
 import re
 import resource
 import subprocess
@@ -149,7 +150,9 @@ class Soak:
 
 async def soak(folder, streams, requests, traces):
     model = Echo()
-    upstream = web.ServerRunner(web.Server(model, handler_cancellation=True), shutdown_timeout=0.1)
+    quiet = logging.Logger("model", logging.CRITICAL)  # About calls that the gateway gave up on.
+    server = web.Server(model, handler_cancellation=True, logger=quiet)
+    upstream = web.ServerRunner(server, shutdown_timeout=0.1)
     await upstream.setup()
     await web.TCPSite(upstream, "127.0.0.1", 0, backlog=4096).start()
     (folder / "echo.eval.yaml").write_text(SUITE)

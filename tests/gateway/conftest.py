@@ -8,6 +8,8 @@ import sys
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from queue import Queue
 from threading import Thread
@@ -48,6 +50,11 @@ class Answer:
 
     def __getitem__(self, name):
         return self.headers[f"x-evalship-{name}"]
+
+
+@cache  # Making a client is slow, and copying one is not.
+def sdk(module, client):
+    return getattr(import_module(module), client)(api_key="unused", base_url="http://127.0.0.1")
 
 
 class Door:
@@ -92,21 +99,15 @@ class Door:
     def metrics(self):
         return self.get("/metrics").raw.decode()
 
-    def openai(self, key="unused"):
-        import openai
+    def openai(self):
+        return sdk("openai", "OpenAI").copy(base_url=self.url)
 
-        self.open.append(openai.OpenAI(base_url=self.url, api_key=key))
-        return self.open[-1]
-
-    def anthropic(self, key="unused"):
-        import anthropic
-
-        self.open.append(anthropic.Anthropic(base_url=self.origin, api_key=key))
-        return self.open[-1]
+    def anthropic(self):
+        return sdk("anthropic", "Anthropic").copy(base_url=self.origin)
 
     def close(self):
-        for client in self.open:
-            client.close()
+        for connection in self.open:
+            connection.close()
 
 
 @pytest.fixture

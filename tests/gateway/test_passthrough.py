@@ -1,6 +1,7 @@
 """Models passed through: nothing is lost in the provider's own format, or lost in silence."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from msgspec.structs import replace
@@ -217,3 +218,41 @@ def test_tool_arguments_that_are_not_json_are_not_passed_off_as_empty(door, serv
     for streams in (False, True):
         answer = door.post("/v1/messages", {"model": "m", "messages": HI, "stream": streams})
         assert (answer.status, answer.error["code"]) == (422, "invalid_output")
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("api", ["chat", "responses", "messages"])
+@pytest.mark.parametrize("provider", ["anthropic", "gemini", "openai"])
+def test_what_a_provider_wants_back_survives_a_tool_call(
+    gateway, server, monkeypatch, provider, api, streams
+):
+    monkeypatch.setenv(f"{provider.upper()}_BASE_URL", server.url)
+    part = {"functionCall": {"name": "f", "args": {}}, "thoughtSignature": "sig"}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    server.reply = {  # Each ignores `stream`, which the gateway must bear too.
+        "anthropic": as_json(CLAUDE),
+        "gemini": as_json({"candidates": [{"content": {"parts": [part]}, "finishReason": "STOP"}]}),
+        "openai": chat("Hello", "tool_calls", tool_calls=[call], reasoning_content="sig"),
+    }[provider]
+    door = gateway(suite=f"model: {provider}:m")
+    if api == "chat":
+        calls, request = door.openai().chat.completions, {"model": "suite", "messages": HI}
+        with calls.stream(**request) if streams else nullcontext() as events:
+            first = events.get_final_completion() if streams else calls.create(**request)
+        message = first.choices[0].message
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "x"}
+        calls.create(model="suite", messages=[*HI, message, result])
+    elif api == "responses":
+        calls, request = door.openai().responses, {"model": "suite", "input": HI}
+        with calls.stream(**request) if streams else nullcontext() as events:
+            output = (events.get_final_response() if streams else calls.create(**request)).output
+        result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "x"}
+        calls.create(model="suite", input=[*HI, *output, result])
+    else:
+        calls, request = door.anthropic().messages, {"model": "suite", "max_tokens": 9}
+        with calls.stream(**request, messages=HI) if streams else nullcontext() as events:
+            first = events.get_final_message() if streams else calls.create(**request, messages=HI)
+        result = {"type": "tool_result", "tool_use_id": first.content[-1].id, "content": "x"}
+        turns = [first.to_param(), {"role": "user", "content": [result]}]
+        calls.create(**request, messages=HI + turns)
+    assert '"sig"' in json.dumps(server.calls[1].body)

@@ -212,6 +212,7 @@ RICH = {
         "instructions": "x",
         "input": [
             {"role": "user", "content": [{"type": "input_image", "image_url": IMAGE}]},
+            {"type": "reasoning", "encrypted_content": "evalship-1:e30="},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "x"},
         ],
@@ -239,7 +240,24 @@ RICH = {
         "max_tokens": 9,
     },
 }
-ODD = [None, True, -1, 10**30, 1.5, "", "x", [], [None], [[]], ["x"], {}, {"type": []}, {"x": {}}]
+ODD = [
+    "evalship-1:W10=",
+    "evalship-2:é",
+    None,
+    True,
+    -1,
+    10**30,
+    1.5,
+    "",
+    "x",
+    [],
+    [None],
+    [[]],
+    ["x"],
+    {},
+    {"type": []},
+    {"x": {}},
+]
 
 
 def places(data, above=()):

@@ -26,7 +26,10 @@ _REMOTE_OR_INLINE = re.compile(r"https?://|data:", re.I)
 async def read_body(http: web.BaseRequest) -> Json:
     """The JSON object in a request's body."""
     # A small body comes with its headers, and then there is nothing to wait for.
-    raw = http.content.read_nowait() if http.content.is_eof() else await _receive(http)
+    return decode(http.content.read_nowait() if http.content.is_eof() else await _receive(http))
+
+
+def decode(raw: bytes | bytearray) -> Json:
     try:
         body: Json = _decode(raw)
         # Each level takes two bytes, so most small bodies need no walk.

@@ -3,12 +3,10 @@
 import os
 import signal
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from evalship.core.errors import EvalshipError
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
 from evalship.gateway.logs import say
@@ -57,22 +55,14 @@ class Supervisor:
             os.close(orders)
             self._workers[pid] = (number, pipe)
             return
-        code = 1
-        try:
-            for inherited in (pipe, *(pipe for _, pipe in self._workers.values())):
-                os.close(inherited)
-            # A terminal sends these to every process, and the supervisor passes them on.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGHUP, signal.SIG_IGN)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            code = self._work(self._catalog, number, orders)
-        except EvalshipError as error:
-            say(str(error))
-            code = error.exit_code
-        except Exception:
-            say(traceback.format_exc())
-        finally:
-            os._exit(code)
+        for inherited in (pipe, *(pipe for _, pipe in self._workers.values())):
+            os.close(inherited)
+        # A terminal sends these to every process, and the supervisor passes them on.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        # A worker ends as the program would, so its errors are worded and its last work is saved.
+        raise SystemExit(self._work(self._catalog, number, orders))
 
     def _reap(self) -> list[tuple[int, int, int]]:
         """The number, pipe and exit code of each worker that has ended."""

@@ -16,6 +16,7 @@ from evalship.gateway.formats.format import (
     simplest,
     tool_call,
 )
+from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
 
 _SAME = ("max_tokens", "temperature", "top_p", "top_k")
@@ -57,7 +58,7 @@ def to_chat(body: Json, lost: Lost) -> Json:
 
 def _turn(role: str, content: object, lost: Lost) -> list[Json]:
     """One message as Chat's, where each tool result is a message of its own."""
-    results, parts, calls = [], [], []
+    results, parts, calls, thoughts, states = [], [], [], [], []
     for block in listed(content):
         match block:
             case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
@@ -69,13 +70,19 @@ def _turn(role: str, content: object, lost: Lost) -> list[Json]:
                 elif block.get("is_error"):
                     text = f"Error: {text}"
                 results.append({"role": "tool", "tool_call_id": id, "content": text})
+            case {"type": "redacted_thinking", "data": state} if is_state(state):
+                states.append(state)
             case {"type": "thinking" | "redacted_thinking"}:
-                pass  # Only the model that wrote it can read it.
+                thoughts.append(block)
             case _:
                 parts.append(_part(block, lost))
-    if calls:
-        return [*results, {"role": role, "content": simplest(parts) or None, "tool_calls": calls}]
-    return [*results, {"role": role, "content": simplest(parts)}] if parts else results
+    if not calls:  # Thinking matters to a model only while it waits for its tools.
+        return [*results, {"role": role, "content": simplest(parts)}] if parts else results
+    message: Json = {"role": role, "content": simplest(parts) or None, "tool_calls": calls}
+    if thoughts:
+        message["thinking_blocks"] = thoughts
+    restore_state([message], states)
+    return [*results, message]
 
 
 def _part(block: object, lost: Lost) -> Json:
@@ -126,7 +133,13 @@ def _output(config: Json, lost: Lost) -> Json:
 
 
 def render(reply: Reply) -> Json:
-    content: list[Json] = [{"type": "text", "text": reply.text}] if reply.text else []
+    assert reply.completion is not None
+    own = dict(reply.completion.message)
+    content: list[Json] = list(own.pop("thinking_blocks", ()))
+    if reply.text:
+        content.append({"type": "text", "text": reply.text})
+    if state := pack_state(own):
+        content.append({"type": "redacted_thinking", "data": state})
     for call in reply.tool_calls:
         function = call["function"]
         try:
@@ -196,14 +209,14 @@ class Events:
 
     def finish(self, whole: Json) -> bytes:
         stop = {key: value for key, value in whole.items() if key.startswith("stop_")}
+        blocks = whole["content"]
         if self._in_text:
             events = [_block("stop", 0)]
+            blocks = [block for block in blocks if block["type"] != "text"]
         else:
             message = {**whole, **dict.fromkeys(stop), "content": []}
             events = [named_event("message_start", message=message)]
-        for index, block in enumerate(whole["content"]):
-            if index or not self._in_text:
-                events.append(_whole_block(index, block))
+        events += [_whole_block(*each) for each in enumerate(blocks, int(self._in_text))]
         events.append(named_event("message_delta", delta=stop, usage=whole.get("usage")))
         return b"".join(events) + named_event("message_stop")
 

@@ -16,6 +16,7 @@ from evalship.gateway.formats.format import (
     simplest,
     tool_call,
 )
+from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
 
 _SAME = ("temperature", "top_p", "parallel_tool_calls")
@@ -31,8 +32,16 @@ def to_chat(body: Json, lost: Lost) -> Json:
     messages: list[Json] = []
     if body.get("instructions"):
         _add({"role": "system", "content": body["instructions"]}, messages, lost)
+    states = []
     for item in listed(body.get("input")):
-        _add({"role": "user", "content": item} if isinstance(item, str) else item, messages, lost)
+        match item:
+            case str():
+                _add({"role": "user", "content": item}, messages, lost)
+            case {"type": "reasoning", "encrypted_content": state} if is_state(state):
+                states.append(state)
+            case _:
+                _add(item, messages, lost)
+    restore_state(messages, states)
     chat: Json = {"messages": messages}
     for key, value in body.items():
         match key, value:
@@ -138,6 +147,9 @@ def render(reply: Reply) -> Json:
     if reply.completion and (refusal := reply.completion.message.get("refusal")):
         content.append({"type": "refusal", "refusal": refusal})
     output = [{**_message(reply), "status": status, "content": content}] if content else []
+    if reply.completion and (state := pack_state(reply.completion.message)):
+        item = {"type": "reasoning", "id": f"rs_{reply.request_id}", "summary": []}
+        output.append({**item, "encrypted_content": state})
     for index, call in enumerate(reply.tool_calls):
         ids = {"id": f"fc_{reply.request_id}_{index}", "call_id": call["id"]}
         function = picked(call["function"], "name", "arguments")
