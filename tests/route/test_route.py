@@ -99,7 +99,7 @@ def test_a_proposed_rule_can_be_pasted_into_the_suite(server, route, cli, write,
     server.reply = cheap_says("no")
     ran = route(**keys)
     assert list(ran.json["proposal"]["route"]["when"]) == [condition]
-    pasted = ran.err[ran.err.index("  model: [") :].split("\n\n")[0]
+    pasted = ran.err.partition("`routes`:\n")[2].split("\n\n")[0]
     write("b.eval.yaml", f"  extends: a.eval.yaml\n{pasted}\n")
     suite = cli("run", "b.eval.yaml", "--json", "-").suite
     assert suite["score"] == 1

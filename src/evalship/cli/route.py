@@ -21,7 +21,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--only", action="append", default=[], metavar="TAG-OR-ID", help="just these cases")
     add("--limit", type=options.positive, metavar="N", help="just the first N cases")
     options.call_arguments(parser)
-    options.report_arguments(parser)
+    options.report_arguments(parser, "html")
 
 
 def main(args: Namespace) -> int:
@@ -55,4 +55,5 @@ def main(args: Namespace) -> int:
         routing = Study(survey).conclude()
         reports.show(route_report(routing))
         reports.json({"format": FORMAT, **asdict(routing)})
+        reports.html("routing", routing)
         return 3 if routing.verdict == "unmeasured" else 0

@@ -14,6 +14,8 @@ _CROWD = 4  # Refused requests.
 _MOST_REFUSALS = 60  # Of one request, whatever their cause.
 _MINUTE = 65.0  # Servers count by the minute, so a full count has reset after this.
 _MOMENT = 5.0
+_LULL = 1.0
+_PROBES = 10  # Refused in a row, by when they are ten seconds apart.
 
 
 class Ticket(Struct, gc=False):
@@ -42,7 +44,7 @@ class Crowding:
         self._window = inf
         self._taken = 0  # The most calls that the server has been seen to take at once.
         self._refused_beside = 0  # Calls that were running.
-        self._crowd = 0
+        self._crowd = self._given_up = 0  # Requests refused once, and three times.
         self._recovered = False
         self._hint: float | None = None  # The longest Retry-After.
         self._refused_at = self._started_at = -inf
@@ -53,19 +55,19 @@ class Crowding:
         """Seconds until this call should start. Infinite until another ends."""
         if self._running + 1 > self._window:
             return inf
-        # Until load is known to be the cause, retries cost. So a last try gets its best chance:
-        # after any retry that may settle the matter, and in less company than the last refusal.
-        last_try = ticket.patient and ticket.refusals > 1 and not self._recovered
-        if last_try and (self._retrying or 0 < self._refused_beside <= self._running):
-            return inf
         # A window's calls are spread over the time that one takes, or they would trip a rate.
-        start = self._started_at + 0.7 * self._latency / self._window
+        pause = 0.7 * self._latency / self._window
         if self._refused_in_a_row and self._hopeful(ticket, now):
-            pause = 0.01 * 2 ** min(self._refused_in_a_row, 10)
-            if self._hint is not None:
-                pause = min(pause, max(self._hint / 2, 0.25))
-            start = max(start, self._started_at + pause)
-        return start - now
+            longest = inf if self._hint is None else max(self._hint / 2, 0.25)
+            pause = max(pause, min(0.01 * 2 ** min(self._refused_in_a_row, _PROBES), longest))
+        # Until load is known to be the cause, retries cost. So a last try gets its best chance:
+        # after any retry that may settle the matter, in less company, and at first after a lull.
+        if ticket.patient and ticket.refusals > 1 and not self._recovered:
+            if self._retrying or 0 < self._refused_beside <= self._running:
+                return inf
+            if self._hint is None and self._served and self._given_up < 2:
+                pause = max(pause, _LULL)
+        return self._started_at + pause - now
 
     def start(self, ticket: Ticket, now: float) -> None:
         self._running += 1
@@ -100,6 +102,7 @@ class Crowding:
             ticket.first_refused = now
             self._crowd += 1
         ticket.refusals += 1
+        self._given_up += ticket.refusals == 3
         alone = ticket.started >= self._refused_at  # Calls sent together are one probe.
         if self.wary and alone and ticket.number == self._calls:  # All that still run were let in.
             self._taken = max(self._taken, self._running)
@@ -121,8 +124,10 @@ class Crowding:
 
     def crowded(self, ticket: Ticket) -> bool:
         """Whether this refusal is down to our own load, on a server that is still serving."""
+        # A server that counts by the minute serves nobody until the minute is over.
+        shut = self._refused_in_a_row >= _PROBES and self._hint is None and ticket.refusals > 2
         return (
-            self._overloaded
+            (self._overloaded or shut)
             and ticket.refusals < _MOST_REFUSALS
             and (ticket.patient or self._served_at > ticket.first_refused)
             and self._hopeful(ticket, ticket.started)

@@ -2,7 +2,7 @@
 
 from msgspec import to_builtins
 
-from evalship.evals.route.result import Interval, Proposal, Routing, Strategy
+from evalship.evals.route.result import FEWEST_IN_A_HALF, Interval, Proposal, Routing, Strategy
 from evalship.reports.numbers import count, duration, interval, money, percent, points
 from evalship.reports.text import harmless, line, paint, table
 
@@ -11,14 +11,20 @@ def route_report(routing: Routing) -> list[str]:
     title = f"{paint(line(routing.name), 'bold')}  {count(routing.total, 'case')}"
     lines = [title, "", *_table(routing.strategies), ""]
     if proposal := routing.proposal:
-        held = count(routing.total - proposal.fitted, "case")
-        lines += [f"A rule was fitted to {count(proposal.fitted, 'case')}. On the other {held}:"]
-        lines += ["", *_table(proposal.held_out), ""]
+        lines += [held_out_line(routing, proposal), "", *_table(proposal.held_out), ""]
     headline, *rest = map(harmless, advice(routing))
-    spent = f"{count(routing.calls, 'call')}, cost {money(routing.cost_usd)}"
-    legend = f"{spent}. Intervals are 95%. Edge: points above a random split of the same cost."
     colour = "green" if routing.winner else "yellow"
-    return [*lines, paint(headline, colour), *rest, "", paint(legend, "dim")]
+    return [*lines, paint(headline, colour), *rest, "", paint(legend(routing), "dim")]
+
+
+def held_out_line(routing: Routing, proposal: Proposal) -> str:
+    held = count(routing.total - proposal.fitted, "case")
+    return f"A rule was fitted to {count(proposal.fitted, 'case')}. On the other {held}:"
+
+
+def legend(routing: Routing) -> str:
+    spent = f"{count(routing.calls, 'call')}, cost {money(routing.cost_usd)}"
+    return f"{spent}. Intervals are 95%. Edge: points above a random split of the same cost."
 
 
 def advice(routing: Routing) -> list[str]:
@@ -27,6 +33,10 @@ def advice(routing: Routing) -> list[str]:
     if routing.verdict == "unmeasured":
         return [f"Could not measure: {', and '.join(gaps)}.", "`evalship run --model` says why."]
     lines = _pays(routing) if routing.winner else _does_not_pay(routing)
+    if routing.total < 2 * FEWEST_IN_A_HALF:
+        lines += ["There are too few cases to fit a new rule to some and test it on others."]
+    elif not routing.proposal:
+        lines += ["No new rule did measurably better on cases that it was not fitted to."]
     if not routing.guards:
         lines += ["The suite has no guards, so a wrong answer never escalates. Try adding one."]
     return lines + [f"{gap}, counted as failed." for gap in gaps]
@@ -49,10 +59,10 @@ def _pays(routing: Routing) -> list[str]:
         f"{gain}, with {spend}.",
     ]
     if routing.proposal:
-        return [*lines, "", *_as_yaml(routing.proposal), ""]
+        return [*lines, "Put this in place of `model` and `routes`:", *_as_yaml(routing.proposal)]
     if not winner.current:
-        lines += ["", f"  model: {_flow(winner.name.split(' → '))}", "  routes: []", ""]
-    return [*lines, "No new rule did measurably better on cases that it was not fitted to."]
+        lines += [f"Write `model: {_flow(routing.ladder)}`, with no `routes`."]
+    return lines
 
 
 def _does_not_pay(routing: Routing) -> list[str]:
@@ -73,6 +83,11 @@ def _does_not_pay(routing: Routing) -> list[str]:
 
 
 def _table(strategies: list[Strategy]) -> list[str]:
+    return table(strategy_rows(strategies), "<><>><>>>")
+
+
+def strategy_rows(strategies: list[Strategy]) -> list[list[str]]:
+    """A heading, then a row for each. An interval follows its figure in a column of its own."""
     rows = [["", "score", "", "to large", "cost of 1,000", "", "p50", "p95", "edge", ""]]
     for one in strategies:
         cost, bounds = one.cost_usd, one.cost_interval
@@ -91,7 +106,7 @@ def _table(strategies: list[Strategy]) -> list[str]:
                 _range(one.edge_interval) if routes else "",
             ]
         )
-    return table(rows, "<><>><>>>")
+    return rows
 
 
 def _wide(bounds: Interval) -> bool:

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from evalship.core.settings import Route
 
+FEWEST_IN_A_HALF = 10  # Cases to fit a rule to, and cases to test it on.
+
 Interval = tuple[float, float]
 
 # "other" is a model between the small and the large one, and "best" is hindsight.
@@ -48,6 +50,7 @@ class Routing(Struct, kw_only=True):
     total: int
     small: str
     large: str
+    ladder: list[str]  # What escalation climbs.
     verdict: Literal["pays", "does_not_pay", "unmeasured"]
     winner: Kind | None = None
     gap: float  # The large model's score, less the small one's.

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from evalship.core.settings import Route
-from evalship.evals.route.result import Kind, Proposal, Routing, Strategy
+from evalship.evals.route.result import FEWEST_IN_A_HALF, Kind, Proposal, Routing, Strategy
 from evalship.evals.route.rules import fit, traits_of
 from evalship.evals.route.strategies import (
     Try,
@@ -24,7 +24,6 @@ from evalship.pipeline.routes import matcher
 T = TypeVar("T")
 
 _MOST_UNANSWERED = 0.05  # Beyond this share, an outage would pass for a weak model.
-_FEWEST_IN_A_HALF = 10
 _ROUTERS = ("rules", "escalation")
 
 
@@ -55,6 +54,7 @@ class Study:
             total=len(self._cases),
             small=self._small,
             large=self._large,
+            ladder=self._ladder,
             verdict="unmeasured",
             gap=fmean(leads),
             gap_interval=difference_interval(leads),
@@ -105,7 +105,7 @@ class Study:
         traits = [traits_of(request, variables) for request in survey.requests()]
         fitting = [at for at in self._cases if not traits[at].held_out]
         held_out = [at for at in self._cases if traits[at].held_out]
-        if min(len(fitting), len(held_out)) < _FEWEST_IN_A_HALF:
+        if min(len(fitting), len(held_out)) < FEWEST_IN_A_HALF:
             return None
 
         large, yardstick, fits = self._tries[self._large], self._yardstick(fitting), []
