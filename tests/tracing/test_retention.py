@@ -69,6 +69,7 @@ def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, 
     monkeypatch.setattr("evalship.tracing.retention._ROWS_A_STEP", 10)
     tracer = Tracer("a", TraceSettings(), Path())
     record(tracer, "the first failure", "timeout")
+    time.sleep(0.002)  # Ids sort by the millisecond.
     for _ in range(12):
         for _ in range(25):
             record(tracer, "word " * 1000)

@@ -12,7 +12,7 @@ from evalship.cli.traces import filter_arguments, filter_from, nothing_found
 
 
 def arguments(parser: ArgumentParser) -> None:
-    filter_arguments(parser, "7d")
+    filter_arguments(parser, "7d", "html")
 
 
 def main(args: Namespace) -> int:
@@ -21,8 +21,10 @@ def main(args: Namespace) -> int:
     from evalship.tracing.summary import summarise
 
     with Reports(args) as reports:
-        found = summarise(filter_from(args), args.by)
+        chosen = filter_from(args)
+        found = summarise(chosen, args.by)
         opening = [] if found.requests else [nothing_found(args)]
         reports.show(opening + failures_report(found, args.since.words))
         reports.json(found)
+        reports.html("failures", found, chosen, args.since.words)
         return 0

@@ -42,7 +42,7 @@ def since(text: str) -> Since:
         raise ArgumentTypeError(message) from None
 
 
-def filter_arguments(parser: ArgumentParser, default_since: str | None) -> None:
+def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats: str) -> None:
     """The options that `traces` and `failures` share."""
     add = parser.add_argument
     help = f"30m, 2h, 7d, or a date and time (default: {default_since or 'all that is kept'})"
@@ -53,7 +53,7 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None) -> None:
     add("--model", help="just this provider:name")
     add("--route", metavar="NAME", help="just this route")
     add("--evals", action="store_true", help="the calls of evals and judges, not production's")
-    options.report_arguments(parser)
+    options.report_arguments(parser, *formats)
 
 
 def filter_from(args: Namespace) -> "Filter":

@@ -16,17 +16,30 @@ def failures_report(found: Failures, period: str) -> list[str]:
         lines += [paint(f"Of {count(found.failures, 'failure')} {period}", "bold")]
         lines += [*_shares(found), ""]
     if found.requests:
-        verdict = f"{found.failures:,} of {count(found.requests, 'request')} failed"
-        verdict += f" ({percent(found.failure_rate)})." if found.failures else f" {period}."
-        lines += [paint(verdict, "bold" if found.failures else "green"), *table(figures(found))]
+        verdict = paint(verdict_line(found, period), "bold" if found.failures else "green")
+        lines += [verdict, *table(figures(found))]
     if found.before and found.requests:
-        lines += ["", *_changes(found, found.before)]
+        rows = [[name, old, "→", new] for name, old, new in map(change_row, found.changes)]
+        lines += ["", paint(change_title(found, found.before), "bold"), *table(rows, "<><>")]
     if found.slices:
         lines += ["", *_slices(found)]
     if found.dropped:
-        dropped = f"{count(found.dropped, 'trace')} could not be saved, and no figure counts them."
-        lines += ["", paint(dropped, "yellow")]
+        lines += ["", paint(dropped_line(found), "yellow")]
     return lines
+
+
+def verdict_line(found: Failures, period: str) -> str:
+    ending = f"({percent(found.failure_rate)})" if found.failures else period
+    return f"{found.failures:,} of {count(found.requests, 'request')} failed {ending}."
+
+
+def change_title(found: Failures, before: Totals) -> str:
+    since = f"since the period before ({count(before.requests, 'request')})"
+    return f"Changed {since}" if found.changes else f"No clear change {since}."
+
+
+def dropped_line(found: Failures) -> str:
+    return f"{count(found.dropped, 'trace')} could not be saved, and no figure counts them."
 
 
 def action(found: Failures, outcome: Outcome) -> str:
@@ -86,15 +99,8 @@ def _shares(found: Failures) -> list[str]:
     return lines
 
 
-def _changes(found: Failures, before: Totals) -> list[str]:
-    title = f"the period before ({count(before.requests, 'request')})"
-    if not found.changes:
-        return [f"No clear change since {title}."]
-    rows = [[name, old, "→", new] for name, old, new in map(change_row, found.changes)]
-    return [paint(f"Changed since {title}", "bold"), *table(rows, "<><>")]
-
-
-def _slices(found: Failures) -> list[str]:
+def slice_rows(found: Failures) -> list[list[str]]:
+    """A header, and then the latest or the worst slices."""
     shown = found.slices[-_SLICES:] if found.by in ("hour", "day") else found.slices[:_SLICES]
     rows = [[str(found.by), "requests", "failed", "p50", "p95", "cost", "cached", "failures"]]
     rows += [
@@ -110,7 +116,11 @@ def _slices(found: Failures) -> list[str]:
         ]
         for part in shown
     ]
-    head, *body = table(rows, "<>>>>>>", indent="")
-    hidden = len(found.slices) - len(shown)
+    return rows
+
+
+def _slices(found: Failures) -> list[str]:
+    head, *body = table(slice_rows(found), "<>>>>>>", indent="")
+    hidden = len(found.slices) - len(body)
     more = [paint(f"… and {hidden:,} more, which --json lists", "dim")] * bool(hidden)
     return [paint(head, "bold"), *body, *more]

@@ -16,6 +16,8 @@ from evalship.tracing.queries import FORMAT, Trace
 if TYPE_CHECKING:
     from evalship.evals.promote import Promoted
 
+NO_TEXT = "It has no text: the suite keeps none, or it has expired."
+
 
 def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
     yield b'{"format":%d,"traces":[' % FORMAT
@@ -50,8 +52,7 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     return lines
 
 
-def trace_report(trace: Trace) -> list[str]:
-    """All that is known of one request."""
+def trace_facts(trace: Trace) -> dict[str, str]:
     usage = trace.usage
     facts = {
         "why": trace.reason if trace.reason != trace.note else "",
@@ -69,13 +70,18 @@ def trace_report(trace: Trace) -> list[str]:
         "first word": trace.first_word is not None and duration(trace.first_word),
         "chunks": ", ".join(trace.chunk_ids),
     }
-    rows = [[paint(name, "dim"), line(value, 2000)] for name, value in facts.items() if value]
+    return {name: str(value) for name, value in facts.items() if value}
+
+
+def trace_report(trace: Trace) -> list[str]:
+    """All that is known of one request."""
+    rows = [[paint(name, "dim"), line(value, 2000)] for name, value in trace_facts(trace).items()]
     lines = [f"{paint(trace.request_id, 'bold')}  {_outcome(trace)}", *table(rows)]
     lines += _section("Attempts", table(list(map(_attempt, trace.attempts)), "><<>"))
     lines += _section("Guards", table(list(map(_verdict, trace.guards))))
     lines += _section("Judges", table(list(map(_verdict, trace.judges))))
     if not trace.has_text:
-        return [*lines, "", "It has no text: the suite keeps none, or it has expired."]
+        return [*lines, "", NO_TEXT]
     if not is_chat(trace.input):
         lines += _section("Input", _quoted(trace.input))
     variables = [[line(name, 30), line(value)] for name, value in trace.vars.items()]
