@@ -99,6 +99,12 @@ def test_a_folder_is_a_model_and_a_timeout_frees_it(project, ask):
         evalship.Client("local:./absent").ask("hi")
 
 
+def test_a_models_folder_is_found_beside_its_suite(project, write):
+    suite = write("evals/a.eval.yaml", {"model": "local:./small", "params": JSON})
+    (project / "evals/small").symlink_to(fetch(LOCAL_MODEL.removeprefix("local:")))
+    assert evalship.Client.from_suite(suite).ask("I love it").json
+
+
 def python(code):
     start = f"import os, evalship; client = evalship.Client({LOCAL_MODEL!r}, retries=0)\n"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

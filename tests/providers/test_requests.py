@@ -1,4 +1,4 @@
-"""What is sent: parameters that a model refuses, features that a format lacks, and native bodies."""
+"""What is sent: parameters that a model refuses, features that a format lacks, native bodies."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -94,6 +94,15 @@ def test_a_cap_goes_under_the_name_that_the_provider_obeys(server, client, provi
     body = server.calls[0].body
     assert (body["max_tokens"], "max_completion_tokens" in body) == (64, False)
     assert body["random_seed" if provider == "mistral" else "seed"] == 7
+
+
+@pytest.mark.parametrize(
+    ("base_url", "name"), [(None, "max_completion_tokens"), ("http://localhost/v1", "max_tokens")]
+)
+def test_only_openai_itself_is_trusted_with_the_newer_cap(base_url, name):
+    body = {"max_tokens": 64}  # Nothing is sent: no test may call a hosted model.
+    connect(ModelSettings("openai:m", base_url))._quirks.apply(body, streams=False)
+    assert body == {name: 64}
 
 
 def test_a_models_params_win_and_null_removes_one(server, client):

@@ -1,5 +1,7 @@
 """Calling models. `connect` gives a `Model`, whichever provider and wire format is behind it."""
 
+from pathlib import Path
+
 from evalship.core.errors import UsageError, unknown
 from evalship.core.settings import ModelSettings
 from evalship.providers.model import Model
@@ -8,8 +10,8 @@ from evalship.providers.presets import PRESETS, default_model
 __all__ = ["Model", "connect", "default_model"]
 
 
-def connect(settings: ModelSettings) -> Model:
-    """The model that these settings name. Nothing is loaded or sent yet."""
+def connect(settings: ModelSettings, folder: Path = Path()) -> Model:
+    """The model that a suite in `folder` names. Nothing is loaded or sent yet."""
     provider, _, name = settings.id.partition(":")
     if not name.strip():
         raise UsageError(
@@ -18,7 +20,7 @@ def connect(settings: ModelSettings) -> Model:
     if provider == "local":
         from evalship.providers.local import LocalModel
 
-        return LocalModel(settings)
+        return LocalModel(settings, folder)
     if provider not in PRESETS:
         raise UsageError(unknown("provider", provider, [*PRESETS, "local"]))
     from evalship.providers.hosted import HostedModel

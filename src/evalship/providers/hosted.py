@@ -1,6 +1,5 @@
 """A model on a server."""
 
-import asyncio
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
@@ -47,11 +46,6 @@ class HostedModel(Model):
         self._quirks = Quirks(self.name, self.wire, preset, headers, at_openai, bool(settings.api))
         self.base_url = address.origin + address.path if address else ""
         self._identify(self.wire, self.base_url, address and address.query, headers)
-
-    async def prepare(self) -> None:
-        if not self.ready:
-            await asyncio.to_thread(self._load)
-            self.ready = True
 
     def _load(self) -> None:
         global http

@@ -66,7 +66,9 @@ class Endpoint:
         while True:
             _connected.set(False)
             try:
-                response = await session.post(url, data=body, headers=sent, **self._options)
+                response = await session.request(
+                    "POST", url, data=body, headers=sent, **self._options
+                )
             except _NETWORK as error:
                 if not isinstance(error, _DROPPED) or _connected.get():
                     raise self._unreachable(error) from None
@@ -251,18 +253,20 @@ class _Pool:
 
     async def _life(self) -> AsyncGenerator[None, None]:
         # A loop's only hook for its own end: `asyncio.run` closes the generators left open.
-        pid = os.getpid()
         try:
             yield
         finally:
-            if pid == os.getpid():
+            if not self.session.closed:
                 _pools.pop(asyncio.get_running_loop(), None)
                 await self.session.close()
                 await self.unpooled.close()
 
     def abandon(self) -> None:
+        """Let go without the loop, which has closed, is a parent's, or must not wake at exit."""
         self.session.detach()
         self.unpooled.detach()
+        with suppress(StopIteration):
+            self.life.aclose().send(None)
 
 
 _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}

@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from evalship.core.errors import CannotMeasure, UsageError, require
 from evalship.providers.failures import brief
@@ -16,6 +17,15 @@ _NEEDED = re.compile(
 def is_model(folder: Path) -> bool:
     named = all((folder / name).is_file() for name in ("config.json", "tokenizer.json"))
     return named and any(folder.glob("*.safetensors"))
+
+
+def _bar(file: str) -> Any:
+    """The progress bar for a file: one on a terminal for the weights, and none for the rest."""
+    from tqdm import tqdm
+
+    hidden = None if file.endswith(".safetensors") else True
+    shown = {"desc": file, "leave": False, "disable": hidden}
+    return lambda **options: tqdm(**options | shown)
 
 
 def fetch(name: str) -> Path:
@@ -33,7 +43,7 @@ def fetch(name: str) -> Path:
         # One by one, so that Ctrl-C has no pool of threads to wait for. The configuration
         # comes last, so that a download that was cut short is never taken for a whole one.
         for file in sorted(files, key=lambda file: file == "config.json"):
-            path = hub.hf_hub_download(name, file)
+            path = hub.hf_hub_download(name, file, tqdm_class=_bar(file))
         return Path(path).parent
     except UsageError:
         raise

@@ -42,7 +42,7 @@ _loaded_by: int | None = None
 
 
 class LocalModel(Model):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, folder: Path) -> None:
         super().__init__(settings)
         # One at a time: a batch changes the arithmetic, and with it the odd answer.
         limits = settings.limits or Limits()
@@ -51,6 +51,8 @@ class LocalModel(Model):
         )
         self._prices = Prices(settings.price) if settings.price else None
         path = Path(os.path.expanduser(self.name))  # noqa: PTH111 (it never raises)
+        if is_model(folder / path):  # Beside the suite; one named by --model is where it is typed.
+            path = folder / path
         is_path = self.name.startswith((".", "~")) or path.is_absolute() or is_model(path)
         self._folder = path.resolve() if is_path else None
         # Retrained weights in the same folder are another model.
@@ -65,17 +67,7 @@ class LocalModel(Model):
     def cost(self, usage: Usage) -> float | None:
         return self._prices.cost(usage) if self._prices else 0.0
 
-    async def prepare(self) -> None:
-        if not self.ready:
-            try:
-                self._engine = await call(self._load)
-            except Crashed as crash:
-                if isinstance(crash.error, EvalshipError):
-                    raise crash.error from None
-                raise CannotMeasure(f"cannot load {self.id}: {_cause(crash)}") from None
-            self.ready = True
-
-    def _load(self) -> Any:
+    def _load(self) -> None:
         global _loaded_by
         _refuse_after_fork()
         with _loading:
@@ -95,7 +87,7 @@ class LocalModel(Model):
                 which = library.Which.Plain(model_id=str(folder), dtype=library.ModelDType.F32)
                 _loaded_by = os.getpid()
                 _engines[folder] = library.Runner(which, prefix_cache_n=0, token_source="none")
-            return _engines[folder]
+            self._engine = _engines[folder]
 
     async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
         if request.native and request.native.wire == "embeddings":
@@ -179,12 +171,9 @@ async def _step(function: Callable[..., Any], *args: object) -> Any:
     except Crashed as crash:
         # The engine refuses a prompt that is too long, or a bad schema, with ValueError.
         refused = isinstance(crash.error, ValueError)
-        raise CallFailed("bad_request" if refused else "provider_error", _cause(crash)) from None
-
-
-def _cause(crash: Crashed) -> str:
-    """The engine's message, without its backtrace or advice on options that we do not have."""
-    return brief(str(crash.error).partition("\n")[0].partition(", perhaps consider")[0])
+        # Without its backtrace, or its advice on options that we do not have.
+        cause = str(crash.error).partition("\n")[0].partition(", perhaps consider")[0]
+        raise CallFailed("bad_request" if refused else "provider_error", brief(cause)) from None
 
 
 def _refuse_after_fork() -> None:

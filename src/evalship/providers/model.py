@@ -3,10 +3,13 @@
 from abc import ABC, abstractmethod
 from hashlib import sha256
 
+from evalship.core.errors import CannotMeasure, EvalshipError
 from evalship.core.jsontext import canonical
 from evalship.core.reply import Completion, Emit, Usage
 from evalship.core.request import Json, Request, Wire
 from evalship.core.settings import Limits, ModelSettings
+from evalship.core.usercode import Crashed, call
+from evalship.providers.failures import brief
 from evalship.providers.wires import cannot
 
 _OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
@@ -28,9 +31,21 @@ class Model(ABC):
         replaced = {_OTHER_CAP[key]: None for key in settings.params if key in _OTHER_CAP}
         self._params = replaced | settings.params
 
-    @abstractmethod
     async def prepare(self) -> None:
         """Do the slow one-time work, which no request's timeout should have to cover."""
+        if not self.ready:
+            try:
+                await call(self._load)  # On a daemon thread, so Ctrl-C need not wait for it.
+            except Crashed as crash:
+                if isinstance(crash.error, EvalshipError):
+                    raise crash.error from None
+                cause = brief(str(crash.error).partition("\n")[0])
+                raise CannotMeasure(f"cannot load {self.id}: {cause}") from crash.error
+            self.ready = True
+
+    @abstractmethod
+    def _load(self) -> None:
+        """The blocking part of `prepare`. Several threads may run it at once."""
 
     @abstractmethod
     async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
