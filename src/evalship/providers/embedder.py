@@ -27,7 +27,15 @@ EMBEDDER = Published(
     layers=(12,),
 )
 
-_EXTRA = ("huggingface_hub", "numpy", "onnx", "onnxruntime", "safetensors", "tokenizers", "usearch")
+_EXTRA = (
+    "huggingface_hub",
+    "onnx",
+    "onnxruntime",
+    "py3langid",
+    "safetensors",
+    "tokenizers",
+    "usearch",
+)
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _WINDOW = 126  # With its two markers, the longest text that the model was trained on.
 
@@ -50,7 +58,7 @@ def load(model: Published = EMBEDDER) -> "Encoder":
 
         with _loading.setdefault(os.getpid(), threading.Lock()):
             if model not in _loaded:
-                _loaded[model] = Encoder(_download(model), model.layers)
+                _loaded[model] = Encoder(download(model), model.layers)
     return _loaded[model]
 
 
@@ -67,11 +75,12 @@ def embed(texts: Sequence[str]) -> list[list[float]]:
     return vectors
 
 
-def _download(model: Published) -> Path:
+def download(model: Published, files: Sequence[str] = _FILES) -> Path:
+    """The folder that holds these files. Once it does, this needs no network."""
     from huggingface_hub import hf_hub_download
 
     try:
-        paths = [hf_hub_download(model.name, file, revision=model.revision) for file in _FILES]
+        paths = [hf_hub_download(model.name, file, revision=model.revision) for file in files]
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise CannotMeasure(

@@ -104,7 +104,9 @@ class _Graph:
             distances = self._norm(table, "encoder")
         else:
             places = self._read("embeddings.position_embeddings.weight")
-            table = self._constant(places + self._read("embeddings.token_type_embeddings.weight")[0])
+            table = self._constant(
+                places + self._read("embeddings.token_type_embeddings.weight")[0]
+            )
             state = self._step("Add", state, self._step("Slice", table, "first", "last"))
         state = self._norm(state, "embeddings")
         for number in range(count):
@@ -127,7 +129,9 @@ class _Graph:
         def by_distance(tokens: str, part: str, index: str) -> str:
             table = project(distances, part, across)  # Constant, so it is worked out once.
             near = self._step("Slice", table, "first", "last", self._ints(3))
-            return self._step("GatherElements <axis = 3>", self._step("MatMul", tokens, near), index)
+            return self._step(
+                "GatherElements <axis = 3>", self._step("MatMul", tokens, near), index
+            )
 
         down, across, flip = [0, 2, 1, 3], [0, 2, 3, 1], "Transpose <perm = [0, 1, 3, 2]>"
         query, key, value = (project(state, part, down) for part in ("query", "key", "value"))
