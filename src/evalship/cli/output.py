@@ -80,11 +80,19 @@ class Reports(ExitStack):
     def json(self, data: object) -> None:
         self.write("json", lambda: encode(data) + b"\n")
 
+    def html(self, page: str, *content: object) -> None:
+        """`page` names a function of `reports.html`, which is imported only if it is wanted."""
+        if "html" in self._paths:
+            from evalship.reports import html
+
+            self.write("html", lambda: getattr(html, page)(*content))
+
     def suites(self, results: "Sequence[SuiteResult]") -> None:
         """Every report of `run`, `baseline` or `gate` that was asked for."""
         from evalship.reports.jsonfile import suites_json
 
         self.write("json", lambda: suites_json(results))
+        self.html("suites", results)
         if self._for_ci:
             from evalship.reports.findings import of_result
 
@@ -96,6 +104,7 @@ class Reports(ExitStack):
         from evalship.reports.jsonfile import FORMAT
 
         self.json({"format": FORMAT, "comparisons": list(map(comparison_json, comparisons))})
+        self.html("comparisons", comparisons)
         self._findings(list(map(of_comparison, comparisons)), annotate=False)
 
     def _findings(self, findings: "list[Finding]", *, annotate: bool) -> None:

@@ -8,7 +8,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO, overload
@@ -51,7 +51,8 @@ class Journal(Sequence[CaseResult]):
     def recover(self) -> "Journal":
         """Take in the lines already in the file, up to one that a crash cut short."""
         assert self._path is not None
-        with suppress(FileNotFoundError, msgspec.DecodeError), self._path.open("rb") as file:
+        damage = FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError
+        with suppress(*damage), self._path.open("rb") as file:
             for line in file:
                 if line.endswith(b"\n"):
                     self._places[_line(line)[0]] = self._end
@@ -134,7 +135,7 @@ def save(result: SuiteResult) -> None:
     fields = asdict(result)
     summary = Summary(**{name: fields[name] for name in Summary.__struct_fields__})
     path = _path(summary)
-    with suppress(OSError, UsageError):  # `begin` or the journal has warned of it.
+    with suppress(StoreError, UsageError):  # `begin` or the journal has warned of it.
         _write(path, _Header(FORMAT, _header(path).digest, summary, result.trust, result.gate))
 
 
@@ -147,28 +148,35 @@ def latest(name: str, path: Path | None) -> tuple[Summary, str, Journal] | None:
     return header.summary, header.digest, Journal(newest.with_suffix(".jsonl")).recover()
 
 
-def history() -> list[SuiteResult]:
-    """Every stored run, newest first, without its cases."""
-    paths = sorted((home() / "runs").glob("*/*.json"), key=lambda path: path.name, reverse=True)
-    return [_result(_header(path)) for path in paths]
+def history() -> tuple[list[SuiteResult], list[StoreError]]:
+    """Every stored run, newest first and without its cases, and why any other cannot be read."""
+    found, errors = [], []
+    for path in sorted((home() / "runs").glob("*/*.json"), key=lambda p: p.name, reverse=True):
+        try:
+            found.append(_result(path))
+        except StoreError as error:
+            errors.append(error)
+    return found, errors
 
 
 def load(run_id: str) -> SuiteResult | None:
     if not re.fullmatch("[0-9a-f]+", run_id):
         return None
     for path in (home() / "runs").glob(f"*/{run_id}.json"):
-        result = _result(_header(path))
+        result = _result(path)
         result.cases = Journal(path.with_suffix(".jsonl")).recover()
         return result
     return None
 
 
-def _result(header: _Header) -> SuiteResult:
+def _result(path: Path) -> SuiteResult:
     from evalship.evals.audit.trust import Trust
     from evalship.evals.gate.verdict import GateResult
 
-    trust = msgspec.convert(header.trust or [], list[Trust])
-    gate = header.gate and msgspec.convert(header.gate, GateResult)
+    header = _header(path)
+    with _reading(path):
+        trust = msgspec.convert(header.trust or [], list[Trust])
+        gate = msgspec.convert(header.gate, GateResult) if header.gate else None
     return SuiteResult(**asdict(header.summary), trust=trust, gate=gate)
 
 
@@ -188,12 +196,20 @@ def _write(path: Path, header: _Header) -> None:
 
 
 def _header(path: Path) -> _Header:
-    try:
+    with _reading(path):
         data = msgspec.json.decode(path.read_bytes(), type=dict)
         if isinstance(data.get("format"), int) and data["format"] > FORMAT:
             raise StoreError(f"{path} was written by a newer evalship. Upgrade evalship.")
         return msgspec.convert(data, _Header)
-    except msgspec.DecodeError as error:
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot read {path}: {error.strerror}.") from error
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StoreError(f"{path} is damaged ({error}). Delete it.") from error
 
 

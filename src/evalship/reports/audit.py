@@ -37,8 +37,17 @@ def audit_report(found: Agreement, labels: Sequence[Label], *, everything: bool)
             lines += _disagreement(label)
         if not everything and len(group) > _SHOWN:
             lines += [paint(f"  and {len(group) - _SHOWN:,} more: --all lists them", "dim"), ""]
+    title, rows = paint(agreement_title(found), "bold"), table(agreement_rows(found), "<>")
+    return [*lines, title, *rows, *agreement_notes(found, labels)]
+
+
+def agreement_title(found: Agreement) -> str:
+    return f'Judge "{line(found.name)}" against {count(found.labelled, "label")}'
+
+
+def agreement_rows(found: Agreement) -> list[list[str]]:
     low, high = found.kappa_interval
-    rows = [
+    return [
         ["", "", "95% interval", ""],
         ["agreement", percent(found.agreement), interval(found.agreement_interval), ""],
         ["Cohen's κ", kappa(found.kappa), f"{kappa(low)} to {kappa(high)}", ""],
@@ -53,8 +62,10 @@ def audit_report(found: Agreement, labels: Sequence[Label], *, everything: bool)
             f"{found.false_fail:,} of the {found.false_fail + found.true_pass:,} labelled PASS",
         ],
     ]
-    title = f'Judge "{line(found.name)}" against {count(found.labelled, "label")}'
-    lines += [paint(title, "bold"), *table(rows, "<>")]
+
+
+def agreement_notes(found: Agreement, labels: Sequence[Label]) -> list[str]:
+    lines = []
     if found.unreadable:
         lines.append(f"{count(found.unreadable, 'verdict')} could not be read, and count as FAIL.")
     if any(label.drawn for label in labels if label.judge == found.name):

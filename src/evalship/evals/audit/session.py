@@ -91,10 +91,17 @@ class Audit:
 
     async def score(self, labels: Sequence[Label]) -> list[Agreement]:
         """Each judge's agreement with these labels. A judge that changed is asked again."""
-        stale = [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
-        if stale:
+        if stale := self.stale(labels):
             await self._judge(stale)
             self._merge(stale)
+        return self.agreements(labels)
+
+    def stale(self, labels: Sequence[Label]) -> list[Label]:
+        """Those whose judge has changed since it gave its verdict."""
+        return [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
+
+    def agreements(self, labels: Sequence[Label]) -> list[Agreement]:
+        """From the verdicts that these labels hold, with no call to a judge."""
         by_judge = ([label for label in labels if label.judge == name] for name in self.names)
         return [Estimate(own).agreement() for own in by_judge if own]
 

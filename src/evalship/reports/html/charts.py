@@ -1,0 +1,130 @@
+"""Where things go in a picture. Places are percentages, so it fits any width with text unscaled."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
+from math import ceil, floor, log10
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from evalship.evals.result import Slice, SuiteResult
+from evalship.reports.digest import OTHER, confusions
+
+if TYPE_CHECKING:
+    from evalship.evals.route.result import Strategy
+    from evalship.tracing.summary import Failures, Totals
+
+_MOST_LABELS = 6  # Beyond that a matrix is mostly empty, and a list says it faster.
+_SHADES = 4
+_HOUR, _DAY = 3600, 86400
+
+
+class Axis:
+    """A range with round ends, that holds these values."""
+
+    def __init__(self, values: Iterable[float], least: float = 0.0) -> None:
+        low, *_, high = sorted(list(values) * 2)
+        if high - low < least:  # A narrow range would make noise look like a cliff.
+            low = max(0.0, high - least)
+            high = low + least
+        rough = ((high - low) or 1) / 4
+        power = 10.0 ** floor(log10(rough))
+        step = next(size * power for size in (1, 2, 2.5, 5, 10) if size * power >= rough * 0.999)
+        first = floor(low / step + 1e-9)
+        last = max(first + 1, ceil(high / step - 1e-9))
+        self.ticks = [round(number * step, 12) for number in range(first, last + 1)]
+        self.low, self.high = self.ticks[0], self.ticks[-1]
+
+    def x(self, value: float) -> str:
+        return self.span(self.low, value)
+
+    def y(self, value: float) -> str:
+        return self.span(value, self.high)
+
+    def span(self, start: float, end: float) -> str:
+        return share((end - start) / (self.high - self.low))
+
+
+def share(part: float) -> str:
+    return f"{max(0.0, min(1.0, part)) * 100:.2f}%"
+
+
+def scores(*values: float) -> Axis:
+    """For scores, with a little room below the lowest."""
+    return Axis([max(0.0, min(values) - 0.02), min(1.0, max(values))], least=0.1)
+
+
+def worst(tags: dict[str, Slice]) -> list[tuple[str, Slice]]:
+    return sorted(tags.items(), key=lambda item: item[1].passed / item[1].total)
+
+
+class Confusions(NamedTuple):
+    pairs: Counter[tuple[str, str]]
+    expected: list[str]  # Empty if there are too many labels for a matrix.
+    given: list[str]
+
+    def shade(self, expected: str, given: str) -> int:
+        """From 0, by the cell's share of its row."""
+        row = sum(self.pairs[expected, label] for label in self.given)
+        return ceil(_SHADES * self.pairs[expected, given] / (row or 1))
+
+    def mistakes(self) -> list[tuple[str, str, int]]:
+        return [(a, b, number) for (a, b), number in self.pairs.most_common() if a != b]
+
+
+def confusion(run: SuiteResult) -> Confusions:
+    pairs = confusions(run) if run.outcomes else Counter()
+    labels = sorted({label for pair in pairs for label in pair}, key=lambda x: (x == OTHER, x))
+    expected = [label for label in labels if label != OTHER]
+    return Confusions(pairs, expected if len(expected) <= _MOST_LABELS else [], labels)
+
+
+class Scatter(NamedTuple):
+    priced: bool  # If not, the share of requests that go to the large model stands in for cost.
+    across: Axis
+    up: Axis
+    spots: dict[tuple[str, str], list[tuple[int, "Strategy"]]]  # Strategies often coincide.
+    ends: list[tuple[str, str]]  # The small model's spot, and the large one's.
+
+
+def scatter(strategies: Sequence["Strategy"]) -> Scatter:
+    costs = [one.cost_usd for one in strategies]
+    priced = None not in costs and any(costs)
+    spent = [1000 * (one.cost_usd or 0) if priced else one.large_share for one in strategies]
+    up = scores(*(bound for one in strategies for bound in one.score_interval))
+    found = Scatter(priced, Axis([0, *spent]), up, {}, [])
+    for number, (one, cost) in enumerate(zip(strategies, spent, strict=True), 1):
+        spot = found.across.x(cost), up.y(one.score)
+        found.spots.setdefault(spot, []).append((number, one))
+        if one.kind in ("small", "large"):
+            found.ends.append(spot)
+    return found
+
+
+class Bars(NamedTuple):
+    unit: str
+    start: float
+    end: float
+    parts: list[tuple[str, float, "Totals"]]  # A bar's place, its time and its requests.
+    width: str
+
+
+def over_time(found: "Failures", by: Callable[[Any], "Failures"]) -> Bars | None:
+    """By the hour, or by the day if the traces span more than three."""
+    parts = found.slices if found.by == "hour" else by("hour").slices
+    unit: Literal["hour", "day"] = "hour"
+    if parts and _moment(parts[-1]) - _moment(parts[0]) > 3 * _DAY:
+        unit, parts = "day", found.slices if found.by == "day" else by("day").slices
+    if not parts:
+        return None
+    step = _HOUR if unit == "hour" else _DAY
+    end = _moment(parts[-1]) + step
+    start = min(_moment(parts[0]), end - 12 * step)
+    placed = [
+        (share((_moment(part) + 0.1 * step - start) / (end - start)), _moment(part), part)
+        for part in parts
+    ]
+    return Bars(unit, start, end, placed, share(0.8 * step / (end - start)))
+
+
+def _moment(part: "Totals") -> float:
+    return datetime.fromisoformat(part.key or "").timestamp()

@@ -1,0 +1,88 @@
+"""Two texts, with the words that differ marked. The work has a bound, whatever their size."""
+
+import re
+from bisect import bisect
+from itertools import groupby
+from typing import Literal
+
+from evalship.reports.numbers import count
+
+MOST_CHARS = 10_000  # Of one text. Only what is shown is compared.
+
+Pieces = list[tuple[Literal["same", "differs", "cut"], str]]
+
+# Chinese and Japanese have no spaces, so each of their characters is a word.
+_WORD = re.compile(r"\s*(?:[^\W\u3040-\u9fff]+|\S)\s*|\s+")
+_LEAD_IN = 300
+_FEW = 6  # Words. Short texts are marked even if they share none.
+
+
+def clipped(text: str, most: int = MOST_CHARS) -> Pieces:
+    """A text, without its middle if it is too long."""
+    if len(text) <= most:
+        return [("same", text)]
+    half = most // 2
+    return [("same", text[:half]), *_cut(len(text) - 2 * half), ("same", text[-half:])]
+
+
+def marked(left: str, right: str) -> tuple[Pieces, Pieces]:
+    """Of long texts, it shows the part where they first differ."""
+    if left == right:
+        return clipped(left), clipped(right)
+    start = 0
+    if max(len(left), len(right)) > MOST_CHARS:
+        sizes = range(min(len(left), len(right)) + 1)
+        shared = bisect(sizes, False, key=lambda size: left[:size] != right[:size])
+        start = max(0, shared - _LEAD_IN)
+    end = start + MOST_CHARS
+    a, b = _WORD.findall(left[start:end]), _WORD.findall(right[start:end])
+    in_a, in_b = common([word.strip() for word in a], [word.strip() for word in b])
+    longest = max(len(a), len(b))
+    if not start and longest > _FEW and 4 * len(in_a) < longest:  # All would be marked.
+        return clipped(left), clipped(right)
+    return (
+        [*_cut(start), *_pieces(a, in_a), *_cut(len(left) - end)],
+        [*_cut(start), *_pieces(b, in_b), *_cut(len(right) - end)],
+    )
+
+
+def common(a: list[str], b: list[str]) -> tuple[set[int], set[int]]:
+    """The places in each list of a longest common subsequence.
+
+    A row of the usual table is one integer (Crochemore and others, 2001), whose bit i is 0 where
+    the row rises. `difflib` can take cubic time on a model that repeats itself.
+    """
+    places: dict[str, int] = {}
+    for at, word in enumerate(a):
+        places[word] = places.get(word, 0) | 1 << at
+    rows = [row := (1 << len(a)) - 1]
+    for word in b:
+        hits = row & places.get(word, 0)
+        rows.append(row := (row + hits | row - hits) & rows[0])
+    in_a, in_b, i, j = set(), set(), len(a) - 1, len(b) - 1
+    while i >= 0 and j >= 0:
+        if rows[j + 1] >> i & 1:
+            i -= 1
+            continue
+        if a[i] == b[j]:
+            in_a.add(i)
+            in_b.add(j)
+            i -= 1
+        j -= 1
+    return in_a, in_b
+
+
+def _pieces(words: list[str], kept: set[int]) -> Pieces:
+    pieces: Pieces = []
+    for same, places in groupby(range(len(words)), kept.__contains__):
+        text = "".join(map(words.__getitem__, places))
+        bare = "" if same else text.rstrip()
+        if bare:
+            pieces.append(("differs", bare))
+        if rest := text[len(bare) :]:
+            pieces.append(("same", rest))
+    return pieces
+
+
+def _cut(characters: int) -> Pieces:
+    return [("cut", f"{count(characters, 'character')} left out")] if characters > 0 else []

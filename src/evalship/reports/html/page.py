@@ -1,0 +1,83 @@
+"""Templates become pages here. Everything that a page needs is inside it."""
+
+import time
+from base64 import b64encode
+from collections.abc import Iterator
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from evalship import __version__
+from evalship.core.jsontext import as_text
+from evalship.core.request import text_of
+from evalship.reports import advice, compare, digest, findings, gate, numbers
+from evalship.reports.html import charts
+from evalship.reports.text import input_text, line, visible
+
+_FOLDER = Path(__file__).parent
+_STYLE, _SCRIPT = ((_FOLDER / name).read_text("utf-8") for name in ("page.css", "page.js"))
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
+
+
+# Even if a model's markup were ever left unescaped, it could run nothing and fetch nothing.
+POLICY = (
+    f"default-src 'none'; style-src {_source(_STYLE)}; script-src {_source(_SCRIPT)}; "
+    "img-src data:; base-uri 'none'; form-action 'self'"
+)
+
+
+def render(template: str, **values: Any) -> Iterator[str]:
+    """A page in pieces. With `served=True` it has the viewer's links and forms."""
+    stream = _environment().get_template(template).stream({"served": False, **values})
+    stream.enable_buffering(2000)
+    return map(visible, stream)
+
+
+def _when(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
+    return time.strftime(form, time.localtime(moment))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(_FOLDER / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals.update(
+        advice=advice.advice,
+        charts=charts,
+        compare_words=compare,
+        digest=digest,
+        finding_of=findings.of_result,
+        gate_words=gate,
+        policy=POLICY,
+        script=Markup(_SCRIPT),
+        style=Markup(_STYLE),
+        version=__version__,
+    )
+    environment.filters.update(
+        as_text=as_text,
+        counted=numbers.count,
+        duration=numbers.duration,
+        input_text=input_text,
+        interval=numbers.interval,
+        line=line,
+        money=numbers.money,
+        number="{:,}".format,
+        percent=numbers.percent,
+        points=numbers.points,
+        text_of=text_of,
+        when=_when,
+    )
+    return environment

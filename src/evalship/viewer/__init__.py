@@ -1,0 +1,1 @@
+"""`evalship view`: the store, in a browser on this machine."""

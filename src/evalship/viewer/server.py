@@ -1,0 +1,103 @@
+"""The viewer's addresses, and the server behind them.
+
+Pages are made one at a time on the event loop: there is one user, and no two writes can meet.
+"""
+
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from evalship.core.errors import EvalshipError, UsageError
+from evalship.reports.html.page import POLICY
+from evalship.viewer import access, audit, runs, traces
+from evalship.viewer.project import Project
+from evalship.viewer.visit import Answer, NotFound, Visit, page
+
+HOST = "127.0.0.1"
+PORT = 8788
+
+_HEADERS = {
+    "Content-Security-Policy": f"{POLICY}; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",  # With "no-referrer", a form would send "Origin: null".
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+def _nowhere(visit: Visit) -> Answer:
+    raise NotFound("The viewer has no page at this address.")
+
+
+_PAGES: list[tuple[Callable[..., web.RouteDef], str, Callable[[Visit], Answer]]] = [
+    (web.get, "/", runs.history),
+    (web.get, "/runs/{id}", runs.one),
+    (web.get, "/compare", runs.two),
+    (web.get, "/failures", traces.failures),
+    (web.get, "/traces", traces.listing),
+    (web.get, "/traces/{id}", traces.one),
+    (web.post, "/traces/{id}", traces.promoted),
+    (web.get, "/audit", audit.show),
+    (web.post, "/audit", audit.grade),
+    (web.get, "/{id:.*}", _nowhere),
+]
+
+
+class Viewer:
+    """Making one takes the port, so that the address works as soon as it is known."""
+
+    def __init__(self, project: Project, port: int | None, *, any_user: bool) -> None:
+        self._project = project
+        self._socket = _listen(port)
+        address = self._socket.getsockname()
+        self.url = f"http://{HOST}:{address[1]}/"
+        self.any_user = any_user or not access.can_tell_users(address)
+
+    def serve(self) -> None:
+        """Until Ctrl-C or SIGTERM."""
+        app = web.Application()
+        app.add_routes([method(path, self._handler(make)) for method, path, make in _PAGES])
+        web.run_app(app, sock=self._socket, print=None, access_log=None, shutdown_timeout=1)
+
+    def _handler(
+        self, make: Callable[[Visit], Answer]
+    ) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            if reason := access.refusal(request, any_user=self.any_user):
+                return web.Response(text=f"Refused: {reason}.\n", status=403, headers=_HEADERS)
+            try:
+                form = {k: v for k, v in (await request.post()).items() if isinstance(v, str)}
+            except (ValueError, LookupError):
+                return web.Response(text="This is not a form.\n", status=400, headers=_HEADERS)
+            visit = Visit(self._project, request.match_info.get("id", ""), {**request.query}, form)
+            try:
+                return _response(make(visit))
+            except EvalshipError as error:
+                lost = isinstance(error, NotFound)
+                status, title = (404, "Not found") if lost else (400, "This cannot be shown")
+                return _response(page("error.html", status, title=title, message=str(error)))
+
+        return handle
+
+
+def _response(answer: Answer) -> web.Response:
+    return web.Response(
+        text="".join(answer.pieces),
+        status=answer.status,
+        content_type="text/html",
+        headers=_HEADERS | ({"Location": answer.location} if answer.location else {}),
+    )
+
+
+def _listen(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server((HOST, PORT if port is None else port))
+    except (OSError, OverflowError) as error:
+        if port is None:
+            return _listen(0)
+        cause = os.strerror(error.errno or 0) if isinstance(error, OSError) else "no such port"
+        raise UsageError(f"cannot listen on port {port}: {cause}. Choose another --port.") from None

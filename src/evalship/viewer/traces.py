@@ -1,0 +1,99 @@
+"""The pages of production: failures over time, traces, and promoting one."""
+
+import time
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+from evalship.checks.values import cell_json
+from evalship.core.errors import EvalshipError, UsageError
+from evalship.core.outcomes import OUTCOMES
+from evalship.evals.promote import promote
+from evalship.reports import html
+from evalship.reports import traces as words
+from evalship.reports.text import plain
+from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
+from evalship.tracing.summary import By, summarise
+from evalship.viewer.visit import Answer, NotFound, Visit, page
+
+_PAGE = 100
+_PERIODS = {
+    "1h": ("hour", 1),
+    "24h": ("24 hours", 24),
+    "7d": ("7 days", 168),
+    "30d": ("30 days", 720),
+}
+
+
+def failures(visit: Visit) -> Answer:
+    query = {"since": "7d", **{name: value for name, value in visit.query.items() if value}}
+    groups = get_args(By)
+    by = next((group for group in groups if group == query.get("by")), "model")
+    chosen = _filter(query)
+    menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
+    period = f"in the last {_PERIODS[query['since']][0]}"
+    found = summarise(chosen, by)
+    return Answer(html.failures(found, chosen, period, served=True, menus=menus, query=query))
+
+
+def listing(visit: Visit) -> Answer:
+    query = visit.query
+    found = list(islice(find_traces(_filter(query), before=query.get("before", "g")), _PAGE + 1))
+    kinds = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
+    menus = {"show": ("Outcome", kinds | {name: name for name in OUTCOMES}), **_menus()}
+    menus["since"] = ("Period", {"": "Any time", **menus["since"][1]})
+    return page("traces.html", traces=found[:_PAGE], older=found[_PAGE:], menus=menus, query=query)
+
+
+def one(visit: Visit) -> Answer:
+    return _page(visit, _find(visit.id))
+
+
+def promoted(visit: Visit) -> Answer:
+    trace, name = _find(visit.id), visit.form.get("suite", "")
+    expect = visit.form.get("expect", "").replace("\r\n", "\n").strip()
+    try:
+        added = promote(visit.project.load(name), [trace], cell_json(expect or None))
+    except EvalshipError as error:
+        return _page(visit, trace, status=400, problem=str(error), expect=expect, chosen=name)
+    lines = [plain(text).strip() for text in words.promoted_report(added, name)]
+    return _page(visit, trace, promoted=lines, chosen=name)
+
+
+def _page(visit: Visit, trace: Trace, **more: Any) -> Answer:
+    suites = visit.project.suites()
+    own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
+    values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
+    choices = {path: path for path in suites}
+    return page("trace.html", trace=trace, words=words, suites=choices, **values | more)
+
+
+def _find(request_id: str) -> Trace:
+    try:
+        return get_trace(request_id)
+    except UsageError as error:
+        raise NotFound(str(error)) from error
+
+
+def _filter(query: dict[str, str]) -> Filter:
+    since, show = query.get("since"), query.get("show", "")
+    if since and since not in _PERIODS:
+        raise UsageError(f"The period must be one of {', '.join(_PERIODS)}.")
+    return Filter(
+        evals=query.get("source") == "evals",
+        since=time.time() - 3600 * _PERIODS[since][1] if since else None,
+        suite=query.get("suite") or None,
+        outcomes=(show,) if show in OUTCOMES else (),
+        failed=show == "failed",
+        flagged=show == "flagged",
+        search=query.get("q"),
+    )
+
+
+def _menus() -> dict[str, tuple[str, dict[str, str]]]:
+    names = sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
+    return {
+        "since": ("Period", {key: f"Last {text}" for key, (text, _) in _PERIODS.items()}),
+        "source": ("Source", {"": "Production", "evals": "Evals and judges"}),
+        "suite": ("Suite", {"": "Any suite"} | {name: name for name in names}),
+    }
