@@ -92,12 +92,12 @@ def vector_of(question: str) -> bytes | None:
 
 def obstacle(earlier: str, question: str) -> str | None:
     """Why a lookup would not get as far as verifying this pair, if it would not. Blocks."""
-    from evalship.cache.semantic.index import nearest
+    from evalship.cache.semantic.index import cosine
 
     stored, asked = vector_of(earlier), vector_of(question)
     if stored is None or asked is None:
         return "too long"
-    return difference(earlier, question) if nearest(stored, asked, NEAR) else "not near"
+    return difference(earlier, question) if cosine(stored, asked) >= NEAR else "not near"
 
 
 def _locally(earlier: str, question: str) -> float:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalship.core.errors import CannotMeasure, require
 
@@ -27,15 +27,7 @@ EMBEDDER = Published(
     layers=(12,),
 )
 
-_EXTRA = (
-    "huggingface_hub",
-    "onnx",
-    "onnxruntime",
-    "py3langid",
-    "safetensors",
-    "tokenizers",
-    "usearch",
-)
+_EXTRA = "faiss huggingface_hub onnx onnxruntime py3langid safetensors tokenizers"
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
 _WINDOW = 126  # With its two markers, the longest text that the model was trained on.
 
@@ -45,7 +37,7 @@ _loading: dict[int, threading.Lock] = {}  # By process: a fork may copy one that
 
 def require_embedder() -> None:
     """Raise UsageError unless the `semantic` extra is installed. Loads nothing."""
-    for module in _EXTRA:
+    for module in _EXTRA.split():
         if find_spec(module) is None:
             require(module, "semantic")
 
@@ -70,7 +62,7 @@ def embed(texts: Sequence[str]) -> list[list[float]]:
         first, *tokens, last = encoder.tokens(text)
         starts = range(0, len(tokens) or 1, _WINDOW)
         windows = ([first, *tokens[start : start + _WINDOW], last] for start in starts)
-        total = sum(encoder.read([window])[0][0].sum(axis=0) for window in windows)
+        total: Any = sum(encoder.read([window])[0][0].sum(axis=0) for window in windows)
         vectors.append((total / (total @ total) ** 0.5).tolist())
     return vectors
 

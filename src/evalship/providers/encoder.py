@@ -5,16 +5,22 @@ which is many times the size of everything else. A plain NumPy pass took twice a
 """
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from safetensors import safe_open
 from tokenizers import Tokenizer
+
+# ONNX Runtime reports to its maker unless it finds this as it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime  # type: ignore[import-untyped]
+
+onnxruntime.disable_telemetry_events()  # In case the application imported it first.
 
 Floats = NDArray[np.float32]
 
@@ -30,7 +36,7 @@ class Encoder:
         self._heads: int = config["num_attention_heads"]
         self._middle: int = config.get("position_buckets", 0)  # The row of distance 0; BERT: none.
         self._tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
-        self._file: Any = safe_open(folder / "model.safetensors", "numpy")
+        self._file = cast(Any, safe_open(folder / "model.safetensors", "numpy"))
         self._prefix = "deberta." if self._middle else ""
         # Most of a multilingual model is this table. Left on disk, it costs no memory.
         self._words = self._file.get_slice(f"{self._prefix}embeddings.word_embeddings.weight")

@@ -1,15 +1,16 @@
-"""The vectors of stored questions in memory, where the nearest can be found.
+"""The vectors of stored questions in memory, where FAISS finds the nearest.
 
-The search is exhaustive. Among as many questions as a store holds, it costs less than verifying
+The search is exhaustive. Among as many questions as a store holds it costs far less than verifying
 one, and unlike a graph it misses nothing and takes no time to build at start-up.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
+import faiss
 import numpy as np
-from usearch.index import MetricKind, search
+from numpy.typing import NDArray
 
 from evalship.cache.semantic.questions import MOST_QUESTIONS, PAGE, Entry, Questions
 
@@ -17,40 +18,46 @@ _NEIGHBOURS = 16
 
 
 def pack(vector: Sequence[float]) -> bytes:
-    """A byte for each number. That keeps the direction, which is all that a cosine sees."""
-    numbers = np.asarray(vector)
-    return np.rint(numbers * 127 / abs(numbers).max()).astype(np.int8).tobytes()
+    return np.array(vector, "<f2").tobytes()
 
 
-def nearest(vectors: bytes | bytearray, vector: bytes, least: float) -> list[int]:
-    """The places of the few packed vectors that are nearest, if their cosine is at `least`."""
-    rows = np.frombuffer(vectors, np.int8).reshape(-1, len(vector))
-    count = min(_NEIGHBOURS, len(rows))
-    query = np.frombuffer(vector, np.int8)
-    found = search(rows, query, count, MetricKind.Cos, exact=True, threads=1)
-    return [int(place) for place in found.keys[found.distances <= 1 - least]]
+def cosine(first: bytes, second: bytes) -> float:
+    a, b = _unpack([first, second])
+    return float(a @ b)
+
+
+def _unpack(vectors: list[bytes]) -> NDArray[np.float32]:
+    return np.frombuffer(b"".join(vectors), "<f2").reshape(len(vectors), -1).astype(np.float32)
 
 
 class _Shelf:
     """One scope's entries, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         self.cursor = "0"
         self.keys: list[bytes] = []
-        self.expiries: list[float] = []
-        self.vectors = bytearray()
+        self._expiries: list[float] = []
+        self._vectors = faiss.IndexScalarQuantizer(
+            width, faiss.ScalarQuantizer.QT_fp16, faiss.METRIC_INNER_PRODUCT
+        )
 
     def extend(self, entries: list[Entry]) -> None:
-        for key, expires, vector in entries:
-            self.keys.append(key)
-            self.expiries.append(expires)
-            self.vectors += vector
+        if entries:
+            self._vectors.add(_unpack([entry.vector for entry in entries]))
+            self.keys += [entry.key for entry in entries]
+            self._expiries += [entry.expires for entry in entries]
 
-    def trim(self, width: int) -> None:
+    def trim(self) -> None:
         now, old = time.time(), max(0, len(self.keys) - MOST_QUESTIONS)
-        while old < len(self.keys) and self.expiries[old] <= now:
+        while old < len(self.keys) and self._expiries[old] <= now:
             old += 1
-        del self.keys[:old], self.expiries[:old], self.vectors[: old * width]
+        if old:
+            self._vectors.remove_ids(faiss.IDSelectorRange(0, old))
+            del self.keys[:old], self._expiries[:old]
+
+    def nearest(self, query: NDArray[np.float32], least: float) -> list[bytes]:
+        (cosines,), (places,) = self._vectors.search(query, _NEIGHBOURS)
+        return [self.keys[place] for place in places[cosines >= least]]
 
 
 class Index:
@@ -62,24 +69,26 @@ class Index:
         self._held = 0
 
     def near(self, scope: bytes, vector: bytes, least: float) -> dict[bytes, str]:
-        """The keys and texts of the nearest questions in a scope, nearest first."""
-        shelf = self._take(scope)
+        """The keys and texts of a scope's questions whose cosine is at `least`, nearest first."""
+        faiss.omp_set_num_threads(1)  # For this thread only. OpenMP's pool hangs after a fork.
+        query = _unpack([vector])
+        shelf = self._take(scope) or _Shelf(query.shape[1])
         while True:
             entries, shelf.cursor = self._questions.since(scope, shelf.cursor)
             shelf.extend(entries)
             if len(entries) < PAGE:
                 break
-        shelf.trim(len(vector))
+        shelf.trim()
         if not shelf.keys:
             return {}
         self._put(scope, shelf)
-        keys = [shelf.keys[place] for place in nearest(shelf.vectors, vector, least)]
+        keys = shelf.nearest(query, least)
         texts = self._questions.texts(keys) if keys else {}
         return {key: texts[key] for key in keys if key in texts}
 
-    def _take(self, scope: bytes) -> _Shelf:
-        shelf = self._shelves.pop(scope, None) or _Shelf()
-        self._held -= len(shelf.keys)
+    def _take(self, scope: bytes) -> _Shelf | None:
+        shelf = self._shelves.pop(scope, None)
+        self._held -= len(shelf.keys) if shelf else 0
         return shelf
 
     def _put(self, scope: bytes, shelf: _Shelf) -> None:
@@ -89,4 +98,4 @@ class Index:
         self._held += len(shelf.keys)
 
 
-index_of = cache(Index)
+index_of: Callable[[Questions], Index] = cache(Index)

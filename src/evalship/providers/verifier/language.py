@@ -5,16 +5,16 @@ from functools import cache
 from typing import Any
 
 # Those that the embedder was trained on, less the few that the verifier has seen little of.
-KNOWN = frozenset(
+_KNOWN = (
     "ar bg ca cs da de el en es et fa fi fr gl he hi hr hu id it ja ko lt lv mk mr ms nl no pl pt "
-    "ro ru sk sl sr sv th tr uk ur vi zh".split()
+    "ro ru sk sl sr sv th tr uk ur vi zh"
 )
 
 # Short text is often taken for a close relative of its language.
 _RELATIVES = {
-    **{"pcm": "en", "ary": "ar", "arz": "ar", "wuu": "zh", "yue": "zh", "ext": "es", "an": "es"},
-    **{"nn": "no", "bs": "hr", "hbo": "he", "grc": "el"},
-}
+    "pcm": "en", "ary": "ar", "arz": "ar", "wuu": "zh", "yue": "zh", "ext": "es", "an": "es",
+    "nn": "no", "bs": "hr", "hbo": "he", "grc": "el",
+}  # fmt: skip
 _ENGLISH_ODDS = 10  # A few words of jargon look like no language, and are most likely English.
 _LEAST_OVERLAP = 0.45
 _LEAST_SHARE = 0.3
@@ -22,7 +22,7 @@ _LEAST_SHARE = 0.3
 
 @cache
 def identifier() -> Any:
-    from py3langid.langid import MODEL_FILE, LanguageIdentifier
+    from py3langid.langid import MODEL_FILE, LanguageIdentifier  # type: ignore[import-untyped]
 
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
 
@@ -36,7 +36,7 @@ def shared_language(first: str, second: str) -> str | None:
     both["en"] *= _ENGLISH_ODDS
     likeliest = max(both, key=both.__getitem__)
     is_clear = both[likeliest] >= _LEAST_SHARE * sum(both.values())
-    return likeliest if is_clear and likeliest in KNOWN else None
+    return likeliest if is_clear and likeliest in _KNOWN.split() else None
 
 
 def _chances(text: str) -> dict[str, float]:
