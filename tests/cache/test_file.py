@@ -42,6 +42,15 @@ def test_the_file_is_private_and_holds_no_request_and_no_key(server, file, monke
     assert file.stat().st_mode & 0o077 == 0
 
 
+def test_a_key_beside_the_answer_is_masked_and_the_answer_is_kept(server, file, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-never-stored")
+    choice = {"message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}
+    server.reply = as_json({"choices": [choice], "billed_to": "sk-never-stored"})
+    client = evalship.Client("openai:m")
+    assert [client.ask("hello").cached for _ in range(2)] == [False, True]
+    assert b"sk-never-stored" not in on_disk(file)
+
+
 def test_a_provider_that_echoes_the_prompt_does_not_get_it_stored(server, file):
     text = {"type": "output_text", "text": "a plain answer"}
     output = [{"type": "message", "role": "assistant", "content": [text]}]

@@ -4,13 +4,14 @@ from hashlib import sha256
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from evalship.core.jsontext import canonical, encode
 from evalship.core.reply import Completion
 from evalship.core.request import Json, Request
 from evalship.core.secrets import scrub
 
-LARGEST_ENTRY = 8 * 2**20
+_LARGEST_ENTRY = 8 * 2**20
 
 # The fields in which the Responses API, llama.cpp and vLLM repeat the request, and their blanks.
 _ECHOES = {
@@ -47,15 +48,12 @@ def pack(completion: Completion) -> bytes | None:
     """A reply as it is stored, or None if it must not be."""
     try:
         if completion.raw:
-            completion = _without_echoes(completion)
+            completion = replace(completion, raw=_masked(_without_echoes(completion.raw)))
         value = _pack(completion)
     except (TypeError, ValueError, OverflowError, RecursionError):
         return None
-    if len(value) > LARGEST_ENTRY:
-        return None
-    # Masking a key in a reply would change the answer, so such a reply is not kept at all.
-    text = value.decode("latin-1")
-    return value if scrub(text) == text else None
+    # Masking a key in the answer itself would change it, so such a reply is not kept at all.
+    return value if len(value) <= _LARGEST_ENTRY and _masked(value) == value else None
 
 
 def unpack(value: bytes) -> Completion | None:
@@ -66,9 +64,12 @@ def unpack(value: bytes) -> Completion | None:
         return None
 
 
-def _without_echoes(completion: Completion) -> Completion:
-    fields = _fields(completion.raw)
+def _without_echoes(body: bytes) -> bytes:
+    fields = _fields(body)
     if _ECHOES.keys().isdisjoint(fields):
-        return completion
-    blanked = {name: _ECHOES.get(name, value) for name, value in fields.items()}
-    return msgspec.structs.replace(completion, raw=encode(blanked))
+        return body
+    return encode({name: _ECHOES.get(name, value) for name, value in fields.items()})
+
+
+def _masked(data: bytes) -> bytes:
+    return scrub(data.decode("latin-1")).encode("latin-1")  # One character for each byte.

@@ -76,9 +76,10 @@ def _does_not_pay(routing: Routing) -> list[str]:
         ]
     if high < 0:
         return [f"Routing does not pay: {small} scores more than {large}.", f"Use {small} alone."]
+    doubt = f"These cases cannot rule out a lead of {points(high)}."
     return [
         f"Routing does not pay on these cases: {large} is not measurably better than {small}.",
-        f"Use {small} alone, or add cases: these cannot rule out a lead of {points(high)}.",
+        f"Use {small} alone. {doubt}" if routing.gap <= 0 else f"{doubt} Add more before you pick.",
     ]
 
 

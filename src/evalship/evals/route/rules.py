@@ -3,10 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from hashlib import sha256
 from math import sqrt
 from statistics import fmean
 from typing import Literal, get_args
-from zlib import crc32
 
 from msgspec import Struct
 
@@ -35,7 +35,7 @@ class Traits(Struct):
     signs: list[str]
     features: list[Feature]
     vars: dict[str, str]
-    held_out: bool
+    lot: int  # Decides its half. Drawn from the text, so a repeated input is never in both.
 
 
 def traits_of(request: Request, variables: Collection[str]) -> Traits:
@@ -46,8 +46,7 @@ def traits_of(request: Request, variables: Collection[str]) -> Traits:
         signs=[sign for sign, pattern in _SIGNS.items() if pattern.search(text)],
         features=[feature for feature, has in _FEATURES.items() if has(request)],
         vars={name: as_text(request.vars[name]) for name in variables if name in request.vars},
-        # By the text, so that a repeated input cannot be both learned from and tested on.
-        held_out=crc32(text.encode(errors="replace")) % 1009 % 2 == 1,
+        lot=int.from_bytes(sha256(text.encode(errors="replace")).digest()[:6]),
     )
 
 

@@ -1,7 +1,7 @@
 """From what each model did with each case to advice: which strategy pays, if any does."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import TypeVar
 
 from msgspec import Struct
@@ -103,8 +103,9 @@ class Study:
         routed = (route.when.vars for route in suite.settings.routes)
         variables = suite.prompt.names.union(*routed)
         traits = [traits_of(request, variables) for request in survey.requests()]
-        fitting = [at for at in self._cases if not traits[at].held_out]
-        held_out = [at for at in self._cases if traits[at].held_out]
+        middle = median_high(case.lot for case in traits)
+        fitting = [at for at in self._cases if traits[at].lot < middle]
+        held_out = [at for at in self._cases if traits[at].lot >= middle]
         if min(len(fitting), len(held_out)) < FEWEST_IN_A_HALF:
             return None
 
