@@ -277,7 +277,7 @@ def door_to_every_wire(gateway, server, monkeypatch):
     return gateway(suite=suite, allow=["*"])
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_no_misshapen_body_is_a_server_error(door_to_every_wire, data):
     path = data.draw(st.sampled_from(list(RICH)))

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http.client import IncompleteRead
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from scripted import chat, end, error, stream
 
 PLAIN = "model: openai:m\n"
 HI = [{"role": "user", "content": "hi"}]
+WAITS = {"Expect": "100-continue"}
 SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
 
 
@@ -93,13 +95,36 @@ def test_it_reloads_and_then_finishes_its_streams(serve, server, write, until, c
     server.reply = stream("One", 0.5, " two", end())
     body = {"model": "a", "messages": HI, "stream": True, "seed": 1}
     response = door.begin("POST", "/v1/chat/completions", body).getresponse()
+    late = json.dumps(body).encode()
+    upload = door.begin(
+        "POST", "/v1/chat/completions", None, {**WAITS, "Content-Length": len(late)}
+    )
+    assert b"100 Continue" in upload.sock.recv(99)
     door.process.terminate()
     until(lambda: is_closed(door.port))
+    upload.send(late)
+    assert upload.getresponse().read().endswith(b"data: [DONE]\n\n")
     assert response.read().endswith(b"data: [DONE]\n\n")
     door.wait_for(None)
     assert door.process.wait(60) == 0
     assert "Traceback" not in door.printed
     assert cli("traces", response.headers["x-evalship-request-id"]).code == 0
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_second_ctrl_c_does_not_wait(serve, server, until, workers):
+    server.reply = stream("One", 600)
+    door = serve("--workers", workers)
+    body = {"model": "m", "messages": HI, "stream": True}
+    response = door.begin("POST", "/v1/chat/completions", body).getresponse()
+    door.process.send_signal(signal.SIGINT)
+    until(lambda: is_closed(door.port))
+    assert door.process.poll() is None
+    door.process.send_signal(signal.SIGINT)
+    door.wait_for(None)
+    assert (door.process.wait(60), "Traceback" in door.printed) == (130, False)
+    with pytest.raises(IncompleteRead):
+        response.read()
 
 
 def test_metrics_count_all_workers_even_those_that_died(serve, server, until):

@@ -38,16 +38,32 @@ def serve(
 @asynccontextmanager
 async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
     """Take requests, and on leaving let those in progress finish."""
+    busy, leaving = 0, False
+
+    async def handle(http: web.BaseRequest) -> web.StreamResponse:
+        nonlocal busy
+        busy += 1
+        try:
+            response = await gateway.handle(http)
+        finally:
+            busy -= 1
+        if leaving:
+            response.force_close()
+        return response
+
     # aiohttp logs a malformed request with its bytes, which may hold a key.
     silent = logging.Logger("silent", logging.CRITICAL)
-    server = web.Server(gateway.handle, handler_cancellation=True, access_log=None, logger=silent)
+    server = web.Server(handle, handler_cancellation=True, access_log=None, logger=silent)
     loop = asyncio.get_running_loop()
     door = await loop.create_server(server, sock=listener.socket, backlog=BACKLOG)
     yield
+    leaving, deadline = True, loop.time() + GRACE_SECONDS
     door.close()
+    # aiohttp's own shutdown stops reading at once, which would strand a body on its way.
+    while busy and loop.time() < deadline:
+        await asyncio.sleep(0.02)
     server.pre_shutdown()
-    with suppress(TimeoutError):
-        await asyncio.wait_for(server.shutdown(), GRACE_SECONDS)
+    await server.shutdown(1)
 
 
 def say_reloaded(catalog: Catalog) -> None:

@@ -68,9 +68,5 @@ def simplest(parts: list[Json]) -> str | list[Json]:
     return parts
 
 
-def tool_call(id: str, name: str, arguments: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def named_event(kind: str, **fields: Any) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), encode({"type": kind, **fields}))
