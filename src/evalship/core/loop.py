@@ -1,6 +1,7 @@
 """Event loops on background threads. The sync API is a thin front on one of them."""
 
 import asyncio
+import atexit
 import os
 import sys
 import threading
@@ -24,7 +25,6 @@ class LoopThread:
 
     def __init__(self, make: Callable[[], asyncio.AbstractEventLoop]) -> None:
         self._make = make
-        # A parent's loop stays referenced: closing it in the child would close shared sockets.
         self._loops: dict[int, asyncio.AbstractEventLoop] = {}
 
     @property
@@ -33,10 +33,26 @@ class LoopThread:
         if pid not in self._loops:
             loop = self._make()
             if self._loops.setdefault(pid, loop) is loop:
-                threading.Thread(target=loop.run_forever, name="evalship", daemon=True).start()
+                thread = threading.Thread(target=loop.run_forever, name="evalship", daemon=True)
+                thread.start()
+                _started.append((pid, self, loop, thread))
             else:
                 loop.close()
         return self._loops[pid]
+
+
+# A parent's loop stays referenced too: freeing it in a child would close shared sockets.
+_started: list[tuple[int, LoopThread, asyncio.AbstractEventLoop, threading.Thread]] = []
+
+
+@atexit.register  # On import, so that it runs after the hooks that still need a loop.
+def _stop_loops() -> None:
+    # A uvloop that wakes after the interpreter has gone crashes the process.
+    for pid, owner, loop, thread in list(_started):
+        if pid == os.getpid() and not isinstance(loop, asyncio.BaseEventLoop):
+            del owner._loops[pid]  # A later hook then gets a new loop, and does not wait for ever.
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join(2)
 
 
 _background = LoopThread(new_loop)

@@ -72,12 +72,17 @@ class Caller:
         self, request: Request, valve: Valve, deadline: asyncio.Timeout
     ) -> Completion:
         clock = asyncio.get_running_loop().time
+        moved = clock()
 
         async def emit(delta: Delta) -> None:
+            nonlocal moved
             await valve.feed(delta)
             # Keep-alives and empty events do not count, or a dead stream would never end.
-            if (delta.text or delta.tool_calls or delta.reasoning) and not deadline.expired():
-                deadline.reschedule(clock() + self._timeout)
+            alive = delta.text or delta.tool_calls or delta.reasoning
+            # A new timer costs more than the rest of an event, so a burst moves it once.
+            if alive and clock() - moved > self._timeout / 1000 and not deadline.expired():
+                moved = clock()
+                deadline.reschedule(moved + self._timeout)
 
         valve.reset()
         return await self._model.complete(request, emit)

@@ -17,11 +17,11 @@ class Memory:
     def __init__(self, plan: Plan, verify: Callable[[Request], Awaitable[Reply]] | None) -> None:
         self.cache = open_cache(plan.cache)
         self._plan = plan
-        self._meaning = None
+        self.meaning = None
         if plan.cache.semantic:
             from evalship.pipeline.meaning import Meaning
 
-            self._meaning = Meaning(plan.cache, verify)
+            self.meaning = Meaning(plan.cache, verify)
 
     def key(self, ladder: Ladder, request: Request) -> bytes | None:
         """The request's cache key, or None if the cache must not see it."""
@@ -33,7 +33,7 @@ class Memory:
     async def recall(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> bool:
         """Settle the reply on an earlier one, if there is one that still passes the guards."""
         completion, matched = await self.cache.get(key, self._plan.cache.ttl), None
-        meaning = self._meaning if completion is None and request.source == "production" else None
+        meaning = self.meaning if completion is None and request.source == "production" else None
         if meaning and (found := await meaning.find(ladder.identity, request)):
             key, matched = found
             completion = await self.cache.get(key, self._plan.cache.ttl)
@@ -62,8 +62,8 @@ class Memory:
         if reply.outcome != "ok" or reply.completion is None or is_fallback(reply):
             return
         self.cache.put(key, reply.completion, self._plan.cache.ttl)
-        if self._meaning and request.source == "production":
-            self._meaning.add(ladder.identity, request, key)
+        if self.meaning and request.source == "production":
+            self.meaning.add(ladder.identity, request, key)
 
 
 def is_fallback(reply: Reply) -> bool:

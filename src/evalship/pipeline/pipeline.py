@@ -99,6 +99,8 @@ class Pipeline:
         for model in self.models.values():
             if not model.ready and not model.missing:
                 await model.prepare()
+        if self._memory.meaning:
+            await self._memory.meaning.prepare()
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, and stop serving it from the cache."""
