@@ -22,7 +22,6 @@ from aiohttp import ClientResponse as Response
 from multidict import CIMultiDict
 from yarl import URL
 
-from evalship import __version__
 from evalship.core.errors import CallFailed, UsageError
 from evalship.providers.address import Address, basic_login, split
 from evalship.providers.failures import brief, broken, failure
@@ -46,7 +45,7 @@ class Endpoint:
         query = address.query.replace("?", "&", 1) if "?" in path else address.query
         # As written, since a signature in the query covers its exact escapes.
         self.url = URL(f"{URL(address.origin + path)}{quote(query, punctuation)}", encoded=True)
-        own = {"content-type": "application/json", "user-agent": f"evalship/{__version__}"}
+        own = {"content-type": "application/json", "user-agent": "evalship"}
         self._headers = CIMultiDict(own | address.headers)
         self.proxy = _proxy(address)
         self._options: dict[str, Any] = {"allow_redirects": False}
