@@ -1,13 +1,15 @@
 """Judging a share of production replies, in the background."""
 
-import atexit
 import logging
+import threading
 from concurrent.futures import Future, wait
 from copy import deepcopy
+from importlib import import_module
 from random import SystemRandom
 
 from evalship.checks import Subject
 from evalship.core import loop
+from evalship.core.batches import flush_all
 from evalship.core.errors import EvalshipError
 from evalship.core.reply import Reply
 from evalship.core.request import Request
@@ -47,6 +49,12 @@ class Sampler:
             self._tracer.judged(request, reply, verdicts)
 
 
-@atexit.register
 def _finish() -> None:
     wait(list(_pending), _EXIT_SECONDS)
+    flush_all()
+
+
+# Not `atexit`, which runs when threads and connections are gone. Hooks run last to first, and the
+# one of the executors, which a judge's first call needs, is registered by importing them.
+import_module("concurrent.futures.thread")
+threading._register_atexit(_finish)  # type: ignore[attr-defined]

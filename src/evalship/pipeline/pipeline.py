@@ -24,7 +24,7 @@ from evalship.tracing import Tracer
 class Pipeline:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.models = {name: connect(settings) for name, settings in plan.models.items()}
+        self.models = {name: connect(model, plan.folder) for name, model in plan.models.items()}
         self.router = Router(plan, self.models)
         self.tracer = Tracer(plan.name, plan.trace, plan.folder)
         self._callers = {model: Caller(model, plan) for model in self.models.values()}
