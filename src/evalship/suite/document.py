@@ -6,6 +6,7 @@ repeated key win silently, and follows YAML 1.1, where `no` is false and `007` i
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,12 @@ _TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ["str", "int", "floa
 _QUOTE = "Put the whole text in quotes."
 _BRACES = 'YAML reads a text that starts with {{ as a mapping. Put it in quotes: "{{ input }}".'
 _INDENT = "Line up the keys of a mapping, and the dashes of a list."
+TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
+_PASTED = [
+    (r"^<{7} ", "a merge conflict is still in this file. Resolve it."),
+    (r"^```", "``` belongs to Markdown, not YAML. Remove this line."),
+    (r"^[ -]*(?:\w+:|-)\xa0", "this line has a no-break space. Type a plain one."),
+]
 # A part of what the parser says, and what that nearly always means.
 _SLIPS = {
     "mapping values are not allowed": 'a ": " stands where no key can. If it is part of a text, '
@@ -52,6 +59,7 @@ _SLIPS = {
     "block scalar": "after | or >, start the text on the next line and indent all of it.",
     "while parsing a block": f"this does not fit the lines above. {_INDENT} If a text starts with "
     "a quote or a bracket, put all of it in quotes.",
+    "nesting depth": TOO_DEEP,
     "document start": f"this does not fit the lines above. {_INDENT}",
 }
 
@@ -137,7 +145,7 @@ class _Builder:
     def document(self) -> Node:
         found = Node(None, 1, 0, 0)
         try:
-            self.next = _Parser(self.text).get_event
+            self.next: Callable[[], Any] = _Parser(self.text).get_event
             while (event := self.next()) is not None:
                 if isinstance(event, yaml.DocumentStartEvent):
                     node = self.node(self.next(), 0)
@@ -165,7 +173,7 @@ class _Builder:
         if type(event) is yaml.ScalarEvent:
             self.scalar(node, event)
         elif depth >= MAX_DEPTH:
-            raise self.error(f"this is nested over {MAX_DEPTH} levels deep. Flatten it.", event)
+            raise self.error(TOO_DEEP, event)
         else:
             node.flow = bool(event.flow_style)
             self.collection(node, type(event) is yaml.MappingStartEvent, depth + 1)
@@ -188,7 +196,7 @@ class _Builder:
     def collection(self, node: Node, is_mapping: bool, depth: int) -> None:
         items: list[Node] = []
         entries: dict[str, Node] = {}
-        while not isinstance(event := self.next(), yaml.CollectionEndEvent):
+        while type(event := self.next()) not in (yaml.MappingEndEvent, yaml.SequenceEndEvent):
             part = self.entry(event, entries, depth) if is_mapping else self.node(event, depth)
             items.append(part)
             node.size += part.size
@@ -201,6 +209,7 @@ class _Builder:
             node.parts, node.value = items, [part.value for part in items]
 
     def entry(self, event: Any, entries: dict[str, Node], depth: int) -> Node:
+        line = event.start_mark.line + 1
         if type(event) is not yaml.ScalarEvent:
             braces = type(event) is yaml.MappingStartEvent
             raise self.error(_BRACES if braces else f"a key must be plain text. {_QUOTE}", event)
@@ -214,7 +223,7 @@ class _Builder:
         if key.startswith(("\xa0", "\u3000")):
             raise self.error("this line is indented with no-break spaces. Use plain ones.", event)
         entries[key] = part = self.node(self.next(), depth)
-        part.line = event.start_mark.line + 1
+        part.line = line
         part.size += len(key)
         if key in _REGEX_KEYS and isinstance(part.value, str) and "\b" in part.value:
             raise self.error("in double quotes \\b is a backspace. Use single quotes.", event)
@@ -250,10 +259,12 @@ class _Builder:
         said, mark = f"{error.context} {error.problem}", error.problem_mark
         start = self.text.rfind("\n", 0, mark.index) + 1
         line = self.text[start : start + 1000].partition("\n")[0]
+        for pattern, message in _PASTED:  # The parser stumbles over these only further down.
+            if found := re.search(pattern, self.text[: start + len(line)], re.M):
+                number = self.text.count("\n", 0, found.start()) + 1
+                return UsageError(message, f"{self.name}:{number}")
         if re.match(r"[ -]*\t", line):
             message = "YAML cannot be indented with tabs. Use spaces."
-        elif re.match(r"<{7} |={7}|>{7} ", line) or "\n<<<<<<< " in self.text[: mark.index]:
-            message = "a merge conflict is still in this file. Resolve it."
         elif self.text.startswith(("{{", "{%"), mark.index) or line[mark.column - 1 :][:2] == "{%":
             message = _BRACES
         else:

@@ -125,7 +125,8 @@ class _Home:
     def __init__(self, suite: Suite) -> None:
         settings = suite.settings
         self.folder = suite.sources.folder("cases")
-        self.columns = Columns(settings.columns, settings.target and settings.target.recorded)
+        recorded = settings.target.recorded if settings.target else None
+        self.columns = Columns(settings.columns, recorded)
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")
         last = self.source[-1:] if isinstance(self.source, list) else [self.source]

@@ -7,6 +7,7 @@ from evalship.core.errors import UsageError
 from evalship.core.request import Chunk
 
 _TEXT = ("text", "content", "page_content")
+_FIELDS = ("id", *_TEXT)
 
 
 def to_chunks(value: object) -> tuple[Chunk, ...]:
@@ -16,7 +17,7 @@ def to_chunks(value: object) -> tuple[Chunk, ...]:
     if isinstance(value, str):
         return (Chunk(value),) if value.strip() else ()
     if isinstance(value, Mapping):
-        if "id" in value or any(name in value for name in _TEXT):
+        if any(name in value for name in _FIELDS):
             return (_chunk(value),)
         return tuple(_chunk({"id": name, "text": text}) for name, text in value.items())
     if isinstance(value, Iterable) and not hasattr(value, "page_content"):
@@ -30,10 +31,10 @@ def _chunk(item: Any) -> Chunk:
     if isinstance(item, str | int | float):
         return Chunk(str(item))
     # A retriever's own objects, such as LangChain's documents, have these names as attributes.
-    get = item.get if isinstance(item, Mapping) else lambda name: getattr(item, name, None)
+    fields = item if isinstance(item, Mapping) else {k: getattr(item, k, None) for k in _FIELDS}
     for name in _TEXT:
-        if isinstance(text := get(name), str):
-            return Chunk(text, None if get("id") in (None, "") else str(get("id")))
+        if isinstance(text := fields.get(name), str):
+            return Chunk(text, None if fields.get("id") in (None, "") else str(fields["id"]))
     raise UsageError(
         "a chunk of the context has no text. Give each chunk as a text, or as {id, text}."
     )

@@ -116,7 +116,9 @@ class Columns:
             names.nested,
             is_table,
             self.recorded,
-            *(fields.get(field, -1) for field in FIELDS[:3]),
+            input=fields.get("input", -1),
+            expect=fields.get("expect", -1),
+            id=fields.get("id", -1),
             simple=not names.nested and "vars" not in variables and fields.keys() <= {*FIELDS[:3]},
         )
 

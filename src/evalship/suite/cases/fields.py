@@ -7,6 +7,7 @@ from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 
@@ -92,6 +93,8 @@ def _content_id(case: Case, layout: Layout, values: list[Any]) -> str:
             "this case holds half of a Unicode character, or data nested too deep. Remove it.",
             case.where,
         ) from None
+    if not data.isascii():  # macOS may write é as e and an accent.
+        data = normalize("NFC", data.decode()).encode()
     return blake2b(data.replace(b"\\r\\n", b"\\n"), digest_size=6).hexdigest()
 
 

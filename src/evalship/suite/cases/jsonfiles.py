@@ -13,12 +13,13 @@ from evalship.core.files import read_text
 from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.lines import read_lines
 from evalship.suite.cases.records import cases_key, record_row
-from evalship.suite.document import MAX_DEPTH, check_size, shown
+from evalship.suite.document import MAX_DEPTH, TOO_DEEP, check_size, shown
 
 MAX_BYTES = 256 * 2**20
 
-_GAP = re.compile(r"(?:[\s\ufeff]+|//.*|#.*|/\*(?s:.*?)\*/)*+")
-_TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
+# Between cases there may be comments, and the code fence that a chat put around them.
+_GAP = re.compile(r"(?:[\s\ufeff]+|//.*|#.*|```.*|/\*(?s:.*?)\*/)*+")
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
@@ -41,7 +42,8 @@ def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
 
 def is_json_lines(path: Path) -> bool:
     """Files named .jsonl sometimes hold one array, or objects that span lines."""
-    first = next((line.strip() for line in read_lines(path) if line.strip()), "")
+    lines = (line.strip() for line in read_lines(path))
+    first = next((line for line in lines if not _GAP.fullmatch(line)), "")
     return first != "{" and not first.startswith("[")
 
 
@@ -107,15 +109,20 @@ class JsonText:
         start = self.at
         try:
             value, self.at = _decode(self.text, start)
+            if _SURROGATE.search(self.text, start, self.at):
+                msgspec.json.encode(value)
+        except UnicodeError:
+            problem = "a text holds half of a Unicode character, such as a cut emoji. Remove it."
+            raise UsageError(problem, self._where(start)) from None
         except json.JSONDecodeError as error:
             raise self._invalid(error.msg.removesuffix(" at").lower(), error.pos) from None
         except RecursionError:
-            raise UsageError(_TOO_DEEP, self._where(start)) from None
+            raise UsageError(TOO_DEEP, self._where(start)) from None
         except ValueError as error:
             raise UsageError(str(error), self._where(start)) from None
         opened = self.text.count("[", start, self.at) + self.text.count("{", start, self.at)
         if opened > MAX_DEPTH and _too_deep(value):
-            raise UsageError(_TOO_DEEP, self._where(start))
+            raise UsageError(TOO_DEEP, self._where(start))
         return value
 
     def _peek(self) -> str:

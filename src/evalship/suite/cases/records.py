@@ -27,8 +27,11 @@ def cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | No
     """The key under which a file holds its cases, as in {"examples": [...]}. None if it is one."""
     if isinstance(data.get("cases"), list):
         return "cases"
-    if (_ASKED | {plain(columns.mapping.get("input", "input"))}) & {*map(plain, data)}:
+    fields = {*_ASKED, "expect", plain(columns.mapping.get("input", "input"))}
+    if fields & {*map(plain, data)}:
         return None
+    if data and all(isinstance(it, dict) and fields & it.keys() for it in data.values()):
+        raise UsageError("these cases are in a mapping. List them, each with its `id`.", where)
     lists = [
         key
         for key, value in data.items()

@@ -20,9 +20,10 @@ def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
     """The header's place below any title rows, and how many known names it has."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     for index, row in enumerate(rows):
-        hits = len(known.intersection(plain(cell) for cell in row if len(cell) < 200))
+        names = {plain(cell) for cell in row if len(cell) < 200}
+        hits, wider = len(names & known), widths[index] - max(widths[:index], default=0)
         # One known word below a row as wide as this one is data, such as the label "question".
-        if hits > 1 or (hits and widths[index] > max(widths[:index], default=0)):
+        if hits > 1 or (hits and wider > 0) or ("input" in names and wider == 0 and index < 5):
             return index, hits
     usual = Counter(filter(None, widths)).most_common(1)
     wanted = min(usual[0][0], 2) if usual else 0
@@ -48,7 +49,8 @@ def table_rows(header: Cells, rows: Iterable[Cells], columns: Columns, name: str
     usual = 0
     for line, cells in rows:
         text = "".join(cells)
-        if not text or text.isspace() or cells == titles:  # Joined files repeat the header.
+        # Joined files repeat the header, and a table pasted from a chat ends with a code fence.
+        if not text or text.isspace() or cells == titles or text == "```":
             continue
         where = f"{name}:{line}"
         usual = usual or len(cells)

@@ -8,7 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineWorkbook,
+    CellError,
+    MergedCellsNotSupported,
+    SheetVisibleEnum,
+)
 
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import reading
@@ -35,10 +41,10 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
             index, _ = find_header([cells for _, cells in first], columns.known)
             yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
     except (CalamineError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"cannot read this workbook ({error}). Save it again without a password, or as CSV.",
-            name,
-        ) from error
+        remedy = "Save it again without a password, or as CSV."
+        if "limit" in str(error):
+            remedy = "Delete the stray cells far from the table."
+        raise UsageError(f"cannot read this workbook ({error}). {remedy}", name) from error
 
 
 def _unpacked_size(path: Path) -> int:
@@ -53,9 +59,9 @@ def _choose(book: CalamineWorkbook, wanted: str, columns: Columns, name: str) ->
     if wanted:
         if wanted not in book.sheet_names:
             raise UsageError(unknown("sheet", wanted, book.sheet_names), name)
-        return book.get_sheet_by_name(wanted)
+        return _sheet(book, wanted)
     visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
-    sheets = [book.get_sheet_by_name(title) for title in visible or book.sheet_names]
+    sheets = [_sheet(book, title) for title in visible or book.sheet_names]
     filled = [sheet for sheet in sheets if sheet.height > 1]
     likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
     if len(likely) > 1 and filled:
@@ -65,6 +71,13 @@ def _choose(book: CalamineWorkbook, wanted: str, columns: Columns, name: str) ->
             name,
         )
     return likely[0]
+
+
+def _sheet(book: CalamineWorkbook, title: str) -> Any:
+    try:
+        return book.get_sheet_by_name(title, load_merged_cells=True)
+    except MergedCellsNotSupported:  # In OpenDocument.
+        return book.get_sheet_by_name(title, load_merged_cells=False)
 
 
 def _has_known_names(sheet: Any, columns: Columns) -> bool:
