@@ -53,9 +53,10 @@ def to_checks(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
 
 def _positive(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Json]:
     if kind == "equals" and value is not None:
-        # To `equals`, a list is a choice of answers.
-        same = {"schema": {"const": value}} if type(value) is list else {"equals": value}
-        return [same | ({"exact": True} if "equals" in same else {}), _NO_FENCE]
+        # To `equals`, a list is a choice of answers, and {file: ...} names a file.
+        if isinstance(value, list) or value.keys() == {"file"}:
+            return [{"schema": {"const": value}}, _NO_FENCE]
+        return [{"equals": value, "exact": True}, _NO_FENCE]
     if kind in ("is-json", "contains-json"):
         schema = Document(value, Path()).data if isinstance(value, str) else value
         if not isinstance(schema, dict | None):

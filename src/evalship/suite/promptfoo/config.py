@@ -13,7 +13,7 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.core.secrets import scrub
-from evalship.suite.document import MAX_BYTES, Document, Node, check_size, read_document
+from evalship.suite.document import MAX_BYTES, Document, Node, check_size, read_document, shown
 
 DATA = (".json", ".yaml", ".yml")
 _CODE = re.compile(r"(?i)\.(py|[cm]?[jt]s|rb|go|sh)(:[\w.:]+)?$|^(package|exec|python):")
@@ -115,7 +115,7 @@ class Config:
         matches = glob.glob(name, root_dir=self.folder, recursive=True)  # noqa: PTH207
         paths = [path for match in sorted(matches) if (path := self.folder / match).is_file()]
         if not paths:
-            raise UsageError(f"there is no file {self.folder / name}.")
+            raise UsageError(f"there is no file {shown(self.folder / name)}.")
         # What is read gets copied into suites, which are committed and sent to models.
         roots = (self.folder.resolve(), Path.cwd())
         if not all(any(map(path.resolve().is_relative_to, roots)) for path in paths):

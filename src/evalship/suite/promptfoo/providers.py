@@ -14,18 +14,27 @@ from evalship.suite.promptfoo.config import Config, Part
 from evalship.suite.promptfoo.templates import each_text, template, to_jinja
 from evalship.suite.validate import validate
 
-_VENDORS = {
-    **{name: name for name in ("openai", "anthropic", "azure", "ollama", "openrouter", "groq")},
-    **{name: name for name in ("mistral", "deepseek")},
-    **{"azureopenai": "azure", "google": "gemini", "togetherai": "together"},
+_VENDORS = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"} | {
+    name: name
+    for name in (
+        "openai",
+        "anthropic",
+        "azure",
+        "ollama",
+        "openrouter",
+        "groq",
+        "mistral",
+        "deepseek",
+    )
 }
 _NOT_CHAT = re.compile(r"(embeddings?|image|video|assistant|moderation|realtime|live|agents?):")
+_SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
+_LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "verbosity")
 _PARAMS = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "seed", "stop", "max_tokens")},
-    **{name: name for name in ("frequency_penalty", "presence_penalty", "reasoning_effort")},
-    **{name: name for name in ("response_format", "tools", "tool_choice", "verbosity")},
+    **{name: name for name in (*_SAMPLING, *_LENGTH, "response_format", "tools", "tool_choice")},
     **dict.fromkeys(["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"),
-    **{"max_completion_tokens": "max_completion_tokens", "topP": "top_p", "topK": "top_k"},
+    "topP": "top_p",
+    "topK": "top_k",
 }
 _ACCESS = ("apiBaseUrl", "apiHost", "apiKeyEnvar", "apiKey", "headers", "passthrough")
 _ENV = re.compile(r"\{\{\s*env\.(\w+)\s*\}\}")
@@ -51,7 +60,9 @@ def read_providers(config: Config) -> list[Provider]:
 
 def read_provider(part: Part) -> Provider:
     name = part["id"].value or part.value
-    if isinstance(name, dict) and len(name) == 1:  # {"openai:gpt": {config: ...}}
+    if (
+        name is part.value and isinstance(name, dict) and len(name) == 1
+    ):  # {"openai:gpt": {config: ...}}
         [(name, part)] = part.entries().items()
     if not isinstance(name, str):
         raise UsageError("it has no id.")
@@ -81,8 +92,8 @@ def read_params(settings: Part) -> Json:
         with config.or_leave_out(part, f"the setting {key}"):
             if key in _PARAMS:
                 params[_PARAMS[key]] = _with_files(part)
-    for tool in params.get("tools") or ():
-        if not isinstance(tool, dict) or "function" not in tool:
+    for tool in Part(config, params.get("tools"), "").listed():
+        if not tool["function"].value:
             config.leave_out(settings["tools"], "tools", "write them in OpenAI's chat format.")
             return {key: value for key, value in params.items() if not key.startswith("tool")}
     return params | {key: part.value for key, part in settings["passthrough"].entries().items()}

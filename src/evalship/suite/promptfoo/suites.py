@@ -118,55 +118,43 @@ class _Files:
         self, names: list[str], prompt: Prompt, provider: Provider, group: list[Graded]
     ) -> None:
         shared = [it for it in group[0].shared if all(it in other.shared for other in group)]
-        judges = group[0].judges
+        described = Counter(_id(graded) for graded in group)
+        cases = [self._case(graded, shared, described[_id(graded)] == 1) for graded in group]
         sent = [prompt.sent(graded.test) for graded in group]
-        is_template = provider.model and prompt.spec and not _differs(prompt, group, sent)
         suite: Json = {"description": as_text(self.config.root["description"].value)}
         if provider.model:
             params = provider.params | read_params(prompt.part["config"])
             suite |= {"model": provider.model, "params": params}
-            if is_template:
-                suite["prompt"] = prompt.spec
-            else:
-                why = "it is more than a role and a text, so each case holds it as `input`."
-                self.config.change(prompt.part, "a prompt", why)
         else:
             suite["target"] = provider.target or {"recorded": "output"}
-        cases = [self._case(graded, shared) for graded in group]
-        described = Counter(case["id"] for case in cases)
-        for case, graded, input in zip(cases, group, sent, strict=True):
-            if described[case["id"]] > 1:
-                case["id"] = ""
-            if "target" in suite and not provider.target:
-                case["output"] = input if graded.test.output is None else graded.test.output
-            if provider.target or (provider.model and not is_template):
-                case["input"] = input
-            elif not case["vars"] and case["input"] is None:
-                case["input"] = ""
-        kept = [
-            {k: v for k, v in it.items() if v or (k in ("input", "output") and v is not None)}
-            for it in cases
-        ]
-        suite["cases"] = self._cases_file(kept, names[-1])
-        suite |= {"checks": shared, **_with_aliases(judges)}
+        if provider.model and prompt.spec and not _differs(prompt, group, sent):
+            suite["prompt"] = prompt.spec
+        elif provider.model or provider.target:
+            if prompt.content != "{{ prompt }}":
+                why = "each case holds it, filled in, as its `input`."
+                self.config.change(prompt.part, "a prompt", why)
+            cases = [{**case, "input": input} for case, input in zip(cases, sent, strict=True)]
+        else:
+            for case, graded, echo in zip(cases, group, sent, strict=True):
+                case["output"] = echo if graded.test.output is None else graded.test.output
+        suite["cases"] = self._cases_file(cases, names[-1])
+        suite |= {"checks": shared, **_with_aliases(group[0].judges)}
         name = _free("-".join(filter(None, [self.name, *names])), ".eval.yaml", self.suites)
-        self.suites[name] = ({key: value for key, value in suite.items() if value}, len(cases))
+        self.suites[name] = (_filled(suite), len(cases))
 
-    def _case(self, graded: Graded, shared: list[Json]) -> Json:
+    def _case(self, graded: Graded, shared: list[Json], has_id: bool) -> Json:
         test = graded.test
         checks = [check for check in graded.shared if check not in shared] + graded.own
         if not checks and not shared and not graded.judges:
             why = "with nothing else to check, any reply that is not blank passes."
             self.config.change(test.part, "a test", why)
             checks = [_NOT_BLANK]
+        case = _filled({"id": has_id and _id(graded)})
         variables = dict(test.vars)
-        return {
-            "id": _slug(as_text(test.part["description"].value)),
-            "input": variables.pop("input") if type(variables.get("input")) is str else None,
-            "vars": variables,
-            "tags": test.tags + [PARTIAL] * graded.is_partial,
-            "checks": checks,
-        }
+        if not variables or isinstance(variables.get("input"), str):
+            case["input"] = variables.pop("input", "")
+        tags = test.tags + [PARTIAL] * graded.is_partial
+        return case | _filled({"vars": variables, "tags": tags, "checks": checks})
 
     def _cases_file(self, cases: list[Json], kind: str) -> str:
         for name, other in self.cases.items():
@@ -187,6 +175,14 @@ class _Files:
         _create(texts)
         suites = [Written(str(folder / name), cases) for name, (_, cases) in self.suites.items()]
         return Imported(suites, list(map(str, texts)), left_out, changed)
+
+
+def _id(graded: Graded) -> str:
+    return _slug(as_text(graded.test.part["description"].value))
+
+
+def _filled(keys: Json) -> Json:
+    return {key: value for key, value in keys.items() if value}
 
 
 def _differs(prompt: Prompt, group: list[Graded], sent: list[Any]) -> bool:

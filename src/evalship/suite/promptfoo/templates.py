@@ -1,6 +1,7 @@
 """promptfoo's templates are Nunjucks, which is Jinja but for a few spellings."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -20,7 +21,8 @@ _SPELLINGS = [
     (rf"(?<![\w.])({'|'.join(RENAMED)})\b", r"given_\1"),
     (r"(?<![\w.])(\w+)\s*\|\s*load\b", rf"\1{_PARSED}"),
     (r"\|\s*dump\b", "| tojson"),
-    (r"\.length\b", " | length"),
+    (r"(\([^()]*\)|[\w.\[\]]+)\.length\b", r"(\1.length if \1 is mapping else \1 | length)"),
+    (r"\.(items|keys|values)\b(?!\()", r"['\1']"),  # In Jinja, a mapping's methods come first.
     (r"([=!]=)=", r"\1"),
     (r"\belseif\b", "elif"),
     (r"(?<![\w.])null\b", "none"),
@@ -70,7 +72,7 @@ def rendered(jinja: Any, variables: Json) -> Any:
     return each_text(jinja, lambda text: rendered(text, variables))
 
 
-def each_text(data: Any, convert: Any) -> Any:
+def each_text(data: Any, convert: Callable[[str], Any]) -> Any:
     if isinstance(data, dict):
         return {key: each_text(value, convert) for key, value in data.items()}
     if isinstance(data, list):
@@ -79,9 +81,7 @@ def each_text(data: Any, convert: Any) -> Any:
 
 
 def is_template(data: Any) -> bool:
-    return bool(re.search(r"\{[{%]", data)) if isinstance(data, str) else _holds_template(data)
-
-
-def _holds_template(data: Any) -> bool:
+    if isinstance(data, str):
+        return "{{" in data or "{%" in data
     items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
     return any(map(is_template, items))
