@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from evalship.checks.values import Fails, reply_json
+from evalship.checks.values import Excerpt, Fails, reply_json
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
@@ -52,5 +52,5 @@ class Extract:
         # A pattern such as (.*) also matches the nothing at the end of the text.
         for last in deque((match for match in matches if match[0]), maxlen=1):
             groups = last.groups() or (last[0],)
-            return next((group for group in groups if group is not None), "")
+            return Excerpt(next((group for group in groups if group is not None), ""))
         raise Fails(f"nothing matches /{self._pattern.pattern}/")

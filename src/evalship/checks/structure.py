@@ -3,7 +3,7 @@
 from typing import Any
 
 from evalship.checks.subject import Subject, Test
-from evalship.checks.values import reply_json, shown, some, texts
+from evalship.checks.values import Excerpt, reply_json, shown, some, texts
 
 
 def is_json(value: Any, _: Subject) -> None:
@@ -36,6 +36,7 @@ def schema(argument: Any) -> Test:
     validator = validator_for(argument)
 
     def test(value: Any, subject: Subject) -> str | None:
-        return faults(validator, reply_json(value) if value is subject.text else value)
+        is_text = value is subject.text or isinstance(value, Excerpt)
+        return faults(validator, reply_json(value) if is_text else value)
 
     return test

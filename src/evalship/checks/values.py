@@ -16,6 +16,10 @@ class NotJson(Fails):
     """A check needs JSON, and the reply is something else."""
 
 
+class Excerpt(str):
+    """A part of the reply that is still text, where what `at` selects is data."""
+
+
 def reply_json(value: Any) -> Any:
     """A reply as data. A part that `at` selected is data already."""
     if not isinstance(value, str):

@@ -1,0 +1,263 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from evalship.suite.document import read_document
+
+
+@pytest.fixture
+def convert(cli, write):
+    """Imports a config, and returns the JSON report."""
+
+    def convert(config):
+        ran = cli("import", "promptfoo", write("bot.yaml", config), "--json", "-")
+        assert ran.code == 0, ran.err
+        return ran.json
+
+    return convert
+
+
+@pytest.fixture
+def run(cli):
+    """Runs what was imported, and returns the suites' results."""
+
+    def run():
+        ran = cli("run", "--json", "-")
+        assert ran.code in (0, 1), ran.err
+        return ran.json["suites"]
+
+    return run
+
+
+def notes(report, kind="left_out"):
+    return [(note["where"], note["what"]) for note in report[kind]]
+
+
+SCHEMA = {"type": "object", "required": ["a"]}
+# An assertion, the outputs that promptfoo passes, and those that it fails.
+VERDICTS = [
+    ("equals", "Paris", ["Paris"], ["paris", "Paris.", " Paris", "Paris\n"]),
+    ("equals", 42, ["42"], ["42.0", "420"]),
+    ("equals", '["a","b"]', ['["a","b"]'], ["a", '["a", "b"]']),
+    ("equals", ["a", "b"], ['[ "a", "b" ]'], ["a", '["A","b"]', '```json\n["a","b"]\n```']),
+    ("equals", {"a": "x"}, ['{ "a": "x" }'], ['{"a":"X"}', '{"a":"x","b":1}']),
+    ("not-equals", "no", ["No", "no!", "a\nno"], ["no"]),
+    ("contains", "Paris", ["In Paris."], ["in paris"]),
+    ("contains", " a ", ["is a cat"], ["cat"]),
+    ("contains", 8, ["128"], ["7"]),
+    ("contains", "[1]", ["see [1]"], ["see 1"]),
+    ("icontains", "Łódź", ["ŁÓDŹ!"], ["Lodz"]),
+    ("contains-all", ["a", "B"], ["B\na"], ["a", "a b"]),
+    ("icontains-all", ["a", "1"], ["1\nA"], ["A"]),
+    ("contains-any", ["x.y", "B"], ["x.y", "B"], ["xzy", "b"]),
+    ("icontains-any", "x, b", ["X", "B"], ["c"]),
+    ("not-contains", "AI", ["said"], ["an\nAI"]),
+    ("not-icontains", "AI", ["no"], ["said"]),
+    ("not-contains-any", ["a", "b"], ["A"], ["b"]),
+    ("not-contains-all", ["a", "b"], ["a"], ["b\na"]),
+    ("starts-with", "Yes", ["Yes."], ["yes", " Yes", "No\nYes"]),
+    ("regex", r"^\d{2}$", ["12"], ["12\n", "١٢", "123"]),
+    ("regex", r"(?<n>[$])\$[^]b", ["$$\nb"], ["$b"]),
+    ("not-regex", r"^a|\bb", ["ca", "c\na"], ["a", "c\nb"]),
+    ("is-json", None, ['{"a": 1}'], ["{", '```json\n{"a": 1}\n```']),
+    ("is-json", SCHEMA, ['{"a": 1}'], ["{}", "x"]),
+    ("contains-json", SCHEMA, ['Here: {"a": 1}.'], ["Here: {}", "none"]),
+    ("word-count", 2, ["a b"], ["ab", "a b c"]),
+    ("word-count", {"min": 2}, [" a\nb c"], ["abc"]),
+]
+
+
+def test_checks_pass_and_fail_what_the_assertions_did(convert, run):
+    tests, right = [], []
+    for kind, value, passing, failing in VERDICTS:
+        for output in passing + failing:
+            tests.append({"providerOutput": output, "assert": [{"type": kind, "value": value}]})
+            right.append((kind, output, output in passing))
+    assert convert({"prompts": ["x"], "providers": ["echo"], "tests": tests})["left_out"] == []
+    [suite] = run()
+    kinds = [kind for kind, _, _ in right]
+    got = [(k, it["output"], it["passed"]) for k, it in zip(kinds, suite["cases"], strict=True)]
+    assert got == right
+
+
+@pytest.mark.parametrize(
+    ("example", "cases"),
+    [
+        ("getting-started", [2] * 4),
+        ("simple-csv", [4] * 2),
+        ("csv-metadata", [3]),
+        ("openai-chat-history", [3]),
+        ("eval-customer-support-rubric", [8]),
+    ],
+)
+def test_promptfoos_examples_convert_whole_and_run(data, cli, run, server, example, cases):
+    config = data / "formats/promptfoo" / example / "promptfooconfig.yaml"
+    assert "Nothing was left out" in cli("import", "promptfoo", config).out
+    server.reply = "PASS"
+    assert [suite["total"] for suite in run()] == cases
+    sent = json.dumps([call.body for call in server.calls])
+    assert {
+        "getting-started": "Translate to French: Hello world",
+        "simple-csv": "Tone: formal\\n- Length: brief",
+        "csv-metadata": '"temperature": 0.7',
+        "openai-chat-history": '{"role": "assistant", "content": "Mark Zuckerberg"}',
+        "eval-customer-support-rubric": "account context: Prepago mensual",
+    }[example] in sent
+
+
+def test_all_that_is_left_out_is_listed_with_its_line_and_no_code_runs(convert, write, cli):
+    write("evil.py", "open('ran', 'w').close()")
+    write("more.csv", "q,__expected1,__expected2\nx,contains: y,\nz,levenshtein(2): z,fn: true\n")
+    report = convert("""
+        prompts: ["{{ q }}", "file://evil.py:prompt", "{{ env.HOME }}"]
+        providers:
+          - id: openai:chat:m
+            config: {apiKey: sk-typed-in-here, odd: 1}
+          - "exec:python evil.py"
+        extensions: ["file://evil.py:hook"]
+        tests:
+          - vars: {q: a}
+            assert:
+              - {type: python, value: "file://evil.py"}
+              - {type: contains, value: "file://evil.py"}
+              - {type: contains, value: a, transform: output.trim()}
+              - {type: icontains, value: kept}
+          - vars: {q: "file://evil.py"}
+          - file://evil.py:tests
+          - file://more.csv
+    """)
+    assert sorted(notes(report)) == [
+        ("bot.yaml:1", "a prompt"),
+        ("bot.yaml:1", "a prompt"),
+        ("bot.yaml:10", "assertion python"),
+        ("bot.yaml:11", "assertion contains"),
+        ("bot.yaml:12", "assertion contains"),
+        ("bot.yaml:14", "a test"),
+        ("bot.yaml:15", "the tests in file://evil.py:tests"),
+        ("bot.yaml:4", "apiKey"),
+        ("bot.yaml:4", "the setting odd"),
+        ("bot.yaml:5", "provider exec:python evil.py"),
+        ("bot.yaml:6", "the key extensions"),
+        ("more.csv:3", "assertion javascript"),
+        ("more.csv:3", "assertion levenshtein"),
+    ]
+    written = "".join(Path(name).read_text() for name in report["files"])
+    assert "# Left out: bot.yaml:10: assertion python" in written
+    assert "sk-typed" not in written
+    assert not Path("ran").exists()
+    cases = read_document(Path("evals/bot.cases.yaml")).data
+    assert [case.get("tags") for case in cases] == [["partly-imported"], None, ["partly-imported"]]
+
+
+def test_defaults_references_scenarios_and_lists_of_values_are_spelled_out(convert, run, write):
+    write("tests/a.yaml", "- vars: {word: [one, two], target: '{{ word }}!'}")
+    convert("""
+        prompts: ["{{ greeting }} {{ target }}{{ unset }}"]
+        providers: [echo]
+        assertionTemplates:
+          greets: {type: assert-set, assert: [{type: starts-with, value: "{{ greeting }}"}]}
+        defaultTest:
+          vars: {greeting: Hi}
+          assert:
+            - $ref: "#/assertionTemplates/greets"
+            - {type: contains, value: "{{ word }}"}
+        tests: file://tests/*.yaml
+        scenarios:
+          - config: [{vars: {greeting: Hej}}]
+            tests: [{vars: {word: tre, target: fire}}]
+    """)
+    [suite] = run()
+    got = [(case["output"], case["passed"]) for case in suite["cases"]]
+    assert got == [("Hi one!", True), ("Hi two!", True), ("Hej fire", False)]
+    shared = read_document(Path("evals/bot.eval.yaml")).data["checks"]
+    assert shared == [{"contains": "{{ word }}", "exact": True}]
+
+
+def test_a_chat_prompt_keeps_its_roles_and_a_provider_its_settings(convert, run, write, server):
+    turns = [("system", "{{ context }}"), ("user", "{{ o.items.length }}: {{ q }}")]
+    write("chat.json", json.dumps([{"role": role, "content": text} for role, text in turns]))
+    report = convert(f"""
+        prompts: [file://chat.json]
+        providers:
+          - id: openai:chat:m
+            config: {{apiBaseUrl: "{server.url}", max_tokens: 9, headers: {{X-Team: a}}}}
+        tests:
+          - vars: {{context: Be brief., q: "say \\"hi\\"\\nnow", o: {{items: [1, 2]}}}}
+            assert: [{{type: latency, threshold: 60000}}]
+    """)
+    assert (report["left_out"], run()[0]["passed"]) == ([], 1)
+    [call] = server.calls
+    assert [(it["role"], it["content"]) for it in call.body["messages"]] == [
+        ("system", "Be brief."),
+        ("user", '2: say "hi"\nnow'),
+    ]
+    assert (call.body["model"], call.body["max_tokens"], call.headers["x-team"]) == ("m", 9, "a")
+
+
+def test_each_test_is_judged_by_its_own_rubric_only(convert, run, server):
+    convert("""
+        prompts: ["{{ q }}"]
+        providers: [openai:m]
+        tests:
+          - {vars: {q: a}, assert: [{type: llm-rubric, value: "Is it kind? Names {{ q }}?"}]}
+          - {vars: {q: b}, assert: [{type: llm-rubric, value: Rhymes}]}
+          - {vars: {q: c}, assert: [{type: contains, value: PASS}]}
+    """)
+    server.reply = lambda call: "FAIL" if "Rhymes" in json.dumps(call.body) else "PASS"
+    outcomes = {it["name"]: [case["outcome"] for case in it["cases"]] for it in run()}
+    assert outcomes == {"bot-judged": ["ok", "judge_failed"], "bot": ["ok"]}
+    assert "Names a?" in json.dumps([call.body for call in server.calls])
+
+
+def test_an_http_provider_becomes_a_target_without_its_secret(convert, run, server, monkeypatch):
+    from scripted import as_json
+
+    report = convert(f"""
+        prompts: ["Ask: {{{{ q }}}}"]
+        providers:
+          - id: https
+            config:
+              url: {server.origin}/chat
+              headers: {{Authorization: Bearer typed-in-here}}
+              body: {{message: "{{{{ prompt }}}}"}}
+              transformResponse: json.data[0].text
+        tests: [{{vars: {{q: why}}, assert: [{{type: equals, value: "ASK: WHY"}}]}}]
+    """)
+    assert ("bot.yaml:6", "header Authorization") in notes(report, "changed")
+    assert "typed-in-here" not in Path("evals/bot.eval.yaml").read_text()
+    monkeypatch.setenv("APP_AUTHORIZATION", "Bearer from-the-environment")
+    server.reply = lambda call: as_json({"data": [{"text": call.body["message"].upper()}]})
+    assert run()[0]["passed"] == 1
+
+
+def test_a_file_outside_the_project_is_not_copied_in(cli, write, monkeypatch):
+    write("private.txt", "private words")
+    tests = "[{vars: {q: 'file://../private.txt'}}, {vars: {q: a}}]"
+    config = write("app/c.yaml", f"prompts: ['{{{{ q }}}}']\nproviders: [echo]\ntests: {tests}")
+    monkeypatch.chdir(config.parent)
+    assert "outside the project" in cli("import", "promptfoo", "c.yaml").out
+    assert "private words" not in Path("evals/c.cases.yaml").read_text()
+
+
+def test_no_file_is_overwritten_and_none_is_left_half_done(cli, write):
+    config = write("bot.yaml", "prompts: [hi]\nproviders: [openai:m]")
+    mine = write("evals/bot.cases.yaml", "mine")
+    ran = cli("import", "promptfoo", config)
+    assert (ran.code, "--to" in ran.err) == (2, True)
+    assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "mine")
+    assert cli("import", "promptfoo", config, "--to", "new").code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "cause"),
+    [
+        ("c.js", "module.exports = {}", "never run"),
+        ("c.yaml", "model: m", "not a promptfoo config"),
+        ("c.yaml", "prompts: [file://gone.txt]", "there is no file gone.txt"),
+        ("c.yaml", "prompts: [a]\ntests: [{$ref: '#/tests/0'}]", "leads nowhere"),
+    ],
+)
+def test_a_config_that_makes_no_suite_says_why(cli, write, name, config, cause):
+    ran = cli("import", "promptfoo", write(name, config))
+    assert (ran.code, cause in ran.err, Path("evals").exists()) == (2, True, False)
