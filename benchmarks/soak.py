@@ -183,7 +183,8 @@ async def soak(folder, streams, requests, traces):
         await upstream.cleanup()
     traced = 0
     if traces:
-        summary = subprocess.check_output([evalship, "failures", "--json", "-"], env=env)
+        command = [evalship, "failures", "--json", "-"]
+        summary = subprocess.run(command, env=env, capture_output=True, check=True).stdout
         traced = json.loads(summary)["requests"]
     return {
         "streams_open_at_once": at_once,

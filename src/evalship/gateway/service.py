@@ -90,6 +90,7 @@ class _Service:
         self._hear(loop, pipe)
         async with accepting(self._gateway, listener):
             gc.freeze()  # Or each full collection walks every imported module again.
+            gc.set_threshold(5000, 2, 2)  # A failed call leaves cycles that hold its buffers.
             ready()
             while (order := await self._next_order()) not in (signal.SIGINT, signal.SIGTERM):
                 await self._reload(quietly=pipe is not None)
