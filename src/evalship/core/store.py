@@ -122,8 +122,11 @@ def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[obj
     `executemany` gives up the GIL for each row, and then waits behind the thread that serves
     requests. One statement with many rows gives it up once.
     """
-    for start in range(0, len(rows), _ROWS_A_STATEMENT):
-        part = rows[start : start + _ROWS_A_STATEMENT]
+    start = 0
+    while left := len(rows) - start:
+        # A power of two, because each length is a statement of its own, which sqlite3 keeps.
+        part = rows[start : start + min(_ROWS_A_STATEMENT, 2 ** (left.bit_length() - 1))]
+        start += len(part)
         marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
         db.execute(f"{insert} VALUES {marks}", tuple(chain.from_iterable(part)))
 
