@@ -12,7 +12,7 @@ from evalship.core.browsers import foreign_page
 
 Address = tuple[str, int]
 
-_TABLES = {"tcp": "", "tcp6": "::ffff:"}  # An IPv6 socket can reach an IPv4 address.
+_TABLES = [("tcp", ""), ("tcp6", "::ffff:")]  # An IPv6 socket can reach an IPv4 address.
 
 
 def refusal(request: web.Request, *, any_user: bool) -> str | None:
@@ -33,7 +33,8 @@ def can_tell_users(listening: Address) -> bool:
 
 
 def _owner(local: Address, remote: Address) -> int | None:
-    for table, prefix in _TABLES.items():
+    # A table that changes while it is read may skip a row, so a miss gets two more looks.
+    for table, prefix in 3 * _TABLES:
         ends = [_spelled(prefix + host, port) for host, port in (local, remote)]
         with suppress(OSError), Path("/proc/net", table).open(encoding="ascii") as rows:
             for row in map(str.split, rows):

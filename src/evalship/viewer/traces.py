@@ -28,7 +28,7 @@ _PERIODS = {
 def failures(visit: Visit) -> Answer:
     query = {"since": "7d", **{name: value for name, value in visit.query.items() if value}}
     groups = get_args(By)
-    by = next((group for group in groups if group == query.get("by")), "model")
+    by: Any = query["by"] if query.get("by") in groups else "model"
     chosen = _filter(query)
     menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
     period = f"in the last {_PERIODS[query['since']][0]}"

@@ -162,8 +162,9 @@ def _row(item: _Item) -> Row:
         texts.append(("Input", "", clipped("\n".join(turns))))
     elif len(title) > _TITLE or "\n" in title:
         texts.append(("Input", "", clipped(title)))
-    fields = [] if case.passed or item.before else _fields(case)
-    texts += _answers(case, item.before, mark=case.outcome == "wrong_answer" and not fields)
+    wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))
+    fields = _fields(case) if wrong and not item.before else []
+    texts += _answers(case, item.before, mark=wrong and not fields)
     judges = [replace(one, name=f"judge {one.name}") for one in case.judges]
     verdicts = [(one.name, one.passed, one.reason) for one in [*case.checks, *judges]]
     if not case.passed and all(one.outcome != case.outcome for one in [*case.checks, *judges]):
@@ -212,9 +213,10 @@ def _answers(
             ("A", "a", a),
             ("B", "b", b),
         ]
-    if case.output is None or not expect:
-        name, text = ("Expected", expect) if expect else ("Got", got)
-        return [(name, "", clipped(text))] if text or case.output is not None else []
+    if case.output is None:
+        return [("Expected", "", clipped(expect))] * bool(expect)
+    if not expect:
+        return [("Got", "", clipped(got))]
     wanted, came = marked(expect, got) if mark else (clipped(expect), clipped(got))
     return [("Expected", "expected", wanted), ("Got", "got", came)]
 

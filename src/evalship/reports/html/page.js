@@ -1,17 +1,44 @@
 "use strict";
 const PAGE = 25;
+const SHOWN = ".list > :not([hidden]) > .case > summary";
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+const ENTITIES = { amp: "&", lt: "<", gt: ">", nbsp: " ", "#34": '"', "#39": "'" };
+
+// One case. Most arrive as the text of a <noscript>, and become elements when first shown.
+class Row {
+  constructor(box) {
+    this.box = box;
+    this.kinds = box.dataset.kinds.split(" ");
+    this.tags = box.dataset.tags.split(" ");
+    this.built = box.localName === "div";
+  }
+
+  get text() {
+    return (this.lowered ??= (this.built ? this.box.innerHTML : this.box.textContent)
+      .replace(/<dt.*?<\/dt>|<\/?mark>/g, "")
+      .replace(/<[^>]*>/g, "\n")
+      .replace(/&([#\w]+);/g, (_, name) => ENTITIES[name])
+      .toLowerCase());
+  }
+
+  show(shown) {
+    if (shown && !this.built) {
+      const box = document.createElement("div");
+      box.innerHTML = this.box.textContent;
+      this.box.replaceWith(box);
+      Object.assign(this, { box, built: true });
+    }
+    if (this.built) this.box.hidden = !shown;
+  }
+}
 
 // A list's filters live in the address, so that a filtered view can be linked to.
 function filterable(list, number) {
-  const form = list.querySelector("form"), rows = all(".case", list);
+  const form = list.querySelector("form"), rows = all(".list > *", list).map((box) => new Row(box));
   const more = list.querySelector(".more"), status = list.querySelector("[role=status]");
   const controls = ["show", "tag", "q"].filter((name) => form.elements[name]);
   const key = (name) => (number ? name + number : name);
-  const value = (name) => form.elements[name]?.value ?? "";
-  const has = (row, data, word) => !word || ` ${row.dataset[data]} `.includes(` ${word} `);
-  const text = (row) =>
-    (row.text ??= all("summary b, dd, footer", row).map((part) => part.textContent).join("\n").toLowerCase());
+  const value = (name) => form.elements[name].value;
   let most = PAGE;
 
   function draw() {
@@ -19,9 +46,11 @@ function filterable(list, number) {
     const words = value("q").toLowerCase().split(/\s+/).filter(Boolean);
     let found = 0;
     for (const row of rows) {
-      const fits = has(row, "kinds", kind) && has(row, "tags", tag) && words.every((word) => text(row).includes(word));
-      const hidden = !fits || ++found > most;
-      if (row.hidden !== hidden) row.hidden = hidden;
+      const fits =
+        (!kind || row.kinds.includes(kind)) &&
+        (!tag || row.tags.includes(String(tag))) &&
+        words.every((word) => row.text.includes(word));
+      row.show(fits && ++found <= most);
     }
     more.hidden = found <= most;
     const count = `${found.toLocaleString("en")} ${found === 1 ? "case" : "cases"}`;
@@ -47,14 +76,14 @@ function filterable(list, number) {
     const before = most;
     most += 4 * PAGE;
     draw();
-    rows.filter((row) => !row.hidden)[before].querySelector("summary").focus();
+    all(SHOWN, list)[before].focus();
   });
   addEventListener("hashchange", read);
   read();
 }
 
 function move(by) {
-  const stops = all(".case:not([hidden]) > summary, [data-stop]");
+  const stops = all(`${SHOWN}, [data-stop]`);
   const at = stops.indexOf(document.activeElement);
   stops[Math.max(0, Math.min(stops.length - 1, at + by))]?.focus();
 }

@@ -36,7 +36,7 @@ POLICY = (
 def render(template: str, **values: Any) -> Iterator[str]:
     """A page in pieces. With `served=True` it has the viewer's links and forms."""
     stream = _environment().get_template(template).stream({"served": False, **values})
-    stream.enable_buffering(2000)
+    stream.enable_buffering(100)
     return map(visible, stream)
 
 
