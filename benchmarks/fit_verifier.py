@@ -18,9 +18,8 @@ from evalship.providers import verifier
 PAIRS = Path(__file__).with_name("pairs")
 
 # Chosen by cross-validation over the development set's domains and languages.
-PENALTY = 30
-REWORDED_WEIGHT = {verifier.ENGLISH: 0.1, verifier.MULTILINGUAL: 0.3}
-CAUTION = {verifier.ENGLISH: 0.0, verifier.MULTILINGUAL: 0.7}  # Taken off the log-odds.
+PENALTY = 60
+REWORDED_WEIGHT = 0.2  # More than this loses wordy paraphrases faster than it stops false hits.
 
 
 def read(name):
@@ -36,7 +35,7 @@ def reworded(rows):
     """
     paraphrases = defaultdict(list)
     for row in rows:
-        if row["same"]:
+        if row["same"] and row["kind"] != "small_edit":
             paraphrases[row["domain"], row["a"]].append(row["b"])
     misses = (row for row in rows if not row["same"])
     return [{**row, "a": a} for row in misses for a in paraphrases[row["domain"], row["a"]]]
@@ -64,7 +63,8 @@ def fit(model, rows):
         rows = [row for row in rows if row["language"] in ("en", "cross")]
     else:
         rows = [row for row in rows if row["language"] != "cross"]
-    weighted = [(row, 1) for row in rows] + [(it, REWORDED_WEIGHT[model]) for it in reworded(rows)]
+    weighted = [(row, 1) for row in rows]
+    weighted += [(it, 1 if it["kind"] == "related" else REWORDED_WEIGHT) for it in reworded(rows)]
     examples = []
     for row, weight in weighted:
         pair = verifier.mend(row["a"], row["b"]) if english else (row["a"], row["b"])
@@ -72,12 +72,13 @@ def fit(model, rows):
         if seen is not None:
             examples.append((seen, row["same"], weight))
     bias, slopes = regress(*(np.array(column, float) for column in zip(*examples, strict=True)))
-    return [float(f"{number:.5g}") for number in (bias - CAUTION[model], *slopes)]
+    return [float(f"{number:.5g}") for number in (bias, *slopes)]
 
 
 def main():
     rows = read("development")
-    fitted = {f"{model.name}@{model.revision}": fit(model, rows) for model in CAUTION}
+    models = (verifier.ENGLISH, verifier.MULTILINGUAL)
+    fitted = {f"{model.name}@{model.revision}": fit(model, rows) for model in models}
     verifier.WEIGHTS.write_text(json.dumps(fitted, separators=(",", ":")) + "\n", encoding="utf-8")
 
 

@@ -16,7 +16,7 @@ from evalship.providers import embedder
 
 Ask = Callable[[Request], Awaitable[Reply]]
 
-THRESHOLD = 0.7
+THRESHOLD = 0.8
 NEAR = 0.4  # The cosine below which a question is not worth verifying.
 MOST_CHARACTERS = 1000
 

@@ -46,7 +46,7 @@ class Meaning:
         with self._missing():
             if (question := question_in(request)) is None:
                 return None
-            scope = _scope(identity, request, question)
+            scope = scope_of(identity, request, question)
             looking = asyncio.wrap_future(worker().start("lookup", self._near, scope, question))
             await asyncio.wait([looking], timeout=self._patience())
             verified = 0
@@ -62,7 +62,7 @@ class Meaning:
         """Remember the question that the reply under `key` answers. Returns at once."""
         with self._missing():
             if (question := question_in(request)) is not None:
-                scope = _scope(identity, request, question)
+                scope = scope_of(identity, request, question)
                 worker().start("write", self._store, scope, question, key, time.time() + self._ttl)
 
     def _near(self, scope: bytes, question: str) -> list[tuple[bytes, str]]:
@@ -125,7 +125,7 @@ def question_in(request: Request) -> str | None:
     return question if question.strip() and len(question) <= MOST_CHARACTERS else None
 
 
-def _scope(identity: bytes, request: Request, question: str) -> bytes:
+def scope_of(identity: bytes, request: Request, question: str) -> bytes:
     """A hash of all of a request but the question in its last turn."""
     body = _without(question, request.body, "messages")
     native = request.native and replace(

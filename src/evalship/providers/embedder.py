@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from zlib import crc32
 
 from evalship.core.errors import CannotMeasure, require
 
@@ -57,14 +58,24 @@ def load(model: Published = EMBEDDER) -> "Encoder":
 def embed(texts: Sequence[str]) -> list[list[float]]:
     """A vector of length 1 for each text. A long text is read in windows, so all of it counts."""
     encoder = load()
+    import numpy as np
+
     vectors = []
     for text in texts:
         first, *tokens, last = encoder.tokens(text)
         starts = range(0, len(tokens) or 1, _WINDOW)
         windows = ([first, *tokens[start : start + _WINDOW], last] for start in starts)
         total: Any = sum(encoder.read([window])[0][0].sum(axis=0) for window in windows)
-        vectors.append((total / (total @ total) ** 0.5).tolist())
+        if unread := sum(token in encoder.unknown for token in tokens):
+            # To the model, all signs that it lacks are one sign. Texts made of them are not alike.
+            noise = np.random.default_rng(crc32(text.encode())).normal(size=len(total))
+            total = _unit(total) + _unit(noise) * 3 * unread / len(tokens)
+        vectors.append(_unit(total).tolist())
     return vectors
+
+
+def _unit(vector: Any) -> Any:
+    return vector / (vector @ vector) ** 0.5
 
 
 def download(model: Published, files: Sequence[str] = _FILES) -> Path:

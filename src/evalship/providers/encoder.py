@@ -4,9 +4,12 @@ The graph is written out here because the models that do this job best are publi
 which is many times the size of everything else. A plain NumPy pass took twice as long.
 """
 
+import ctypes
 import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -41,6 +44,9 @@ class Encoder:
         # Most of a multilingual model is this table. Left on disk, it costs no memory.
         self._words = self._file.get_slice(f"{self._prefix}embeddings.word_embeddings.weight")
         self._session = _Graph(config, self._weight).compile(layers)
+        if sys.platform == "linux":  # glibc would keep the copies made in loading: half of all.
+            with suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(0)
         self.unknown = {self._tokenizer.token_to_id(name) for name in ("[UNK]", "<unk>")}
 
     def tokens(self, text: str | tuple[str, str]) -> list[int]:
@@ -71,7 +77,7 @@ class Encoder:
 class _Graph:
     """Writes an encoder in ONNX's text syntax. Each method adds steps and names their result."""
 
-    def __init__(self, config: dict[str, Any], weight: Any) -> None:
+    def __init__(self, config: dict[str, Any], weight: Callable[[str], Floats]) -> None:
         self._config = config
         self._read = weight
         self._relative = "position_buckets" in config

@@ -29,22 +29,25 @@ class SqliteQuestions:
     def __init__(self, home: Path) -> None:
         self._store = Store(home / "questions.db", _MIGRATIONS, wait=1)
         self._sweeper: threading.Timer | None = None
+        self._sweeps_at = 0.0
 
     def add(self, scope: bytes, entry: Entry, text: str) -> None:
         with self._erasing() as db:
             insert = "INSERT OR REPLACE INTO questions VALUES (NULL, ?, ?, ?, ?, ?)"
             newest = db.execute(insert, (scope, *entry, text)).lastrowid or 0
             db.execute("DELETE FROM questions WHERE id <= ?", (newest - MOST_QUESTIONS,))
-        self._keep_sweeping()
+        self._sweep_by(entry.expires)
 
     def since(self, scope: bytes, cursor: str) -> tuple[list[Entry], str]:
+        if not self._sweeps_at:  # What expired while no process ran.
+            self._sweeps_at = time.time()
+            self._sweep()
         with self._store as db:
             rows = db.execute(
                 "SELECT id, key, expires, vector FROM questions WHERE scope = ? AND id > ? "
                 "ORDER BY id LIMIT ?",
                 (scope, int(cursor), PAGE),
             ).fetchall()
-        self._keep_sweeping()
         return [Entry(*row[1:]) for row in rows], str(rows[-1][0]) if rows else cursor
 
     def texts(self, keys: list[bytes]) -> dict[bytes, str]:
@@ -75,23 +78,27 @@ class SqliteQuestions:
             db.execute("PRAGMA secure_delete = ON")  # Or deleted text stays in the file.
             yield db
 
-    def _keep_sweeping(self) -> None:
-        if self._sweeper is None or not self._sweeper.is_alive():  # As after a fork.
-            self._sweep()
+    def _sweep_by(self, expiry: float) -> None:
+        """See that a sweep comes by then, even if no more requests do."""
+        least, most = _SWEEP_SECONDS
+        wait = min(max(expiry - time.time(), least), most)
+        with self._store:  # For its lock.
+            # A timer does not survive a fork.
+            if self._sweeper and self._sweeper.is_alive():
+                if self._sweeps_at <= time.time() + wait:
+                    return
+                self._sweeper.cancel()
+            self._sweeps_at, self._sweeper = time.time() + wait, threading.Timer(wait, self._sweep)
+            self._sweeper.daemon = True
+            with suppress(RuntimeError):  # The interpreter is shutting down.
+                self._sweeper.start()
 
     def _sweep(self) -> None:
-        """Erase what has expired, and go on doing so even if no more requests come."""
-        soonest = None
-        if self._store.path.exists():
-            with suppress(StoreError), self._erasing() as db:
-                expired = "DELETE FROM questions WHERE expires <= ?"
-                if db.execute(expired, (time.time(),)).rowcount:
-                    db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
-                soonest = db.execute("SELECT min(expires) FROM questions").fetchone()[0]
-        self._sweeper = None
-        if soonest is not None:
-            least, most = _SWEEP_SECONDS
-            sweeper = threading.Timer(min(max(soonest - time.time(), least), most), self._sweep)
-            sweeper.daemon = True
-            sweeper.start()
-            self._sweeper = sweeper
+        if not self._store.path.exists():
+            return
+        with suppress(StoreError), self._erasing() as db:
+            self._sweeper = None
+            db.execute("DELETE FROM questions WHERE expires <= ?", (time.time(),))
+            db.executescript("PRAGMA incremental_vacuum; PRAGMA wal_checkpoint(TRUNCATE);")
+            if soonest := db.execute("SELECT min(expires) FROM questions").fetchone()[0]:
+                self._sweep_by(soonest)

@@ -1,0 +1,146 @@
+"""How often the semantic cache is right, and how long a lookup takes.
+
+python benchmarks/semantic.py quality            hits and false hits on the held-out pairs
+python benchmarks/semantic.py traffic FILE       on Banking77's test.csv, which people wrote
+python benchmarks/semantic.py similar            what the `similar` check passes by default
+python benchmarks/semantic.py lookup [ENTRIES]   exits 1 if the p95 is over 150 ms
+"""
+
+import asyncio
+import csv
+import os
+import random
+import sys
+import tempfile
+import time
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+from fit_verifier import read, reworded
+
+from evalship.cache import open_cache
+from evalship.cache.semantic import open_questions
+from evalship.cache.semantic.index import pack
+from evalship.cache.semantic.questions import Entry
+from evalship.cache.semantic.worker import worker
+from evalship.checks.answers import SIMILAR_ENOUGH
+from evalship.core.batches import flush_all
+from evalship.core.intervals import wilson
+from evalship.core.reply import Completion
+from evalship.core.request import Request
+from evalship.core.settings import CacheSettings
+from evalship.evals.pairs import Pair, audit_pairs, matcher_for
+from evalship.pipeline.meaning import Meaning, scope_of
+from evalship.providers.embedder import embed
+
+SETTINGS = CacheSettings(semantic=True)
+
+
+def share(flags):
+    hits, total = int(sum(flags)), len(flags)
+    low, high = wilson(hits, total)
+    return f"{hits / total:.1%} ({low:.1%} to {high:.1%}), {hits} of {total}" if total else "none"
+
+
+def request(text):
+    return Request({"messages": [{"role": "user", "content": text}]})
+
+
+async def filled(questions):
+    meaning = Meaning(SETTINGS, None)
+    await meaning.prepare()
+    for text in questions:
+        key = sha256(text.encode()).digest()
+        open_cache(SETTINGS).put(key, Completion({"content": "an answer"}), SETTINGS.ttl)
+        meaning.add(b"", request(text), key)
+        worker().start("write", int).result()
+    return meaning
+
+
+async def quality():
+    rows = read("held-out")
+    rows += [{**row, "reworded": True} for row in reworded(rows)]
+    pairs = [Pair(row["a"], row["b"], row["same"], "") for row in rows]
+    matcher = matcher_for(None, None, None)
+    await audit_pairs(pairs, matcher)
+    groups = {
+        "all": lambda row: "reworded" not in row,
+        "English": lambda row: "reworded" not in row and row["language"] == "en",
+        "other languages": lambda row: "reworded" not in row and row["language"] != "en",
+        "reworded near misses": lambda row: "reworded" in row,
+    }
+    for name, belongs in groups.items():
+        group = [pair for pair, row in zip(pairs, rows, strict=True) if belongs(row)]
+        for title, same in (("hits", True), ("false hits", False)):
+            served = [matcher.is_sure(pair.confidence) for pair in group if pair.same == same]
+            print(f"{name}, {title}: {share(served)}")
+    for pair in pairs:
+        if not pair.same and matcher.is_sure(pair.confidence):
+            print(f"  {pair.confidence:.2f}  {pair.a}  |  {pair.b}")
+
+
+async def traffic(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        rows = [(row["text"], row["category"]) for row in csv.DictReader(file)]
+    random.Random(0).shuffle(rows)
+    stored, asked = dict(rows[:1200]), rows[-300:]  # Some of the rest were seen in development.
+    meaning = await filled(stored)
+    found = [(await meaning.find(b"", request(text)), text, intent) for text, intent in asked]
+    hits = [(hit[1], text, stored[hit[1]] != intent) for hit, text, intent in found if hit]
+    print(f"served: {share([bool(hit) for hit, _, _ in found])}")
+    print(f"of those, labelled with another intent: {share([other for _, _, other in hits])}")
+    print(*(f"  {a.strip()}  |  {b.strip()}" for a, b, other in hits if other), sep="\n")
+
+
+async def similar():
+    rows = [row for row in read("held-out") if row["same"]]
+    first, second = (np.array(embed([row[side] for row in rows])) for side in "ab")
+    passed = first @ second.T >= SIMILAR_ENOUGH
+    domains = np.array([row["domain"] for row in rows])
+    print(f"paraphrases: {share(passed.diagonal())}")
+    print(f"from different domains: {share(passed[domains[:, None] != domains])}")
+
+
+async def lookup(entries="100000"):
+    """All in one scope. The development questions are real, and random vectors fill the rest."""
+    rows = read("development")
+    questions = {row["a"] for row in rows}
+    scope, expires = scope_of(b"", request("?"), "?"), time.time() + SETTINGS.ttl
+    for number in range(int(entries) - len(questions)):
+        vector = np.random.default_rng(number).normal(size=384)
+        entry = Entry(b"%032d" % number, expires, pack(vector / np.linalg.norm(vector)))
+        open_questions(SETTINGS).add(scope, entry, f"question {number}")
+    meaning = await filled(questions)
+    await meaning.find(b"", request("¿Cómo puedo pagar?"))  # Reads the index, loads the last model.
+    stalls, walls, cpus, hits = [], [], [], 0
+
+    async def watch():
+        while True:
+            began = time.perf_counter()
+            await asyncio.sleep(0.005)
+            stalls.append(time.perf_counter() - began - 0.005)
+
+    watching = asyncio.create_task(watch())
+    for row in random.Random(0).sample(rows, 200):
+        wall, cpu = time.perf_counter(), time.process_time()
+        hits += bool(await meaning.find(b"", request(row["b"])))
+        walls.append(time.perf_counter() - wall)
+        cpus.append(time.process_time() - cpu)
+    watching.cancel()
+    print(f"{len(walls)} lookups among {int(entries):,} entries, of which {hits} hit")
+    for name, seconds in (("lookup", walls), ("its CPU", cpus), ("the loop's delay", stalls)):
+        p50, p95 = np.percentile(seconds, [50, 95]) * 1000
+        print(f"{name:18} p50 {p50:6.1f} ms   p95 {p95:6.1f} ms")
+    return int(np.percentile(walls, 95) > 0.15)
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (quality, traffic, similar, lookup)}
+    if len(sys.argv) < 2 or sys.argv[1] not in jobs:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as home:
+        os.environ |= {"EVALSHIP_HOME": home, "EVALSHIP_CACHE_URL": ""}
+        code = asyncio.run(jobs[sys.argv[1]](*sys.argv[2:]))
+        flush_all()
+    sys.exit(code)
