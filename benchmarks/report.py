@@ -62,8 +62,8 @@ def in_browser(browser, path):
 
         steps = {
             "open": lambda: page.goto(path.as_uri()),
-            "filter": lambda: page.evaluate("document.querySelector('[value=passed]').click()"),
-            "search": lambda: page.fill("[name=q]", "order 9994 five"),
+            "filter": lambda: page.evaluate("document.querySelector('[value^=wrong]').click()"),
+            "search": lambda: page.fill("[name=q]", "order 9995 two"),
         }
         seconds = {}
         for name, step in steps.items():
