@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 from evalship.core import loop
+from evalship.core.errors import UsageError
 from evalship.evals.budget import Budget
 from evalship.evals.result import SuiteResult
 from evalship.evals.runner import Options, Runner
@@ -26,6 +27,8 @@ def evaluate(
 
     `checks` and the other keywords are a suite's keys. A check may also be a function.
     """
+    if not callable(function) or not isinstance(cases, Iterable | PathLike):
+        raise UsageError("evaluate takes a function, and then a list of cases.")
     listed = cases if isinstance(cases, str | PathLike | Mapping) else list(cases)
     keys = {"target": {"python": function}, "cases": listed, "checks": checks, **keys}
     suite = make_suite(keys, name or getattr(function, "__name__", "evaluate"))

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from evalship.core import loop
-from evalship.core.errors import RequestFailed
+from evalship.core.errors import RequestFailed, UsageError, unknown
 from evalship.core.reply import Delta, Reply, new_reply
 from evalship.core.request import Json, Request
 from evalship.evals.live import Live
@@ -16,7 +16,7 @@ from evalship.suite.cases import attach, to_chunks
 from evalship.suite.load import load_suite, make_suite
 from evalship.suite.suite import Suite
 
-Files = Iterable[str | PathLike[str]]
+Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 
 class _Base:
@@ -38,9 +38,28 @@ class _Base:
     def _request(
         self, input: Any, context: Any, files: Files, vars: Json | None, more: Json
     ) -> Request:
-        attached = [attach(Path(f).name, Path(f).parent) for f in files] if files else ()
+        for name in more:
+            if name not in self._suite.variable_names:
+                raise UsageError(
+                    f"{unknown('variable', name, self._suite.variable_names)} A setting of the "
+                    'model goes to the client, as in Client(MODEL, params={"temperature": 1}).'
+                )
+        if isinstance(input, list | tuple):
+            input = _turns(input)
+        paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
+        attached = [attach(path.name, path.parent) for path in paths] if files else ()
         chunks = None if context is None else to_chunks(context)
         return self._suite.request(input, {**vars, **more} if vars else more, chunks, attached)
+
+
+def _turns(items: Iterable[Any]) -> list[Any]:
+    """A conversation may hold the message objects that an SDK returned."""
+    return [
+        item
+        if type(item) is dict or not hasattr(item, "model_dump")
+        else item.model_dump(exclude_none=True)
+        for item in items
+    ]
 
 
 class AsyncClient(_Base):
@@ -118,7 +137,7 @@ def _passed(reply: Reply) -> Reply:
 
 
 class AsyncStream:
-    """Pieces of text. Leaving early, or `aclose()`, cancels the call."""
+    """Pieces of text. Dropping it, or `aclose()`, cancels the call."""
 
     def __init__(self, live: Live, request: Request) -> None:
         self.reply = new_reply()
@@ -145,7 +164,7 @@ async def _pieces(live: Live, request: Request, reply: Reply) -> AsyncGenerator[
 
 
 class Stream:
-    """Pieces of text. Leaving early, or `close()`, cancels the call."""
+    """Pieces of text. Dropping it, or `close()`, cancels the call."""
 
     def __init__(self, live: Live, request: Request) -> None:
         self.reply = new_reply()

@@ -155,3 +155,48 @@ def test_a_client_works_on_both_sides_of_a_fork(server, cli):
     child.join(60)
     assert (child.exitcode, texts.get(), client.ask("after").text) == (0, "child", "after")
     assert client.ask("child").cached
+
+
+def test_text_that_failed_a_guard_is_in_neither_the_error_nor_the_streams_reply(server):
+    server.reply = "the password is swordfish"
+    stream = Client("openai:m", checks=[{"forbid": ["password"]}]).stream("hi")
+    with pytest.raises(RequestFailed) as failure:
+        list(stream)
+    assert "swordfish" not in repr([failure.value, failure.value.attempts, stream.reply.message])
+
+
+def test_a_keyword_that_nothing_reads_is_refused(server):
+    with pytest.raises(UsageError, match="params="):
+        Client("openai:m").ask("hi", temperature=1)
+    with pytest.raises(UsageError, match='belongs under "params"'):
+        Client("openai:m", temperature=1)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "input", "last"),
+    [
+        ("Be helpful.", "REAL", "REAL"),
+        ([{"user": "An example"}, {"assistant": "Its answer"}], "REAL", "REAL"),
+        ("Q: {{ question }}", "REAL", "Q: REAL"),
+        ("In {{ lang }}: {{ input }}", {"input": "REAL", "lang": "de"}, "In de: REAL"),
+    ],
+)
+def test_the_input_always_reaches_the_model(server, prompt, input, last):
+    Client("openai:m", prompt=prompt).ask(input)
+    assert server.calls[0].text == last
+
+
+def test_a_conversation_may_hold_an_sdks_message(server):
+    from openai.types.chat import ChatCompletionMessage
+
+    said = ChatCompletionMessage(role="assistant", content="b")
+    Client("openai:m").ask(
+        ({"role": "user", "content": "a"}, said, {"role": "user", "content": "c"})
+    )
+    assert server.calls[0].body["messages"][1] == {"role": "assistant", "content": "b"}
+
+
+def test_a_route_matches_the_users_variables_and_not_the_prompt(server):
+    routes = [{"name": "refund", "when": {"matches": "refund"}, "use": "openai:large"}]
+    client = Client("openai:small", prompt="Is it a refund? {{ text }}", routes=routes)
+    assert [client.ask(text=text).route for text in ("hi", "a refund")] == ["default", "refund"]

@@ -3,7 +3,11 @@
 import asyncio
 import subprocess
 import sys
+from array import array
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from enum import Enum
 
 import pytest
 
@@ -88,3 +92,39 @@ def test_importing_and_help_load_nothing_heavy_and_leave_no_trace(project):
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr, list(project.iterdir())) == ("", "", [])
+
+
+@pytest.mark.parametrize(
+    ("value", "expect"),
+    [
+        (Enum("Mood", {"GOOD": "positive"}).GOOD, "positive"),
+        (Decimal("1.5"), 1.5),
+        (date(2026, 1, 2), "2026-01-02"),
+        (b"bytes", "bytes"),
+        ({"scores": array("i", [1, 2])}, {"scores": [1, 2]}),
+        (True, True),
+    ],
+)
+def test_a_return_value_is_graded_as_people_read_it(value, expect):
+    assert evalship.evaluate(lambda _: value, [{"input": "a", "expect": expect}]).score == 1
+
+
+def test_an_iterator_or_an_apps_own_error_code_is_a_crash():
+    class AppError(Exception):
+        code = 500
+
+    def app(text):
+        if text == "raise":
+            raise AppError
+        return map(str, ["secret"])
+
+    result = evalship.evaluate(
+        app, [{"input": "raise"}, {"input": "map"}], [{"forbid": ["secret"]}]
+    )
+    assert result.outcomes == {"crashed": 2}
+
+
+@pytest.mark.parametrize("keys", [{"repeat": 0}, {"repeat": "2"}, {"concurrency": -1}])
+def test_a_count_that_would_run_nothing_is_refused(keys):
+    with pytest.raises(evalship.UsageError, match="whole number"):
+        evalship.evaluate(classify, GOLDEN, **keys)

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from scripted import chat
+from scripted import chat, error
 
 PRICED = (
     "models: {m: {id: 'openai:x', price: {input: 1000, output: 0}}}\nmodel: m"  # 1 cent a call.
@@ -47,7 +47,7 @@ def test_only_limit_and_failed_pick_cases(suite, server, cli):
     cli("run")
     server.reply = lambda call: call.text
     assert ids(cli("run", "--failed", "--json", "-")) == ["c4"]
-    assert "No case failed" in cli("run", "--failed").out
+    assert "Nothing to run" in cli("run", "--failed").out
 
 
 def test_failed_needs_an_earlier_run(suite, cli):
@@ -154,3 +154,40 @@ def test_a_run_from_a_newer_version_is_refused_by_name(suite, cli, project):
     (header,) = project.glob(".evalship/runs/*/*.json")
     header.write_text('{"format": 99}')
     assert "newer evalship" in cli("run", "--failed").err
+
+
+def test_resume_never_replays_a_command_that_had_finished(suite, server, cli):
+    suite()
+    cli("run")
+    server.reply = "broken"
+    assert cli("run", "--resume").code == 1
+
+
+def test_resume_goes_on_with_the_second_model_and_asks_unanswered_cases_again(suite, server, cli):
+    priced = {"price": {"input": 1000, "output": 0}}
+    models = {name: {"id": f"openai:{name}", **priced} for name in "ab"}
+    suite(model=f"models: {json.dumps(models)}\nretries: 0\nconcurrency: 1")
+    both = ("run", "--model", "a", "--model", "b")
+    server.script(*[server.reply] * 6, error(503))
+    assert cli(*both, "--max-cost", "0.085").code == 3
+    server.calls.clear()
+    assert cli(*both, "--resume").code == 0
+    assert [call.body["model"] + call.text for call in server.calls] == ["b0", "b3", "b4", "b5"]
+
+
+def test_failed_goes_by_each_cases_latest_result_on_the_same_model(suite, server, cli):
+    suite()
+    server.reply = lambda call: "wrong" if call.text in "345" else call.text
+    cli("run")
+    cli("run", "--limit", "1")
+    cli("run", "--model", "openai:other", "--only", "c0")
+    assert cli("run", "--failed", "--max-cost", "0.015").code == 3
+    assert ids(cli("run", "--failed", "--resume", "--json", "-")) == ["c3", "c4", "c5"]
+
+
+def test_max_cost_counts_calls_that_may_have_been_billed(suite, server, cli):
+    suite(60, more="timeout: 0.05\nretries: 0")
+    server.reply = chat("late", delay=60)
+    assert cli("run", "--max-cost", "0.0035").code == 3
+    assert len(server.calls) <= 3
+    assert cli("run", "--max-cost", "0", "--json", "-").suite["calls"] == 0

@@ -220,3 +220,33 @@ def test_a_latency_check_never_passes_on_a_cached_reply(write, server, cli):
     server.reply = chat("a", delay=0.2)
     write("evals/a.eval.yaml", "model: openai:m\ncases: [{input: a}]\nchecks: [max_latency: 0.1]")
     assert [cli("run").code, cli("run").code] == [1, 1]
+
+
+def test_a_report_never_overwrites_the_suite(suite, cli):
+    path = suite(("positive", "positive"))
+    before = path.read_text()
+    assert (cli("run", "--json", path).code, path.read_text()) == (2, before)
+
+
+def test_a_perfect_score_has_an_interval_up_to_100(suite, cli):
+    suite(*[(f"positive {n}", "positive") for n in range(3)])
+    assert "(95% interval 44–100%)" in cli("run").out
+
+
+def test_a_folder_run_skips_hidden_copies_and_bases_without_cases(write, server, cli):
+    write("evals/base.eval.yaml", "model: openai:m")
+    write("evals/a.eval.yaml", "extends: base.eval.yaml\ncases: [{input: a, expect: ok}]")
+    write("evals/.ipynb_checkpoints/a-checkpoint.eval.yaml", "broken")
+    assert [suite["name"] for suite in cli("run", "--json", "-").json["suites"]] == ["a"]
+
+
+def test_options_may_come_between_suites(suite, write, cli):
+    other = write("b.eval.yaml", "extends: evals/labels.eval.yaml")
+    assert cli("run", suite(("positive", "positive")), "--no-cache", other).code == 0
+
+
+def test_an_equal_case_that_shares_a_fallback_is_a_fallback_too(write, server, cli):
+    server.reply = lambda call: error(503) if call.body["model"] == "a" else chat("ok", delay=0.2)
+    keys = {"model": ["openai:a", "openai:b"], "retries": 0}
+    write("evals/a.eval.yaml", {**keys, "cases": [{"input": "x", "expect": "ok"}] * 2})
+    assert [case["fallback"] for case in cli("run", "--json", "-").suite["cases"]] == [True, True]

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from scripted import CUT, Response, as_json, error, stream
+from scripted import CUT, Response, as_json, chat, error, stream
 
 AWKWARD = 'She said "hi" \\ then\nleft {{ 7*7 }} $(date) ${HOME} Łódź'
 
@@ -237,3 +237,68 @@ def test_a_missing_program_or_column_is_a_usage_error(run):
     cases = [{"input": "a", "expect": "a", "output": "a"}]
     assert "no such program" in run({"command": ["node app.js"]}, cases).err
     assert 'Did you mean "output"?' in run({"recorded": "outptu"}, cases).err
+
+
+def test_each_suite_runs_its_own_code_though_the_file_names_are_equal(write, cli):
+    for name in "ab":
+        write(f"evals/{name}/words.py", f"WORD = '{name}'")
+        write(f"evals/{name}/late.py", f"WORD = '{name}'")
+        app = "from words import WORD\ndef f(x):\n    import late\n    return WORD + late.WORD"
+        write(f"evals/{name}/app.py", app)
+        cases = [{"input": "x", "expect": name * 2}]
+        write(f"evals/{name}/{name}.eval.yaml", {"target": {"python": "app.py:f"}, "cases": cases})
+    assert cli("run").code == 0
+
+
+def test_a_function_in_a_package_can_import_its_neighbours(write, run):
+    write("shop/__init__.py", "")
+    write("shop/words.py", "WORD = 'hi'")
+    write("shop/main.py", "from .words import WORD\ndef f(x): return WORD")
+    assert run({"python": "shop/main.py:f"}, [{"input": "x", "expect": "hi"}])["passed"] == 1
+
+
+def test_an_app_that_needs_its_key_on_import_can_still_be_dry_run(write, cli):
+    write("app.py", "import os\nKEY = os.environ['SHOP_API_KEY']\ndef f(x): return x")
+    write("a.eval.yaml", "target: {python: 'app.py:f'}\ncases: [{input: a, expect: a}]")
+    dry = cli("run", "a.eval.yaml", "--dry-run")
+    assert (dry.code, cli("run", "a.eval.yaml").code) == (0, 3)
+    assert "SHOP_API_KEY" in dry.out
+
+
+def test_an_apps_key_reaches_no_report(write, run, monkeypatch, project):
+    monkeypatch.setenv("SHOP_API_KEY", "shop-0123456789")
+    write(
+        "app.py",
+        """
+        import os, evalship
+
+        def f(text):
+            key = os.environ["SHOP_API_KEY"]
+            if text == "raise":
+                raise ValueError(f"bad header {key} \\udc80")
+            return evalship.Output(key, tool_calls=[{"name": "f", "arguments": {"key": key}}])
+        """,
+    )
+    suite = run({"python": "app.py:f"}, [{"input": x, "expect": "a"} for x in ("raise", "call")])
+    (journal,) = project.glob(".evalship/runs/*/*.jsonl")
+    assert outcomes(suite) == ["crashed", "wrong_answer"]
+    assert "shop-0123456789" not in str(suite) + journal.read_text()
+
+
+@pytest.mark.parametrize(
+    ("reply", "output", "outcome"),
+    [
+        (as_json({"error": {"message": "exploded"}}), None, "provider_error"),
+        (stream(b'data: {"t": "half"}\n\ndata: {"t": " an'), "t", "provider_error"),
+        (chat("cut", "length"), "choices[0].message.content", "truncated"),
+    ],
+)
+def test_an_http_apps_error_or_half_reply_passes_no_check(run, server, reply, output, outcome):
+    server.reply = reply
+    target = {"http": {"url": server.origin, "output": output}}
+    assert outcomes(run(target, [{"input": "a"}], checks=[{"forbid": ["zzz"]}])) == [outcome]
+
+
+def test_a_command_is_done_when_it_exits_whatever_it_left_running(run):
+    target = {"command": ["sh", "-c", "sleep 600 & echo ok"]}
+    assert outcomes(run(target, [{"input": "a", "expect": "ok"}], timeout=30)) == ["ok"]

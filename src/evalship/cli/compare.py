@@ -54,8 +54,8 @@ def main(args: Namespace) -> int:
             stored.get(path) or [loop.run(runner.run()) for runner in side]
             for path, side in zip(paths, runners, strict=True)
         ]
-        first, second = sides if args.b else (sides[0][::2], sides[0][1::2])
-        comparisons = [compare(a, b) for a, b in _pairs(first, second)]
+        pairs = _pairs(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
+        comparisons = [compare(a, b) for a, b in pairs]
         for comparison in comparisons:
             reports.show(compare_report(comparison, everything=args.all))
         reports.comparisons(comparisons)
@@ -69,6 +69,7 @@ def _pairs(
     from evalship.core.errors import UsageError
 
     pairs = [(a, b) for a in first for b in second if a.name == b.name or len(first + second) == 2]
+    pairs = [(a, b) for a, b in pairs if a.path == b.path] or pairs
     if not pairs:
         raise UsageError("these have no suite in common. Compare runs of the same suites.")
     return pairs

@@ -75,7 +75,10 @@ def main(argv: list[str]) -> int:
 
 
 def _command(name: str, argv: list[str]) -> int:
-    args = parser_for(name).parse_args(argv) if name in COMMANDS else None
+    args = None
+    if name in COMMANDS:
+        parser = parser_for(name)
+        args = (parser.parse_args if parser._subparsers else parser.parse_intermixed_args)(argv)
 
     from evalship.core.batches import flush_all
     from evalship.core.errors import EvalshipError, UsageError, unknown
@@ -101,6 +104,13 @@ def script() -> None:
     gc.set_threshold(50_000, 20, 20)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    code = main(sys.argv[1:])
+    try:
+        code = main(sys.argv[1:])
+    except Exception as error:  # Python would exit with 1, which CI reads as a regression.
+        from evalship.core.secrets import scrub
+        from evalship.core.usercode import describe
+
+        print(f"evalship could not go on: {scrub(describe(error))}", file=sys.stderr)
+        code = 3
     gc.freeze()
     sys.exit(code)

@@ -52,16 +52,16 @@ def report_arguments(parser: ArgumentParser, *formats: str) -> None:
 
 
 def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":
-    """A runner for each suite and `--model`, all validated, so that no later one fails to start."""
+    """A runner for each `--model` of each suite in turn, all validated before any is run."""
     from evalship.evals.budget import Budget
     from evalship.evals.runner import Options, Runner
-    from evalship.suite.load import find_suites, load_suite
+    from evalship.suite.load import load_to_run
 
     budget = None if args.max_cost is None else Budget(args.max_cost)
     shared = Options(
         concurrency=args.concurrency, budget=budget, ray=args.ray, progress=True, **options
     )
-    suites = [load_suite(path) for path in find_suites(paths)]
+    suites = load_to_run(paths)
     if args.model:
         suites = [suite.with_model(model) for suite in suites for model in args.model]
     return [Runner(suite, shared) for suite in suites]

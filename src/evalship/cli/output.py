@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 
 Content = str | bytes | Iterable[str] | Iterable[bytes]
 
+# `run --json evals/a.eval.yaml` is easy to type for anyone who takes the option for a switch.
+_USERS_FILES = (".yaml", ".yml", ".csv", ".tsv", ".jsonl", ".xlsx", ".py", ".baseline.json")
+
 
 class Reports(ExitStack):
     """`with Reports(args) as reports:` around a command's work.
@@ -33,11 +36,12 @@ class Reports(ExitStack):
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         formats = ("json", "junit", "markdown", "html")
-        self._paths = {name: path for name in formats if (path := getattr(args, name, None))}
+        given = {name: path for name in formats if (path := getattr(args, name, None))}
+        self._paths = {name: "-" if path == "/dev/stdout" else path for name, path in given.items()}
         # A baseline has neither option, and its failing cases are no errors of the job.
         self._in_actions = os.environ.get("GITHUB_ACTIONS") == "true" and hasattr(args, "junit")
         self._for_ci = self._in_actions or bool(self._paths.keys() & {"junit", "markdown"})
-        if len(set(self._paths.values())) < len(self._paths):
+        if len(set(map(os.path.abspath, self._paths.values()))) < len(self._paths):
             raise UsageError("two reports would go to the same place. Give each its own path.")
         for path in self._paths.values():
             if path != "-":
@@ -105,7 +109,8 @@ class Reports(ExitStack):
 
         self.json({"format": FORMAT, "comparisons": list(map(comparison_json, comparisons))})
         self.html("comparisons", comparisons)
-        self._findings(list(map(of_comparison, comparisons)), annotate=False)
+        if self._for_ci:
+            self._findings(list(map(of_comparison, comparisons)), annotate=False)
 
     def _findings(self, findings: "list[Finding]", *, annotate: bool) -> None:
         from evalship.reports import github
@@ -135,6 +140,8 @@ class Reports(ExitStack):
 def _check_writable(path: Path) -> None:
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Name a file for the report.")
+    if path.exists() and path.name.lower().endswith(_USERS_FILES):
+        raise UsageError(f"a report would overwrite {path}. Give it a path, or - for stdout.")
     if path.exists() and not path.is_file():
         return
     probe = path.with_name(f".{path.name}.{os.getpid()}.tmp")

@@ -16,7 +16,7 @@ def arguments(parser: ArgumentParser) -> None:
     options.suite_arguments(parser)
     add = parser.add_argument
     add("--only", action="append", default=[], metavar="TAG-OR-ID", help="just these cases")
-    add("--failed", action="store_true", help="just the cases that failed in the last run")
+    add("--failed", action="store_true", help="leave out the cases that passed when last run")
     add("--limit", type=options.positive, metavar="N", help="just the first N cases")
     add("--repeat", type=options.positive, default=1, metavar="N", help="run each case N times")
     add("--no-cache", action="store_true", help="ask the model again")
@@ -59,6 +59,6 @@ def main(args: Namespace) -> int:
         if len(results) > 1:
             reports.show(runs_table(results))
         elif not results:
-            reports.show(["No case failed in the last run."])
+            reports.show(["Nothing to run: each of these cases passed when it was last run."])
         reports.suites(results)
         return exit_code(results)

@@ -48,6 +48,8 @@ class RequestFailed(EvalshipError):
     """No model gave a reply that passes. `attempts` says why, for each call."""
 
     def __init__(self, reply: Reply) -> None:
+        # What failed must not be readable from the exception, or from a stream's reply.
+        reply.text, reply.completion = "", None
         super().__init__(reply)
         self.outcome = reply.outcome
         self.reason = reply.reason

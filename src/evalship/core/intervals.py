@@ -11,4 +11,5 @@ def wilson(hits: float, total: float) -> tuple[float, float]:
         return 0.0, 1.0
     spread = Z95 * sqrt(hits * (total - hits) / total + Z95**2 / 4)
     centre, scale = hits + Z95**2 / 2, total + Z95**2
-    return max(0.0, (centre - spread) / scale), min(1.0, (centre + spread) / scale)
+    low, high = (centre - spread) / scale, (centre + spread) / scale
+    return low if hits > 0 else 0.0, high if hits < total else 1.0

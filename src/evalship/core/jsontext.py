@@ -4,9 +4,16 @@ from typing import Any
 
 import msgspec
 
-# A user's function may take or return any object; its `str` stands in where JSON has no form.
-encode = msgspec.json.Encoder(enc_hook=str).encode
-canonical = msgspec.json.Encoder(enc_hook=str, order="sorted").encode
+
+def _plain(value: Any) -> Any:
+    """A user's function may take or return any object. Its `str` is the last resort."""
+    if hasattr(value, "model_dump"):  # Pydantic's models, and so the SDKs' messages.
+        return value.model_dump(mode="json")
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+encode = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode
+canonical = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number", order="sorted").encode
 
 
 def parse_json(text: str) -> Any:
@@ -24,6 +31,11 @@ def parse_json(text: str) -> Any:
 
 def as_text(value: object) -> str:
     """Text as it is, nothing as blank, and other data as JSON."""
-    if isinstance(value, str):
+    if type(value) is str:
         return value
-    return "" if value is None else msgspec.json.format(encode(value), indent=0).decode()
+    if value is None or isinstance(value, bytes):
+        return (value or b"").decode(errors="replace")
+    data = encode(value)
+    if data.startswith(b'"'):  # An enum's member, a date or a path.
+        return msgspec.json.decode(data, type=str)
+    return msgspec.json.format(data, indent=0).decode()

@@ -92,6 +92,7 @@ class Reply(Struct):
     cache: Literal["hit", "semantic", "miss", "off"] = "off"
     matched: str | None = None  # The earlier question that a semantic hit matched.
     attempts: list[Attempt] = []
+    fallback: bool = False  # The ladder moved on because a provider failed, not a reply.
     verdicts: list[Verdict] = []  # Of the guards.
     latency: float = 0.0
     first_word: float | None = None  # Seconds until a stream's first text reached the caller.

@@ -44,7 +44,12 @@ class Request(Struct):
         """What the user last said, without the prompt around it."""
         if isinstance(self.input, str):
             return self.input
-        return last_user_text(self.input if is_chat(self.input) else self.body.get("messages", ()))
+        if is_chat(self.input):
+            return last_user_text(self.input)
+        fields = self.input if isinstance(self.input, dict) else self.vars
+        if fields:
+            return "\n".join(value for value in fields.values() if isinstance(value, str))
+        return last_user_text(self.body.get("messages", ()))
 
 
 def is_chat(value: object) -> bool:

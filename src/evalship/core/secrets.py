@@ -1,5 +1,8 @@
 """The credentials that this process knows, so that no text it keeps or prints holds one."""
 
+import os
+from typing import Any
+
 # Shorter values are placeholders such as "none", and masking them would garble ordinary words.
 _SHORTEST = 8
 
@@ -10,6 +13,20 @@ def remember(secret: str) -> None:
     global _known
     if len(secret) >= _SHORTEST and secret not in _known:
         _known = tuple(sorted((*_known, secret), key=len, reverse=True))
+
+
+def remember_environment() -> None:
+    for name, value in os.environ.items():
+        if name.upper().endswith(("_API_KEY", "_ACCESS_KEY", "_TOKEN", "_SECRET")):
+            remember(value.strip())
+
+
+def scrub_data(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: scrub_data(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [scrub_data(item) for item in data]
+    return scrub(data) if isinstance(data, str) else data
 
 
 def scrub(text: str) -> str:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from types import ModuleType
@@ -29,9 +30,7 @@ def load_function(reference: object, folder: Path) -> Callable[..., Any]:
     path = (folder / source).resolve()
     if is_file and not path.is_file():
         raise UsageError(f"{folder / source} does not exist. Paths are relative to the suite.")
-    for root in (Path.cwd(), path.parent):
-        if str(root) not in sys.path:
-            sys.path.insert(0, str(root))
+    prefer_folder_of(path)
     try:
         found: Any = _import_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -46,9 +45,39 @@ def load_function(reference: object, folder: Path) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
+_roots: list[Path] = []  # Where users' files are imported from, the preferred one first.
+
+
+def prefer_folder_of(file: Path) -> None:
+    """Make imports find this file's neighbours, and not another suite's of the same name."""
+    root = _root(file)
+    if _roots[:1] == [root]:
+        return
+    for name, module in list(sys.modules.items()):
+        top, origin = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__")
+        elsewhere = origin and (home := _root(Path(origin))) != root and home in _roots
+        if elsewhere and ((root / f"{top}.py").exists() or (root / top / "__init__.py").exists()):
+            del sys.modules[name]
+    _roots[:] = dict.fromkeys([root, *_roots, Path.cwd()])
+    # After the standard library, so that a file named html.py breaks no import of ours.
+    rest = [entry for entry in sys.path if Path(entry) not in _roots]
+    at = next((at for at, entry in enumerate(rest) if "-packages" in entry), len(rest))
+    sys.path[:] = [*rest[:at], *map(str, _roots), *rest[at:]]
+
+
+@cache
+def _root(file: Path) -> Path:
+    """The folder that a file is imported from: above its package, if it is in one."""
+    return next((up for up in file.parents if not (up / "__init__.py").exists()), file.parent)
+
+
 def _import_file(path: Path) -> ModuleType:
+    parts = path.with_suffix("").relative_to(_root(path)).parts
+    if len(parts) > 1:
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
     # Under its own name where that is free, so that the app's other files share this one copy.
-    for name in (path.stem, f"{path.stem}_{os.fsencode(path.parent).hex()}"):
+    own = [] if path.stem in sys.stdlib_module_names else [path.stem]
+    for name in (*own, f"{path.stem}_{os.fsencode(path.parent).hex()}"):
         if name not in sys.modules:
             break
         if getattr(sys.modules[name], "__file__", None) == str(path):
@@ -72,7 +101,10 @@ def describe(error: BaseException) -> str:
         if not place or "site-packages" not in file:
             place = f" ({Path(file).name}:{trace.tb_lineno})"
         trace = trace.tb_next
-    return f"{type(error).__name__}: {error}{place}"
+    try:
+        return f"{type(error).__name__}: {error}{place}"
+    except Exception:  # Even its text raises.
+        return f"{type(error).__name__}{place}"
 
 
 class Crashed(Exception):

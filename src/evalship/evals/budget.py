@@ -3,6 +3,7 @@
 import asyncio
 
 from evalship.core.errors import CannotMeasure
+from evalship.core.reply import total_cost
 from evalship.evals.result import CaseResult
 
 
@@ -13,7 +14,7 @@ class BudgetSpent(CannotMeasure):
 class Budget:
     """Each case under way is expected to cost as much as the dearest so far.
 
-    The first runs alone, since until it ends there is nothing to expect.
+    Until one has been answered there is only the caller's `guess`, so they run one at a time.
     """
 
     def __init__(self, limit: float) -> None:
@@ -24,35 +25,38 @@ class Budget:
         self._unpriced = ""
         self._changed = asyncio.Event()
 
-    async def admit(self) -> None:
+    async def admit(self, guess: float) -> None:
         while True:
             if self._unpriced:
                 raise BudgetSpent(unpriced(self._unpriced))
-            needed = self.spent + (self._running + 1) * (self._dearest or 0)
-            if needed <= self.limit and (self._dearest is not None or not self._running):
+            known = self._dearest is not None
+            needed = self.spent + (self._running + 1) * self._expected(guess)
+            if needed <= self.limit and (known or not self._running):
                 self._running += 1
                 return
             if not self._running:
-                raise BudgetSpent(f"stopped by --max-cost {self.limit:g}. Raise it to go on.")
+                raise BudgetSpent(f"Stopped by --max-cost {self.limit:g}. Raise it to go on.")
             self._changed.clear()
             await self._changed.wait()
 
-    def settle(self, result: CaseResult | None) -> None:
+    def settle(self, result: CaseResult | None, guess: float) -> None:
         """Count a case that was admitted. None if it never finished."""
         self._running -= 1
         self._changed.set()
         if result is None or not (result.calls or result.judge_calls):
             return
-        own = result.cost_usd if result.calls else 0.0
-        if own is not None and result.judge_cost_usd is not None:
-            cost = own + result.judge_cost_usd
-            if result.answered:  # An error is free, which says nothing of what an answer costs.
-                self._dearest = max(self._dearest or 0, cost)
-            self.spent += cost
-        elif self._dearest is not None:
-            self.spent += self._dearest
-        elif result.answered and result.calls <= 1:
-            self._unpriced = result.model or "the judge"
+        cost = total_cost((result.cost_usd if result.calls else 0.0, result.judge_cost_usd))
+        if cost is None:
+            if result.answered and self._dearest is None and not guess:
+                self._unpriced = result.model or "the judge"
+            # Calls that timed out or broke off may have been billed in full.
+            cost = self._expected(guess) * max(result.calls, 1)
+        elif result.answered:  # An error is free, which says nothing of what an answer costs.
+            self._dearest = max(self._dearest or 0, cost)
+        self.spent += cost
+
+    def _expected(self, guess: float) -> float:
+        return guess if self._dearest is None else self._dearest
 
 
 def unpriced(model: str) -> str:

@@ -73,7 +73,7 @@ class Cluster:
         except self._ray.exceptions.WorkerCrashedError:
             return CaseResult(
                 id=case.id,
-                input=case.input,
+                input=case.given,
                 expect=case.expect,
                 output=None,
                 passed=False,

@@ -1,13 +1,17 @@
 """`--dry-run`: what a run would call and cost, without calling anything."""
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
+from evalship.core.errors import CannotMeasure
 from evalship.core.jsontext import as_text
 from evalship.core.reply import Usage, total_cost
 from evalship.core.request import estimate_tokens
-from evalship.evals.runner import Runner
 from evalship.evals.targets.prompt import case_request
-from evalship.providers import connect
+
+if TYPE_CHECKING:
+    from evalship.evals.runner import Runner
 
 REPLY_TOKENS = 256  # Assumed where neither `expect` nor `max_tokens` suggests a length.
 _JUDGE_TOKENS = Usage(input_tokens=250, output_tokens=100)  # Its instructions, and its reasons.
@@ -24,9 +28,9 @@ class Estimate(Struct):
     missing: list[str]  # Keys that the real run needs.
 
 
-def estimate(runner: Runner, repeats: int = 1) -> Estimate:
+def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
     suite, pipeline = runner.suite, runner.examiner.pipeline
-    judges = [connect(suite.model_settings(judge.model)) for judge in suite.settings.judges]
+    judges = list(runner.judges.models) if runner.judges else []
     recorded = bool(suite.settings.target and suite.settings.target.recorded)
     cost: float | None = 0.0 if pipeline or recorded else None
     tokens_in = tokens_out = 0
@@ -35,7 +39,7 @@ def estimate(runner: Runner, repeats: int = 1) -> Estimate:
         calls = []
         if pipeline:
             request = case_request(suite, case, attach=False)
-            reply = min(reply, request.body.get("max_tokens") or reply)
+            reply = min(reply, suite.max_tokens or reply)
             model = pipeline.router.choose(request).models[0]
             calls.append((model, Usage(estimate_tokens(request.body), reply)))
         shown = len(as_text([case.input, case.context, case.expect])) // 4 + reply if judges else 0
@@ -44,6 +48,11 @@ def estimate(runner: Runner, repeats: int = 1) -> Estimate:
             tokens_in += usage.input_tokens
             tokens_out += usage.output_tokens
             cost = total_cost((cost, model.cost(usage)))
+    missing = [model.missing for model in runner.models() if model.missing]
+    try:
+        runner.examiner.target.require_keys()
+    except CannotMeasure as error:
+        missing.append(str(error))
     total = len(runner.cases) * repeats
     return Estimate(
         name=suite.name,
@@ -53,5 +62,5 @@ def estimate(runner: Runner, repeats: int = 1) -> Estimate:
         input_tokens=tokens_in * repeats,
         output_tokens=tokens_out * repeats,
         cost_usd=cost and cost * repeats,
-        missing=list(dict.fromkeys(model.missing for model in runner.models() if model.missing)),
+        missing=list(dict.fromkeys(missing)),
     )

@@ -7,12 +7,11 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.reply import Reply, Verdict, total_cost
-from evalship.core.secrets import scrub
+from evalship.core.secrets import remember_environment, scrub, scrub_data
 from evalship.evals.result import CaseResult
 from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
 from evalship.evals.targets.prompt import prompt_target
-from evalship.pipeline.memory import is_fallback
 from evalship.pipeline.pipeline import Pipeline
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite, build
@@ -30,11 +29,12 @@ class Examiner:
         self._own_checks: dict[bytes, list[Check]] = {}
         settings = suite.settings
         if settings.target:
-            self.target = app_target(suite, settings.target, fresh=fresh)
+            self.target = app_target(suite, settings.target)
+            remember_environment()  # The app's keys, which its errors may quote.
         else:
             with suite.blaming("trace"):
                 self.pipeline = Pipeline(suite.plan())
-            self.target = prompt_target(suite, self.pipeline, fresh=fresh)
+            self.target = prompt_target(suite, self.pipeline)
         if settings.judges:
             from evalship.evals import judge
 
@@ -68,6 +68,10 @@ class Examiner:
             self.target.validate(case)
             subject = self._subject(case, Answer(""))
             for check in self.checks_for(case):
+                if check.kind == "similar":  # Not as it is built, since production never runs it.
+                    from evalship.providers.embedder import require_embedder
+
+                    require_embedder()
                 check.validate(subject)
             if self.judges:
                 self.judges.validate(case)
@@ -76,10 +80,10 @@ class Examiner:
             raise UsageError(message, error.where or case.where) from None
 
     async def examine(self, case: Case, repeat: int = 0) -> CaseResult:
-        answer = await self.target.answer(case, repeat)
+        answer = await self.target.answer(case, repeat, self.fresh)
         result = CaseResult(
             id=case.id,
-            input=case.vars if case.input is None else case.input,
+            input=case.given,
             expect=case.expect,
             output=answer.text and scrub(answer.text),
             passed=False,
@@ -88,7 +92,7 @@ class Examiner:
             tags=case.tags,
             critical=case.critical,
             context=case.context if answer.context is None else answer.context,
-            tool_calls=answer.tool_calls,
+            tool_calls=answer.tool_calls and scrub_data(answer.tool_calls),
             latency=answer.latency,
             repeat=repeat,
             where=case.where,
@@ -109,7 +113,7 @@ class Examiner:
                 _conclude(result, result.judges)
         result.passed = result.outcome == "ok"
         if not result.passed:
-            result.reason = scrub(result.reason)
+            result.reason = scrub(result.reason).encode(errors="replace").decode()
         return result
 
     def _subject(self, case: Case, answer: Answer) -> Subject:
@@ -138,7 +142,7 @@ def _account(result: CaseResult, replies: list[Reply]) -> None:
     result.model, result.request_id, result.route = last.model, last.request_id, last.route
     result.cost_usd = 0.0
     for reply in replies:
-        result.fallback = result.fallback or is_fallback(reply)
+        result.fallback = result.fallback or reply.fallback
         for attempt in reply.attempts:
             result.calls += not attempt.cached
             result.cached += attempt.cached

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from hashlib import sha256
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from evalship.core.errors import UsageError
 from evalship.core.ids import new_id
@@ -14,9 +14,11 @@ from evalship.core.jsontext import canonical
 from evalship.core.reply import Usage
 from evalship.evals import runs
 from evalship.evals.budget import Budget, BudgetSpent, unpriced
+from evalship.evals.earlier import passed_before, to_resume
+from evalship.evals.estimate import estimate
 from evalship.evals.examiner import Examiner
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.evals.selection import Selection, failed_last_time
+from evalship.evals.selection import Selection
 from evalship.evals.totals import Totals
 from evalship.pipeline.attribution import evaluating
 from evalship.providers import Model
@@ -35,6 +37,17 @@ class Options(Struct, kw_only=True):
     ray: str | None = None
     progress: bool = False
     hold: bool = False  # Keep the results in memory, with the very objects that were put in.
+    batch: str = field(default_factory=lambda: new_id(time.time()))
+
+    def __post_init__(self) -> None:
+        for name in ("concurrency", "limit"):
+            if getattr(self, name) is not None:
+                _require_count(name, getattr(self, name))
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise UsageError(f'"{name}" must be a whole number from 1, not {value!r}.')
 
 
 class Runner:
@@ -45,10 +58,9 @@ class Runner:
         self.options = options = options or Options()
         self.examiner = Examiner(suite, fresh=options.fresh)
         self.judges = self.examiner.judges
-        ids = failed_last_time(self.examiner) if options.failed else None
-        self.cases = Selection(self.examiner, options.only, ids, options.limit)
-        if self.cases.has_budget and not options.fresh:  # A cached reply is always quick and free.
-            self.examiner = Examiner(suite, fresh=True)
+        skip = passed_before(suite, resuming=options.resume) if options.failed else set()
+        self.cases = Selection(self.examiner, options.only, skip, options.limit)
+        self.examiner.fresh |= self.cases.has_budget  # A cached reply is always quick and free.
         self.concurrency = options.concurrency or suite.settings.concurrency
         self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
         self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.examiner.examine
@@ -68,9 +80,11 @@ class Runner:
                 'the cases, or test your retriever too with a "target".',
                 suite.where("prompt"),
             )
-        for model in self.models() if self.options.budget else ():
-            if model.cost(Usage()) is None:
-                raise UsageError(unpriced(model.id), suite.where("model"))
+        if self.options.budget and self.cases:
+            for model in self.models():
+                if model.cost(Usage()) is None:
+                    raise UsageError(unpriced(model.id), suite.where("model"))
+            self._guess = (estimate(self).cost_usd or 0) / len(self.cases)
 
     def models(self) -> list[Model]:
         """Every model that the run calls itself, judges included."""
@@ -88,15 +102,16 @@ class Runner:
         budget, result = self.options.budget, None
         if budget is None:
             return await self._examine(case, repeat)
-        await budget.admit()
+        await budget.admit(self._guess)
         try:
             result = await self._examine(case, repeat)
             return result
         finally:
-            budget.settle(result)
+            budget.settle(result, self._guess)
 
     async def run(self, cases: Sequence[Case] | None = None, repeats: int = 1) -> SuiteResult:
         """Run the suite and store the run; or run just these cases, and store nothing."""
+        _require_count("repeat", repeats)
         self.require_keys()
         began = time.time()
         result = self._describe(len(self.cases if cases is None else cases), repeats, began)
@@ -170,22 +185,25 @@ class Runner:
         suite, options = self.suite, self.options
         picked = [f"--only {name}" for name in options.only]
         picked += ["--failed"] * options.failed + [f"--limit {options.limit}"] * bool(options.limit)
-        caps = (suite.settings.params.get(key) for key in ("max_tokens", "max_completion_tokens"))
         notes = list(self.judges.notes) if self.judges else []
-        turns = suite.prompt.turns
-        if self.examiner.pipeline and not suite.prompt.names and "user" in dict(turns):
-            notes.append("The prompt reads no variable, so no input reaches the model.")
+        target, shared = suite.settings.target, suite.settings.vars.keys() | {"context"}
+        if not target and suite.prompt.places_input and suite.prompt.names <= shared:
+            notes.append("The prompt does not read {{ input }}, so no input reaches the model.")
+        if options.budget and target and (target.http or target.command):
+            notes.append("--max-cost cannot see what the target itself spends.")
         return SuiteResult(
             name=suite.name,
             run_id=new_id(now),
             started=now,
             path=str(suite.path) if suite.path else None,
             model=suite.label,
+            chosen=suite.chosen_ids,
+            batch=options.batch,
             selection=" ".join(picked) or None,
             total=cases * repeats,
             repeats=repeats,
             labels=next((list(check.labels) for check in suite.checks if check.labels), []),
-            max_tokens=next((cap for cap in caps if isinstance(cap, int)), None),
+            max_tokens=suite.max_tokens,
             notes=notes,
         )
 
@@ -194,17 +212,12 @@ class Runner:
         endpoints = [model.base_url for model in self.models()]
         parts = [self.suite.fingerprint(), self.examiner.target.version, endpoints]
         digest = sha256(canonical([parts, self.cases.digest, result.repeats])).hexdigest()
-        if self.options.resume and (last := runs.latest(self.suite.name, self.suite.path)):
-            summary, earlier, journal = last
-            if earlier == digest:
-                result.run_id, result.started = summary.run_id, summary.started
-                return journal
-            if not summary.complete:
-                raise UsageError(
-                    "cannot resume: the suite, its cases or the options have changed since that "
-                    "run. Put them back, or run without --resume.",
-                    self.suite.where(),
-                )
+        if self.options.resume and (stopped := to_resume(self.suite, digest)):
+            summary, journal = stopped
+            result.run_id, result.started = summary.run_id, summary.started
+            result.batch = summary.batch
+            result.notes.append(f"Resumed, with {len(journal):,} results from before.")
+            return journal
         return runs.begin(result, digest, hold=self.options.hold)
 
     def _finish(self, result: SuiteResult) -> None:

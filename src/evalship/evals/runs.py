@@ -59,6 +59,12 @@ class Journal(Sequence[CaseResult]):
                     self._end += len(line)
         return self
 
+    def forget_unanswered(self) -> None:
+        """An outage is a usual reason to stop a run, so resuming asks those cases again."""
+        for index, case in zip(sorted(self._places), self, strict=True):
+            if not case.answered:
+                del self._places[index]
+
     def has(self, index: int) -> bool:
         return index in self._places
 
@@ -139,13 +145,11 @@ def save(result: SuiteResult) -> None:
         _write(path, _Header(FORMAT, _header(path).digest, summary, result.trust, result.gate))
 
 
-def latest(name: str, path: Path | None) -> tuple[Summary, str, Journal] | None:
-    """A suite's newest run, with its digest and what it finished."""
-    newest = max(_folder(name, path).glob("*.json"), default=None)
-    if newest is None:
-        return None
-    header = _header(newest)
-    return header.summary, header.digest, Journal(newest.with_suffix(".jsonl")).recover()
+def of_suite(name: str, path: Path | None) -> Iterator[tuple[Summary, str, Journal]]:
+    """A suite's runs, newest first, each with its digest and a journal to `recover`."""
+    for file in sorted(_folder(name, path).glob("*.json"), reverse=True):
+        header = _header(file)
+        yield header.summary, header.digest, Journal(file.with_suffix(".jsonl"))
 
 
 def history() -> tuple[list[SuiteResult], list[StoreError]]:

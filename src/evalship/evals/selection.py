@@ -5,7 +5,6 @@ from hashlib import sha256
 
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import encode
-from evalship.evals import runs
 from evalship.evals.examiner import Examiner
 from evalship.suite.case import Case
 
@@ -16,11 +15,11 @@ class Selection:
     """Can be iterated any number of times. `digest` changes when any of its cases does."""
 
     def __init__(
-        self, examiner: Examiner, only: Sequence[str], ids: set[str] | None, limit: int | None
+        self, examiner: Examiner, only: Sequence[str], skip: set[str], limit: int | None
     ) -> None:
         self._suite = examiner.suite
         self._only = frozenset(only)
-        self._ids = ids
+        self._skip = skip
         self._limit = limit
         self.names: set[str] = set()  # The ids and tags that `only` could have named.
         self.has_context = False
@@ -50,7 +49,7 @@ class Selection:
     def _takes(self, case: Case, taken: int) -> bool:
         if self._only and case.id not in self._only and self._only.isdisjoint(case.tags):
             return False
-        return (self._ids is None or case.id in self._ids) and taken != self._limit
+        return case.id not in self._skip and taken != self._limit
 
     def __len__(self) -> int:
         return self._count
@@ -77,14 +76,6 @@ def _content(case: Case) -> bytes:
         return encode((parts, case.tags, case.critical))
     except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.
         return ascii(parts).encode()
-
-
-def failed_last_time(examiner: Examiner) -> set[str]:
-    suite = examiner.suite
-    last = runs.latest(suite.name, suite.path)
-    if last is None:
-        raise UsageError("--failed needs an earlier run. Run it without.", suite.where())
-    return {case.id for case in last[2] if not case.passed}
 
 
 def check_names(only: Sequence[str], selections: Sequence[Selection]) -> None:

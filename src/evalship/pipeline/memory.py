@@ -1,10 +1,8 @@
 """What a pipeline remembers: which requests may use the cache, and what goes into it."""
 
 from collections.abc import Awaitable, Callable
-from itertools import pairwise
 
 from evalship.cache import open_cache, request_key
-from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Attempt, Completion, Reply
 from evalship.core.request import Request
 from evalship.pipeline.calls import describe, settle
@@ -59,17 +57,8 @@ class Memory:
 
     def keep(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> None:
         # A stand-in for a model that was down should not go on answering once it is back.
-        if reply.outcome != "ok" or reply.completion is None or is_fallback(reply):
+        if reply.outcome != "ok" or reply.completion is None or reply.fallback:
             return
         self.cache.put(key, reply.completion, self._plan.cache.ttl)
         if self.meaning and request.source == "production":
             self.meaning.add(ladder.identity, request, key)
-
-
-def is_fallback(reply: Reply) -> bool:
-    """Whether the ladder moved on because a provider failed, not because a reply was poor."""
-    attempts = reply.attempts
-    return len(attempts) > 1 and any(
-        attempt.outcome in UNANSWERED and attempt.model != following.model
-        for attempt, following in pairwise(attempts)
-    )

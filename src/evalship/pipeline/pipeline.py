@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from evalship.cache.flights import share
 from evalship.core.errors import CannotMeasure
+from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Emit, Reply, new_reply
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, SemanticSettings
@@ -66,6 +67,7 @@ class Pipeline:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
         retries = self.plan.retries
         for model in ladder.models:
+            reply.fallback |= reply.outcome in UNANSWERED
             retries = await self._callers[model].ask(request, reply, valve, retries)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
@@ -82,6 +84,7 @@ class Pipeline:
         leader, followed = await share(key, lambda: self._climb(ladder, request, reply))
         if not followed:
             return
+        reply.fallback = leader.fallback
         if leader.completion:
             await self._memory.replay(leader.completion, request, reply)
             reply.cache = "hit"

@@ -26,3 +26,8 @@ class Case(Struct):
     critical: bool = False
     checks: tuple[Any, ...] = ()  # As written.
     where: str = ""  # "file:line", for messages.
+
+    @property
+    def given(self) -> Any:
+        """The input, or the variables of a case that has none."""
+        return self.vars if self.input is None else self.input

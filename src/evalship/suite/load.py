@@ -1,6 +1,7 @@
 """Finding suites, and making them from files or from Python."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
 
@@ -25,13 +26,26 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """The files named, and the suites under the folders named; by default, under evals/."""
     found: dict[Path, Path] = {}
     for path in [Path(path) for path in paths] or [Path("evals")]:
-        inside = sorted(filter(is_suite, path.rglob("*.*"))) if path.is_dir() else []
+        inside = sorted(_suites_under(path))
         if not inside and not path.is_file():
             cause = "holds no *.eval.yaml file" if path.is_dir() else "does not exist"
             raise UsageError(f"{path} {cause}. Name a suite, or write one with `evalship init`.")
         for file in inside or [path]:
             found.setdefault(file.resolve(), file)
     return list(found.values())
+
+
+def _suites_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith((".", "node_modules"))]
+        yield from filter(is_suite, (Path(parent, name) for name in names))
+
+
+def load_to_run(paths: Iterable[str | PathLike[str]]) -> list[Suite]:
+    """The suites found, less those that have no cases and are only there to be extended."""
+    suites = [load_suite(path) for path in find_suites(paths)]
+    bases = {file for suite in suites for file in suite.sources.files[1:]}
+    return [s for s in suites if s.settings.cases is not None or s.sources.files[0] not in bases]
 
 
 def is_suite(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """A suite's prompt, and the messages that it makes of an input."""
 
 from base64 import b64encode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -29,14 +29,22 @@ class Context(list[Chunk]):
 
 
 class Prompt:
-    def __init__(self, spec: Any, folder: Path, where: Callable[..., str]) -> None:
+    def __init__(
+        self, spec: Any, folder: Path, where: Callable[..., str], aliases: Iterable[str] = ()
+    ) -> None:
+        """`aliases` are other names that the input has in cases, and so needs in production."""
         self.turns = _read_turns(spec, folder, where)
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
+        self._aliases = self.names.intersection(aliases)
         self._instructs = any(role in _INSTRUCTIONS for role, _ in self.turns)
         # The turn that stands for the user's last. Without one, the input follows as it is.
         users = [at for at, (role, _) in enumerate(self.turns) if role == "user"]
         reads = [at for at in users if "input" in self.turns[at][1].names]
-        self._user = max(reads or users, default=None)
+        if not reads and self.names and users[-1:] == [len(self.turns) - 1]:
+            reads = users
+        reads = reads or [at for at in users if self.turns[at][1].names]
+        self._user = max(reads, default=None)
+        self.places_input = self._user is not None
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
         """`variables` has all but `input`, and is this call's to change."""
@@ -50,14 +58,16 @@ class Prompt:
             if self._user is not None and isinstance(content, list):
                 parts += [part for part in content if not text_of([part])]
             input = text_of(content)
-        if input is not None:
+        if input is not None and not (isinstance(input, dict) and "input" in input):
             variables["input"] = input
+            for name in self._aliases:
+                variables.setdefault(name, input)
         messages: list[Json] = [
             {"role": role, "content": text.render(variables)} for role, text in self.turns
         ]
         at = self._user
         if at is None:
-            if input is None and not parts and not self.names:
+            if input is None and not parts and not self.turns:
                 raise UsageError('there is no "input" to send. Add one, or a "prompt".')
             if input is None and not parts:
                 return messages
@@ -106,7 +116,7 @@ def _roles(item: Any) -> list[tuple[str, Any]]:
     if not isinstance(item, dict) or "file" in item:
         return [("user", item)]
     if item.keys() == {"role", "content"}:
-        item = {item["role"]: item["content"]}
+        item = {str(item["role"]): item["content"]}
     for role in item:
         if str(role).lower() not in _ROLES:
             raise UsageError(unknown("role", role, _ROLES))

@@ -14,6 +14,7 @@ class Sources:
 
     def __init__(self, path: Path | None, overrides: Json) -> None:
         self.data: Json = {}
+        self.files: list[Path] = []  # The suite's own, then those that it extends.
         self._path = path
         self._origins: dict[str, tuple[Path, Document, Any]] = {}
         if path is not None:
@@ -26,6 +27,7 @@ class Sources:
 
     def _read(self, path: Path, children: tuple[Path, ...]) -> None:
         document = read_document(path)
+        self.files.append(path.resolve())
         if not isinstance(document.data, dict):
             raise UsageError(
                 'a suite is a mapping with keys such as "model", "prompt" and "cases". '
@@ -39,6 +41,8 @@ class Sources:
         if "extends" in keys and isinstance(name := document.data[keys["extends"]], str):
             children += (path.resolve(),)
             try:
+                if not name.isprintable():
+                    raise UsageError(f"{name!r} is not a path.")
                 if (path.parent / name).resolve() in children:
                     raise UsageError(f'"{name}" leads back to this suite. Remove one "extends".')
                 self._read(path.parent / name, children)

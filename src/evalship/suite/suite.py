@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import partial
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import canonical
 from evalship.core.request import Chunk, Json, Request
 from evalship.core.settings import ModelSettings, SemanticSettings
+from evalship.core.template import Template
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import matcher
 from evalship.providers import connect
 from evalship.suite.case import Attachment, Case
+from evalship.suite.cases import read_cases
+from evalship.suite.cases.columns import ALIASES
 from evalship.suite.document import read_document
 from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SuiteSettings
@@ -37,8 +40,9 @@ class Suite:
         self.where = sources.where
         self.settings = settings = validate(sources.data, SuiteSettings, self.where)
         with self.blaming("prompt"):
+            aliases = (*ALIASES["input"], settings.columns.get("input", "input"))
             where = partial(self.where, "prompt")
-            self.prompt = Prompt(settings.prompt, sources.folder("prompt"), where)
+            self.prompt = Prompt(settings.prompt, sources.folder("prompt"), where, aliases)
         self.checks: list[Check] = []
         for at, spec in enumerate(settings.checks or ([] if settings.judges else ["equals"])):
             with self.blaming("checks", at):
@@ -76,6 +80,8 @@ class Suite:
         """The model that an alias or a `provider:name` stands for."""
         if isinstance(model, str):
             if model not in self.settings.models and ":" not in model:
+                if model.endswith((".yaml", ".yml")):
+                    raise UsageError(f'"{model}" is a suite. Load it with Client.from_suite.')
                 known = self.settings.models
                 hint = unknown("alias", model, known) if known else f'"{model}" names no provider.'
                 raise UsageError(f"{hint} A model is provider:name, as in openai:{model}.")
@@ -147,8 +153,6 @@ class Suite:
 
     def cases(self) -> Iterator[Case]:
         """The cases, read afresh and one at a time."""
-        from evalship.suite.cases import read_cases
-
         settings = self.settings
         with self.blaming("cases"):
             if settings.cases is None:
@@ -160,6 +164,23 @@ class Suite:
                 document=self.sources.document("cases"),
                 recorded=settings.target.recorded if settings.target else None,
             )
+
+    @property
+    def chosen_ids(self) -> list[str]:
+        return [model if isinstance(model, str) else model.id for model in self.chosen]
+
+    @property
+    def max_tokens(self) -> int | None:
+        caps = map(self.settings.params.get, ("max_tokens", "max_completion_tokens"))
+        return next((cap for cap in caps if isinstance(cap, int)), None)
+
+    @cached_property
+    def variable_names(self) -> frozenset[str]:
+        """The variables that anything in production reads."""
+        settings = self.settings
+        names = [check.variables for check in self.checks]
+        names += [Template(judge.question or "").names for judge in settings.judges]
+        return self.prompt.names.union(*names, *(route.when.vars for route in settings.routes))
 
     @property
     def label(self) -> str:
@@ -199,10 +220,6 @@ class Suite:
 def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:
     """A check whose name none `beside` it has, since baselines know checks by name."""
     check = build_check(spec, folder=folder, embed=_embed, load=lambda f: read_document(f).data)
-    if check.kind == "similar":
-        from evalship.providers.embedder import require_embedder
-
-        require_embedder()
     taken, name, count = {other.name for other in beside}, check.name, 1
     while check.name in taken:
         count += 1

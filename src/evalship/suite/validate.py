@@ -1,6 +1,7 @@
 """From a suite's plain data to its settings, or to one message about the key that is wrong."""
 
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -14,6 +15,12 @@ T = TypeVar("T", bound=Settings)
 Keys = tuple[str | int, ...]
 
 _WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
+_BELONGS_UNDER = {
+    **dict.fromkeys(("temperature", "max_tokens", "tools", "response_format", "seed"), "params"),
+    **dict.fromkeys(("base_url", "api_key_env", "headers", "price", "limits"), "models"),
+    "system": "prompt",
+}
+_EXAMPLES = {"target": '{python: "app.py:answer"}', "command": "[node, app.js]"}
 _KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -59,7 +66,9 @@ class _Reader:
         for key, value in data.items():
             name, where = spelled(key), self._where(*keys, key)
             if name not in hints:
-                raise UsageError(unknown("key", key, hints), where)
+                place = _BELONGS_UNDER.get(name) if not keys else None
+                hint = f'"{key}" belongs under "{place}".' if place else unknown("key", key, hints)
+                raise UsageError(hint, where)
             if name in seen:
                 raise UsageError(f'"{name}" is given twice. Remove one.', where)
             seen.add(name)
@@ -74,7 +83,7 @@ class _Reader:
 
     def _scalar(self, value: Any, options: list[Any], keys: Keys) -> Any:
         for option in options:
-            if option is str and isinstance(value, int | float):
+            if option is str and isinstance(value, int | float | PurePath):
                 return as_text(value)
             if option is bool and str(value).lower() in _WORDS:
                 return _WORDS[str(value).lower()]
@@ -87,9 +96,10 @@ class _Reader:
                     continue
         wanted = dict.fromkeys(_describe(option) for option in options if option is not NoneType)
         shown = _describe(type(value)) if isinstance(value, dict | list) else f'"{str(value)[:40]}"'
-        raise UsageError(
-            f"{_name(keys)} must be {' or '.join(wanted)}, not {shown}.", self._where(*keys)
-        )
+        message = f"{_name(keys)} must be {' or '.join(wanted)}, not {shown}."
+        if example := _EXAMPLES.get(str(keys[-1])):
+            message += f" Write it as {example}."
+        raise UsageError(message, self._where(*keys))
 
 
 def _options(hint: Any) -> list[Any]:

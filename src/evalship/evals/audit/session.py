@@ -43,7 +43,7 @@ class Audit:
 
     def last_run(self) -> SuiteResult | None:
         """The newest stored run, if it is of all the cases and by these very judges."""
-        last = runs.latest(self.suite.name, self.suite.path)
+        last = next(runs.of_suite(self.suite.name, self.suite.path), None)
         run = last and runs.load(last[0].run_id)
         if not run or run.selection or run.outcomes.get("judge_error"):
             return None

@@ -5,7 +5,7 @@ from evalship.suite.settings import TargetSettings
 from evalship.suite.suite import Suite
 
 
-def app_target(suite: Suite, settings: TargetSettings, *, fresh: bool) -> Target:
+def app_target(suite: Suite, settings: TargetSettings) -> Target:
     """The target that a suite's `target` key names."""
     with suite.blaming("target"):
         if settings.recorded:
@@ -15,11 +15,11 @@ def app_target(suite: Suite, settings: TargetSettings, *, fresh: bool) -> Target
         if settings.http:
             from evalship.evals.targets.http import http_target
 
-            return http_target(suite, settings.http, fresh=fresh)
+            return http_target(suite, settings.http)
         if settings.command:
             from evalship.evals.targets.command import command_target
 
-            return command_target(suite, settings.command, fresh=fresh)
+            return command_target(suite, settings.command)
         from evalship.evals.targets.python import python_target
 
-        return python_target(suite, settings.python, fresh=fresh)
+        return python_target(suite, settings.python)

@@ -24,7 +24,7 @@ class Answer(Struct):
 
 
 class Target(Struct):
-    answer: Callable[[Case, int], Awaitable[Answer]]  # Given a case, and which repeat of it.
+    answer: Callable[[Case, int, bool], Awaitable[Answer]]  # Of a case, a repeat and `fresh`.
     validate: Callable[[Case], object] = lambda case: None  # Raises UsageError for a bad case.
     require_keys: Callable[[], object] = lambda: None  # Raises CannotMeasure for a missing one.
     version: str = ""  # Changes with the app's code, as far as that can be seen.

@@ -19,7 +19,7 @@ from evalship.suite.suite import Suite
 LARGEST_OUTPUT = 64 * 2**20
 
 
-def command_target(suite: Suite, command: list[str], *, fresh: bool) -> Target:
+def command_target(suite: Suite, command: list[str]) -> Target:
     folder, timeout = suite.sources.folder("target").absolute(), suite.settings.timeout
     name = command[0]
     program = shutil.which(folder / name if "/" in name or os.sep in name else name)
@@ -28,10 +28,8 @@ def command_target(suite: Suite, command: list[str], *, fresh: bool) -> Target:
             f'cannot run "{name}": there is no such program, or it is not executable. '
             "Give the program and each argument as an item, as in [node, app.js]."
         )
-    environment = {**os.environ, EVAL_VARIABLE: "fresh" if fresh else "cached"}
-    environment.setdefault("PYTHONUTF8", "1")
 
-    async def answer(case: Case, repeat: int) -> Answer:
+    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
         began = time.perf_counter()
         try:
             process = await asyncio.create_subprocess_exec(
@@ -40,14 +38,18 @@ def command_target(suite: Suite, command: list[str], *, fresh: bool) -> Target:
                 stdout=PIPE,
                 stderr=PIPE,
                 cwd=folder,
-                env=environment,
+                env={
+                    "PYTHONUTF8": "1",
+                    **os.environ,
+                    EVAL_VARIABLE: "fresh" if fresh else "cached",
+                },
                 start_new_session=True,
             )
         except OSError as error:
             return Answer(None, "crashed", f'cannot run "{name}": {error.strerror}')
         try:
             async with asyncio.timeout(timeout):
-                result = await _talk(process, case.vars if case.input is None else case.input)
+                result = await _talk(process, case.given)
         except TimeoutError:
             result = Answer(None, "timeout", f"the command did not end within {timeout:g} s")
         finally:
@@ -64,13 +66,16 @@ async def _talk(process: Process, input: object) -> Answer:
         process.stdin.write(as_text(input).encode())
         process.stdin.close()
     complaints = asyncio.create_task(_tail(process.stderr))
+    # What it left running would keep its pipes open.
+    ended = asyncio.create_task(process.wait())
+    ended.add_done_callback(lambda _: _kill(process))
     try:
         output = bytearray()
         while chunk := await process.stdout.read(2**16):
             output += chunk
             if len(output) > LARGEST_OUTPUT:
                 return Answer(None, "crashed", f"it printed over {LARGEST_OUTPUT >> 20} MiB")
-        if code := await process.wait():
+        if code := await ended:
             return Answer(
                 None, "crashed", brief(f"exit code {code}: {await complaints}".strip(": "))
             )

@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache
 from typing import Any
 from uuid import uuid4
@@ -14,12 +14,13 @@ import msgspec
 
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.jsontext import as_text, encode
+from evalship.core.outcomes import Outcome
 from evalship.core.request import Json, is_chat, last_user_text
 from evalship.core.template import Template
 from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
 from evalship.providers import http
 from evalship.providers.address import Address
-from evalship.providers.failures import brief, reported
+from evalship.providers.failures import brief, broken, reported
 from evalship.suite.case import Case
 from evalship.suite.cases import to_chunks
 from evalship.suite.prompt import Context
@@ -27,12 +28,12 @@ from evalship.suite.settings import HttpTarget
 from evalship.suite.suite import Suite
 
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "filtered"}
 
 
-def http_target(suite: Suite, settings: HttpTarget, *, fresh: bool) -> Target:
+def http_target(suite: Suite, settings: HttpTarget) -> Target:
     fill = None if settings.body is None else _filler(settings.body)
     paths = {name: _path(getattr(settings, name)) for name in ("output", "context", "tool_calls")}
-    headers = {"cache-control": "no-store"} if fresh else None
     timeout = suite.settings.timeout
 
     @cache  # Made late, so that a dry run needs none of the variables in it.
@@ -42,7 +43,7 @@ def http_target(suite: Suite, settings: HttpTarget, *, fresh: bool) -> Target:
 
     def body(case: Case) -> Any:
         if fill is None:
-            return {"input": case.vars if case.input is None else case.input}
+            return {"input": case.given}
         chat = is_chat(case.input)
         return fill(
             {
@@ -55,7 +56,8 @@ def http_target(suite: Suite, settings: HttpTarget, *, fresh: bool) -> Target:
             }
         )
 
-    async def answer(case: Case, repeat: int) -> Answer:
+    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
+        headers = {"cache-control": "no-store"} if fresh else None
         reading, began = _Reading(paths), time.perf_counter()
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -84,6 +86,7 @@ class _Reading:
         self._paths = paths
         self._found: dict[str, list[Any]] = {name: [] for name in paths}
         self._last = b""
+        self._finished: Outcome = "ok"
 
     def take(self, raw: bytes, *, streamed: bool = False) -> bool:
         """Whether it brought any of the output."""
@@ -92,9 +95,14 @@ class _Reading:
         try:
             data = msgspec.json.decode(text)
         except msgspec.DecodeError:
+            if streamed and self._paths["output"] and text.startswith("{"):
+                raise broken("the stream broke off in the middle of an event") from None
             data = text
-        if streamed and isinstance(data, dict) and data.get("error"):
-            raise reported(data)
+        if isinstance(data, dict):
+            if data.get("error") and (streamed or not self._paths["output"]):
+                raise reported(data)
+            with suppress(LookupError, TypeError):  # An app that speaks OpenAI's format.
+                self._finished = _UNFINISHED[data["choices"][0]["finish_reason"]]
         had = len(self._found["output"])
         for name, path in self._paths.items():
             if path is not None and (value := path.search(data)) is not None:
@@ -111,7 +119,11 @@ class _Reading:
                         raise reported(event.data.decode(errors="replace"))
                     if event.data.strip() == b"[DONE]":
                         return
-                    if event.data and self.take(event.data, streamed=True):
+                    if (
+                        event.data
+                        and event.name != b"ping"
+                        and self.take(event.data, streamed=True)
+                    ):
                         deadline.reschedule(asyncio.get_running_loop().time() + wait)
 
     def answer(self) -> Answer:
@@ -123,7 +135,8 @@ class _Reading:
             return Answer(None, "invalid_output", brief(f"the reply has nothing{place}: {shown}"))
         chunks = None if self._paths["context"] is None else to_chunks(_joined(context))
         text = "".join(map(as_text, output))
-        return Answer(text, context=chunks, tool_calls=to_tool_calls(_joined(calls)))
+        reason = "" if self._finished == "ok" else f"the app says that it was {self._finished}"
+        return Answer(text, self._finished, reason, chunks, to_tool_calls(_joined(calls)))
 
 
 def _joined(values: list[Any]) -> list[Any]:
@@ -132,7 +145,7 @@ def _joined(values: list[Any]) -> list[Any]:
 
 def _path(expression: str | None) -> Any:
     try:
-        return expression and jmespath.compile(expression)
+        return jmespath.compile(expression) if expression else None
     except jmespath.exceptions.JMESPathError as error:
         raise UsageError(
             f'"{expression}" is not a JMESPath. Write one as choices[0].message.content.'

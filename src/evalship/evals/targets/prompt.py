@@ -1,5 +1,6 @@
 """The suite's own prompt and models, through the pipeline that production uses."""
 
+from evalship.core.errors import UsageError
 from evalship.core.request import Request
 from evalship.evals.targets.answer import Answer, Target
 from evalship.pipeline.pipeline import Pipeline
@@ -15,9 +16,12 @@ def case_request(suite: Suite, case: Case, *, attach: bool = True) -> Request:
     return request
 
 
-def prompt_target(suite: Suite, pipeline: Pipeline, *, fresh: bool) -> Target:
-    async def answer(case: Case, repeat: int) -> Answer:
-        request = case_request(suite, case)
+def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
+    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
+        try:
+            request = case_request(suite, case)
+        except UsageError as error:  # An attachment has gone since it was validated.
+            return Answer(None, "crashed", str(error))
         request.repeat, request.fresh = repeat, fresh
         reply = await pipeline.send(request)
         latency = 0.0  # Not the reply's, which counts waiting in line behind other cases.

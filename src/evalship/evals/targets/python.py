@@ -2,17 +2,18 @@
 
 import asyncio
 import inspect
+import re
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from evalship.core.errors import RequestFailed, UsageError, unknown
+from evalship.core.errors import CannotMeasure, RequestFailed, UsageError, unknown
 from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
 from evalship.core.request import Json
-from evalship.core.usercode import Crashed, call, describe, load_function
+from evalship.core.usercode import Crashed, call, describe, load_function, prefer_folder_of
 from evalship.evals.result import Output
 from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
 from evalship.pipeline.attribution import Tally, evaluating, tally
@@ -22,8 +23,15 @@ from evalship.suite.cases import to_chunks
 from evalship.suite.suite import Suite
 
 
-def python_target(suite: Suite, reference: object, *, fresh: bool) -> Target:
-    function = load_function(reference, suite.sources.folder("target"))
+def python_target(suite: Suite, reference: object) -> Target:
+    try:
+        function = load_function(reference, suite.sources.folder("target"))
+    except UsageError as error:
+        if not re.search("(?i)api.?key|credential", str(error.__cause__)):
+            raise
+        return _without_its_key(str(error))
+    source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
+    home = (suite.sources.folder("target") / str(reference).rpartition(":")[0]).resolve()
     wanted = _named_parameters(function)
     timeout = suite.settings.timeout
 
@@ -40,20 +48,23 @@ def python_target(suite: Suite, reference: object, *, fresh: bool) -> Target:
         for name, required in wanted.items():
             if required and name not in fields:
                 raise UsageError(f"the target takes an {unknown('field', name, fields)}")
-        return {name: fields[name] for name in wanted if name in fields}
+        return {name: _own_copy(fields[name]) for name in wanted if name in fields}
 
-    async def answer(case: Case, repeat: int) -> Answer:
+    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
         made = Tally(repeat)
         token = tally.set(made)
-        input = case.vars if case.input is None else case.input
+        if not callable(reference):
+            prefer_folder_of(home)
         began = time.perf_counter()
         try:
             with evaluating(fresh=fresh):
                 async with asyncio.timeout(timeout):
-                    found = await call(function, _own_copy(input), **_own_copy(arguments(case)))
+                    found = await call(function, _own_copy(case.given), **arguments(case))
             result = _read(found)
         except TimeoutError:
             result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
+        except RecursionError:
+            result = Answer(None, "crashed", "the input is nested too deeply")
         except Crashed as crash:
             result = _failure(crash.error)
         finally:
@@ -62,9 +73,17 @@ def python_target(suite: Suite, reference: object, *, fresh: bool) -> Target:
         result.replies = list(made.replies)
         return result
 
-    source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
     return Target(answer, arguments, version=version)
+
+
+def _without_its_key(cause: str) -> Target:
+    """An app that makes an SDK's client on import still lets a dry run validate the rest."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise CannotMeasure(cause)
+
+    return Target(refuse, require_keys=refuse)
 
 
 def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
@@ -73,8 +92,8 @@ def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
         return {}
-    if not parameters:
-        raise UsageError("the target takes no argument. Give it one, for the case's input.")
+    if not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY:
+        raise UsageError("the target takes no positional argument. Give it one, for the input.")
     wanted = {
         parameter.name: parameter.default is parameter.empty
         for parameter in parameters[1:]
@@ -102,10 +121,8 @@ def _read(returned: Any) -> Answer:
         if isinstance(returned, Reply):
             answer.tool_calls = answer.tool_calls or returned.tool_calls
             returned = returned.text
-        if inspect.isgenerator(returned) or inspect.isasyncgen(returned):
-            raise TypeError("a generator is no answer: join its pieces and return the text")
-        if hasattr(returned, "model_dump"):  # Pydantic's models.
-            returned = returned.model_dump(mode="json")
+        if isinstance(returned, Iterator | AsyncIterator):
+            raise TypeError("an iterator is no answer: join its pieces and return the text")
         answer.text = as_text(returned).encode(errors="replace").decode()
     except Exception as error:
         return Answer(None, "crashed", f"cannot read what the target returned: {error}")
@@ -117,7 +134,10 @@ def _failure(error: BaseException) -> Answer:
     if isinstance(error, RequestFailed):
         return Answer(None, error.outcome, error.reason)
     response = getattr(error, "response", None)
-    statuses = [getattr(error, name, None) for name in ("status_code", "status", "code")]
+    # An app's own error may have a `code` too, but it comes with no response or headers.
+    from_http = hasattr(error, "response") or hasattr(error, "headers")
+    names = ("status_code", "status", "code") if from_http else ("status_code",)
+    statuses = [getattr(error, name, None) for name in names]
     for status in (*statuses, getattr(response, "status_code", None)):
         if isinstance(status, int) and 400 <= status < 600:
             body = getattr(error, "body", None) or {"message": str(error)}

@@ -18,7 +18,7 @@ def recorded_target(column: str) -> Target:
             found = found[name]
         return found
 
-    async def answer(case: Case, repeat: int) -> Answer:
+    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
         return Answer(as_text(output(case)))
 
     return Target(answer, output)

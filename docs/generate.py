@@ -1,0 +1,112 @@
+"""Writes reference.md and suite.schema.json from the code. Usage: generate.py [FOLDER]"""
+
+import inspect
+import json
+import re
+import sys
+from argparse import _SubParsersAction
+from pathlib import Path
+
+import msgspec
+
+import evalship
+from evalship.checks import KINDS, OPTIONS, check_schema
+from evalship.cli.main import COMMANDS, parser_for
+from evalship.core.outcomes import OUTCOMES, UNANSWERED
+from evalship.reports.advice import advice
+from evalship.suite.settings import SuiteSettings
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in lines)
+
+
+def command(parser):
+    # Not argparse's own help, whose layout changes between versions of Python.
+    rows, below = [], []
+    for action in parser._actions[1:]:
+        if isinstance(action, _SubParsersAction):
+            below += [part for one in action.choices.values() for part in command(one)]
+            continue
+        value = "" if action.nargs == 0 else action.metavar or action.dest.upper()
+        value = "/".join(map(str, action.choices)) if action.choices else value
+        help = (action.help or "") % vars(action)
+        rows.append([f"`{' '.join([*action.option_strings[-1:], value]).strip()}`", help])
+    about = f"```text\n{parser.description.strip()}\n```" if parser.description else ""
+    return [f"### {parser.prog}", about, table(["option", "meaning"], rows) if rows else "", *below]
+
+
+def structs_in(node):
+    if isinstance(node, dict):
+        yield from [node["$ref"].rpartition("/")[2]] if "$ref" in node else []
+        node = list(node.values())
+    for item in node if isinstance(node, list) else ():
+        yield from structs_in(item)
+
+
+def keys(definitions, name, place, seen):
+    seen.add(name)
+    definition, rows, below = definitions[name], [], []
+    for key, field in definition["properties"].items():
+        default = field.get("default")
+        shown = "" if default in (None, [], {}, "") else f"`{json.dumps(default)}`"
+        shown = "required" if key in definition["required"] else shown
+        rows.append([f"`{key}`", shown, field["description"]])
+        for inner in structs_in(field):
+            if inner not in seen:
+                below += keys(definitions, inner, f"{place}.{key}".lstrip("."), seen)
+    title = [f"### {place}"] if place else []
+    return [*title, definition["description"], table(["key", "default", "meaning"], rows), *below]
+
+
+def python():
+    rows = []
+    methods = ("from_suite", "ask", "stream", "flag")
+    named = [(name, getattr(evalship, name)) for name in ("evaluate", "run", "gate")]
+    named += [("Client", evalship.Client.__init__)]
+    named += [(f"Client.{name}", getattr(evalship.Client, name)) for name in methods]
+    for name, function in named:
+        whole = inspect.signature(function).parameters.values()
+        bare = [p.replace(annotation=p.empty) for p in whole if p.name != "self"]
+        rows.append([f"`{name}{inspect.Signature(bare)}`", " ".join(function.__doc__.split())])
+    return table(["call", "meaning"], rows)
+
+
+def reference(schema):
+    checks = [
+        [f"`{name}{kind.example and ': '}{kind.example}`", kind.description, f"`{kind.outcome}`"]
+        for name, kind in KINDS.items()
+    ]
+    outcomes = [[f"`{o}`", "no" if o in UNANSWERED else "yes", advice(o)] for o in OUTCOMES]
+    parts = [
+        "# Reference",
+        "Generated from the code by `make reference`.",
+        "## Commands",
+        *(part for name in COMMANDS for part in command(parser_for(name))),
+        "## Suite keys",
+        *keys(schema["$defs"], "SuiteSettings", "", set()),
+        "## Checks",
+        table(["check", "passes when", "outcome if not"], checks),
+        table(["option", "meaning"], [[f"`{n}`", o.description] for n, o in OPTIONS.items()]),
+        "## Outcomes",
+        "A request or case gets the first that applies.",
+        table(["outcome", "answered", "what to do"], outcomes),
+        "## Python",
+        "`AsyncClient` has the same methods as `Client`.",
+        python(),
+    ]
+    return re.sub(r"\n{3,}", "\n\n", "\n\n".join(parts)) + "\n"
+
+
+def suite_schema():
+    schema = msgspec.json.schema(SuiteSettings)
+    schema["$defs"]["SuiteSettings"]["properties"]["checks"]["items"] = check_schema()
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+    schema = suite_schema()
+    (folder / "reference.md").write_bytes(reference(schema).encode())
+    (folder / "suite.schema.json").write_bytes(json.dumps(schema, indent=1).encode() + b"\n")
