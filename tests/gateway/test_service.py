@@ -73,6 +73,13 @@ def test_it_will_not_call_itself(cli, write, monkeypatch, free_port, host, with_
     assert "would call itself" in ran.err
 
 
+def test_nor_when_it_listens_on_every_address(cli, monkeypatch, free_port):
+    port = free_port()
+    monkeypatch.setenv("EVALSHIP_API_KEYS", "a-key-for-this-test")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{port}/v1")
+    assert "would call itself" in cli("serve", "--host", "0.0.0.0", "--port", port).err
+
+
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_it_reloads_and_then_finishes_its_streams(serve, server, write, until, cli, workers):
     def prompts():
