@@ -31,6 +31,7 @@ from evalship.cache.semantic.differences import difference
         ("fly to Austria", "fly to Australia", "name"),
         ("from Oslo to Rome", "from Rome to Oslo", "swap"),
         ("trains from oslo to rome", "any train from rome to oslo today", "swap"),
+        ("what is 10 - 4", "what is 4 - 10", "swap"),
         ("从北京到上海", "从上海到北京", "swap"),
         ("where is it", "где это", "script"),
     ],

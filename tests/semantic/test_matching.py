@@ -112,7 +112,7 @@ def test_all_but_the_last_turn_must_be_equal(client, write):
         {"history": [user("hello"), {"role": "assistant", "content": "hi"}]},
         {"context": ["Ships sail weekly."]},
         {"tone": "stern"},
-        {"customer": "not in the prompt"},
+        {"keys": {"vars": {"customer": "not in the prompt"}}},
         {"files": [write("crate.png", b"\x89PNG\r\n\x1a\n")]},
     ]
     ask(ASKED)

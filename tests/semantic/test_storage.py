@@ -120,7 +120,7 @@ def test_replicas_share_questions_and_flags_through_redis(redis, client, project
     reply = shop.ask(AGAIN)
     assert reply.matched == ASKED
     assert not on_disk("crates")
-    assert all(0 < redis.client.ttl(name) <= 86400 for name in redis.client.keys())
+    assert all(0 < redis.client.ttl(name) <= 86400 for name in redis.client.scan_iter())
     shop.flag(reply.request_id)
     assert shop.ask(AGAIN).cache == "miss"
 

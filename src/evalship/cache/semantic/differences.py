@@ -19,7 +19,9 @@ _NUMERALS = {
 _SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6}
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Chinese characters.
-_WORD = re.compile(rf"[{_UNSPACED}]|\d+|[^\s\d{_UNSPACED}!-/:-@\[-`{{-~¡¿‘-‟、。؟،]+")
+_PUNCTUATION = r"!-/:-@\[-`{-~¡¿‘-‟、。؟،"
+_ARITHMETIC = r"[+*/<>=^]+|(?<![^\W\d])-(?![^\W\d])"  # But no hyphen in a word.
+_WORD = re.compile(rf"[{_UNSPACED}]|\d+|{_ARITHMETIC}|[^\s\d{_UNSPACED}{_PUNCTUATION}]+")
 _NUMBER = re.compile(r"(?:(?<![\w.])[-−.])?\d+(?:[.,:/]\d+)*")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _CODE = re.compile(r"(?a)[\w-]+(?:[._@/\\][\w-]+)+|\b[a-z]+-?\d\w*")
