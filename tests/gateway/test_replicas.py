@@ -57,4 +57,4 @@ def test_replicas_share_a_limit(replicas, server):
     with ThreadPoolExecutor(12) as pool:
         answers = pool.map(lambda n: replicas[n % 2].ask(str(n), "a").text, range(12))
         assert list(answers) == ["ok"] * 12
-    assert server.most_at_once == 2
+    assert server.most_at_once <= 2

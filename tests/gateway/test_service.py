@@ -87,17 +87,17 @@ def test_it_reloads_and_then_finishes_its_streams(serve, server, write, until, c
             return set(pool.map(lambda _: door.ask("x", "a").text, range(8)))
 
     server.reply = lambda call: call.text
-    write("evals/a.eval.yaml", PLAIN + "prompt: old")
+    write("evals/a.eval.yaml", PLAIN + "prompt: old {{ input }}")
     door = serve("--workers", workers)
     assert door.get("/healthz").status == 200
     write("evals/a.eval.yaml", PLAIN + "prompt: [")
     door.process.send_signal(signal.SIGHUP)
     assert "a.eval.yaml" in door.wait_for("Not reloaded")
-    assert prompts() == {"old"}
-    write("evals/a.eval.yaml", PLAIN + "prompt: new")
+    assert prompts() == {"old x"}
+    write("evals/a.eval.yaml", PLAIN + "prompt: new {{ input }}")
     door.process.send_signal(signal.SIGHUP)
     door.wait_for("Reloaded")
-    until(lambda: prompts() == {"new"})
+    until(lambda: prompts() == {"new x"})
 
     server.reply = stream("One", 0.5, " two", end())
     body = {"model": "a", "messages": HI, "stream": True, "seed": 1}
