@@ -5,7 +5,7 @@ one, and unlike a graph it misses nothing and takes no time to build at start-up
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 import faiss
@@ -98,4 +98,4 @@ class Index:
         self._held += len(shelf.keys)
 
 
-index_of: Callable[[Questions], Index] = cache(Index)
+index_of = cache(Index)

@@ -1,5 +1,6 @@
 """What a store of questions does."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 MOST_QUESTIONS = 200_000
@@ -14,7 +15,7 @@ class Entry(NamedTuple):
     vector: bytes
 
 
-class Questions(Protocol):
+class Questions(Hashable, Protocol):
     """For each scope, a log that every process appends to and catches up on. All of it blocks."""
 
     def add(self, scope: bytes, entry: Entry, text: str) -> None: ...
