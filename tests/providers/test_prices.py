@@ -14,7 +14,8 @@ from evalship.core.reply import Usage
 from evalship.core.settings import ModelSettings
 from evalship.providers import connect, prices
 from evalship.providers.presets import PRESETS
-from scripted import chat, error
+from providers.vendors import VENDORS
+from scripted import as_json, chat, error
 
 CACHED = {
     "prompt_tokens": 900,
@@ -91,6 +92,27 @@ def test_an_unknown_price_or_usage_is_none_and_never_zero(server, client):
     for usage in (None, {}, {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}):
         server.reply = chat("ok", usage=usage)
         assert client("openai:gpt-6-luna").ask("hi").cost_usd is None
+
+
+@pytest.mark.parametrize(
+    ("wire", "fees"),
+    [
+        ("chat", {"usage": {"prompt_tokens": 9, "prompt_tokens_details": {"audio_tokens": 5}}}),
+        ("responses", {"output": [{"type": "web_search_call"}]}),
+        ("messages", {"usage": {"server_tool_use": {"web_search_requests": 1}}}),
+        ("messages", {"usage": {"cache_creation": {"ephemeral_1h_input_tokens": 5}}}),
+        ("gemini", {"candidates": [{"finishReason": "STOP", "groundingMetadata": {"a": 1}}]}),
+    ],
+)
+def test_fees_that_the_list_lacks_make_a_cost_unknown_and_not_too_low(server, client, wire, fees):
+    vendor = VENDORS[wire]
+    listed = {"messages": "anthropic:claude-haiku-4-5", "gemini": "gemini:gemini-2.5-flash"}
+    settings = {**vendor.settings, "id": listed.get(wire, "openai:gpt-6-luna")}
+    server.script(vendor.reply())
+    server.reply = as_json({**vendor.writes.body(), **fees})
+    assert client(**settings).ask("hi").cost_usd > 0
+    assert client(**settings).ask("hi").cost_usd is None
+    assert client(**settings, price={"input": 0, "output": 0}).ask("hi").cost_usd == 0
 
 
 def test_a_cost_that_the_provider_states_is_used(server, client):

@@ -1,6 +1,7 @@
 """What the cache keeps: a key that stands for a request, and a reply packed into bytes."""
 
 from hashlib import sha256
+from zlib import crc32
 
 import msgspec
 from msgspec import Raw, Struct
@@ -53,15 +54,22 @@ def pack(completion: Completion) -> bytes | None:
     except (TypeError, ValueError, OverflowError, RecursionError):
         return None
     # Masking a key in the answer itself would change it, so such a reply is not kept at all.
-    return value if len(value) <= _LARGEST_ENTRY and _masked(value) == value else None
+    if len(value) > _LARGEST_ENTRY or _masked(value) != value:
+        return None
+    return value + _checksum(value)
 
 
 def unpack(value: bytes) -> Completion | None:
     """A new copy of a stored reply. A blank or damaged entry is a miss."""
     try:
-        return _unpack(value)
+        return _unpack(value[:-4]) if _checksum(value[:-4]) == value[-4:] else None
     except (TypeError, ValueError):
         return None
+
+
+def _checksum(value: bytes) -> bytes:
+    # SQLite checks its structure but not its values, so a damaged page would pass for an answer.
+    return crc32(value).to_bytes(4)
 
 
 def _without_echoes(body: bytes) -> bytes:

@@ -66,7 +66,10 @@ class SqliteCache:
                     await asyncio.sleep(0.02)
                 else:
                     self._read_after = self._write_after = self._give_up(error)
-        if row is None or row[2] <= now or (ttl is not None and row[1] + ttl <= now):
+        try:
+            if row is None or row[2] <= now or (ttl is not None and row[1] + ttl <= now):
+                return None
+        except TypeError:  # Its times are damaged.
             return None
         return unpack(row[3])
 

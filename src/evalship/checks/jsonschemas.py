@@ -6,15 +6,18 @@ from functools import cache, lru_cache
 from itertools import islice
 from typing import Any
 
+import attrs
 from jsonschema import Draft202012Validator, FormatChecker, SchemaError, ValidationError, validators
 from jsonschema.exceptions import best_match
 from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import specification_with
+from referencing.jsonschema import lookup_recursive_ref, specification_with
 
 from evalship.checks.values import cell_json, shown
 from evalship.core.errors import UsageError
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.request import Json
+from evalship.core.secrets import scrub
 
 _compiled = lru_cache(maxsize=256)(compile_pattern)
 _PATTERNS = FormatChecker(())
@@ -45,8 +48,6 @@ def validator_for(schema: Any) -> Any:
                 "has no JSON Schema keyword, so every reply would pass. "
                 "Write it as in {type: object, properties: {…}, required: […]}."
             )
-        # With `$schema`, a reference to the root would switch back to the library's own class.
-        schema = {key: value for key, value in schema.items() if key != "$schema"}
         root = specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource(schema)
         _inspect(root, REGISTRY.resolver_with_root(root), known)
     return _bounded(draft)(schema, registry=REGISTRY)
@@ -76,7 +77,7 @@ def faults(validator: Any, data: Any) -> str:
 
 
 def _explain(error: Any) -> str:
-    message = error.message
+    message = scrub(error.message)
     if len(message) > 120:  # It starts with the whole value and ends with the point.
         message = f"{message[:40]}…{message[-79:]}"
     path = error.json_path.removeprefix("$").removeprefix(".")[:80]
@@ -104,6 +105,22 @@ def _bounded(draft: Any) -> Any:
             named = {"properties": schema.get("properties", {})}
             yield from draft.VALIDATORS["additionalProperties"](validator, allowed, rest, named)
 
+    def unevaluated(validator: Any, allowed: Any, value: Any, schema: Any) -> Iterator[Any]:
+        if isinstance(value, dict):
+            others = {k: v for k, v in schema.items() if k != "unevaluatedProperties"}
+            seen = set(_evaluated(validator, value, others))
+            rest = {k: v for k, v in value.items() if k not in seen}
+            yield from additional(validator, allowed, rest, {})
+
+    def evolve(validator: Any, **changes: Any) -> Any:
+        # A part that names its `$schema` would switch back to the library's own class.
+        new = draft.evolve(validator, **changes)
+        kind: Any = type(new)
+        if kind is bounded:
+            return new
+        fields = (field for field in attrs.fields(kind) if field.init)
+        return _bounded(kind)(**{field.alias: getattr(new, field.name) for field in fields})
+
     def unique(validator: Any, wanted: bool, value: Any, _: Any) -> Iterator[Any]:
         if wanted and isinstance(value, list) and len(set(map(_frozen, value))) < len(value):
             yield ValidationError("has the same item twice")
@@ -112,9 +129,40 @@ def _bounded(draft: Any) -> Any:
         "pattern": pattern,
         "patternProperties": by_pattern,
         "additionalProperties": additional,
+        "unevaluatedProperties": unevaluated,
         "uniqueItems": unique,
     }
-    return validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
+    own = {name: test for name, test in keywords.items() if name in draft.VALIDATORS}
+    bounded = validators.extend(draft, own)  # type: ignore[no-untyped-call]
+    bounded.evolve = evolve
+    return bounded
+
+
+def _evaluated(validator: Any, value: Json, schema: Any) -> Iterator[str]:
+    """The keys that a schema accounts for. The library finds them with untimed patterns."""
+    if not isinstance(schema, dict):
+        return
+    takes_all = "additionalProperties" in schema or "unevaluatedProperties" in schema
+    named, sources = schema.get("properties", ()), schema.get("patternProperties", ())
+    yield from (k for k in value if takes_all or k in named or any(_matches(s, k) for s in sources))
+
+    def holds(part: Any) -> bool:
+        return next(validator.descend(value, part), None) is None
+
+    parts = [part for key, part in schema.get("dependentSchemas", {}).items() if key in value]
+    parts += schema.get("allOf", ())
+    parts += filter(holds, [*schema.get("anyOf", ()), *schema.get("oneOf", ())])
+    if "if" in schema:
+        parts += map(schema.get, ("if", "then") if holds(schema["if"]) else ("else",))
+    for part in parts:
+        yield from _evaluated(validator, value, part)
+    resolver = validator._resolver
+    targets = [resolver.lookup(schema[key]) for key in ("$ref", "$dynamicRef") if key in schema]
+    if "$recursiveRef" in schema:
+        targets.append(lookup_recursive_ref(resolver))
+    for to in targets:
+        there = validator.evolve(schema=to.contents, _resolver=to.resolver)
+        yield from _evaluated(there, value, to.contents)
 
 
 def _matches(source: str, text: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
+from evalship.core.secrets import scrub
 
 
 class Fails(Exception):
@@ -67,10 +68,10 @@ def texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> lis
 
 
 def shown(value: Any, width: int = 60) -> str:
-    """A value on one short line."""
+    """A value on one short line. Keys are masked first, since half of one would go unnoticed."""
     if isinstance(value, str):
-        value = value[: width + 1].encode(errors="replace").decode()
-    text = as_text([value])[1:-1]
+        value = scrub(value)[: width + 1].encode(errors="replace").decode()
+    text = scrub(as_text([value])[1:-1])
     return text if len(text) <= width + 2 else text[:width] + "…"
 
 

@@ -12,6 +12,7 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
+from evalship.core.secrets import scrub
 from evalship.core.template import Template
 from evalship.evals.audit.labels import Label, labels_path, read_labels
 from evalship.evals.judging.prompt import INSTRUCTIONS, evidence, messages
@@ -114,7 +115,7 @@ class Judge:
 
 
 def _cut(text: str) -> str:
-    half = _LONGEST_REASON // 2
+    text, half = scrub(text), _LONGEST_REASON // 2
     return text if len(text) <= _LONGEST_REASON else f"{text[:half]} … {text[-half:]}"
 
 

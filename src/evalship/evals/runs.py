@@ -45,18 +45,19 @@ class Journal(Sequence[CaseResult]):
         self._path = path
         self._hold = hold
         self._file: BinaryIO | None = None
-        self._end = 0
+        self._is_torn = False  # Whether a crash left the last line without its end.
         self._places: dict[int, int | CaseResult] = {}  # A result itself, if it is not on disk.
 
     def recover(self) -> "Journal":
-        """Take in the lines already in the file, up to one that a crash cut short."""
+        """Take in the lines already in the file, less any that is damaged or cut short."""
         assert self._path is not None
-        damage = FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError
-        with suppress(*damage), self._path.open("rb") as file:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            place = 0
             for line in file:
-                if line.endswith(b"\n"):
-                    self._places[_line(line)[0]] = self._end
-                    self._end += len(line)
+                with suppress(ValueError, RecursionError):
+                    self._places[_line(line)[0]] = place
+                place += len(line)
+                self._is_torn = not line.endswith(b"\n")
         return self
 
     def forget_unanswered(self) -> None:
@@ -80,7 +81,7 @@ class Journal(Sequence[CaseResult]):
             if self._file is None:
                 self._path.touch(mode=0o600)
                 self._file = self._path.open("ab", buffering=0)
-                self._file.truncate(self._end)
+                self._file.write(b"\n" * self._is_torn)
             if self._file.write(line) != len(line):
                 raise OSError(0, "No space left on device")
         except OSError as error:
@@ -89,9 +90,8 @@ class Journal(Sequence[CaseResult]):
             self._path = None
             _warn(error)
             return
-        if not self._hold:
-            self._places[index] = self._end
-        self._end += len(line)
+        if not self._hold:  # By asking the file, since another process may be resuming it too.
+            self._places[index] = self._file.tell() - len(line)
 
     def close(self) -> None:
         if self._file is not None:
@@ -113,7 +113,8 @@ class Journal(Sequence[CaseResult]):
         return list(self._read(found)) if isinstance(found, list) else next(self._read([found]))
 
     def _read(self, indexes: list[int]) -> Iterator[CaseResult]:
-        with open(self._path if self._path and self._end else os.devnull, "rb") as file:  # noqa: PTH123
+        is_on_disk = any(isinstance(self._places[index], int) for index in indexes)
+        with (self._path if self._path and is_on_disk else Path(os.devnull)).open("rb") as file:
             for index in indexes:
                 place = self._places[index]
                 if isinstance(place, int):

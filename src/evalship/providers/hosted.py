@@ -17,6 +17,7 @@ from evalship.providers.presets import PRESETS, Preset
 from evalship.providers.prices import Prices
 from evalship.providers.quirks import Quirks
 from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
+from evalship.providers.wires.reading import UNLISTED
 
 if TYPE_CHECKING:
     from evalship.providers import http
@@ -124,6 +125,8 @@ class HostedModel(Model):
                 break
         if completion.usage and (completion.cost_usd is None or self.settings.price):
             completion.cost_usd = self._cost_at(body.get("service_tier"), completion.usage)
+        elif completion.cost_usd == UNLISTED:
+            completion.cost_usd = None
         return completion
 
     def _endpoint(self, wire: Wire, streams: bool) -> "http.Endpoint":

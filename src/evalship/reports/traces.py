@@ -16,7 +16,7 @@ from evalship.tracing.queries import FORMAT, Trace
 if TYPE_CHECKING:
     from evalship.evals.promote import Promoted
 
-NO_TEXT = "It has no text: the suite keeps none, or it has expired."
+NO_TEXT = "It has no text: the suite keeps none, or it is expired or damaged."
 
 
 def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:

@@ -148,8 +148,11 @@ def get_trace(request_id: str) -> Trace:
 def _trace(row: tuple[Any, ...]) -> Trace:
     id, started, source, suite, outcome, model, route, cache, latency, first_word = row[:10]
     cost, flagged, packed, shelf = row[10:]
-    detail = msgspec.msgpack.decode(packed, type=Detail)
-    kept, note, judges = _SHELVED.decode(shelf) if shelf else (None, None, [])
+    try:
+        detail = msgspec.msgpack.decode(packed, type=Detail)
+        kept, note, judges = _SHELVED.decode(shelf) if shelf else (None, None, [])
+    except (TypeError, ValueError, RecursionError):  # One damaged trace must not hide the rest.
+        detail, kept, note, judges = Detail([], [], [], None, None), None, None, []
     text = kept or Text()
     reasons = iter(text.reasons)
     reason = next(reasons, "")

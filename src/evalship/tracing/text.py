@@ -32,6 +32,8 @@ _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
 _FUNCTION_SECONDS = 10.0
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
+# A reason cuts what it quotes, and half an address or a number would not be known for one.
+_AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
 # The frame of a chat message, which no rule may break.
 _OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
 _OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
@@ -169,7 +171,8 @@ class Masker:
             return blank(WITHHELD).decode()
 
     def _mask_parts(self, data: bytes) -> str:
-        input, variables, *rest = _PARTS.decode(data)
+        input, variables, *rest, reasons = _PARTS.decode(data)
+        rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
         masked_input = self._value(input)
         masked_variables, changed = self._variables(scrub(bytes(variables).decode()))
         changed = changed or masked_input != input

@@ -12,7 +12,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import broken, reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import meaning
-from evalship.providers.wires.reading import string, tool_call
+from evalship.providers.wires.reading import UNLISTED, string, tool_call
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",
@@ -32,6 +32,7 @@ class _Details(Struct, gc=False):
     cached_tokens: Tokens = None
     cache_write_tokens: Tokens = None
     reasoning_tokens: Tokens = None
+    audio_tokens: Tokens = None
 
 
 class _Usage(Struct, gc=False):
@@ -205,14 +206,17 @@ def _completion(
         completion.provider_request_id = id
     if counts is not None and (prompt := counts.prompt_tokens or 0) + (counts.total_tokens or 0):
         details = counts.prompt_tokens_details or _NO_DETAILS
+        written = counts.completion_tokens_details or _NO_DETAILS
         completion.usage = Usage(
             prompt,
             # Gemini's copy of this API leaves thinking out of completion_tokens.
             max(counts.completion_tokens or 0, (counts.total_tokens or 0) - prompt),
             details.cached_tokens or counts.prompt_cache_hit_tokens or 0,
             details.cache_write_tokens or 0,
-            (counts.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+            written.reasoning_tokens or 0,
         )
         if isinstance(counts.cost, (int, float)) and counts.cost >= 0:
             completion.cost_usd = float(counts.cost)
+        elif details.audio_tokens or written.audio_tokens:
+            completion.cost_usd = UNLISTED
     return completion

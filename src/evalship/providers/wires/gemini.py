@@ -14,7 +14,7 @@ from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, meaning
 from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import count, given, string
+from evalship.providers.wires.reading import UNLISTED, count, given, string
 
 TARGET = "Gemini's API"
 FINISHES: dict[str, Outcome] = {
@@ -184,6 +184,7 @@ class Stream:
         self._reason = ""
         self._usage: Json | None = None
         self._id = ""
+        self._searched = False
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(wire="gemini", raw=event.raw)
@@ -199,6 +200,7 @@ class Stream:
         for candidate in body.get("candidates") or ():
             if candidate.get("index"):
                 continue
+            self._searched = self._searched or bool(candidate.get("groundingMetadata"))
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._add(part, delta)
             if (reason := candidate.get("finishReason")) and self._outcome == "ok":
@@ -220,6 +222,7 @@ class Stream:
 
     def result(self) -> Completion:
         usage, thoughts = self._usage, count(self._usage, "thoughtsTokenCount")
+        heard = '"AUDIO"' in as_text(usage)  # Among the modalities of its details.
         return Completion(
             chat.assistant(self._text, self._calls),
             self._outcome,
@@ -232,6 +235,7 @@ class Stream:
             )
             if count(usage, "promptTokenCount")
             else None,
+            cost_usd=UNLISTED if self._searched or heard else None,
             provider_request_id=self._id or None,
             wire="gemini",
         )

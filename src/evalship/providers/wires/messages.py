@@ -12,7 +12,7 @@ from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, meaning
 from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import count, given, string
+from evalship.providers.wires.reading import UNLISTED, count, given, string
 
 TARGET = "Anthropic's API"
 DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
@@ -256,6 +256,8 @@ def _completion(body: Json, raw: bytes) -> Completion:
     thoughts = [block for block in blocks if block["type"] in ("thinking", "redacted_thinking")]
     read = count(usage, "cache_read_input_tokens")
     written = count(usage, "cache_creation_input_tokens")
+    searches = usage and count(usage.get("server_tool_use"), "web_search_requests")
+    for_an_hour = usage and count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
     return Completion(
         chat.assistant(text, calls, thinking_blocks=thoughts if calls and thoughts else None),
         meaning(body.get("stop_reason"), FINISHES),
@@ -269,6 +271,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         )
         if usage
         else None,
+        cost_usd=UNLISTED if searches or for_an_hour else None,
         provider_request_id=as_text(body.get("id")) or None,
         wire="messages",
         raw=raw,

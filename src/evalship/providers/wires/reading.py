@@ -12,6 +12,9 @@ from evalship.core.jsontext import encode
 from evalship.core.request import Json
 from evalship.providers.wires import cannot
 
+# The cost of a reply with fees that the price list lacks. Too low a figure would pass for true.
+UNLISTED = float("inf")
+
 # Every parameter of Chat that may lack a counterpart. Any other name is the target's own.
 _CHAT_ONLY = frozenset(
     {"audio", "frequency_penalty", "function_call", "functions", "logit_bias", "logprobs"}

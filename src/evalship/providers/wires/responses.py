@@ -12,9 +12,15 @@ from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, meaning
 from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import count, given, string
+from evalship.providers.wires.reading import UNLISTED, count, given, string
 
 TARGET = "OpenAI's Responses API"
+_PAID_TOOLS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+)
 FINISHES: dict[str, Outcome] = {
     "completed": "ok",
     "max_output_tokens": "truncated",
@@ -161,6 +167,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         )
         if usage
         else None,
+        cost_usd=UNLISTED if any(item["type"] in _PAID_TOOLS for item in items) else None,
         provider_request_id=as_text(body.get("id")) or None,
         wire="responses",
         raw=raw,

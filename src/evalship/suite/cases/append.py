@@ -175,6 +175,9 @@ class _Home:
             old, new = self._read(before), self._read(after)
         except UsageError as error:
             raise failure from error
+        except OSError as error:
+            message = f"no room for a trial copy, so nothing was changed: {error.strerror}."
+            raise UsageError(message, shown(self.path)) from error
         kept, added = new[: len(old)], new[len(old) :]
         if kept != old or len(added) != len(wanted):
             raise failure
