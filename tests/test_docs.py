@@ -23,7 +23,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 BLOCK = re.compile(r"^```(\w[^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.real] * (p.stem == "semantic-cache")) for p in PAGES],
+    ids=lambda page: page.name,
+)
 def test_the_examples_run(page, server, write, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("OPENAI_API_KEY", "scripted")
@@ -41,7 +45,7 @@ def test_the_examples_run(page, server, write, monkeypatch):
             validate(document.data, SuiteSettings, document.where)
         elif language in ("sh", "python"):
             command = ["bash", "-ec", text] if language == "sh" else [sys.executable, "-c", text]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
             assert done.returncode == int(options.get("exit", 0)), text + done.stdout + done.stderr
 
 

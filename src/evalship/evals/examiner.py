@@ -13,6 +13,7 @@ from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
 from evalship.evals.targets.prompt import prompt_target
 from evalship.pipeline.pipeline import Pipeline
+from evalship.providers import embedder
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite, build
 
@@ -26,6 +27,7 @@ class Examiner:
         self.fresh = fresh
         self.pipeline: Pipeline | None = None
         self.judges: Judges | None = None
+        self._embeds = False
         self._own_checks: dict[bytes, list[Check]] = {}
         settings = suite.settings
         if settings.target:
@@ -40,10 +42,13 @@ class Examiner:
 
             self.judges = judge.Judges(suite)
 
-    def require_keys(self) -> None:
+    def prepare(self) -> None:
+        """Raise CannotMeasure for a missing key, and do what must not count against a timeout."""
         self.target.require_keys()
         if self.judges:
             self.judges.require_keys()
+        if self._embeds:
+            embedder.load()
 
     def checks_for(self, case: Case) -> list[Check]:
         """The suite's checks, then the case's own."""
@@ -68,10 +73,9 @@ class Examiner:
             self.target.validate(case)
             subject = self._subject(case, Answer(""))
             for check in self.checks_for(case):
-                if check.kind == "similar":  # Not as it is built, since production never runs it.
-                    from evalship.providers.embedder import require_embedder
-
-                    require_embedder()
+                if check.kind == "similar" and not self._embeds:
+                    embedder.require_embedder()  # Only now, since production never runs it.
+                    self._embeds = True
                 check.validate(subject)
             if self.judges:
                 self.judges.validate(case)

@@ -93,7 +93,7 @@ class Runner:
 
     def require_keys(self) -> None:
         """The last step before spending, which a dry run leaves out."""
-        self.examiner.require_keys()
+        self.examiner.prepare()
         if self.options.ray:
             self._cluster.connect()
 
