@@ -1,7 +1,7 @@
 """The ready rubrics, and the questions that no judge can answer reliably."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from evalship.checks.text import fold
 from evalship.core.errors import UsageError, unknown
@@ -19,9 +19,11 @@ _AUXILIARY = "is|are|was|were|does|do|did|has|have|can|could|would|will|should"
 _ASKS_FOR_A_GRADE = re.compile(
     r"""(?ix)
     (?: ^\W* | [.?!:]\s+ | \b(?:you|please)\s )
-        (?: (?:rate|score|grade|rank) \s (?:the|this|it|its|how|each|from|on|\w+\s(?:from|on))
+        (?: (?:rate|score|grade|rank) \s (?! [^.?\d]{0,80} \b(?:pass|fail)\b )
+            (?:the|this|it|its|how|each|from|on|[01]|\w+\s(?:from|on))
           | (?:give|assign|return|provide) \s (?:it\s)? an? \s (?:\w+\s)? (?:score|rating) ) \b
-    | ^how \s (?!to\b) | \bon \s an? \s (?:\S+\s)? scale \s* (?:of\b|from\b|[,.?]|$) | \blikert\b
+    | ^how \s (?!to\b) | \bon \s an? \s (?:(?!large|small|grand|global)\S+\s)?
+        scale \s* (?:of\b|from\b|[,.?]|$) | \blikert\b
     | \( [01] \s? (?:[-–—]|to) \s? (?:5|10|100) \) \W* $
     """
 )
@@ -32,11 +34,15 @@ _RANGE = re.compile(
     """
 )
 _YES_OR_NO = re.compile(rf"(?i)\W*(?:{_AUXILIARY})\b")
+_ASKS = re.compile(rf"(?i)(?:^|[.,:;]\s|\n)\W?(?:{_AUXILIARY})\b")
 _NEXT_QUESTION = re.compile(
-    rf"""(?ix) (?<=[?？]) (?![?？!]) \s*
-    | (?: [,;]? \s and \s (?:also\s)? | [,;] \s )
+    rf"""(?ix) (?P<mark> (?: (?<=\?) (?=\s|$|(?-i:[A-Z][a-z])) | (?<=？) (?![?？!]) ) \s* )
+    | (?: [,;]? \s and \s (?:also\s)? | (?<!i\.e\.) [,;] \s )
       (?= (?:{_AUXILIARY}) \s (?:it|they|the\s(?:answer|output|reply|response|tone)) \b )
     """
+)
+_NO_NEW_QUESTION = re.compile(
+    r"(?i)\W*(?:(?:answer )?(?:yes|pass)(?: or |/)(?:no|fail)|that is|i\.e|in other words)\b"
 )
 
 
@@ -67,12 +73,7 @@ def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
             "Ask a yes-or-no question that says where the line is:\n"
             f"  question: {_rewrite(bare)}"
         )
-    cuts = [0, *(at for cut in _NEXT_QUESTION.finditer(bare) for at in cut.span()), len(bare)]
-    parts = [
-        question[start:end].lstrip("-*•0123456789.) \n").rstrip("?？")
-        for start, end in zip(cuts[::2], cuts[1::2], strict=True)
-        if bare[start:end].strip() and (bare[end - 1] in "?？" or end < len(bare))
-    ]
+    parts = [question[span].lstrip("-*•0123456789.) \n").rstrip("?？") for span in _questions(bare)]
     if len(parts) > 1:
         judges = "".join(
             f"\n  - name: {name}-{number}\n    model: {model}"
@@ -84,6 +85,17 @@ def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
             f"Give each its own judge:{judges}"
         )
     return question
+
+
+def _questions(text: str) -> Iterator[slice]:
+    start = 0
+    for cut in _NEXT_QUESTION.finditer(text):
+        part = text[start : cut.start()]
+        # What comes before a comma may only set the scene: "Given the context, is it true?"
+        if cut["mark"] is not None or _ASKS.search(part):
+            if not _NO_NEW_QUESTION.match(part):
+                yield slice(start, cut.start())
+            start = cut.end()
 
 
 def _is_copy(question: str, prompt: str) -> bool:

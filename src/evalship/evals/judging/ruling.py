@@ -4,10 +4,14 @@ import json
 import re
 from typing import Any, NamedTuple
 
-_LEAD_IN = r"(?:(?:final|my|overall) )?(?:verdict|answer|result|judge?ment|decision|grade) ?:"
+_HEADING = "verdict|answer|result|judge?ment|decision|grade|conclusion|evaluation|assessment"
+_LEAD_IN = rf"(?:(?:final|my|overall) )?(?:{_HEADING}) ?[:–—-]"
 _VERDICT = re.compile(rf"(?:{_LEAD_IN} ?)?(pass|fail)[.!]?", re.IGNORECASE | re.ASCII)
 _EMPHASIS = str.maketrans("", "", "*_`#")
-_EITHER_WORD = re.compile(r"(?i)\b(?:pass|fail)")
+_CONTRADICTS = {
+    True: re.compile(r"(?i)\bfail|(?:not|n['’]t|\bnever|\bno)\W+(?:\w+\W+){0,2}pass(?!age|word)"),
+    False: re.compile(r"(?i)\bpass(?:e[sd])?\b"),
+}
 
 
 class Ruling(NamedTuple):
@@ -43,7 +47,7 @@ def _verdict(line: str) -> bool | None:
 def _in_doubt(body: str, last: str, output: str) -> bool:
     """Whether a closing PASS ends a sentence, follows the judge's own FAIL, or is a quotation."""
     lines = [line for line in map(_plain, body.split("\n")) if line]
-    if lines and re.search(r"(?i)(?:not|n['’]t|\bor|\bnever)$", lines[-1]):
+    if lines and re.search(r"(?i)(?:(?<!\bor )not|n['’]t|\bor|\bnever)$", lines[-1]):
         return True
     graded = set(map(_plain, output.split("\n")))
     for line in lines:
@@ -69,7 +73,7 @@ def _from_json(text: str, output: str) -> Ruling | None:
         return None
     said = {_verdict(str(value)) for key, value in pairs if key.lower() == "verdict"}
     around = text[:start] + text[end:]
-    if said not in ({True}, {False}) or _EITHER_WORD.search(around):
+    if said not in ({True}, {False}) or _CONTRADICTS[said == {True}].search(around):
         return None
     if said == {True} and around.strip() and re.search(r"(?i)verdict\W{1,20}pass", output):
         return None
