@@ -9,6 +9,12 @@ import pytest
 from scripted import chat, error
 
 
+def test_its_json_gives_the_limits_that_gates_will_have(feature):
+    feature.fail(0, 1)
+    gate = feature.record().suite["gate"]
+    assert [gate[key] for key in ("baseline", "tolerance", "floor", "broke")] == [0.9, 0.1, 0.8, []]
+
+
 def test_it_counts_five_fresh_runs_of_each_case_and_check(feature):
     feature.suite(checks=[{"one_of": ["yes", "no"]}, "equals"])
     feature.command("run")

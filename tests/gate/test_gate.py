@@ -70,6 +70,36 @@ def test_fixes_do_not_cancel_breaks(feature):
     assert "3 broke, 4 fixed" in ran.err
 
 
+def test_a_case_that_gives_no_output_loses_the_checks_that_it_had(feature):
+    feature.suite(checks=[{"one_of": ["yes", "no"]}, "equals"])
+    feature.fail(0)
+    feature.fail(1, reply=[error(400), "no"])
+    feature.record()
+    assert feature.recorded["c1"]["checks"]["one_of"] == "4/5"
+    feature.fail(0, reply=error(400))
+    ran = feature.gate()
+    assert (ran.code, ran.gate["broke"]) == (1, ["c0"])
+    assert "one_of passed 5/5 → 0/5" in feature.record("--update", "--accept").err
+    assert feature.gate().code == 0
+
+
+def test_a_critical_case_that_fails_once_is_not_also_called_flaky(feature):
+    feature.cases(3, c0={"critical": True})
+    feature.record()
+    feature.fail(0, reply=["no", "yes"])
+    gate = feature.gate().gate
+    assert (gate["critical"], gate["flaky"]) == (["c0"], [])
+
+
+def test_each_suggested_command_keeps_the_model(feature):
+    feature.record()
+    feature.fail(*range(10))
+    for name in "gate", "baseline":
+        printed = feature.command(name, "--model", "openai:other").err.splitlines()
+        suggested = [line for line in printed if ": evalship " in line]
+        assert suggested and all("s.eval.yaml --model=openai:other" in s for s in suggested)
+
+
 def test_fixed_cases_are_said_to_be_unprotected(feature):
     feature.fail(0)
     feature.record()
@@ -255,7 +285,7 @@ def test_base_lists_a_loss_that_was_accepted(feature, git):
     ran = feature.gate("--base", "main")
     given_up = [(loss["id"], loss["kind"]) for loss in ran.gate["given_up"]]
     assert (ran.code, given_up) == (0, [("c4", "worse"), ("c19", "removed")])
-    assert "c4 [c4] passed 5/5 → 0/5" in ran.err
+    assert "[c4] passed 5/5 → 0/5" in ran.err
     assert 'gave up 2 cases, check "equals" (removed)' in ran.err
     for ref in "mian", "--help":
         assert (feature.gate(f"--base={ref}").code, feature.calls.total()) == (2, 0)

@@ -58,5 +58,6 @@ def main(args: Namespace) -> int:
                 break
             reports.show([*baseline_report(recording), *[""] * (len(runners) > 1)])
             codes.append(recording.exit_code)
+            recording.result.gate = recording.result.gate or recording.outlook
         reports.suites([runner.last for runner in runners if runner.last])
         return min(codes, key=(130, 1, 3, 0).index)

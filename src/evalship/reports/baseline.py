@@ -1,11 +1,9 @@
 """What `baseline` wrote, or why it wrote nothing."""
 
-import shlex
-
 from evalship.evals.gate import Recording
 from evalship.reports import digest
 from evalship.reports.advice import advice
-from evalship.reports.gate import findings, loss_lines, reach_line, reason_lines
+from evalship.reports.gate import command, findings, loss_lines, reach_line, reason_lines
 from evalship.reports.numbers import count, percent, points
 from evalship.reports.run import case_lines, heading
 from evalship.reports.text import harmless, line, paint
@@ -65,7 +63,7 @@ def _evidence(recording: Recording) -> list[str]:
 
 def _why(recording: Recording) -> str:
     result = recording.result
-    again = f"evalship baseline {shlex.quote(result.path or '')}"
+    again = command(result, "baseline")
     again += "" if recording.mode == "record" else f" --{recording.mode}"
     if recording.refusal == "unanswered":
         case = recording.unanswered[0]

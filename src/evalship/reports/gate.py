@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalship.core.outcomes import UNANSWERED
+from evalship.evals.gate.check import command_line
 from evalship.evals.gate.verdict import NAMED, Edit, Failure, GateResult, Kind, Loss, Rule, Spend
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import digest
@@ -59,7 +60,9 @@ def reason_lines(result: SuiteResult) -> list[str]:
         left = result.total - result.finished
         where = f"with {count(left, 'case')} not run" if left else "during its reruns"
         return [f"The run stopped {where}, and a partial run never passes."]
-    lines = [_reason(gate, rule) for rule in gate.failed_rules]
+    # Below the floor, that too many cases flipped goes without saying.
+    plain = {"flips"} if "floor" in gate.failed_rules else set()
+    lines = [_reason(gate, rule) for rule in gate.failed_rules if rule not in plain]
     if gate.verdict != "unmeasured":
         return lines
     if "cost" in gate.undecided_rules:
@@ -165,24 +168,25 @@ def note_lines(gate: GateResult) -> list[str]:
             "The suite has a written tolerance, which turns off the rules for confirmed breaks "
             "and too many flips: no case was rerun to tell broken from flaky."
         )
-    elif gate.unconfirmed:
-        cases = count(len(gate.unconfirmed), "case")
-        notes.append(f"The verdict was settled, so reruns of {cases} were cut short.")
     if gate.changed_judges:
         notes.append("A changed judge moves scores by itself: that is no change in the feature.")
     elif gate.changed_checks and (gate.broke or gate.fixed or gate.failed_rules):
         notes.append("The checks have changed, so a case may have moved while its output did not.")
     elif gate.failed_rules and not gate.changed and (gate.broke or not gate.critical):
         notes.append("The fingerprint is unchanged: the model or the app moved, not the prompt.")
-    return [*notes, reach_line(gate)]
+    # Only a pass raises the question of what the gate might have missed.
+    return [*notes, reach_line(gate)] if gate.verdict == "pass" else notes
+
+
+def command(result: SuiteResult, name: str) -> str:
+    return command_line(name, result.path or result.name, result.chosen)
 
 
 def next_lines(result: SuiteResult) -> list[str]:
     """What to type next."""
-    gate, suite = result.gate, shlex.quote(result.path or result.name)
-    record = f"evalship baseline {suite}"
+    gate, record = result.gate, command(result, "baseline")
     if gate is None or (gate.verdict == "unmeasured" and not gate.rejudged):
-        return [f"Once that is put right: evalship gate {suite}"]
+        return [f"Once that is put right: {command(result, 'gate')}"]
     if gate.verdict == "pass":
         if not (gate.fixed or gate.added or gate.edited):
             stale = gate.removed or gate.changed or gate.changed_checks or gate.changed_judges
@@ -193,7 +197,7 @@ def next_lines(result: SuiteResult) -> list[str]:
     lines = []
     if ids := [failure.id for failure in gate.failures if failure.kind != "flaky"]:
         only = " ".join(f"--only={shlex.quote(id)}" for id in ids[:3])
-        lines.append(f"To try a fix: evalship run {suite} --no-cache {only}")
+        lines.append(f"To try a fix: {command(result, 'run')} --no-cache {only}")
     unchanged = not (gate.changed or gate.changed_checks or gate.changed_judges)
     wobbled = {*gate.failed_rules} <= {"floor", "flips"} and len(gate.flaky) >= len(gate.broke)
     if unchanged and wobbled and not gate.written_tolerance:
@@ -226,7 +230,8 @@ def findings(result: SuiteResult, gate: GateResult, everything: bool = False) ->
         lines += [*map(harmless, changes), ""]
     lines.append(paint(headline(gate), _COLOURS[gate.verdict]))
     lines += [f"  {harmless(reason)}" for reason in reason_lines(result)]
-    lines.append(score_line(gate))
+    if gate.compared:
+        lines.append(score_line(gate))
     for name, spend in ("cost", gate.cost), ("latency", gate.latency):
         if spend and name not in gate.failed_rules:
             lines.append(spend_line(name, spend))
@@ -292,7 +297,7 @@ def _some(ids: Sequence[str], inputs: dict[str, Any]) -> str:
 
 def _named(id: str, input: Any, width: int) -> str:
     text = input_text(input)
-    return f"{line(text, width)} [{line(id, 40)}]" if text else f"[{line(id, 40)}]"
+    return f"{line(text, width)} [{line(id, 40)}]" if text and text != id else f"[{line(id, 40)}]"
 
 
 def _edits(noun: str, edits: dict[str, Edit]) -> list[str]:

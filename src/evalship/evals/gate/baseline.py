@@ -40,10 +40,10 @@ class Baseline(Struct):
 
 def record(id: str, digest: str, runs: Sequence[Run], *, cost: bool, latency: bool) -> Record:
     """Count a case's runs. Cost and latency never repeat exactly, so each is kept only if gated."""
-    results: dict[str, list[bool]] = {}
-    for run in runs:
-        for name, passed in run.checks.items():
-            results.setdefault(name, []).append(passed)
+    results = {
+        name: [seen for run in runs if (seen := run.result(name)) is not None]
+        for name in {name for run in runs for name in run.checks}
+    }
     return Record(
         id,
         digest,

@@ -1,9 +1,9 @@
 """`gate`: run a suite, rerun what looks broken, and compare with the baseline."""
 
 import asyncio
-from collections.abc import Collection, Iterator
+import shlex
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from shlex import quote
 
 from msgspec.structs import replace
 
@@ -94,7 +94,12 @@ def require_baseline(suite: Suite) -> Baseline:
 
 
 def command(suite: Suite, name: str) -> str:
-    return f"evalship {name} {quote(str(suite.path))}"
+    return command_line(name, str(suite.path), suite.chosen_ids)
+
+
+def command_line(name: str, path: str, models: Sequence[str]) -> str:
+    """A command to suggest. Without the same `--model`, it would measure another feature."""
+    return shlex.join(["evalship", name, path, *(f"--model={model}" for model in models)])
 
 
 @contextmanager

@@ -22,8 +22,9 @@ def baseline_at(path: Path, ref: str) -> Baseline | None:
     except OSError as error:
         raise UsageError(f"--base needs git: {error.strerror}.") from error
     if commit.returncode:
-        cause = commit.stderr.partition("\n")[0].removeprefix("fatal: ") or "git has no such commit"
-        raise UsageError(f"--base {ref}: {cause}. In a shallow clone, fetch that commit first.")
+        cause = commit.stderr.partition("\n")[0].removeprefix("fatal: ")
+        absent = "git has no such commit. In a shallow clone, fetch that commit first"
+        raise UsageError(f"--base {ref}: {cause or absent}.")
     shown = git("cat-file", "blob", f"{commit.stdout.strip()}:./{path.name}")
     return None if shown.returncode else parse_baseline(shown.stdout, f"{ref}:{path}")
 
@@ -44,6 +45,8 @@ def _loss(old: Record, new: Record | None) -> Loss | None:
         return Loss(id=old.id, kind="edited", before=was.total, now=new.passed.total)
     parts: list[tuple[str | None, Tally, Tally]] = [(None, old.passed, new.passed)]
     parts += [(name, t, new.checks[name]) for name, t in old.checks.items() if name in new.checks]
+    if not new.checks and not new.passed.passes:  # It no longer gives an output to check.
+        parts += [(name, t, new.passed) for name, t in old.checks.items()]
     for name, was, now in parts:
         if _is_worse(was, now):
             return Loss(id=old.id, kind="worse", check=name, before=was.total, now=now.total)

@@ -27,6 +27,10 @@ from evalship.evals.runner import Runner
 
 Mode = Literal["record", "update", "add"]
 Refusal = Literal["partial", "unanswered", "unpriced", "zero", "gate"]
+_LIMITS = (
+    *("baseline", "tolerance", "floor", "compared", "written_tolerance", "max_broke"),
+    *("protected", "detectable", "runs", "days"),
+)
 
 
 class Recording(Struct, kw_only=True):
@@ -138,7 +142,7 @@ class Recorder:
 
         write_baseline(self.path, baseline)
         recording.baseline, recording.measured = baseline, len(full)
-        recording.outlook = self._first_look(baseline, evidence).verdict({})
+        recording.outlook = self._outlook(baseline, evidence)
         recording.given_up = evidence.name(losses(present, baseline)) if present else []
         critical = self.inventory.critical
         recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
@@ -147,6 +151,12 @@ class Recorder:
     def _first_look(self, baseline: Baseline, evidence: Evidence) -> Gate:
         first = {id: made[0] for id, made in evidence.runs.items()}
         return Gate(baseline, self.inventory.digests, first, self.settings)
+
+    def _outlook(self, baseline: Baseline, evidence: Evidence) -> GateResult:
+        """The limits alone: a verdict on a run that is part of its own baseline says nothing."""
+        gate = self._first_look(baseline, evidence).verdict({})
+        limits = {name: getattr(gate, name) for name in _LIMITS}
+        return GateResult(verdict="pass", score=gate.baseline, **limits)
 
     def _stale(self, evidence: Evidence) -> list[str]:
         """For `--update`: the cases whose record one run has shown to be out of date."""
@@ -158,7 +168,8 @@ class Recorder:
         def is_current(old: Record, run: Run) -> bool:
             return not (
                 _flipped(old.passed, run.passed)
-                or any(_flipped(old.checks.get(name), now) for name, now in run.checks.items())
+                or run.checks.keys() - old.checks.keys()
+                or any(_flipped(was, run.result(name)) for name, was in old.checks.items())
                 or (old.passed.flaky and "floor" in gate.failed)
                 or (settings.tolerance is None and old.passed.runs < LEAST_RUNS)
                 or (settings.max_cost_increase is not None and not old.cost)
@@ -198,9 +209,9 @@ def _lead_with_median(evidence: Evidence, runs: int) -> None:
         made.insert(0, made.pop(middle))
 
 
-def _flipped(was: Tally | None, passed: bool) -> bool:
-    if was is None:
-        return True
+def _flipped(was: Tally, passed: bool | None) -> bool:
+    if passed is None:
+        return False
     return not was.passes if passed else was.steady or was.always
 
 

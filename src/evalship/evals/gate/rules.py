@@ -102,7 +102,11 @@ class Gate:
         listed: dict[Kind, list[str]] = {
             "critical": _having(critical, "failed"),
             "broke": list(filter(seen_failing, _having(breaks, "failed", "open"))),
-            "flaky": list(filter(seen_failing, _having(breaks, "cleared"))),
+            "flaky": [
+                id
+                for id in _having(breaks, "cleared")
+                if seen_failing(id) and critical.get(id) != "failed"
+            ],
         }
         kinds = {}
         for kind, ids in listed.items():
@@ -155,7 +159,7 @@ class Gate:
         if run.passed:
             return {}
         lost: dict[str | None, Tally] = {None: case.passed}
-        lost.update({name: t for name, t in case.checks.items() if run.checks.get(name) is False})
+        lost.update({name: t for name, t in case.checks.items() if run.result(name) is False})
         short = case.passed.runs < LEAST_RUNS  # Only under a written tolerance, for the report.
         return {name: t for name, t in lost.items() if t.steady or (short and t.always)}
 
@@ -234,10 +238,7 @@ def _critical(runs: list[Run]) -> State:
 
 
 def _results(check: str | None, runs: list[Run]) -> list[bool]:
-    """Whether the case, or one of its checks, passed, in each run that can tell."""
-    if check is None:
-        return [run.passed for run in runs if run.known]
-    return [run.checks[check] for run in runs if run.known and check in run.checks]
+    return [seen for run in runs if run.known and (seen := run.result(check)) is not None]
 
 
 def _unreachable(runs: list[Run]) -> bool:

@@ -19,6 +19,14 @@ class Run(Struct, frozen=True, gc=False):
     cost: float | None = None
     latency: float = 0.0
 
+    def result(self, check: str | None) -> bool | None:
+        """Whether the case (None), or one of its checks, passed, if this run can tell."""
+        if check is None:
+            return self.passed
+        # With no output to check, as after a crash, all that the case had right is lost.
+        no_output = self.known and not self.passed and not self.checks
+        return False if no_output else self.checks.get(check)
+
 
 class Tally:
     """Passes and runs, day by day: "5/5 4/5". Equal tallies are one object: see `tally`."""
