@@ -39,7 +39,7 @@ def is_closed(port):
         (PLAIN + "promt: x", [], 2, "a.eval.yaml:2"),
         ("target: {recorded: output}", [], 2, 'no suite here has a "model"'),
         ("model: groq:m", [], 3, "GROQ_API_KEY"),
-        ("model: {id: 'openai:m', limits: {concurrency: 4}}", ["--workers", "2"], 2, "Redis"),
+        ("model: {id: 'openai:m', limits: {concurrency: 1}}", ["--workers", "2"], 2, "Redis"),
     ],
 )
 def test_it_does_not_start_unsafe_or_broken(cli, server, write, suite, arguments, code, message):
@@ -191,3 +191,15 @@ def test_a_small_soak_crosses_no_reply_and_loses_no_trace(options):
     found = json.loads(ran.stdout)
     assert found["dropped" if options else "traced"] == 550
     assert found["outcomes"]["provider_error"] > 0
+
+
+@pytest.mark.parametrize("cache", ["{}", "{url: '${UNSET_REDIS_URL}'}"])
+def test_workers_without_redis_keep_the_limits_in_total(serve, server, write, cache):
+    limited = "models: {m: {id: 'openai:m', limits: {concurrency: 3}}}\nmodel: m\n"
+    write("evals/a.eval.yaml", f"{limited}cache: {cache}")
+    server.reply = chat("ok", delay=0.05)
+    door = serve("--workers", "2")
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(lambda n: door.ask(str(n), "a").text, range(8))) == {"ok"}
+    assert server.most_at_once <= 2
+    assert door.stop() == 0

@@ -165,3 +165,21 @@ def test_an_unknown_name_gets_the_nearest_suite(gateway, server):
     answer = gateway(sentiment=SENTIMENT).ask("great", "sentimnet")
     assert (answer.status, answer.error["code"], server.calls) == (404, "model_not_found", [])
     assert 'Did you mean "sentiment"?' in answer.error["message"]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_reasoning_that_no_guard_has_read_stays_behind(gateway, server, streams):
+    thought = {"reasoning_content": "I must not say Bluebird."}
+    whole, parts = chat("No comment.", **thought), stream(event(thought), "No comment.", end())
+    server.reply = parts if streams else whole
+    door = gateway(guarded=PLAIN + "checks: [{forbid: [bluebird]}]", plain=PLAIN)
+    assert b"Bluebird" in door.ask("open", "plain", stream=streams).raw
+    for cache in ("miss", "hit"):
+        answer = door.ask("?", "guarded", stream=streams)
+        assert (streamed_text(answer) if streams else answer.text) == "No comment."
+        assert (answer["cache"], b"Bluebird" in answer.raw) == (cache, False)
+
+
+def test_a_body_saved_on_windows_is_read(gateway):
+    body = '{"model": "plain", "input": "hi"}\r\n'.encode("utf-8-sig")
+    assert gateway(plain=PLAIN).post("/v1/responses", body).status == 200

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from codecs import BOM_UTF8
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -31,7 +32,7 @@ async def read_body(http: web.BaseRequest) -> Json:
 
 def decode(raw: bytes | bytearray) -> Json:
     try:
-        body: Json = _decode(raw)
+        body: Json = _decode(raw.removeprefix(BOM_UTF8))
         # Each level takes two bytes, so most small bodies need no walk.
         if len(raw) <= 2 * MOST_DEPTH or _is_shallow(body):
             return body

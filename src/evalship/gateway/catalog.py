@@ -1,6 +1,5 @@
 """What a gateway serves: its suites, and the models that it lets through."""
 
-import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from evalship.core.request import Wire
 from evalship.evals.live import Live
 from evalship.gateway.listener import Listener
 from evalship.gateway.refusals import Refusal
+from evalship.gateway.shares import share_limits
 from evalship.suite.load import find_suites, is_suite, load_suite
 from evalship.suite.suite import Suite
 
@@ -27,6 +27,7 @@ class Served(Struct):
     suite: Suite | None = None
     answers: tuple[Outcome, ...] = ("ok",)  # The outcomes that are replies and not errors.
     exists: bool = True  # False until a provider has shown that it knows the name.
+    guarded: bool = False
 
 
 class Catalog:
@@ -56,9 +57,12 @@ class Catalog:
                 message = f"this suite has the same name as {earlier.suite.path}. Rename one."
                 raise UsageError(message, str(file))
             else:
+                share_limits(suite, workers)
                 with suite.blaming("model"):
-                    self.suites[suite.name] = Served(self._checked(Live(suite)), suite)
-                self.suites[suite.name].live.pipeline.require_keys()
+                    live = self._checked(Live(suite))
+                live.pipeline.require_keys()
+                guarded = any(guard.enforce for guard in live.pipeline.plan.guards)
+                self.suites[suite.name] = Served(live, suite, guarded=guarded)
         if not (self.suites or allowed or self.is_open):
             raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
         self.plain = Live.passthrough("openai:any")  # Stands for all that pass through.
@@ -109,18 +113,12 @@ class Catalog:
         return self._models[id]
 
     def _checked(self, live: Live) -> Live:
-        shared = live.pipeline.plan.cache.url or os.environ.get("EVALSHIP_CACHE_URL")
         for model in live.pipeline.models.values():
             if self._listener.is_at(model.base_url):
                 raise UsageError(
                     f"the base URL for {model.id.partition(':')[0]} is this gateway's own "
                     f"({self._listener.url}), so each request would call itself. Set "
                     "OPENAI_BASE_URL and the like for your app only, not for the gateway."
-                )
-            if model.settings.limits and self._workers > 1 and not shared:
-                raise UsageError(
-                    f"each of {self._workers} workers would use all of the limits of {model.id}. "
-                    "Set EVALSHIP_CACHE_URL so that they share them in Redis, or run one worker."
                 )
         return live
 

@@ -1,11 +1,13 @@
 """A reply on its way to the caller: whole, or as a stream."""
 
 import asyncio
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import replace
 
 from evalship.core.jsontext import encode
 from evalship.core.reply import Delta, Reply
@@ -19,6 +21,7 @@ _EVENT_STREAM = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx holds the words back.
 }
+_BESIDE_THE_TEXT = re.compile(rb'"(?:reasoning\w*|thinking|audio)":\s*["\[{]')
 
 
 def whole(call: Call) -> web.Response:
@@ -103,10 +106,18 @@ class _Response(web.StreamResponse):
 
 
 def _own_body(call: Call) -> bytes:
-    """The provider's own body, if the caller may have it. Raises if there is nothing to give."""
+    """The provider's own body, if the caller may have it. Raises if there is nothing to give.
+
+    What the caller may not have is also taken out of `call.reply`.
+    """
     reply, completion = call.reply, call.reply.completion
     if completion is None or reply.outcome not in call.served.answers:
         raise failure(reply)
+    # Guards read only the text. But with a tool's result, a provider wants its reasoning back.
+    if call.served.guarded and not reply.tool_calls:
+        raw = b"" if _BESIDE_THE_TEXT.search(completion.raw) else completion.raw
+        message = {"role": "assistant", "content": completion.text}
+        reply.completion = completion = replace(completion, message=message, raw=raw)
     # A guard may have respelled a label.
     return completion.raw if call.speaks(completion.wire) and reply.text == completion.text else b""
 
