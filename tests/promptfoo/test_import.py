@@ -261,3 +261,49 @@ def test_no_file_is_overwritten_and_none_is_left_half_done(cli, write):
 def test_a_config_that_makes_no_suite_says_why(cli, write, name, config, cause):
     ran = cli("import", "promptfoo", write(name, config))
     assert (ran.code, cause in ran.err, Path("evals").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "variables", "sent"),
+    [
+        ("Tell a joke.", {}, "Tell a joke."),
+        ("Tell a joke.", {"input": "unused"}, "Tell a joke."),
+        ("Be {{ tone | default('kind') }}.", {"other": 1}, "Be kind."),
+        ("Hi{% if name is defined %}, {{ name }}{% endif %}.", {"other": 1}, "Hi."),
+    ],
+)
+def test_the_model_gets_only_what_promptfoo_sent(convert, run, server, prompt, variables, sent):
+    config = {"prompts": [prompt], "providers": ["openai:m"], "tests": [{"vars": variables}]}
+    convert(json.dumps(config))
+    run()
+    assert server.calls[0].body["messages"] == [{"role": "user", "content": sent}]
+
+
+def test_a_variable_named_input_keeps_its_value_beside_a_filled_in_prompt(convert, run, server):
+    body = '{"message": "{{ prompt }}", "topic": "{{ input }}"}'
+    app = {"body": body, "transformResponse": "json.choices[0].message.content"}
+    echoes = {"type": "equals", "value": "{{ input }}"}
+    config = {
+        "prompts": ["Say {{ input }}"],
+        "providers": [{"id": server.url, "config": app}],
+        "defaultTest": {"assert": [echoes]},
+        "tests": [{"vars": {"input": "ok"}, "assert": [{**echoes, "type": "contains"}]}],
+    }
+    assert convert(json.dumps(config))["left_out"] == []
+    assert run()[0]["passed"] == 1
+    assert server.calls[0].body == {"message": "Say ok", "topic": "ok"}
+
+
+def test_a_missing_file_of_assertions_and_a_templated_model_are_not_passed_over(convert, run):
+    report = convert(
+        "prompts: ['{{ q }}']\nproviders: [echo, 'openai:{{ env.MODEL }}']\n"
+        "tests: [{vars: {q: a}, assert: [file://gone.yaml]}]\n"
+        "evaluateOptions: {maxConcurrency: 2, repeat: 3}"
+    )
+    assert [what for _, what in notes(report)] == [
+        "provider openai:{{ env.MODEL }}",
+        "a set of assertions",
+        "the option repeat",
+    ]
+    assert run()[0]["cases"][0]["tags"] == ["partly-imported"]
+    assert read_document(Path("evals/bot.eval.yaml")).data["concurrency"] == 2

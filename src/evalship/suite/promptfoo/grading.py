@@ -34,7 +34,7 @@ def grade_with(config: Config, test: Test, grader: Any) -> Graded:
     """`grader` is the model for judges that name none."""
     graded = Graded(test)
     for parts, checks in ((test.shared, graded.shared), (test.own, graded.own)):
-        for part in _flat(config, parts):
+        for part in _flat(graded, parts):
             was_partial, graded.is_partial = graded.is_partial, True
             kind = as_text(part["type"].value)
             what = f"assertion {kind}".strip()
@@ -50,17 +50,21 @@ def grade_with(config: Config, test: Test, grader: Any) -> Graded:
     return graded
 
 
-def _flat(config: Config, parts: list[Part], depth: int = 0) -> Iterator[Part]:
+def _flat(graded: Graded, parts: list[Part], depth: int = 0) -> Iterator[Part]:
     for part in parts:
         is_set = part["type"].value == "assert-set"
         if depth == _MAX_NESTING or not (is_set or part.names_file() or type(part.value) is list):
             yield part
             continue
-        with config.or_leave_out(part, "a set of assertions"):
-            if part["threshold"].value is not None:
-                config.change(part, "assert-set", "every check must pass, not a share.")
-            inner = part["assert"] if is_set else part.loaded()
-            yield from _flat(config, inner.listed(), depth + 1)
+        if part["threshold"].value is not None:
+            part.config.change(part, "assert-set", "every check must pass, not a share.")
+        try:
+            inner = (part["assert"] if is_set else part.loaded()).listed()
+        except UsageError as error:
+            part.config.leave_out(part, "a set of assertions", str(error))
+            graded.is_partial = True
+        else:
+            yield from _flat(graded, inner, depth + 1)
 
 
 def _require_plain(part: Part, test: Test) -> None:

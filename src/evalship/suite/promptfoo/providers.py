@@ -1,32 +1,23 @@
 """A config's providers, as models and targets."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, parse_json
 from evalship.core.request import Json
 from evalship.core.settings import ModelSettings
 from evalship.providers import connect
 from evalship.suite.promptfoo.config import Config, Part
-from evalship.suite.promptfoo.templates import each_text, template, to_jinja
+from evalship.suite.promptfoo.templates import GIVEN_INPUT, each_text, renamed, template, to_jinja
 from evalship.suite.validate import validate
 
-_VENDORS = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"} | {
-    name: name
-    for name in (
-        "openai",
-        "anthropic",
-        "azure",
-        "ollama",
-        "openrouter",
-        "groq",
-        "mistral",
-        "deepseek",
-    )
-}
+_SAME = ("openai", "anthropic", "azure", "ollama", "openrouter", "groq", "mistral", "deepseek")
+_VENDORS = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"}
+_VENDORS |= {name: name for name in _SAME}
 _NOT_CHAT = re.compile(r"(embeddings?|image|video|assistant|moderation|realtime|live|agents?):")
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "verbosity")
@@ -60,10 +51,8 @@ def read_providers(config: Config) -> list[Provider]:
 
 def read_provider(part: Part) -> Provider:
     name = part["id"].value or part.value
-    if (
-        name is part.value and isinstance(name, dict) and len(name) == 1
-    ):  # {"openai:gpt": {config: ...}}
-        [(name, part)] = part.entries().items()
+    if name is part.value and isinstance(name, dict) and len(name) == 1:
+        [(name, part)] = part.entries().items()  # {"openai:gpt": {config: ...}}
     if not isinstance(name, str):
         raise UsageError("it has no id.")
     if isinstance(part.value, dict):
@@ -78,6 +67,8 @@ def read_provider(part: Part) -> Provider:
     vendor, _, model = name.partition(":")
     if vendor not in _VENDORS or not model or _NOT_CHAT.match(model):
         raise UsageError("it has no counterpart. Call it through a Python or command `target`.")
+    if "{{" in model:
+        raise UsageError("its model is a template. Write the model's name.")
     found: Json = {"api": "responses"} if name.startswith("openai:responses:") else {}
     model = re.sub("^(chat|messages|responses|completion):", "", model)
     found = {"id": f"{_VENDORS[vendor]}:{model}", **found, **_access(settings)}
@@ -141,6 +132,9 @@ def _http(name: str, settings: Part) -> Json:
     handled = ("url", "method", "headers", "body", "transformResponse", "responseParser")
     settings.config.leave_out_others(settings, handled, "the setting")
     url, body = settings["url"].value or name, settings["body"].loaded().value
+    if isinstance(body, str):
+        with suppress(ValueError):
+            body = parse_json(body)
     reader = as_text(settings["transformResponse"].value or settings["responseParser"].value)
     path = _JSON_PATH.fullmatch(reader.strip() or "json")
     if as_text(settings["method"].value or "POST").upper() != "POST" or type(body) is not dict:
@@ -149,8 +143,8 @@ def _http(name: str, settings: Part) -> Json:
         raise UsageError("it has no URL, or its transformResponse is code.")
 
     def text(source: str) -> str:
-        jinja = re.sub(r"(\{\{-?\s*)prompt\b", r"\1input", to_jinja(source))
-        return template(jinja).source
+        jinja = renamed(to_jinja(source), "input", GIVEN_INPUT)
+        return template(renamed(jinja, "prompt", "input")).source
 
     found = {
         "url": _from_environment(url),

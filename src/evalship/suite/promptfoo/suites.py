@@ -18,7 +18,7 @@ from evalship.suite.promptfoo.config import Config, Note
 from evalship.suite.promptfoo.grading import Graded, grade_with
 from evalship.suite.promptfoo.prompts import Prompt, read_prompts
 from evalship.suite.promptfoo.providers import Provider, read_params, read_providers
-from evalship.suite.promptfoo.templates import supply
+from evalship.suite.promptfoo.templates import GIVEN_INPUT, is_template, renamed, supply
 from evalship.suite.promptfoo.tests import read_tests
 from evalship.suite.yamltext import to_yaml
 
@@ -47,7 +47,8 @@ def import_promptfoo(path: Path, folder: Path) -> Imported:
     if path.is_dir():
         path = min(path.glob("promptfooconfig.*"), default=path / "promptfooconfig.yaml")
     config = Config(path)
-    config.leave_out_others(config.root, (*_KEYS, *_ONLY_REFERRED_TO), "the key")
+    config.leave_out_others(config.root, (*_KEYS, *_ONLY_REFERRED_TO, "evaluateOptions"), "the key")
+    config.leave_out_others(config.root["evaluateOptions"], ["maxConcurrency"], "the option")
     prompts, providers = read_prompts(config), _providers(config)
     grader = next((it.model for it in providers if it.model), None) or default_model()
     groups = _groups(grade_with(config, test, grader) for test in read_tests(config))
@@ -120,7 +121,7 @@ class _Files:
         shared = [it for it in group[0].shared if all(it in other.shared for other in group)]
         described = Counter(_id(graded) for graded in group)
         cases = [self._case(graded, shared, described[_id(graded)] == 1) for graded in group]
-        sent = [prompt.sent(graded.test) for graded in group]
+        sent, judges = [prompt.sent(graded.test) for graded in group], group[0].judges
         suite: Json = {"description": as_text(self.config.root["description"].value)}
         if provider.model:
             params = provider.params | read_params(prompt.part["config"])
@@ -133,12 +134,15 @@ class _Files:
             if prompt.content != "{{ prompt }}":
                 why = "each case holds it, filled in, as its `input`."
                 self.config.change(prompt.part, "a prompt", why)
-            cases = [{**case, "input": input} for case, input in zip(cases, sent, strict=True)]
+            cases = list(map(_with_input, cases, group, sent))
+            shared, judges = renamed([shared, judges], "input", GIVEN_INPUT)
         else:
             for case, graded, echo in zip(cases, group, sent, strict=True):
                 case["output"] = echo if graded.test.output is None else graded.test.output
         suite["cases"] = self._cases_file(cases, names[-1])
-        suite |= {"checks": shared, **_with_aliases(group[0].judges)}
+        suite |= {"checks": shared, **_with_aliases(judges)}
+        if type(most := self.config.root["evaluateOptions"]["maxConcurrency"].value) is int:
+            suite["concurrency"] = max(most, 0)
         name = _free("-".join(filter(None, [self.name, *names])), ".eval.yaml", self.suites)
         self.suites[name] = (_filled(suite), len(cases))
 
@@ -181,12 +185,22 @@ def _id(graded: Graded) -> str:
     return _slug(as_text(graded.test.part["description"].value))
 
 
+def _with_input(case: Json, graded: Graded, sent: Any) -> Json:
+    """The case with the filled-in prompt as its input, and any variable of that name set aside."""
+    given = graded.test.vars
+    variables = {GIVEN_INPUT if name == "input" else name: given[name] for name in given}
+    checks = renamed(case.get("checks"), "input", GIVEN_INPUT)
+    return case | {"input": sent} | _filled({"vars": variables, "checks": checks})
+
+
 def _filled(keys: Json) -> Json:
     return {key: value for key, value in keys.items() if value}
 
 
 def _differs(prompt: Prompt, group: list[Graded], sent: list[Any]) -> bool:
     """Whether some test's messages are not simply the template with its variables filled in."""
+    if not is_template(prompt.content):  # A suite would send each case's input after it.
+        return True
     return isinstance(prompt.content, str) and any(
         not isinstance(text, str) or graded.test.options.keys() & {"prefix", "suffix"}
         for graded, text in zip(group, sent, strict=True)

@@ -13,6 +13,7 @@ from evalship.core.template import Template
 
 # Checks and judges keep these names for the case's own fields.
 RENAMED = {name: f"given_{name}" for name in ("context", "output", "expect", "tool_calls")}
+GIVEN_INPUT = "given_input"  # The variable `input`, where a case's own is the filled-in prompt.
 _PARSED = "_parsed"
 
 _TAG = re.compile(r"(?s)\{%-?\s*raw\s*-?%\}.*?endraw\s*-?%\}|(\{\{.*?\}\}|\{%.*?%\})")
@@ -31,14 +32,22 @@ _SPELLINGS = [
 
 
 def to_jinja(source: str) -> str:
-    return _TAG.sub(lambda tag: _respelled(tag[0]) if tag[1] else tag[0], source)
+    return _respelled(source, _SPELLINGS)
 
 
-def _respelled(tag: str) -> str:
-    pieces = _QUOTED.split(tag)
-    for nunjucks, jinja in _SPELLINGS:
-        pieces[::2] = [re.sub(nunjucks, jinja, piece) for piece in pieces[::2]]
-    return "".join(pieces)
+def renamed(jinja: Any, old: str, new: str) -> Any:
+    """Data whose templates read the variable `new` where they read `old`."""
+    return each_text(jinja, lambda text: _respelled(text, [(rf"(?<![\w.]){old}\b", new)]))
+
+
+def _respelled(source: str, spellings: list[tuple[str, str]]) -> str:
+    def respell(tag: str) -> str:
+        pieces = _QUOTED.split(tag)
+        for old, new in spellings:
+            pieces[::2] = [re.sub(old, new, piece) for piece in pieces[::2]]
+        return "".join(pieces)
+
+    return _TAG.sub(lambda tag: respell(tag[0]) if tag[1] else tag[0], source)
 
 
 @lru_cache(maxsize=1024)
@@ -55,6 +64,8 @@ def supply(jinja: str, variables: Json) -> list[str]:
     for name in sorted(template(jinja).names - variables.keys()):
         source = variables.get(name.removesuffix(_PARSED))
         if source is None:
+            if re.search(rf"\b{name}\s*(\|\s*d(efault)?\b|is\s+(not\s+|un)?defined)", jinja):
+                continue  # The template has its own plan for this, which a blank would undo.
             blank.append(name)
         variables[name] = "" if source is None else source
         if isinstance(source, str):
