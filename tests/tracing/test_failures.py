@@ -134,7 +134,7 @@ def test_the_list_is_short_but_its_json_is_whole(client, cli, traces, monkeypatc
 def test_hostile_text_is_printed_harmlessly(server, client, fail, cli):
     server.script(error(400, HOSTILE), HOSTILE)
     app = client(name="a\x1b[2J")
-    ids = [fail(app, HOSTILE), app.ask(HOSTILE, **{HOSTILE: HOSTILE}).request_id]
+    ids = [fail(app, HOSTILE), app.ask(HOSTILE, vars={HOSTILE: HOSTILE}).request_id]
     app.flag(ids[1], note=HOSTILE)
 
     for command in (["traces", "--by", "suite"], ["traces", *ids], ["failures", "--by", "suite"]):

@@ -42,7 +42,7 @@ def test_a_trace_has_every_attempt_and_keeps_input_apart_from_the_prompt(server,
 
 def test_what_the_caller_changes_afterwards_is_not_in_the_trace(client, traces):
     history, profile = [{"role": "user", "content": "first"}], {"plan": "free"}
-    client().ask(history, profile=profile).attempts.clear()
+    client().ask(history, vars={"profile": profile}).attempts.clear()
     history[0]["content"], profile["plan"] = "second", "paid"
 
     [trace] = traces()
@@ -64,7 +64,8 @@ def test_an_address_is_masked_on_every_path_but_the_callers(server, client, fail
     pieces = app.stream("who?")
     assert "".join(pieces) == f"Write to {EMAIL} now"
     fail(app, f"I am {EMAIL}")
-    app.ask("mail", user={EMAIL: [EMAIL], "phone": 5550123, "order": 4155550123, "password": "abc"})
+    user = {EMAIL: [EMAIL], "phone": 5550123, "order": 4155550123, "password": "abc"}
+    app.ask("mail", vars={"user": user})
     app.flag(fail(client(checks=[{"one_of": ["yes"]}]), "yes?"), note=f"{EMAIL} complained")
 
     for private in (b"pat@", b"example.org", b"41111111", b":5550123"):
@@ -144,7 +145,7 @@ def test_a_value_that_json_cannot_hold_costs_only_the_text(client, traces):
     deep = json.loads("[" * 600 + f'"{EMAIL}"' + "]" * 600)
     app = client()
     for value in (loop, deep, "plain"):
-        app.ask("hello", value=value)
+        app.ask("hello", vars={"value": value})
 
     assert sorted(it["input"] for it in traces()) == ["[withheld]", "[withheld]", "hello"]
 
@@ -152,7 +153,7 @@ def test_a_value_that_json_cannot_hold_costs_only_the_text(client, traces):
 def test_users_patterns_and_functions_mask_more(client, traces, write):
     write("names.py", "def mask(text):\n    return text.replace('Robin', '[name]')\n")
     rules = [r"EMP-\d+", "^77$", {"python": "names.py:mask"}]
-    client(trace={"redact": rules}).ask(f"Robin, EMP-12, {EMAIL}", desk=77)
+    client(trace={"redact": rules}).ask(f"Robin, EMP-12, {EMAIL}", vars={"desk": 77})
 
     [trace] = traces()
     assert trace["messages"] == [{"role": "user", "content": "[name], [redacted], [email]"}]

@@ -12,6 +12,8 @@ from evalship.core.reply import Completion
 from evalship.core.request import Json, Request
 from evalship.core.secrets import scrub
 
+REMEDY = "Run `evalship cache clear` to start a new one."
+
 _LARGEST_ENTRY = 8 * 2**20
 
 # The fields in which the Responses API, llama.cpp and vLLM repeat the request, and their blanks.

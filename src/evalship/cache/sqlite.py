@@ -8,10 +8,10 @@ import time
 import weakref
 from pathlib import Path
 
-from evalship.cache.entries import Stats, pack, unpack
+from evalship.cache.entries import REMEDY, Stats, pack, unpack
 from evalship.core.batches import Batches
 from evalship.core.reply import Completion
-from evalship.core.store import Store, StoreError, insert_rows
+from evalship.core.store import Store, StoreDamaged, StoreError, has_code, insert_rows
 
 MOST_BYTES = 2**30
 
@@ -41,8 +41,8 @@ Row = tuple[bytes, float, float, bytes]
 class SqliteCache:
     def __init__(self, home: Path) -> None:
         self._path = home / "cache.db"
-        self._reader = Store(self._path, _MIGRATIONS, wait=0)
-        self._writer = Store(self._path, _MIGRATIONS, wait=3)
+        self._reader = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=0)
+        self._writer = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=3)
         self._writes = Batches("cached replies", self._write)
         self._queued: dict[bytes, Row] = {}
         self._read_after = self._write_after = 0.0
@@ -62,7 +62,8 @@ class SqliteCache:
                 # Another process locks the file for a moment as it creates or closes it.
                 # SQLite would wait for that on the event loop, so the waiting is done here.
                 tries += 1
-                if _is(error, sqlite3.SQLITE_BUSY) and tries < _OPEN_TRIES and not self._warned:
+                is_busy = has_code(error.__cause__, sqlite3.SQLITE_BUSY)
+                if is_busy and tries < _OPEN_TRIES and not self._warned:
                     await asyncio.sleep(0.02)
                 else:
                     self._read_after = self._write_after = self._give_up(error)
@@ -106,13 +107,9 @@ class SqliteCache:
                     db.executescript(
                         "DELETE FROM replies; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
                     )
-        except StoreError as error:
-            if not _is(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
-                raise
+        except StoreDamaged:
             held = Stats(str(self._path), bytes=self._path.stat().st_size)
-            self._reader.close()
-            for suffix in ("-wal", "-shm", ""):
-                Path(f"{self._path}{suffix}").unlink(missing_ok=True)
+            self._reader.remove()
         self._read_after = self._write_after = 0.0
         return held
 
@@ -142,11 +139,7 @@ class SqliteCache:
         """Warn once, and say when to try the file again."""
         if not self._warned:
             self._warned = True
-            damaged = _is(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT)
-            remedy = " Run `evalship cache clear` to start a new one." if damaged else ""
-            logging.getLogger("evalship").warning(
-                "evalship: going on without the cache: %s%s", error, remedy
-            )
+            logging.getLogger("evalship").warning("evalship: going on without the cache: %s", error)
         return time.time() + _REST_SECONDS
 
 
@@ -165,10 +158,6 @@ def _bytes_used(db: sqlite3.Connection) -> int:
         "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
     ).fetchone()[0]
     return used
-
-
-def _is(error: StoreError, *codes: int) -> bool:
-    return getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF in codes
 
 
 _all: weakref.WeakSet[SqliteCache] = weakref.WeakSet()

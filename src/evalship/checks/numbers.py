@@ -7,6 +7,7 @@ from decimal import Context, Decimal
 from typing import Any
 
 from evalship.checks.subject import Subject, Test
+from evalship.checks.text import words
 from evalship.checks.values import shown, some, texts
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
@@ -102,7 +103,7 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
     return make
 
 
-max_words = at_most(lambda value, _: len(as_text(value).split()), "words")
+max_words = at_most(lambda value, _: sum(map(len, words(as_text(value)))), "words")
 max_chars = at_most(lambda value, _: len(as_text(value)), "characters")
 max_latency = at_most(lambda _, subject: round(subject.latency, 4), "seconds")
 max_cost = at_most(lambda _, subject: subject.cost_usd, "USD")

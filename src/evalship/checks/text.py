@@ -1,6 +1,7 @@
 """Checks on the words of a reply."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 from unicodedata import normalize
 
@@ -11,6 +12,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 
 _TYPOGRAPHY = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----", "\u00ad\u200b\u200c\u200d\u2060\ufeff")
+_MANY_WORDS = re.compile(r"(?s)\S.{0,65536}\S*")
 _MANY_MARKS = re.compile(r"([^\w\s\0-\x7f]{32})")
 
 
@@ -32,7 +34,14 @@ def fold(text: str) -> str:
     if not text.isascii():
         text = _composed("NFKC", _composed("NFKC", text.translate(_TYPOGRAPHY)).casefold())
     # The sentinels keep a space at either end, which is how a phrase asks for a whole word.
-    return " ".join(f"|{text.lower()}|".split())[1:-1]
+    return " ".join(map(" ".join, words(f"|{text.lower()}|")))[1:-1]
+
+
+def words(text: str) -> Iterable[list[str]]:
+    """A text's words in batches, since a list of them all takes twenty times its memory."""
+    if len(text) < 2**16:
+        return (text.split(),)
+    return (batch[0].split() for batch in _MANY_WORDS.finditer(text))
 
 
 def one_of(argument: Any, exact: bool = False) -> Test:

@@ -112,5 +112,7 @@ def script() -> None:
 
         print(f"evalship could not go on: {scrub(describe(error))}", file=sys.stderr)
         code = 3
+        # If it was stdout that failed, Python would try it again and exit with 120.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     gc.freeze()
     sys.exit(code)

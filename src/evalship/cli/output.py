@@ -138,14 +138,14 @@ class Reports(ExitStack):
 
 
 def _check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Name a file for the report.")
-    if path.exists() and path.name.lower().endswith(_USERS_FILES):
-        raise UsageError(f"a report would overwrite {path}. Give it a path, or - for stdout.")
-    if path.exists() and not path.is_file():
-        return
-    probe = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        if path.is_dir():
+            raise UsageError(f"{path} is a folder. Name a file for the report.")
+        if path.exists() and path.name.lower().endswith(_USERS_FILES):
+            raise UsageError(f"a report would overwrite {path}. Give it a path, or - for stdout.")
+        if path.exists() and not path.is_file():
+            return
+        probe = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         path.parent.mkdir(parents=True, exist_ok=True)
         probe.touch()
         probe.unlink()

@@ -3,15 +3,14 @@
 import os
 from typing import Any
 
-# Shorter values are placeholders such as "none", and masking them would garble ordinary words.
-_SHORTEST = 8
-
 _known: tuple[str, ...] = ()
 
 
 def remember(secret: str) -> None:
     global _known
-    if len(secret) >= _SHORTEST and secret not in _known:
+    # Shorter values are placeholders such as "ollama", and masking them would garble ordinary text.
+    shortest = 8 if secret.isalpha() or secret.isdigit() else 6
+    if len(secret) >= shortest and secret not in _known:
         _known = tuple(sorted((*_known, secret), key=len, reverse=True))
 
 

@@ -18,6 +18,14 @@ class StoreError(EvalshipError):
     """A store cannot be used. Commands report it; requests go on without the store."""
 
 
+class StoreDamaged(StoreError):
+    """A file that no version of evalship could read."""
+
+
+def has_code(error: BaseException | None, *codes: int) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
+
+
 def home() -> Path:
     return Path(os.environ.get("EVALSHIP_HOME") or ".evalship").absolute()
 
@@ -26,7 +34,7 @@ def make_private(folder: Path) -> None:
     """Create a state folder that only its owner can read, and that git ignores."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     ignore = folder / ".gitignore"
-    if not ignore.exists():
+    if not ignore.exists() or not ignore.stat().st_size:  # A full disk leaves it empty.
         ignore.write_text("*\n", encoding="utf-8")
 
 
@@ -34,15 +42,17 @@ class Store:
     """One connection to one SQLite file, opened on first use: `with store as db: ...`.
 
     Threads take turns on it, so a reader that must not wait for a writer needs a Store of its
-    own. Migration N is a list of statements that take the file to format version N.
+    own. Migration N is a list of statements that take the file to format version N. `remedy`
+    says what to do if the file is damaged.
     """
 
     def __init__(
-        self, path: Path, migrations: Sequence[Sequence[str]], *, wait: float = 5.0
+        self, path: Path, migrations: Sequence[Sequence[str]], *, remedy: str, wait: float = 5.0
     ) -> None:
         self.path = path
         self._wait = wait  # Seconds, for another process's lock.
         self._migrations = migrations
+        self._remedy = remedy
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         _stores.add(self)
@@ -61,8 +71,12 @@ class Store:
         if error is not None:
             self.close()  # Rolls back, and lets the next use find a repaired file.
         self._lock.release()
+        if has_code(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            raise StoreDamaged(f"cannot use {self.path}: {error}. {self._remedy}") from error
         if isinstance(error, sqlite3.Error | OSError):
-            raise StoreError(f"cannot use {self.path}: {error}.") from error
+            cause = getattr(error, "strerror", None) or error
+            hint = " Is the disk full?" if has_code(error, sqlite3.SQLITE_IOERR) else ""
+            raise StoreError(f"cannot use {self.path}: {cause}.{hint}") from error
 
     def close(self) -> None:
         with self._lock:
@@ -71,6 +85,11 @@ class Store:
                 self._db = None
 
     __del__ = close
+
+    def remove(self) -> None:
+        self.close()
+        for suffix in ("-wal", "-shm", ""):
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
     def _open(self) -> sqlite3.Connection:
         make_private(self.path.parent)

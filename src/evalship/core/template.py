@@ -1,7 +1,9 @@
 """Sandboxed Jinja templates. They render once, so data is never evaluated."""
 
+import math
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping, Sized
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
 
 _PLAIN_VARIABLE = re.compile(r"\{\{\s*(?!(?:true|false|none)\b)([a-z_]\w*)\s*\}\}", re.I)
 _JINJA = re.compile(r"\{[{%#]")
+_MOST_CHARACTERS = 64 * 2**20
+_MOST_SECONDS = 5  # Of the processor's time, so that a busy machine fails no template.
+_DEADLINE = "the deadline"  # With a space, so that no template can name it.
 
 
 class Template:
@@ -35,11 +40,14 @@ class Template:
                     f"line {error.lineno} of the template is not valid Jinja: {error.message} "
                     "Put literal braces between {% raw %} and {% endraw %}."
                 ) from error
+            except (RecursionError, SyntaxError):  # From Python, which compiles what Jinja makes.
+                raise UsageError("the template is nested too deeply. Flatten it.") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
             if self._jinja is not None:
-                return self._jinja.render(variables)
+                deadline = {_DEADLINE: time.thread_time() + _MOST_SECONDS}
+                return "".join(_bounded(self._jinja.generate(variables, **deadline)))
             parts = self._parts.copy()
             parts[1::2] = [_shown(variables[name]) for name in parts[1::2]]
             return "".join(parts)
@@ -47,7 +55,19 @@ class Template:
             for name in sorted(self.names - variables.keys()):
                 if repr(name) in str(error):
                     raise UsageError(unknown("variable", name, variables)) from None
-            raise UsageError(f"the template failed: {error}.") from error
+            raise UsageError(f"the template failed: {str(error) or repr(error)}.") from error
+
+
+def _bounded(pieces: Iterator[str]) -> Iterator[str]:
+    size = 0
+    for piece in pieces:
+        _require_fit(size := size + len(piece))
+        yield piece
+
+
+def _require_fit(size: float) -> None:
+    if size > _MOST_CHARACTERS:
+        raise OverflowError(f"it makes over {_MOST_CHARACTERS >> 20} million characters")
 
 
 def _shown(value: object) -> str:
@@ -61,9 +81,25 @@ def _sandbox() -> "Environment":
     from jinja2 import StrictUndefined
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-    sandbox = ImmutableSandboxedEnvironment(
-        undefined=StrictUndefined, keep_trailing_newline=True, finalize=_shown
-    )
+    class Sandbox(ImmutableSandboxedEnvironment):
+        """A request's variable may be what says how often to loop or to repeat."""
+
+        intercepted_binops = frozenset(("*", "**"))
+
+        def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+            if operator == "**" and isinstance(left, int):
+                math.pow(left, right)  # Overflows at once, where integers would grow for hours.
+            for repeated, times in ((left, right), (right, left)):
+                if isinstance(repeated, Sized) and isinstance(times, int):
+                    _require_fit(len(repeated) * times)
+            return super().call_binop(context, operator, left, right)
+
+        def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if time.thread_time() > context[_DEADLINE]:
+                raise TimeoutError(f"it ran for over {_MOST_SECONDS} seconds")
+            return super().call(context, function, *args, **kwargs)
+
+    sandbox = Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_shown)
     sandbox.filters["tojson"] = _to_json
     return sandbox
 

@@ -16,7 +16,7 @@ from evalship.pipeline.calls import Caller, settle
 from evalship.pipeline.guards import guard
 from evalship.pipeline.memory import Memory
 from evalship.pipeline.plan import Plan
-from evalship.pipeline.routes import Ladder, Router
+from evalship.pipeline.routes import Ladder, Router, Undecided
 from evalship.pipeline.valve import Valve
 from evalship.providers import connect
 from evalship.tracing import Tracer
@@ -41,10 +41,10 @@ class Pipeline:
         """
         reply = reply or new_reply()
         attribute(request, reply)
-        ladder = self.router.choose(request)
-        reply.route = ladder.route
         valve = Valve(emit, self.plan, reply) if emit else None
         try:
+            ladder = self.router.choose(request)
+            reply.route = ladder.route
             key = self._memory.key(ladder, request)
             if key is None:
                 await self._climb(ladder, request, reply, valve)
@@ -56,6 +56,8 @@ class Pipeline:
                     await self._climb_or_follow(key, ladder, request, reply)
             if valve and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
                 await valve.finish()
+        except Undecided as error:
+            reply.outcome, reply.reason = "crashed", str(error)
         finally:
             reply.latency = time.time() - reply.started
             self.tracer.record(request, reply)

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from hashlib import sha256
 
+from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.request import Request, estimate_tokens
 from evalship.core.settings import When
 from evalship.pipeline.plan import Plan
 from evalship.providers import Model
+
+
+class Undecided(UsageError):
+    """A rule could not say whether it holds. Passing it over might send text to the wrong model."""
 
 
 class Ladder:
@@ -69,7 +74,7 @@ def matcher(when: When) -> Callable[[Request], bool]:
         try:
             return not pattern or bool(pattern.search(request.user_text, timeout=REGEX_SECONDS))
         except TimeoutError:
-            return False
+            raise Undecided(f"a route's /{when.matches}/ ran out of time. Simplify it.") from None
 
     return matches
 

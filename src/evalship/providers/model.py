@@ -1,7 +1,9 @@
 """What the rest of evalship knows of a model, on a server or in this process."""
 
+import os
 from abc import ABC, abstractmethod
 from hashlib import sha256
+from threading import Lock
 
 from evalship.core.errors import CannotMeasure, EvalshipError
 from evalship.core.jsontext import canonical
@@ -30,22 +32,28 @@ class Model(ABC):
         # A cap under one of its two names replaces the request's under the other.
         replaced = {_OTHER_CAP[key]: None for key in settings.params if key in _OTHER_CAP}
         self._params = replaced | settings.params
+        self._loading: dict[int, Lock] = {}  # By process, since a fork may copy one that is held.
 
     async def prepare(self) -> None:
         """Do the slow one-time work, which no request's timeout should have to cover."""
         if not self.ready:
             try:
-                await call(self._load)  # On a daemon thread, so Ctrl-C need not wait for it.
+                await call(self._load_once)  # On a daemon thread, which Ctrl-C need not wait for.
             except Crashed as crash:
                 if isinstance(crash.error, EvalshipError):
                     raise crash.error from None
                 cause = brief(str(crash.error).partition("\n")[0])
                 raise CannotMeasure(f"cannot load {self.id}: {cause}") from crash.error
-            self.ready = True
+
+    def _load_once(self) -> None:
+        with self._loading.setdefault(os.getpid(), Lock()):
+            if not self.ready:
+                self._load()
+                self.ready = True
 
     @abstractmethod
     def _load(self) -> None:
-        """The blocking part of `prepare`. Several threads may run it at once."""
+        """The blocking part of `prepare`."""
 
     @abstractmethod
     async def complete(self, request: Request, emit: Emit | None = None) -> Completion:

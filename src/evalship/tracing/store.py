@@ -58,7 +58,7 @@ _stores: WeakValueDictionary[object, Store] = WeakValueDictionary()
 
 def open_store() -> Store:
     path = home() / "traces.db"
-    return _stores.setdefault(path, Store(path, [_FORMAT_1]))
+    return _stores.setdefault(path, Store(path, [_FORMAT_1], remedy="Move it away to start anew."))
 
 
 @contextmanager

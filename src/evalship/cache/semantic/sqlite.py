@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from evalship.cache.entries import REMEDY
 from evalship.cache.semantic.questions import MOST_QUESTIONS, PAGE, Entry
-from evalship.core.store import Store, StoreError
+from evalship.core.store import Store, StoreDamaged, StoreError
 
 _SWEEP_SECONDS = (1.0, 60.0)  # The least and the most between two sweeps.
 
@@ -27,7 +28,7 @@ _MIGRATIONS = [
 
 class SqliteQuestions:
     def __init__(self, home: Path) -> None:
-        self._store = Store(home / "questions.db", _MIGRATIONS, wait=1)
+        self._store = Store(home / "questions.db", _MIGRATIONS, remedy=REMEDY, wait=1)
         self._sweeper: threading.Timer | None = None
         self._sweeps_at = 0.0
 
@@ -64,12 +65,8 @@ class SqliteQuestions:
                 removed = db.execute("DELETE FROM questions").rowcount
                 db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
                 return removed
-        except StoreError as error:
-            code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
-            if code not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
-                raise
-            for suffix in ("-wal", "-shm", ""):
-                Path(f"{self._store.path}{suffix}").unlink(missing_ok=True)
+        except StoreDamaged:
+            self._store.remove()
             return 0
 
     @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evalship.checks import Subject
 from evalship.core.errors import CannotMeasure, UsageError, unknown
+from evalship.core.files import locked
 from evalship.evals import runs
 from evalship.evals.audit.agreement import Agreement, Estimate
 from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, write_labels
@@ -135,6 +136,7 @@ class Audit:
 
     def _merge(self, labels: Sequence[Label], instead_of: Container[tuple[str, str]] = ()) -> None:
         # Read anew, since a terminal and a browser may both be labelling.
-        kept = {x.key: x for x in read_labels(self.path) if (x.judge, x.source) not in instead_of}
-        merged = kept | {label.key: label for label in labels}
-        write_labels(self.path, (label for label in merged.values() if label.label))
+        with locked(self.path):
+            kept = (x for x in read_labels(self.path) if (x.judge, x.source) not in instead_of)
+            merged = {label.key: label for label in (*kept, *labels)}
+            write_labels(self.path, (label for label in merged.values() if label.label))

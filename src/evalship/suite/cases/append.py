@@ -1,9 +1,6 @@
 """New cases at the end of a suite's own, leaving every byte that was there."""
 
-import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,7 +9,7 @@ from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
-from evalship.core.files import reading, replacing
+from evalship.core.files import locked, reading, replacing
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.request import Json
 from evalship.suite.case import Case
@@ -39,7 +36,7 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
     """
     home = _Home(suite)
     wanted = [_tidy(case, suite) for case in cases]
-    with _locked(home.path):
+    with locked(home.path):
         with reading(home.path):
             before = home.path.read_bytes()
         known = _Known(wanted, home.cases(before))
@@ -199,19 +196,3 @@ class _Home:
     def _inline_rows(self, content: bytes) -> Iterator[Row]:
         document = Document(content.decode("utf-8-sig"), self.path)
         return source_rows(document.node("cases").value, self.folder, self.columns, document)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """One writer at a time. The lock is on the folder, since the file is about to be replaced."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    folder = os.open(path.resolve().parent, os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
