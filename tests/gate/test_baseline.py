@@ -167,7 +167,7 @@ def test_add_widens_the_tolerance_by_what_differs_between_days(feature):
     alike, unlike = two_days(*["yes"] * 4, "no"), two_days("yes", "yes", "no")
     assert feature.recorded["c0"]["passed"] == "4/5 2/5"
     assert (unlike["days"], unlike["runs"], unlike["baseline"]) == (2, 10, 0.6)
-    assert unlike["tolerance"] > 2 * alike["tolerance"]
+    assert unlike["tolerance"] > 1.5 * alike["tolerance"]
 
 
 def test_what_cannot_be_recorded_is_refused_before_any_call(feature):

@@ -83,6 +83,13 @@ def test_a_case_that_gives_no_output_loses_the_checks_that_it_had(feature):
     assert feature.gate().code == 0
 
 
+def test_the_tolerance_is_never_more_than_there_is_to_lose(feature):
+    feature.cases(1)
+    feature.record()
+    gate = feature.gate().gate
+    assert [gate[key] for key in ("baseline", "tolerance", "floor")] == [1, 1, 0]
+
+
 def test_a_critical_case_that_fails_once_is_not_also_called_flaky(feature):
     feature.cases(3, c0={"critical": True})
     feature.record()

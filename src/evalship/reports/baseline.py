@@ -52,7 +52,7 @@ def _written(recording: Recording) -> list[str]:
 
 def _evidence(recording: Recording) -> list[str]:
     """A few of the cases behind a refusal."""
-    cases = recording.unanswered
+    cases = [case for case in recording.unanswered if not case.fallback]
     if recording.refusal == "zero":
         groups = digest.by_outcome(recording.result.cases, _SHOWN)
         cases = [case for group in groups.values() for case in group]

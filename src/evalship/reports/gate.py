@@ -152,7 +152,8 @@ def reach_line(gate: GateResult) -> str:
     catches = []
     if gate.protected > gate.max_broke:
         cases = f"any {gate.max_broke + 1 if gate.max_broke else 'one'} of {gate.protected:,}"
-        catches.append(f"a break in {cases} steady cases")
+        one = gate.protected == 1
+        catches.append("a break in its steady case" if one else f"a break in {cases} steady cases")
     if gate.detectable is not None:
         catches.append(f"a general drop of {points(gate.detectable)} or more (4 times in 5)")
     if not catches:

@@ -27,8 +27,11 @@ class Scores:
         if written is not None:
             # By way of the text, so that 0.1 is a tenth and 14 of 20 meets 0.8 − 0.1.
             self.tolerance = Fraction(str(written)) * self.cases
+            self._allowance = float(self.tolerance)
             return
-        self.tolerance = Fraction(noise.allowance(self._variance))
+        self._allowance = noise.allowance(self._variance)
+        # In a tiny suite that may be more than there is to lose.
+        self.tolerance = min(Fraction(self._allowance), Fraction(self.expected))
 
         # Any of a case's runs is as likely as any other to be the odd one out. So each case
         # with one odd run in the baseline stands for 1/runs of a flip in the new run.
@@ -55,7 +58,7 @@ class Scores:
 
     def detectable(self) -> float | None:
         """The least drop in score, spread over all cases, that fails four gates in five."""
-        drop = noise.detectable(self._variance, float(self.tolerance))
+        drop = noise.detectable(self._variance, self._allowance)
         if self.flips and self._always:
             flips = noise.detectable(self._flip_variance, self._flip_allowance)
             drop = min(drop, flips * self.expected / self._always)
