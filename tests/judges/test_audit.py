@@ -112,6 +112,23 @@ def test_an_outage_loses_no_label_and_blames_no_judge(cli, suite, server, write,
     assert saved() == before
 
 
+def test_labels_may_grade_several_outputs_of_one_case(cli, suite, server, write, saved):
+    server.reply = "PASS"
+    file = write("l.csv", "ID,input,output,label\n7,q,Thanks,PASS\n7,q,Go away,FAIL\n")
+    (found,) = cli("audit", suite(), "--labels", file, "--json", "-").json["judges"]
+    assert (found["labelled"], found["false_pass"]) == (2, 1)
+    assert [label["id"] for label in found["disagreements"]] == ["7"]
+
+
+@pytest.mark.parametrize("name", ["input", "text"])
+def test_labels_need_not_have_the_columns_that_the_suite_names(cli, suite, server, write, name):
+    server.reply = "PASS"
+    file = write("l.jsonl", [{name: "Is it late?", "output": "Sorry.", "label": "PASS"}])
+    path = suite(columns={"input": "text", "expect": "category"})
+    assert cli("audit", path, "--labels", file).code == 0
+    assert "Is it late?" in server.calls[0].text
+
+
 def test_a_file_read_again_replaces_its_own_labels(cli, suite, server, write, saved):
     server.reply = by_thanks
     cli("audit", suite(), "--labels", write("old.jsonl", ROWS[:2]))

@@ -212,6 +212,12 @@ def test_a_judge_that_needs_the_answer_cannot_sample_production(cli, suite):
     assert (ran.code, "production lacks" in ran.err) == (2, True)
 
 
+def test_route_says_that_its_judge_is_not_audited(cli, suite, server):
+    server.reply = "PASS"
+    folder = suite(model=["openai:small", "openai:large"], target=None).parent
+    assert 'Judge "polite" is not audited' in cli("route", folder).out
+
+
 def test_the_gate_names_a_changed_judge(cli, suite, server):
     server.reply = lambda call: "FAIL" if "warm" in call.text else "PASS"
     assert cli("baseline", suite(["a", "b"])).code == 0

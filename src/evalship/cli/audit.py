@@ -40,19 +40,16 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
+    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.core.errors import CannotMeasure, UsageError
     from evalship.evals.audit.session import Audit
     from evalship.reports.audit import audit_report
     from evalship.reports.jsonfile import FORMAT
-    from evalship.suite.load import find_suites, load_suite
 
     with Reports(args) as reports:
-        path, *others = find_suites([args.suite] if args.suite else [])
-        if others:
-            raise UsageError(f"there are several suites. Name one, as in: evalship audit {path}")
-        audit = Audit(load_suite(path), args.judge)
+        audit = Audit(one_suite(args.suite), args.judge)
         if args.labels and Path(args.labels).resolve() != audit.path.resolve():
             labels = loop.run(audit.adopt(Path(args.labels)))
         else:

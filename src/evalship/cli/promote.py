@@ -26,19 +26,16 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
+    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
-    from evalship.core.errors import UsageError
     from evalship.evals.promote import promote
     from evalship.reports.traces import promoted_report
-    from evalship.suite.load import find_suites, load_suite
     from evalship.tracing.queries import FORMAT
 
     with Reports(args) as reports:
-        path, *others = find_suites([args.to])
-        if others:
-            raise UsageError(f"{args.to} holds several suites. Name one, such as {path}.")
-        promoted = promote(load_suite(path), _traces(args), _expect(args.expect))
-        reports.show(promoted_report(promoted, str(path)))
+        suite = one_suite(args.to)
+        promoted = promote(suite, _traces(args), _expect(args.expect))
+        reports.show(promoted_report(promoted, str(suite.path)))
         reports.json({"format": FORMAT, "cases": promoted})
         return 0
 

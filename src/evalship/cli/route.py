@@ -17,7 +17,8 @@ from evalship.cli import options
 
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("suite", metavar="SUITE", help="a suite with a prompt and two or more models")
+    help = "a suite with a prompt and two or more models (default: the one under evals/)"
+    add("suite", nargs="?", metavar="SUITE", help=help)
     add("--only", action="append", default=[], metavar="TAG-OR-ID", help="just these cases")
     add("--limit", type=options.positive, metavar="N", help="just the first N cases")
     options.call_arguments(parser)
@@ -27,16 +28,18 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
+    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
     from evalship.core import loop
+    from evalship.evals.audit.trust import trust
     from evalship.evals.budget import Budget
     from evalship.evals.route.study import Study
     from evalship.evals.route.survey import Survey
     from evalship.evals.runner import Options
     from evalship.evals.selection import check_names
     from evalship.reports.jsonfile import FORMAT
+    from evalship.reports.judges import audit_lines
     from evalship.reports.route import route_report
-    from evalship.suite.load import load_suite
 
     with Reports(args) as reports:
         how = Options(
@@ -47,13 +50,15 @@ def main(args: Namespace) -> int:
             ray=args.ray,
             progress=True,
         )
-        survey = Survey(load_suite(args.suite), args.model, how)
+        survey = Survey(one_suite(args.suite), args.model, how)
         check_names(args.only, [survey.runners[0].cases])
         if args.dry_run:
             return reports.estimates(survey.runners, lambda runner: 1)
         loop.run(survey.run())
         routing = Study(survey).conclude()
-        reports.show(route_report(routing))
+        judges = survey.runners[0].judges
+        notes = audit_lines(trust(judges), str(survey.suite.path)) if judges else []
+        reports.show(route_report(routing, notes))
         reports.json({"format": FORMAT, **asdict(routing)})
         reports.html("routing", routing)
         return 3 if routing.verdict == "unmeasured" else 0

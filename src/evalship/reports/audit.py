@@ -67,7 +67,9 @@ def agreement_rows(found: Agreement) -> list[list[str]]:
 def agreement_notes(found: Agreement, labels: Sequence[Label]) -> list[str]:
     lines = []
     if found.unreadable:
-        lines.append(f"{count(found.unreadable, 'verdict')} could not be read, and count as FAIL.")
+        lines.append(
+            f"{count(found.unreadable, 'verdict')} could not be read, which counts as FAIL."
+        )
     if any(label.drawn for label in labels if label.judge == found.name):
         lines.append("Rates are weighted: the judge's passes and fails were sampled apart.")
     if found.kappa is not None and found.kappa < _WEAK_KAPPA:

@@ -13,29 +13,34 @@ def trust_lines(result: SuiteResult) -> list[str]:
         spent += (
             f"; {count(result.judge_calls_saved, 'call')} saved on cases that had failed already"
         )
-    command = (
-        f"`evalship audit {result.path}`" if result.path else "`evalship audit` on a suite file"
-    )
-    return [f"{spent}.", *(line for entry in result.trust for line in _lines(entry, command))]
+    lines = [f"{spent}."]
+    for entry, standing in zip(result.trust, audit_lines(result.trust, result.path), strict=True):
+        lines.append(standing)
+        if entry.corrected_score is not None and entry.corrected_interval:
+            lines.append(
+                f"Corrected for that judge's errors, {percent(entry.corrected_score)} of cases "
+                f"pass (95% interval {interval(entry.corrected_interval)})."
+            )
+    return lines
 
 
-def _lines(entry: Trust, command: str) -> list[str]:
+def audit_lines(trust: list[Trust], path: str | None) -> list[str]:
+    """For each judge, whether anyone has checked it."""
+    command = f"`evalship audit {path}`" if path else "`evalship audit` on a suite file"
+    return [_standing(entry, command) for entry in trust]
+
+
+def _standing(entry: Trust, command: str) -> str:
     judge, audit = f'Judge "{entry.name}"', entry.audit
     if entry.outdated:
         labels = count(entry.outdated, "label")
-        return [f"{judge} is not audited since it changed. {command} re-scores it on {labels}."]
+        return f"{judge} is not audited since it changed. {command} re-scores it on {labels}."
     if audit is None:
-        return [f"{judge} is not audited. Check it with {command}."]
-    lines = [
+        return f"{judge} is not audited. Check it with {command}."
+    return (
         f"{judge}: {percent(audit.agreement)} agreement with {count(audit.labelled, 'label')} "
         f"(95% interval {interval(audit.agreement_interval)}, κ {kappa(audit.kappa)})."
-    ]
-    if entry.corrected_score is not None and entry.corrected_interval:
-        lines.append(
-            f"Corrected for that judge's errors, {percent(entry.corrected_score)} of cases pass "
-            f"(95% interval {interval(entry.corrected_interval)})."
-        )
-    return lines
+    )
 
 
 def kappa(value: float | None) -> str:

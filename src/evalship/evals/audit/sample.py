@@ -1,7 +1,7 @@
 """Where outputs to label come from: a run, or a file of labels made elsewhere."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from heapq import nsmallest
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from evalship.evals.audit.labels import FORMAT, Drawn, Grade, Label
 from evalship.evals.judge import Judge
 from evalship.evals.result import SuiteResult
 from evalship.suite.cases import read_cases
+from evalship.suite.cases.columns import FIELDS, plain
 from evalship.suite.suite import Suite
 
 _GRADES: dict[str, Grade] = {
@@ -74,28 +75,41 @@ def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
 
 def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[Label, str]]:
     """The rows of a file of cases with `output` and `label`, each with its place in the file."""
-    # The suite's `columns` is for its cases, where `label` may well be the right answer.
-    columns = {k: v for k, v in suite.settings.columns.items() if v.lower() != "label"}
-    for case in read_cases([path], folder=Path(), columns=columns, recorded="output"):
-        variables = {name.lower(): value for name, value in case.vars.items()}
+    columns = _columns_in(path, suite.settings.columns)
+    # One case may have several outputs or judges, so its id is read as a variable, free to repeat.
+    id_column = plain(columns.get("id") or "id")
+    for case in read_cases([path], folder=Path(), columns=columns | {"id": ""}, recorded="output"):
+        variables = {plain(name): value for name, value in case.vars.items()}
         written = as_text(variables.get("label")).strip()
         if normalise(written) not in _GRADES:
             found = f'"label" is {shown(written)}' if written else 'this row has no "label"'
             raise UsageError(f"{found}. Write PASS or FAIL.", case.where)
         if "output" not in case.vars:
             raise UsageError('this row has no "output". Add the text that was graded.', case.where)
+        taken = "output", "label", id_column
         own = as_text(variables.get("judge")).strip()
         for name in (name for name in judges if own in ("", name)):
             label = Label(
                 format=FORMAT,
                 judge=name,
-                id=case.id,
+                id=as_text(variables.get(id_column)).strip() or case.id,
                 label=_GRADES[normalise(written)],
                 output=as_text(case.vars["output"]),
                 input=case.input,
                 expect=case.expect,
-                vars={k: v for k, v in case.vars.items() if k.lower() not in ("output", "label")},
+                vars={k: v for k, v in case.vars.items() if plain(k) not in taken},
                 context=case.context,
                 source=path.name,
             )
             yield label, case.where
+
+
+def _columns_in(path: Path, columns: Mapping[str, str]) -> dict[str, str]:
+    """Those of the suite's `columns` that this file has. `label` is never the right answer here."""
+    rows = read_cases([path], folder=Path(), columns=dict.fromkeys(FIELDS, "")) if columns else ()
+    names = {plain(name) for row in rows for name in row.vars} - {"label"}
+    return {
+        field: column
+        for field, column in columns.items()
+        if not column or names & {plain(column), plain(column.partition(".")[0])}
+    }

@@ -20,7 +20,7 @@ class Trust(Struct, kw_only=True):
     corrected_interval: Interval | None = None
 
 
-def trust(judges: "Judges", result: "SuiteResult") -> list[Trust]:
+def trust(judges: "Judges", result: "SuiteResult | None" = None) -> list[Trust]:
     found = []
     for name, fingerprint in judges.fingerprints.items():
         found.append(entry := Trust(name=name, fingerprint=fingerprint))
@@ -30,8 +30,8 @@ def trust(judges: "Judges", result: "SuiteResult") -> list[Trust]:
             continue
         estimate = Estimate(labels)
         entry.audit = estimate.agreement()
-        decided, passed = _decided_by(name, result)
-        if decided:
+        decided, passed = _decided_by(name, result) if result else (0, 0)
+        if result and decided:
             rate, (low, high) = estimate.corrected(passed / decided)
             share = decided / result.total
             entry.corrected_score = rate * share
