@@ -183,3 +183,9 @@ def test_reasoning_that_no_guard_has_read_stays_behind(gateway, server, streams)
 def test_a_body_saved_on_windows_is_read(gateway):
     body = '{"model": "plain", "input": "hi"}\r\n'.encode("utf-8-sig")
     assert gateway(plain=PLAIN).post("/v1/responses", body).status == 200
+
+
+def test_a_prompt_of_variables_alone_needs_no_messages(gateway, server):
+    door = gateway(a=PLAIN + "prompt: Describe {{ item }}.")
+    door.post("/v1/chat/completions", {"model": "a", "evalship": {"vars": {"item": "tea"}}})
+    assert server.calls[0].text == "Describe tea."

@@ -62,6 +62,7 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
     lost = Lost()
     chat = format.to_chat(body, lost)
     if format.wire != "embeddings":
+        chat.setdefault("messages", [])  # A suite's prompt may need only variables.
         check_chat(chat)
         if not chat["messages"] and not lost and not (served.suite and envelope.evalship):
             raise Refusal("The request has no message to answer.")
