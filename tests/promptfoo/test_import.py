@@ -268,6 +268,7 @@ def test_a_config_that_makes_no_suite_says_why(cli, write, name, config, cause):
     [
         ("Tell a joke.", {}, "Tell a joke."),
         ("Tell a joke.", {"input": "unused"}, "Tell a joke."),
+        ("- content: Hi {{ name }}\n  role: user", {"name": "Al"}, "Hi Al"),
         ("Be {{ tone | default('kind') }}.", {"other": 1}, "Be kind."),
         ("Hi{% if name is defined %}, {{ name }}{% endif %}.", {"other": 1}, "Hi."),
     ],

@@ -89,7 +89,7 @@ def _texts(config: Config, source: str) -> Iterator[tuple[str, str]]:
 def _messages(text: str) -> Any:
     """The chat messages that a text spells out in JSON or YAML, if it does."""
     try:
-        if text.lstrip().startswith("- role:"):
+        if text.lstrip().startswith(("- role:", "- content:")):
             data = Document(text + "\n", Path()).data
         else:
             data = parse_json(text) if text.lstrip().startswith("[") else None
