@@ -306,3 +306,8 @@ def test_made_up_names_grow_nothing_without_bound(gateway, server, monkeypatch):
     assert "junk" not in door.metrics()
     assert door.metrics().count("evalship_requests_total{") == 5
     assert door.metric("requests_total") == 20
+
+
+def test_a_body_of_countless_tiny_values_is_refused_unread(gateway, server):
+    answer = gateway().post("/v1/responses", b'{"model":"m","x":[%b[]]}' % (b"[]," * 500_000))
+    assert (answer.status, answer.error["code"], server.calls) == (413, "request_too_large", [])

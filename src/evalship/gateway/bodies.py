@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 MOST_BYTES = 32 * 2**20
 MOST_DEPTH = 100
+MOST_VALUES = 1_000_000
 MOST_SECONDS = 60
 
 _decode = msgspec.json.Decoder(dict).decode
@@ -31,6 +32,11 @@ async def read_body(http: web.BaseRequest) -> Json:
 
 
 def decode(raw: bytes | bytearray) -> Json:
+    # Tiny values take 30 times their size once decoded. Marks inside text count too, since a
+    # million of them is more than a model can read.
+    if len(raw) > MOST_VALUES and sum(map(raw.count, b",[{")) > MOST_VALUES:
+        message = f"The body has over {MOST_VALUES:,} values, counted by commas and brackets."
+        raise Refusal(message, 413, "request_too_large")
     try:
         body: Json = _decode(raw.removeprefix(BOM_UTF8))
         # Each level takes two bytes, so most small bodies need no walk.
