@@ -38,7 +38,9 @@ def detail_lines(comparison: Comparison) -> list[str]:
     }
     if reasons := [f"{number:,} {why}" for why, number in left_out.items() if number]:
         lines.append(f"Not compared: {', '.join(reasons)}.")
-    return [*lines, *dict.fromkeys(note_lines(comparison.a) + note_lines(comparison.b))]
+    a, b = note_lines(comparison.a), note_lines(comparison.b)
+    lines += [note if note in b else f"A: {note}" for note in a]
+    return lines + [f"B: {note}" for note in b if note not in a]
 
 
 def change_lines(change: Change, width: int | None = None) -> list[str]:
