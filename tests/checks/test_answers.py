@@ -110,6 +110,8 @@ def test_extract_takes_the_last_match_and_fails_without_one(verdict):
     [
         (8, "128", False),
         (8, "-8", False),
+        (8, r"$\frac{1}{8}$", False),
+        (-0.125, r"\boxed{-\dfrac{1}{8}}", True),
         (8, "−8", False),
         (8, "-$8", False),
         (8, "$-8", False),

@@ -231,3 +231,14 @@ def test_however_a_stream_is_cut_no_part_of_a_forbidden_phrase_shows(pieces, phr
     assert shown + held == "".join(pieces)
     assert passes(shown)
     assert passes(shown + held) or not passes(held)
+
+
+@given(st.integers(0, 40), st.integers(1, 9), st.sampled_from([" ", "\n" * 30]))
+def test_a_forbidden_phrase_in_json_escapes_is_caught_and_never_streamed(before, size, space):
+    checks = built({"forbid": "Łódź 🚢"})
+    start = '{"a": "' + "x\\n" * before
+    text = start + json.dumps(f"Łódź{space}🚢 {'y' * 99}")[1:] + "}"
+    assert not asyncio.run(grade(checks, Subject(text), 1))[0].passed
+    guard = stream_guard(checks)
+    shown = "".join(guard.feed(text[at : at + size]) for at in range(0, len(text), size))
+    assert start.startswith(shown)

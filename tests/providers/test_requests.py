@@ -203,3 +203,9 @@ def test_embeddings_pass_through_and_are_priced(server):
     assert (done.usage, done.cost_usd) == (Usage(8), 8)
     with pytest.raises(CallFailed, match="no embeddings"):
         complete(server, {"id": "anthropic:m"}, native)
+
+
+def test_a_choice_among_no_tools_is_not_sent_to_anthropic(server, client):
+    server.reply = VENDORS["messages"].reply()
+    client("anthropic:m", params={"tools": [], "tool_choice": "auto"}).ask("hi")
+    assert "tool_choice" not in server.calls[0].body

@@ -2,7 +2,7 @@
 
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Context, Decimal
 from typing import Any
 
@@ -23,14 +23,19 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _GROUP_MARKS = str.maketrans("", "", " \u00a0\u202f'’")
 _COMMA_GROUPS = re.compile(r"(?!0)\d{1,3}(?:,\d\d)*(?:,\d{3})+(?:\.\d+)?")
 _POINT_GROUPS = re.compile(r"(?!0)\d{1,3}(?:\.\d{3})+(?:,\d+|\.\d{3})")
 _ARITHMETIC = Context(traps=[])
 
 
+def _numbers(text: str) -> Iterator[re.Match[str]]:
+    return _NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text) if "frac" in text else text)
+
+
 def last_number(text: str) -> Decimal | None:
-    found = deque(_NUMBER.finditer(text), maxlen=1)
+    found = deque(_numbers(text), maxlen=1)
     return _value(found[0]) if found else None
 
 
@@ -54,7 +59,7 @@ def _value(match: re.Match[str], in_list: bool = True) -> Decimal | None:
 
 def written_number(text: str) -> Decimal:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
-    found = list(_NUMBER.finditer(text.strip().rpartition("\n")[2]))
+    found = list(_numbers(text.strip().rpartition("\n")[2]))
     value = _value(found[0], in_list=False) if len(found) == 1 else None
     if value is None:
         raise UsageError(f"is {shown(text)}, which is not one number. Write it as in 1200.50.")

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from evalship.checks.check import Check
-from evalship.checks.text import fold
+from evalship.checks.text import fold, readings
+
+_HALF_ESCAPES = 24  # Characters that one cut at each end of a text may add to its reading.
 
 
 class StreamGuard:
@@ -21,17 +23,17 @@ class StreamGuard:
         if not self._phrases:
             return text
         self._held.append(text)
-        if (
-            self._stopped or not fold(text).strip()
-        ):  # Endless space must not be read anew each time.
+        # Endless space must not be read anew each time.
+        if self._stopped or not readings(text)[-1].strip():
             return ""
         held = "".join(self._held)
-        folded = fold(self._edge + held)
+        folded = "\0".join(readings(self._edge + held))
         if any(phrase in folded for phrase in self._phrases):
             self._stopped = True
             return ""
-        keep = self._longest + 1
-        while keep < len(held) and len(fold(held[-keep:])) <= self._longest:
+        span = self._longest + (_HALF_ESCAPES if "\\" in held else 0)
+        keep = span + 1
+        while keep < len(held) and len(readings(held[-keep:])[-1]) <= span:
             keep += keep // 2
         self._held = [held[-keep:]]
         if keep < len(held):

@@ -1,5 +1,6 @@
 """Checks on the words of a reply."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -12,6 +13,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 
 _TYPOGRAPHY = str.maketrans("‘’‚“”„‐‑–—−", "'''\"\"\"-----", "\u00ad\u200b\u200c\u200d\u2060\ufeff")
+_ESCAPES = re.compile(r'(?:\\u[0-9a-fA-F]{4}|\\[nrt"/\\])+')
 _MANY_WORDS = re.compile(r"(?s)\S.{0,65536}\S*")
 _MANY_MARKS = re.compile(r"([^\w\s\0-\x7f]{32})")
 
@@ -35,6 +37,13 @@ def fold(text: str) -> str:
         text = _composed("NFKC", _composed("NFKC", text.translate(_TYPOGRAPHY)).casefold())
     # The sentinels keep a space at either end, which is how a phrase asks for a whole word.
     return " ".join(map(" ".join, words(f"|{text.lower()}|")))[1:-1]
+
+
+def readings(text: str) -> list[str]:
+    """A text folded as it stands, and as a caller that parses it as JSON would see it."""
+    if "\\" not in text:
+        return [fold(text)]
+    return [fold(text), fold(_ESCAPES.sub(lambda run: json.loads(f'"{run[0]}"'), text))]
 
 
 def words(text: str) -> Iterable[list[str]]:
@@ -69,7 +78,7 @@ def forbid(argument: Any) -> Test:
         )
 
     def test(value: Any, _: Subject) -> str | None:
-        text = f" {fold(as_text(value))} "
+        text = "\0".join(readings(f" {as_text(value)} "))
         found = [shown(phrase) for folded, phrase in phrases.items() if folded in text]
         return f"says {some(found)}, which is forbidden" if found else None
 

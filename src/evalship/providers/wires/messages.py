@@ -51,6 +51,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         metadata={"user_id": user} if user else None,
     )
     rest.pop("parallel_tool_calls", None)
+    rest.pop("tool_choice", None)  # With no tools there is nothing to choose.
     return sent | chat.own_parameters(rest, TARGET)
 
 
