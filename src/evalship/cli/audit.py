@@ -40,13 +40,13 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
-    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.core.errors import CannotMeasure, UsageError
     from evalship.evals.audit.session import Audit
     from evalship.reports.audit import audit_report
     from evalship.reports.jsonfile import FORMAT
+    from evalship.suite.load import one_suite
 
     with Reports(args) as reports:
         audit = Audit(one_suite(args.suite), args.judge)

@@ -26,10 +26,10 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
     from evalship.evals.promote import promote
     from evalship.reports.traces import promoted_report
+    from evalship.suite.load import one_suite
     from evalship.tracing.queries import FORMAT
 
     with Reports(args) as reports:

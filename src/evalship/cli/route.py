@@ -28,7 +28,6 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
-    from evalship.cli.one_suite import one_suite
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.evals.audit.trust import trust
@@ -40,6 +39,7 @@ def main(args: Namespace) -> int:
     from evalship.reports.jsonfile import FORMAT
     from evalship.reports.judges import audit_lines
     from evalship.reports.route import route_report
+    from evalship.suite.load import one_suite
 
     with Reports(args) as reports:
         how = Options(
@@ -56,9 +56,9 @@ def main(args: Namespace) -> int:
             return reports.estimates(survey.runners, lambda runner: 1)
         loop.run(survey.run())
         routing = Study(survey).conclude()
-        judges = survey.runners[0].judges
-        notes = audit_lines(trust(judges), str(survey.suite.path)) if judges else []
-        reports.show(route_report(routing, notes))
+        if judges := survey.runners[0].judges:
+            routing.notes = audit_lines(trust(judges), str(survey.suite.path))
+        reports.show(route_report(routing))
         reports.json({"format": FORMAT, **asdict(routing)})
         reports.html("routing", routing)
         return 3 if routing.verdict == "unmeasured" else 0

@@ -67,6 +67,9 @@ def figures(totals: Totals) -> list[list[str]]:
         likely = interval(wilson(totals.judged_wrong, totals.judged))
         sample = f"{totals.judged_wrong:,} of {totals.judged:,} sampled replies failed"
         rows.append(["judges", f"{sample}, so probably {likely} of all replies would"])
+        rows.append(
+            ["", "not audited on these replies: `evalship audit` scores a judge on its suite"]
+        )
     if totals.judge_errors:
         rows.append(["not judged", f"{totals.judge_errors:,}: {advice('judge_error')}"])
     return rows

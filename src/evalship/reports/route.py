@@ -7,14 +7,14 @@ from evalship.reports.numbers import count, duration, interval, money, percent, 
 from evalship.reports.text import harmless, line, paint, table
 
 
-def route_report(routing: Routing, notes: list[str]) -> list[str]:
+def route_report(routing: Routing) -> list[str]:
     title = f"{paint(line(routing.name), 'bold')}  {count(routing.total, 'case')}"
     lines = [title, "", *_table(routing.strategies), ""]
     if proposal := routing.proposal:
         lines += [held_out_line(routing, proposal), "", *_table(proposal.held_out), ""]
     headline, *rest = map(harmless, advice(routing))
     colour = "green" if routing.winner else "yellow"
-    rest += [paint(harmless(text), "yellow") for text in notes]
+    rest += [paint(harmless(text), "yellow") for text in routing.notes]
     return [*lines, paint(headline, colour), *rest, "", paint(legend(routing), "dim")]
 
 

@@ -48,5 +48,13 @@ def load_to_run(paths: Iterable[str | PathLike[str]]) -> list[Suite]:
     return [s for s in suites if s.settings.cases is not None or s.sources.files[0] not in bases]
 
 
+def one_suite(path: str | None) -> Suite:
+    """The suite named, or the only one in a folder; by default, under evals/."""
+    suite, *others = load_to_run([path] if path else [])
+    if others:
+        raise UsageError(f"{path or 'evals'} holds several suites. Name one, such as {suite.path}.")
+    return suite
+
+
 def is_suite(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and not path.name.startswith(".")

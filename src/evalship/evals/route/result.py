@@ -61,3 +61,4 @@ class Routing(Struct, kw_only=True):
     unanswered: dict[str, int]  # For each model that left any. They count as failures.
     calls: int  # What the study itself took, judges included.
     cost_usd: float | None
+    notes: list[str] = []  # Whether the judges that the scores rest on are audited.
