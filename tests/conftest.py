@@ -16,7 +16,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 SHARED = Path(os.environ.get("EVALSHIP_TEST_DATA") or Path(__file__).parents[2] / "shared/data")
-OUTSIDE = re.compile(r"(?i).*_(API_KEY|BASE_URL|ENDPOINT|PROXY)|(GITHUB|OTEL|EVALSHIP|AWS)_.*")
+OUTSIDE = re.compile(
+    r"(?i).*_(API_KEY|BASE_URL|ENDPOINT|PROXY)|(GITHUB|OTEL|EVALSHIP|AWS)_.*|.*_COLOR"
+)
 
 
 def missing(what):
@@ -29,6 +31,7 @@ def project(tmp_path, monkeypatch):
     """Each test starts in an empty folder, with no key that could reach a hosted model."""
     for name in filter(OUTSIDE.fullmatch, list(os.environ)):
         monkeypatch.delenv(name)
+    monkeypatch.setenv("COLUMNS", "120")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
