@@ -21,7 +21,7 @@ lint: .venv/.dev
 reference: .venv/.test  ## Write docs/reference.md and the suite schema again
 	$(BIN)/python docs/generate.py
 
-bench: .venv/.test
+bench: .venv/.test  ## Each front door beside its floor
 	$(BIN)/python benchmarks/speed.py
 
 $(BIN)/python:

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from statistics import median
 
@@ -37,6 +38,14 @@ SUITE = {
     "checks": [{"one_of": ["positive", "negative"]}, "equals"],
     "concurrency": 32,
 }
+
+
+_numbers = count()
+
+
+def new(text):
+    """No two prompts are equal, so that nothing remembered from the last one helps."""
+    return f"{next(_numbers)}. {text}"
 
 
 def row(job, ours, least, unit, memory=None):
@@ -148,7 +157,9 @@ async def client():
 
         for size, text in PROMPTS.items():
             job = f"`AsyncClient.ask`, {size} prompt"
-            await pair(job, lambda text=text: waiting.ask(text), lambda text=text: bare(text))
+            await pair(
+                job, lambda text=text: waiting.ask(new(text)), lambda text=text: bare(new(text))
+            )
         await pair("`Client.ask`, one at a time", block, bare, 1)
         long = evalship.AsyncClient(MODEL, cache="off", params={"max_tokens": 2000})
         await pair(
@@ -184,14 +195,19 @@ async def gateway():
         url, data = f"http://127.0.0.1:{port}/v1/chat/completions", floor.encode(body)
 
         async def call():
-            async with session.post(url, data=data, headers=floor.HEADERS) as response:
+            sent = data.replace(b"NEW", new("").encode(), 1)
+            async with session.post(url, data=sent, headers=floor.HEADERS) as response:
                 assert response.status == 200
                 await response.read()
 
         return await cpu_a_call(call, clock=lambda: usage(process)[0])
 
     def body(text, **more):
-        return {"model": "gpt-6-luna", "messages": [{"role": "user", "content": text}], **more}
+        return {
+            "model": "gpt-6-luna",
+            "messages": [{"role": "user", "content": f"NEW{text}"}],
+            **more,
+        }
 
     jobs = {f"{size} prompt": body(text) for size, text in PROMPTS.items()}
     jobs["2,000 pieces"] = body(SENTENCE, stream=True, max_tokens=2000)
