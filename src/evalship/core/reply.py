@@ -28,6 +28,7 @@ class Delta(Struct):
     wire: Wire = "chat"
     raw: bytes = b""  # The provider's own event, blank line included; empty if we made this one.
     reasoning: str = ""
+    more: bool = False  # The next event has arrived already, so the two can share a write.
 
 
 Emit = Callable[[Delta], Awaitable[None]]

@@ -47,12 +47,19 @@ class Store:
     """
 
     def __init__(
-        self, path: Path, migrations: Sequence[Sequence[str]], *, remedy: str, wait: float = 5.0
+        self,
+        path: Path,
+        migrations: Sequence[Sequence[str]],
+        *,
+        remedy: str,
+        wait: float = 5.0,
+        page_size: int = 4096,
     ) -> None:
         self.path = path
         self._wait = wait  # Seconds, for another process's lock.
         self._migrations = migrations
         self._remedy = remedy
+        self._page_size = page_size  # Of a new file.
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         _stores.add(self)
@@ -121,6 +128,7 @@ class Store:
         deadline = time.monotonic() + self._wait
         while True:
             try:
+                db.execute(f"PRAGMA page_size = {self._page_size}")
                 db.execute("PRAGMA auto_vacuum = INCREMENTAL")
                 db.execute("PRAGMA journal_mode = WAL")
                 break

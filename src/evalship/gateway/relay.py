@@ -51,6 +51,7 @@ class Stream:
         self._response: web.StreamResponse | None = None
         self._forwarding = False
         self._held = bytearray()
+        self._unsent = bytearray()
 
     async def emit(self, delta: Delta) -> None:
         if delta.raw and self._call.speaks(delta.wire):
@@ -62,14 +63,16 @@ class Stream:
             waits = is_wordless and (self._held or self._response is None)
             if waits or self._events.closing.search(data):
                 self._held += data
-                return
-            if self._held:
+                data = b""
+            elif self._held:
                 data, self._held = bytes(self._held + data), bytearray()
         elif self._response is None and self._call.reply.completion:
             return  # The reply is already whole, and `finish` has more of it than this.
         else:
             data = self._events.delta(delta)
-        if data:
+        self._unsent += data
+        if self._unsent and not (delta.more and self._response is not None):
+            data, self._unsent = bytes(self._unsent), bytearray()
             try:
                 response = await self._open() if self._response is None else self._response
                 await response.write(data)
@@ -92,7 +95,7 @@ class Stream:
             last = events.fail(refusal)
         if response is None:
             response = await self._open(call.reply.outcome)
-        await response.write_eof(last)
+        await response.write_eof(bytes(self._unsent) + last)
         return response
 
     async def _open(self, outcome: str | None = None) -> web.StreamResponse:

@@ -171,6 +171,7 @@ async def _stream(form: Format, response: "http.Response", emit: Emit) -> Comple
                     delta = stream.feed(event)
                 except MISSHAPEN:
                     raise _unreadable(event.data) from None
+                delta.more = event is not batch[-1]
                 await emit(delta)
                 if stream.closed:
                     await http.drain(response)

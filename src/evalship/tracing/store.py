@@ -58,7 +58,9 @@ _stores: WeakValueDictionary[object, Store] = WeakValueDictionary()
 
 def open_store() -> Store:
     path = home() / "traces.db"
-    return _stores.setdefault(path, Store(path, [_FORMAT_1], remedy="Move it away to start anew."))
+    # Traces are only appended, and a long prompt on small pages is mostly system calls.
+    store = Store(path, [_FORMAT_1], remedy="Move it away to start anew.", page_size=16384)
+    return _stores.setdefault(path, store)
 
 
 @contextmanager
