@@ -21,7 +21,7 @@ from evalship.core.batches import flush_all
 from evalship.core.reply import Attempt, Completion, Usage
 from evalship.core.request import Request
 from evalship.core.settings import Limits
-from evalship.pipeline.limits import Limiter
+from evalship.pipeline.limits.limiter import Limiter
 
 SAMPLE = 20_000
 RAW = (
@@ -69,7 +69,7 @@ async def measure(folder, rows):
         request = Request({"temperature": 0, "messages": [{"role": "user", "content": "x" * size}]})
         with timed(f"key, {size:,}-byte prompt"):
             for _ in range(SAMPLE):
-                request_key(known[0], {}, request)
+                request_key(known[0], request)
 
     attempt = Attempt("m", "ok")
     for name, limits in {"no limits": Limits(), "concurrency": Limits(concurrency=8)}.items():

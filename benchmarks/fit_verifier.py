@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evalship.cache.semantic.differences import difference
-from evalship.providers import verifier
+from evalship.pipeline.semantic.differences import difference
+from evalship.providers.semantic import verifier
 
 PAIRS = Path(__file__).with_name("pairs")
 

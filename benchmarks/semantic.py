@@ -23,16 +23,16 @@ from evalship.cache import open_cache
 from evalship.cache.semantic import open_questions
 from evalship.cache.semantic.index import pack
 from evalship.cache.semantic.questions import Entry
-from evalship.cache.semantic.worker import worker
 from evalship.checks.answers import SIMILAR_ENOUGH
 from evalship.core.batches import flush_all
 from evalship.core.intervals import wilson
 from evalship.core.reply import Completion
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings
-from evalship.evals.pairs import Pair, audit_pairs, matcher_for
-from evalship.pipeline.meaning import Meaning, scope_of
-from evalship.providers.embedder import embed
+from evalship.evals.cache_audit import Pair, audit_pairs, matcher_for
+from evalship.pipeline.semantic.cache import SemanticCache, scope_of
+from evalship.pipeline.semantic.worker import worker
+from evalship.providers.semantic.embedder import embed
 
 SETTINGS = CacheSettings(semantic=True)
 
@@ -48,14 +48,14 @@ def request(text):
 
 
 async def filled(questions):
-    meaning = Meaning(SETTINGS, None)
-    await meaning.prepare()
+    semantic = SemanticCache(SETTINGS, None)
+    await semantic.prepare()
     for text in questions:
         key = sha256(text.encode()).digest()
         open_cache(SETTINGS).put(key, Completion({"content": "an answer"}), SETTINGS.ttl)
-        meaning.add(b"", request(text), key)
+        semantic.add(b"", request(text), key)
         worker().start("write", int).result()
-    return meaning
+    return semantic
 
 
 async def quality():
@@ -85,8 +85,8 @@ async def traffic(path):
         rows = [(row["text"], row["category"]) for row in csv.DictReader(file)]
     random.Random(0).shuffle(rows)
     stored, asked = dict(rows[:1200]), rows[-300:]  # Some of the rest were seen in development.
-    meaning = await filled(stored)
-    found = [(await meaning.find(b"", request(text)), text, intent) for text, intent in asked]
+    semantic = await filled(stored)
+    found = [(await semantic.find(b"", request(text)), text, intent) for text, intent in asked]
     hits = [(hit[1], text, stored[hit[1]] != intent) for hit, text, intent in found if hit]
     print(f"served: {share([bool(hit) for hit, _, _ in found])}")
     print(f"of those, labelled with another intent: {share([other for _, _, other in hits])}")
@@ -111,8 +111,9 @@ async def lookup(entries="100000"):
         vector = np.random.default_rng(number).normal(size=384)
         entry = Entry(b"%032d" % number, expires, pack(vector / np.linalg.norm(vector)))
         open_questions(SETTINGS).add(scope, entry, f"question {number}")
-    meaning = await filled(questions)
-    await meaning.find(b"", request("¿Cómo puedo pagar?"))  # Reads the index, loads the last model.
+    semantic = await filled(questions)
+    # Reads the index, and loads the last model.
+    await semantic.find(b"", request("¿Cómo puedo pagar?"))
     stalls, walls, cpus, hits = [], [], [], 0
 
     async def watch():
@@ -124,7 +125,7 @@ async def lookup(entries="100000"):
     watching = asyncio.create_task(watch())
     for row in random.Random(0).sample(rows, 200):
         wall, cpu = time.perf_counter(), time.process_time()
-        hits += bool(await meaning.find(b"", request(row["b"])))
+        hits += bool(await semantic.find(b"", request(row["b"])))
         walls.append(time.perf_counter() - wall)
         cpus.append(time.process_time() - cpu)
     watching.cancel()

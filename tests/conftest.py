@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,6 +58,19 @@ def free_port():
             return listener.getsockname()[1]
 
     return find
+
+
+@pytest.fixture(scope="session")
+def until():
+    """Waits for a condition that must come true."""
+
+    def until(condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.02)
+
+    return until
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
@@ -39,14 +38,3 @@ def python():
     for process in started:
         with process:
             process.kill()
-
-
-@pytest.fixture
-def until():
-    def until(holds):
-        deadline = time.monotonic() + 60
-        while not holds():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.02)
-
-    return until

@@ -68,7 +68,7 @@ JSON = st.recursive(
 
 @given(JSON, JSON)
 def test_keys_are_equal_exactly_when_requests_are(one, other):
-    keys = [request_key(b"model", {}, Request({"x": value})) for value in (one, other)]
+    keys = [request_key(b"model", Request({"x": value})) for value in (one, other)]
     texts = [json.dumps(value, sort_keys=True) for value in (one, other)]
     assert (keys[0] == keys[1]) == (texts[0] == texts[1])
 
@@ -83,7 +83,7 @@ def test_callers_repeats_and_native_bodies_have_keys_of_their_own():
         {"native": Native("messages", {"top_k": 2}, {"anthropic-beta": "x"})},
         {"caller": "half a pair \ud83d"},
     ]
-    keys = {request_key(b"model", {}, Request({}, **fields)) for fields in differences}
+    keys = {request_key(b"model", Request({}, **fields)) for fields in differences}
     assert len(keys) == len(differences)
 
 

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -181,16 +180,3 @@ def serve(server):
         door.close()
         door.process.kill()
         door.process.wait()
-
-
-@pytest.fixture(scope="session")
-def until():
-    """Waits for a condition that must come true."""
-
-    def until(condition):
-        deadline = time.monotonic() + 30
-        while not condition():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.02)
-
-    return until

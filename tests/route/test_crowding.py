@@ -12,8 +12,8 @@ import pytest
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Completion, new_reply
 from evalship.core.request import Request
-from evalship.pipeline import limits
 from evalship.pipeline.calls import Caller
+from evalship.pipeline.limits import limiter
 from evalship.pipeline.plan import Plan
 
 
@@ -70,7 +70,7 @@ def in_any(seconds, most):
 def run(monkeypatch, wait, *, latency, hints=False, cases=300, workers=16, source="eval", seed=0):
     random.seed(seed)
     clock, outcomes = Clock(), Counter()
-    monkeypatch.setattr(limits, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(limiter, "monotonic", lambda: clock.now)
     provider = Provider(clock, wait, latency, hints)
     caller = Caller(provider, Plan(name="a", models={}, ladder=[]))
 

@@ -1,10 +1,8 @@
-import time
-
 import pytest
 
 import evalship
-from evalship.cache.semantic.worker import worker
 from evalship.core.batches import flush_all
+from evalship.pipeline.semantic.worker import worker
 
 
 @pytest.fixture
@@ -36,14 +34,3 @@ def on_disk(project):
     return lambda text: any(
         text.encode() in path.read_bytes() for name in files for path in project.rglob(name)
     )
-
-
-@pytest.fixture
-def until():
-    def until(condition):
-        deadline = time.monotonic() + 60
-        while not condition():
-            assert time.monotonic() < deadline, "it never happened"
-            time.sleep(0.1)
-
-    return until

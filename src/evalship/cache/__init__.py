@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Protocol
 
 from evalship.cache.entries import Stats, request_key
-from evalship.cache.redis import Link, link_for
-from evalship.cache.shared import SharedCache
+from evalship.cache.link import Link, link_for
+from evalship.cache.redis import RedisCache
 from evalship.cache.sqlite import SqliteCache
 from evalship.core.reply import Completion
 from evalship.core.settings import CacheSettings
@@ -39,5 +39,5 @@ _caches: dict[Path | Link, Cache] = {}
 def open_cache(settings: CacheSettings) -> Cache:
     """The one cache of this process for a home folder or a Redis server. It does no I/O."""
     place = link_for(settings) or home()
-    made = SharedCache(place) if isinstance(place, Link) else SqliteCache(place)
+    made = RedisCache(place) if isinstance(place, Link) else SqliteCache(place)
     return _caches.setdefault(place, made)

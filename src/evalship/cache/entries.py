@@ -37,9 +37,9 @@ class Stats(Struct):
     bytes: int = 0
 
 
-def request_key(identity: bytes, params: Json, request: Request) -> bytes:
-    """A hash of all that can change the reply, and of whose reply it is."""
-    parts = (params, request.body, request.native, request.caller, request.repeat)
+def request_key(identity: bytes, request: Request, *, unseen: Json | None = None) -> bytes:
+    """A hash of all that can change the reply, of whose reply it is, and of anything `unseen`."""
+    parts = (unseen or {}, request.body, request.native, request.caller, request.repeat)
     try:
         whole = canonical(parts)
     except (TypeError, ValueError):  # Numbers as keys, as in logit_bias, or half a surrogate pair.

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from evalship.cache.redis import link_for
+from evalship.cache.link import link_for
 from evalship.core.errors import UsageError
 from evalship.core.settings import Limits, ModelSettings
 from evalship.suite.suite import Suite, listed

@@ -6,7 +6,7 @@ import time
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Attempt, Completion, Delta, Reply, Usage
 from evalship.core.request import Request
-from evalship.pipeline.limits import limiter_for
+from evalship.pipeline.limits.limiter import limiter_for
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.valve import Valve
 from evalship.providers import Model

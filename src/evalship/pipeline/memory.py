@@ -15,24 +15,24 @@ class Memory:
     def __init__(self, plan: Plan, verify: Callable[[Request], Awaitable[Reply]] | None) -> None:
         self.cache = open_cache(plan.cache)
         self._plan = plan
-        self.meaning = None
+        self.semantic = None
         if plan.cache.semantic:
-            from evalship.pipeline.meaning import Meaning
+            from evalship.pipeline.semantic.cache import SemanticCache
 
-            self.meaning = Meaning(plan.cache, verify)
+            self.semantic = SemanticCache(plan.cache, verify)
 
     def key(self, ladder: Ladder, request: Request) -> bytes | None:
         """The request's cache key, or None if the cache must not see it."""
         mode = self._plan.cache.mode
         if request.fresh or mode == "off" or (mode == "auto" and not ladder.is_cold(request)):
             return None
-        return request_key(ladder.identity, {}, request)
+        return request_key(ladder.identity, request)
 
     async def recall(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> bool:
         """Settle the reply on an earlier one, if there is one that still passes the guards."""
         completion, matched = await self.cache.get(key, self._plan.cache.ttl), None
-        meaning = self.meaning if completion is None and request.source == "production" else None
-        if meaning and (found := await meaning.find(ladder.identity, request)):
+        semantic = self.semantic if completion is None and request.source == "production" else None
+        if semantic and (found := await semantic.find(ladder.identity, request)):
             key, matched = found
             completion = await self.cache.get(key, self._plan.cache.ttl)
         if completion is not None:
@@ -60,5 +60,5 @@ class Memory:
         if reply.outcome != "ok" or reply.completion is None or reply.fallback:
             return
         self.cache.put(key, reply.completion, self._plan.cache.ttl)
-        if self.meaning and request.source == "production":
-            self.meaning.add(ladder.identity, request, key)
+        if self.semantic and request.source == "production":
+            self.semantic.add(ladder.identity, request, key)

@@ -5,7 +5,6 @@ import time
 
 from msgspec.structs import replace
 
-from evalship.cache.flights import share
 from evalship.core.errors import CannotMeasure
 from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Emit, Reply, new_reply
@@ -13,6 +12,7 @@ from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, SemanticSettings
 from evalship.pipeline.attribution import attribute
 from evalship.pipeline.calls import Caller, settle
+from evalship.pipeline.flights import share
 from evalship.pipeline.guards import guard
 from evalship.pipeline.memory import Memory
 from evalship.pipeline.plan import Plan
@@ -104,8 +104,8 @@ class Pipeline:
         for model in self.models.values():
             if not model.ready and not model.missing:
                 await model.prepare()
-        if self._memory.meaning:
-            await self._memory.meaning.prepare()
+        if self._memory.semantic:
+            await self._memory.semantic.prepare()
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, and stop serving it from the cache."""

@@ -17,7 +17,7 @@ from evalship.providers.presets import PRESETS, Preset
 from evalship.providers.prices import Prices
 from evalship.providers.quirks import Quirks
 from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
-from evalship.providers.wires.reading import UNLISTED
+from evalship.providers.wires.chatjson import UNLISTED
 
 if TYPE_CHECKING:
     from evalship.providers import http

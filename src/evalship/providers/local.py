@@ -20,7 +20,7 @@ from evalship.providers.model import Model
 from evalship.providers.prices import Prices
 from evalship.providers.wires import MISSHAPEN, cannot, meaning
 from evalship.providers.wires.chat import FINISHES
-from evalship.providers.wires.reading import parts, take_cap, without_defaults
+from evalship.providers.wires.chatjson import parts, take_cap, without_defaults
 
 # A small model can ramble for minutes, and "truncated" says more about that than "timeout".
 DEFAULT_MAX_TOKENS = 1024

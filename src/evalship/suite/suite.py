@@ -228,7 +228,7 @@ def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:
 
 
 def _embed(texts: list[str]) -> Any:
-    from evalship.providers.embedder import embed
+    from evalship.providers.semantic.embedder import embed
 
     return embed(texts)
 

@@ -3,13 +3,11 @@
 questions      what a store of questions does
 sqlite, redis  the two stores
 index          a store's vectors in memory, to find the nearest
-differences    what tells two questions apart without a model
-worker         the thread that does all of that, off the event loop
 """
 
 from pathlib import Path
 
-from evalship.cache.redis import Link, link_for
+from evalship.cache.link import Link, link_for
 from evalship.cache.semantic.questions import Questions
 from evalship.cache.semantic.redis import RedisQuestions
 from evalship.cache.semantic.sqlite import SqliteQuestions

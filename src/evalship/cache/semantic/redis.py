@@ -4,7 +4,7 @@ import time
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
-from evalship.cache.redis import PREFIX, Link, Work
+from evalship.cache.link import PREFIX, Link, Work
 from evalship.cache.semantic.questions import MOST_QUESTIONS, PAGE, Entry
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from evalship.gateway.formats.chat import error
 from evalship.gateway.formats.format import Format, Lost, listed, named_event, picked, simplest
 from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
-from evalship.providers.wires.reading import tool_call
+from evalship.providers.wires.chatjson import tool_call
 
 _SAME = ("temperature", "top_p", "parallel_tool_calls")
 # These change what a call costs or how it is filed, never what it answers.

@@ -12,7 +12,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import broken, reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import meaning
-from evalship.providers.wires.reading import UNLISTED, string, tool_call
+from evalship.providers.wires.chatjson import UNLISTED, string, tool_call
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",

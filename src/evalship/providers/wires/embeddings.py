@@ -8,7 +8,7 @@ from evalship.core.reply import Completion, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.wires import cannot
-from evalship.providers.wires.reading import assistant, count
+from evalship.providers.wires.chatjson import assistant, count
 
 
 class _Body(msgspec.Struct):

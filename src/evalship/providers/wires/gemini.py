@@ -12,9 +12,8 @@ from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
-from evalship.providers.wires import cannot, meaning
-from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import UNLISTED, count, given, string
+from evalship.providers.wires import cannot, chatjson, meaning
+from evalship.providers.wires.chatjson import UNLISTED, count, given, string
 
 TARGET = "Gemini's API"
 FINISHES: dict[str, Outcome] = {
@@ -57,7 +56,7 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chat.without_defaults(body)
+    rest = chatjson.without_defaults(body)
     rest.pop("safety_identifier", rest.pop("user", None))  # Bookkeeping too, with no place here.
     system, contents = _turns(rest.pop("messages"))
     sent = given(
@@ -67,7 +66,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         toolConfig=_tool_config(rest.pop("tool_choice")) if "tool_choice" in rest else None,
         generationConfig=_config(rest),
     )
-    return sent | chat.own_parameters(rest, TARGET)
+    return sent | chatjson.own_parameters(rest, TARGET)
 
 
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
@@ -78,11 +77,11 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
         role = message["role"]
         parts: list[Json]
         if role == "tool":
-            id, output = message["tool_call_id"], chat.only_text(message, TARGET)
+            id, output = message["tool_call_id"], chatjson.only_text(message, TARGET)
             result = {"id": id, "name": names[id], "response": {"output": output}}
             role, parts = "user", [{"functionResponse": result}]
         else:
-            parts = [_part(part) for part in chat.parts(message)]
+            parts = [_part(part) for part in chatjson.parts(message)]
         if role in ("system", "developer"):
             system += parts
             continue
@@ -105,11 +104,11 @@ def _part(part: Json) -> Json:
         return given(text=part["text"])
     if part["type"] == "image_url":
         url = part["image_url"]["url"]
-        if not (data := chat.inline(url)):
+        if not (data := chatjson.inline(url)):
             media_type = mimetypes.guess_type(urlsplit(url).path)[0]
             return {"fileData": given(fileUri=url, mimeType=media_type)}
     elif part["type"] == "file":
-        data = chat.inline_file(part, TARGET)
+        data = chatjson.inline_file(part, TARGET)
     elif part["type"] == "input_audio":
         data = f"audio/{part['input_audio']['format']}", part["input_audio"]["data"]
     else:
@@ -121,7 +120,7 @@ def _function_call(call: Json, first: bool) -> Json:
     signature = call.get("extra_content", {}).get("google", {}).get("thought_signature")
     return given(
         functionCall={"id": call["id"], "name": call["function"]["name"]}
-        | {"args": chat.arguments(call)},
+        | {"args": chatjson.arguments(call)},
         thoughtSignature=signature or (_UNSIGNED if first else None),
     )
 
@@ -151,7 +150,9 @@ def _tool_config(choice: str | Json) -> Json:
 
 def _config(rest: Json) -> Json:
     config = {theirs: rest.pop(ours) for ours, theirs in _CONFIG.items() if ours in rest}
-    config |= given(maxOutputTokens=chat.take_cap(rest), stopSequences=chat.take_stops(rest))
+    config |= given(
+        maxOutputTokens=chatjson.take_cap(rest), stopSequences=chatjson.take_stops(rest)
+    )
     wanted = rest.pop("response_format", {"type": "text"})
     if wanted["type"] != "text":
         config["responseMimeType"] = "application/json"
@@ -210,7 +211,7 @@ class Stream:
 
     def _add(self, part: Json, delta: Delta) -> None:
         if asked := part.get("functionCall"):
-            call = chat.tool_call(asked.get("id"), asked["name"], asked.get("args"))
+            call = chatjson.tool_call(asked.get("id"), asked["name"], asked.get("args"))
             if signature := part.get("thoughtSignature"):  # Where Google's Chat API puts it.
                 call["extra_content"] = {"google": {"thought_signature": signature}}
             delta.tool_calls = [*(delta.tool_calls or ()), {"index": len(self._calls), **call}]
@@ -224,7 +225,7 @@ class Stream:
         usage, thoughts = self._usage, count(self._usage, "thoughtsTokenCount")
         heard = '"AUDIO"' in as_text(usage)  # Among the modalities of its details.
         return Completion(
-            chat.assistant(self._text, self._calls),
+            chatjson.assistant(self._text, self._calls),
             self._outcome,
             self._reason,
             Usage(

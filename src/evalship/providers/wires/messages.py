@@ -10,9 +10,8 @@ from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
-from evalship.providers.wires import cannot, meaning
-from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import UNLISTED, count, given, string
+from evalship.providers.wires import cannot, chatjson, meaning
+from evalship.providers.wires.chatjson import UNLISTED, count, given, string
 
 TARGET = "Anthropic's API"
 DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
@@ -35,16 +34,16 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chat.without_defaults(body)
+    rest = chatjson.without_defaults(body)
     system, turns = _turns(rest.pop("messages"))
     user = rest.pop("safety_identifier", rest.pop("user", None))
     sent = given(
         model=model,
         stream=streams or None,
-        max_tokens=chat.take_cap(rest) or DEFAULT_MAX_TOKENS,
+        max_tokens=chatjson.take_cap(rest) or DEFAULT_MAX_TOKENS,
         system=_plain(system) or None,
         messages=turns,
-        stop_sequences=chat.take_stops(rest),
+        stop_sequences=chatjson.take_stops(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
         tool_choice=_tool_choice(rest) if body.get("tools") else None,
         output_config=_output_config(rest) or None,
@@ -52,14 +51,14 @@ def translate(body: Json, model: str, streams: bool) -> Json:
     )
     rest.pop("parallel_tool_calls", None)
     rest.pop("tool_choice", None)  # With no tools there is nothing to choose.
-    return sent | chat.own_parameters(rest, TARGET)
+    return sent | chatjson.own_parameters(rest, TARGET)
 
 
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     system: list[Json] = []
     turns: list[Json] = []
     for message in messages:
-        role, blocks = message["role"], [_block(part) for part in chat.parts(message)]
+        role, blocks = message["role"], [_block(part) for part in chatjson.parts(message)]
         if role in ("system", "developer"):
             system += blocks
             continue
@@ -89,10 +88,10 @@ def _block(part: Json) -> Json:
         block = {"type": "text", "text": part["text"]}
     elif part["type"] == "image_url":
         url = part["image_url"]["url"]
-        data = chat.inline(url)
+        data = chatjson.inline(url)
         block = {"type": "image", "source": _source(*data) if data else {"type": "url", "url": url}}
     elif part["type"] == "file":
-        block = {"type": "document", "source": _source(*chat.inline_file(part, TARGET))}
+        block = {"type": "document", "source": _source(*chatjson.inline_file(part, TARGET))}
     else:
         raise cannot(f'"{part["type"]}" content', TARGET)
     return block | given(cache_control=part.get("cache_control"))
@@ -104,7 +103,7 @@ def _source(media_type: str, data: str) -> Json:
 
 def _tool_use(call: Json) -> Json:
     name = call["function"]["name"]
-    return {"type": "tool_use", "id": call["id"], "name": name, "input": chat.arguments(call)}
+    return {"type": "tool_use", "id": call["id"], "name": name, "input": chatjson.arguments(call)}
 
 
 def _tool(tool: Json) -> Json:
@@ -227,7 +226,7 @@ class Stream:
         self._blocks[index] = block
         if block["type"] == "tool_use":
             self._calls[index] = len(self._calls)
-            call = chat.tool_call(block["id"], block["name"], "")
+            call = chatjson.tool_call(block["id"], block["name"], "")
             delta.tool_calls = [{"index": self._calls[index], **call}]
         elif block["type"] == "text":
             self._grow(index, block, delta)
@@ -252,7 +251,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
     blocks, usage = body["content"], body.get("usage")
     text = [block["text"] for block in blocks if block["type"] == "text"]
     uses = [block for block in blocks if block["type"] == "tool_use"]
-    calls = [chat.tool_call(use["id"], use["name"], use["input"]) for use in uses]
+    calls = [chatjson.tool_call(use["id"], use["name"], use["input"]) for use in uses]
     # The turn after a tool's result is refused unless these come back with the call.
     thoughts = [block for block in blocks if block["type"] in ("thinking", "redacted_thinking")]
     read = count(usage, "cache_read_input_tokens")
@@ -260,7 +259,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
     searches = usage and count(usage.get("server_tool_use"), "web_search_requests")
     for_an_hour = usage and count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
     return Completion(
-        chat.assistant(text, calls, thinking_blocks=thoughts if calls and thoughts else None),
+        chatjson.assistant(text, calls, thinking_blocks=thoughts if calls and thoughts else None),
         meaning(body.get("stop_reason"), FINISHES),
         body["stop_reason"],
         Usage(

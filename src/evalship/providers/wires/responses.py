@@ -10,9 +10,8 @@ from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
-from evalship.providers.wires import cannot, meaning
-from evalship.providers.wires import reading as chat
-from evalship.providers.wires.reading import UNLISTED, count, given, string
+from evalship.providers.wires import cannot, chatjson, meaning
+from evalship.providers.wires.chatjson import UNLISTED, count, given, string
 
 TARGET = "OpenAI's Responses API"
 _PAID_TOOLS = (
@@ -35,7 +34,7 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chat.without_defaults(body, bookkeeping=())
+    rest = chatjson.without_defaults(body, bookkeeping=())
     messages = rest.pop("messages")
     opens = bool(messages) and messages[0]["role"] == "system"
     text = given(
@@ -46,15 +45,15 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         model=model,
         stream=streams or None,
         store=False,  # As in Chat. Responses would keep the conversation.
-        instructions=chat.only_text(messages[0], TARGET) if opens else None,
+        instructions=chatjson.only_text(messages[0], TARGET) if opens else None,
         input=[item for message in messages[opens:] for item in _items(message)],
-        max_output_tokens=chat.take_cap(rest),
+        max_output_tokens=chatjson.take_cap(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
         tool_choice=_flat(rest.pop("tool_choice", None)),
         text=text | rest.pop("text", {}) or None,
         reasoning=reasoning | rest.pop("reasoning", {}) or None,
     )
-    return sent | chat.own_parameters(rest, TARGET, has=("parallel_tool_calls",))
+    return sent | chatjson.own_parameters(rest, TARGET, has=("parallel_tool_calls",))
 
 
 def _flat(value: Any) -> Any:
@@ -72,13 +71,13 @@ def _tool(tool: Json) -> Any:
 def _items(message: Json) -> list[Json]:
     role, content = message["role"], message.get("content")
     if role == "assistant":
-        text = chat.only_text(message, TARGET)
+        text = chatjson.only_text(message, TARGET)
         return ([{"role": role, "content": text}] if text else []) + [
             {"type": "function_call", "call_id": call["id"], **call["function"]}
             for call in message.get("tool_calls") or ()
         ]
     if not isinstance(content, str):
-        content = [_part(part) for part in chat.parts(message)]
+        content = [_part(part) for part in chatjson.parts(message)]
     if role == "tool":
         id = message["tool_call_id"]
         return [{"type": "function_call_output", "call_id": id, "output": content}]
@@ -138,7 +137,7 @@ class Stream:
 
 
 def _call(item: Json) -> Json:
-    return chat.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
+    return chatjson.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
 
 
 def _completion(body: Json, raw: bytes) -> Completion:
@@ -149,7 +148,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
     outcome = meaning(reason, FINISHES)
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
-    message = chat.assistant(
+    message = chatjson.assistant(
         (part["text"] for part in parts if part["type"] == "output_text"),
         [_call(item) for item in items if item["type"] == "function_call"],
         refusal=refusal or None,

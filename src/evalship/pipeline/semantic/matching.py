@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
-from evalship.cache.semantic.differences import difference
-from evalship.cache.semantic.worker import Busy, worker
 from evalship.core.errors import CannotMeasure
 from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.secrets import scrub
 from evalship.core.settings import SemanticSettings
-from evalship.providers import embedder
+from evalship.pipeline.semantic.differences import difference
+from evalship.pipeline.semantic.worker import Busy, worker
+from evalship.providers.semantic import embedder
 
 Ask = Callable[[Request], Awaitable[Reply]]
 
@@ -43,7 +43,7 @@ class Matcher:
 
     def load(self) -> None:
         """Blocks. Raises CannotMeasure if a model cannot be downloaded."""
-        from evalship.providers import verifier
+        from evalship.providers.semantic import verifier
 
         embedder.load()
         verifier.speller()
@@ -80,7 +80,7 @@ class Matcher:
 def vector_of(question: str) -> bytes | None:
     """None for a question that is too long to read whole, or not to be stored. Blocks."""
     from evalship.cache.semantic.index import pack
-    from evalship.providers.verifier import speller
+    from evalship.providers.semantic.verifier import speller
 
     if not question.strip() or len(question) > MOST_CHARACTERS or scrub(question) != question:
         return None
@@ -101,6 +101,6 @@ def obstacle(earlier: str, question: str) -> str | None:
 
 
 def _locally(earlier: str, question: str) -> float:
-    from evalship.providers.verifier import confidence
+    from evalship.providers.semantic.verifier import confidence
 
     return confidence(earlier, question)

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from evalship.providers.embedder import Published, download, load
-from evalship.providers.encoder import MOST_TOKENS, Floats
-from evalship.providers.verifier.blindspots import overlooked
-from evalship.providers.verifier.language import identifier, shared_language
-from evalship.providers.verifier.spelling import Speller
+from evalship.providers.semantic.blindspots import overlooked
+from evalship.providers.semantic.embedder import Published, download, load
+from evalship.providers.semantic.encoder import MOST_TOKENS, Floats
+from evalship.providers.semantic.language import identifier, shared_language
+from evalship.providers.semantic.spelling import Speller
 
 ENGLISH = Published(
     "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli",

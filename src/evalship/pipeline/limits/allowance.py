@@ -7,12 +7,12 @@ import time
 from math import inf
 from typing import Any
 
-from evalship.cache.redis import PREFIX, Link, Work
+from evalship.cache.link import PREFIX, Link, Work
 from evalship.core.reply import Usage
 from evalship.core.request import Request, estimate_tokens
 from evalship.core.settings import Limits
-from evalship.pipeline.crowding import Ticket
-from evalship.pipeline.line import Line
+from evalship.pipeline.limits.crowding import Ticket
+from evalship.pipeline.limits.line import Line
 
 # Timers fire late, so a call may make up this much lost time. The minute is longer to match.
 _SLACK_SECONDS = 0.02

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from typing import Any, TypeVar
 
-from evalship.core.errors import CallFailed
-
 T = TypeVar("T")
 
 _ABANDONED = object()
@@ -31,15 +29,8 @@ async def share(key: bytes, call: Callable[[], Awaitable[T]]) -> tuple[T, bool]:
     try:
         ending = result = await call()
         return result, False
-    except CallFailed as failure:
-        ending = failure
-        raise
     finally:
         del _flights[flight]
         for follower in followers:
-            if follower.done():
-                continue
-            if isinstance(ending, CallFailed):
-                follower.set_exception(ending)
-            else:
+            if not follower.done():
                 follower.set_result(ending if ending is _ABANDONED else deepcopy(ending))

@@ -11,7 +11,7 @@ from zlib import crc32
 from evalship.core.errors import CannotMeasure, require
 
 if TYPE_CHECKING:
-    from evalship.providers.encoder import Encoder
+    from evalship.providers.semantic.encoder import Encoder
 
 
 class Published(NamedTuple):
@@ -47,7 +47,7 @@ def load(model: Published = EMBEDDER) -> "Encoder":
     """A model, downloaded and loaded once. Blocks. Raises CannotMeasure if it cannot be had."""
     if model not in _loaded:
         require_embedder()
-        from evalship.providers.encoder import Encoder
+        from evalship.providers.semantic.encoder import Encoder
 
         with _loading.setdefault(os.getpid(), threading.Lock()):
             if model not in _loaded:

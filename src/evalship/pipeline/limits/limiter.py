@@ -6,21 +6,16 @@ import random
 import threading
 import weakref
 from time import monotonic
-from typing import TYPE_CHECKING
 
-from evalship.cache.redis import Link, link_for
+from evalship.cache.link import Link, link_for
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Attempt
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, Limits
-from evalship.pipeline.allowance import Allowance, SharedAllowance
-from evalship.pipeline.crowding import Crowding, Ticket
-from evalship.pipeline.line import Line
-
-if TYPE_CHECKING:
-    from evalship.providers import Model
-
-__all__ = ["Limiter", "Ticket", "limiter_for"]
+from evalship.pipeline.limits.allowance import Allowance, SharedAllowance
+from evalship.pipeline.limits.crowding import Crowding, Ticket
+from evalship.pipeline.limits.line import Line
+from evalship.providers import Model
 
 _LONGEST_RETRY_AFTER = 120.0
 _LONGEST_BACK_OFF = 8.0
@@ -115,7 +110,7 @@ _limiters: weakref.WeakValueDictionary[object, Limiter] = weakref.WeakValueDicti
 _making = threading.Lock()
 
 
-def limiter_for(model: "Model", cache: CacheSettings) -> Limiter:
+def limiter_for(model: Model, cache: CacheSettings) -> Limiter:
     """The limiter that all users of this model, endpoint, key and `limits` share."""
     limits = model.limits or Limits()
     # A model in this process uses this machine's cores, which no replica shares.

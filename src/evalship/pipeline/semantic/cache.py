@@ -10,22 +10,22 @@ from msgspec.structs import replace
 
 from evalship.cache import open_cache, request_key
 from evalship.cache.semantic import open_questions
-from evalship.cache.semantic.differences import difference
 from evalship.cache.semantic.questions import Entry
-from evalship.cache.semantic.worker import Busy, worker
 from evalship.core.jsontext import as_text, encode
 from evalship.core.request import Json, Request, text_of
 from evalship.core.secrets import scrub
 from evalship.core.settings import CacheSettings, SemanticSettings
-from evalship.pipeline.matching import MOST_CHARACTERS, NEAR, Ask, Matcher, vector_of
-from evalship.providers.embedder import EMBEDDER
+from evalship.pipeline.semantic.differences import difference
+from evalship.pipeline.semantic.matching import MOST_CHARACTERS, NEAR, Ask, Matcher, vector_of
+from evalship.pipeline.semantic.worker import Busy, worker
+from evalship.providers.semantic.embedder import EMBEDDER
 
 _MOST_VERIFIED = 2  # Of a lookup's neighbours, since verifying takes most of its time.
 _PATIENCE_SECONDS = 30.0  # For the models to load, counted from the first lookup.
 _REST_SECONDS = 60.0  # After they failed to.
 
 
-class Meaning:
+class SemanticCache:
     """Nothing here fails a request: whatever goes wrong is a miss, and one warning."""
 
     def __init__(self, settings: CacheSettings, ask: Ask | None) -> None:
@@ -134,7 +134,7 @@ def scope_of(identity: bytes, request: Request, question: str) -> bytes:
     # What was retrieved and set counts even where the prompt does not show it.
     beside = {name: None if value == question else value for name, value in request.vars.items()}
     unseen = {"embedder": EMBEDDER.revision, "vars": beside, "context": request.context}
-    return request_key(identity, unseen, replace(request, body=body, native=native))
+    return request_key(identity, replace(request, body=body, native=native), unseen=unseen)
 
 
 def _without(question: str, body: Json, *fields: str) -> Json:
