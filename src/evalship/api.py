@@ -6,10 +6,10 @@ from typing import Any
 
 from evalship.core import loop
 from evalship.core.errors import UsageError
-from evalship.evals.budget import Budget
 from evalship.evals.result import SuiteResult
 from evalship.evals.runner import Options, Runner
-from evalship.evals.selection import check_names
+from evalship.evals.runner.budget import Budget
+from evalship.evals.runner.selection import check_names
 from evalship.suite.load import load_suite, make_suite
 from evalship.suite.suite import Suite
 

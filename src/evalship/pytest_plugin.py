@@ -36,8 +36,8 @@ class SuiteItem(pytest.Item):
         from evalship import api
         from evalship.core.errors import EvalshipError
         from evalship.evals.gate import baseline_path
-        from evalship.reports.gate import gate_report
-        from evalship.reports.run import run_report
+        from evalship.reports.terminal.gate import gate_report
+        from evalship.reports.terminal.run import run_report
         from evalship.suite.load import load_suite
 
         try:

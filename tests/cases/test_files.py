@@ -13,7 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from evalship.core.errors import UsageError
-from evalship.suite.cases import lines, read_cases, workbook
+from evalship.suite import files
+from evalship.suite.cases import read_cases, workbook
 
 CLEAN = 'input,expect\n"Café, late",bad\nfine,good\n'
 LATE, FINE = '{"input": "Café, late", "expect": "bad"}', '{"input": "fine", "expect": "good"}'
@@ -139,7 +140,7 @@ def test_a_label_that_is_a_field_name_is_not_taken_for_the_header(load):
 def test_a_long_cell_is_read_and_a_line_past_the_limit_is_refused(load, refusal, monkeypatch):
     content = f"input,expect\n{'a' * 300_000},b\n"
     assert len(load("a.csv", content)[0].input) == 300_000
-    monkeypatch.setattr(lines, "MAX_LINE", 1000)
+    monkeypatch.setattr(files, "MAX_LINE", 1000)
     assert "a line is over" in refusal("a.csv", content)
 
 

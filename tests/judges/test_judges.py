@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalship
-from evalship.evals.judging.questions import RUBRICS
-from evalship.evals.judging.ruling import read_ruling
+from evalship.evals.judges.questions import RUBRICS
+from evalship.evals.judges.ruling import read_ruling
 from scripted import chat, error
 
 

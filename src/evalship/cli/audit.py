@@ -44,8 +44,8 @@ def main(args: Namespace) -> int:
     from evalship.core import loop
     from evalship.core.errors import CannotMeasure, UsageError
     from evalship.evals.audit.session import Audit
-    from evalship.reports.audit import audit_report
     from evalship.reports.jsonfile import FORMAT
+    from evalship.reports.terminal.audit import audit_report
     from evalship.suite.load import one_suite
 
     with Reports(args) as reports:
@@ -86,7 +86,7 @@ def _queue(audit: "Audit", count: int) -> "list[Label]":
 
 
 def _label(audit: "Audit", queue: "list[Label]") -> None:
-    from evalship.reports.audit import card
+    from evalship.reports.terminal.audit import card
 
     done, at = len(audit.labels()), 0
     with _keys() as next_key:

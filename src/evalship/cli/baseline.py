@@ -35,7 +35,7 @@ def main(args: Namespace) -> int:
     from evalship.core import loop
     from evalship.core.errors import UsageError
     from evalship.evals.gate import Recorder
-    from evalship.reports.baseline import baseline_report
+    from evalship.reports.terminal.baseline import baseline_report
 
     with Reports(args) as reports:
         runners = options.runners(args, args.suites, fresh=True)
@@ -47,7 +47,7 @@ def main(args: Namespace) -> int:
         if args.dry_run:
             return reports.estimates(runners, lambda runner: recorders[runner].first_runs)
         for runner in runners:
-            runner.require_keys()
+            runner.prepare()
         codes = []
         for recorder in recorders.values():
             try:

@@ -37,8 +37,8 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.core import loop
-    from evalship.evals.pairs import audit_pairs, matcher_for, read_pairs
-    from evalship.reports.pairs import pairs_json, pairs_report
+    from evalship.evals.cache_audit import audit_pairs, matcher_for, read_pairs
+    from evalship.reports.terminal.cache_audit import pairs_json, pairs_report
 
     with Reports(args) as reports:
         pairs = read_pairs(args.pairs)

@@ -4,7 +4,9 @@
   evalship compare evals/refunds.eval.yaml --model small --model large
   evalship compare before.json after.json
 
-Exit: 0 compared, 2 bad usage, 3 could not measure. To fail a build, use `gate`.
+It says whether the difference is more than noise. To fail a build, use `gate`.
+
+Exit: 0 compared, 2 bad usage, 3 could not measure, 130 interrupted.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -31,8 +33,8 @@ def main(args: Namespace) -> int:
     from evalship.core import loop
     from evalship.core.errors import UsageError
     from evalship.evals.compare import compare
-    from evalship.reports.compare import compare_report
     from evalship.reports.jsonfile import read_results
+    from evalship.reports.terminal.compare import compare_report
 
     if len(args.model) not in ((0, 1) if args.b else (2,)):
         raise UsageError("compare takes two suites or result files, or one suite and two --model.")
@@ -49,7 +51,7 @@ def main(args: Namespace) -> int:
         if args.dry_run:
             return reports.estimates(everyone, lambda runner: 1)
         for runner in everyone:
-            runner.require_keys()
+            runner.prepare()
         sides = [
             stored.get(path) or [loop.run(runner.run()) for runner in side]
             for path, side in zip(paths, runners, strict=True)

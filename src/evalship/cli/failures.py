@@ -17,7 +17,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
-    from evalship.reports.failures import failures_report
+    from evalship.reports.terminal.failures import failures_report
     from evalship.tracing.summary import summarise
 
     with Reports(args) as reports:

@@ -30,7 +30,7 @@ def main(args: Namespace) -> int:
     from evalship.core import loop
     from evalship.evals.gate import GateCheck
     from evalship.evals.result import exit_code
-    from evalship.reports.gate import gate_report, gates_table
+    from evalship.reports.terminal.gate import gate_report, gates_table
 
     with Reports(args) as reports:
         runners = options.runners(args, args.suites, fresh=not args.cache)
@@ -38,7 +38,7 @@ def main(args: Namespace) -> int:
         if args.dry_run:
             return reports.estimates(runners, lambda runner: 1)
         for runner in runners:
-            runner.require_keys()
+            runner.prepare()
         results = []
         for check in checks:
             with suppress(KeyboardInterrupt):

@@ -26,8 +26,8 @@ def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
     from evalship.cli.output import Reports
-    from evalship.reports.imported import import_report
     from evalship.reports.jsonfile import FORMAT
+    from evalship.reports.terminal.imported import import_report
     from evalship.suite.promptfoo import import_promptfoo
 
     with Reports(args) as reports:

@@ -42,7 +42,7 @@ def call_arguments(parser: ArgumentParser) -> None:
     add("--concurrency", type=positive, metavar="N", help="cases at once")
     add("--max-cost", type=dollars, metavar="USD", help="stop before spending more than this")
     add("--dry-run", action="store_true", help="validate and estimate; call nothing")
-    add("--ray", metavar="ADDRESS", help="spread the cases over a Ray cluster")
+    add("--ray", metavar="ADDRESS", help="spread the cases over a Ray cluster; local starts one")
 
 
 def report_arguments(parser: ArgumentParser, *formats: str) -> None:
@@ -53,8 +53,8 @@ def report_arguments(parser: ArgumentParser, *formats: str) -> None:
 
 def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":
     """A runner for each `--model` of each suite in turn, all validated before any is run."""
-    from evalship.evals.budget import Budget
     from evalship.evals.runner import Options, Runner
+    from evalship.evals.runner.budget import Budget
     from evalship.suite.load import load_to_run
 
     budget = None if args.max_cost is None else Budget(args.max_cost)

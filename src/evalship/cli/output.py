@@ -103,9 +103,9 @@ class Reports(ExitStack):
             self._findings([of_result(result) for result in results], annotate=True)
 
     def comparisons(self, comparisons: "Sequence[Comparison]") -> None:
-        from evalship.reports.compare import comparison_json
         from evalship.reports.findings import of_comparison
         from evalship.reports.jsonfile import FORMAT
+        from evalship.reports.terminal.compare import comparison_json
 
         self.json({"format": FORMAT, "comparisons": list(map(comparison_json, comparisons))})
         self.html("comparisons", comparisons)
@@ -126,13 +126,12 @@ class Reports(ExitStack):
 
     def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
         """All that `--dry-run` does."""
-        from evalship.evals.estimate import estimate
+        from evalship.evals.runner.estimate import estimate
         from evalship.reports.jsonfile import FORMAT
-        from evalship.reports.run import estimate_report
+        from evalship.reports.terminal.run import estimate_report
 
         found = [estimate(runner, repeats(runner)) for runner in runners]
-        for one in found:
-            self.show(estimate_report(one))
+        self.show(["\n\n".join("\n".join(estimate_report(one)) for one in found)])
         self.json({"format": FORMAT, "dry_run": True, "suites": found})
         return 0
 

@@ -28,7 +28,7 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.evals.promote import promote
-    from evalship.reports.traces import promoted_report
+    from evalship.reports.terminal.traces import promoted_report
     from evalship.suite.load import one_suite
     from evalship.tracing.queries import FORMAT
 

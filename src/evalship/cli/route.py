@@ -31,14 +31,14 @@ def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.evals.audit.trust import trust
-    from evalship.evals.budget import Budget
     from evalship.evals.route.study import Study
     from evalship.evals.route.survey import Survey
     from evalship.evals.runner import Options
-    from evalship.evals.selection import check_names
+    from evalship.evals.runner.budget import Budget
+    from evalship.evals.runner.selection import check_names
     from evalship.reports.jsonfile import FORMAT
     from evalship.reports.judges import audit_lines
-    from evalship.reports.route import route_report
+    from evalship.reports.terminal.route import route_report
     from evalship.suite.load import one_suite
 
     with Reports(args) as reports:

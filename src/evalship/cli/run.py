@@ -30,8 +30,8 @@ def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.evals.result import exit_code
-    from evalship.evals.selection import check_names
-    from evalship.reports.run import run_report, runs_table
+    from evalship.evals.runner.selection import check_names
+    from evalship.reports.terminal.run import run_report, runs_table
 
     with Reports(args) as reports:
         picks = {"only": args.only, "failed": args.failed, "limit": args.limit}
@@ -43,7 +43,7 @@ def main(args: Namespace) -> int:
         if args.dry_run:
             return reports.estimates(runners, lambda runner: args.repeat)
         for runner in runners:
-            runner.require_keys()
+            runner.prepare()
         results = []
         for runner in runners:
             with suppress(KeyboardInterrupt):

@@ -112,7 +112,7 @@ def main(args: Namespace) -> int:
     from msgspec.structs import replace
 
     from evalship.cli.output import Reports
-    from evalship.reports.traces import trace_report, traces_json, traces_table
+    from evalship.reports.terminal.traces import trace_report, traces_json, traces_table
     from evalship.tracing.queries import find_traces, get_trace
 
     with Reports(args) as reports:

@@ -20,7 +20,7 @@ class Live:
         self.flag = self.pipeline.flag
         self.send: Callable[..., Coroutine[Any, Any, Reply]] = self.pipeline.send
         if self.suite and any(judge.sample for judge in self.suite.settings.judges):
-            from evalship.evals.sampling import Sampler
+            from evalship.evals.judges.sampling import Sampler
 
             self._sampler = Sampler(self.suite, self.pipeline.tracer)
             self.send = self._send_and_sample

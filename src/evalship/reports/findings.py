@@ -8,8 +8,9 @@ from msgspec import Struct
 from evalship.evals.compare import Comparison
 from evalship.evals.gate.verdict import GateResult
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.reports import compare, digest, gate
-from evalship.reports.run import case_lines, runs_table
+from evalship.reports import summary, verdicts
+from evalship.reports.terminal import compare
+from evalship.reports.terminal.run import case_lines, runs_table
 from evalship.reports.text import line, plain
 
 _WIDTH = 400
@@ -45,20 +46,22 @@ class Finding(Struct):
 
 def of_result(result: SuiteResult) -> Finding:
     status = _status(result.exit_code)
-    closing = [*digest.note_lines(result), digest.cost_line(result)]
-    verdict = result.gate
-    if verdict is None:
-        sentences = [*digest.share_lines(result), *closing]
+    closing = [*summary.note_lines(result), summary.cost_line(result)]
+    gate = result.gate
+    if gate is None:
+        sentences = [*summary.share_lines(result), *closing]
         return Finding(
-            result, status, digest.score_line(result), sentences, lambda: map(_ran, result.cases)
+            result, status, summary.score_line(result), sentences, lambda: map(_ran, result.cases)
         )
-    sentences = [*gate.reason_lines(result), gate.score_line(verdict), *gate.change_lines(verdict)]
-    if verdict.base:
-        sentences += [gate.base_line(verdict), *gate.loss_lines(verdict.given_up or [], 20)]
-    sentences += [*gate.note_lines(verdict), *closing, *gate.next_lines(result)]
-    return Finding(
-        result, status, gate.headline(verdict), sentences, lambda: _gated(result, verdict)
-    )
+    sentences = [
+        *verdicts.reason_lines(result),
+        verdicts.score_line(gate),
+        *verdicts.change_lines(gate),
+    ]
+    if gate.base:
+        sentences += [verdicts.base_line(gate), *verdicts.loss_lines(gate.given_up or [], 20)]
+    sentences += [*verdicts.note_lines(gate), *closing, *verdicts.next_lines(result)]
+    return Finding(result, status, verdicts.headline(gate), sentences, lambda: _gated(result, gate))
 
 
 def of_comparison(comparison: Comparison) -> Finding:
@@ -90,20 +93,18 @@ def _ran(case: CaseResult) -> Entry:
     return Entry(case, status, case.outcome)
 
 
-def _gated(result: SuiteResult, verdict: GateResult) -> Iterator[Entry]:
+def _gated(result: SuiteResult, gate: GateResult) -> Iterator[Entry]:
     """Under a gate, only what it holds against the run fails. A known failure is excused."""
-    held = {failure.id: failure for failure in verdict.failures}
+    held = {failure.id: failure for failure in gate.failures}
     for case in result.cases:
         failure = held.get(case.id)
         if failure is not None:
-            shown = gate.as_case(failure)
+            shown = verdicts.as_case(failure)
             shown.where, shown.latency = case.where, case.latency
-            counts = verdict.verdict == "regression" and failure.kind in ("broke", "critical")
-            label = f"{failure.kind}, {gate.failure_label(failure)}"
+            counts = gate.verdict == "regression" and failure.kind in ("broke", "critical")
+            label = f"{failure.kind}, {verdicts.failure_label(failure)}"
             yield Entry(shown, "failed" if counts else "excused", label)
         elif not case.answered:
-            yield Entry(
-                case, "error" if verdict.verdict == "unmeasured" else "excused", "unanswered"
-            )
+            yield Entry(case, "error" if gate.verdict == "unmeasured" else "excused", "unanswered")
         else:
             yield Entry(case, "passed" if case.passed else "excused", "no regression")

@@ -10,7 +10,7 @@ from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.core.jsontext import encode
 from evalship.evals.result import CaseResult, SuiteResult, Summary
-from evalship.reports.digest import pass_counts
+from evalship.reports.groups import pass_counts
 
 FORMAT = 1
 

@@ -1,1 +1,9 @@
-"""A suite file and its cases, read and validated."""
+"""A suite file and its cases, read and validated.
+
+load, suite                  finding a suite, and all that it says
+settings, validate, sources  its keys, their types, and the file that each came from
+prompt, case, cases          its messages and its golden cases
+document, slips, yamltext    YAML: reading it with lines, explaining it, writing it
+files, depth                 the bounds on what is read
+promptfoo                    another tool's configs as suites
+"""

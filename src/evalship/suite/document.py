@@ -4,7 +4,6 @@ Data is built straight from libyaml's events. PyYAML's own loader is several tim
 repeated key win silently, and follows YAML 1.1, where `no` is false and `007` is 7.
 """
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -14,10 +13,12 @@ import msgspec
 import yaml
 
 from evalship.core.errors import UsageError
-from evalship.core.files import read_text, reading
+from evalship.core.files import read_text
+from evalship.suite.depth import MAX_DEPTH, TOO_DEEP
+from evalship.suite.files import check_size, shown
+from evalship.suite.slips import BRACES, QUOTE, explain
 
 MAX_BYTES = 32 * 2**20
-MAX_DEPTH = 100
 MAX_REPEATED = 64 * 2**20  # Characters that aliases may stand for, in all.
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -31,37 +32,6 @@ _SURROGATES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w", re.I | re.A)
 _NUMBER_SIGN = re.compile(r"[ \t]+#[0-9]\S*")
 _REGEX_KEYS = {"regex", "extract", "unless", "matches"}
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ["str", "int", "float", "seq", "map"])}
-
-_QUOTE = "Put the whole text in quotes."
-_BRACES = 'YAML reads a text that starts with {{ as a mapping. Put it in quotes: "{{ input }}".'
-_INDENT = "Line up the keys of a mapping, and the dashes of a list."
-TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
-_PASTED = [
-    (r"^<{7} ", "a merge conflict is still in this file. Resolve it."),
-    (r"^```", "``` belongs to Markdown, not YAML. Remove this line."),
-    (r"^[ -]*(?:\w+:|-)\xa0", "this line has a no-break space. Type a plain one."),
-]
-# A part of what the parser says, and what that nearly always means.
-_SLIPS = {
-    "mapping values are not allowed": 'a ": " stands where no key can. If it is part of a text, '
-    "put the text in quotes. If it ends a key, check the indentation and the line above.",
-    "could not find expected ':'": 'this is not "key: value". Put a colon and a space after the '
-    "key, or indent the line if it continues a text.",
-    "escape": "in double quotes a backslash starts an escape. Use single quotes for a regex or a "
-    "Windows path.",
-    "quoted scalar": "a quote opens here and is never closed. Close it.",
-    "cannot start any token": f"a plain text cannot start with @, ` or %. {_QUOTE}",
-    "flow sequence": "a [ opens here and its list is not closed, or lacks a comma. If it is text, "
-    "put it in quotes.",
-    "flow mapping": "a { opens here and its mapping is not closed, or lacks a comma. If it is "
-    "text, put it in quotes.",
-    "while scanning an a": f"a plain text cannot start with * or &. {_QUOTE}",
-    "block scalar": "after | or >, start the text on the next line and indent all of it.",
-    "while parsing a block": f"this does not fit the lines above. {_INDENT} If a text starts with "
-    "a quote or a bracket, put all of it in quotes.",
-    "nesting depth": TOO_DEEP,
-    "document start": f"this does not fit the lines above. {_INDENT}",
-}
 
 
 class Node(msgspec.Struct, gc=False):
@@ -111,17 +81,6 @@ def read_document(path: Path) -> Document:
     return Document(text, path)
 
 
-def check_size(path: Path, limit: int, remedy: str) -> None:
-    with reading(path):
-        if path.stat().st_size > limit:
-            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", shown(path))
-
-
-def shown(path: Path) -> str:
-    """A path for a message: from the working directory, if it is below that."""
-    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
-
-
 def _joined(escape: re.Match[str]) -> str:
     return escape[0] if len(escape[0]) == 2 else msgspec.json.decode(f'"{escape[0]}"', type=str)
 
@@ -154,7 +113,7 @@ class _Builder:
                     elif node.value is not None:
                         raise self.error("--- starts a second document. Remove it.", event)
         except yaml.MarkedYAMLError as error:
-            raise self.slip(error) from None
+            raise explain(error, self.text, self.name) from None
         except yaml.reader.ReaderError as error:
             line = self.text.count("\n", 0, self.text.find(chr(error.character))) + 1
             raise UsageError(
@@ -168,7 +127,7 @@ class _Builder:
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.tag not in _TAGS:
-            raise self.error(f"a plain text cannot start with !. {_QUOTE}", event)
+            raise self.error(f"a plain text cannot start with !. {QUOTE}", event)
         node = Node(None, event.start_mark.line + 1, event.start_mark.index, event.end_mark.index)
         if type(event) is yaml.ScalarEvent:
             self.scalar(node, event)
@@ -188,7 +147,7 @@ class _Builder:
         node.value, node.spelling = plain_value(event.value), event.value
         if isinstance(node.value, str | None) and (cut := _NUMBER_SIGN.match(self.text, node.end)):
             raise self.error(
-                f'YAML would drop "{cut[0].strip()}" and all after it as a comment. {_QUOTE} '
+                f'YAML would drop "{cut[0].strip()}" and all after it as a comment. {QUOTE} '
                 "If it is a comment, put a space after the #.",
                 event,
             )
@@ -212,7 +171,7 @@ class _Builder:
         line = event.start_mark.line + 1
         if type(event) is not yaml.ScalarEvent:
             braces = type(event) is yaml.MappingStartEvent
-            raise self.error(_BRACES if braces else f"a key must be plain text. {_QUOTE}", event)
+            raise self.error(BRACES if braces else f"a key must be plain text. {QUOTE}", event)
         key = event.value
         if key in entries:
             raise self.error(
@@ -253,25 +212,3 @@ class _Builder:
 
     def error(self, message: str, event: Any) -> UsageError:
         return UsageError(message, f"{self.name}:{event.start_mark.line + 1}")
-
-    def slip(self, error: Any) -> UsageError:
-        """The parser's complaint as the slip that most likely caused it."""
-        said, mark = f"{error.context} {error.problem}", error.problem_mark
-        start = self.text.rfind("\n", 0, mark.index) + 1
-        line = self.text[start : start + 1000].partition("\n")[0]
-        for pattern, message in _PASTED:  # The parser stumbles over these only further down.
-            if found := re.search(pattern, self.text[: start + len(line)], re.M):
-                number = self.text.count("\n", 0, found.start()) + 1
-                return UsageError(message, f"{self.name}:{number}")
-        if re.match(r"[ -]*\t", line):
-            message = "YAML cannot be indented with tabs. Use spaces."
-        elif self.text.startswith(("{{", "{%"), mark.index) or line[mark.column - 1 :][:2] == "{%":
-            message = _BRACES
-        else:
-            message = next(
-                (slip for sign, slip in _SLIPS.items() if sign in said),
-                f"this is not valid YAML: {error.problem}.",
-            )
-            if "opens here" in message or "expected ':'" in said:
-                mark = error.context_mark
-        return UsageError(message, f"{self.name}:{mark.line + 1}")

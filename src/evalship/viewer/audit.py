@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.evals.audit.labels import Grade, Label
 from evalship.evals.audit.session import Audit
-from evalship.reports import audit as words
+from evalship.reports.terminal import audit as words
 from evalship.viewer.visit import Answer, Visit, page
 
 _GRADES: dict[str, Grade] = {"PASS": "PASS", "FAIL": "FAIL"}

@@ -7,7 +7,7 @@ from evalship.core.errors import UsageError
 from evalship.evals import runs
 from evalship.evals.compare import compare
 from evalship.evals.result import SuiteResult
-from evalship.evals.totals import Totals
+from evalship.evals.runner.totals import Totals
 from evalship.reports import html
 from evalship.reports.numbers import percent
 from evalship.viewer.visit import Answer, NotFound, Visit, page

@@ -10,7 +10,7 @@ from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.outcomes import OUTCOMES
 from evalship.evals.promote import promote
 from evalship.reports import html
-from evalship.reports import traces as words
+from evalship.reports.terminal import traces as words
 from evalship.reports.text import plain
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
 from evalship.tracing.summary import By, summarise

@@ -10,7 +10,7 @@ from evalship.checks.values import shown
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.evals.audit.labels import FORMAT, Drawn, Grade, Label
-from evalship.evals.judge import Judge
+from evalship.evals.judges.judge import Judge
 from evalship.evals.result import SuiteResult
 from evalship.suite.cases import read_cases
 from evalship.suite.cases.columns import FIELDS, plain

@@ -11,7 +11,7 @@ from evalship.evals import runs
 from evalship.evals.audit.agreement import Agreement, Estimate
 from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, write_labels
 from evalship.evals.audit.sample import draw, imported
-from evalship.evals.judge import Judges
+from evalship.evals.judges.judge import Judges
 from evalship.evals.result import SuiteResult
 from evalship.suite.suite import Suite
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from evalship.evals.audit.agreement import Agreement, Estimate, Interval
 
 if TYPE_CHECKING:
-    from evalship.evals.judge import Judges
+    from evalship.evals.judges.judge import Judges
     from evalship.evals.result import SuiteResult
 
 

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
 from evalship.evals import runs
-from evalship.evals.budget import BudgetSpent
 from evalship.evals.gate.baseline import Baseline
 from evalship.evals.gate.evidence import Evidence
 from evalship.evals.gate.file import baseline_path, read_baseline
@@ -20,6 +19,7 @@ from evalship.evals.gate.tally import LEAST_RUNS, Run
 from evalship.evals.gate.verdict import NAMED, Failure, GateResult
 from evalship.evals.result import SuiteResult
 from evalship.evals.runner import Runner
+from evalship.evals.runner.budget import BudgetSpent
 from evalship.suite.settings import GateSettings
 from evalship.suite.suite import Suite
 

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalship.core.reply import total_cost
-from evalship.evals.budget import BudgetSpent
 from evalship.evals.gate.tally import Run
 from evalship.evals.gate.verdict import Failure, Loss
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.evals.runner import Runner
+from evalship.evals.runner.budget import BudgetSpent
 from evalship.suite.case import Case
 
 

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
 from evalship.core.reply import Usage
-from evalship.evals.budget import BudgetSpent
 from evalship.evals.gate.baseline import Baseline, Record, pooled, record
 from evalship.evals.gate.check import command, compare, require_baseline, saving
 from evalship.evals.gate.evidence import Evidence
@@ -24,6 +23,7 @@ from evalship.evals.gate.tally import LEAST_RUNS, Run, Tally
 from evalship.evals.gate.verdict import GateResult, Loss
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.evals.runner import Runner
+from evalship.evals.runner.budget import BudgetSpent
 
 Mode = Literal["record", "update", "add"]
 Refusal = Literal["partial", "unanswered", "unpriced", "zero", "gate"]

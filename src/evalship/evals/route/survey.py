@@ -49,7 +49,7 @@ class Survey:
 
     async def run(self) -> None:
         for runner in self.runners:
-            runner.require_keys()
+            runner.prepare()
         cases = list(self.runners[0].cases)
         for name, runner in zip(self.models, self.runners, strict=True):
             result = await runner.run(cases)

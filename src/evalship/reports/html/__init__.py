@@ -27,13 +27,13 @@ def comparisons(found: Sequence[Comparison], **more: Any) -> Iterator[str]:
 
 
 def routing(found: "Routing") -> Iterator[str]:
-    from evalship.reports import route
+    from evalship.reports.terminal import route
 
     return render("route.html", routing=found, words=route)
 
 
 def failures(found: "Failures", chosen: "Filter", period: str, **more: Any) -> Iterator[str]:
-    from evalship.reports import failures as words
+    from evalship.reports.terminal import failures as words
     from evalship.tracing.summary import summarise
 
     bars = partial(charts.over_time, found, partial(summarise, chosen))

@@ -17,10 +17,11 @@ from evalship.core.request import is_chat, text_of
 from evalship.evals.compare import Comparison
 from evalship.evals.gate.verdict import GateResult
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.reports import digest, gate
+from evalship.reports import summary
 from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
 from evalship.reports.text import input_text
+from evalship.reports.verdicts import as_case, failure_label
 
 MOST_CASES = 10_000  # For one suite, as is MOST_BYTES.
 MOST_BYTES = 20_000_000
@@ -119,9 +120,9 @@ def _gated(run: SuiteResult, verdict: GateResult) -> Iterator[_Item]:
     for case in run.cases:
         if failure := held.get(case.id):
             if case.passed or case.reason != failure.reason:  # It is a rerun that failed.
-                case = replace(gate.as_case(failure), tags=case.tags, where=case.where)
+                case = replace(as_case(failure), tags=case.tags, where=case.where)
             tone: Tone = "bad" if failure.kind in ("critical", "broke") else "warn"
-            yield _Item(case, failure.kind, tone, gate.failure_label(failure))
+            yield _Item(case, failure.kind, tone, failure_label(failure))
         elif case.id in fixed:
             yield _Item(case, "fixed", "good")
         else:
@@ -205,9 +206,9 @@ def _short(text: str, most: int = _TITLE) -> str:
 def _answers(
     case: CaseResult, before: CaseResult | None, *, mark: bool
 ) -> list[tuple[str, str, Pieces]]:
-    expect, got = as_text(case.expect), digest.got(case)
+    expect, got = as_text(case.expect), summary.got(case)
     if before:
-        a, b = marked(digest.got(before), got)
+        a, b = marked(summary.got(before), got)
         return [
             *[("Expected", "expected", clipped(expect))] * bool(expect),
             ("A", "a", a),

@@ -6,8 +6,8 @@ from datetime import datetime
 from math import ceil, floor, log10
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from evalship.evals.result import Slice, SuiteResult
-from evalship.reports.digest import OTHER, confusions
+from evalship.evals.result import SuiteResult
+from evalship.reports.groups import OTHER, confusions
 
 if TYPE_CHECKING:
     from evalship.evals.route.result import Strategy
@@ -51,10 +51,6 @@ def share(part: float) -> str:
 def scores(*values: float) -> Axis:
     """For scores, with a little room below the lowest."""
     return Axis([max(0.0, min(values) - 0.02), min(1.0, max(values))], least=0.1)
-
-
-def worst(tags: dict[str, Slice]) -> list[tuple[str, Slice]]:
-    return sorted(tags.items(), key=lambda item: item[1].passed / item[1].total)
 
 
 class Confusions(NamedTuple):

@@ -14,8 +14,9 @@ from markupsafe import Markup
 from evalship import __version__
 from evalship.core.jsontext import as_text
 from evalship.core.request import text_of
-from evalship.reports import advice, compare, digest, findings, gate, numbers
+from evalship.reports import advice, findings, groups, numbers, summary, verdicts
 from evalship.reports.html import charts
+from evalship.reports.terminal import compare
 from evalship.reports.text import input_text, line, visible
 
 _FOLDER = Path(__file__).parent
@@ -58,9 +59,10 @@ def _environment() -> Environment:
         advice=advice.advice,
         charts=charts,
         compare_words=compare,
-        digest=digest,
+        summary=summary,
         finding_of=findings.of_result,
-        gate_words=gate,
+        verdicts=verdicts,
+        groups=groups,
         policy=POLICY,
         script=Markup(_SCRIPT),
         style=Markup(_STYLE),

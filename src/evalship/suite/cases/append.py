@@ -18,7 +18,8 @@ from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.inserts import INSERTS, into_yaml_list, named
 from evalship.suite.cases.sources import READERS, case_files, source_rows
-from evalship.suite.document import Document, shown
+from evalship.suite.document import Document
+from evalship.suite.files import shown
 from evalship.suite.suite import Suite
 
 

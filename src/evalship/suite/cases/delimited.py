@@ -10,9 +10,8 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.suite.cases.columns import Columns, Row
-from evalship.suite.cases.lines import MAX_LINE, read_lines
 from evalship.suite.cases.tables import SAMPLE, Cells, find_header, table_rows
-from evalship.suite.document import shown
+from evalship.suite.files import MAX_LINE, read_lines, shown
 
 NO_SEPARATOR = "\x1f"  # With one column, a comma in a text needs no quotes.
 

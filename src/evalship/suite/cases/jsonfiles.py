@@ -11,9 +11,9 @@ import msgspec
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.suite.cases.columns import Columns, Row
-from evalship.suite.cases.lines import read_lines
 from evalship.suite.cases.records import cases_key, record_row
-from evalship.suite.document import MAX_DEPTH, TOO_DEEP, check_size, shown
+from evalship.suite.depth import MAX_DEPTH, TOO_DEEP, is_too_deep
+from evalship.suite.files import check_size, read_lines, shown
 
 MAX_BYTES = 256 * 2**20
 
@@ -121,7 +121,7 @@ class JsonText:
         except ValueError as error:
             raise UsageError(str(error), self._where(start)) from None
         opened = self.text.count("[", start, self.at) + self.text.count("{", start, self.at)
-        if opened > MAX_DEPTH and _too_deep(value):
+        if opened > MAX_DEPTH and is_too_deep(value):
             raise UsageError(TOO_DEEP, self._where(start))
         return value
 
@@ -163,14 +163,6 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         twice = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
         raise ValueError(f'"{twice}" is set twice in one object. Remove one.')
     return found
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    return bool(level)
 
 
 # Python writes a missing value as NaN.

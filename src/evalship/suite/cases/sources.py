@@ -16,7 +16,8 @@ from evalship.suite.cases.delimited import read_delimited
 from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.jsonfiles import read_json, read_json_lines
 from evalship.suite.cases.records import node_row, read_yaml, record_row
-from evalship.suite.document import Document, shown
+from evalship.suite.document import Document
+from evalship.suite.files import shown
 
 READERS = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], read_delimited),

@@ -20,7 +20,7 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.files import reading
 from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.tables import SAMPLE, Cells, find_header, table_rows
-from evalship.suite.document import shown
+from evalship.suite.files import shown
 
 MAX_UNPACKED = 256 * 2**20
 

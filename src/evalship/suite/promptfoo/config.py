@@ -13,7 +13,8 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.core.secrets import scrub
-from evalship.suite.document import MAX_BYTES, Document, Node, check_size, read_document, shown
+from evalship.suite.document import MAX_BYTES, Document, Node, read_document
+from evalship.suite.files import check_size, shown
 
 DATA = (".json", ".yaml", ".yml")
 _CODE = re.compile(r"(?i)\.(py|[cm]?[jt]s|rb|go|sh)(:[\w.:]+)?$|^(package|exec|python):")

@@ -16,7 +16,7 @@ from evalship.core.request import Json
 from evalship.suite.cases.columns import FIELDS, Columns
 from evalship.suite.cases.jsonfiles import JsonText
 from evalship.suite.cases.sources import source_rows
-from evalship.suite.document import shown
+from evalship.suite.files import shown
 from evalship.suite.promptfoo.config import DATA, Config, Part
 from evalship.suite.promptfoo.templates import RENAMED, is_template, rendered, template, to_jinja
 

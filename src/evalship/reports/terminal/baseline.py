@@ -1,12 +1,14 @@
 """What `baseline` wrote, or why it wrote nothing."""
 
 from evalship.evals.gate import Recording
-from evalship.reports import digest
+from evalship.reports import summary
 from evalship.reports.advice import advice
-from evalship.reports.gate import command, findings, loss_lines, reach_line, reason_lines
+from evalship.reports.groups import by_outcome
 from evalship.reports.numbers import count, percent, points
-from evalship.reports.run import case_lines, heading
+from evalship.reports.terminal.gate import verdict_lines
+from evalship.reports.terminal.run import case_lines, heading
 from evalship.reports.text import harmless, line, paint
+from evalship.reports.verdicts import command, loss_lines, reach_line, reason_lines
 
 _SHOWN = 4
 
@@ -15,11 +17,11 @@ def baseline_report(recording: Recording) -> list[str]:
     result = recording.result
     lines = [heading(result), ""]
     if result.gate is not None:
-        lines += findings(result, result.gate)
+        lines += verdict_lines(result, result.gate)
     else:
         lines += _evidence(recording) if recording.refusal else _written(recording)
-        lines += [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
-    lines.append(paint(digest.cost_line(result), "dim"))
+        lines += [paint(harmless(note), "yellow") for note in summary.note_lines(result)]
+    lines.append(paint(summary.cost_line(result), "dim"))
     if recording.refusal:
         return [*lines, paint(harmless(f"Nothing was written. {_why(recording)}"), "red")]
     return [*lines, paint(f"Wrote {line(str(recording.path), 500)}. Commit it.", "green")]
@@ -54,7 +56,7 @@ def _evidence(recording: Recording) -> list[str]:
     """A few of the cases behind a refusal."""
     cases = [case for case in recording.unanswered if not case.fallback]
     if recording.refusal == "zero":
-        groups = digest.by_outcome(recording.result.cases, _SHOWN)
+        groups = by_outcome(recording.result.cases, _SHOWN)
         cases = [case for group in groups.values() for case in group]
     by_reason = {case.reason: case for case in reversed(cases[:100])}
     shown = [text for case in [*by_reason.values()][:_SHOWN] for text in case_lines(case)]

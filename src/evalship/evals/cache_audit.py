@@ -10,9 +10,9 @@ from evalship.core.errors import UsageError
 from evalship.core.intervals import wilson
 from evalship.core.jsontext import as_text
 from evalship.core.settings import CacheSettings, SemanticSettings, TraceSettings
-from evalship.pipeline.matching import Matcher, obstacle
 from evalship.pipeline.pipeline import Pipeline
 from evalship.pipeline.plan import Plan
+from evalship.pipeline.semantic.matching import Matcher, obstacle
 from evalship.suite.cases.columns import Columns, plain
 from evalship.suite.cases.sources import source_rows
 from evalship.suite.load import load_suite, make_suite

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.reports import digest
+from evalship.reports import summary
+from evalship.reports.groups import by_outcome, confusions, pass_counts, worst_first
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.text import columns, harmless, input_text, line, paint, table
 
 if TYPE_CHECKING:
-    from evalship.evals.estimate import Estimate
+    from evalship.evals.runner.estimate import Estimate
 
 _SHOWN = 6  # Failing cases in all, which with the rest fills about a screen.
 _ROWS = 5
@@ -25,16 +26,16 @@ def run_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
     if result.repeats > 1:
         lines += _pass_rates(result, everything)
     if result.outcomes:
-        shares = [f"  {share}" for share in digest.share_lines(result)]
+        shares = [f"  {share}" for share in summary.share_lines(result)]
         lines += [
             paint(f"Of {count(sum(result.outcomes.values()), 'failure')}", "bold"),
             *shares,
             "",
         ]
     good = result.exit_code == 0
-    lines.append(paint(digest.score_line(result), "green" if good else "red"))
-    lines.append(paint(digest.cost_line(result), "dim"))
-    lines += [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
+    lines.append(paint(summary.score_line(result), "green" if good else "red"))
+    lines.append(paint(summary.cost_line(result), "dim"))
+    lines += [paint(harmless(note), "yellow") for note in summary.note_lines(result)]
     if not result.complete and result.path:
         lines.append("This run is partial. To finish it, repeat the command with --resume.")
     return lines
@@ -53,7 +54,7 @@ def case_lines(case: CaseResult, *, width: int | None = None, mark: str = "") ->
     rows = [("why", case.reason)]
     if case.output is not None:
         rows[:0] = [("expected", case.expect)] if case.expect is not None else []
-        rows.insert(-1, ("got", digest.got(case).strip() or "(nothing)"))
+        rows.insert(-1, ("got", summary.got(case).strip() or "(nothing)"))
     for name, value in rows:
         room = width or (2 * columns() if name == "why" else columns()) - 14
         lines.append(f"    {paint(f'{name:<8}', 'dim')}  {line(value, room)}")
@@ -62,7 +63,7 @@ def case_lines(case: CaseResult, *, width: int | None = None, mark: str = "") ->
 
 def _failures(result: SuiteResult, everything: bool) -> list[str]:
     most = None if everything else max(1, _SHOWN // len(result.outcomes))
-    groups = digest.by_outcome(result.cases, most)
+    groups = by_outcome(result.cases, most)
     lines, hidden = [], False
     for outcome in result.failure_shares:
         cases, total = groups[outcome], result.outcomes[outcome]
@@ -78,7 +79,7 @@ def _failures(result: SuiteResult, everything: bool) -> list[str]:
     if hidden:
         command = f"evalship run {line(shlex.quote(result.path or ''), 500)} --failed --all"
         lines += [f"To see every failure: evalship view, or {command}", ""]
-    pairs = digest.confusions(result).most_common()
+    pairs = confusions(result).most_common()
     rows = [[f"{n:,}×", f"{line(a, 40)} → {line(b, 40)}"] for (a, b), n in pairs if a != b]
     if rows and sum(result.outcomes.values()) > 1:
         shown = table(rows[: None if everything else _ROWS], ">")
@@ -87,16 +88,15 @@ def _failures(result: SuiteResult, everything: bool) -> list[str]:
 
 
 def _slices(result: SuiteResult, everything: bool) -> list[str]:
-    worst = sorted(result.tags.items(), key=lambda item: item[1].passed / item[1].total)
     rows = [
         [line(tag, 40), f"{part.passed:,}/{part.total:,}", percent(part.passed / part.total, 0)]
-        for tag, part in worst
+        for tag, part in worst_first(result.tags)
     ]
     return _section("By tag, worst first", rows, "<>>", everything)
 
 
 def _pass_rates(result: SuiteResult, everything: bool) -> list[str]:
-    passes = digest.pass_counts(result)
+    passes = pass_counts(result)
     shaky = {case.id: case for case in result.cases if everything or not case.passed}
     rows = [
         [f"{passes[id]}/{result.repeats}", line(id, 40), line(input_text(case.input), 60)]

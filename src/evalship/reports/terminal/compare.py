@@ -3,9 +3,9 @@
 from evalship.core.request import Json
 from evalship.evals.compare import Change, Comparison
 from evalship.evals.result import SuiteResult
-from evalship.reports.digest import got, note_lines
 from evalship.reports.numbers import count, points
-from evalship.reports.run import runs_table
+from evalship.reports.summary import got, note_lines
+from evalship.reports.terminal.run import runs_table
 from evalship.reports.text import columns, harmless, input_text, line, paint
 
 _SHOWN = 4

@@ -5,7 +5,7 @@ from hashlib import sha256
 
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import encode
-from evalship.evals.examiner import Examiner
+from evalship.evals.runner.examiner import Examiner
 from evalship.suite.case import Case
 
 _HELD_BYTES = 4 * 2**20  # Larger sets are read again for each pass.

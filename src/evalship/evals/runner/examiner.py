@@ -13,12 +13,12 @@ from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
 from evalship.evals.targets.prompt import prompt_target
 from evalship.pipeline.pipeline import Pipeline
-from evalship.providers import embedder
+from evalship.providers.semantic import embedder
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite, build
 
 if TYPE_CHECKING:
-    from evalship.evals.judge import Judges
+    from evalship.evals.judges.judge import Judges
 
 
 class Examiner:
@@ -38,7 +38,7 @@ class Examiner:
                 self.pipeline = Pipeline(suite.plan())
             self.target = prompt_target(suite, self.pipeline)
         if settings.judges:
-            from evalship.evals import judge
+            from evalship.evals.judges import judge
 
             self.judges = judge.Judges(suite)
 

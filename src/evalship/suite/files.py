@@ -1,14 +1,25 @@
-"""A text file's lines, of a bounded length."""
+"""Users' files: how a message names one, and reading one within bounds."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from evalship.core.errors import UsageError
 from evalship.core.files import reading
-from evalship.suite.document import shown
 
 MAX_LINE = 16 * 2**20
+
+
+def check_size(path: Path, limit: int, remedy: str) -> None:
+    with reading(path):
+        if path.stat().st_size > limit:
+            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", shown(path))
+
+
+def shown(path: Path) -> str:
+    """A path for a message: from the working directory, if it is below that."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -15,8 +15,8 @@ from evalship.core import loop
 from evalship.core.errors import CannotMeasure, EvalshipError, require
 from evalship.core.jsontext import as_text, encode
 from evalship.core.store import home
-from evalship.evals.examiner import Examiner
 from evalship.evals.result import CaseResult
+from evalship.evals.runner.examiner import Examiner
 from evalship.pipeline.attribution import evaluating
 from evalship.providers.presets import PRESETS
 from evalship.suite.case import Case

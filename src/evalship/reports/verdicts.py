@@ -1,8 +1,4 @@
-"""The gate in a terminal, and its wording for every other report.
-
-`headline`, `reason_lines`, `failure_label`, `change_lines`, `loss_lines`, `note_lines` and
-`next_lines` give plain text. It holds users' ids and inputs, so each report escapes it.
-"""
+"""What every report of a gate says, in plain text. It quotes users' inputs, so escape it."""
 
 import shlex
 from collections.abc import Sequence
@@ -12,11 +8,9 @@ from evalship.core.outcomes import UNANSWERED
 from evalship.evals.gate.check import command_line
 from evalship.evals.gate.verdict import NAMED, Edit, Failure, GateResult, Kind, Loss, Rule, Spend
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.reports import digest
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, money, percent, points
-from evalship.reports.run import case_lines, heading
-from evalship.reports.text import harmless, input_text, line, paint, table
+from evalship.reports.text import input_text, line
 
 TITLES: dict[Kind, str] = {
     "critical": "Critical cases that failed",
@@ -24,8 +18,6 @@ TITLES: dict[Kind, str] = {
     "rejudged": "Failed only by a judge that has changed",
     "flaky": "Flaky: failed, then passed",
 }
-_COLOURS = {"pass": "green", "regression": "red", "unmeasured": "yellow"}
-_SHOWN = 4  # Failures in full, which with the rest fills about a screen.
 
 
 def headline(gate: GateResult) -> str:
@@ -119,7 +111,9 @@ def change_lines(gate: GateResult) -> list[str]:
         "Removed": gate.removed,
     }
     lines = [
-        f"{title} ({len(ids):,}): {_some(ids, gate.inputs)}" for title, ids in cases.items() if ids
+        f"{title} ({len(ids):,}): {some_cases(ids, gate.inputs)}"
+        for title, ids in cases.items()
+        if ids
     ]
     changed = [*(f"the {part}" for part in gate.changed), *_edits("check", gate.changed_checks)]
     if changed := changed + _edits("judge", gate.changed_judges):
@@ -210,57 +204,6 @@ def next_lines(result: SuiteResult) -> list[str]:
     return lines
 
 
-def gate_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
-    """The failures come first, so that the verdict and the next command are printed last."""
-    lines = [heading(result), ""]
-    if result.gate is not None:
-        lines += findings(result, result.gate, everything)
-    else:
-        lines += [paint(digest.score_line(result), "yellow"), *reason_lines(result)]
-    lines.append(paint(digest.cost_line(result), "dim"))
-    return lines + [harmless(text) for text in next_lines(result)]
-
-
-def findings(result: SuiteResult, gate: GateResult, everything: bool = False) -> list[str]:
-    """From the failing cases to the verdict and its notes, for a terminal."""
-    lines = _failures(gate, everything)
-    if gate.base:
-        given_up = loss_lines(gate.given_up or [], None if everything else _SHOWN)
-        lines += [paint(line(base_line(gate), 200), "bold"), *(f"  {t}" for t in given_up), ""]
-    if changes := change_lines(gate):
-        lines += [*map(harmless, changes), ""]
-    lines.append(paint(headline(gate), _COLOURS[gate.verdict]))
-    lines += [f"  {harmless(reason)}" for reason in reason_lines(result)]
-    if gate.compared:
-        lines.append(score_line(gate))
-    for name, spend in ("cost", gate.cost), ("latency", gate.latency):
-        if spend and name not in gate.failed_rules:
-            lines.append(spend_line(name, spend))
-    lines += [harmless(note) for note in note_lines(gate)]
-    return lines + [paint(harmless(note), "yellow") for note in digest.note_lines(result)]
-
-
-def _failures(gate: GateResult, everything: bool) -> list[str]:
-    lines, room = [], _SHOWN
-    for kind, title in TITLES.items():
-        failures = [failure for failure in gate.failures if failure.kind == kind]
-        if not failures:
-            continue
-        lines.append(paint(f"{title} ({len(failures):,})", "bold"))
-        # Beside a real break, a flaky case is a distraction.
-        most = room if kind != "flaky" else 2 * (room == _SHOWN)
-        shown = failures if everything else failures[:most]
-        for failure in shown:
-            mark = line(failure_label(failure), 60)
-            lines += case_lines(as_case(failure), width=2000 if everything else None, mark=mark)
-        room -= len(shown)
-        if rest := [failure.id for failure in failures[len(shown) :]]:
-            more = f"… and {len(rest):,} more: " if shown else ""
-            lines.append(paint(f"  {more}{_some(rest, {})} (--all shows them)", "dim"))
-        lines.append("")
-    return lines
-
-
 def as_case(failure: Failure) -> CaseResult:
     """A failure in the shape that reports of runs show. It may be from a rerun."""
     return CaseResult(
@@ -275,23 +218,11 @@ def as_case(failure: Failure) -> CaseResult:
     )
 
 
-def gates_table(results: Sequence[SuiteResult]) -> list[str]:
-    """Several suites or models, a row each."""
-    rows = [["suite", "model", "score", "baseline", "verdict"]]
-    for result in results:
-        if gate := result.gate:
-            verdict = paint(headline(gate), _COLOURS[gate.verdict])
-            names = [line(result.name, 30), line(result.model, 40)]
-            rows.append([*names, percent(gate.score), percent(gate.baseline), verdict])
-    head, *body = table(rows, "<<>>", indent="")
-    return [paint(head, "bold"), *body]
-
-
 def _fraction(counts: tuple[int, int]) -> str:
     return f"{counts[0]}/{counts[1]}"
 
 
-def _some(ids: Sequence[str], inputs: dict[str, Any]) -> str:
+def some_cases(ids: Sequence[str], inputs: dict[str, Any]) -> str:
     named = [_named(id, inputs.get(id), 24) for id in ids[:NAMED]]
     return ", ".join(named + ["…"] * (len(ids) > NAMED))
 

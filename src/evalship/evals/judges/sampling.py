@@ -13,7 +13,7 @@ from evalship.core.batches import flush_all
 from evalship.core.errors import EvalshipError
 from evalship.core.reply import Reply
 from evalship.core.request import Request
-from evalship.evals.judge import Judges
+from evalship.evals.judges.judge import Judges
 from evalship.suite.suite import Suite
 from evalship.tracing import Tracer
 

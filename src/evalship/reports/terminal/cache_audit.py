@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import asdict
 
 from evalship.core.request import Json
-from evalship.evals.pairs import PairAudit
+from evalship.evals.cache_audit import PairAudit
 from evalship.reports.jsonfile import FORMAT
 from evalship.reports.numbers import count, interval, percent
 from evalship.reports.text import line, paint, table

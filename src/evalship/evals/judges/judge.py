@@ -15,9 +15,9 @@ from evalship.core.request import Request
 from evalship.core.secrets import scrub
 from evalship.core.template import Template
 from evalship.evals.audit.labels import Label, labels_path, read_labels
-from evalship.evals.judging.prompt import INSTRUCTIONS, evidence, messages
-from evalship.evals.judging.questions import RUBRICS, question_for
-from evalship.evals.judging.ruling import read_ruling
+from evalship.evals.judges.prompt import INSTRUCTIONS, evidence, messages
+from evalship.evals.judges.questions import RUBRICS, question_for
+from evalship.evals.judges.ruling import read_ruling
 from evalship.pipeline.pipeline import Pipeline
 from evalship.pipeline.plan import Plan
 from evalship.suite.case import Case

@@ -13,13 +13,13 @@ from evalship.core.ids import new_id
 from evalship.core.jsontext import canonical
 from evalship.core.reply import Usage
 from evalship.evals import runs
-from evalship.evals.budget import Budget, BudgetSpent, unpriced
-from evalship.evals.earlier import passed_before, to_resume
-from evalship.evals.estimate import estimate
-from evalship.evals.examiner import Examiner
 from evalship.evals.result import CaseResult, SuiteResult
-from evalship.evals.selection import Selection
-from evalship.evals.totals import Totals
+from evalship.evals.runner.budget import Budget, BudgetSpent, unpriced
+from evalship.evals.runner.earlier import passed_before, to_resume
+from evalship.evals.runner.estimate import estimate
+from evalship.evals.runner.examiner import Examiner
+from evalship.evals.runner.selection import Selection
+from evalship.evals.runner.totals import Totals
 from evalship.pipeline.attribution import evaluating
 from evalship.providers import Model
 from evalship.suite.case import Case
@@ -66,7 +66,7 @@ class Runner:
         self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.examiner.examine
         self._validate()
         if options.ray:
-            from evalship.evals.cluster import Cluster
+            from evalship.evals.runner.cluster import Cluster
 
             self._cluster = Cluster(self.examiner, options.ray)
             self._examine = self._cluster.examine
@@ -91,8 +91,8 @@ class Runner:
         pipeline, judges = self.examiner.pipeline, self.judges.models if self.judges else ()
         return [*(pipeline.models.values() if pipeline else ()), *judges]
 
-    def require_keys(self) -> None:
-        """The last step before spending, which a dry run leaves out."""
+    def prepare(self) -> None:
+        """Find the keys, load the embedder and join the cluster: all that a dry run leaves out."""
         self.examiner.prepare()
         if self.options.ray:
             self._cluster.connect()
@@ -112,7 +112,7 @@ class Runner:
     async def run(self, cases: Sequence[Case] | None = None, repeats: int = 1) -> SuiteResult:
         """Run the suite and store the run; or run just these cases, and store nothing."""
         _require_count("repeat", repeats)
-        self.require_keys()
+        self.prepare()
         began = time.time()
         result = self._describe(len(self.cases if cases is None else cases), repeats, began)
         if cases is None:

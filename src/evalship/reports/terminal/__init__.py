@@ -1,0 +1,1 @@
+"""What each command prints. A page reuses the sentences, which are plain text."""
