@@ -17,7 +17,7 @@ import trustme
 
 import evalship
 from providers.vendors import streamed
-from scripted import CUT, Response, Server, chat
+from scripted import CUT, Response, Server, chat, error
 
 BODY = chat("fine").parts[1]
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)
@@ -169,6 +169,40 @@ def test_a_connection_that_went_stale_costs_no_attempt(raw, client):
 
     model = client(base_url=f"http://{raw(answer_once)}/v1")
     assert [len(model.ask("hi").attempts) for _ in range(4)] == [1] * 4
+
+
+@pytest.mark.parametrize("errors", [0, 1, 2])
+def test_a_server_that_drops_kept_connections_sees_only_the_retries(server, client, ask, errors):
+    model = client(suite={"retries": 2})
+    model.ask("warm")
+    server.script(*[error(500, headers={"retry-after": "0"})] * errors)
+    server.reply = Response([CUT])
+    assert (ask(model).outcome, len(server.calls)) == ("provider_error", 1 + 3)
+
+
+def test_a_connection_that_drops_late_was_not_stale(server, client, ask, monkeypatch):
+    monkeypatch.setattr("evalship.pipeline.calls._STALE_SECONDS", 0.01)
+    model = client()
+    model.ask("warm")
+    server.reply = Response([0.05, CUT])
+    assert (ask(model).outcome, len(server.calls)) == ("provider_error", 1 + 1)
+
+
+def test_a_target_gets_each_case_once_whatever_becomes_of_its_connections(server, raw, cli, write):
+    def outcomes(url):
+        cases = [{"input": name, "expect": "yes"} for name in "abc"]
+        suite = {"target": {"http": {"url": url}}, "cases": cases, "concurrency": 1}
+        ran = cli("run", write("a.eval.yaml", suite), "--json", "-")
+        return [case["outcome"] for case in ran.suite["cases"]]
+
+    server.reply = lambda call: Response([CUT if call.body["input"] == "b" else b"yes"])
+    assert outcomes(server.url) == ["ok", "provider_error", "ok"]
+    assert [call.body["input"] for call in server.calls] == ["a", "b", "c"]
+
+    def answer_once(connection, read):
+        read(), connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\nyes"), read()
+
+    assert outcomes(f"http://{raw(answer_once)}") == ["ok"] * 3
 
 
 def test_a_new_connection_that_drops_is_not_sent_twice(server, client, ask):

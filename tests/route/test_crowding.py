@@ -42,7 +42,7 @@ class Provider:
     def cost(self, usage):
         return 0.0
 
-    async def complete(self, request, emit=None):
+    async def complete(self, request, emit=None, reuse=True):
         self.calls += 1
         await asyncio.sleep(0.02)
         if wait := self.wait(self, request):

@@ -166,7 +166,7 @@ def test_users_patterns_and_functions_mask_more(client, traces, write):
     ids=["raises", "returns nothing", "exits", "backtracks"],
 )
 def test_a_rule_that_fails_withholds_the_text(client, traces, disk, caplog, monkeypatch, rule):
-    monkeypatch.setattr("evalship.tracing.text.REGEX_SECONDS", 0.02)
+    monkeypatch.setattr("evalship.tracing.masker.REGEX_SECONDS", 0.02)
     assert client(trace={"redact": [rule]}).ask("Robin" * 20 + "!").text == "ok"
 
     assert traces()[0]["input"] == "[withheld]"
@@ -175,7 +175,7 @@ def test_a_rule_that_fails_withholds_the_text(client, traces, disk, caplog, monk
 
 
 def test_a_function_that_hangs_withholds_the_text(client, traces, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.text._FUNCTION_SECONDS", 0.05)
+    monkeypatch.setattr("evalship.tracing.masker._FUNCTION_SECONDS", 0.05)
     release = threading.Event()
     client(trace={"redact": [{"python": lambda text: release.wait()}]}).ask("Robin")
 

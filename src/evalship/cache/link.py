@@ -1,9 +1,7 @@
 """The way to Redis, for all that replicas share. No request fails or stalls for want of it."""
 
 import asyncio
-import logging
 import os
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from functools import cache
@@ -13,10 +11,12 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from evalship.core.batches import Batches
 from evalship.core.environment import expand
 from evalship.core.errors import CannotMeasure, UsageError, require
+from evalship.core.forks import reset_in_child
 from evalship.core.loop import LoopThread, new_loop
 from evalship.core.secrets import remember
 from evalship.core.settings import CacheSettings
 from evalship.core.store import StoreError
+from evalship.core.warnings import WarnOnce, log, warn
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -34,7 +34,7 @@ _MOST_UNSENT = 10_000
 # Connections belong to one loop. With a loop of their own they outlive the callers' loops, so
 # a write is still finished after `asyncio.run` has returned.
 _thread = LoopThread(new_loop)
-_log = logging.getLogger("evalship")
+_clients: list["Redis"] = []  # A child keeps its parent's, since closing them would end both.
 
 
 class Link:
@@ -43,7 +43,7 @@ class Link:
     def __init__(self, url: str) -> None:
         require("redis.asyncio", "redis")
         self._url = url
-        self._warned = False
+        self._warn = WarnOnce()
         try:
             parts = urlsplit(url)
             self._passwords = [unquote(parts.password or "")]
@@ -62,7 +62,7 @@ class Link:
         for password in (parts.password or "", *self._passwords):
             remember(password)
         self._exit = Batches[Future[Any]]("cached replies", self._finish)
-        _links.add(self)
+        reset_in_child(self)
 
     def _reset(self) -> None:
         from redis.asyncio import Redis
@@ -122,9 +122,7 @@ class Link:
             try:
                 return await work(self._client) if self.up else None
             except Exception as error:
-                if not self._warned:
-                    self._warned = True
-                    _log.warning("evalship: going on without Redis: %s", self._trouble(error))
+                self._warn(f"going on without Redis: {self._trouble(error)}")
                 # A server that is full or read-only refuses writes, and still serves reads.
                 if self.up and not isinstance(error, ResponseError):
                     self.up = False
@@ -138,8 +136,8 @@ class Link:
                 await self._client.exists(PREFIX)
             except Exception:
                 continue
-            self.up, self._warned = True, False
-            _log.info("evalship: using %s again", self.location)
+            self.up, self._warn = True, WarnOnce()
+            log.info("evalship: using %s again", self.location)
 
     def _trouble(self, error: Exception) -> str:
         cause = str(error).rstrip(".") or type(error).__name__
@@ -156,26 +154,9 @@ def link_for(settings: CacheSettings) -> Link | None:
     except CannotMeasure as error:
         # The file that production runs must also run on a laptop that has no Redis.
         if not url:
-            _warn_unset(str(error))
+            _warn_unset(f"going on without Redis: {error}")
     return _link(url) if url else None
 
 
 _link = cache(Link)
-
-
-@cache
-def _warn_unset(cause: str) -> None:
-    _log.warning("evalship: going on without Redis: %s", cause)
-
-
-_links: weakref.WeakSet[Link] = weakref.WeakSet()
-_clients: list["Redis"] = []  # A child keeps its parent's, since closing them would end both.
-
-
-def _forget_parent() -> None:
-    for link in _links:
-        link._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+_warn_unset = cache(warn)

@@ -1,17 +1,16 @@
 """The cache of one machine: a SQLite file that its processes share."""
 
 import asyncio
-import logging
-import os
 import sqlite3
 import time
-import weakref
 from pathlib import Path
 
 from evalship.cache.entries import REMEDY, Stats, pack, unpack
 from evalship.core.batches import Batches
+from evalship.core.forks import reset_in_child
 from evalship.core.reply import Completion
-from evalship.core.store import Store, StoreDamaged, StoreError, has_code, insert_rows
+from evalship.core.store import Store, StoreDamaged, StoreError, bytes_used, has_code, insert_rows
+from evalship.core.warnings import WarnOnce
 
 MOST_BYTES = 2**30
 
@@ -44,10 +43,14 @@ class SqliteCache:
         self._reader = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=0)
         self._writer = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=3)
         self._writes = Batches("cached replies", self._write)
-        self._queued: dict[bytes, Row] = {}
         self._read_after = self._write_after = 0.0
-        self._warned = False
-        _all.add(self)
+        self._warn = WarnOnce()
+        self._reset()
+        reset_in_child(self)
+
+    def _reset(self) -> None:
+        # A parent writes its own queue. Copies left in a child would outlive a later drop.
+        self._queued: dict[bytes, Row] = {}
 
     async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
         now = time.time()
@@ -63,7 +66,7 @@ class SqliteCache:
                 # SQLite would wait for that on the event loop, so the waiting is done here.
                 tries += 1
                 is_busy = has_code(error.__cause__, sqlite3.SQLITE_BUSY)
-                if is_busy and tries < _OPEN_TRIES and not self._warned:
+                if is_busy and tries < _OPEN_TRIES and not self._warn.warned:
                     await asyncio.sleep(0.02)
                 else:
                     self._read_after = self._write_after = self._give_up(error)
@@ -95,7 +98,7 @@ class SqliteCache:
         with self._writer as db:
             live = "SELECT count(*) FROM replies WHERE expires > ? AND length(value)"
             entries = db.execute(live, (time.time(),)).fetchone()[0]
-            return Stats(str(self._path), entries, _bytes_used(db))
+            return Stats(str(self._path), entries, bytes_used(db))
 
     def clear(self) -> Stats:
         """Empty the cache, or remove a damaged file. Returns what it held."""
@@ -137,9 +140,7 @@ class SqliteCache:
 
     def _give_up(self, error: StoreError) -> float:
         """Warn once, and say when to try the file again."""
-        if not self._warned:
-            self._warned = True
-            logging.getLogger("evalship").warning("evalship: going on without the cache: %s", error)
+        self._warn(f"going on without the cache: {error}")
         return time.time() + _REST_SECONDS
 
 
@@ -147,27 +148,6 @@ def _evict(db: sqlite3.Connection, added: int) -> None:
     """Remove expired entries, in slices so that the lock is held briefly, then the oldest."""
     delete = "DELETE FROM replies WHERE rowid IN (SELECT rowid FROM replies {})"
     db.execute(delete.format("WHERE expires <= ? LIMIT ?"), (time.time(), added + 2000))
-    while _bytes_used(db) > MOST_BYTES:
+    while bytes_used(db) > MOST_BYTES:
         if not db.execute(delete.format("ORDER BY rowid LIMIT 32")).rowcount:
             break
-
-
-def _bytes_used(db: sqlite3.Connection) -> int:
-    used: int = db.execute(
-        "SELECT (page_count - freelist_count) * page_size "
-        "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-    ).fetchone()[0]
-    return used
-
-
-_all: weakref.WeakSet[SqliteCache] = weakref.WeakSet()
-
-
-def _forget_parent() -> None:
-    # The parent writes its own queue. Copies left here would outlive a later drop.
-    for cache in _all:
-        cache._queued.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

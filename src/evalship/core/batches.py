@@ -1,13 +1,12 @@
 """Writes that are batched off the request path, bounded, and finished before exit."""
 
-import logging
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from evalship.core.secrets import scrub
+from evalship.core.forks import reset_in_child
+from evalship.core.warnings import WarnOnce
 
 T = TypeVar("T")
 
@@ -22,9 +21,10 @@ class Batches(Generic[T]):
         self.dropped = 0
         self._what = what
         self._write = write
-        self._warned = False
+        self._warn = WarnOnce()
         self._reset()
         _all.add(self)
+        reset_in_child(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
@@ -73,11 +73,7 @@ class Batches(Generic[T]):
             except Exception as error:
                 with self._lock:
                     self.dropped += len(items)
-                if not self._warned:
-                    self._warned = True
-                    logging.getLogger("evalship").warning(
-                        "evalship: %s are not being saved: %s", self._what, scrub(str(error))
-                    )
+                self._warn(f"{self._what} are not being saved: {error}")
             with self._lock:
                 if not self._items:
                     self._thread = None
@@ -90,12 +86,3 @@ _all: weakref.WeakSet[Batches] = weakref.WeakSet()  # type: ignore[type-arg]
 def flush_all() -> None:
     for batches in list(_all):
         batches.flush()
-
-
-def _forget_parent() -> None:
-    for batches in _all:
-        batches._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

@@ -158,6 +158,14 @@ def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[obj
         db.execute(f"{insert} VALUES {marks}", tuple(chain.from_iterable(part)))
 
 
+def bytes_used(db: sqlite3.Connection) -> int:
+    used: int = db.execute(
+        "SELECT (page_count - freelist_count) * page_size "
+        "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    ).fetchone()[0]
+    return used
+
+
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _held: list[Store] = []
 

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from evalship.core.errors import UsageError, unknown
+from evalship.core.forks import in_child
 from evalship.core.loop import LoopThread
 
 
@@ -117,9 +118,7 @@ class Crashed(Exception):
 
 _idle: list[SimpleQueue[Callable[[], None]]] = []
 _user_loop = LoopThread(asyncio.new_event_loop)
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+in_child(_idle.clear)
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

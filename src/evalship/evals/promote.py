@@ -18,8 +18,9 @@ from evalship.suite.case import Case
 from evalship.suite.cases import to_chunks
 from evalship.suite.cases.append import append_cases
 from evalship.suite.suite import Suite
+from evalship.tracing.masker import Masker
 from evalship.tracing.queries import FORMAT, Trace
-from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
+from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Text, snapshot
 
 TAG = "promoted"
 _MARK = re.compile(r"\[(?:secret|email|phone|card|iban|bank|id|ip|redacted|chunk [^\]]{1,80})\]")

@@ -4,12 +4,15 @@ import asyncio
 import time
 
 from evalship.core.errors import CallFailed
-from evalship.core.reply import Attempt, Completion, Delta, Reply, Usage
+from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
 from evalship.pipeline.limits.limiter import limiter_for
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.valve import Valve
 from evalship.providers import Model
+from evalship.providers.failures import Dropped
+
+_STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
 
 
 class Caller:
@@ -33,7 +36,15 @@ class Caller:
             reply.attempts.append(attempt)
             settle(reply, attempt, None)
             try:
-                completion = await self._complete(request, valve)
+                try:
+                    completion = await self._complete(request, valve, reuse=tries == 1)
+                except Dropped:
+                    if time.time() - began > _STALE_SECONDS:
+                        raise
+                    # Most likely it had closed while idle, which must fail no request. But the
+                    # server may have seen this one, so it takes a retry, if any is left.
+                    retries = max(retries - 1, 0)
+                    completion = await self._complete(request, valve, reuse=False)
             except CallFailed as error:
                 failure = error
                 self._describe_failure(attempt, failure)
@@ -56,21 +67,19 @@ class Caller:
             retries -= price
             await asyncio.sleep(wait)
 
-    async def _complete(self, request: Request, valve: Valve | None) -> Completion:
+    async def _complete(self, request: Request, valve: Valve | None, reuse: bool) -> Completion:
         if self._model.missing:
             raise CallFailed("auth", self._model.missing)
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                if valve is None:
-                    return await self._model.complete(request)
-                return await self._stream(request, valve, deadline)
+                emit = self._watching(valve, deadline) if valve else None
+                return await self._model.complete(request, emit, reuse)
         except TimeoutError:
             reason = f"no whole reply within {self._timeout:g} s"
             raise CallFailed("timeout", reason, retry=True, billed=True) from None
 
-    async def _stream(
-        self, request: Request, valve: Valve, deadline: asyncio.Timeout
-    ) -> Completion:
+    def _watching(self, valve: Valve, deadline: asyncio.Timeout) -> Emit:
+        """Where one attempt's stream goes. Its deadline moves on for as long as it brings text."""
         clock = asyncio.get_running_loop().time
         moved = clock()
 
@@ -85,7 +94,7 @@ class Caller:
                 deadline.reschedule(moved + self._timeout)
 
         valve.reset()
-        return await self._model.complete(request, emit)
+        return emit
 
     def _describe_failure(self, attempt: Attempt, failure: CallFailed) -> None:
         attempt.outcome = failure.outcome

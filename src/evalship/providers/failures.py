@@ -71,6 +71,10 @@ class Refused(CallFailed):
     param = ""
 
 
+class Dropped(CallFailed):
+    """A kept connection closed with no reply. The server may or may not have read the request."""
+
+
 def failure(status: int, headers: Mapping[str, str], body: bytes) -> CallFailed:
     """The failure that an HTTP error stands for. Header names are looked up in lower case."""
     try:
@@ -105,9 +109,9 @@ def reported(
     return found
 
 
-def broken(reason: str) -> CallFailed:
+def broken(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:
     """A reply that began well and cannot be used."""
-    return CallFailed("provider_error", brief(reason), retry=True, billed=True)
+    return kind("provider_error", brief(reason), retry=True, billed=True)
 
 
 def brief(text: str) -> str:

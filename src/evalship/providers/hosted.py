@@ -66,7 +66,9 @@ class HostedModel(Model):
             self._prices[tier] = Prices(self.settings.price, self._price_list, self.name, tier)
         return self._prices[tier].cost(usage)
 
-    async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
+    async def complete(
+        self, request: Request, emit: Emit | None = None, reuse: bool = True
+    ) -> Completion:
         if self.missing:
             raise CallFailed("auth", self.missing)
         if not self.ready:
@@ -101,7 +103,7 @@ class HostedModel(Model):
                 raise CallFailed("bad_request", reason) from None
             endpoint = self._endpoints.get((wire, streams)) or self._endpoint(wire, streams)
             try:
-                response = await endpoint.post(payload, headers)
+                response = await endpoint.post(payload, headers, reuse=reuse)
                 break
             except Refused as refusal:
                 adapted = None if native else quirks.after(refusal, body, wire)

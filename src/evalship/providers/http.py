@@ -5,26 +5,22 @@ data = await read(response)           # or: async with aclosing(events(response)
 """
 
 import asyncio
-import atexit
 import os
-import ssl
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
-from functools import cache
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp import ClientResponse as Response
 from multidict import CIMultiDict
 from yarl import URL
 
-from evalship.core.errors import CallFailed, UsageError
-from evalship.providers.address import Address, basic_login, split
-from evalship.providers.failures import brief, broken, failure
+from evalship.core.errors import CallFailed
+from evalship.providers.address import Address
+from evalship.providers.connections import connected, open_pool, pools, proxy_for, trust
+from evalship.providers.failures import Dropped, brief, broken, failure
 from evalship.providers.sse import Event, Parser
 
 __all__ = ["LARGEST_REPLY", "Endpoint", "Response", "drain", "events", "read"]
@@ -33,7 +29,6 @@ LARGEST_REPLY = 64 * 2**20  # Bytes, after decompression, of a body or a whole s
 _LARGEST_ERROR = 2**16
 _NETWORK = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
-_AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 class Endpoint:
@@ -47,33 +42,34 @@ class Endpoint:
         self.url = URL(f"{URL(address.origin + path)}{quote(query, punctuation)}", encoded=True)
         own = {"content-type": "application/json", "user-agent": "evalship"}
         self._headers = CIMultiDict(own | address.headers)
-        self.proxy = _proxy(address)
+        self.proxy = proxy_for(address)
         self._options: dict[str, Any] = {"allow_redirects": False}
         if self.proxy:
             self._options["proxy"] = self.proxy
         if self.url.scheme == "https":
-            self._options["ssl"] = _trust(*map(os.environ.get, _AUTHORITIES))
+            self._options["ssl"] = trust()
 
-    async def post(self, body: bytes, headers: Mapping[str, str] | None = None) -> Response:
-        """A response with a 2xx status, for `read` or `events`. Raises CallFailed."""
+    async def post(
+        self, body: bytes, headers: Mapping[str, str] | None = None, *, reuse: bool = False
+    ) -> Response:
+        """A response with a 2xx status, for `read` or `events`. Raises CallFailed.
+
+        Only a caller that may send again should `reuse` a connection, and then meet `Dropped`.
+        """
         sent = self._headers
         if headers:
             sent = sent.copy()
             sent.update(headers)
-        pool = _pools.get(asyncio.get_running_loop()) or await _open_pool()
-        session, url, followed = pool.session, self.url, False
+        pool = pools.get(asyncio.get_running_loop()) or await open_pool()
+        session, url, followed = pool.session if reuse else pool.unpooled, self.url, False
         while True:
-            _connected.set(False)
+            connected.set(False)
             try:
                 response = await session.request(
                     "POST", url, data=body, headers=sent, **self._options
                 )
             except _NETWORK as error:
-                if not isinstance(error, _DROPPED) or _connected.get():
-                    raise self._unreachable(error) from None
-                # The server had closed this idle connection, and maybe the others in the pool.
-                session = pool.unpooled
-                continue
+                raise self._unreachable(error) from None
             except ValueError as error:
                 raise CallFailed("bad_request", brief(f"cannot be sent: {error}")) from None
             if response.status < 300:
@@ -111,7 +107,9 @@ class Endpoint:
         if isinstance(error, aiohttp.ClientConnectorError):
             reason = f"cannot connect to {self.origin}{through}: {_cause(error.os_error)}"
             return CallFailed("provider_error", brief(reason), retry=True)
-        return broken(f"no reply from {self.origin}{through}: {_cause(error)}")
+        was_kept = isinstance(error, _DROPPED) and not connected.get()
+        reason = f"no reply from {self.origin}{through}: {_cause(error)}"
+        return broken(reason, Dropped if was_kept else CallFailed)
 
 
 async def read(response: Response) -> bytes:
@@ -179,114 +177,3 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, ConnectionError) and error.errno:
         return os.strerror(error.errno)
     return getattr(error, "strerror", None) or type(error).__name__
-
-
-def _proxy(address: Address) -> URL | None:
-    """What the environment names for this address. aiohttp would look again on every call."""
-    if address.is_loopback:
-        return None
-    scheme, _, server = address.origin.partition("://")
-    proxies = getproxies()
-    proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(server):
-        return None
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    try:
-        basic_login(split(proxy))  # To mask its password.
-    except UsageError:
-        raise UsageError(
-            f"the proxy for {address.origin} must be an http:// or https:// address. "
-            f"Set {scheme.upper()}_PROXY to one, or add {address.host} to NO_PROXY."
-        ) from None
-    return URL(proxy)
-
-
-@cache
-def _trust(*authorities: str | None) -> ssl.SSLContext:
-    """The system's authorities, and those in the files and folders that the environment names."""
-    context = ssl.create_default_context()  # OpenSSL itself reads the first two variables.
-    context.set_alpn_protocols(["http/1.1"])
-    if not any(authorities):
-        import certifi  # Python from python.org finds no authorities on macOS.
-
-        context.load_verify_locations(certifi.where())
-    for path, name in dict(zip(authorities, _AUTHORITIES, strict=True)).items():
-        if path and name != "SSL_CERT_DIR":
-            try:
-                context.load_verify_locations(path)
-            except OSError as error:
-                raise UsageError(
-                    f"{name} is {path}, which holds no certificates ({error.strerror}). "
-                    "Point it at a PEM file, or unset it."
-                ) from None
-    return context
-
-
-_connected: ContextVar[bool] = ContextVar("whether this call opened a connection")
-
-
-class _Connector(aiohttp.TCPConnector):
-    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
-        _connected.set(True)
-        return await super()._create_connection(*args, **kwargs)
-
-    def __del__(self, _warnings: Any = None) -> None:
-        """No warning: these live as long as their loop, and users have nothing to close."""
-
-
-class _Pool:
-    """The connections of one event loop."""
-
-    def __init__(self) -> None:
-        self.session = self._session(force_close=False)
-        self.unpooled = self._session(force_close=True)
-        self.life = self._life()
-
-    @staticmethod
-    def _session(force_close: bool) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=_Connector(limit=0, force_close=force_close),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),  # None: the caller has one deadline for it all.
-        )
-
-    async def _life(self) -> AsyncGenerator[None, None]:
-        # A loop's only hook for its own end: `asyncio.run` closes the generators left open.
-        try:
-            yield
-        finally:
-            if not self.session.closed:
-                _pools.pop(asyncio.get_running_loop(), None)
-                await self.session.close()
-                await self.unpooled.close()
-
-    def abandon(self) -> None:
-        """Let go without the loop, which has closed, is a parent's, or must not wake at exit."""
-        self.session.detach()
-        self.unpooled.detach()
-        with suppress(StopIteration):
-            self.life.aclose().send(None)
-
-
-_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
-_inherited: list[_Pool] = []  # Kept, since freeing them would close the parent's connections.
-
-
-async def _open_pool() -> _Pool:
-    for loop in list(_pools):
-        if loop.is_closed() and (dead := _pools.pop(loop, None)):
-            dead.abandon()
-    pool = _pools[asyncio.get_running_loop()] = _Pool()
-    await anext(pool.life)
-    return pool
-
-
-@atexit.register
-def _abandon_pools() -> None:
-    while _pools:
-        _inherited.append(_pools.popitem()[1])
-        _inherited[-1].abandon()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_abandon_pools)

@@ -89,7 +89,9 @@ class LocalModel(Model):
                 _engines[folder] = library.Runner(which, prefix_cache_n=0, token_source="none")
             self._engine = _engines[folder]
 
-    async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
+    async def complete(
+        self, request: Request, emit: Emit | None = None, reuse: bool = True
+    ) -> Completion:
         if request.native and request.native.wire == "embeddings":
             raise cannot("embeddings", "a local model")
         body = self._body(request)

@@ -56,8 +56,13 @@ class Model(ABC):
         """The blocking part of `prepare`."""
 
     @abstractmethod
-    async def complete(self, request: Request, emit: Emit | None = None) -> Completion:
-        """Make one call, as a stream if there is an `emit`. Raises only CallFailed."""
+    async def complete(
+        self, request: Request, emit: Emit | None = None, reuse: bool = True
+    ) -> Completion:
+        """Make one call, as a stream if there is an `emit`. Raises only CallFailed.
+
+        With `reuse`, it may go on a connection that an earlier call left open.
+        """
 
     @abstractmethod
     def cost(self, usage: Usage) -> float | None:

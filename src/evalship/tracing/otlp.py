@@ -3,7 +3,6 @@
 The provider here is our own and is never made global, so the app's tracing is left as it is.
 """
 
-import logging
 import os
 from functools import cache
 from typing import Any
@@ -18,7 +17,9 @@ from evalship.core.jsontext import encode
 from evalship.core.reply import Attempt, Reply
 from evalship.core.request import Json, Request, text_of
 from evalship.core.secrets import scrub
-from evalship.tracing.text import Masker, Text, chunk_ids, max_tokens_of
+from evalship.core.warnings import warn
+from evalship.tracing.masker import Masker
+from evalship.tracing.text import Text, chunk_ids, max_tokens_of
 
 _PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
 _SPANS_A_CALL = 512
@@ -48,7 +49,7 @@ def _variable(name: str) -> str:
 
 @cache
 def _warn(why: str) -> None:
-    logging.getLogger("evalship").warning("evalship: traces are not being exported: %s", why)
+    warn(f"traces are not being exported: {why}")
 
 
 class _Span(Struct):

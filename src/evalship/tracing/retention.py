@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from evalship.core.store import Store
+from evalship.core.store import Store, bytes_used
 from evalship.tracing.store import shelve, shelves, writing
 
 OK_TEXT_DAYS = 3
@@ -102,8 +102,4 @@ def _delete_traces(store: Store, chosen: str) -> Iterator[None]:
 
 def _bytes_used(store: Store) -> int:
     with store as db:
-        pages, free, size = (
-            db.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-    return int((pages - free) * size)
+        return bytes_used(db)

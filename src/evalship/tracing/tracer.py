@@ -24,9 +24,10 @@ from evalship.core.request import Request
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
 from evalship.core.store import StoreError, insert_rows
+from evalship.tracing.masker import Masker
 from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime, sweep
 from evalship.tracing.store import Detail, annotate, open_store, shelve, writing
-from evalship.tracing.text import WITHHELD, Masker, blank, chunk_ids, max_tokens_of, snapshot
+from evalship.tracing.text import WITHHELD, blank, chunk_ids, max_tokens_of, snapshot
 
 _INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
     cache, escalated, suite, model, route, expires, shelf, detail)"""

@@ -1,7 +1,6 @@
 """When a call may start: within the suite's `limits`, and no faster than the server will take."""
 
 import asyncio
-import os
 import random
 import threading
 import weakref
@@ -9,6 +8,7 @@ from time import monotonic
 
 from evalship.cache.link import Link, link_for
 from evalship.core.errors import CallFailed
+from evalship.core.forks import in_child, reset_in_child
 from evalship.core.reply import Attempt
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, Limits
@@ -30,8 +30,10 @@ class Limiter:
         self._limits = limits
         self._link = link
         self._reset()
+        reset_in_child(self)
 
     def _reset(self) -> None:
+        # A parent's calls never end in a child, so their places would be lost for good.
         self._lock = threading.Lock()
         self._crowding = Crowding()
         self._line = Line()
@@ -120,13 +122,7 @@ def limiter_for(model: Model, cache: CacheSettings) -> Limiter:
         return _limiters.setdefault((model.identity, repr(limits), link), made)
 
 
-def _forget_parent() -> None:
-    # The parent's calls never end in the child, so their places would be lost for good.
+@in_child
+def _unlock() -> None:
     global _making
     _making = threading.Lock()
-    for limiter in _limiters.values():
-        limiter._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)

@@ -1,7 +1,6 @@
 """The semantic cache: answering a question with the reply to an earlier one that means the same."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +12,8 @@ from evalship.cache.semantic import open_questions
 from evalship.cache.semantic.questions import Entry
 from evalship.core.jsontext import as_text, encode
 from evalship.core.request import Json, Request, text_of
-from evalship.core.secrets import scrub
 from evalship.core.settings import CacheSettings, SemanticSettings
+from evalship.core.warnings import WarnOnce
 from evalship.pipeline.semantic.differences import difference
 from evalship.pipeline.semantic.matching import MOST_CHARACTERS, NEAR, Ask, Matcher, vector_of
 from evalship.pipeline.semantic.worker import Busy, worker
@@ -34,7 +33,8 @@ class SemanticCache:
         self._questions = open_questions(settings)
         self._replies = open_cache(settings)
         self._ttl = settings.ttl
-        self._ready = self._warned = False
+        self._ready = False
+        self._warn = WarnOnce()
         self._patient_until = self._resting_until = 0.0
 
     async def prepare(self) -> None:
@@ -105,11 +105,7 @@ class SemanticCache:
         except (Busy, UnicodeEncodeError):  # The second is half of a surrogate pair.
             pass
         except Exception as error:
-            if not self._warned:
-                self._warned = True
-                logging.getLogger("evalship").warning(
-                    "evalship: going on without the semantic cache: %s", scrub(str(error))
-                )
+            self._warn(f"going on without the semantic cache: {error}")
 
 
 def question_in(request: Request) -> str | None:

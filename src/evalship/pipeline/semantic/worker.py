@@ -1,11 +1,12 @@
 """The one thread that embeds, searches and verifies. When it is behind, it refuses more."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any, Literal, TypeVar
+
+from evalship.core.forks import in_child
 
 T = TypeVar("T")
 Job = Literal["lookup", "write"]
@@ -35,6 +36,4 @@ class Worker:
 
 
 worker = cache(Worker)
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=worker.cache_clear)
+in_child(worker.cache_clear)

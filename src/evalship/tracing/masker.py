@@ -1,0 +1,127 @@
+"""Masking the text of a trace, off the request path, by the built-in rules and a suite's own."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from evalship.core.jsontext import encode
+from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.request import Json
+from evalship.core.secrets import scrub
+from evalship.core.warnings import WarnOnce
+from evalship.tracing.redaction import SECRET_NAME, may_be_sensitive, redact
+from evalship.tracing.text import CUT, LONGEST, MARGIN, TO_CUT, WITHHELD, blank
+
+_FUNCTION_SECONDS = 10.0
+_PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
+_SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
+# A reason cuts what it quotes, and half an address or a number would not be known for one.
+_AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
+# The frame of a chat message, which no rule may break.
+_OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
+_OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
+
+
+class Masker:
+    """The built-in redaction, and then a suite's own patterns and functions."""
+
+    def __init__(self, rules: Sequence[Any], folder: Path) -> None:
+        self._rules = [_build_rule(rule, folder) for rule in rules]
+        self._resting_until = 0.0
+        self._warn = WarnOnce()
+        # System prompts and earlier turns come again and again.
+        self._remembered = lru_cache(maxsize=128)(self._apply)
+        # So do a suite's variables, but a rule that has failed on them must get another chance.
+        self._variables = lru_cache(maxsize=0 if rules else 8)(self._mask_variables)
+
+    def snapshot(self, data: bytes) -> str:
+        """A snapshot as it may be stored."""
+        if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
+            plain = data.decode()
+            if scrub(plain) == plain:
+                return plain
+        try:
+            return self._mask_parts(data)
+        except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
+            return blank(WITHHELD).decode()
+
+    def _mask_parts(self, data: bytes) -> str:
+        input, variables, *rest, reasons = _PARTS.decode(data)
+        rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
+        masked_input = self._value(input)
+        masked_variables, changed = self._variables(scrub(bytes(variables).decode()))
+        changed = changed or masked_input != input
+        return encode((masked_input, masked_variables, *self._value(rest), changed)).decode()
+
+    def _mask_variables(self, data: str) -> tuple[Json, bool]:
+        variables = msgspec.json.decode(data)
+        masked = self._value(variables)
+        return masked, masked != variables or "[secret]" in data
+
+    def text(self, text: str) -> str:
+        """The text masked. If a rule fails, none of it is kept."""
+        try:
+            masked = self._remembered(scrub(text.removesuffix(TO_CUT)))
+        except Exception as error:
+            if isinstance(error, TimeoutError) and time.monotonic() > self._resting_until:
+                self._resting_until = time.monotonic() + _FUNCTION_SECONDS
+            kind = type(getattr(error, "error", error)).__name__  # Its message may quote the text.
+            self._warn(f"a rule in trace.redact failed ({kind}), so traces withhold that text.")
+            return WITHHELD
+        return masked[:-MARGIN] + CUT if text.endswith(TO_CUT) else masked
+
+    def _apply(self, text: str) -> str:
+        if self._rules and time.monotonic() < self._resting_until:
+            raise TimeoutError  # Waiting for each text of a batch in turn would hold up the exit.
+        # Ours go first: a user's rule might take the middle out of a card, and leave the rest.
+        text = redact(text)
+        for rule in self._rules:
+            text = rule(text)
+        return text
+
+    def _value(self, value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {
+                name if name in _OUR_KEYS else self.text(name): self._value(item, name[-40:])
+                for name, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self._value(item, key) for item in value]
+        if not value or value is True or (key in ("role", "type") and value in _OUR_VALUES):
+            return value
+        if key not in _OUR_KEYS:
+            if _SECRET_KEY.search(key):
+                return "[secret]"
+            # A name says what a bare number is, as in {"phone": 5550100} or {"order": ...}.
+            if (number := str(value)).isdecimal() and len(number) < 20:
+                named = redact(f"{key}: {number}").rpartition(": ")[2]
+                masked = self.text(number) if self._rules and named == number else named
+                return value if masked == number else masked
+        masked = self.text(str(value))
+        return value if masked == str(value) else masked
+
+
+def _build_rule(rule: Any, folder: Path) -> Callable[[str], str]:
+    if isinstance(rule, str):
+        return partial(compile_pattern(rule).sub, _mask_match, timeout=REGEX_SECONDS)
+    from evalship.core import loop, usercode
+
+    function = usercode.load_function(rule["python"], folder)
+
+    def apply(text: str) -> str:
+        masked = loop.run(asyncio.wait_for(usercode.call(function, text), _FUNCTION_SECONDS))
+        if not isinstance(masked, str):
+            raise TypeError("a redaction function returns text")
+        return masked
+
+    return apply
+
+
+def _mask_match(match: Any) -> str:
+    return "[redacted]" if match[0] else ""
