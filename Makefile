@@ -24,12 +24,16 @@ reference: .venv/.test  ## Write docs/reference.md and the suite schema again
 bench: .venv/.test  ## Each front door beside its floor
 	$(BIN)/python benchmarks/speed.py
 
-$(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "evalship needs Python 3.11 or newer: make PYTHON=python3.13")'
+# pip, since a `venv` that fails or is interrupted has already made bin/python.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+	  { echo 'evalship needs Python 3.11 or newer. Name one, as in: make PYTHON=python3.13' >&2; exit 1; }
+	@$(PYTHON) -c 'import ensurepip' 2> /dev/null || \
+	  { echo '$(PYTHON) has no ensurepip, so it cannot make .venv. On Debian or Ubuntu: apt install python3-venv' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra that is installed.
-.venv/.%: pyproject.toml | $(BIN)/python
+.venv/.%: pyproject.toml | $(BIN)/pip
 	@echo "Installing evalship[$*] into .venv"
 	@$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	@touch $@

@@ -37,4 +37,4 @@ with tempfile.TemporaryDirectory() as folder:
     evalship("gate", allowed=(1,))
 
     print("\nThe gate exited with 1, so CI would have stopped that edit.")
-    print("To start on your own feature, run `evalship init` in its folder.")
+    print("To start on your own feature: `. .venv/bin/activate`, then `evalship init DIR`.")

@@ -45,8 +45,9 @@ def test_init_overwrites_nothing(cli, write):
 
 
 @pytest.fixture(params=["workflow", "action"])
-def step(request, cli, server, project, monkeypatch):
+def step(request, cli, server, project, monkeypatch, program):
     """Runs one step's script, in a repository with a baseline."""
+    program("git")
     monkeypatch.setenv("OPENAI_API_KEY", "scripted")
     server.reply = '{"sentiment": "positive"}'
     cli("init")

@@ -215,12 +215,13 @@ def test_a_command_that_fails_shows_its_last_words(run):
     assert (case["outcome"], case["reason"]) == ("crashed", "exit code 4: no database")
 
 
-def test_a_command_that_hangs_is_ended_with_its_children(run, project):
+def test_a_command_that_hangs_is_ended_with_its_children(run, project, program):
+    ps = program("ps")
     target = {"command": ["sh", "-c", "sleep 600 & echo $! > child; wait"]}
     assert outcomes(run(target, [{"input": "a", "expect": "a"}], timeout=1)) == ["timeout"]
     child = int((project / "child").read_text())
     for _ in range(500):
-        state = subprocess.run(["ps", "-o", "stat=", "-p", str(child)], capture_output=True).stdout
+        state = subprocess.run([ps, "-o", "stat=", "-p", str(child)], capture_output=True).stdout
         if not state or state.startswith(b"Z"):
             return
         time.sleep(0.01)

@@ -2,6 +2,7 @@
 
   evalship cache stats
   evalship cache clear evals/support.eval.yaml
+  evalship cache audit pairs.jsonl
 
 The cache is the one in EVALSHIP_HOME, unless EVALSHIP_CACHE_URL or the suite names a Redis.
 
@@ -14,14 +15,20 @@ from typing import Any
 from evalship.cli import options
 
 _STYLE: dict[str, Any] = {"formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
+_ACTIONS = {
+    "stats": "say how many replies the cache holds, their size and where",
+    "clear": "forget every reply, and the semantic cache's questions",
+}
 
 
 def arguments(parser: ArgumentParser) -> None:
     from evalship.cli import cache_audit
 
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    for name, purpose in {"stats": "say what it holds", "clear": "forget every reply"}.items():
-        action = actions.add_parser(name, help=purpose, description=__doc__, **_STYLE)
+    exits = "Exit: 0 done, 2 bad usage, or a cache that cannot be used."
+    for name, purpose in _ACTIONS.items():
+        about = f"{purpose.capitalize()}.\n\n  evalship cache {name}\n\n{exits}"
+        action = actions.add_parser(name, help=purpose, description=about, **_STYLE)
         action.add_argument("suite", nargs="?", metavar="SUITE", help="use this suite's cache.url")
         options.report_arguments(action)
     purpose = "measure the semantic cache's hits and false hits on pairs of questions"

@@ -55,6 +55,8 @@ def parser_for(command: str) -> "ArgumentParser":
 
 
 def main(argv: list[str]) -> int:
+    if len(argv) > 1 and argv[0] == "help":
+        argv = [*argv[1:], "--help"]
     if not argv or argv[0] in ("-h", "--help", "help"):
         rows = (f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
         print(HELP.format(commands="\n".join(rows)))
