@@ -63,6 +63,12 @@ def test_a_request_is_a_child_of_the_apps_span_and_carries_no_text(
     assert trace.get_tracer_provider() is provider
 
 
+def test_a_provider_goes_by_its_name_in_the_conventions(server, collector, client, monkeypatch):
+    monkeypatch.setenv("BEDROCK_BASE_URL", server.url)
+    client("bedrock:small").ask("hello")
+    assert attributes(*received(collector))["gen_ai.provider.name"] == "aws.bedrock"
+
+
 def test_text_that_is_asked_for_is_masked(server, collector, client, fail, monkeypatch):
     monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")
     server.script(error(400))

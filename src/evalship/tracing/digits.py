@@ -16,7 +16,7 @@ _ORDINARY = (
     r"|\d{1,3}(?:,\d{3})++(?:\.\d++)?|\d{1,3}(?:\.\d{3})++,\d\d)(?![-.]?\d)"
 )
 _RUN = re.compile(
-    rf"(?=[\d+(])(?:{_ORDINARY}|(?P<run>(?:\(?\+ ?|\((?=\d{{1,5}}\)))?\d++"
+    rf"(?=[\d+(])(?:{_ORDINARY}|(?P<run>(?:\(?\+(?:(?<!\d \+) )?|\((?=\d{{1,5}}\)))?\d++"
     rf"(?:(?:\){_GAP}?\(?|{_GAP}?\((?=\d{{1,5}}\))| - |{_GAP})(?!{_ORDINARY})\d++){{0,24}}+)"
     r"(?: ?(?:x|ext\.? ?)\d{1,6}\b)?)",
     re.ASCII,
@@ -31,20 +31,24 @@ _QUANTITY = re.compile(
     rf"\d+\.\d+|[1-9]\d?(?:\.\d{{3}})+|[1-9]\d{{0,2}}(?: \d00)+(?:\.\d\d)?|\d+00 ?- ?\d+00"
     rf"|{_YEAR} ?[-/ ] ?{_YEAR}|\d{{5}}-\d{{4}}|1[5-9]\d{{8}}|\d+\.\d\d ?[-/ ] ?\d+\.\d\d"
     r"|\d(?: \d\d?)+|[1-9][\d.]*(?:(?: - |/)[\d.]+)+"
+    r"|[1-9][\d ]* 000 ?- ?[\d ]+ 000|[1-9]\d{0,3}\.\d(?:\.\d+)+"  # A range of sums, and a version.
 )
 
 _CUE = re.compile(
     r"(?<![a-z])(?:"
-    r"(?P<id>ssn|social[ _]security|(?:national|tax)[ _]?(?:id|insurance)|passport|licen[sc]e|nhs)"
+    r"(?P<id>ssn|social(?:[ _]security)?|(?:national|tax)[ _]?(?:id|insurance)|passport|nhs"
+    r"|licen[sc]e)"
+    r"|(?P<card>card|visa|mastercard|amex)"
     r"|(?P<bank>account|acct|routing|sort[ _]code|aba)"
-    r"|(?P<phone>(?:tele|cell)?phone|tel|mobile|cell|fax|call(?:ed|ing)?|dial|whatsapp|sms)"
-    r"|(?P<reference>order|invoice|inv|ticket|tracking|parcel|shipment|ref|reference|booking"
-    r"|confirmation|receipt|transaction|sku|isbn|serial|version|build|case|item|product|po)"
+    r"|(?P<phone>(?:tele|cell)?phone|tel|mobile|cell|fax|call(?:ed|ing)?|dial|whatsapp|sms"
+    r"|my number)"
+    r"|(?P<reference>order|invoice|inv\.?|ticket|tracking|parcel|shipment|ref\.?|reference|booking"
+    r"|confirmation|receipt|transaction|sku|isbn|serial|version|build|case|item|product|po|balance)"
     r")s?(?:_?(?:id|no|number))?(?![a-z])(?=(?P<gap>\D*)\Z)"
 )
-_LABEL = re.compile(r"(?:\W|_|number|num|no|id|is|was|code)*+")
+_LABEL = re.compile(r"(?!\.)(?:[^\w,;!?]|_|number|num|no|id|is|was|code)*+")
 _AMOUNT_BEFORE = re.compile(r"(?:[$€£¥₹]|\b(?:usd|eur|gbp|chf)) ?\Z")
-_AMOUNT_AFTER = re.compile(r" ?(?:[$€£¥₹%=]|(?:usd|eur|gbp|chf|dollars|euros|kr)\b)", re.I)
+_AMOUNT_AFTER = re.compile(r"(?i) ?(?:[$€£¥₹%=]|(?:usd|eur|gbp|chf|dollars|euros|kr|bytes)\b)")
 _CODE_BEFORE = re.compile(r"(?:[a-z][-_]?|#)\Z")
 _CODE_AFTER = re.compile(r"[A-Za-z]|-[A-Z]+(?![a-z])")
 _DOUBLED = str.maketrans("0123456789", "0246813579")
@@ -68,7 +72,15 @@ def _mask_run(match: re.Match[str]) -> str:
     masked = _IP.sub("[ip]", _mask_cards(run) if " " in run else run)
     if " " in masked:
         masked = _NORTH_AMERICAN.sub("[phone]", _SSN.sub("[id]", masked))
+    if masked == run and sum(map(str.isdigit, run)) > 15:  # Too long for one number.
+        for gap in "/ ":
+            masked = gap.join(_mask_part(part, before) for part in masked.split(gap))
     return match[0] if masked == run else masked + match[0][len(run) :]
+
+
+def _mask_part(part: str, before: str) -> str:
+    kind = None if "[" in part else _kind(part, before, "")
+    return f"[{kind}]" if kind else part
 
 
 def _kind(run: str, before: str, after: str) -> str | None:
@@ -77,9 +89,10 @@ def _kind(run: str, before: str, after: str) -> str | None:
         return "ip"
     if not 7 <= len(digits) <= 19:
         return None
-    cue = _cue(before)
+    fits_a_card = len(digits) >= 12 and run[0] not in "+(" and run.count(".") != 1
+    cue = _cue(before, fits_a_card)
     coded = _CODE_BEFORE.search(before) or _CODE_AFTER.match(after)
-    valid = len(digits) >= 12 and run[0] not in "+(" and run.count(".") != 1 and _luhn(digits)
+    valid = fits_a_card and _luhn(digits)
     # One long number in ten passes the checksum by chance.
     if valid and (_ISSUED.fullmatch(digits) or not (coded or cue == "reference")):
         return "card"
@@ -87,23 +100,27 @@ def _kind(run: str, before: str, after: str) -> str | None:
         return "id"
     if run[0] in "+(" and ")" in run:
         return "phone"
-    if _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(after) or cue == "reference":
+    if _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(after):
         return None
-    if cue or len(digits) > 15:
-        return cue if len(digits) <= 15 or cue != "phone" else None
-    if _NORTH_AMERICAN.fullmatch(run.replace(" - ", "-")) or (
-        run[0] == "+" and run.count(".") != 1
-    ):
+    if cue in ("id", "bank", "card"):  # A card that fails its checksum is one typing error away.
+        return cue
+    if len(digits) > 15:
+        return None
+    is_international = run[0] == "+" and run.count(".") != 1
+    if cue == "phone" or is_international or _NORTH_AMERICAN.fullmatch(run.replace(" - ", "-")):
         return "phone"
-    if coded or _QUANTITY.fullmatch(run) or _IP.search(run):
+    if cue == "reference" or coded or _QUANTITY.fullmatch(run) or _IP.search(run):
         return None
-    return "phone" if run != digits or len(digits) in (10, 11) else None
+    is_dialled = len(digits) in (10, 11) or (run[0] == "0" and len(digits) >= 9)
+    return "phone" if run != digits or is_dialled else None
 
 
-def _cue(before: str) -> str | None:
+def _cue(before: str, fits_a_card: bool) -> str | None:
     """What the nearest telling word says that the number is."""
     for match in reversed(list(_CUE.finditer(before))):
-        kind = next(name for name in ("id", "bank", "phone", "reference") if match[name])
+        kind = next(name for name, word in match.groupdict().items() if word)
+        if kind == "card" and not fits_a_card:
+            continue
         # "Order 123" names the number, but "about my order, ring 123" does not.
         if _LABEL.fullmatch(match["gap"]) or (kind != "reference" and len(match["gap"]) <= 20):
             return kind

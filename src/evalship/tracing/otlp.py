@@ -21,7 +21,12 @@ from evalship.core.warnings import warn
 from evalship.tracing.masker import Masker
 from evalship.tracing.text import Text, chunk_ids, max_tokens_of
 
-_PROVIDERS = {"azure": "azure.ai.openai", "gemini": "gcp.gemini", "mistral": "mistral_ai"}
+_PROVIDERS = {
+    "azure": "azure.ai.openai",
+    "bedrock": "aws.bedrock",
+    "gemini": "gcp.gemini",
+    "mistral": "mistral_ai",
+}
 _SPANS_A_CALL = 512
 _SPAN_BYTES = 2000
 
