@@ -184,8 +184,11 @@ def _pieces_across_threads(
     pieces: SimpleQueue[str | None] = SimpleQueue()
     sending = loop.submit(_send(live, request, reply, pieces.put))
     try:
-        while (piece := pieces.get()) is not None:
+        with loop.Blocking():  # Only the first piece waits for a turn under the limits.
+            piece = pieces.get()
+        while piece is not None:
             yield piece
+            piece = pieces.get()
         sending.result()
         _passed(reply)
     finally:

@@ -41,6 +41,8 @@ ERRORS = [
     ("filtered", error(403, code=403, metadata={"reasons": ["violence"]})),
     ("invalid_output", error(400, code="tool_use_failed")),
     ("bad_request", error(400, code="context_length_exceeded")),
+    ("bad_request", error(200, code="invalid_image")),
+    ("bad_request", error(200, type="invalid_request_error")),
     ("bad_request", error(500, type="exceed_context_size_error")),
     ("bad_request", as_json({"error": "model not found"}, 404)),
     ("bad_request", as_json({"detail": [{"loc": ["body"], "msg": "required"}]}, 422)),

@@ -20,6 +20,7 @@ NO_TEMPERATURE = [
     error(400, "Unsupported parameter: 'temperature' is not supported with this model."),
     error(400, "`temperature` is deprecated for this model."),
     as_json({"detail": [{"type": "extra_forbidden", "loc": ["body", "temperature"]}]}, 422),
+    error(400, "Provider returned error", metadata={"raw": "Unsupported parameter: temperature"}),
 ]
 NO_MAX_TOKENS = error(
     400,
@@ -56,9 +57,17 @@ def test_a_server_that_refuses_both_caps_ends_the_request(server, client, ask):
     assert len(server.calls) == 2
 
 
-def test_a_value_out_of_range_is_reported_and_not_dropped(server, client, ask):
-    server.reply = error(400, "Invalid 'temperature': above the maximum of 2.", param="temperature")
-    assert ask(client(params={"temperature": 5})).outcome == "bad_request"
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, "Invalid 'temperature': above the maximum of 2.", param="temperature"),
+        error(400, "temperature 5 is not allowed: it must be at most 1"),
+        error(400, "Only a max_tokens between 1 and 8 is supported."),
+    ],
+)
+def test_a_value_out_of_range_is_reported_and_not_dropped(server, client, ask, refusal):
+    server.reply = refusal
+    assert ask(client(params={"temperature": 5, "max_tokens": 9})).outcome == "bad_request"
     assert len(server.calls) == 1
 
 
@@ -72,6 +81,8 @@ def test_a_server_that_refuses_stream_options_still_streams(server, client, ask)
     [
         ("openai:m", {}, {}, 0),
         ("openai:gpt-6-luna", {}, {}, None),
+        ("openai:ft:gpt-6-luna:shop::a1", {}, {}, None),
+        ("openai:us.openai.gpt-6-luna", {}, {}, None),
         ("openai:gpt-6-luna", {"reasoning_effort": "none"}, {}, 0),
         ("anthropic:claude-haiku-5-5", {}, {}, None),
         ("anthropic:claude-sonnet-4-6", {}, {"Anthropic-Version": "2023-06-01"}, 0),

@@ -27,6 +27,22 @@ def test_concurrency_is_kept_across_clients_loops_and_threads(server):
     assert (len(server.calls), server.most_at_once <= 3) == (24, True)
 
 
+@pytest.mark.parametrize("limits", [{"requests_per_minute": 600}, {"concurrency": 1}])
+def test_a_sync_call_inside_a_loop_does_not_wait_for_that_loops_calls(server, limits):
+    server.reply = lambda call: "ok" if call.text == "sync" else chat("ok", delay=0.05)
+    later, now = (
+        kind(limited(**limits), cache="off") for kind in (evalship.AsyncClient, evalship.Client)
+    )
+
+    async def main():
+        await later.ask("warm")
+        waiting = asyncio.gather(*map(later.ask, "abc"))
+        await asyncio.sleep(0.01)
+        return [now.ask("sync").text, *now.stream("sync"), *(it.text for it in await waiting)]
+
+    assert asyncio.run(main()) == ["ok"] * 5
+
+
 def test_requests_are_spread_over_the_minute(server):
     began = time.monotonic()
     ask_all(evalship.AsyncClient(limited(requests_per_minute=1200)), 11)

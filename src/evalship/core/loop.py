@@ -58,6 +58,19 @@ def _stop_loops() -> None:
 _background = LoopThread(new_loop)
 
 
+blocked: set[asyncio.AbstractEventLoop | None] = set()
+
+
+class Blocking:
+    """Around a sync call's wait. It stops the caller's own loop, so must not wait for that loop."""
+
+    def __enter__(self) -> None:
+        blocked.add(asyncio._get_running_loop())
+
+    def __exit__(self, *error: object) -> None:
+        blocked.discard(asyncio._get_running_loop())
+
+
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     """Start a coroutine on the background loop, in the caller's context."""
     return asyncio.run_coroutine_threadsafe(coroutine, _background.loop)
@@ -77,10 +90,11 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         tasks.append(loop.create_task(coroutine))
         tasks[0].add_done_callback(lambda _: done.release())
 
-    loop.call_soon_threadsafe(start)
     try:
-        while not done.acquire(timeout=0.5):  # Windows delivers Ctrl-C only between waits.
-            pass
+        with Blocking():
+            loop.call_soon_threadsafe(start)
+            while not done.acquire(timeout=0.5):  # Windows delivers Ctrl-C only between waits.
+                pass
     except BaseException:
         loop.call_soon_threadsafe(lambda: tasks[0].cancel())
         done.acquire(timeout=5)

@@ -42,6 +42,7 @@ _CODES: dict[str, Outcome] = {
     "billing_error": "quota",
     "content_filter": "filtered",
     "content_policy_violation": "filtered",
+    "image_content_policy_violation": "filtered",
     "invalid_prompt": "filtered",
     "bio_policy": "filtered",
     "tool_use_failed": "invalid_output",
@@ -57,10 +58,10 @@ _IMPLIED = {
     "invalid_api_key": 401,
     "permission_error": 403,
     "timeout_error": 504,
-    "invalid_request_error": 400,
     "not_found_error": 404,
     "request_too_large": 413,
 }
+_OUR_FAULT = ("invalid_", "unsupported_", "image_")
 _NO_CREDIT = re.compile(r"You have reached your specified|credit balance is too low")
 _DAILY = re.compile(r"PerDay|per day")
 
@@ -90,6 +91,8 @@ def reported(
     """The failure in an error's JSON. Without a status, it came inside a 200."""
     error, headers = _unwrap(data), headers or {}
     message = as_text(error.get("message") or error.get("detail") or error or None)
+    if cause := _field(error.get("metadata"), "raw"):  # OpenRouter's own message says nothing.
+        message += f": {as_text(cause)}"
     details = error.get("details")
     codes = [error.get("code"), error.get("type"), _field(details, "error_code")]
     names = [code for code in codes if isinstance(code, str)]
@@ -137,7 +140,8 @@ def _field(data: object, name: str) -> Any:
 def _implied_status(code: object, names: list[str]) -> int:
     if re.fullmatch(r"[45]\d\d", str(code)):
         return int(str(code))
-    return next((_IMPLIED[name] for name in names if name in _IMPLIED), 500)
+    otherwise = 400 if any(name.startswith(_OUR_FAULT) for name in names) else 500
+    return next((_IMPLIED[name] for name in names if name in _IMPLIED), otherwise)
 
 
 def _outcome(

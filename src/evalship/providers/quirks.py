@@ -8,12 +8,14 @@ from evalship.providers.failures import Refused
 from evalship.providers.presets import Preset
 
 # These reason by default, and then take no temperature.
-_REASONS = re.compile(r"(openai[/.])?(gpt-(5\.[6-9]|[6-9])|o[1-9](-|$))")
+_REASONS = re.compile(r"(ft:|(\w+\.)?openai[/.])?(gpt-(5\.[6-9]|[6-9])|o[1-9](-|$))")
 _IGNORES_TEMPERATURE = re.compile(r"(models/)?gemini-(3\.[5-9]|[4-9])")
 _REFUSAL = re.compile(
     r"(?i)unsupported|not support|n't support|deprecated|not permitted|not allowed"
     r"|unrecognized|unknown (name|field|param)|extra_forbidden|only .{0,30}(supported|allowed)"
 )
+# These are about one request's value. Adapting would hide that, and change all later requests.
+_OUT_OF_RANGE = re.compile(r"(?i)\b(range|between|at (most|least)|too (large|high)|exceeds?)\b")
 _INSTEAD = {
     "temperature": None,
     "max_tokens": "max_completion_tokens",
@@ -75,7 +77,7 @@ class Quirks:
             adapted._wire = self._wire if about_tools else "responses"
             adapted.changed |= {"api"}
             return adapted
-        if _REFUSAL.search(refusal.reason):
+        if _REFUSAL.search(refusal.reason) and not _OUT_OF_RANGE.search(refusal.reason):
             for name, instead in _INSTEAD.items():
                 blamed = refusal.param == name if refusal.param else name in refusal.reason
                 if blamed and name in body and not {name, instead} & self.changed:

@@ -8,6 +8,7 @@ from math import inf
 from typing import Any
 
 from evalship.cache.link import PREFIX, Link, Work
+from evalship.core.loop import blocked
 from evalship.core.reply import Usage
 from evalship.core.request import Request, estimate_tokens
 from evalship.core.settings import Limits
@@ -29,7 +30,7 @@ class Allowance:
         self._token_seconds = (60 + _SLACK_SECONDS) / (limits.tokens_per_minute or inf)
         self._line = Line()
         self._lock = threading.Lock()
-        self._running = 0
+        self._running: dict[int, asyncio.AbstractEventLoop] = {}  # By the id of a ticket.
         self._requests_until = self._tokens_until = 0.0  # When the calls so far are paid off.
         self._usual_output = 256.0
 
@@ -43,7 +44,7 @@ class Allowance:
         """Free the place. Returns the seconds of allowance used beyond what was set aside."""
         used = 0 if refused else ticket.tokens
         with self._lock:
-            self._running -= 1
+            del self._running[id(ticket)]
             if usage is not None:
                 used = usage.input_tokens + usage.output_tokens
                 self._usual_output += (usage.output_tokens - self._usual_output) / 4
@@ -58,14 +59,17 @@ class Allowance:
         return seconds
 
     def _delay(self) -> float:
-        if self._running >= self._concurrency:
-            return inf
+        # If a sync call has stopped the loops of all that run, no place would ever come free.
+        with self._lock:
+            is_full = len(self._running) >= self._concurrency
+            if is_full and not blocked.issuperset(self._running.values()):
+                return inf
         return max(self._requests_until, self._tokens_until) - time.monotonic()
 
     def _take(self, ticket: Ticket) -> None:
         since = time.monotonic() - _SLACK_SECONDS
         with self._lock:
-            self._running += 1
+            self._running[id(ticket)] = asyncio.get_running_loop()
             self._requests_until = max(self._requests_until, since) + self._request_seconds
             self._tokens_until = (
                 max(self._tokens_until, since) + ticket.tokens * self._token_seconds

@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from evalship.core.loop import blocked
+
 _GLANCE_SECONDS = 1.0
 
 
@@ -46,9 +48,7 @@ class Line:
 
     def _head(self) -> asyncio.Event | None:
         with self._lock:
-            while self.waiting:
-                bell, loop = next(iter(self.waiting.items()))
-                if not loop.is_closed():
-                    return bell
-                del self.waiting[bell]
-            return None
+            while self.waiting and next(iter(self.waiting.values())).is_closed():
+                self.waiting.popitem(last=False)
+            # A sync call made inside a loop goes ahead of that loop's calls, which wait for it.
+            return next((bell for bell, loop in self.waiting.items() if loop not in blocked), None)

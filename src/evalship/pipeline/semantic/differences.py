@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, groupby, product
 
@@ -27,6 +28,8 @@ _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _CODE = re.compile(r"(?a)[\w-]+(?:[._@/\\][\w-]+)+|\b[a-z]+-?\d\w*")
 _FLAG = re.compile(r"(?<!\S)--?[A-Za-z][\w-]*")
 _OPERATOR = re.compile(r"[!+-]?[=<>]+|[*#&|^]+|(?<=[\s\d)])[/-](?=[\s(])")
+_MARK = re.compile(r"(?<=[\d)])!|(?<!\S)\.(?=[A-Za-z])")  # As in 5! and .env.
+_FORMULA = re.compile(r"[\w)] ?[+*/^×÷−] ?[\w(]|[\d)] ?- ?[\d(]")
 _QUOTED = re.compile(r"""["“„«「`](.+?)["”“»」`]|(?<!\w)['‘](.+?)['’](?!\w)""", re.DOTALL)
 _UNIT = re.compile(r"\d ?([a-z]*[A-Z][A-Za-z]*)")
 _NAME = re.compile(r"(?<=[\w,] )[A-Z][^\W\d_]*")
@@ -37,7 +40,7 @@ def difference(first: str, second: str) -> str | None:
     a, b = _Form(first), _Form(second)
     if a.scripts != b.scripts:
         return "script"
-    if not (a.numbers <= b.numbers | b.spelt and b.numbers <= a.numbers | a.spelt):
+    if not (set(a.numbers - b.numbers) <= b.spelt and set(b.numbers - a.numbers) <= a.spelt):
         return "number"
     if any(x != y and x.lower() == y.lower() for x, y in product(a.units - b.units, b.units)):
         return "unit"  # Such as Mb and MB.
@@ -58,11 +61,14 @@ class _Form:
         self.folded = text.casefold()
         self.words: list[str] = _WORD.findall(self.folded)
         self.scripts = {_script(letter) for letter in text if letter.isalpha()}
-        self.numbers = set(_NUMBER.findall(_THOUSANDS.sub("", text)))
+        self.numbers = Counter(_NUMBER.findall(_THOUSANDS.sub("", text)))
         self.spelt = set(map(str, _spelt(self.words)))
         self.units = set(_UNIT.findall(text))
         signs = (sign for sign in text if unicodedata.category(sign) in ("Sm", "So"))
         self.symbols = sorted((*signs, *_OPERATOR.findall(text), *_FLAG.findall(text)))
+        self.symbols += _MARK.findall(text)
+        if "(" in text and _FORMULA.search(text):  # Then it matters where the brackets stand.
+            self.symbols += re.findall(r"[()+*/^×÷−-]", text)
         self.currencies = {sign for sign in text if unicodedata.category(sign) == "Sc"}
         quoted = ("".join(groups) for groups in _QUOTED.findall(self.folded))
         self.literals = {*_CODE.findall(self.folded), *quoted}
