@@ -1,4 +1,12 @@
-"""Calling models. `connect` gives a `Model`, whichever provider and wire format is behind it."""
+"""Calling models. `connect` gives a `Model`, whichever provider and wire format is behind it.
+
+model       what the pipeline sees of one
+hosted      a model on a server, by its `presets`, `access`, `quirks` and `prices`
+wires/      each API's requests and replies, and `failures` for their errors
+http        the one HTTP client, over `address`, `connections` and `sse`
+local, hub  a model in this process, and its download
+semantic/   the small models that embed and compare texts
+"""
 
 from pathlib import Path
 

@@ -1,5 +1,6 @@
 """A model on a server."""
 
+from collections.abc import Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
@@ -119,17 +120,21 @@ class HostedModel(Model):
             completion = _parse(form, await http.read(response))
             if emit is not None:  # The server ignored `stream`.
                 await emit(as_delta(completion))
+        self._describe(completion, body, response.headers)
+        return completion
+
+    def _describe(self, completion: Completion, body: Json, headers: Mapping[str, str]) -> None:
+        """Add what the reply's body does not say."""
         if isinstance(temperature := body.get("temperature"), (int, float)):
             completion.temperature = temperature
         for name in _REQUEST_IDS:
-            if name in response.headers:
-                completion.provider_request_id = response.headers[name]
+            if name in headers:
+                completion.provider_request_id = headers[name]
                 break
         if completion.usage and (completion.cost_usd is None or self.settings.price):
             completion.cost_usd = self._cost_at(body.get("service_tier"), completion.usage)
         elif completion.cost_usd == UNLISTED:
             completion.cost_usd = None
-        return completion
 
     def _endpoint(self, wire: Wire, streams: bool) -> "http.Endpoint":
         assert self._access.address is not None

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalship.core.errors import CallFailed, CannotMeasure, EvalshipError, UsageError, require
 from evalship.core.jsontext import encode
 from evalship.core.reply import Completion, Delta, Emit, Usage
@@ -20,7 +22,7 @@ from evalship.providers.model import Model
 from evalship.providers.prices import Prices
 from evalship.providers.wires import MISSHAPEN, cannot, meaning
 from evalship.providers.wires.chat import FINISHES
-from evalship.providers.wires.chatjson import parts, take_cap, without_defaults
+from evalship.providers.wires.chatjson import parts, take_cap, take_stops, without_defaults
 
 # A small model can ramble for minutes, and "truncated" says more about that than "timeout".
 DEFAULT_MAX_TOKENS = 1024
@@ -46,9 +48,7 @@ class LocalModel(Model):
         super().__init__(settings)
         # One at a time: a batch changes the arithmetic, and with it the odd answer.
         limits = settings.limits or Limits()
-        self.limits = Limits(
-            limits.concurrency or 1, limits.requests_per_minute, limits.tokens_per_minute
-        )
+        self.limits = replace(limits, concurrency=limits.concurrency or 1)
         self._prices = Prices(settings.price) if settings.price else None
         path = Path(os.path.expanduser(self.name))  # noqa: PTH111 (it never raises)
         if is_model(folder / path):  # Beside the suite; one named by --model is where it is typed.
@@ -134,13 +134,12 @@ def _translate(body: Json) -> Json:
     for name in body.keys() - _KNOWN:
         if not (name == "seed" and body.get("temperature") == 0):  # Then nothing is random.
             raise cannot(f'"{name}"', "a local model")
-    stop = body.get("stop")
     asked = {name: body[name] for name in _SAME_NAME if name in body} | {
         "model": "default",
         "stream": True,
         "messages": [_turn(message) for message in body["messages"]],
         "max_tokens": cap or DEFAULT_MAX_TOKENS,
-        "stop_seqs": [stop] if isinstance(stop, str) else stop,
+        "stop_seqs": take_stops(body),
     }
     wanted = body.get("response_format", {"type": "text"})
     if wanted["type"] != "text":
