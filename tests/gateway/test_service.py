@@ -20,8 +20,8 @@ WAITS = {"Expect": "100-continue"}
 SOAK = Path(__file__).parents[2] / "benchmarks/soak.py"
 
 
-def workers_of(door):
-    found = subprocess.run(["pgrep", "-P", str(door.process.pid)], capture_output=True, text=True)
+def workers_of(door, pgrep):
+    found = subprocess.run([pgrep, "-P", str(door.process.pid)], capture_output=True, text=True)
     return [int(pid) for pid in found.stdout.split()]
 
 
@@ -134,7 +134,7 @@ def test_a_second_ctrl_c_does_not_wait(serve, server, until, workers):
         response.read()
 
 
-def test_metrics_count_all_workers_even_those_that_died(serve, server, until):
+def test_metrics_count_all_workers_even_those_that_died(serve, server, until, program):
     server.reply = chat("ok", delay=0.01)
     door = serve("--workers", "3")
 
@@ -144,7 +144,7 @@ def test_metrics_count_all_workers_even_those_that_died(serve, server, until):
 
     ask_many()
     assert {door.metric("requests_total", model="openai:m", outcome="ok") for _ in range(9)} == {30}
-    for pid in workers_of(door):
+    for pid in workers_of(door, program("pgrep")):
         os.kill(pid, signal.SIGKILL)
         door.wait_for("Starting another")
     ask_many()

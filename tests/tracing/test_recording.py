@@ -4,6 +4,8 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from dataclasses import make_dataclass
+from functools import reduce
 
 import pytest
 
@@ -142,10 +144,11 @@ def test_a_huge_conversation_is_traced_in_bounded_space(client, traces):
 def test_a_value_that_json_cannot_hold_costs_only_the_text(client, traces):
     loop = []
     loop.append(loop)
-    deep = json.loads("[" * 600 + f'"{EMAIL}"' + "]" * 600)
+    deep = reduce(lambda inner, _: [inner], range(5000), EMAIL)
     app = client()
+    box = make_dataclass("Box", ["value"])  # Bare, the client itself would refuse the first two.
     for value in (loop, deep, "plain"):
-        app.ask("hello", vars={"value": value})
+        app.ask("hello", vars={"value": box(value)})
 
     assert sorted(it["input"] for it in traces()) == ["[withheld]", "[withheld]", "hello"]
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from evalship.core.install import install_command
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Reply
 from evalship.core.secrets import scrub
@@ -99,6 +100,5 @@ def require(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise UsageError(
-            f'this needs the "{extra}" extra ({error}). '
-            f'In your clone of evalship, run: pip install ".[{extra}]"'
+            f'this needs the "{extra}" extra ({error}). Run: {install_command(extra)}'
         ) from error

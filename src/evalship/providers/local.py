@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalship.core.errors import CallFailed, CannotMeasure, EvalshipError, UsageError, require
+from evalship.core.install import install_command
 from evalship.core.jsontext import encode
 from evalship.core.reply import Completion, Delta, Emit, Usage
 from evalship.core.request import Json, Request, text_of
@@ -59,10 +60,7 @@ class LocalModel(Model):
         files = sorted(path.glob("*.*")) if is_path else []
         self._identify(self._folder, [file.lstat().st_mtime_ns for file in files])
         if not find_spec("mistralrs"):
-            self.missing = (
-                f'{self.id} needs the "local" extra. '
-                'In your clone of evalship, run: pip install ".[local]"'
-            )
+            self.missing = f'{self.id} needs the "local" extra. Run: {install_command("local")}'
 
     def cost(self, usage: Usage) -> float | None:
         return self._prices.cost(usage) if self._prices else 0.0
