@@ -110,3 +110,23 @@ def test_actionlint_accepts_the_workflow_and_the_action(cli, write, project, pro
     subprocess.run(["git", "init", "-q"], check=True)
     done = subprocess.run([program("actionlint")], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("url", "source", "in_ci"),
+    [
+        ("https://me:token@example.org/e", "git+https://example.org/e@abc", True),
+        ("ssh://git@example.org/e", "git+ssh://git@example.org/e@abc", False),
+    ],
+)
+def test_init_installs_from_where_this_copy_came(
+    cli, write, project, monkeypatch, url, source, in_ci
+):
+    write("evalship-1.dist-info/METADATA", "Name: evalship\nVersion: 1\n")
+    write("evalship-1.dist-info/direct_url.json", {"url": url, "vcs_info": {"commit_id": "abc"}})
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setitem(sys.modules, "mistralrs", None)
+
+    assert f'pip install "evalship[local] @ {source}"' in cli("init").out
+    wanted = source if in_ci else "${{ vars.EVALSHIP_SOURCE }}"
+    assert f"SOURCE: {wanted}\n" in (project / WORKFLOW).read_text()

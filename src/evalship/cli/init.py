@@ -27,6 +27,7 @@ def main(args: Namespace) -> int:
     import shlex
     from importlib.util import find_spec
 
+    from evalship.core import install
     from evalship.core.files import read_text, replacing
     from evalship.core.settings import ModelSettings
     from evalship.providers import connect, default_model
@@ -36,10 +37,11 @@ def main(args: Namespace) -> int:
     preset = PRESETS.get(model.partition(":")[0])
     keys = preset.keys if preset else ()
     key = next(filter(setting, keys), keys[0] if keys else "")
-    url = _git_source()
+    url = install.source() or ""
     blanks = {
         "__MODEL__": model,
-        "__SOURCE__": url or "${{ vars.EVALSHIP_SOURCE }}",
+        # CI can fetch from no other kind of source.
+        "__SOURCE__": url if url.startswith("git+https://") else "${{ vars.EVALSHIP_SOURCE }}",
         "__EXTRAS__": "" if preset else "[local]",
         "__NEEDS_KEYS__": str(bool(key)).lower(),
         "          __KEY__\n": key and f"          {key}: ${{{{ secrets.{key} }}}}\n",
@@ -58,23 +60,10 @@ def main(args: Namespace) -> int:
     why = "" if preset or args.model else ", which runs on this machine, since no API key is set"
     print(f"\nThe model is {model}{why}. Next:\n")
     if not preset and not find_spec("mistralrs"):
-        wanted = f'"evalship[local] @ {url}"' if url else '".[local]"   # in your clone of evalship'
-        print(f"  pip install {wanted}")
+        print(f"  {install.install_command('local')}")
     if Path(args.folder) != Path():
         print(f"  cd {shlex.quote(args.folder)}")
     print("  evalship run        # list the inputs that fail")
     print("  evalship baseline   # record how each case does; commit the file")
     print("  evalship gate       # after an edit: did anything break?")
     return 0
-
-
-def _git_source() -> str | None:
-    """The public git URL that this copy was installed from, without any login in it."""
-    import json
-    import re
-    from importlib.metadata import distribution
-
-    origin = json.loads(distribution("evalship").read_text("direct_url.json") or "{}")
-    if "vcs_info" not in origin or not origin["url"].startswith("https://"):
-        return None
-    return f"git+{re.sub('//[^/]*@', '//', origin['url'])}@{origin['vcs_info']['commit_id']}"
