@@ -16,7 +16,7 @@ from evalship.suite.suite import Suite
 
 def evaluate(
     function: Callable[..., Any],
-    cases: Iterable[Mapping[str, Any]] | str | PathLike[str],
+    cases: Iterable[Any] | str | PathLike[str],
     checks: Sequence[Any] = (),
     *,
     name: str | None = None,
@@ -25,12 +25,12 @@ def evaluate(
 ) -> SuiteResult:
     """Call a function, sync or async, on each case, and grade what it returns.
 
-    `checks` and the other keywords are a suite's keys. A check may also be a function.
+    `cases` is a list of dicts, a file or a DataFrame. `checks` and the other keywords are a
+    suite's keys. A check may also be a function.
     """
     if not callable(function) or not isinstance(cases, Iterable | PathLike):
         raise UsageError("evaluate takes a function, and then a list of cases.")
-    listed = cases if isinstance(cases, str | PathLike | Mapping) else list(cases)
-    keys = {"target": {"python": function}, "cases": listed, "checks": checks, **keys}
+    keys = {"target": {"python": function}, "cases": _listed(cases), "checks": checks, **keys}
     suite = make_suite(keys, name or getattr(function, "__name__", "evaluate"))
     return _held(loop.run(Runner(suite, Options(hold=True)).run(repeats=repeat)))
 
@@ -63,10 +63,21 @@ def gate(
     max_cost: float | None = None,
 ) -> SuiteResult:
     """What `evalship gate` does for one suite. The verdict is `result.gate.verdict`."""
-    from evalship.evals.gate import check_gate
+    from evalship.evals.gate import GateCheck
 
     runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))
-    return _held(loop.run(check_gate(runner)))
+    return _held(loop.run(GateCheck(runner).run()))
+
+
+def _listed(cases: Any) -> Any:
+    """Cases that can be read more than once. A DataFrame would iterate over its columns."""
+    if hasattr(cases, "to_dicts"):  # Polars.
+        return cases.to_dicts()
+    if hasattr(cases, "itertuples"):  # pandas, whose blanks are NaN, NA or NaT.
+        rows = cases.astype(object).where(cases.notna(), None).to_dict("records")
+        # A list that has been through Parquet is an array.
+        return [{k: v.tolist() if hasattr(v, "tolist") else v for k, v in r.items()} for r in rows]
+    return cases if isinstance(cases, str | PathLike | Mapping) else list(cases)
 
 
 def _load(path: str | PathLike[str], model: str | list[str] | None) -> Suite:

@@ -13,6 +13,7 @@ from evalship.core.reply import Delta, Reply, new_reply
 from evalship.core.request import Json, Request
 from evalship.evals.live import Live
 from evalship.suite.cases import attach, to_chunks
+from evalship.suite.depth import require_shallow
 from evalship.suite.load import load_suite, make_suite
 from evalship.suite.suite import Suite
 
@@ -44,6 +45,8 @@ class _Base:
                     f"{unknown('variable', name, self._suite.variable_names)} A setting of the "
                     'model goes to the client, as in Client(MODEL, params={"temperature": 1}).'
                 )
+        if type(input) is not str or vars or more:
+            require_shallow([input, vars, more])
         if isinstance(input, list | tuple):
             input = _turns(input)
         paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
@@ -55,9 +58,7 @@ class _Base:
 def _turns(items: Iterable[Any]) -> list[Any]:
     """A conversation may hold the message objects that an SDK returned."""
     return [
-        item
-        if type(item) is dict or not hasattr(item, "model_dump")
-        else item.model_dump(exclude_none=True)
+        item.model_dump(exclude_none=True) if hasattr(item, "model_dump") else item
         for item in items
     ]
 

@@ -14,8 +14,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     from_testpaths = config.args_source is pytest.Config.ArgsSource.TESTPATHS
-    if config.getoption("evals") and from_testpaths and (config.rootpath / "evals").is_dir():
-        config.args += [] if "evals" in config.args else ["evals"]
+    left_out = from_testpaths and "evals" not in config.args
+    if config.getoption("evals") and left_out and (config.rootpath / "evals").is_dir():
+        config.args.append("evals")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
@@ -38,10 +39,15 @@ class SuiteItem(pytest.Item):
         from evalship.evals.gate import baseline_path
         from evalship.reports.terminal.gate import gate_report
         from evalship.reports.terminal.run import run_report
-        from evalship.suite.load import load_suite
+        from evalship.suite.load import load_suite, load_to_run
 
         try:
-            gated = baseline_path(load_suite(self.path)).exists()
+            suite = load_suite(self.path)
+            if suite.settings.cases is None:
+                paths = [item.path for item in self.session.items if isinstance(item, SuiteItem)]
+                if self.path not in [other.path for other in load_to_run(paths)]:
+                    pytest.skip("it has no cases, and other suites extend it")
+            gated = baseline_path(suite).exists()
             result = api.gate(self.path) if gated else api.run(self.path)
         except EvalshipError as error:
             problem = str(error)

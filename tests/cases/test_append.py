@@ -63,6 +63,24 @@ def test_a_case_is_added_once_in_the_style_of_its_file(name, before, added, afte
     assert again.case.expect == "bad"
 
 
+@pytest.mark.parametrize(("name", "before", "added", "after"), STYLES)
+def test_a_case_added_with_no_expect_takes_one_later(name, before, added, after):
+    suite = suite_with(name, before + after)
+    append_cases(suite, [{"input": NEW["input"]}])
+    [again] = append_cases(suite, [NEW])
+    assert (again.is_new, again.is_filled, again.case.expect) == (False, True, "bad")
+    [third] = append_cases(suite, [{**NEW, "expect": "other"}])
+    assert (third.is_filled, third.case.expect) == (False, "bad")
+    text = Path(name).read_bytes().decode()
+    assert text.startswith(before) and text.endswith(after) and text.count("it broke") == 1
+
+
+def test_filling_in_an_expect_changes_no_other_case():
+    content = "input,expect\nit broke,\nso it broke,\n"
+    [result] = append_cases(suite_with("c.csv", content), [NEW])
+    assert [case.expect for case in load_suite(SUITE).cases()] == [result.case.expect, None]
+
+
 def test_the_suites_columns_name_the_new_values():
     columns = "columns: {input: in.text, expect: category}"
     suite = suite_with("c.jsonl", '{"in": {"text": "fine"}, "category": "good"}\n', columns)

@@ -144,7 +144,7 @@ def test_a_long_cell_is_read_and_a_line_past_the_limit_is_refused(load, refusal,
     assert "a line is over" in refusal("a.csv", content)
 
 
-def excel(sheets, merge=None):
+def excel(sheets, *merges):
     from openpyxl import Workbook
 
     book, saved = Workbook(), io.BytesIO()
@@ -153,7 +153,7 @@ def excel(sheets, merge=None):
         sheet = book.create_sheet(title)
         for row in rows:
             sheet.append(row)
-    if merge:
+    for merge in merges:
         sheet.merge_cells(merge)
     book.save(saved)
     return saved.getvalue()
@@ -172,8 +172,16 @@ def test_a_workbook_gives_numbers_and_dates_as_they_were_typed(load):
 
 def test_the_sheet_with_cases_is_found_and_merged_cells_fill_their_rows(load):
     sheets = {"Notes": [["Read me"], ["first"]], "S": [["input", "expect"], ["a", "x"], ["b"]]}
-    cases = load("a.xlsx", excel(sheets, merge="B2:B3"))
+    cases = load("a.xlsx", excel(sheets, "B2:B3"))
     assert essence(cases) == essence(load("a.csv", "input,expect\na,x\nb,x\n"))
+
+
+def test_merged_titles_headers_headings_and_tall_rows_are_no_cases(load):
+    rows = [["Golden"], ["input", "expect", "Meta"], [None, None, "lang"], ["Refunds"]]
+    rows += [["a", "x", "en"], [], ["b", "y", "de"]]
+    merges = ["A1:C1", "A2:A3", "B2:B3", "A4:C4", "A5:A6", "B5:B6", "C5:C6"]
+    cases = load("a.xlsx", excel({"S": rows}, *merges))
+    assert essence(cases) == essence(load("a.csv", "input,expect,lang\na,x,en\nb,y,de\n"))
 
 
 def test_of_two_sheets_with_cases_one_must_be_named(refusal):

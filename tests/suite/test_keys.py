@@ -1,5 +1,8 @@
 """Suite files: every mistake gets its file, line and remedy before any call."""
 
+import subprocess
+import sys
+
 import pytest
 
 START = "model: openai:m\ncases: [{input: a, expect: ok}]\n"
@@ -83,3 +86,11 @@ def test_temperature_is_0_unless_given_or_null(write, cli, server):
     for params in ("{}", "{temperature: 0.7}", "{temperature: null}"):
         cli("run", write("a.eval.yaml", f"{START}params: {params}"))
     assert [call.body.get("temperature") for call in server.calls] == [0, 0.7, None]
+
+
+def test_pytest_skips_a_suite_that_is_only_there_to_be_extended(write, server):
+    write("base.eval.yaml", "model: openai:m")
+    write("a.eval.yaml", "extends: base.eval.yaml\ncases: [{input: a, expect: ok}]")
+    write("lost.eval.yaml", "model: openai:m")
+    ran = subprocess.run([sys.executable, "-m", "pytest", "--evals"], capture_output=True)
+    assert b"1 failed, 1 passed, 1 skipped" in ran.stdout

@@ -30,7 +30,7 @@ class Promoted(Struct):
     request_id: str
     case_id: str
     where: str  # "file:line".
-    added: bool  # If not, the suite already had this case, which is left as it was.
+    added: bool  # If not, the suite already had this case, and keeps any expect that it had.
     notes: list[str]  # What the user must still do, or know.
 
 
@@ -73,6 +73,8 @@ def promote(suite: Suite, traces: Sequence[Trace], expect: Any = None) -> list[P
     promoted = []
     for trace, case, result in zip(traces, cases, append_cases(suite, cases), strict=True):
         notes = list(_about_expect(suite, result.case, expect))
+        if result.is_filled:
+            notes.append("Its expect was blank, and is now filled in.")
         if result.is_new:
             notes += _about_input(suite, trace, case, trace.masked and not defaults.masked)
         found = result.case

@@ -26,6 +26,7 @@ class Case(Struct):
     critical: bool = False
     checks: tuple[Any, ...] = ()  # As written.
     where: str = ""  # "file:line", for messages.
+    semicolons: bool = False  # From a table that has them, so 1,250 may be one and a quarter.
 
     @property
     def given(self) -> Any:

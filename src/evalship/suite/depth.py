@@ -2,15 +2,23 @@
 
 from typing import Any
 
+from evalship.core.errors import UsageError
+
 MAX_DEPTH = 100
 TOO_DEEP = f"this is nested over {MAX_DEPTH} levels deep. Flatten it."
 
 _NESTS = (dict, list, tuple)
 
 
-def is_too_deep(value: Any) -> bool:
+def require_shallow(value: object, where: str = "") -> None:
+    """For data from Python, which no parser has bounded."""
+    if is_too_deep(value):
+        raise UsageError(TOO_DEEP, where)
+
+
+def is_too_deep(value: object) -> bool:
     """Also true of data that holds itself."""
-    level = [value] if isinstance(value, _NESTS) else []
+    level: list[Any] = [value] if isinstance(value, _NESTS) else []
     for _ in range(MAX_DEPTH):
         if not level:
             return False

@@ -30,6 +30,7 @@ _WORDS: dict[str, bool | None] = {
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,18}|(?=\.[0-9]))(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?")
 _SURROGATES = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w", re.I | re.A)
 _NUMBER_SIGN = re.compile(r"[ \t]+#[0-9]\S*")
+_NO_COLON = re.compile(r"\s*[,}]")
 _REGEX_KEYS = {"regex", "extract", "unless", "matches"}
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ["str", "int", "float", "seq", "map"])}
 
@@ -168,7 +169,7 @@ class _Builder:
             node.parts, node.value = items, [part.value for part in items]
 
     def entry(self, event: Any, entries: dict[str, Node], depth: int) -> Node:
-        line = event.start_mark.line + 1
+        line, end = event.start_mark.line + 1, event.end_mark.index
         if type(event) is not yaml.ScalarEvent:
             braces = type(event) is yaml.MappingStartEvent
             raise self.error(BRACES if braces else f"a key must be plain text. {QUOTE}", event)
@@ -181,6 +182,12 @@ class _Builder:
             )
         if key.startswith(("\xa0", "\u3000")):
             raise self.error("this line is indented with no-break spaces. Use plain ones.", event)
+        if entries and _NO_COLON.match(self.text, end):
+            raise self.error(
+                f'between braces a comma ends a text, so "{key[:40]}" would be a key. {QUOTE} '
+                "If it is a key, put a colon after it.",
+                event,
+            )
         entries[key] = part = self.node(self.next(), depth)
         part.line = line
         part.size += len(key)

@@ -5,7 +5,9 @@ from typing import Any
 
 from evalship.core.errors import UsageError
 from evalship.core.request import Json
+from evalship.suite.depth import require_shallow
 from evalship.suite.document import Document, read_document
+from evalship.suite.spelling import as_setting
 from evalship.suite.validate import spelled
 
 
@@ -22,6 +24,8 @@ class Sources:
         elif overrides.get("extends"):
             self._read(Path(overrides["extends"]), ())
         for key, value in overrides.items():
+            if spelled(key) != "cases":  # Each of those is looked at as it is read.
+                require_shallow(value, key)
             self.data[spelled(key)] = value
             self._origins.pop(spelled(key), None)
 
@@ -49,7 +53,7 @@ class Sources:
             except UsageError as error:
                 raise error.at(document.where(keys["extends"])) from None
         for name, key in keys.items():
-            self.data[name] = document.data[key]
+            self.data[name] = as_setting(document.node(key), name)
             self._origins[name] = (path, document, key)
 
     def where(self, *keys: Any) -> str:

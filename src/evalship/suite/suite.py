@@ -199,7 +199,10 @@ class Suite:
         """What the answers depend on, by part. Addresses and keys are left out, so that a laptop
         and CI agree."""
         settings, http = self.settings, self.settings.target and self.settings.target.http
-        routes = [(to_builtins(route.when), self._models(route.use)) for route in settings.routes]
+        routes = [
+            (to_builtins(route.when, enc_hook=str), self._models(route.use))
+            for route in settings.routes
+        ]
         app = [self.label, http and [http.body, http.output, http.context, http.tool_calls]]
         return {
             "prompt": [[(role, text.source) for role, text in self.prompt.turns], settings.vars],

@@ -26,11 +26,6 @@ from evalship.suite.suite import Suite
 NOT_RUN = Run(passed=False, known=False)
 
 
-async def check_gate(runner: Runner, *, base: str | None = None) -> SuiteResult:
-    """The run, with its `gate` set."""
-    return await GateCheck(runner, base=base).run()
-
-
 class GateCheck:
     """Making one finds all that would keep the gate from deciding, and calls nothing."""
 

@@ -1,5 +1,6 @@
 """One case, from its input to its result: ask the target, run the checks, then the judges."""
 
+import re
 from typing import TYPE_CHECKING
 
 from evalship.checks import Check, Subject, grade
@@ -76,6 +77,8 @@ class Examiner:
                 if check.kind == "similar" and not self._embeds:
                     embedder.require_embedder()  # Only now, since production never runs it.
                     self._embeds = True
+                if check.kind == "number" and case.semicolons and case.expect:
+                    _require_one_reading(case.expect)
                 check.validate(subject)
             if self.judges:
                 self.judges.validate(case)
@@ -138,6 +141,15 @@ class Examiner:
         known = {verdict.name: verdict for verdict in answer.guarded}
         rest = iter(await grade([c for c in checks if c.name not in known], subject, timeout))
         return [known.get(check.name) or next(rest) for check in checks]
+
+
+def _require_one_reading(expect: str) -> None:
+    if found := re.search(r"(?<![\d.,])([1-9]\d{0,2})[.,](\d{3})(?![\d.,]*\d)", expect):
+        whole, rest = found.groups()
+        raise UsageError(
+            f'in a file with semicolons, "{found[0]}" could be read two ways. '
+            f"Write {whole}{rest} or {whole},{rest}0."
+        )
 
 
 def _account(result: CaseResult, replies: list[Reply]) -> None:

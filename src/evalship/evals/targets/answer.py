@@ -1,6 +1,6 @@
 """What a target made of one case."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec import Struct
@@ -42,11 +42,6 @@ def to_tool_calls(calls: Any) -> list[Json]:
         function = {"name": call["name"], "arguments": as_text(next(given, None) or {})}
         shaped.append({"type": "function", "function": function})
     return shaped
-
-
-def plain_chunks(context: Iterable[Chunk]) -> list[Any]:
-    """Chunks as a case gives them: texts, or {"id", "text"}."""
-    return [{"id": chunk.id, "text": chunk.text} if chunk.id else chunk.text for chunk in context]
 
 
 def _fields(value: Any) -> Json:

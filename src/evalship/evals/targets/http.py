@@ -17,12 +17,12 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Json, is_chat, last_user_text
 from evalship.core.template import Template
-from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
+from evalship.evals.targets.answer import Answer, Target, to_tool_calls
 from evalship.providers import http
 from evalship.providers.address import Address
 from evalship.providers.failures import brief, broken, reported
 from evalship.suite.case import Case
-from evalship.suite.cases import to_chunks
+from evalship.suite.cases import plain_chunks, to_chunks
 from evalship.suite.prompt import Context
 from evalship.suite.settings import HttpTarget
 from evalship.suite.suite import Suite

@@ -15,11 +15,11 @@ from evalship.core.reply import Reply
 from evalship.core.request import Json
 from evalship.core.usercode import Crashed, call, describe, load_function, prefer_folder_of
 from evalship.evals.result import Output
-from evalship.evals.targets.answer import Answer, Target, plain_chunks, to_tool_calls
+from evalship.evals.targets.answer import Answer, Target, to_tool_calls
 from evalship.pipeline.attribution import Tally, evaluating, tally
 from evalship.providers.failures import reported
 from evalship.suite.case import Case
-from evalship.suite.cases import to_chunks
+from evalship.suite.cases import plain_chunks, to_chunks
 from evalship.suite.suite import Suite
 
 

@@ -10,7 +10,7 @@ append         new cases at the end of any of them
 """
 
 from evalship.suite.cases.attachments import attach
-from evalship.suite.cases.chunks import to_chunks
+from evalship.suite.cases.chunks import plain_chunks, to_chunks
 from evalship.suite.cases.sources import case_files, read_cases
 
-__all__ = ["attach", "case_files", "read_cases", "to_chunks"]
+__all__ = ["attach", "case_files", "plain_chunks", "read_cases", "to_chunks"]

@@ -1,6 +1,7 @@
 """New cases at the end of a suite's own, leaving every byte that was there."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,7 +14,7 @@ from evalship.core.files import locked, reading, replacing
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.request import Json
 from evalship.suite.case import Case
-from evalship.suite.cases.chunks import to_chunks
+from evalship.suite.cases.chunks import plain_chunks, to_chunks
 from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.inserts import INSERTS, into_yaml_list, named
@@ -25,7 +26,8 @@ from evalship.suite.suite import Suite
 
 class Appended(Struct):
     case: Case  # As the suite now reads it. `where` is its file and line.
-    is_new: bool  # If not, `case` is the one that was there, with its own `expect`.
+    is_new: bool  # If not, `case` is the one that was there, with its own `expect`,
+    is_filled: bool = False  # unless that was blank, and now is the one that was given.
 
 
 def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
@@ -39,22 +41,30 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
     wanted = [_tidy(case, suite) for case in cases]
     with locked(home.path):
         with reading(home.path):
-            before = home.path.read_bytes()
+            before = after = home.path.read_bytes()
         known = _Known(wanted, home.cases(before))
         new: dict[int, Json] = {}
+        filled: set[int] = set()
         for index, case in enumerate(wanted):
-            if known.find(case) is None:
+            found = known.find(case)
+            if found is None:
                 new[index] = case
                 known.add(_as_case(case))
+            elif found.expect is None and (changed := home.filled(after, case, found)):
+                after = changed
+                filled.add(index)
         if new:
-            after = home.extended(before, [*new.values()])
-            home.verify(before, after, [*new.values()])
+            after = home.extended(after, [*new.values()])
+        if after != before:
             with replacing(home.path) as file:
                 file.write(after)
                 if home.path.read_bytes() != before:
                     raise UsageError("this file has just changed. Try again.", shown(home.path))
             known = _Known(wanted, home.cases(after))
-    return [Appended(known.find(it) or _as_case(it), at in new) for at, it in enumerate(wanted)]
+    return [
+        Appended(known.find(case) or _as_case(case), index in new, index in filled)
+        for index, case in enumerate(wanted)
+    ]
 
 
 def _tidy(case: Json, suite: Suite) -> Json:
@@ -62,8 +72,7 @@ def _tidy(case: Json, suite: Suite) -> Json:
     input = case.get("input")
     given = suite.settings.vars | (input if isinstance(input, dict) else {})
     own = {k: v for k, v in (case.get("vars") or {}).items() if k not in given or given[k] != v}
-    chunks = to_chunks(case.get("context"))
-    context = [{"id": it.id, "text": it.text} if it.id else it.text for it in chunks]
+    context = plain_chunks(to_chunks(case.get("context")))
     tidy = {**case, "vars": own or None, "context": context or None}
     tidy["tags"] = list(case.get("tags") or ()) or None
     return {key: to_builtins(value) for key, value in tidy.items() if value is not None}
@@ -96,6 +105,11 @@ def _covers(case: Case, other: Case) -> bool:
         and all(variables.get(name, "") == value for name, value in other_variables.items())
         and other.context in ((), case.context)
     )
+
+
+def _reads_back(case: Case, wanted: Json) -> bool:
+    meant = _as_case(wanted)
+    return _covers(case, meant) and as_text(case.expect) == as_text(meant.expect)
 
 
 class _Known:
@@ -149,6 +163,31 @@ class _Home:
         return to_cases(rows, self.folder)
 
     def extended(self, content: bytes, cases: list[Json]) -> bytes:
+        rest, insert = self._insert(content, cases)
+        after = content.removesuffix(rest) + insert + rest
+        self._verify(content, after, cases)
+        return after
+
+    def filled(self, content: bytes, case: Json, found: Case) -> bytes | None:
+        """With the `expect` of a case that was added without one, if that is still as it was."""
+        if "expect" not in case:
+            return None
+        if "id" in case:
+            case = case | {"id": found.id}  # Another trace may have asked the same.
+        blank = {key: value for key, value in case.items() if key != "expect"}
+        with suppress(UsageError, OSError):
+            old, new = (self._insert(content, [it])[1].rstrip(b"\r\n") for it in (blank, case))
+            # What joins a case to the one before it depends on its place.
+            head, there, tail = content.rpartition(old.lstrip(b", \r\n"))
+            after = head + new.lstrip(b", \r\n") + tail
+            was, now = self._read(content), self._read(after if there else content)
+            changed = [it for it, before in zip(now, was, strict=False) if it != before]
+            if len(now) == len(was) and len(changed) == 1 and _reads_back(changed[0], case):
+                return after
+        return None
+
+    def _insert(self, content: bytes, cases: list[Json]) -> tuple[bytes, bytes]:
+        """The end of the file, and what must go before it."""
         with reading(self.path):
             text = content.decode("utf-8-sig")
         try:
@@ -160,10 +199,9 @@ class _Home:
                 at, insert = INSERTS[reader](self.path, text, cases, self.columns)
         except UsageError as error:
             raise error.at(shown(self.path)) from None
-        rest = text[at:].encode()
-        return content[: len(content) - len(rest)] + insert.encode() + rest
+        return text[at:].encode(), insert.encode()
 
-    def verify(self, before: bytes, after: bytes, wanted: list[Json]) -> None:
+    def _verify(self, before: bytes, after: bytes, wanted: list[Json]) -> None:
         failure = UsageError(
             "the new cases would not read back as they are, so nothing was changed. End this "
             "file with a new line, or list an empty promoted.jsonl last in the suite's `cases`.",
@@ -177,15 +215,13 @@ class _Home:
             message = f"no room for a trial copy, so nothing was changed: {error.strerror}."
             raise UsageError(message, shown(self.path)) from error
         kept, added = new[: len(old)], new[len(old) :]
-        if kept != old or len(added) != len(wanted):
+        if kept != old or len(added) != len(wanted) or not all(map(_reads_back, added, wanted)):
             raise failure
-        for case, meant in zip(added, map(_as_case, wanted), strict=True):
-            if not _covers(case, meant) or as_text(case.expect) != as_text(meant.expect):
-                raise failure
 
     def _read(self, content: bytes) -> list[Case]:
+        """This file's cases, if it held that. Without their places, which an edit moves."""
         if self.is_inline:
-            return list(self.cases(content))
+            return [replace(case, where="") for case in self.cases(content)]
         with TemporaryDirectory() as scratch:
             copy = Path(scratch, self.path.name)
             copy.write_bytes(content)

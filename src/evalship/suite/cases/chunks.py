@@ -25,6 +25,11 @@ def to_chunks(value: object) -> tuple[Chunk, ...]:
     return (_chunk(value),)
 
 
+def plain_chunks(context: Iterable[Chunk]) -> list[Any]:
+    """Chunks as a case gives them: texts, or {"id", "text"}."""
+    return [{"id": chunk.id, "text": chunk.text} if chunk.id else chunk.text for chunk in context]
+
+
 def _chunk(item: Any) -> Chunk:
     if isinstance(item, Chunk):
         return item

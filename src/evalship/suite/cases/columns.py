@@ -14,6 +14,7 @@ ALIASES = {
     "input": ("question", "user_input", "inputs"),
     "expect": ("expected", "expected_output", "ideal", "target", "reference"),
 }
+ASKED = {"input", *ALIASES["input"]}
 _FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
 # As variables these would pass unnoticed, and the case would be held to less than its author meant.
 _MISSPELT = re.compile(r"check|cheks?|chekcs|assert|critcal|critial|criticial|is_critical")
@@ -34,6 +35,9 @@ class Layout(Struct):
     expect: int
     id: int
     simple: bool  # It has no other field than those three, and no nesting.
+    semicolons: bool = (
+        False  # They separate its cells, as they do where a comma is the decimal mark.
+    )
 
 
 Row = tuple[Layout, list[Any], str]  # The last is "file:line".
@@ -42,7 +46,8 @@ Row = tuple[Layout, list[Any], str]  # The last is "file:line".
 def plain(name: str) -> str:
     """A name without its letter case, spaces and punctuation: "Order No." is `order_no`."""
     words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower())
-    return "_" * name.startswith("_") + "_".join(words)  # `_id` is some database's, not `id`.
+    lead = "_" if name.startswith("_") else ""  # `_id` is some database's, not `id`.
+    return lead + "_".join(words)
 
 
 class Columns:

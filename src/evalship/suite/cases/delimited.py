@@ -29,7 +29,9 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Row]:
     if dialect.spaced and any(name.endswith(" ") for name in dialect.header):  # Lined up.
         rows = ((line, [cell.rstrip(" ") for cell in cells]) for line, cells in rows)
     header = next(rows, None)
-    return table_rows(header, rows, columns, shown(path)) if header and header[1] else iter(())
+    if header is None or not header[1]:
+        return iter(())
+    return table_rows(header, rows, columns, shown(path), dialect.separator)
 
 
 def find_dialect(path: Path, columns: Columns) -> Dialect:

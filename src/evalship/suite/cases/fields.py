@@ -18,6 +18,7 @@ from evalship.suite.cases.attachments import attach, locate
 from evalship.suite.cases.chunks import to_chunks
 from evalship.suite.cases.columns import Layout, Row
 from evalship.suite.document import Document
+from evalship.suite.spelling import as_setting
 
 _YES = {"true", "t", "yes", "y", "1", "1.0", "x", "on", "critical", "✓", "✔", "✅", "☑"}
 _YES |= {"wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "sí", "si", "sim", "waar"}
@@ -58,6 +59,7 @@ def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
         None if layout.is_table and not expect else expect,
         {key: values[index] for key, index in layout.variables} if layout.variables else {},
         where=where,
+        semicolons=layout.semicolons,
     )
     if not layout.simple:
         try:
@@ -196,6 +198,6 @@ def _checks_in_cell(text: str) -> Any:
     if re.fullmatch(r"[\w\s,;|]*", text):
         return re.findall(r"\w+", text)
     try:
-        return Document(text, Path()).data or ()
+        return as_setting(Document(text, Path()).root, "checks") or ()
     except UsageError as error:
         raise UsageError(f"in `checks`, {error.message}") from None

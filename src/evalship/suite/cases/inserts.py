@@ -1,6 +1,7 @@
 """For each format, the text that adds cases to a file in its own style, and where that goes."""
 
 import re
+import textwrap
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -117,21 +118,22 @@ def into_yaml_list(text: str, node: Node, records: list[Json]) -> Insert:
     indent = dashes[-1] if dashes else ""
     # A block of text ends at the start of a line. Anything else may have a comment after it.
     end = re.compile(r"(?<=[\r\n])|[^\r\n]*(?:\r\n|\r|\n)?").match(text, node.end)
-    lines = (line and indent + line for line in to_yaml(records).splitlines())
+    lines = textwrap.indent(to_yaml(records), indent, lambda line: line != "\n").splitlines()
     return _lines_at(text, end.end() if end else node.end, lines)
 
 
 def into_table(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
     dialect, lines = find_dialect(path, columns), []
     if not text.strip():
-        fields = (field for field in FIELDS if any(field in case for case in cases))
+        used = {"expect"}.union(*cases)  # A blank one is there to be filled in.
+        fields = (field for field in FIELDS if field in used)
         variables = dict.fromkeys(name for case in cases for name in case.get("vars", ()))
         header = [columns.mapping.get(name) or name for name in (*fields, *variables)]
         dialect = Dialect("\t" if path.suffix.lower() == ".tsv" else ",", 0, header, spaced=False)
         lines.append(header)
     lines += [_cells(case, dialect.header, columns) for case in cases]
     always = bool(re.match(r'"[^"\r\n]*"[,;\t|]"', text))
-    separator = dialect.separator + " " * dialect.spaced
+    separator = f"{dialect.separator} " if dialect.spaced else dialect.separator
     rows = (separator.join(_quoted(cell, always) for cell in cells) for cells in lines)
     return _lines_at(text, len(text), rows)
 

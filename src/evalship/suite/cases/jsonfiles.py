@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import msgspec
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.suite.cases.columns import Columns, Row
-from evalship.suite.cases.records import cases_key, record_row
+from evalship.suite.cases.records import cases_key, record_row, refuse_columns
 from evalship.suite.depth import MAX_DEPTH, TOO_DEEP, is_too_deep
 from evalship.suite.files import check_size, read_lines, shown
 
@@ -68,13 +69,15 @@ class JsonText:
         """A list of cases, an object that holds one, or one case after another."""
         if self._peek() == "{":
             start = self.at
-            key = cases_key(self._value(), columns, self._where(start))
-            alone = not self._peek()
+            data, where = self._value(), self._where(start)
+            key, alone = cases_key(data, columns, where), not self._peek()
             self.at = start
             if key is not None and alone:
                 self._enter(key)
                 yield from self._items()
                 return
+            if alone:
+                refuse_columns(data, where)
         while self._peek() == "[":
             yield from self._items()
         yield from self.values()
@@ -131,7 +134,8 @@ class JsonText:
 
     def _take(self, sign: str) -> bool:
         found = self._peek() == sign
-        self.at += found
+        if found:
+            self.at += 1
         return found
 
     def _where(self, position: int) -> str:
@@ -160,7 +164,7 @@ class JsonText:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        twice = next(key for key, _ in pairs if found.pop(key, pairs) is pairs)
+        [(twice, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f'"{twice}" is set twice in one object. Remove one.')
     return found
 

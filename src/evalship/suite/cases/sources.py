@@ -15,7 +15,7 @@ from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.delimited import read_delimited
 from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.jsonfiles import read_json, read_json_lines
-from evalship.suite.cases.records import node_row, read_yaml, record_row
+from evalship.suite.cases.records import node_row, python_row, read_yaml, record_row, refuse_columns
 from evalship.suite.document import Document
 from evalship.suite.files import shown
 
@@ -75,6 +75,7 @@ def _parts(
     source: Any, folder: Path, columns: Columns, document: Document | None
 ) -> Iterator[Iterable[Row]]:
     listed = isinstance(source, Iterable) and not isinstance(source, str | Mapping)
+    refuse_columns(source, document.where("cases") if document else "")
     read = set()  # Two patterns may match one file.
     for index, entry in enumerate(source if listed else [source]):
         keys = ("cases", index) if listed else ("cases",)
@@ -88,7 +89,7 @@ def _parts(
         elif entry is None:
             continue
         elif document is None:
-            yield [record_row(entry, columns, f"case {index + 1}")]
+            yield [python_row(entry, columns, f"case {index + 1}")]
         elif (node := document.node(*keys)).value == entry:
             yield [node_row(node, columns, document.name)]
         else:  # The caller has changed the case since it was read.

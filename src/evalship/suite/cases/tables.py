@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from evalship.core.errors import UsageError
-from evalship.suite.cases.columns import Columns, Layout, Row, plain
+from evalship.suite.cases.columns import ASKED, Columns, Layout, Row, plain
 
 SAMPLE = 40  # The header is among this many first rows that are not blank.
 # A spreadsheet runs a cell that starts with = as a formula. `promote` puts this invisible mark
@@ -19,12 +19,19 @@ Cells = tuple[int, list[str]]  # A row's line and its cells.
 def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
     """The header's place below any title rows, and how many known names it has."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    for index, row in enumerate(rows):
-        names = {plain(cell) for cell in row if len(cell) < 200}
-        hits, wider = len(names & known), widths[index] - max(widths[:index], default=0)
+    hits = [known & {plain(cell) for cell in row if len(cell) < 200} for row in rows]
+    for index, names in enumerate(hits):
+        if len(names) > 1:
+            while hits[index + 1 : index + 2] == [names]:  # Its cells are merged down two rows.
+                index += 1
+            return index, len(names)
+        wider = widths[index] - max(widths[:index], default=0)
         # One known word below a row as wide as this one is data, such as the label "question".
-        if hits > 1 or (hits and wider > 0) or ("input" in names and wider == 0 and index < 5):
-            return index, hits
+        may_be = (names and wider > 0) or ("input" in names and wider == 0 and index < 5)
+        # And one above a fuller header is part of a title, such as "Target: the support bot".
+        is_title = not names & ASKED and any(len(it) > 1 and it & ASKED for it in hits[index:])
+        if may_be and not is_title:
+            return index, 1
     usual = Counter(filter(None, widths)).most_common(1)
     wanted = min(usual[0][0], 2) if usual else 0
     return next((index for index, width in enumerate(widths) if width >= wanted), 0), 0
@@ -40,9 +47,12 @@ def header_layout(header: list[str], columns: Columns, where: str) -> Layout:
     return columns.layout(tuple(names), where, is_table=True)
 
 
-def table_rows(header: Cells, rows: Iterable[Cells], columns: Columns, name: str) -> Iterator[Row]:
+def table_rows(
+    header: Cells, rows: Iterable[Cells], columns: Columns, name: str, separator: str = ""
+) -> Iterator[Row]:
     line, titles = header
     layout = header_layout(titles, columns, f"{name}:{line}")
+    layout.semicolons = separator == ";"
     width = len(titles)
     # A first column without a name only numbers the rows.
     unnamed = [index for index in range(1, width) if not layout.names[index]]
@@ -64,7 +74,7 @@ def table_rows(header: Cells, rows: Iterable[Cells], columns: Columns, name: str
                     where,
                 )
         if INERT in text:
-            cells = [cell[cell[:1] == INERT and bool(FORMULA.match(cell)) :] for cell in cells]
+            cells = [it.removeprefix(INERT) if FORMULA.match(it) else it for it in cells]
         yield layout, [*cells, None], where
 
 

@@ -88,13 +88,9 @@ def _has_known_names(sheet: Any, columns: Columns) -> bool:
 def _rows(sheet: Any, name: str) -> Iterator[Cells]:
     if not sheet.height:
         return
-    top, left = sheet.start
+    top, _ = sheet.start
     rows = sheet.to_python(preserve_errors=True)
-    for (row, column), (last, _) in _merges(sheet):
-        # A cell merged downward shows its value in each of its rows, but holds it in the first.
-        if 0 <= row - top < len(rows) and 0 <= column - left < sheet.width:
-            for below in rows[row - top + 1 : last - top + 1]:
-                below[column - left] = rows[row - top][column - left]
+    _unmerge(rows, sheet)
     for line, cells in enumerate(rows, top + 1):
         for cell in cells:
             if type(cell) is CellError:
@@ -104,11 +100,22 @@ def _rows(sheet: Any, name: str) -> Iterator[Cells]:
             yield line, texts
 
 
-def _merges(sheet: Any) -> Any:
+def _unmerge(rows: list[list[Any]], sheet: Any) -> None:
+    """A merged cell holds its value in its first place only, but shows it in all of them."""
     try:
-        return sheet.merged_cell_ranges
+        merges = sheet.merged_cell_ranges
     except CalamineError:  # OpenDocument's are not reported.
-        return ()
+        return
+    top, left = sheet.start
+    for (row, column), (last_row, last_column) in merges:
+        row, column = row - top, column - left
+        if not (0 <= row < len(rows) and 0 <= column < sheet.width):
+            continue
+        if column == 0 and last_column - left >= sheet.width - 1 > 0:
+            rows[row][0] = ""  # Across the whole table, it is a heading and no case.
+        for below in rows[row + 1 : last_row - top + 1]:
+            if any(cell != "" for cell in below):  # If not, it only makes a row taller.
+                below[column] = rows[row][column]
 
 
 def _text(cell: object) -> str:
