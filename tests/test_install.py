@@ -29,7 +29,7 @@ def test_init_run_and_the_reports_work_with_no_extra(source, project, server):
 
     server.reply = '{"sentiment": "positive"}'
     call("venv/bin/evalship", "init")
-    assert "1 of 1 cases passed" in call(
+    assert "1 of 1 case passed" in call(
         "venv/bin/evalship", "run", "--limit", "1", "--html", "r.html"
     )
     assert "sentiment" in (project / "r.html").read_text()

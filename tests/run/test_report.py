@@ -212,7 +212,7 @@ def test_a_terminal_gets_a_progress_bar(suite):
     suite(("positive", "positive"))
     child = pexpect.spawn(sys.executable, ["-m", "evalship", "run"], timeout=60)
     child.expect_exact("0/1 [")
-    child.expect_exact("1 of 1 cases passed")
+    child.expect_exact("1 of 1 case passed")
     child.expect(pexpect.EOF)
 
 

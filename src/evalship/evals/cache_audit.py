@@ -10,6 +10,7 @@ from evalship.core.errors import UsageError
 from evalship.core.intervals import wilson
 from evalship.core.jsontext import as_text
 from evalship.core.settings import CacheSettings, SemanticSettings, TraceSettings
+from evalship.evals.workers import side_by_side
 from evalship.pipeline.pipeline import Pipeline
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.semantic.matching import Matcher, obstacle
@@ -18,9 +19,10 @@ from evalship.suite.cases.sources import source_rows
 from evalship.suite.load import load_suite, make_suite
 
 _THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
-_LABELS = dict.fromkeys(("true", "yes", "1", "1.0", "same"), True) | dict.fromkeys(
-    ("false", "no", "0", "0.0", "different"), False
-)
+_LABELS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0", "same"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0", "different"), False),
+}
 
 
 class Pair(Struct):
@@ -115,12 +117,7 @@ async def audit_pairs(pairs: Sequence[Pair], matcher: Matcher) -> PairAudit:
                     pair.confidence = await matcher.verify(pair.a, pair.b)
                 progress.update()
 
-        workers = [asyncio.create_task(work()) for _ in range(8 if verifier else 2)]
-        try:
-            await asyncio.gather(*workers)
-        finally:
-            for task in workers:
-                task.cancel()
+        await side_by_side(8 if verifier else 2, work)
 
     same = [pair for pair in pairs if pair.same]
     different = [pair for pair in pairs if not pair.same]

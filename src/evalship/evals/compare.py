@@ -99,6 +99,16 @@ def compare(a: SuiteResult, b: SuiteResult) -> Comparison:
     )
 
 
+def pair_up(a: list[SuiteResult], b: list[SuiteResult]) -> list[tuple[SuiteResult, SuiteResult]]:
+    """One suite goes with one, whatever their names. Several are matched by name, then by path."""
+    if len(a) == len(b) == 1:
+        return [(a[0], b[0])]
+    pairs = [(old, new) for old in a for new in b if old.name == new.name]
+    if not pairs:
+        raise UsageError("these have no suite in common. Compare runs of the same suites.")
+    return [(old, new) for old, new in pairs if old.path == new.path] or pairs
+
+
 def _sides(cases: Iterable[CaseResult]) -> dict[object, _Side]:
     sides: dict[object, _Side] = {}
     for case in cases:

@@ -17,13 +17,18 @@ from evalship.core.request import Chunk, Json, Request, is_chat
 from evalship.suite.case import Case
 from evalship.suite.cases import to_chunks
 from evalship.suite.cases.append import append_cases
+from evalship.suite.files import refuse_newer
+from evalship.suite.prompt import INSTRUCTIONS
 from evalship.suite.suite import Suite
 from evalship.tracing.masker import Masker
 from evalship.tracing.queries import FORMAT, Trace
 from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Text, snapshot
 
 TAG = "promoted"
-_MARK = re.compile(r"\[(?:secret|email|phone|card|iban|bank|id|ip|redacted|chunk [^\]]{1,80})\]")
+_MARK = re.compile(
+    r"\[(?:secret|email|phone|card|iban|bank|id|ip|redacted|chunk [^\]]{1,80})\]|"
+    + re.escape(WITHHELD)
+)
 
 
 class Promoted(Struct):
@@ -38,16 +43,11 @@ class _Export(Struct):
     traces: list[Trace]
 
 
-class _Format(Struct):
-    format: int = FORMAT
-
-
 def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
     """The traces in the output of `evalship traces --json`: those with these ids, or all."""
     text = read_text(path)
     try:
-        if msgspec.json.decode(text, type=_Format).format > FORMAT:
-            raise UsageError("a newer evalship wrote these traces. Upgrade evalship.", str(path))
+        refuse_newer(text, FORMAT, "these traces", str(path))
         traces = {it.request_id: it for it in msgspec.json.decode(text, type=_Export).traces}
     except (msgspec.DecodeError, RecursionError) as error:
         message = f"this is not what `evalship traces --json PATH` writes: {error}."
@@ -94,7 +94,7 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
         )
     own = {k: v for k, v in trace.vars.items() if k not in defaults or defaults[k] != v}
     case = {"id": trace.request_id, "input": input, "vars": own, "tags": [TAG]}
-    if target and target.recorded:
+    if suite.recorded:
         case["output"] = trace.output
     if _needs_chunks(suite):
         case["context"] = [
@@ -117,9 +117,8 @@ def _input(suite: Suite, trace: Trace) -> Any:
         input = trace.messages or None
     if not is_chat(input):
         return input
-    instructions = ("system", "developer")
-    if any(role in instructions for role, _ in suite.prompt.turns):
-        input = [turn for turn in input if turn["role"] not in instructions] or input
+    if suite.prompt.instructs:
+        input = [turn for turn in input if turn["role"] not in INSTRUCTIONS] or input
     only = input[0].get("content") if len(input) == 1 and input[0]["role"] == "user" else None
     return only if isinstance(only, str) else input
 
@@ -156,7 +155,7 @@ def _about_expect(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
 
 def _about_input(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
     text = as_text([case["input"], case["vars"]])
-    marks = ", ".join(dict.fromkeys(_MARK.findall(text) + [WITHHELD] * (WITHHELD in text)))
+    marks = ", ".join(dict.fromkeys(_MARK.findall(text)))
     # A user's own function may have changed it without leaving one of our marks.
     if (trace.masked and marks) or (masked and CUT not in text):
         held = f", and holds {marks}" if marks else ""

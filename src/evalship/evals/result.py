@@ -139,5 +139,9 @@ class SuiteResult(Summary, kw_only=True):
 
 
 def exit_code(results: Iterable[SuiteResult]) -> int:
-    """Of several suites: a failure that was measured matters more than one that could not be."""
-    return min((result.exit_code for result in results), key=(130, 1, 3, 0).index, default=0)
+    return gravest(result.exit_code for result in results)
+
+
+def gravest(exit_codes: Iterable[int]) -> int:
+    """A failure that was measured matters more than one that could not be."""
+    return min(exit_codes, key=(130, 1, 3, 0).index, default=0)

@@ -40,7 +40,9 @@ class Finding(Struct):
     table: list[str] = []
 
     def failures(self) -> Iterator[Entry]:
-        for wanted in () if self.status == "passed" else ("failed", "error"):
+        if self.status == "passed":
+            return
+        for wanted in "failed", "error":
             yield from (entry for entry in self.entries() if entry.status == wanted)
 
 

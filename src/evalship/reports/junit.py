@@ -16,7 +16,8 @@ def junit(findings: Iterable[Finding]) -> Iterator[str]:
         run, suite = finding.run, escape(line(finding.run.name, 200))
         counts = Counter(entry.status for entry in finding.entries())
         overall = run.gate is not None or not run.complete or bool(finding.table)
-        counts[finding.status] += overall
+        if overall:
+            counts[finding.status] += 1
         yield (
             f'<testsuite name="{suite}" tests="{counts.total()}" failures="{counts["failed"]}" '
             f'errors="{counts["error"]}" skipped="{counts["excused"]}" time="{run.seconds:.3f}">\n'

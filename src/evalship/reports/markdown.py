@@ -43,8 +43,10 @@ def _section(finding: Finding, room: int) -> str:
             room -= len(shown[-1].encode())
         else:
             more += 1
-    if shown or more:
-        parts.append(_code([*shown, *[f"… and {more:,} more"] * bool(more)]))
+    if more:
+        shown.append(f"… and {more:,} more")
+    if shown:
+        parts.append(_code(shown))
     parts.append(_code([line(sentence, 400) for sentence in finding.sentences[:50]]))
     return "\n\n".join(parts)
 

@@ -28,7 +28,8 @@ def money(usd: float | None) -> str:
         return "unknown"
     if not usd:
         return "$0"
-    return f"${usd:,.{max(2, 1 - floor(log10(abs(usd))))}f}"
+    rounded = float(f"{abs(usd):.2g}")  # First, since that may carry into another place.
+    return f"${usd:,.{max(2, 1 - floor(log10(rounded)))}f}"
 
 
 def duration(seconds: float | None) -> str:

@@ -6,8 +6,8 @@ from evalship.reports.numbers import count, duration, interval, money, percent
 
 
 def score_line(run: Summary) -> str:
-    unit = "runs of cases" if run.repeats > 1 else "cases"
-    text = f"{run.passed:,} of {run.total:,} {unit} passed: {percent(run.score)}"
+    total = f"{run.total:,} runs of cases" if run.repeats > 1 else count(run.total, "case")
+    text = f"{run.passed:,} of {total} passed: {percent(run.score)}"
     if not run.complete:
         return f"{text} so far, with {run.total - run.finished:,} not run"
     text += f" (95% interval {interval(run.interval)})"

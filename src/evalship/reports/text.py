@@ -44,6 +44,12 @@ def line(value: object, width: int | None = None) -> str:
     return f"{text[: width - tail - 3]} … {text[len(text) - tail :]}"
 
 
+def opening(value: object, width: int) -> str:
+    """Like `line`, but it is the end that is cut."""
+    text = line(as_text(value)[: 4 * width], 40 * width)
+    return text if len(text) <= width else f"{text[: width - 1].rstrip()}…"
+
+
 def input_text(input: object) -> str:
     """A case's input as people would name it: of a conversation, the user's last turn."""
     if isinstance(input, list) and is_chat(input):
@@ -83,5 +89,21 @@ def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") ->
     return lines
 
 
+def headed_table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
+    """A table at the margin, with its first row in bold."""
+    head, *body = table(rows, align, indent="")
+    return [paint(head, "bold"), *body]
+
+
+def and_more(hidden: int, hint: str = "") -> list[str]:
+    """The line that ends a list which was cut short, if it was."""
+    return [paint(f"  … and {hidden:,} more{hint}", "dim")] if hidden > 0 else []
+
+
+def detail(name: str, value: object, width: int | None) -> str:
+    """A line under a case's title."""
+    return f"    {paint(f'{name:<8}', 'dim')}  {line(value, width)}"
+
+
 def _width(text: str) -> int:
-    return sum(1 + (east_asian_width(char) in ("W", "F")) for char in plain(text))
+    return sum(2 if east_asian_width(char) in ("W", "F") else 1 for char in plain(text))

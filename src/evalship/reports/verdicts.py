@@ -129,7 +129,9 @@ def loss_lines(losses: Sequence[Loss], most: int | None = None) -> list[str]:
         lines.append(
             f"{_named(loss.id, loss.input, 60)} {what}passed {_fraction(loss.before)} → {now}"
         )
-    return lines + [f"… and {len(losses) - len(lines):,} more"] * (len(lines) < len(losses))
+    if hidden := len(losses) - len(lines):
+        lines.append(f"… and {hidden:,} more")
+    return lines
 
 
 def base_line(gate: GateResult) -> str:
@@ -223,8 +225,8 @@ def _fraction(counts: tuple[int, int]) -> str:
 
 
 def some_cases(ids: Sequence[str], inputs: dict[str, Any]) -> str:
-    named = [_named(id, inputs.get(id), 24) for id in ids[:NAMED]]
-    return ", ".join(named + ["…"] * (len(ids) > NAMED))
+    named = ", ".join(_named(id, inputs.get(id), 24) for id in ids[:NAMED])
+    return f"{named}, …" if len(ids) > NAMED else named
 
 
 def _named(id: str, input: Any, width: int) -> str:

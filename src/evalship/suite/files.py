@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
 from evalship.core.errors import UsageError
 from evalship.core.files import reading
 
@@ -15,6 +17,16 @@ def check_size(path: Path, limit: int, remedy: str) -> None:
     with reading(path):
         if path.stat().st_size > limit:
             raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", shown(path))
+
+
+class _Versioned(msgspec.Struct):
+    format: int = 0
+
+
+def refuse_newer(text: str, newest: int, what: str, where: str) -> None:
+    """Look at the format first: a newer file would otherwise seem damaged. Raises DecodeError."""
+    if msgspec.json.decode(text, type=_Versioned).format > newest:
+        raise UsageError(f"a newer evalship wrote {what}. Upgrade evalship.", where)
 
 
 def shown(path: Path) -> str:

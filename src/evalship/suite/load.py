@@ -28,8 +28,10 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     for path in [Path(path) for path in paths] or [Path("evals")]:
         inside = sorted(_suites_under(path))
         if not inside and not path.is_file():
-            cause = "holds no *.eval.yaml file" if path.is_dir() else "does not exist"
-            raise UsageError(f"{path} {cause}. Name a suite, or write one with `evalship init`.")
+            cause = f'there is no file or folder "{path}"'
+            if path.is_dir():
+                cause = f"{path} holds no *.eval.yaml file"
+            raise UsageError(f"{cause}. Name a suite, or write one with `evalship init`.")
         for file in inside or [path]:
             found.setdefault(file.resolve(), file)
     return list(found.values())

@@ -14,8 +14,8 @@ from evalship.core.template import Template
 from evalship.suite.case import Attachment
 from evalship.suite.document import read_document
 
-_INSTRUCTIONS = ("system", "developer")
-_ROLES = (*_INSTRUCTIONS, "user", "assistant")
+INSTRUCTIONS = ("system", "developer")
+ROLES = (*INSTRUCTIONS, "user", "assistant")
 
 
 class Context(list[Chunk]):
@@ -36,7 +36,7 @@ class Prompt:
         self.turns = _read_turns(spec, folder, where)
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
         self._aliases = self.names.intersection(aliases)
-        self._instructs = any(role in _INSTRUCTIONS for role, _ in self.turns)
+        self.instructs = any(role in INSTRUCTIONS for role, _ in self.turns)
         # The turn that stands for the user's last. Without one, the input follows as it is.
         users = [at for at, (role, _) in enumerate(self.turns) if role == "user"]
         reads = [at for at in users if "input" in self.turns[at][1].names]
@@ -76,7 +76,7 @@ class Prompt:
         if parts:
             messages[at]["content"] = [*_as_parts(messages[at]["content"]), *parts]
         if before or after:
-            leading = list(takewhile(lambda turn: turn["role"] in _INSTRUCTIONS, before))
+            leading = list(takewhile(lambda turn: turn["role"] in INSTRUCTIONS, before))
             messages[at : at + 1] = [*before[len(leading) :], messages[at], *after]
             messages[:0] = leading
         return messages
@@ -87,10 +87,10 @@ class Prompt:
         if chat[at]["role"] != "user":
             at = max((at for at, turn in enumerate(chat) if turn["role"] == "user"), default=at)
         before, after = chat[:at], chat[at + 1 :]
-        if self._instructs:  # The instructions that were tested are the only ones.
-            before = [turn for turn in before if turn["role"] not in _INSTRUCTIONS]
-            after = [turn for turn in after if turn["role"] not in _INSTRUCTIONS]
-            if chat[at]["role"] in _INSTRUCTIONS:
+        if self.instructs:  # The instructions that were tested are the only ones.
+            before = [turn for turn in before if turn["role"] not in INSTRUCTIONS]
+            after = [turn for turn in after if turn["role"] not in INSTRUCTIONS]
+            if chat[at]["role"] in INSTRUCTIONS:
                 return before, {**chat[at], "role": "user"}, after
         return before, chat[at], after
 
@@ -118,8 +118,8 @@ def _roles(item: Any) -> list[tuple[str, Any]]:
     if item.keys() == {"role", "content"}:
         item = {str(item["role"]): item["content"]}
     for role in item:
-        if str(role).lower() not in _ROLES:
-            raise UsageError(unknown("role", role, _ROLES))
+        if str(role).lower() not in ROLES:
+            raise UsageError(unknown("role", role, ROLES))
     return [(role.lower(), text) for role, text in item.items()]
 
 

@@ -46,7 +46,7 @@ class Suite:
         self.checks: list[Check] = []
         for at, spec in enumerate(settings.checks or ([] if settings.judges else ["equals"])):
             with self.blaming("checks", at):
-                self.checks.append(build(spec, sources.folder("checks"), self.checks))
+                self.checks.append(check_beside(spec, sources.folder("checks"), self.checks))
         params = {"temperature": 0, **settings.params}
         self._params = {key: value for key, value in params.items() if value is not None}
         self._check_models()
@@ -66,15 +66,19 @@ class Suite:
             raise UsageError(message, self.where("target"))
         for alias in settings.models:
             with self.blaming("models", alias):
-                connect(self.model_settings(alias))
+                self._check_ladder(alias)
         with self.blaming("model"):
-            for model in listed(settings.model):
-                connect(self.model_settings(model))
+            self._check_ladder(settings.model)
         for at, route in enumerate(settings.routes):
             with self.blaming("routes", at):
                 matcher(route.when)
-                if not [connect(self.model_settings(name)) for name in listed(route.use)]:
+                if not listed(route.use):
                     raise UsageError('"use" is empty. Name a model.')
+                self._check_ladder(route.use)
+
+    def _check_ladder(self, ladder: ModelName | Sequence[ModelName] | None) -> None:
+        for model in listed(ladder):
+            connect(self.model_settings(model))
 
     def model_settings(self, model: ModelName) -> ModelSettings:
         """The model that an alias or a `provider:name` stands for."""
@@ -93,8 +97,7 @@ class Suite:
         if self.settings.target:
             message = "this suite calls a target, which picks its own model. Leave out --model."
             raise UsageError(message, self.where("target"))
-        for name in listed(model):
-            connect(self.model_settings(name))
+        self._check_ladder(model)
         other = copy(self)
         other.chosen = list(listed(model))
         other.settings = replace(self.settings, model=other.chosen, routes=[])
@@ -162,8 +165,13 @@ class Suite:
                 folder=self.sources.folder("cases"),
                 columns=settings.columns,
                 document=self.sources.document("cases"),
-                recorded=settings.target.recorded if settings.target else None,
+                recorded=self.recorded,
             )
+
+    @property
+    def recorded(self) -> str | None:
+        """The column that holds the outputs, if the cases come with them."""
+        return self.settings.target.recorded if self.settings.target else None
 
     @property
     def chosen_ids(self) -> list[str]:
@@ -198,12 +206,16 @@ class Suite:
     def feature_fingerprints(self) -> Json:
         """What the answers depend on, by part. Addresses and keys are left out, so that a laptop
         and CI agree."""
-        settings, http = self.settings, self.settings.target and self.settings.target.http
+        settings = self.settings
+        http = settings.target.http if settings.target else None
         routes = [
             (to_builtins(route.when, enc_hook=str), self._models(route.use))
             for route in settings.routes
         ]
-        app = [self.label, http and [http.body, http.output, http.context, http.tool_calls]]
+        app = [
+            self.label,
+            [http.body, http.output, http.context, http.tool_calls] if http else None,
+        ]
         return {
             "prompt": [[(role, text.source) for role, text in self.prompt.turns], settings.vars],
             "params": self._params,
@@ -220,10 +232,10 @@ class Suite:
         return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
 
 
-def build(spec: Any, folder: Path, beside: Iterable[Check]) -> Check:
-    """A check whose name none `beside` it has, since baselines know checks by name."""
+def check_beside(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
+    """A check whose name none of the others has, since baselines know checks by name."""
     check = build_check(spec, folder=folder, embed=_embed, load=lambda f: read_document(f).data)
-    taken, name, count = {other.name for other in beside}, check.name, 1
+    taken, name, count = {other.name for other in others}, check.name, 1
     while check.name in taken:
         count += 1
         check.name = f"{name}#{count}"

@@ -46,8 +46,10 @@ class _Reader:
         for option in options:
             origin, inner = get_origin(option), get_args(option)
             if isinstance(option, type) and issubclass(option, Settings):
-                if option is CacheSettings and isinstance(value, str | bool):
-                    value = {"mode": {True: "auto", False: "off"}.get(value, value)}  # type: ignore[arg-type]
+                if option is CacheSettings and isinstance(value, bool):
+                    value = "auto" if value else "off"
+                if option is CacheSettings and isinstance(value, str):
+                    value = {"mode": value}
                 if isinstance(value, Mapping):
                     return self._settings(value, option, keys)
             elif origin is dict and isinstance(value, Mapping):

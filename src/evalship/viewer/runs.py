@@ -39,7 +39,7 @@ def two(visit: Visit) -> Answer:
         found = [compare(_load(a), _load(b))] if a and b else []
     except UsageError as error:
         problem = str(error)
-    choices = {run.run_id: _choice(run) for run in stored} if stored[1:] else {}
+    choices = {run.run_id: _choice(run) for run in stored} if len(stored) > 1 else {}
     return Answer(html.comparisons(found, served=True, choices=choices, a=a, b=b, problem=problem))
 
 
@@ -69,4 +69,4 @@ def _load(run_id: str) -> SuiteResult:
 
 def _suite(run: SuiteResult) -> tuple[str, str | None]:
     """Suites in two folders may share a name, and one file has many spellings."""
-    return run.name, run.path and os.path.realpath(run.path)
+    return run.name, os.path.realpath(run.path) if run.path else None

@@ -5,6 +5,7 @@ run, not of the sample. Intervals are the middle 95% of tables drawn from the Je
 each group, which stays honest with few labels and with no error seen.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from statistics import fmean
@@ -92,8 +93,8 @@ class Estimate:
     def _interval(self, measure: Callable[[Table], float | None]) -> Interval:
         values = sorted(value for value in map(measure, self._draws) if value is not None)
         tail = len(values) // 40
-        ends = [values[tail], values[-1 - tail], measure(self._table)]
-        return min(e for e in ends if e is not None), max(e for e in ends if e is not None)
+        low, high, seen = values[tail], values[-1 - tail], measure(self._table)
+        return (low, high) if seen is None else (min(low, seen), max(high, seen))
 
 
 def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Table]]:
@@ -116,10 +117,9 @@ def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Table]]
 
 
 def _count(labels: Iterable[Label]) -> list[int]:
-    counts = [0, 0, 0, 0]
-    for label in labels:
-        counts[2 * (label.verdict != "PASS") + (label.label != "PASS")] += 1
-    return counts
+    """In the order of a Table."""
+    counts = Counter((label.verdict == "PASS", label.label == "PASS") for label in labels)
+    return [counts[True, True], counts[True, False], counts[False, True], counts[False, False]]
 
 
 def _blend(groups: Iterable[tuple[float, Sequence[float]]]) -> Table:

@@ -14,6 +14,7 @@ from evalship.core.jsontext import canonical, encode
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk, Json
 from evalship.core.settings import Share
+from evalship.suite.files import refuse_newer
 from evalship.suite.suite import Suite
 
 FORMAT = 1
@@ -61,12 +62,8 @@ class Label(Struct, kw_only=True, omit_defaults=True):
         self.reason, self.judged_by = verdict.reason, fingerprint
 
 
-class _Version(Struct):
-    format: int
-
-
 def labels_path(suite: Suite) -> Path | None:
-    return suite.path and suite.path.with_name(f"{suite.name}.audit.jsonl")
+    return suite.path.with_name(f"{suite.name}.audit.jsonl") if suite.path else None
 
 
 def read_labels(path: Path | None) -> list[Label]:
@@ -78,8 +75,7 @@ def read_labels(path: Path | None) -> list[Label]:
             continue
         where = f"{path}:{number}"
         try:
-            if msgspec.json.decode(line, type=_Version).format > FORMAT:
-                raise UsageError("a newer evalship wrote this label. Upgrade evalship.", where)
+            refuse_newer(line, FORMAT, "this label", where)
             labels.append(msgspec.json.decode(line, type=Label))
         except (msgspec.DecodeError, RecursionError) as error:
             message = f"this is not a label ({error}). Correct the line, or delete it."

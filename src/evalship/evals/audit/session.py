@@ -1,6 +1,6 @@
 """An audit of a suite's judges, with no terminal in it: sample, save a label, score."""
 
-import asyncio
+from collections import Counter
 from collections.abc import Container, Sequence
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, 
 from evalship.evals.audit.sample import draw, imported
 from evalship.evals.judges.judge import Judges
 from evalship.evals.result import SuiteResult
+from evalship.evals.workers import side_by_side
 from evalship.suite.suite import Suite
 
 ENOUGH = 50  # Labels for each judge.
@@ -37,15 +38,13 @@ class Audit:
 
     def lacking(self, count: int = ENOUGH) -> dict[str, int]:
         """How many more labels each judge needs, if any."""
-        judges = [label.judge for label in self.labels()]
-        return {
-            name: count - judges.count(name) for name in self.names if judges.count(name) < count
-        }
+        have = Counter(label.judge for label in self.labels())
+        return {name: count - have[name] for name in self.names if have[name] < count}
 
     def last_run(self) -> SuiteResult | None:
         """The newest stored run, if it is of all the cases and by these very judges."""
         last = next(runs.of_suite(self.suite.name, self.suite.path), None)
-        run = last and runs.load(last[0].run_id)
+        run = runs.load(last.summary.run_id) if last else None
         if not run or run.selection or run.outcomes.get("judge_error"):
             return None
         judged_by = {entry.name: entry.fingerprint for entry in run.trust}
@@ -59,7 +58,7 @@ class Audit:
             queue += draw(self._judges[name], run, [x for x in labels if x.judge == name], wanted)
         ids = {label.id for label in queue}
         cases = {case.id: case for case in self.suite.cases() if case.id in ids}
-        recorded = self.suite.settings.target and self.suite.settings.target.recorded
+        recorded = self.suite.recorded
         queue = [label for label in queue if label.id in cases]
         for label in queue:
             label.input = cases[label.id].input
@@ -124,7 +123,7 @@ class Audit:
                 else:
                     label.record(verdict, judge.fingerprint)
 
-        await asyncio.gather(*(worker() for _ in range(self.suite.settings.concurrency)))
+        await side_by_side(self.suite.settings.concurrency, worker)
         if errors:
             raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
 

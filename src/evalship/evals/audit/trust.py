@@ -23,7 +23,8 @@ class Trust(Struct, kw_only=True):
 def trust(judges: "Judges", result: "SuiteResult | None" = None) -> list[Trust]:
     found = []
     for name, fingerprint in judges.fingerprints.items():
-        found.append(entry := Trust(name=name, fingerprint=fingerprint))
+        entry = Trust(name=name, fingerprint=fingerprint)
+        found.append(entry)
         labels = [label for label in judges.labels if label.judge == name]
         entry.outdated = sum(label.judged_by != fingerprint for label in labels)
         if not labels or entry.outdated:

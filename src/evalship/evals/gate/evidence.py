@@ -35,9 +35,8 @@ class Evidence:
                 self.unanswered[case.id] = case
             # Runs share the few patterns of passed and failed checks that there are.
             pattern = tuple([(each.name, each.passed) for each in case.checks + case.judges])
-            checks = self._patterns.get(pattern) or self._patterns.setdefault(
-                pattern, dict(pattern)
-            )
+            if (checks := self._patterns.get(pattern)) is None:
+                checks = self._patterns[pattern] = dict(pattern)
             run = Run(case.passed and known, checks, known, case.cost_usd, case.latency)
             self.runs.setdefault(case.id, []).append(run)
 

@@ -12,6 +12,7 @@ from evalship.core.errors import UsageError
 from evalship.core.files import read_text, replacing
 from evalship.evals.gate.baseline import Baseline, Fingerprint, Record
 from evalship.evals.gate.tally import parse_tally
+from evalship.suite.files import refuse_newer
 from evalship.suite.suite import Suite
 
 FORMAT = 1
@@ -21,11 +22,8 @@ class Damaged(UsageError):
     """A baseline that no version of evalship could read, which `--accept` may replace."""
 
 
-class _Version(Struct):
+class _File(Struct, forbid_unknown_fields=True):
     format: int
-
-
-class _File(_Version, forbid_unknown_fields=True):
     fingerprint: Fingerprint
     cases: list[Record]
 
@@ -40,10 +38,8 @@ def baseline_path(suite: Suite) -> Path:
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
     # The fingerprint has one line, so that two branches which each record a change conflict.
-    head = b'{"format":%d,\n"fingerprint":%b,\n"cases":[\n' % (
-        FORMAT,
-        _encode(baseline.fingerprint),
-    )
+    fingerprint = _encode(baseline.fingerprint)
+    head = b'{"format":%d,\n"fingerprint":%b,\n"cases":[\n' % (FORMAT, fingerprint)
     lines = [_encode(baseline.cases[id]) for id in sorted(baseline.cases)]
     with replacing(path) as file:
         file.writelines((head, b",\n".join(lines), b"\n]}\n"))
@@ -55,8 +51,7 @@ def read_baseline(path: Path) -> Baseline:
 
 def parse_baseline(text: str, name: str) -> Baseline:
     try:
-        if msgspec.json.decode(text, type=_Version).format > FORMAT:
-            raise UsageError("a newer evalship wrote this baseline. Upgrade evalship.", name)
+        refuse_newer(text, FORMAT, "this baseline", name)
         file = _decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         if conflict := re.search(r"(?m)^(<{7}|={7}|>{7})", text):

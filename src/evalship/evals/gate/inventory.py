@@ -13,8 +13,8 @@ from evalship.suite.case import Case
 class Inventory:
     def __init__(self, runner: Runner) -> None:
         self._examiner = runner.examiner
-        suite, target = runner.suite, runner.suite.settings.target
-        self._recorded = target.recorded if target else None
+        suite = runner.suite
+        self._recorded = suite.recorded
         judges = runner.judges.fingerprints if runner.judges else {}
         self.fingerprint = Fingerprint(
             {part: _hash(value) for part, value in suite.feature_fingerprints().items()},

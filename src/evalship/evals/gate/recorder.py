@@ -74,8 +74,11 @@ class Recorder:
         self.inventory = Inventory(runner)
         self.present: Baseline | None = None
         if mode != "record" or self.path.exists():
-            with suppress(*[Damaged] * (accept and mode == "record")):
+            try:
                 self.present = require_baseline(runner.suite)
+            except Damaged:
+                if not (accept and mode == "record"):
+                    raise
         shared = self.present.shared(self.inventory.digests) if self.present else []
         self.kept = {case.id: case for case in shared if mode != "record"}
         self._validate()

@@ -148,27 +148,27 @@ class Judges:
 
     def validate(self, case: Case) -> None:
         """Raise UsageError if a judge could not be asked about this case."""
+        _ = self.labels  # So that a damaged file is refused before any call, not after all.
+        variables = self.suite.variables(case.input, case.vars)
         for judge in self.by_name.values():
-            _ = self.labels  # So that a damaged file is refused before any call, not after all.
-            variables = self.suite.variables(case.input, case.vars)
             judge.ask(Subject("", input=case.input, expect=case.expect, vars=variables))
-            note = "Judges are not shown the files that cases attach."
-            if case.files and note not in self.notes:
-                self.notes.append(note)
+        note = "Judges are not shown the files that cases attach."
+        if case.files and note not in self.notes:
+            self.notes.append(note)
 
     def require_keys(self) -> None:
         for judge in self.by_name.values():
             judge.pipeline.require_keys()
 
     async def grade(
-        self, case: Case, subject: Subject, *, fresh: bool, repeat: int
+        self,
+        subject: Subject,
+        names: Iterable[str] = (),
+        *,
+        fresh: bool = False,
+        repeat: int = 0,
     ) -> tuple[list[Verdict], list[Reply]]:
-        """Every judge's verdict on a case, and the replies that they cost."""
-        return await self.grade_subject(subject, self.by_name, fresh, repeat)
-
-    async def grade_subject(
-        self, subject: Subject, names: Iterable[str], fresh: bool = False, repeat: int = 0
-    ) -> tuple[list[Verdict], list[Reply]]:
-        asked = (self.by_name[name].grade(subject, fresh, repeat) for name in names)
+        """The verdicts of these judges, or else of all, and the replies that they cost."""
+        asked = (self.by_name[name].grade(subject, fresh, repeat) for name in names or self.by_name)
         graded = await asyncio.gather(*asked)
         return [verdict for verdict, _ in graded], [reply for _, reply in graded]

@@ -5,6 +5,7 @@ from hashlib import sha256
 from evalship.checks import Subject
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.request import Json, is_chat, text_of
+from evalship.suite.prompt import Context
 
 INSTRUCTIONS = """\
 You grade one output of an AI system by answering one yes-or-no question about it.
@@ -18,13 +19,10 @@ PASS if the answer to the question is yes, FAIL if it is no or if you cannot tel
 
 def evidence(subject: Subject, variables: Json) -> dict[str, str]:
     """The parts of a case by their headings. `variables` are its inputs besides `input`."""
-    shown = {"input": _conversation(subject.input)}
+    shown = {"input": transcript(subject.input)}
     if variables:
         shown["variables"] = "\n".join(f"{k}: {as_text(v)}" for k, v in sorted(variables.items()))
-    shown["context"] = "\n\n".join(
-        f"[{number}] {f'({chunk.id}) ' if chunk.id else ''}{chunk.text}"
-        for number, chunk in enumerate(subject.context, 1)
-    )
+    shown["context"] = str(Context(subject.context))
     expect = subject.expect
     if isinstance(expect, list) and expect and all(isinstance(item, str) for item in expect):
         expect = expect[0] if len(expect) == 1 else "\n- ".join(["Any one of:", *expect])
@@ -36,7 +34,8 @@ def evidence(subject: Subject, variables: Json) -> dict[str, str]:
     return {**{heading: text for heading, text in shown.items() if text}, "output": subject.text}
 
 
-def _conversation(value: object) -> str:
+def transcript(value: object) -> str:
+    """An input as text, with a line for each turn of a conversation."""
     if isinstance(value, list) and is_chat(value):
         return "\n".join(f"{turn['role']}: {text_of(turn.get('content'))}" for turn in value)
     return as_text(value)

@@ -42,7 +42,7 @@ class Sampler:
             reply.text, reply.tool_calls, request.context, request.input, vars=request.vars
         )
         try:
-            verdicts, _ = await self._judges.grade_subject(subject, names)
+            verdicts, _ = await self._judges.grade(subject, names)
         except EvalshipError as error:
             logging.getLogger("evalship").warning("evalship: cannot judge a reply: %s", error)
         else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from evalship.core.errors import UsageError
 from evalship.evals import runs
+from evalship.evals.journal import Journal
 from evalship.evals.result import Summary
 from evalship.suite.suite import Suite
 
@@ -27,7 +28,7 @@ def passed_before(suite: Suite, *, resuming: bool) -> set[str]:
     return {id for id, passed in latest.items() if passed}
 
 
-def to_resume(suite: Suite, digest: str) -> tuple[Summary, runs.Journal] | None:
+def to_resume(suite: Suite, digest: str) -> tuple[Summary, Journal] | None:
     """The suite's part in a command that was cut short, if it had begun."""
     for summary, earlier, journal in _runs(suite):
         if summary.complete:
@@ -45,6 +46,6 @@ def to_resume(suite: Suite, digest: str) -> tuple[Summary, runs.Journal] | None:
     return None
 
 
-def _runs(suite: Suite) -> Iterator[tuple[Summary, str, runs.Journal]]:
+def _runs(suite: Suite) -> Iterator[runs.Stored]:
     stored = runs.of_suite(suite.name, suite.path)
-    return (run for run in stored if run[0].chosen == suite.chosen_ids)
+    return (run for run in stored if run.summary.chosen == suite.chosen_ids)

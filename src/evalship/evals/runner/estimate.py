@@ -31,8 +31,7 @@ class Estimate(Struct):
 def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
     suite, pipeline = runner.suite, runner.examiner.pipeline
     judges = list(runner.judges.models) if runner.judges else []
-    recorded = bool(suite.settings.target and suite.settings.target.recorded)
-    cost: float | None = 0.0 if pipeline or recorded else None
+    cost: float | None = 0.0 if pipeline or suite.recorded else None
     tokens_in = tokens_out = 0
     for case in runner.cases:
         reply = REPLY_TOKENS if case.expect is None else len(as_text(case.expect)) // 4 + 2
@@ -57,10 +56,10 @@ def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
     return Estimate(
         name=suite.name,
         total=total,
-        calls=total * (len(judges) + (not recorded)),
+        calls=total * len(judges) + (0 if suite.recorded else total),
         judge_calls=total * len(judges),
         input_tokens=tokens_in * repeats,
         output_tokens=tokens_out * repeats,
-        cost_usd=cost and cost * repeats,
+        cost_usd=None if cost is None else cost * repeats,
         missing=list(dict.fromkeys(missing)),
     )

@@ -16,7 +16,7 @@ from evalship.evals.targets.prompt import prompt_target
 from evalship.pipeline.pipeline import Pipeline
 from evalship.providers.semantic import embedder
 from evalship.suite.case import Case
-from evalship.suite.suite import Suite, build
+from evalship.suite.suite import Suite, check_beside
 
 if TYPE_CHECKING:
     from evalship.evals.judges.judge import Judges
@@ -64,7 +64,7 @@ class Examiner:
                 self._own_checks.clear()
             checks = list(shared)
             for spec in case.checks:
-                checks.append(build(spec, suite.sources.folder("cases"), checks))
+                checks.append(check_beside(spec, suite.sources.folder("cases"), checks))
             self._own_checks[key] = checks
         return self._own_checks[key]
 
@@ -92,14 +92,14 @@ class Examiner:
             id=case.id,
             input=case.given,
             expect=case.expect,
-            output=answer.text and scrub(answer.text),
+            output=None if answer.text is None else scrub(answer.text),
             passed=False,
             outcome=answer.outcome,
             reason=answer.reason,
             tags=case.tags,
             critical=case.critical,
             context=case.context if answer.context is None else answer.context,
-            tool_calls=answer.tool_calls and scrub_data(answer.tool_calls),
+            tool_calls=scrub_data(answer.tool_calls) if answer.tool_calls else [],
             latency=answer.latency,
             repeat=repeat,
             where=case.where,
@@ -113,7 +113,7 @@ class Examiner:
             _conclude(result, result.checks)
             if self.judges and result.outcome == "ok":
                 result.judges, replies = await self.judges.grade(
-                    case, subject, fresh=self.fresh, repeat=repeat
+                    subject, fresh=self.fresh, repeat=repeat
                 )
                 result.judge_calls = sum(not a.cached for r in replies for a in r.attempts)
                 result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)

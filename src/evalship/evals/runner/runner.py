@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from functools import partial
 from hashlib import sha256
 
 from msgspec import Struct, field
@@ -13,6 +14,7 @@ from evalship.core.ids import new_id
 from evalship.core.jsontext import canonical
 from evalship.core.reply import Usage
 from evalship.evals import runs
+from evalship.evals.journal import Journal
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.evals.runner.budget import Budget, BudgetSpent, unpriced
 from evalship.evals.runner.earlier import passed_before, to_resume
@@ -20,6 +22,7 @@ from evalship.evals.runner.estimate import estimate
 from evalship.evals.runner.examiner import Examiner
 from evalship.evals.runner.selection import Selection
 from evalship.evals.runner.totals import Totals
+from evalship.evals.workers import side_by_side
 from evalship.pipeline.attribution import evaluating
 from evalship.providers import Model
 from evalship.suite.case import Case
@@ -44,6 +47,16 @@ class Options(Struct, kw_only=True):
             if getattr(self, name) is not None:
                 _require_count(name, getattr(self, name))
 
+    @property
+    def selection(self) -> str | None:
+        """Those that pick only some of the cases, as they are typed."""
+        picked = [f"--only {name}" for name in self.only]
+        if self.failed:
+            picked.append("--failed")
+        if self.limit:
+            picked.append(f"--limit {self.limit}")
+        return " ".join(picked) or None
+
 
 def _require_count(name: str, value: object) -> None:
     if not isinstance(value, int) or value < 1:
@@ -65,6 +78,8 @@ class Runner:
         self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
         self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.examiner.examine
         self._validate()
+        if options.budget and self.cases:
+            self._guess = (estimate(self).cost_usd or 0) / len(self.cases)  # For one case.
         if options.ray:
             from evalship.evals.runner.cluster import Cluster
 
@@ -84,7 +99,6 @@ class Runner:
             for model in self.models():
                 if model.cost(Usage()) is None:
                     raise UsageError(unpriced(model.id), suite.where("model"))
-            self._guess = (estimate(self).cost_usd or 0) / len(self.cases)
 
     def models(self) -> list[Model]:
         """Every model that the run calls itself, judges included."""
@@ -97,12 +111,10 @@ class Runner:
         if self.options.ray:
             self._cluster.connect()
 
-    async def run_case(self, case: Case, repeat: int = 0) -> CaseResult:
-        """Run one case. Raises BudgetSpent if there is no money left for it."""
-        budget, result = self.options.budget, None
-        if budget is None:
-            return await self._examine(case, repeat)
+    async def _examine_within(self, budget: Budget, case: Case, repeat: int) -> CaseResult:
+        """Raises BudgetSpent if there is no money left for the case."""
         await budget.admit(self._guess)
+        result = None
         try:
             result = await self._examine(case, repeat)
             return result
@@ -119,7 +131,7 @@ class Runner:
             journal = self._open_journal(result)
             self.last = result
         else:
-            journal = runs.Journal(None)
+            journal = Journal(None)
         result.cases = journal
         totals = Totals(result, len(self.suite.settings.judges))
         for earlier in journal:
@@ -143,7 +155,7 @@ class Runner:
         self,
         jobs: Iterator[tuple[int, Case, int]],
         result: SuiteResult,
-        journal: runs.Journal,
+        journal: Journal,
         totals: Totals,
     ) -> None:
         bar = None
@@ -152,12 +164,13 @@ class Runner:
 
             done = result.finished
             bar = tqdm(desc=result.name, total=result.total, initial=done, unit="case", leave=False)
-        run_case = self.run_case if self.options.budget else self._examine
+        budget = self.options.budget
+        examine = partial(self._examine_within, budget) if budget else self._examine
 
         async def worker() -> None:
             for index, case, repeat in jobs:
                 try:
-                    found = await run_case(case, repeat)
+                    found = await examine(case, repeat)
                 except BudgetSpent as error:
                     if not result.stopped:
                         result.stopped = "max_cost"
@@ -170,21 +183,14 @@ class Runner:
                 if index % 256 == 0:  # Cached cases never wait, and Ctrl-C needs its turn.
                     await asyncio.sleep(0)
 
-        count = min(self.concurrency, result.total)
-        workers = [asyncio.create_task(worker()) for _ in range(count)]
         try:
-            await asyncio.gather(*workers)
+            await side_by_side(min(self.concurrency, result.total), worker)
         finally:
-            for task in workers:
-                task.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
             if bar is not None:
                 bar.close()
 
     def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
         suite, options = self.suite, self.options
-        picked = [f"--only {name}" for name in options.only]
-        picked += ["--failed"] * options.failed + [f"--limit {options.limit}"] * bool(options.limit)
         notes = list(self.judges.notes) if self.judges else []
         target, shared = suite.settings.target, suite.settings.vars.keys() | {"context"}
         if not target and suite.prompt.places_input and suite.prompt.names <= shared:
@@ -199,7 +205,7 @@ class Runner:
             model=suite.label,
             chosen=suite.chosen_ids,
             batch=options.batch,
-            selection=" ".join(picked) or None,
+            selection=options.selection,
             total=cases * repeats,
             repeats=repeats,
             labels=next((list(check.labels) for check in suite.checks if check.labels), []),
@@ -207,7 +213,7 @@ class Runner:
             notes=notes,
         )
 
-    def _open_journal(self, result: SuiteResult) -> runs.Journal:
+    def _open_journal(self, result: SuiteResult) -> Journal:
         """A new run's journal, or that of the run to resume, whose id the result then takes."""
         endpoints = [model.base_url for model in self.models()]
         parts = [self.suite.fingerprint(), self.examiner.target.version, endpoints]
@@ -228,9 +234,7 @@ class Runner:
         runs.save(result)
 
 
-def _jobs(
-    cases: Iterable[Case], repeats: int, journal: runs.Journal
-) -> Iterator[tuple[int, Case, int]]:
+def _jobs(cases: Iterable[Case], repeats: int, journal: Journal) -> Iterator[tuple[int, Case, int]]:
     # A case's repeats are kept apart in time, or one blip of the provider would fail them all.
     for repeat in range(repeats):
         for at, case in enumerate(cases):

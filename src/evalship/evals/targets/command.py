@@ -30,19 +30,16 @@ def command_target(suite: Suite, command: list[str]) -> Target:
         )
 
     async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        began = time.perf_counter()
+        began, mode = time.perf_counter(), "fresh" if fresh else "cached"
         try:
             process = await asyncio.create_subprocess_exec(
-                *(program, *command[1:]),
+                program,
+                *command[1:],
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,
                 cwd=folder,
-                env={
-                    "PYTHONUTF8": "1",
-                    **os.environ,
-                    EVAL_VARIABLE: "fresh" if fresh else "cached",
-                },
+                env={"PYTHONUTF8": "1", **os.environ, EVAL_VARIABLE: mode},
                 start_new_session=True,
             )
         except OSError as error:

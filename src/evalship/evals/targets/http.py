@@ -119,11 +119,8 @@ class _Reading:
                         raise reported(event.data.decode(errors="replace"))
                     if event.data.strip() == b"[DONE]":
                         return
-                    if (
-                        event.data
-                        and event.name != b"ping"
-                        and self.take(event.data, streamed=True)
-                    ):
+                    is_content = event.data and event.name != b"ping"
+                    if is_content and self.take(event.data, streamed=True):
                         deadline.reschedule(asyncio.get_running_loop().time() + wait)
 
     def answer(self) -> Answer:

@@ -13,9 +13,10 @@ from evalship.checks import normalise
 from evalship.checks.difference import ABSENT, differences
 from evalship.checks.values import cell_json, shown
 from evalship.core.jsontext import as_text, encode, parse_json
-from evalship.core.request import is_chat, text_of
+from evalship.core.request import is_chat
 from evalship.evals.compare import Comparison
 from evalship.evals.gate.verdict import GateResult
+from evalship.evals.judges.prompt import transcript
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import summary
 from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
@@ -127,7 +128,7 @@ def _gated(run: SuiteResult, verdict: GateResult) -> Iterator[_Item]:
             yield _Item(case, "fixed", "good")
         else:
             item = _plain(case, "known")
-            item.label = apart.get(case.id) or "no regression" * (item.tone == "known")
+            item.label = apart.get(case.id, "no regression" if item.tone == "known" else "")
             yield item
 
 
@@ -159,8 +160,7 @@ def _row(item: _Item) -> Row:
     case, title = item.case, input_text(item.case.input)
     texts = []
     if is_chat(case.input):
-        turns = (f"{turn['role']}: {text_of(turn.get('content'))}" for turn in case.input)
-        texts.append(("Input", "", clipped("\n".join(turns))))
+        texts.append(("Input", "", clipped(transcript(case.input))))
     elif len(title) > _TITLE or "\n" in title:
         texts.append(("Input", "", clipped(title)))
     wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))
@@ -192,11 +192,16 @@ def _row(item: _Item) -> Row:
 
 
 def _about(case: CaseResult) -> str:
-    route = case.route not in (None, "default") and f"route {case.route}"
-    took = "cached" if case.cached and not case.calls else case.latency and duration(case.latency)
-    cost = case.cost_usd and money(case.cost_usd)
-    parts = (_short(case.id), case.where, ", ".join(case.tags), case.model, route, took, cost)
-    return " · ".join(part for part in parts if isinstance(part, str) and part)
+    parts = [_short(case.id), case.where, ", ".join(case.tags), case.model]
+    if case.route not in (None, "default"):
+        parts.append(f"route {case.route}")
+    if case.cached and not case.calls:
+        parts.append("cached")
+    elif case.latency:
+        parts.append(duration(case.latency))
+    if case.cost_usd:
+        parts.append(money(case.cost_usd))
+    return " · ".join(filter(None, parts))
 
 
 def _short(text: str, most: int = _TITLE) -> str:
@@ -209,13 +214,10 @@ def _answers(
     expect, got = as_text(case.expect), summary.got(case)
     if before:
         a, b = marked(summary.got(before), got)
-        return [
-            *[("Expected", "expected", clipped(expect))] * bool(expect),
-            ("A", "a", a),
-            ("B", "b", b),
-        ]
+        sides = [("A", "a", a), ("B", "b", b)]
+        return [("Expected", "expected", clipped(expect)), *sides] if expect else sides
     if case.output is None:
-        return [("Expected", "", clipped(expect))] * bool(expect)
+        return [("Expected", "", clipped(expect))] if expect else []
     if not expect:
         return [("Got", "", clipped(got))]
     wanted, came = marked(expect, got) if mark else (clipped(expect), clipped(got))

@@ -1,17 +1,17 @@
 """Where things go in a picture. Places are percentages, so it fits any width with text unscaled."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from math import ceil, floor, log10
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from evalship.evals.result import SuiteResult
 from evalship.reports.groups import OTHER, confusions
 
 if TYPE_CHECKING:
     from evalship.evals.route.result import Strategy
-    from evalship.tracing.summary import Failures, Totals
+    from evalship.tracing.summary import By, Failures, Totals
 
 _MOST_LABELS = 6  # Beyond that a matrix is mostly empty, and a list says it faster.
 _SHADES = 4
@@ -21,8 +21,8 @@ _HOUR, _DAY = 3600, 86400
 class Axis:
     """A range with round ends, that holds these values."""
 
-    def __init__(self, values: Iterable[float], least: float = 0.0) -> None:
-        low, *_, high = sorted(list(values) * 2)
+    def __init__(self, values: Sequence[float], least: float = 0.0) -> None:
+        low, high = min(values), max(values)
         if high - low < least:  # A narrow range would make noise look like a cliff.
             low = max(0.0, high - least)
             high = low + least
@@ -104,7 +104,7 @@ class Bars(NamedTuple):
     width: str
 
 
-def over_time(found: "Failures", by: Callable[[Any], "Failures"]) -> Bars | None:
+def over_time(found: "Failures", by: Callable[["By"], "Failures"]) -> Bars | None:
     """By the hour, or by the day if the traces span more than three."""
     parts = found.slices if found.by == "hour" else by("hour").slices
     unit: Literal["hour", "day"] = "hour"

@@ -7,7 +7,7 @@ from evalship.evals.audit.agreement import Agreement, Interval
 from evalship.evals.audit.labels import Label
 from evalship.reports.judges import kappa
 from evalship.reports.numbers import count, interval, percent
-from evalship.reports.text import columns, harmless, input_text, line, paint, table
+from evalship.reports.text import and_more, columns, harmless, input_text, line, paint, table
 
 _SHOWN = 5  # Disagreements of each kind.
 _WEAK_KAPPA = 0.6
@@ -36,7 +36,7 @@ def audit_report(found: Agreement, labels: Sequence[Label], *, everything: bool)
         for label in group if everything else group[:_SHOWN]:
             lines += _disagreement(label)
         if not everything and len(group) > _SHOWN:
-            lines += [paint(f"  and {len(group) - _SHOWN:,} more: --all lists them", "dim"), ""]
+            lines += [*and_more(len(group) - _SHOWN, ": --all lists them"), ""]
     title, rows = paint(agreement_title(found), "bold"), table(agreement_rows(found), "<>")
     return [*lines, title, *rows, *agreement_notes(found, labels)]
 

@@ -9,7 +9,7 @@ from evalship.core.request import Json
 from evalship.evals.cache_audit import PairAudit
 from evalship.reports.jsonfile import FORMAT
 from evalship.reports.numbers import count, interval, percent
-from evalship.reports.text import line, paint, table
+from evalship.reports.text import and_more, line, paint, table
 
 _MOST_LISTED = 20
 
@@ -23,25 +23,23 @@ def pairs_report(audit: PairAudit) -> Iterator[str]:
     rates, wrong = audit.rates, audit.wrongly_served
     by = line(audit.verifier) if audit.verifier else f"the local verifier at {rates.threshold:g}"
     yield paint(f"{count(audit.same + audit.different, 'pair')}, by {by}", "bold")
+    hits = f"{rates.hits:,} of {audit.same:,} that mean the same"
+    false_hits = f"{rates.false_hits:,} of {audit.different:,} that do not"
     yield from table(
         [
-            ["hits", _rate(rates.hit_rate, rates.hit_interval),
-             f"{rates.hits:,} of {audit.same:,} that mean the same"],
-            ["false hits", _rate(rates.false_hit_rate, rates.false_hit_interval),
-             f"{rates.false_hits:,} of {audit.different:,} that do not"],
+            ["hits", _rate(rates.hit_rate, rates.hit_interval), hits],
+            ["false hits", _rate(rates.false_hit_rate, rates.false_hit_interval), false_hits],
         ]
-    )  # fmt: skip
+    )
     if wrong:
         yield ""
         yield paint("False hits: b would get the answer to a", "red")
         for pair in wrong[:_MOST_LISTED]:
-            yield f"  {line(pair.where)}" + (
-                "" if audit.verifier else f", {pair.confidence:.2f} sure"
-            )
+            sure = "" if audit.verifier else f", {pair.confidence:.2f} sure"
+            yield f"  {line(pair.where)}{sure}"
             yield f"    a  {line(pair.a)}"
             yield f"    b  {line(pair.b)}"
-        if len(wrong) > _MOST_LISTED:
-            yield f"  and {len(wrong) - _MOST_LISTED:,} more, which --json lists"
+        yield from and_more(len(wrong) - _MOST_LISTED, ", which --json lists")
     if audit.missed:
         causes = Counter(pair.stopped_by or "verifier" for pair in audit.missed).most_common()
         yield ""

@@ -6,7 +6,7 @@ from evalship.evals.result import SuiteResult
 from evalship.reports.numbers import count, points
 from evalship.reports.summary import got, note_lines
 from evalship.reports.terminal.run import runs_table
-from evalship.reports.text import columns, harmless, input_text, line, paint
+from evalship.reports.text import and_more, columns, detail, harmless, input_text, line, paint
 
 _SHOWN = 4
 
@@ -50,20 +50,18 @@ def change_lines(change: Change, width: int | None = None) -> list[str]:
     title = line(input_text(new.input), width or columns() - 30)
     return [
         f"  {title}  {paint(f'[{line(new.id, 24)}]', 'dim')}",
-        *(f"    {paint(f'{name:<8}', 'dim')}  {line(value, width)}" for name, value in rows),
+        *(detail(name, value, width) for name, value in rows),
     ]
 
 
 def compare_report(comparison: Comparison, *, everything: bool = False) -> list[str]:
-    lines = []
+    lines, width = [], 2000 if everything else None
     for title, changes in (("Broke in B", comparison.broke), ("Fixed in B", comparison.fixed)):
         if changes:
             shown = changes if everything else changes[:_SHOWN]
             lines.append(paint(f"{title} ({len(changes):,})", "bold"))
-            lines += [row for one in shown for row in change_lines(one, everything * 2000 or None)]
-            if len(shown) < len(changes):
-                lines.append(paint(f"  … and {len(changes) - len(shown):,} more: --all", "dim"))
-            lines.append("")
+            lines += [row for one in shown for row in change_lines(one, width)]
+            lines += [*and_more(len(changes) - len(shown), ": --all"), ""]
     sides = zip(("   ", "A  ", "B  "), runs_table([comparison.a, comparison.b]), strict=True)
     colour = {"better": "green", "worse": "red"}.get(comparison.verdict, "bold")
     return [

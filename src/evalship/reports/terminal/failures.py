@@ -1,10 +1,12 @@
 """Production's failures, in a terminal: the shares first, each with what to do about it."""
 
+from collections.abc import Callable
+
 from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
-from evalship.reports.text import line, paint, table
+from evalship.reports.text import and_more, headed_table, line, paint, table
 from evalship.tracing.summary import Change, Failures, Totals
 
 _SLICES = 48
@@ -77,11 +79,12 @@ def figures(totals: Totals) -> list[list[str]]:
 
 def change_row(change: Change) -> list[str]:
     """A change's name, its value before and its value now."""
-    name, show = change.name, percent
+    name = change.name
     if name.endswith(("_p50", "_p95", "_rate", "_request")):
         name = name.replace("_", " ")
+    show: Callable[[float], str] = percent
     if name.endswith(("p50", "p95", "request")):
-        show = money if name.startswith("cost") else duration  # type: ignore[assignment]
+        show = money if name.startswith("cost") else duration
     return [name, show(change.before), show(change.now)]
 
 
@@ -123,7 +126,5 @@ def slice_rows(found: Failures) -> list[list[str]]:
 
 
 def _slices(found: Failures) -> list[str]:
-    head, *body = table(slice_rows(found), "<>>>>>>", indent="")
-    hidden = len(found.slices) - len(body)
-    more = [paint(f"… and {hidden:,} more, which --json lists", "dim")] * bool(hidden)
-    return [paint(head, "bold"), *body, *more]
+    head, *body = headed_table(slice_rows(found), "<>>>>>>")
+    return [head, *body, *and_more(len(found.slices) - len(body), ", which --json lists")]

@@ -7,7 +7,7 @@ from evalship.evals.result import SuiteResult
 from evalship.reports import summary, verdicts
 from evalship.reports.numbers import percent
 from evalship.reports.terminal.run import case_lines, heading
-from evalship.reports.text import harmless, line, paint, table
+from evalship.reports.text import harmless, headed_table, line, paint
 
 _COLOURS = {"pass": "green", "regression": "red", "unmeasured": "yellow"}
 _SHOWN = 4  # Failures in full, which with the rest fills about a screen.
@@ -54,8 +54,9 @@ def _failures(gate: GateResult, everything: bool) -> list[str]:
         if not failures:
             continue
         lines.append(paint(f"{title} ({len(failures):,})", "bold"))
-        # Beside a real break, a flaky case is a distraction.
-        most = room if kind != "flaky" else 2 * (room == _SHOWN)
+        most = room
+        if kind == "flaky":  # Beside a real break, a flaky case is a distraction.
+            most = 2 if room == _SHOWN else 0
         shown = failures if everything else failures[:most]
         for failure in shown:
             mark = line(verdicts.failure_label(failure), 60)
@@ -80,5 +81,4 @@ def gates_table(results: Sequence[SuiteResult]) -> list[str]:
             verdict = paint(verdicts.headline(gate), _COLOURS[gate.verdict])
             names = [line(result.name, 30), line(result.model, 40)]
             rows.append([*names, percent(gate.score), percent(gate.baseline), verdict])
-    head, *body = table(rows, "<<>>", indent="")
-    return [paint(head, "bold"), *body]
+    return headed_table(rows, "<<>>")

@@ -96,11 +96,11 @@ def strategy_rows(strategies: list[Strategy]) -> list[list[str]]:
         routes = one.kind not in ("small", "large")
         rows.append(
             [
-                line(one.name, 40) + " (now)" * one.current,
+                f"{line(one.name, 40)} (now)" if one.current else line(one.name, 40),
                 percent(one.score, 1),
                 interval(one.score_interval),
                 percent(one.large_share, 0),
-                money(cost and cost * 1000),
+                money(None if cost is None else cost * 1000),
                 f"±{money((bounds[1] - cost) * 1000)}" if cost and bounds and _wide(bounds) else "",
                 duration(one.latency_p50),
                 duration(one.latency_p95),

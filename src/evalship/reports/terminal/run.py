@@ -8,7 +8,17 @@ from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import summary
 from evalship.reports.groups import by_outcome, confusions, pass_counts, worst_first
 from evalship.reports.numbers import count, duration, interval, money, percent
-from evalship.reports.text import columns, harmless, input_text, line, paint, table
+from evalship.reports.text import (
+    and_more,
+    columns,
+    detail,
+    harmless,
+    headed_table,
+    input_text,
+    line,
+    paint,
+    table,
+)
 
 if TYPE_CHECKING:
     from evalship.evals.runner.estimate import Estimate
@@ -26,12 +36,8 @@ def run_report(result: SuiteResult, *, everything: bool = False) -> list[str]:
     if result.repeats > 1:
         lines += _pass_rates(result, everything)
     if result.outcomes:
-        shares = [f"  {share}" for share in summary.share_lines(result)]
-        lines += [
-            paint(f"Of {count(sum(result.outcomes.values()), 'failure')}", "bold"),
-            *shares,
-            "",
-        ]
+        lines.append(paint(f"Of {count(sum(result.outcomes.values()), 'failure')}", "bold"))
+        lines += [*(f"  {share}" for share in summary.share_lines(result)), ""]
     good = result.exit_code == 0
     lines.append(paint(summary.score_line(result), "green" if good else "red"))
     lines.append(paint(summary.cost_line(result), "dim"))
@@ -48,17 +54,15 @@ def heading(result: SuiteResult) -> str:
 
 def case_lines(case: CaseResult, *, width: int | None = None, mark: str = "") -> list[str]:
     """One failing case: its input, what was expected, what came back and why that is wrong."""
-    label = f"[{line(case.id, 40)}]{' critical' if case.critical else ''}{mark and ' ' + mark}"
+    marks = [f"[{line(case.id, 40)}]", "critical" if case.critical else "", mark]
+    label = " ".join(filter(None, marks))
     room = width or max(30, columns() - len(label) - 6)
     lines = [f"  {paint('✗', 'red')} {line(input_text(case.input), room)}  {paint(label, 'dim')}"]
-    rows = [("why", case.reason)]
     if case.output is not None:
-        rows[:0] = [("expected", case.expect)] if case.expect is not None else []
-        rows.insert(-1, ("got", summary.got(case).strip() or "(nothing)"))
-    for name, value in rows:
-        room = width or (2 * columns() if name == "why" else columns()) - 14
-        lines.append(f"    {paint(f'{name:<8}', 'dim')}  {line(value, room)}")
-    return lines
+        if case.expect is not None:
+            lines.append(detail("expected", case.expect, width))
+        lines.append(detail("got", summary.got(case).strip() or "(nothing)", width))
+    return [*lines, detail("why", case.reason, width or 2 * columns() - 14)]
 
 
 def _failures(result: SuiteResult, everything: bool) -> list[str]:
@@ -73,7 +77,7 @@ def _failures(result: SuiteResult, everything: bool) -> list[str]:
         for case in cases:
             lines += case_lines(case, width=2000 if everything else None)
         if not everything and total > len(cases):
-            lines.append(paint(f"  … and {total - len(cases):,} more", "dim"))
+            lines += and_more(total - len(cases))
             hidden = True
         lines.append("")
     if hidden:
@@ -109,7 +113,7 @@ def _pass_rates(result: SuiteResult, everything: bool) -> list[str]:
 
 def _section(title: str, rows: list[list[str]], align: str, everything: bool) -> list[str]:
     shown = rows if everything else rows[: 2 * _ROWS]
-    more = [paint(f"  … and {len(rows) - len(shown):,} more", "dim")] * (len(shown) < len(rows))
+    more = and_more(len(rows) - len(shown))
     return [paint(title, "bold"), *table(shown, align), *more, ""] if rows else []
 
 
@@ -129,8 +133,7 @@ def runs_table(results: Sequence[SuiteResult]) -> list[str]:
         ]
         for result in results
     ]
-    head, *body = table(rows, "<<>>>>>>", indent="")
-    return [paint(head, "bold"), *body]
+    return headed_table(rows, "<<>>>>>>")
 
 
 def estimate_report(estimate: "Estimate") -> list[str]:
@@ -138,10 +141,16 @@ def estimate_report(estimate: "Estimate") -> list[str]:
     text = f"A run would make {count(estimate.calls, 'call')}{judges}"
     if estimate.input_tokens:
         text += f", of about {estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out"
-    cost = "an unknown cost" if estimate.cost_usd is None else f"about {money(estimate.cost_usd)}"
-    return [
+    if estimate.cost_usd is None:
+        cost = "for an unknown cost"
+    else:
+        cost = f"for about {money(estimate.cost_usd)}" if estimate.cost_usd else "at no cost"
+    lines = [
         f"{paint(line(estimate.name), 'bold')} is valid. Nothing was called.",
-        f"{text}, for {cost}.",
-        paint("Retries, escalation and a model's reasoning come on top.", "dim"),
-        *(paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing),
+        f"{text}, {cost}.",
+    ]
+    if estimate.input_tokens:
+        lines.append(paint("Retries, escalation and a model's reasoning come on top.", "dim"))
+    return lines + [
+        paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing
     ]

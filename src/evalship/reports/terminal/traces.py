@@ -10,7 +10,7 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.reply import Attempt, Verdict
 from evalship.core.request import is_chat, text_of
 from evalship.reports.numbers import duration, money
-from evalship.reports.text import columns, harmless, input_text, line, paint, plain, table
+from evalship.reports.text import columns, harmless, input_text, line, opening, paint, plain, table
 from evalship.tracing.queries import FORMAT, Trace
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     room = max(24, columns() - len(plain(head)) + len("input"))
     groups: dict[str, list[str]] = {}
     for trace, start in zip(traces, starts, strict=True):
-        said = line(input_text(trace.messages if trace.input is None else trace.input), room)
+        said = opening(input_text(trace.messages if trace.input is None else trace.input), room)
         groups.setdefault(_group(trace, by), []).append(f"{start}  {said}".rstrip())
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
@@ -56,7 +56,7 @@ def trace_facts(trace: Trace) -> dict[str, str]:
     usage = trace.usage
     facts = {
         "why": trace.reason if trace.reason != trace.note else "",
-        "flagged": trace.flagged and (trace.note or "yes"),
+        "flagged": (trace.note or "yes") if trace.flagged else "",
         "time": _local(trace, "%Y-%m-%d %H:%M:%S %Z"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
         "model": trace.model,
@@ -64,13 +64,13 @@ def trace_facts(trace: Trace) -> dict[str, str]:
         "route": trace.route,
         "cache": trace.cache + (f", matched: {trace.matched}" if trace.matched else ""),
         "finish": trace.finish_reason,
-        "tokens": usage and f"{usage.input_tokens:,} in, {usage.output_tokens:,} out",
+        "tokens": f"{usage.input_tokens:,} in, {usage.output_tokens:,} out" if usage else "",
         "cost": money(trace.cost_usd),
         "latency": duration(trace.latency),
-        "first word": trace.first_word is not None and duration(trace.first_word),
+        "first word": "" if trace.first_word is None else duration(trace.first_word),
         "chunks": ", ".join(trace.chunk_ids),
     }
-    return {name: str(value) for name, value in facts.items() if value}
+    return {name: value for name, value in facts.items() if value}
 
 
 def trace_report(trace: Trace) -> list[str]:

@@ -137,19 +137,21 @@ class _Home:
     def __init__(self, suite: Suite) -> None:
         settings = suite.settings
         self.folder = suite.sources.folder("cases")
-        recorded = settings.target.recorded if settings.target else None
-        self.columns = Columns(settings.columns, recorded)
+        self.columns = Columns(settings.columns, suite.recorded)
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")
         last = self.source[-1:] if isinstance(self.source, list) else [self.source]
         with suite.blaming("cases"):
             files = case_files(last, self.folder)
             self.is_inline = not files
-            if not files and not (document and isinstance(self.source, list)):
+            if files:
+                self.path = files[-1]
+            elif document and isinstance(self.source, list):
+                self.path = document.path
+            else:
                 raise UsageError(
                     'there is nowhere to add a case. Write "cases: []" or name a file.'
                 )
-        self.path = files[-1] if files else document.path  # type: ignore[union-attr]
         if files and self.path.suffix.lower() not in READERS:
             raise UsageError(
                 "a workbook cannot be changed without rewriting all of it. Create an empty "

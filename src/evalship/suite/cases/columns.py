@@ -80,8 +80,8 @@ class Columns:
 
     def require_all_seen(self, where: str) -> None:
         """A row may lack a column, but one that no row has is a slip in `columns`."""
-        for field in self._unseen:
-            raise self._missing(field).at(where)
+        if self._unseen:
+            raise self._missing(next(iter(self._unseen))).at(where)
 
     def _layout(self, names: "_Names", is_table: bool) -> Layout:
         found = self._mapped(names, is_table)
@@ -111,8 +111,8 @@ class Columns:
             variables[name] = index
             if simple and (is_table or not name.isidentifier()):
                 variables.setdefault(simple, index)
-        if self.recorded and output is not None:
-            variables[self.recorded] = names.find(self.recorded)  # type: ignore[assignment]
+        if self.recorded and (place := names.find(self.recorded)) is not None:
+            variables[self.recorded] = place
         return Layout(
             names.typed,
             fields,

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -138,7 +139,7 @@ def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> N
     if isinstance(case.vars.get("vars"), Mapping):
         case.vars |= case.vars.pop("vars")
     if (context := fields.get("context")) is not None:
-        listed = layout.is_table and _LIST.match(context) if isinstance(context, str) else False
+        listed = layout.is_table and isinstance(context, str) and _LIST.match(context)
         case.context = to_chunks(_list_in_cell(context) if listed else context)
     if files := fields.get("files"):
         one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # "a, b.pdf"
@@ -177,10 +178,9 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _list_in_cell(text: str) -> Any:
     """A list as JSON, or as pandas writes one: in Python's notation, or NumPy's without commas."""
-    try:
+    with suppress(ValueError):
         return parse_json(text)
-    except ValueError:
-        from ast import literal_eval
+    from ast import literal_eval
 
     try:
         if _PYTHON_TEXT.sub("", text).replace(",", "").split() in (["[]"], ["[", "]"]):

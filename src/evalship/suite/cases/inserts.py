@@ -41,7 +41,9 @@ def named(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list[Json
         for name, value in case.get("vars", {}).items():
             if name in columns.mapping and name not in FIELDS:
                 _put(record, paths.get(name, [name]), value)
-            elif record.get(name, record) != value:  # Not the input under its column's name.
+            elif (
+                name not in record or record[name] != value
+            ):  # Not the input under its column's name.
                 # A variable called "target" would otherwise be read as a field.
                 _put(record, ["vars", name] if plain(name) in columns.known else [name], value)
         records.append(record)

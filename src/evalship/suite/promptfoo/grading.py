@@ -10,13 +10,13 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.request import Json
-from evalship.suite.promptfoo.assertions import to_checks
+from evalship.suite.promptfoo.assertions import Caveat, to_checks
 from evalship.suite.promptfoo.config import Config, Part
 from evalship.suite.promptfoo.providers import read_provider
 from evalship.suite.promptfoo.rubrics import QUESTIONS, rubric_text
 from evalship.suite.promptfoo.templates import each_text, is_template, rendered, supply, to_jinja
 from evalship.suite.promptfoo.tests import TRANSFORMS, Test
-from evalship.suite.suite import build
+from evalship.suite.suite import check_beside
 
 _KEYS = ("type", "value", "threshold", "metric", "provider", "weight")
 _MAX_NESTING = 10
@@ -87,14 +87,14 @@ def _value(part: Part) -> Any:
     return each_text((part.child("value") if is_schema else part["value"]).value, content)
 
 
-def _checks(part: Part, test: Test, caveat: Any) -> list[Json]:
+def _checks(part: Part, test: Test, caveat: Caveat) -> list[Json]:
     kind, threshold = as_text(part["type"].value), part["threshold"].value
     is_code = kind.removeprefix("not-") in ("javascript", "python", "ruby")
     source = None if is_code else each_text(_value(part), to_jinja)
     value = rendered(source, test.vars) if is_template(source) else source
     checks = to_checks(kind, value, threshold, caveat)
     for check in checks:
-        if build(check, Path(), ()).variables:
+        if check_beside(check, Path(), ()).variables:
             raise UsageError("its value is blank, or holds {{ }} that is not a variable.")
     first = checks[0]
     for name in first.keys() & {"equals", "contains", "similar"}:

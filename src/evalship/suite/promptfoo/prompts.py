@@ -11,12 +11,12 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.request import is_chat
 from evalship.suite.document import Document
+from evalship.suite.prompt import ROLES
 from evalship.suite.promptfoo.config import DATA, Config, Part
 from evalship.suite.promptfoo.templates import each_text, rendered, to_jinja
 from evalship.suite.promptfoo.tests import Test
 
 _PATH = re.compile(r"(file|portkey|langfuse|helicone)://.*|exec:.*|[^\s{]+\.\w{1,5}(:[\w.]+)?")
-_ROLES = ("system", "developer", "user", "assistant")
 
 
 class Prompt(Struct):
@@ -36,7 +36,7 @@ class Prompt(Struct):
         if isinstance(self.content, str):
             return self.content
         for turn in self.content:
-            if len(turn) != 2 or turn["role"] not in _ROLES or type(turn.get("content")) is not str:
+            if len(turn) != 2 or turn["role"] not in ROLES or type(turn.get("content")) is not str:
                 return None
         return [{turn["role"]: turn["content"]} for turn in self.content]
 
@@ -45,8 +45,8 @@ class Prompt(Struct):
         result = rendered(self.content, test.vars)
         if not isinstance(result, str):
             return result
-        before, after = (test.options.get(key) for key in ("prefix", "suffix"))
-        result = f"{as_text(before and before.value)}{result}{as_text(after and after.value)}"
+        options = {key: part.value for key, part in test.options.items()}
+        result = as_text(options.get("prefix")) + result + as_text(options.get("suffix"))
         return _messages(result) or result
 
 

@@ -102,8 +102,10 @@ def _access(settings: Part) -> Json:
         variable = named[1]
     elif key.value:
         settings.config.leave_out(key, "apiKey", "keys are read from the environment.")
+    if host and not url:
+        url = f"https://{host}/v1"
     found = {
-        "base_url": _from_environment(url or (host and f"https://{host}/v1")),
+        "base_url": _from_environment(url),
         "api_key_env": variable,
         "headers": _headers(settings["headers"]),
     }

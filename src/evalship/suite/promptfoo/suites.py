@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def _slug(text: str) -> str:
     return plain(text).strip("_").replace("_", "-")[:60]
 
 
-def _names(items: list[Any], word: str) -> list[str]:
+def _names(items: list[Prompt] | list[Provider], word: str) -> list[str]:
     """What tells each from the others in a file's name."""
     slugs = [_slug(item.label) or word for item in items]
     if len(items) == 1:
@@ -153,11 +153,11 @@ class _Files:
             why = "with nothing else to check, any reply that is not blank passes."
             self.config.change(test.part, "a test", why)
             checks = [_NOT_BLANK]
-        case = _filled({"id": has_id and _id(graded)})
+        case = _filled({"id": _id(graded)}) if has_id else {}
         variables = dict(test.vars)
         if not variables or isinstance(variables.get("input"), str):
             case["input"] = variables.pop("input", "")
-        tags = test.tags + [PARTIAL] * graded.is_partial
+        tags = [*test.tags, PARTIAL] if graded.is_partial else test.tags
         return case | _filled({"vars": variables, "tags": tags, "checks": checks})
 
     def _cases_file(self, cases: list[Json], kind: str) -> str:
@@ -172,7 +172,8 @@ class _Files:
         left_out, changed = (_in_order(it) for it in (self.config.left_out, self.config.changed))
         lines = ["Imported from promptfoo."]
         lines += [f"Left out: {it.where}: {it.what}: {it.why}" for it in left_out[:50]]
-        lines += [f"Left out: {len(left_out) - 50} more."] * (len(left_out) > 50)
+        if len(left_out) > 50:
+            lines.append(f"Left out: {len(left_out) - 50} more.")
         head = "".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in lines)
         texts = {folder / name: head + to_yaml(suite) for name, (suite, _) in self.suites.items()}
         texts |= {folder / name: to_yaml(cases) for name, cases in self.cases.items()}
@@ -220,7 +221,7 @@ def _with_aliases(judges: list[Json]) -> Json:
 
 
 def _free(stem: str, suffix: str, taken: Json) -> str:
-    names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in count(1))
+    names = chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in count(2)))
     return next(name for name in names if name not in taken)
 
 

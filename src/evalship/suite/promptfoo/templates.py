@@ -53,7 +53,7 @@ def _respelled(source: str, spellings: list[tuple[str, str]]) -> str:
 @lru_cache(maxsize=1024)
 def template(jinja: str) -> Template:
     found = Template(jinja)
-    for name in sorted(found.names & {"env", "_conversation"}):
+    if name := min(found.names & {"env", "_conversation"}, default=None):
         raise UsageError(f'it reads "{name}", which templates here cannot. Make it a variable.')
     return found
 
@@ -94,5 +94,6 @@ def each_text(data: Any, convert: Callable[[str], Any]) -> Any:
 def is_template(data: Any) -> bool:
     if isinstance(data, str):
         return "{{" in data or "{%" in data
-    items = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    return any(map(is_template, items))
+    if isinstance(data, dict):
+        data = list(data.values())
+    return isinstance(data, list) and any(map(is_template, data))

@@ -119,7 +119,7 @@ def _from_cell(cell: str) -> Json:
     if not found:
         return {"type": "equals", "value": cell}
     kind = {"fn": "javascript", "eval": "javascript", "grade": "llm-rubric"}.get(found[1], found[1])
-    value: Any = found[3] and found[3].strip()
+    value: Any = None if found[3] is None else found[3].strip()
     if value and kind.endswith(("-all", "-any")):
         value = split_values(value)
     usual = {"similar": 0.8, "cost": 0.75, "latency": 0.75}.get(kind)
@@ -163,12 +163,8 @@ def _expanded(config: Config, default: Part, parts: list[Part]) -> list[Test]:
     ]
     names = [RENAMED.get(name, name) for name in given]
     output = last["providerOutput"].value
-    return [
-        Test(
-            last, _filled(dict(zip(names, values, strict=True))), shared, own, options, tags, output
-        )
-        for values in product(*choices)
-    ]
+    combinations = (dict(zip(names, values, strict=True)) for values in product(*choices))
+    return [Test(last, _filled(it), shared, own, options, tags, output) for it in combinations]
 
 
 def _values(part: Part, expand: bool) -> list[Any]:
