@@ -45,14 +45,17 @@ class _Base:
                     f"{unknown('variable', name, self._suite.variable_names)} A setting of the "
                     'model goes to the client, as in Client(MODEL, params={"temperature": 1}).'
                 )
-        if type(input) is not str or vars or more:
-            require_shallow([input, vars, more])
+        variables = {**vars, **more} if vars else more
+        if variables:
+            require_shallow(variables)
+        if type(input) is not str:
+            require_shallow(input)
         if isinstance(input, list | tuple):
             input = _turns(input)
         paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
         attached = [attach(path.name, path.parent) for path in paths] if files else ()
         chunks = None if context is None else to_chunks(context)
-        return self._suite.request(input, {**vars, **more} if vars else more, chunks, attached)
+        return self._suite.request(input, variables, chunks, attached)
 
 
 def _turns(items: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """What people type means what they meant, or is refused: it is never quietly something else."""
 
 import json
+from importlib import import_module
 
 import pytest
 
@@ -107,10 +108,11 @@ def test_nan_from_python_is_blank():
     assert (result.score, result.tags) == (1, {})
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_evaluate_takes_a_data_frame(library):
     columns = {"input": ["a", "b"], "expect": ["a", "c"], "tags": ["x", None]}
-    result = evalship.evaluate(str, pytest.importorskip(library).DataFrame(columns))
+    result = evalship.evaluate(str, import_module(library).DataFrame(columns))
     assert [(case.passed, case.tags) for case in result.cases] == [(True, ("x",)), (False, ())]
 
 

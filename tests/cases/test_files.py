@@ -82,7 +82,7 @@ def test_the_same_cases_have_the_same_ids_however_they_were_saved(load, name):
         ("a.jsonl", '{"id": "x", "input": "\\ud83d"}\n', ":1", "half of a Unicode"),
         ("a.jsonl", '{"expect": "a"}\n', ":1", "no input"),
         ("a.jsonl", '{"input": %s}' % ("[" * 150 + "]" * 150), ":1", "100 levels"),
-        ("a.json", "[" * 5000, ":1", "100 levels"),
+        ("a.json", "[" * 5000 + "]" * 5000, ":1", "100 levels"),
         ("a.json", '[\n{"input": "a"}\n{"input": "b"}\n]', ":3", "comma"),
         ("a.json", '[\n{"input": "a"},\n', ":3", "ends too early"),
         ("a.json", '{"a": [{"x": 1}], "b": [{"x": 2}]}', ":1", "could hold the cases"),

@@ -6,13 +6,10 @@ from evalship.reports.numbers import count, interval, money, percent
 
 
 def trust_lines(result: SuiteResult) -> list[str]:
-    if not result.trust:
-        return []
     spent = f"Judges: {count(result.judge_calls, 'call')}, cost {money(result.judge_cost_usd)}"
     if result.judge_calls_saved:
-        spent += (
-            f"; {count(result.judge_calls_saved, 'call')} saved on cases that had failed already"
-        )
+        saved = count(result.judge_calls_saved, "call")
+        spent += f"; {saved} saved on cases that had failed already"
     lines = [f"{spent}."]
     for entry, standing in zip(result.trust, audit_lines(result.trust, result.path), strict=True):
         lines.append(standing)

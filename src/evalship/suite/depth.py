@@ -1,7 +1,5 @@
 """How deep users' data may nest. Much that reads it is recursive."""
 
-from typing import Any
-
 from evalship.core.errors import UsageError
 
 MAX_DEPTH = 100
@@ -16,14 +14,13 @@ def require_shallow(value: object, where: str = "") -> None:
         raise UsageError(TOO_DEEP, where)
 
 
-def is_too_deep(value: object) -> bool:
+def is_too_deep(value: object, room: int = MAX_DEPTH) -> bool:
     """Also true of data that holds itself."""
-    level: list[Any] = [value] if isinstance(value, _NESTS) else []
-    for _ in range(MAX_DEPTH):
-        if not level:
-            return False
-        inner = (item.values() if isinstance(item, dict) else item for item in level)
-        # By identity, or an object that is there twice would double each level.
-        found = {id(item): item for items in inner for item in items if isinstance(item, _NESTS)}
-        level = list(found.values())
-    return bool(level)
+    if not isinstance(value, _NESTS):
+        return False
+    if not room:
+        return True
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) is not str and is_too_deep(item, room - 1):
+            return True
+    return False

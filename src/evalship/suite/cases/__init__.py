@@ -3,10 +3,12 @@
 sources        which files, and which reader each needs
 delimited      CSV and TSV      ┐ through tables, which finds the header
 workbook       Excel            ┘
-records        JSON, JSONL, YAML and cases inline
+jsonfiles      JSON and JSONL
+records        YAML, and cases inline or from Python
 columns        which column is which field, decided once for each set of names
 fields         a row's values as a Case, and its id
-append         new cases at the end of any of them
+chunks, attachments    its context and its files
+append, inserts        new cases at the end of a file, in that file's style
 """
 
 from evalship.suite.cases.attachments import attach
