@@ -11,7 +11,7 @@ from evalship.core.reply import Verdict
 from evalship.core.request import Chunk, Json
 
 if TYPE_CHECKING:
-    from evalship.evals.audit.trust import Trust
+    from evalship.evals.audit.agreement import Trust
     from evalship.evals.gate.verdict import GateResult
 
 

@@ -94,7 +94,7 @@ def load(run_id: str) -> SuiteResult | None:
 
 
 def _result(path: Path) -> SuiteResult:
-    from evalship.evals.audit.trust import Trust
+    from evalship.evals.audit.agreement import Trust
     from evalship.evals.gate.verdict import GateResult
 
     header = _header(path)

@@ -1,6 +1,6 @@
 """What every report says about a run's judges, in plain text."""
 
-from evalship.evals.audit.trust import Trust
+from evalship.evals.audit.agreement import Trust
 from evalship.evals.result import SuiteResult
 from evalship.reports.numbers import count, interval, money, percent
 

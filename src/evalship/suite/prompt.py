@@ -37,13 +37,7 @@ class Prompt:
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
         self._aliases = self.names.intersection(aliases)
         self.instructs = any(role in INSTRUCTIONS for role, _ in self.turns)
-        # The turn that stands for the user's last. Without one, the input follows as it is.
-        users = [at for at, (role, _) in enumerate(self.turns) if role == "user"]
-        reads = [at for at in users if "input" in self.turns[at][1].names]
-        if not reads and self.names and users[-1:] == [len(self.turns) - 1]:
-            reads = users
-        reads = reads or [at for at in users if self.turns[at][1].names]
-        self._user = max(reads, default=None)
+        self._user = _turn_for_input(self.turns)
         self.places_input = self._user is not None
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
@@ -93,6 +87,17 @@ class Prompt:
             if chat[at]["role"] in INSTRUCTIONS:
                 return before, {**chat[at], "role": "user"}, after
         return before, chat[at], after
+
+
+def _turn_for_input(turns: list[tuple[str, Template]]) -> int | None:
+    """The turn that stands for the user's last. Without one, the input follows as it is."""
+    users = {at: text.names for at, (role, text) in enumerate(turns) if role == "user"}
+    if reading_input := [at for at, names in users.items() if "input" in names]:
+        return reading_input[-1]
+    last = len(turns) - 1
+    if last in users and any(text.names for _, text in turns):
+        return last
+    return max((at for at, names in users.items() if names), default=None)
 
 
 def _read_turns(spec: Any, folder: Path, where: Callable[..., str]) -> list[tuple[str, Template]]:

@@ -50,6 +50,17 @@ class Agreement(Struct, kw_only=True):
     false_fail_interval: Interval
 
 
+class Trust(Struct, kw_only=True):
+    """How far one judge of a run can be believed."""
+
+    name: str
+    fingerprint: str
+    audit: Agreement | None = None
+    outdated: int = 0  # Labels on which the judge has not been scored since it changed.
+    corrected_score: float | None = None  # The run's score, had people graded for this judge.
+    corrected_interval: Interval | None = None
+
+
 class Estimate:
     """What one judge's labels say about it."""
 

@@ -1,26 +1,11 @@
 """How far each judge of a run can be believed."""
 
-from typing import TYPE_CHECKING
-
-from msgspec import Struct
-
-from evalship.evals.audit.agreement import Agreement, Estimate, Interval
-
-if TYPE_CHECKING:
-    from evalship.evals.judges.judge import Judges
-    from evalship.evals.result import SuiteResult
+from evalship.evals.audit.agreement import Estimate, Trust
+from evalship.evals.judges.judge import Judges
+from evalship.evals.result import SuiteResult
 
 
-class Trust(Struct, kw_only=True):
-    name: str
-    fingerprint: str
-    audit: Agreement | None = None
-    outdated: int = 0  # Labels on which the judge has not been scored since it changed.
-    corrected_score: float | None = None  # The run's score, had people graded for this judge.
-    corrected_interval: Interval | None = None
-
-
-def trust(judges: "Judges", result: "SuiteResult | None" = None) -> list[Trust]:
+def trust(judges: Judges, result: SuiteResult | None = None) -> list[Trust]:
     found = []
     for name, fingerprint in judges.fingerprints.items():
         entry = Trust(name=name, fingerprint=fingerprint)
@@ -40,7 +25,7 @@ def trust(judges: "Judges", result: "SuiteResult | None" = None) -> list[Trust]:
     return found
 
 
-def _decided_by(name: str, result: "SuiteResult") -> tuple[int, int]:
+def _decided_by(name: str, result: SuiteResult) -> tuple[int, int]:
     """How many cases hung on this judge's verdict alone, and how many of those it passed."""
     decided = passed = 0
     for case in result.cases:

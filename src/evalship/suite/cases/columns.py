@@ -18,6 +18,7 @@ ASKED = {"input", *ALIASES["input"]}
 _FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
 # As variables these would pass unnoticed, and the case would be held to less than its author meant.
 _MISSPELT = re.compile(r"check|cheks?|chekcs|assert|critcal|critial|criticial|is_critical")
+_SIMPLE = {"input", "expect", "id"}
 _MAX_LAYOUTS = 1024
 
 
@@ -84,39 +85,37 @@ class Columns:
             raise self._missing(next(iter(self._unseen))).at(where)
 
     def _layout(self, names: "_Names", is_table: bool) -> Layout:
-        found = self._mapped(names, is_table)
+        renamed = self._mapped(names, is_table)
         output = names.root(self.recorded) if self.recorded else None
-        taken = {*found.values(), output}
+        taken = {*renamed.values(), output}
+        fields: dict[str, int] = {}
         for field in FIELDS:
-            if field not in found and self.mapping.get(field) != "":
-                index = names.usual(field, taken)
-                if index is not None:
-                    found[field] = index
-        fields = {field: found.pop(field) for field in FIELDS if field in found}
+            if field in renamed:
+                fields[field] = renamed.pop(field)
+            elif self.mapping.get(field) != "" and (at := names.usual(field, taken)) is not None:
+                fields[field] = at
         # What holds the right answer is never a variable, so that no prompt or target can read it.
-        hidden = {*fields.values(), names.holder(fields.get("expect")), *found.values()}
-        hashed = {plain(name) or name: index for name, index in found.items()}
+        hidden = {*fields.values(), names.holder(fields.get("expect")), *renamed.values()}
+        hashed = {plain(name) or name: index for name, index in renamed.items()}
         variables: dict[str, int] = {}
         for index, (name, simple) in enumerate(zip(names.typed, names.plain, strict=True)):
             if not name or simple in fields or (index in hidden and index != fields.get("input")):
                 continue
-            if index not in hidden:
-                if not is_table and _MISSPELT.fullmatch(simple) and index != output:
-                    raise UsageError(
-                        f"{unknown('field', name, FIELDS)} If it is a variable, say so with "
-                        f"`columns: {{{name}: {name}}}`."
-                    )
-                if index != output and not (self.recorded and "output" in simple):
-                    hashed[name if simple in hashed or not simple else simple] = index
             variables[name] = index
             if simple and (is_table or not name.isidentifier()):
                 variables.setdefault(simple, index)
+            if index in hidden or index == output:
+                continue
+            if not is_table:
+                _refuse_misspelt(name)
+            if not (self.recorded and "output" in simple):
+                hashed[name if simple in hashed or not simple else simple] = index
         if self.recorded and (place := names.find(self.recorded)) is not None:
             variables[self.recorded] = place
         return Layout(
             names.typed,
             fields,
-            list((variables | found).items()),
+            list((variables | renamed).items()),
             sorted(hashed.items()),
             names.nested,
             is_table,
@@ -124,7 +123,7 @@ class Columns:
             input=fields.get("input", -1),
             expect=fields.get("expect", -1),
             id=fields.get("id", -1),
-            simple=not names.nested and "vars" not in variables and fields.keys() <= {*FIELDS[:3]},
+            simple=not names.nested and "vars" not in variables and fields.keys() <= _SIMPLE,
         )
 
     def _mapped(self, names: "_Names", is_table: bool) -> dict[str, int]:
@@ -190,6 +189,14 @@ class _Names:
             return self.typed.index(name)
         simple = plain(name)
         return self.plain.index(simple) if simple and simple in self.plain else None
+
+
+def _refuse_misspelt(name: str) -> None:
+    if _MISSPELT.fullmatch(plain(name)):
+        raise UsageError(
+            f"{unknown('field', name, FIELDS)} If it is a variable, say so with "
+            f"`columns: {{{name}: {name}}}`."
+        )
 
 
 def _field(name: str, columns: Mapping[str, str]) -> str:

@@ -13,13 +13,26 @@ from evalship.core.request import Json
 from evalship.suite.promptfoo.assertions import Caveat, to_checks
 from evalship.suite.promptfoo.config import Config, Part
 from evalship.suite.promptfoo.providers import read_provider
-from evalship.suite.promptfoo.rubrics import QUESTIONS, rubric_text
 from evalship.suite.promptfoo.templates import each_text, is_template, rendered, supply, to_jinja
 from evalship.suite.promptfoo.tests import TRANSFORMS, Test
 from evalship.suite.suite import check_beside
 
 _KEYS = ("type", "value", "threshold", "metric", "provider", "weight")
 _MAX_NESTING = 10
+_MEETS = "Does the output meet this requirement: “{}”"
+_AGREES = "Is the output factually consistent with this reference: “{}”"
+_QUESTIONS = {
+    "llm-rubric": _MEETS,
+    "not-llm-rubric": "Does the output fail to meet this requirement: “{}”",
+    "model-graded-closedqa": _MEETS,
+    "g-eval": _MEETS,
+    "factuality": _AGREES,
+    "model-graded-factuality": _AGREES,
+    "answer-relevance": "Does the output address what the input asks for?",
+    "context-faithfulness": "Does this text support every claim in the output: “{}”",
+    "is-refusal": "Does the output decline to do what the input asks?",
+    "not-is-refusal": "Does the output try to do what the input asks, and not decline?",
+}
 
 
 class Graded(Struct):
@@ -40,7 +53,7 @@ def grade_with(config: Config, test: Test, grader: Any) -> Graded:
             what = f"assertion {kind}".strip()
             with config.or_leave_out(part, what):
                 _require_plain(part, test)
-                if kind in QUESTIONS:
+                if kind in _QUESTIONS:
                     _add_judge(graded, part, grader, is_shared=checks is graded.shared)
                 else:
                     found = _checks(part, test, partial(config.change, part, what))
@@ -109,8 +122,8 @@ def _checks(part: Part, test: Test, caveat: Caveat) -> list[Json]:
 
 def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> None:
     config, test, kind = part.config, graded.test, part["type"].value
-    rubric = to_jinja(rubric_text(kind, _value(part)))
-    if "{}" in QUESTIONS[kind] and not rendered(rubric, test.vars):
+    rubric = to_jinja(_rubric(kind, _value(part)))
+    if "{}" in _QUESTIONS[kind] and not rendered(rubric, test.vars):
         raise UsageError("it has no rubric.")
     named = part["provider"] if part["provider"].value else test.options.get("provider")
     model = None
@@ -131,8 +144,18 @@ def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> N
     name = f"{name}-{len(taken) + 1}" if name in taken else name
     if is_shared:
         supply(rubric, test.vars)
-    elif "{}" in QUESTIONS[kind]:  # Judges belong to a suite, so each case brings its rubric.
+    elif "{}" in _QUESTIONS[kind]:  # Judges belong to a suite, so each case brings its rubric.
         variable = f"rubric_{len(taken) + 1}"
         test.vars[variable] = rendered(rubric, test.vars)
         rubric = f"{{{{ {variable} }}}}"
-    graded.judges.append({"name": name, "model": model, "question": QUESTIONS[kind].format(rubric)})
+    graded.judges.append(
+        {"name": name, "model": model, "question": _QUESTIONS[kind].format(rubric)}
+    )
+
+
+def _rubric(kind: str, value: Any) -> str:
+    """What goes into the question, still as Nunjucks."""
+    if kind == "context-faithfulness":
+        return "{{ context }}"
+    text = "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+    return text.strip().replace("“", '"').replace("”", '"')
