@@ -35,6 +35,7 @@ def main(args: Namespace) -> int:
     from evalship.core import loop
     from evalship.core.errors import UsageError
     from evalship.evals.gate import Recorder
+    from evalship.evals.result import gravest
     from evalship.reports.terminal.baseline import baseline_report
 
     with Reports(args) as reports:
@@ -60,4 +61,4 @@ def main(args: Namespace) -> int:
             codes.append(recording.exit_code)
             recording.result.gate = recording.result.gate or recording.outlook
         reports.suites([runner.last for runner in runners if runner.last])
-        return min(codes, key=(130, 1, 3, 0).index)
+        return gravest(codes)

@@ -11,12 +11,8 @@ Exit: 0 compared, 2 bad usage, 3 could not measure, 130 interrupted.
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from evalship.cli import options
-
-if TYPE_CHECKING:
-    from evalship.evals.result import SuiteResult
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -32,7 +28,7 @@ def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.core import loop
     from evalship.core.errors import UsageError
-    from evalship.evals.compare import compare
+    from evalship.evals.compare import compare, pair_up
     from evalship.reports.jsonfile import read_results
     from evalship.reports.terminal.compare import compare_report
 
@@ -56,22 +52,9 @@ def main(args: Namespace) -> int:
             stored.get(path) or [loop.run(runner.run()) for runner in side]
             for path, side in zip(paths, runners, strict=True)
         ]
-        pairs = _pairs(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
+        pairs = pair_up(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
         comparisons = [compare(a, b) for a, b in pairs]
         for comparison in comparisons:
             reports.show(compare_report(comparison, everything=args.all))
         reports.comparisons(comparisons)
-        return 3 * any(comparison.verdict == "unmeasured" for comparison in comparisons)
-
-
-def _pairs(
-    first: "list[SuiteResult]", second: "list[SuiteResult]"
-) -> "list[tuple[SuiteResult, SuiteResult]]":
-    """One suite goes with one, whatever their names. Several are matched by name."""
-    from evalship.core.errors import UsageError
-
-    pairs = [(a, b) for a in first for b in second if a.name == b.name or len(first + second) == 2]
-    pairs = [(a, b) for a, b in pairs if a.path == b.path] or pairs
-    if not pairs:
-        raise UsageError("these have no suite in common. Compare runs of the same suites.")
-    return pairs
+        return 3 if any(comparison.verdict == "unmeasured" for comparison in comparisons) else 0

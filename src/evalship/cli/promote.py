@@ -7,7 +7,7 @@ Exit: 0 the suite has the cases; 2 bad usage, and nothing was changed.
 """
 
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from evalship.cli import options
 
@@ -26,6 +26,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
+    from evalship.checks.values import cell_json
     from evalship.cli.output import Reports
     from evalship.evals.promote import promote
     from evalship.reports.terminal.traces import promoted_report
@@ -34,7 +35,7 @@ def main(args: Namespace) -> int:
 
     with Reports(args) as reports:
         suite = one_suite(args.to)
-        promoted = promote(suite, _traces(args), _expect(args.expect))
+        promoted = promote(suite, _traces(args), cell_json(args.expect))
         reports.show(promoted_report(promoted, str(suite.path)))
         reports.json({"format": FORMAT, "cases": promoted})
         return 0
@@ -52,12 +53,3 @@ def _traces(args: Namespace) -> "list[Trace]":
     if not args.ids:
         raise UsageError("name the traces to promote. `evalship traces --failed` lists some.")
     return [get_trace(request_id) for request_id in args.ids]
-
-
-def _expect(text: str | None) -> Any:
-    from evalship.core.jsontext import parse_json
-
-    try:
-        return parse_json(text) if text and text.lstrip().startswith(("{", "[")) else text
-    except ValueError:
-        return text
