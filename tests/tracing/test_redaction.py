@@ -58,6 +58,7 @@ MASKED = {
     "q8Zr2LmX9vT4bN7kP1sD6fH3jW5yC0aE": "[secret]",
     "Authorization: Bearer abcd.efgh": "Authorization: Bearer [secret]",
     "my password is hunter2": "my password is [secret]",
+    "SECRET_KEY_BASE=abcd1234": "SECRET_KEY_BASE=[secret]",
     "my api key is abcd1234": "my api key is [secret]",
     "Password - Hunter2!": "Password - [secret]",
     '{"api_key": "two words"}': '{"api_key": "[secret]"}',

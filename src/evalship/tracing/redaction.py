@@ -27,7 +27,7 @@ _REACH = 240  # How far from a hint the rest of its match, or a word that explai
 
 SECRET_NAME = (
     r"(?:pass(?:word|wd|phrase|code)|pwd|secret|token|(?:api|access|private|secret)[ _-]?key"
-    r"|authorization)"
+    r"|secret_key_base|authorization)"
 )
 _PRIVATE_KEY = (
     r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,9}-----[^-]*+(?:-(?!----END)[^-]*+)*+"
