@@ -21,8 +21,18 @@ from evalship.core.reply import Usage
 from evalship.core.request import Request
 from evalship.core.settings import ModelSettings
 from evalship.providers import connect
+from evalship.providers.wires import load
 
 AT_ONCE, PIECES = 16, 1000
+REPLIES = {
+    "chat": {"choices": [{"message": {"content": "yes"}, "finish_reason": "stop"}]},
+    "responses": {
+        "status": "completed",
+        "output": [{"type": "message", "content": [{"type": "output_text", "text": "yes"}]}],
+    },
+    "messages": {"content": [{"type": "text", "text": "yes"}], "stop_reason": "end_turn"},
+    "gemini": {"candidates": [{"content": {"parts": [{"text": "yes"}]}, "finishReason": "STOP"}]},
+}
 
 
 async def best(calls, each, turns=40):
@@ -55,6 +65,24 @@ async def compare(session, url, size):
     print(f"{size:>7} B prompt: bare {floor:.1f}, evalship {ours:.1f} ({ours - floor:+.1f})")
 
 
+def translations():
+    """Each wire format, for a conversation with a tool: out, and a short reply back."""
+    tool = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
+    for wire, reply in REPLIES.items():
+        form, raw, times = load(wire), msgspec.json.encode(reply), []
+        for turns in (10, 1000):
+            roles = ["user", "assistant"] * (turns // 2) + ["user"]
+            messages = [{"role": role, "content": "word " * 40} for role in roles]
+
+            def both_ways(form=form, raw=raw, messages=messages):
+                body = {"messages": messages, "tools": [tool]}
+                msgspec.json.encode(form.translate(body, "model", False))
+                assert form.parse(raw).text == "yes"
+
+            times.append(min(timeit.repeat(both_ways, number=100)) * 1e4)
+        print(f"{wire}, 10 and 1,000 turns: {times[0]:.0f}, {times[1]:.0f}")
+
+
 async def main(url):
     options = {"cookie_jar": aiohttp.DummyCookieJar(), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(**options) as session:
@@ -72,6 +100,7 @@ async def main(url):
 
 
 if __name__ == "__main__":
+    translations()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     server = subprocess.Popen([sys.executable, Path(__file__).with_name("instant.py"), str(port)])

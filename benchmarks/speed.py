@@ -75,14 +75,15 @@ def serving(*command):
 
 
 def measure(command):
-    """CPU seconds and peak MiB."""
+    """Wall seconds, CPU seconds and peak MiB."""
+    began = time.perf_counter()
     # Through a small process, since Linux counts a parent's memory in its child's peak.
     meter = "import os,sys; u=os.wait4(os.spawnvp(os.P_NOWAIT,sys.argv[1],sys.argv[1:]),0); "
     meter += "print(u[1],u[2].ru_utime+u[2].ru_stime,u[2].ru_maxrss/1024,file=sys.stderr)"
     done = subprocess.run([sys.executable, "-Sc", meter, *command], capture_output=True, text=True)
     status, cpu, memory = map(float, done.stderr.split()[-3:])
     assert status == 0, done.stdout + done.stderr
-    return cpu, memory
+    return time.perf_counter() - began, cpu, memory
 
 
 def project(cases):
@@ -100,21 +101,24 @@ def commands():
         taken = []
         for _ in range(rounds):
             before()
-            taken.append((*measure(ours), measure(least)[0]))
-        cpu, memory, bare = map(median, zip(*taken, strict=True))
+            taken.append((*measure(ours), measure(least)[1]))
+        wall, cpu, memory, bare = map(median, zip(*taken, strict=True))
         row(f"{job}, CPU", cpu, bare * times, "ms", memory)
+        return wall, cpu, memory
 
     run, bare = [*EVALSHIP, "run", "a.eval.yaml"], [*FLOOR, "run"]
     pair("`--help`", [*EVALSHIP, "--help"], [sys.executable, "-c", ""], rounds=9)
     pair("`run`, 20 cases", run, bare, lambda: project(20), rounds=9)
-    pair("`run`, 10,000 cases", run, bare, lambda: project(10_000))
+    fewer = pair("`run`, 10,000 cases", run, bare, lambda: project(10_000))
     pair("the same, warm cache", run, bare)
     for report in ("json", "junit", "markdown", "html"):
         pair(f"the same with `--{report}`", [*run, f"--{report}", "report"], bare)
     for job, times in (("baseline", 5), ("gate", 1)):
         command = [*EVALSHIP, job, "a.eval.yaml"]
         pair(f"`{job}`, 10,000 cases", command, bare, Path("floor.db").unlink, 1, times)
-    pair("`run`, 100,000 cases", run, bare, lambda: project(100_000), rounds=1)
+    more = pair("`run`, 100,000 cases", run, bare, lambda: project(100_000))
+    wall, cpu, memory = (f"{large / small:.1f}×" for large, small in zip(more, fewer, strict=True))
+    print(f"| the same, over 10,000 cases | wall {wall}, CPU {cpu} | | | {memory} |")
 
 
 async def cpu_a_call(call, at_once=32, clock=time.process_time):
