@@ -69,9 +69,10 @@ def test_cancelled_requests_give_their_places_back(server):
 
     async def main():
         stuck = [asyncio.create_task(client.ask(str(number))) for number in range(3)]
-        last = asyncio.create_task(client.ask("last"))
         while not server.calls:
             await asyncio.sleep(0.01)
+        last = asyncio.create_task(client.ask("last"))
+        await asyncio.sleep(0)  # So that it is in line behind the others.
         for task in stuck:
             task.cancel()
         return await last
