@@ -156,15 +156,12 @@ def _account(result: CaseResult, replies: list[Reply]) -> None:
     """Charge a case for its requests."""
     last = replies[-1]
     result.model, result.request_id, result.route = last.model, last.request_id, last.route
-    result.cost_usd = 0.0
+    result.cost_usd = total_cost(reply.cost_usd for reply in replies)
     for reply in replies:
         result.fallback = result.fallback or reply.fallback
         for attempt in reply.attempts:
             result.calls += not attempt.cached
             result.cached += attempt.cached
-            if result.cost_usd is not None:
-                cost = attempt.cost_usd
-                result.cost_usd = None if cost is None else result.cost_usd + cost
 
 
 def _conclude(result: CaseResult, verdicts: list[Verdict]) -> None:

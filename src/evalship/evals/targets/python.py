@@ -16,7 +16,7 @@ from evalship.core.request import Json
 from evalship.core.usercode import Crashed, call, describe, load_function, prefer_folder_of
 from evalship.evals.result import Output
 from evalship.evals.targets.answer import Answer, Target, to_tool_calls
-from evalship.pipeline.attribution import Tally, evaluating, tally
+from evalship.pipeline.attribution import Tally, tally
 from evalship.providers.failures import reported
 from evalship.suite.case import Case
 from evalship.suite.cases import plain_chunks, to_chunks
@@ -57,9 +57,8 @@ def python_target(suite: Suite, reference: object) -> Target:
             prefer_folder_of(home)
         began = time.perf_counter()
         try:
-            with evaluating(fresh=fresh):
-                async with asyncio.timeout(timeout):
-                    found = await call(function, _own_copy(case.given), **arguments(case))
+            async with asyncio.timeout(timeout):
+                found = await call(function, _own_copy(case.given), **arguments(case))
             result = _read(found)
         except TimeoutError:
             result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
