@@ -52,6 +52,13 @@ class Request(Struct):
         return last_user_text(self.body.get("messages", ()))
 
 
+def listed(value: object) -> list[Any]:
+    """A list as it is, nothing as an empty one, and anything else as its one item."""
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]
+
+
 def is_chat(value: object) -> bool:
     """Whether a value is a list of chat messages."""
     return (

@@ -6,8 +6,9 @@ from msgspec.structs import asdict, replace
 
 from evalship.cache.link import link_for
 from evalship.core.errors import UsageError
+from evalship.core.request import listed
 from evalship.core.settings import Limits, ModelSettings
-from evalship.suite.suite import Suite, listed
+from evalship.suite.suite import Suite
 
 
 def share_limits(suite: Suite, workers: int) -> None:

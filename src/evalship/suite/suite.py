@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 from evalship.checks import Check, build_check
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import canonical
-from evalship.core.request import Chunk, Json, Request
+from evalship.core.request import Chunk, Json, Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.core.template import Template
 from evalship.pipeline.plan import Plan
@@ -246,9 +246,3 @@ def _embed(texts: list[str]) -> Any:
     from evalship.providers.semantic.embedder import embed
 
     return embed(texts)
-
-
-def listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]

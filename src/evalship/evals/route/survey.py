@@ -7,14 +7,14 @@ from msgspec.structs import replace
 from evalship.core.errors import CannotMeasure, UsageError
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.reply import total_cost
-from evalship.core.request import Request
+from evalship.core.request import Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.evals.result import CaseResult
 from evalship.evals.route.strategies import Try
 from evalship.evals.runner import Options, Runner
 from evalship.evals.targets.prompt import case_request
 from evalship.suite.settings import ModelName
-from evalship.suite.suite import Suite, listed
+from evalship.suite.suite import Suite
 
 # A ladder moves on from these whatever the guards say.
 _NO_REPLY = frozenset(OUTCOMES[: OUTCOMES.index("truncated") + 1])

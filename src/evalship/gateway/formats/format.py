@@ -50,13 +50,6 @@ class Lost(list[str]):
         self.extend(f"`{prefix}{key}`" for key in data if key not in known and data[key])
 
 
-def listed(value: object) -> list[Any]:
-    """A list as it is, and anything else as one item, for a translation to turn down."""
-    if isinstance(value, list):
-        return value
-    return [] if value is None else [value]
-
-
 def picked(data: Json, *keys: str) -> Json:
     return {key: data[key] for key in keys if data.get(key) is not None}
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from evalship.core.jsontext import as_text, encode, parse_json
 from evalship.core.reply import Delta, Reply, Usage
-from evalship.core.request import Json
+from evalship.core.request import Json, listed
 from evalship.gateway.bodies import check_link
-from evalship.gateway.formats.format import Format, Lost, listed, named_event, picked, simplest
+from evalship.gateway.formats.format import Format, Lost, named_event, picked, simplest
 from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
 from evalship.providers.wires.chatjson import tool_call

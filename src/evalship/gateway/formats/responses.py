@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from evalship.core.reply import Delta, Reply, Usage
-from evalship.core.request import Json
+from evalship.core.request import Json, listed
 from evalship.gateway.bodies import check_link
 from evalship.gateway.formats.chat import error
-from evalship.gateway.formats.format import Format, Lost, listed, named_event, picked, simplest
+from evalship.gateway.formats.format import Format, Lost, named_event, picked, simplest
 from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
 from evalship.providers.wires.chatjson import tool_call
