@@ -27,6 +27,9 @@ class Case(Struct):
     checks: tuple[Any, ...] = ()  # As written.
     where: str = ""  # "file:line", for messages.
     semicolons: bool = False  # From a table that has them, so 1,250 may be one and a quarter.
+    # What was worked out and not read under its own name: "expect" or "context" from another
+    # tool's column, and each variable out of a JSON `input` cell. No id depends on these.
+    inferred: tuple[str, ...] = ()
 
     @property
     def given(self) -> Any:

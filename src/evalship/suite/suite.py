@@ -168,6 +168,10 @@ class Suite:
                 recorded=self.recorded,
             )
 
+    def explain(self, case: Case, error: UsageError) -> UsageError:
+        """The error to show for a case that cannot be run or graded."""
+        return UsageError(f'case "{case.id}": {error.message}', error.where or case.where)
+
     @property
     def recorded(self) -> str | None:
         """The column that holds the outputs, if the cases come with them."""
