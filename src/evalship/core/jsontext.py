@@ -1,8 +1,15 @@
 """Between JSON data and the text that models read and write."""
 
+import re
+import warnings
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+
+_PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"|(?P<unclosed>['"].*)""", re.S)
+# NumPy puts no commas between texts, and from version 2 writes one in a list as np.str_('a').
+_ONLY_TEXTS = re.compile(r"\[(?:[\s,]|'|np\.str_\('\))*+\]")
 
 
 def _plain(value: Any) -> Any:
@@ -19,14 +26,36 @@ canonical = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number", order
 def parse_json(text: str) -> Any:
     """The JSON in a reply, bare or in one code fence. Raises ValueError for anything else."""
     text = text.strip()
-    if text.startswith("```") and text.endswith("```"):
-        text = text[3:-3]
+    if text.startswith(("```", "~~~")) and text.endswith(text[:3]):
+        text = text.strip(text[0]).lstrip(" ")
         if text[:4].lower() == "json":
             text = text[4:]
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def parse_list(text: str) -> list[Any] | None:
+    """The list in a table's cell, as JSON, Python or NumPy writes it. None if it is not one."""
+    text = text.strip()
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    with suppress(ValueError):
+        return list(parse_json(text))
+    from ast import literal_eval
+
+    if _ONLY_TEXTS.fullmatch(_PYTHON_TEXT.sub(lambda it: "?" if it["unclosed"] else "'", text)):
+        # Python would join texts that have no comma between them.
+        text = f"[{','.join(item[0] for item in _PYTHON_TEXT.finditer(text))}]"
+    with (
+        suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError),
+        warnings.catch_warnings(action="ignore"),  # About a backslash that escapes nothing.
+    ):
+        items = literal_eval(text)
+        if isinstance(items, list) and ... not in items:
+            return items
+    return None
 
 
 def as_text(value: object) -> str:
