@@ -303,3 +303,27 @@ def test_an_http_apps_error_or_half_reply_passes_no_check(run, server, reply, ou
 def test_a_command_is_done_when_it_exits_whatever_it_left_running(run):
     target = {"command": ["sh", "-c", "sleep 600 & echo ok"]}
     assert outcomes(run(target, [{"input": "a", "expect": "ok"}], timeout=30)) == ["ok"]
+
+
+def test_a_cached_run_knows_what_its_calls_cost_when_they_were_made(write, cli, server):
+    replies = {"small": "no", "large": "{}", "judge": "PASS"}
+    server.reply = lambda call: replies[call.body["model"]]
+    price = {"input": 1000, "output": 0}
+    keys = {
+        "models": {name: {"id": f"openai:{name}", "price": price} for name in replies},
+        "model": ["small", "large"],
+        "checks": ["json"],
+        "judges": [{"name": "kind", "question": "Is it kind?", "model": "judge"}],
+        "cases": [{"input": "a"}, {"input": "b"}],
+    }
+    first, again = (cli("run", write("a.eval.yaml", keys), "--json", "-").suite for _ in "12")
+    assert (first["cost_usd"], again["cost_usd"]) == (pytest.approx(0.06), 0)
+    assert first["uncached_cost_usd"] == again["uncached_cost_usd"] == pytest.approx(0.06)
+    assert again["cases"][0]["uncached_cost_usd"] == pytest.approx(0.03)
+
+
+@pytest.mark.parametrize("target", [{"command": ["cat"]}, {"recorded": "output"}])
+def test_only_a_targets_answer_is_graded_and_not_its_reasoning(run, target):
+    text = "<think>It may be Bern.</think>Zurich"
+    cases = [{"input": text, "output": text, "expect": city} for city in ("Zurich", "Bern")]
+    assert outcomes(run(target, cases, checks=["contains"])) == ["ok", "wrong_answer"]

@@ -2,8 +2,10 @@
 
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from evalship.cache import open_cache, request_key
-from evalship.core.reply import Attempt, Completion, Reply
+from evalship.core.reply import Attempt, Completion, Reply, total_cost
 from evalship.core.request import Request
 from evalship.pipeline.calls import describe, settle
 from evalship.pipeline.guards import guard
@@ -59,6 +61,13 @@ class Memory:
         # A stand-in for a model that was down should not go on answering once it is back.
         if reply.outcome != "ok" or reply.completion is None or reply.fallback:
             return
-        self.cache.put(key, reply.completion, self._plan.cache.ttl)
+        self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl)
         if self.semantic and request.source == "production":
             self.semantic.add(ladder.identity, request, key)
+
+
+def with_whole_cost(reply: Reply) -> Completion:
+    """The reply's completion, at the cost of all the models that answered on the way to it."""
+    assert reply.completion is not None
+    costs = (attempt.cost_usd for attempt in reply.attempts if attempt.finish_reason is not None)
+    return replace(reply.completion, cost_usd=total_cost(costs))

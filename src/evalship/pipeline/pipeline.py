@@ -14,7 +14,7 @@ from evalship.pipeline.attribution import attribute
 from evalship.pipeline.calls import Caller, settle
 from evalship.pipeline.flights import share
 from evalship.pipeline.guards import guard
-from evalship.pipeline.memory import Memory
+from evalship.pipeline.memory import Memory, with_whole_cost
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
 from evalship.pipeline.valve import Valve
@@ -88,7 +88,7 @@ class Pipeline:
             return
         reply.fallback = leader.fallback
         if leader.completion:
-            await self._memory.replay(leader.completion, request, reply)
+            await self._memory.replay(with_whole_cost(leader), request, reply)
             reply.cache = "hit"
         else:
             reply.attempts.append(replace(leader.attempts[-1], cached=True, start=0.0))

@@ -7,6 +7,7 @@ from evalship.checks import Check, Subject, grade
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
 from evalship.core.outcomes import OUTCOMES
+from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, Verdict, total_cost
 from evalship.core.secrets import remember_environment, scrub, scrub_data
 from evalship.evals.result import CaseResult
@@ -83,11 +84,12 @@ class Examiner:
             if self.judges:
                 self.judges.validate(case)
         except UsageError as error:
-            message = f'case "{case.id}": {error.message}'
-            raise UsageError(message, error.where or case.where) from None
+            raise self.suite.explain(case, error) from None
 
     async def examine(self, case: Case, repeat: int = 0) -> CaseResult:
         answer = await self.target.answer(case, repeat, self.fresh)
+        if answer.text and not self.pipeline:  # A pipeline has split its own replies.
+            answer.text = split_reasoning(answer.text)[1]
         result = CaseResult(
             id=case.id,
             input=case.given,
@@ -117,6 +119,8 @@ class Examiner:
                 )
                 result.judge_calls = sum(not a.cached for r in replies for a in r.attempts)
                 result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)
+                costs = (result.uncached_cost_usd, *map(_uncached_cost, replies))
+                result.uncached_cost_usd = total_cost(costs)
                 _conclude(result, result.judges)
         result.passed = result.outcome == "ok"
         if not result.passed:
@@ -157,11 +161,16 @@ def _account(result: CaseResult, replies: list[Reply]) -> None:
     last = replies[-1]
     result.model, result.request_id, result.route = last.model, last.request_id, last.route
     result.cost_usd = total_cost(reply.cost_usd for reply in replies)
+    result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
     for reply in replies:
         result.fallback = result.fallback or reply.fallback
         for attempt in reply.attempts:
             result.calls += not attempt.cached
             result.cached += attempt.cached
+
+
+def _uncached_cost(reply: Reply) -> float | None:
+    return reply.completion.cost_usd if reply.cached and reply.completion else reply.cost_usd
 
 
 def _conclude(result: CaseResult, verdicts: list[Verdict]) -> None:

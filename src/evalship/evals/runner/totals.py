@@ -2,6 +2,7 @@
 
 from array import array
 
+from evalship.core.reply import total_cost
 from evalship.evals.result import CaseResult, Slice, Summary
 
 
@@ -11,6 +12,7 @@ class Totals:
         self._judges = judges
         self._latencies = array("d")
         self._unpriced = False
+        summary.uncached_cost_usd = 0.0
 
     def add(self, case: CaseResult) -> None:
         summary = self._summary
@@ -33,6 +35,7 @@ class Totals:
             self._unpriced = True
         else:
             summary.known_cost_usd += case.cost_usd
+        summary.uncached_cost_usd = total_cost((summary.uncached_cost_usd, case.uncached_cost_usd))
         if self._judges:
             self._add_judging(case)
 

@@ -28,6 +28,8 @@ class Target(Struct):
     validate: Callable[[Case], object] = lambda case: None  # Raises UsageError for a bad case.
     require_keys: Callable[[], object] = lambda: None  # Raises CannotMeasure for a missing one.
     version: str = ""  # Changes with the app's code, as far as that can be seen.
+    reads: frozenset[str] = frozenset()  # The fields of a case that it asks for by name.
+    takes_input: bool = False  # It is handed `case.given` whole.
 
 
 def to_tool_calls(calls: Any) -> list[Json]:

@@ -54,7 +54,7 @@ def command_target(suite: Suite, command: list[str]) -> Target:
         result.latency = time.perf_counter() - began
         return result
 
-    return Target(answer)
+    return Target(answer, takes_input=True)
 
 
 async def _talk(process: Process, input: object) -> Answer:

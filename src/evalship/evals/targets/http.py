@@ -32,7 +32,8 @@ _UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "fil
 
 
 def http_target(suite: Suite, settings: HttpTarget) -> Target:
-    fill = None if settings.body is None else _filler(settings.body)
+    names: set[str] = set()
+    fill = None if settings.body is None else _filler(settings.body, names)
     paths = {name: _path(getattr(settings, name)) for name in ("output", "context", "tool_calls")}
     timeout = suite.settings.timeout
 
@@ -76,7 +77,7 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
         result.latency = time.perf_counter() - began
         return result
 
-    return Target(answer, body, endpoint)
+    return Target(answer, body, endpoint, reads=frozenset(names), takes_input=fill is None)
 
 
 class _Reading:
@@ -149,17 +150,21 @@ def _path(expression: str | None) -> Any:
         ) from error
 
 
-def _filler(spec: Any) -> Callable[[Json], Any]:
-    """Fills in the strings of JSON data, so that no value can change its shape."""
+def _filler(spec: Any, names: set[str]) -> Callable[[Json], Any]:
+    """Fills in the strings of JSON data, so that no value can change its shape.
+
+    The variables that it reads are added to `names`.
+    """
     if isinstance(spec, dict):
-        fields = {key: _filler(value) for key, value in spec.items()}
+        fields = {key: _filler(value, names) for key, value in spec.items()}
         return lambda variables: {key: fill(variables) for key, fill in fields.items()}
     if isinstance(spec, list):
-        items = [_filler(item) for item in spec]
+        items = [_filler(item, names) for item in spec]
         return lambda variables: [fill(variables) for fill in items]
     if not isinstance(spec, str):
         return lambda variables: spec
     template, whole = Template(spec), _ONE_VARIABLE.fullmatch(spec)
+    names.update(template.names)
 
     def fill(variables: Json) -> Any:
         if whole and whole[1] in variables:  # A lone variable keeps its type.

@@ -36,5 +36,8 @@ def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
         )
 
     return Target(
-        answer, lambda case: case_request(suite, case, attach=False), pipeline.require_keys
+        answer,
+        lambda case: case_request(suite, case, attach=False),
+        pipeline.require_keys,
+        reads=suite.prompt.names.union(*(route.when.vars for route in suite.settings.routes)),
     )

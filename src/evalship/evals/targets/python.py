@@ -73,7 +73,7 @@ def python_target(suite: Suite, reference: object) -> Target:
         return result
 
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
-    return Target(answer, arguments, version=version)
+    return Target(answer, arguments, version=version, reads=frozenset(wanted), takes_input=True)
 
 
 def _without_its_key(cause: str) -> Target:
