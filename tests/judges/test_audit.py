@@ -39,7 +39,7 @@ def test_recorded_gpt4_verdicts_give_the_published_agreement(
     cli, suite, server, write, natural_questions
 ):
     def replay(call):
-        row = by_id[re.search(r"row (\S+)\?$", call.text)[1]]
+        row = by_id[re.search(r"row (\S+)\?\n", call.text)[1]]
         verdict = row["said"] and {"yes": "PASS", "no": "FAIL"}[row["said"][1].lower()]
         return f"{row['judge_raw']}\n{verdict or ''}"
 
@@ -129,6 +129,52 @@ def test_labels_need_not_have_the_columns_that_the_suite_names(cli, suite, serve
     assert "Is it late?" in server.calls[0].text
 
 
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ("Good", "bad."),
+        ("correct", "WRONG"),
+        ("👍🏽", "👎"),
+        ("✔️", "❌"),
+        ("1.0", "0.0"),
+        ("y", "n"),
+    ],
+)
+def test_labels_are_read_as_people_write_them(cli, suite, server, write, saved, good, bad):
+    server.reply = "PASS"
+    file = write("l.csv", f"input,output,label\na,b,{good}\nc,d,\ne,f,{bad}\ng,,n/a\n")
+    assert "Left out 2 rows with no label yet" in cli("audit", suite(), "--labels", file).out
+    assert [(row["input"], row["label"]) for row in saved()] == [("a", "PASS"), ("e", "FAIL")]
+
+
+@pytest.mark.parametrize(
+    ("keys", "header"),
+    [
+        ({"target": {"recorded": "Bot reply"}}, "Ticket,Team,Bot reply,Label"),
+        ({"columns": {"expect": "label"}}, "Ticket,label,response,grade"),
+        ({"columns": {"output": "Said", "label": "OK?"}}, "Ticket,Team,Said,OK?"),
+    ],
+)
+def test_labels_may_use_the_suites_column_names(cli, suite, server, write, saved, keys, header):
+    server.reply = "PASS"
+    columns = {"input": "Ticket", "expect": "Team"} | keys.get("columns", {})
+    file = write("l.csv", f"{header}\nLate?,post,Sorry.,bad\n")
+    assert cli("audit", suite(**keys | {"columns": columns}), "--labels", file).code == 0
+    fields = [[row[key] for key in ("input", "expect", "output", "label")] for row in saved()]
+    assert fields == [["Late?", "post", "Sorry.", "FAIL"]]
+
+
+def test_only_what_the_judge_saw_is_saved(cli, suite, server, write, saved):
+    server.reply = "PASS"
+    row = {"input": [{"role": "user", "content": "Hi", "name": "a@example.com"}], "plan": "gold"}
+    row |= {"email": "a@example.com", "output": "<think>a@example.com</think>Hello", "label": True}
+    path = suite(judge={"question": "Does it suit {{ plan }}?"})
+    assert cli("audit", path, "--labels", write("l.jsonl", [row])).code == 0
+    [label] = saved()
+    assert (label["vars"], label["output"]) == ({"plan": "gold"}, "Hello")
+    assert "example.com" not in json.dumps(label)
+
+
 def test_a_file_read_again_replaces_its_own_labels(cli, suite, server, write, saved):
     server.reply = by_thanks
     cli("audit", suite(), "--labels", write("old.jsonl", ROWS[:2]))
@@ -143,6 +189,7 @@ def test_a_file_read_again_replaces_its_own_labels(cli, suite, server, write, sa
         ("input,output,label\na,b,PASS\nc,d,maybe\n", 'l.csv:3: "label" is "maybe"'),
         ("input,output\na,b\n", 'l.csv:2: this row has no "label"'),
         ("input,label\na,PASS\n", '"output"'),
+        ("input,output,label\na,b,\n", "no row has a label yet"),
         ("input,output,label,judge\na,b,PASS,rude\n", '"judge" is polite'),
     ],
 )
@@ -170,7 +217,7 @@ def test_grading_needs_a_terminal(cli, suite, server):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_an_audit_in_a_terminal_is_blind_even_and_can_be_resumed(suite, server, saved):
     server.reply = by_thanks
-    path = suite([f"{text}\x1b[2J" for text in OUTPUTS])
+    path = suite([{"output": f"{text}\x1b[2J", "card": "4111"} for text in OUTPUTS])
 
     def start():
         command = ["-m", "evalship", "audit", str(path), "--count", "8"]
@@ -204,6 +251,7 @@ def test_an_audit_in_a_terminal_is_blind_even_and_can_be_resumed(suite, server, 
     assert terminal.wait() == 0
     assert len(server.calls) == 20
     rows = saved()
+    assert not any("vars" in row for row in rows)
     assert sorted(row["verdict"] for row in rows) == ["FAIL"] * 4 + ["PASS"] * 4
     agreed = sum(
         {"PASS": 0.8, "FAIL": 0.2}[row["verdict"]] / 4 * (row["label"] == row["verdict"])

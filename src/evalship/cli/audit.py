@@ -45,13 +45,16 @@ def main(args: Namespace) -> int:
     from evalship.core.errors import CannotMeasure, UsageError
     from evalship.evals.audit.session import Audit
     from evalship.reports.jsonfile import FORMAT
+    from evalship.reports.numbers import count
     from evalship.reports.terminal.audit import audit_report
     from evalship.suite.load import one_suite
 
     with Reports(args) as reports:
         audit = Audit(one_suite(args.suite), args.judge)
         if args.labels and Path(args.labels).resolve() != audit.path.resolve():
-            labels = loop.run(audit.adopt(Path(args.labels)))
+            labels, unlabelled = loop.run(audit.adopt(Path(args.labels)))
+            if unlabelled:
+                reports.show([f"Left out {count(unlabelled, 'row')} with no label yet.", ""])
         else:
             if sys.stdin.isatty() and audit.lacking(args.count) and not args.labels:
                 _label(audit, _queue(audit, args.count))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import islice
 
+from msgspec.json import decode
+
 _NAMES = ("think", "thinking", "thought", "reasoning", "seed:think", "mm:think")
 # Each opening tag and its closing tag, in lower case.
 _TAGS = {f"<{name}>": f"</{name}>" for name in _NAMES} | {
@@ -49,13 +51,25 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return _split_opened(text) if _OPENING.match(text) else _split_unopened(text)
 
 
+def split_commentary(response: bytes) -> tuple[str, str]:
+    """The text of a Responses API body's `commentary` messages, and that of its other messages."""
+    commentary, answer = list[str](), list[str]()
+    for item in decode(response)["output"]:
+        if item["type"] == "message":
+            texts = (part["text"] for part in item["content"] if part["type"] == "output_text")
+            (commentary if item.get("phase") == "commentary" else answer).extend(texts)
+    return "\n".join(commentary), "".join(answer)
+
+
 class ReasoningSplitter:
     """Splits a stream that opens with a tag. Any other stream goes through as the answer."""
 
     def __init__(self) -> None:
+        self.tagged = False  # The stream opened with a tag.
+        self._answering = False
+        self._wrapped = False  # The answer has tokens around it.
         self._held = ""  # What may be the start of a tag.
         self._closing: re.Pattern[str] | None = None  # Set while inside the reasoning.
-        self._tagged = self._wrapped = self._answering = False
 
     def feed(self, piece: str) -> tuple[str, str]:
         """The reasoning and the answer that this piece of the stream adds."""
@@ -70,13 +84,13 @@ class ReasoningSplitter:
                 self._held = text[safe:]
                 return "".join(reasoning) + text[at:safe], ""
             elif opened := _OPENING.match(text, at):
-                self._tagged, at = True, opened.end()
+                self.tagged, at = True, opened.end()
                 if closing := _TAGS.get(opened[1].lower()):
                     self._closing = re.compile(_any_of([closing]))
                 else:
                     self._wrapped = True
             else:
-                text, at = text[at:].lstrip() if self._tagged else text, 0
+                text, at = text[at:].lstrip() if self.tagged else text, 0
                 if len(text) <= _LONGEST_TAG and _begins_one_of(_OPENERS, text.lstrip()):
                     self._held = text
                     return "".join(reasoning), ""

@@ -9,6 +9,7 @@ from msgspec import Struct
 from evalship.core.ids import new_id
 from evalship.core.jsontext import parse_json
 from evalship.core.outcomes import Outcome
+from evalship.core.reasoning import split_commentary, split_reasoning
 from evalship.core.request import Json, Wire
 
 
@@ -29,6 +30,7 @@ class Delta(Struct):
     raw: bytes = b""  # The provider's own event, blank line included; empty if we made this one.
     reasoning: str = ""
     more: bool = False  # The next event has arrived already, so the two can share a write.
+    answer: str | None = None  # `text` without its reasoning, where the provider's format tells.
 
 
 Emit = Callable[[Delta], Awaitable[None]]
@@ -49,8 +51,25 @@ class Completion(Struct):
     model: str = ""
 
     @property
-    def text(self) -> str:
+    def content(self) -> str:
+        """All that the model wrote as its message, which may open with reasoning."""
         return self.message.get("content") or ""
+
+    @property
+    def text(self) -> str:
+        """The answer."""
+        return self.split()[1]
+
+    def split(self) -> tuple[str, str]:
+        """The reasoning in `content`, and the answer.
+
+        It is worked out on reading, since the cache and the gateway need the reply as it came.
+        """
+        commentary, content = "", self.content
+        if self.wire == "responses" and b'"commentary"' in self.raw:
+            commentary, content = split_commentary(self.raw)
+        reasoning, answer = split_reasoning(content)
+        return commentary + reasoning, answer
 
 
 class Verdict(Struct, omit_defaults=True, gc=False):
@@ -111,11 +130,19 @@ class Reply(Struct):
     @property
     def message(self) -> Json:
         """The assistant's turn, with all that its provider wants sent back in a conversation."""
-        return self.completion.message if self.completion else {}
+        if self.completion is None:
+            return {}
+        message, answer = self.completion.message, self.completion.text
+        return message if answer == self.completion.content else message | {"content": answer}
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning that was split from the text. No check or guard has read it."""
+        return self.completion.split()[0] if self.completion else ""
 
     @property
     def tool_calls(self) -> list[Json]:
-        return self.message.get("tool_calls") or []
+        return self.completion.message.get("tool_calls") or [] if self.completion else []
 
     @property
     def usage(self) -> Usage | None:

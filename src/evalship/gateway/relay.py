@@ -116,13 +116,16 @@ def _own_body(call: Call) -> bytes:
     reply, completion = call.reply, call.reply.completion
     if completion is None or reply.outcome not in call.served.answers:
         raise failure(reply)
+    if not call.served.suite:
+        reply.text = completion.content  # What passes through keeps its reasoning.
+    # Reasoning may have been split off, or a guard may have respelled a label.
+    is_as_sent = reply.text == completion.content
     # Guards read only the text. But with a tool's result, a provider wants its reasoning back.
     if call.served.guarded and not reply.tool_calls:
         raw = b"" if _BESIDE_THE_TEXT.search(completion.raw) else completion.raw
-        message = {"role": "assistant", "content": completion.text}
+        message = {"role": "assistant", "content": reply.text}
         reply.completion = completion = replace(completion, message=message, raw=raw)
-    # A guard may have respelled a label.
-    return completion.raw if call.speaks(completion.wire) and reply.text == completion.text else b""
+    return completion.raw if call.speaks(completion.wire) and is_as_sent else b""
 
 
 @contextmanager

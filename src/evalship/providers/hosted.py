@@ -36,6 +36,7 @@ class HostedModel(Model):
         self._prices = {"": Prices(settings.price, self._price_list, self.name)}
         self._endpoints: dict[tuple[Wire, bool], http.Endpoint] = {}
         self.missing = access.missing
+        self.enforces_schema = preset.enforces_schema
         self.wire = settings.api if settings.api and preset.wire == "chat" else preset.wire
         self._speaks: set[Wire] = {self.wire}
         if preset.wire == "chat":

@@ -45,6 +45,8 @@ _loaded_by: int | None = None
 
 
 class LocalModel(Model):
+    enforces_schema = True
+
     def __init__(self, settings: ModelSettings, folder: Path) -> None:
         super().__init__(settings)
         # One at a time: a batch changes the arithmetic, and with it the odd answer.

@@ -21,6 +21,7 @@ class Model(ABC):
     wire: Wire = "chat"
     base_url = ""  # Without credentials, so it can be shown.
     missing: str | None = None  # What to set before this model can be called.
+    enforces_schema = False  # Whether it is known to hold any model to a JSON schema.
     ready = False  # Whether `prepare` has nothing left to do.
     identity: bytes  # Equal for models that share a cache and limits.
 

@@ -21,6 +21,7 @@ class Preset(Struct, frozen=True):
     key_header: str = "Authorization"
     headers: dict[str, str] = {}
     renames: dict[str, str | None] = {}  # Parameters under another name, or None: left out.
+    enforces_schema: bool = False  # For every model that it serves, token by token.
 
 
 # Some of these ignore the newer name in silence, and would then write without a cap.
@@ -126,14 +127,22 @@ PRESETS = {
         ("OLLAMA_API_KEY",),
         path="/v1",
         renames=_OLD_CAP,
+        enforces_schema=True,
     ),
-    "vllm": Preset("http://localhost:8000", "VLLM_BASE_URL", ("VLLM_API_KEY",), path="/v1"),
+    "vllm": Preset(
+        "http://localhost:8000",
+        "VLLM_BASE_URL",
+        ("VLLM_API_KEY",),
+        path="/v1",
+        enforces_schema=True,
+    ),
     "llamacpp": Preset(
         "http://localhost:8080",
         "LLAMACPP_BASE_URL",
         ("LLAMA_API_KEY",),
         path="/v1",
         renames=_OLD_CAP,
+        enforces_schema=True,
     ),
 }
 

@@ -1,25 +1,12 @@
-"""Where outputs to label come from: a run, or a file of labels made elsewhere."""
+"""Choosing the outputs of a run that a person should label."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import nsmallest
-from pathlib import Path
 
-from evalship.checks import normalise
-from evalship.checks.values import shown
-from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text
 from evalship.evals.audit.labels import FORMAT, Drawn, Grade, Label
 from evalship.evals.judges.judge import Judge
 from evalship.evals.result import SuiteResult
-from evalship.suite.cases import read_cases
-from evalship.suite.cases.columns import FIELDS, plain
-from evalship.suite.suite import Suite
-
-_GRADES: dict[str, Grade] = {
-    **dict.fromkeys(("pass", "yes", "true", "1"), "PASS"),
-    **dict.fromkeys(("fail", "no", "false", "0"), "FAIL"),
-}
 
 
 def draw(judge: Judge, run: SuiteResult, labelled: Sequence[Label], wanted: int) -> list[Label]:
@@ -58,7 +45,7 @@ def _is_new(label: Label, known: set[str]) -> bool:
 def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
     for case in run.cases:
         for verdict in case.judges:
-            if verdict.name == judge.name and verdict.outcome != "judge_error":
+            if verdict.name == judge.name and verdict.outcome not in ("judge_error", "ungrounded"):
                 label = Label(
                     format=FORMAT,
                     judge=judge.name,
@@ -71,45 +58,3 @@ def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
                 )
                 label.record(verdict, judge.fingerprint)
                 yield label
-
-
-def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[Label, str]]:
-    """The rows of a file of cases with `output` and `label`, each with its place in the file."""
-    columns = _columns_in(path, suite.settings.columns)
-    # One case may have several outputs or judges, so its id is read as a variable, free to repeat.
-    id_column = plain(columns.get("id") or "id")
-    for case in read_cases([path], folder=Path(), columns=columns | {"id": ""}, recorded="output"):
-        variables = {plain(name): value for name, value in case.vars.items()}
-        written = as_text(variables.get("label")).strip()
-        if normalise(written) not in _GRADES:
-            found = f'"label" is {shown(written)}' if written else 'this row has no "label"'
-            raise UsageError(f"{found}. Write PASS or FAIL.", case.where)
-        if "output" not in case.vars:
-            raise UsageError('this row has no "output". Add the text that was graded.', case.where)
-        taken = "output", "label", id_column
-        own = as_text(variables.get("judge")).strip()
-        for name in (name for name in judges if own in ("", name)):
-            label = Label(
-                format=FORMAT,
-                judge=name,
-                id=as_text(variables.get(id_column)).strip() or case.id,
-                label=_GRADES[normalise(written)],
-                output=as_text(case.vars["output"]),
-                input=case.input,
-                expect=case.expect,
-                vars={k: v for k, v in case.vars.items() if plain(k) not in taken},
-                context=case.context,
-                source=path.name,
-            )
-            yield label, case.where
-
-
-def _columns_in(path: Path, columns: Mapping[str, str]) -> dict[str, str]:
-    """Those of the suite's `columns` that this file has. `label` is never the right answer here."""
-    rows = read_cases([path], folder=Path(), columns=dict.fromkeys(FIELDS, "")) if columns else ()
-    names = {plain(name) for row in rows for name in row.vars} - {"label"}
-    return {
-        field: column
-        for field, column in columns.items()
-        if not column or names & {plain(column), plain(column.partition(".")[0])}
-    }

@@ -7,10 +7,12 @@ from pathlib import Path
 from evalship.checks import Subject
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.files import locked
+from evalship.core.request import is_chat, text_of
 from evalship.evals import runs
 from evalship.evals.audit.agreement import Agreement, Estimate
+from evalship.evals.audit.imported import imported
 from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, write_labels
-from evalship.evals.audit.sample import draw, imported
+from evalship.evals.audit.sample import draw
 from evalship.evals.judges.judge import Judges
 from evalship.evals.result import SuiteResult
 from evalship.evals.workers import side_by_side
@@ -63,7 +65,8 @@ class Audit:
         for label in queue:
             label.input = cases[label.id].input
             label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
-        return queue
+            self._drop_unseen(label)
+        return [x for x in queue if not self._judges[x.judge].lacks_context(self._subject(x))]
 
     def question(self, label: Label) -> tuple[str, dict[str, str]]:
         """The question, and the evidence by its headings, just as the judge is shown them."""
@@ -74,20 +77,29 @@ class Audit:
         label.label = grade
         self._merge([label])
 
-    async def adopt(self, file: Path) -> list[Label]:
-        """Judge and keep labels made elsewhere, in place of earlier ones from that file."""
-        labels = []
+    async def adopt(self, file: Path) -> tuple[list[Label], int]:
+        """Judge and keep labels made elsewhere, in place of earlier ones from that file.
+
+        Returns them, and the number of rows that have no label yet.
+        """
+        labels, unlabelled = [], set()
         for label, where in imported(file, self.suite, self.names):
+            if label.label is None:
+                unlabelled.add(where)
+                continue
+            self._drop_unseen(label)
             try:
                 self.question(label)
             except UsageError as error:
                 raise error.at(where) from None
             labels.append(label)
+        if not labels and unlabelled:
+            raise UsageError("no row has a label yet. Write PASS or FAIL in some.", str(file))
         if not labels:
             raise UsageError(f'no row\'s "judge" is {" or ".join(self.names)}.', str(file))
         await self._judge(labels)
         self._merge(labels, instead_of={(label.judge, label.source) for label in labels})
-        return labels
+        return labels, len(unlabelled)
 
     async def score(self, labels: Sequence[Label]) -> list[Agreement]:
         """Each judge's agreement with these labels. A judge that changed is asked again."""
@@ -126,6 +138,14 @@ class Audit:
         await side_by_side(self.suite.settings.concurrency, worker)
         if errors:
             raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
+
+    def _drop_unseen(self, label: Label) -> None:
+        """The labels are committed, and other columns may hold a customer's details."""
+        reads = self._judges[label.judge].reads
+        label.vars = {name: value for name, value in label.vars.items() if name in reads}
+        if is_chat(label.input) and "input" not in reads:
+            turns = ((turn["role"], text_of(turn.get("content"))) for turn in label.input)
+            label.input = [{"role": role, "content": text} for role, text in turns]
 
     def _subject(self, label: Label) -> Subject:
         variables = self.suite.variables(label.input, label.vars)

@@ -30,7 +30,8 @@ def _decided_by(name: str, result: SuiteResult) -> tuple[int, int]:
     decided = passed = 0
     for case in result.cases:
         others_passed = all(verdict.passed for verdict in case.judges if verdict.name != name)
-        if case.judges and others_passed and case.outcome != "judge_error":
+        # A case that had no context failed without the judge being asked.
+        if case.judges and others_passed and case.outcome not in ("judge_error", "ungrounded"):
             decided += 1
             passed += case.passed
     return decided, passed

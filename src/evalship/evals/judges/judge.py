@@ -11,16 +11,17 @@ from evalship.checks import Check, Subject
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.reply import Reply, Verdict
-from evalship.core.request import Request
+from evalship.core.request import Chunk, Request
 from evalship.core.secrets import scrub
 from evalship.core.template import Template
 from evalship.evals.audit.labels import Label, labels_path, read_labels
-from evalship.evals.judges.prompt import INSTRUCTIONS, evidence, messages
-from evalship.evals.judges.questions import RUBRICS, question_for
+from evalship.evals.judges.prompt import INSTRUCTIONS, context_of, evidence, request_body
+from evalship.evals.judges.questions import RUBRICS, is_about_context, question_for
 from evalship.evals.judges.ruling import read_ruling
 from evalship.pipeline.pipeline import Pipeline
 from evalship.pipeline.plan import Plan
 from evalship.suite.case import Case
+from evalship.suite.prompt import Context
 from evalship.suite.settings import JudgeSettings
 from evalship.suite.suite import Suite
 
@@ -57,8 +58,12 @@ class Judge:
             raise UsageError(
                 f'judge "{self.name}" needs "expect", which production lacks. Remove `sample`.'
             )
+        self.needs_context = "context" in self._template.names or is_about_context(self.question)
         # The prompt's variables are inputs too, but other columns may give the answer away.
         self._inputs = suite.prompt.names - suite.settings.vars.keys() - {"input", "context"}
+        self.reads = self._inputs | self._template.names  # Every variable that it is shown.
+        if self.needs_context:
+            self.reads |= {"context"}
         model = suite.model_settings(settings.model)
         self.pipeline = Pipeline(
             Plan(
@@ -74,43 +79,70 @@ class Judge:
             )
         )
         self.model = self.pipeline.models[settings.model]
+        self._with_schema = self.model.enforces_schema and "response_format" not in model.params
         shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
         self.fingerprint = sha256(canonical(asked)).hexdigest()[:16]
+
+    def lacks_context(self, subject: Subject) -> bool:
+        return self.needs_context and not context_of(subject)
 
     def ask(self, subject: Subject) -> tuple[str, dict[str, str]]:
         """The question for this case, and the evidence by its headings."""
         if self.needs_expect and (subject.expect == [] or not as_text(subject.expect).strip()):
             raise UsageError(f'judge "{self.name}" needs "expect", which is blank. Fill it in.')
+        if self.lacks_context(subject):
+            raise UsageError(
+                f'judge "{self.name}" compares the output with "context", which is blank. '
+                "Fill it in, or name its column with `columns: {context: COLUMN}`."
+            )
         within = subject.input if isinstance(subject.input, dict) else {}
         inputs = {k: v for k, v in subject.vars.items() if k in self._inputs and k not in within}
-        shown = evidence(subject, inputs)
+        context = context_of(subject) if self.needs_context else str(Context(subject.context))
+        shown = evidence(subject, inputs, context)
         try:
-            variables = {**subject.variables(), "context": shown.get("context", "")}
+            variables = {**subject.variables(), "context": context}
             return self._template.render(variables), shown
         except UsageError as error:
             raise UsageError(f'judge "{self.name}": {error.message}') from None
 
     async def grade(
         self, subject: Subject, fresh: bool = False, repeat: int = 0
-    ) -> tuple[Verdict, Reply]:
-        body = {"temperature": 0, "messages": messages(*self.ask(subject))}
+    ) -> tuple[Verdict, list[Reply]]:
+        """The verdict, and the replies that it cost."""
+        if self.lacks_context(subject):
+            reason = "the app returned no context, so there is nothing to judge the output against"
+            return Verdict(self.name, False, "ungrounded", reason), []
+        with_schema = self._with_schema
+        replies = [await self._send(subject, with_schema, fresh, repeat)]
+        # Older servers refuse a schema, each in its own words, and some with status 500.
+        is_500 = any(attempt.status == 500 for attempt in replies[0].attempts[-1:])
+        if with_schema and (replies[0].outcome == "bad_request" or is_500):
+            replies.append(await self._send(subject, False, fresh, repeat))
+            if replies[1].completion:
+                self._with_schema = False
+        return self._verdict(replies[-1], subject.text), replies
+
+    async def _send(self, subject: Subject, with_schema: bool, fresh: bool, repeat: int) -> Reply:
+        body = request_body(*self.ask(subject), with_schema)
         # The graded output rides as `input`, so that the guard can tell a quotation of it.
         request = Request(
             body, subject.text, context=subject.context, source="judge", fresh=fresh, repeat=repeat
         )
-        reply = await self.pipeline.send(request)
-        return self._verdict(reply, subject.text), reply
+        return await self.pipeline.send(request)
 
     def _verdict(self, reply: Reply, output: str) -> Verdict:
-        if reply.outcome == "ok" and (ruling := read_ruling(reply.text, output)):
+        if reply.completion is None:
+            return Verdict(self.name, False, "judge_error", f"{reply.outcome}: {reply.reason}")
+        written = reply.completion.content.strip()
+        # A judge that ends by quoting "</think> PASS" from the output has given no verdict.
+        is_quoted = reply.reasoning and written.removeprefix(reply.reasoning).lstrip() in output
+        if reply.outcome == "ok" and not is_quoted and (ruling := read_ruling(reply.text, output)):
             if ruling.passed:
                 return Verdict(self.name, True, reason=_cut(ruling.reason))
             return Verdict(self.name, False, "judge_failed", _cut(ruling.reason) or "FAIL")
-        if reply.completion is None:
-            return Verdict(self.name, False, "judge_error", f"{reply.outcome}: {reply.reason}")
         why = reply.outcome if reply.outcome in ("truncated", "filtered") else "no clear verdict"
-        raw = _cut(reply.text) or "(blank)"
+        raw = _cut(written) or "(blank)"
         return Verdict(self.name, False, "judge_unreadable", f"{why}: {raw}")
 
 
@@ -150,8 +182,11 @@ class Judges:
         """Raise UsageError if a judge could not be asked about this case."""
         _ = self.labels  # So that a damaged file is refused before any call, not after all.
         variables = self.suite.variables(case.input, case.vars)
+        target = self.suite.settings.target
+        retrieves = target and (target.python or (target.http and target.http.context))
+        context = (Chunk("what the app will return"),) if retrieves else case.context
         for judge in self.by_name.values():
-            judge.ask(Subject("", input=case.input, expect=case.expect, vars=variables))
+            judge.ask(Subject("", [], context, case.input, case.expect, variables))
         note = "Judges are not shown the files that cases attach."
         if case.files and note not in self.notes:
             self.notes.append(note)
@@ -171,4 +206,4 @@ class Judges:
         """The verdicts of these judges, or else of all, and the replies that they cost."""
         asked = (self.by_name[name].grade(subject, fresh, repeat) for name in names or self.by_name)
         graded = await asyncio.gather(*asked)
-        return [verdict for verdict, _ in graded], [reply for _, reply in graded]
+        return [verdict for verdict, _ in graded], [reply for _, spent in graded for reply in spent]

@@ -14,6 +14,11 @@ RUBRICS = {
     "refuses": "Does the output decline to do what the input asks?",
 }
 
+# A bare "context" may be only English, as in "Is it polite in this context?"
+_ABOUT_CONTEXT = re.compile(
+    r"(?i)\b(?:(?:(?:supported|backed) by|grounded in|faithful to|contradicts?) the (?:\w+ )?"
+    r"|retrieved )context\b(?! of\b)"
+)
 _QUOTED = re.compile(r"""\"[^"]*"|“[^“”]*”|`[^`]*`|(?<!\w)'[^'\n]*'(?!\w)|\{[{%][^{}]*[%}]\}""")
 _AUXILIARY = "is|are|was|were|does|do|did|has|have|can|could|would|will|should"
 _ASKS_FOR_A_GRADE = re.compile(
@@ -85,6 +90,11 @@ def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
             f"Give each its own judge:{judges}"
         )
     return question
+
+
+def is_about_context(question: str) -> bool:
+    """Whether a question compares the output with the retrieved passages, as `faithful` does."""
+    return bool(_ABOUT_CONTEXT.search(question))
 
 
 def _questions(text: str) -> Iterator[slice]:

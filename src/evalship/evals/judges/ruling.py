@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 _HEADING = "verdict|answer|result|judge?ment|decision|grade|conclusion|evaluation|assessment"
 _LEAD_IN = rf"(?:(?:final|my|overall) )?(?:{_HEADING}) ?[:–—-]"
 _VERDICT = re.compile(rf"(?:{_LEAD_IN} ?)?(pass|fail)[.!]?", re.IGNORECASE | re.ASCII)
+_REASON_HEADING = re.compile(r"(?i)^\**reason\**:\**")
+_SAYS_NO = re.compile(r"(?i)no[,.]")
 _EMPHASIS = str.maketrans("", "", "*_`#")
 _CONTRADICTS = {
     True: re.compile(r"(?i)\bfail|(?:not|n['’]t|\bnever|\bno)\W+(?:\w+\W+){0,2}pass(?!age|word)"),
@@ -22,17 +24,18 @@ class Ruling(NamedTuple):
 def read_ruling(reply: str, output: str) -> Ruling | None:
     """None if it is unclear. `output` is the graded text, from which the judge may be quoting."""
     text = reply.strip()
-    if text.startswith("<think>"):
-        text = text.partition("</think>")[2].strip()
     if text.startswith("```") and text.endswith("\n```") and text.count("```") == 2:
         text = text.partition("\n")[2].removesuffix("```").strip()
     body, _, last = text.rpartition("\n")
     passed = _verdict(last)
-    if passed is None:
-        return _from_json(text, output)
     if passed and _in_doubt(body, last, output):
         return None
-    return Ruling(passed, body.strip())
+    if passed is None:
+        ruling = _from_json(text, output)
+    else:
+        ruling = Ruling(passed, _REASON_HEADING.sub("", body).strip())
+    # A small model may answer the question with no, and then write PASS.
+    return None if ruling and ruling.passed and _SAYS_NO.match(ruling.reason) else ruling
 
 
 def _plain(line: str) -> str:

@@ -13,6 +13,7 @@ from evalship.core.batches import flush_all
 from evalship.core.errors import EvalshipError
 from evalship.core.reply import Reply
 from evalship.core.request import Request
+from evalship.core.warnings import WarnOnce
 from evalship.evals.judges.judge import Judges
 from evalship.suite.suite import Suite
 from evalship.tracing import Tracer
@@ -28,6 +29,7 @@ class Sampler:
     def __init__(self, suite: Suite, tracer: Tracer) -> None:
         self._judges = Judges(suite)
         self._tracer = tracer
+        self._warn = WarnOnce()
 
     def offer(self, request: Request, reply: Reply) -> None:
         """Perhaps judge this reply, later and on another loop than the caller's."""
@@ -41,6 +43,10 @@ class Sampler:
         subject = Subject(
             reply.text, reply.tool_calls, request.context, request.input, vars=request.vars
         )
+        if skipped := [name for name in names if self._judges.by_name[name].lacks_context(subject)]:
+            self._warn(f'judge "{skipped[0]}" skips replies whose request has no context.')
+            if not (names := [name for name in names if name not in skipped]):
+                return
         try:
             verdicts, _ = await self._judges.grade(subject, names)
         except EvalshipError as error:

@@ -58,4 +58,5 @@ def cannot(feature: str, target: str) -> CallFailed:
 def as_delta(completion: Completion) -> Delta:
     """A whole reply as the only event of a stream."""
     calls = completion.message.get("tool_calls") or ()
-    return Delta(completion.text, [{"index": i, **call} for i, call in enumerate(calls)] or None)
+    indexed = [{"index": index, **call} for index, call in enumerate(calls)]
+    return Delta(completion.content, indexed or None, answer=completion.text)

@@ -104,6 +104,7 @@ class Stream:
         self.finished = self.closed = False
         self._calls: dict[int, int] = {}  # From an item's index to its place among the calls.
         self._items: list[Json] = []
+        self._in_commentary = False
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(wire="responses", raw=event.raw)
@@ -113,6 +114,7 @@ class Stream:
         kind = data.get("type", "").removeprefix("response.")
         if kind == "output_text.delta":
             delta.text = string(data["delta"])
+            delta.answer = "" if self._in_commentary else None
         elif kind in ("reasoning_text.delta", "reasoning_summary_text.delta"):
             delta.reasoning = string(data["delta"])
         elif kind == "function_call_arguments.delta":
@@ -121,6 +123,8 @@ class Stream:
         elif kind == "output_item.added" and data["item"]["type"] == "function_call":
             index = self._calls[data["output_index"]] = len(self._calls)
             delta.tool_calls = [{"index": index, **_call(data["item"])}]
+        elif kind == "output_item.added" and data["item"]["type"] == "message":
+            self._in_commentary = data["item"].get("phase") == "commentary"
         elif kind == "output_item.done":
             self._items.append(data["item"])
         elif kind in ("completed", "incomplete", "failed"):
