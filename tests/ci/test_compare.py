@@ -63,3 +63,39 @@ def test_what_cannot_be_compared_is_refused(suite, write, cli):
     assert "two --model" in cli("compare", suite).err
     assert "not a result file" in cli("compare", write("x.json", "[1]"), suite).err
     assert "no case in common" in cli("compare", suite, other).err
+
+
+def test_repeats_are_compared_by_pass_rate(write, server, cli):
+    cases = [{"id": f"c{at}", "input": f"c{at}", "expect": "ok"} for at in range(10)]
+    write("evals/r.eval.yaml", {"model": "openai:m", "cases": cases})
+    for name, passes in ("a", [1, 2, 3, 4] + [5] * 6), ("b", [5, 3, 4, 3] + [5] * 6):
+        left = {f"c{at}": ["ok"] * n + ["no"] * (5 - n) for at, n in enumerate(passes)}
+        server.reply = lambda call, left=left: left[call.text].pop()
+        cli("run", "evals/r.eval.yaml", "--repeat", 5, "--no-cache", "--json", f"{name}.json")
+    ran = cli("compare", "a.json", "b.json", "--json", "-")
+    [found] = ran.json["comparisons"]
+    assert found["difference"] == pytest.approx(found["b"]["score"] - found["a"]["score"])
+    assert (found["fixed"], found["broke"], found["p"]) == (["c0", "c1", "c2"], ["c3"], 0.5)
+    assert found["counts"]["c0"] == {"a": [1, 5], "b": [5, 5]}
+    assert "B − A = 10 points" in ran.err
+    assert "[c1] passed 2/5 → 3/5\n    expected  ok\n    A         no\n    B         ok" in ran.err
+
+
+def test_a_side_from_the_cache_costs_what_its_calls_did(write, cli, server):
+    model = {"id": "openai:m", "price": {"input": 1000, "output": 0}}
+    for name in "a", "b":
+        keys = {"model": model, "prompt": name + "{{ input }}"}
+        write(f"{name}.eval.yaml", {**keys, "cases": [{"input": "x", "expect": "ok"}]})
+    cli("run", "a.eval.yaml")
+    ran = cli("compare", "a.eval.yaml", "b.eval.yaml", "--json", "-")
+    [found] = ran.json["comparisons"]
+    assert len(server.calls) == 2 and ran.err.count("$0.010") == 2
+    assert found["a"]["cost_usd"] == found["b"]["cost_usd"] == pytest.approx(0.01)
+
+
+def test_a_note_beside_a_case_leaves_it_in_the_comparison(write, cli, server):
+    for name, note in ("a", {}), ("b", {"note": "look"}):
+        cases = [{"input": "x", "expect": "ok", **note}, {"input": "y", "expect": "ok"}]
+        write(f"{name}.eval.yaml", {"model": "openai:m", "cases": cases})
+    ran = cli("compare", "a.eval.yaml", "b.eval.yaml", "--json", "-")
+    assert ran.json["comparisons"][0]["paired"] == 2

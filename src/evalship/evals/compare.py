@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from math import sqrt
+from fractions import Fraction
+from math import erfc, sqrt
+from typing import Any
 
 from msgspec import Struct
 
@@ -12,13 +14,21 @@ from evalship.core.jsontext import canonical
 from evalship.evals.result import CaseResult, SuiteResult
 
 SIGNIFICANT = 0.05
+_MOST_EXACT = 50
+_STEPS = 120  # Parts of a pass rate, which most numbers of repeats divide.
 
 
 class Change(Struct):
-    """A case that the two sides do not pass equally often."""
+    """A case that the two sides do not pass equally often, with a run of each that shows it."""
 
     before: CaseResult
     after: CaseResult
+    a: tuple[int, int]  # Passes, and answered runs.
+    b: tuple[int, int]
+
+    @property
+    def rise(self) -> Fraction:
+        return Fraction(*self.b) - Fraction(*self.a)
 
 
 class Comparison(Struct):
@@ -32,20 +42,28 @@ class Comparison(Struct):
     broke: list[Change]
 
     @property
+    def _rises(self) -> list[Fraction]:
+        return [change.rise for change in self.fixed + self.broke]
+
+    @property
     def p(self) -> float:
+        rises = self._rises
+        if len(set(map(abs, rises))) > 1:
+            return _permutation_test(rises)
         return sign_test(len(self.fixed), len(self.broke))
 
     @property
     def difference(self) -> float:
-        """Fixed less broken, as a share of the paired cases."""
-        return (len(self.fixed) - len(self.broke)) / (self.paired or 1)
+        """The mean change in a paired case's pass rate."""
+        return float(sum(self._rises) / (self.paired or 1))
 
     @property
     def interval(self) -> tuple[float, float]:
         """Of the difference, at 95% (Bonett and Price's adjusted Wald interval for pairs)."""
-        up, down = ((len(side) + 1) / (self.paired + 2) for side in (self.fixed, self.broke))
-        spread = Z95 * sqrt((up + down - (up - down) ** 2) / (self.paired + 2))
-        return max(-1.0, up - down - spread), min(1.0, up - down + spread)
+        rises, cases = [*map(float, self._rises), 1, -1], self.paired + 2
+        mean = sum(rises) / cases
+        spread = Z95 * sqrt((sum(rise**2 for rise in rises) / cases - mean**2) / cases)
+        return max(-1.0, mean - spread), min(1.0, mean + spread)
 
     @property
     def verdict(self) -> str:
@@ -66,36 +84,53 @@ def sign_test(fixed: int, broke: int) -> float:
     return min(1.0, 2 * tail / 2**changed)
 
 
+def _permutation_test(rises: list[Fraction]) -> float:
+    """The same test, for cases that moved by different amounts. Over many, it is approximate."""
+    steps = [round(rise * _STEPS) for rise in rises]
+    seen = abs(sum(steps))
+    if len(steps) > _MOST_EXACT:
+        return erfc(abs(float(sum(rises))) / sqrt(2 * sum(rise**2 for rise in rises)))
+    ways = Counter([0])  # Of reaching each total, with every step taken up or down.
+    for step in steps:
+        up, down = ({total + move: n for total, n in ways.items()} for move in (step, -step))
+        ways = Counter(up) + Counter(down)
+    return sum(n for total, n in ways.items() if abs(total) >= seen) / ways.total()
+
+
 class _Side(Struct):
     """One case's repeats on one side."""
 
-    shown: CaseResult  # A failure, if there was one.
+    shown: dict[bool, CaseResult]  # A run that passed and one that failed, if there were such.
+    input: Any
     passed: int = 0
     answered: int = 0
-
-    @property
-    def rate(self) -> float:
-        return self.passed / self.answered
 
 
 def compare(a: SuiteResult, b: SuiteResult) -> Comparison:
     first, second = _sides(a.cases), _sides(b.cases)
-    if first.keys().isdisjoint(second):  # Ids hash every column, and two files may differ in one.
-        first, second = _by_input(first.values()), _by_input(second.values())
-    shared = [(side, second[key]) for key, side in first.items() if key in second]
+    shared = [(first.pop(id), second.pop(id)) for id in list(first) if id in second]
+    # An id can be a hash of every column, and two files may differ in one that nothing reads.
+    first, second = _by_input(first.values()), _by_input(second.values())
+    shared += [(first.pop(key), second.pop(key)) for key in list(first) if key in second]
     if not shared:
         raise UsageError("these have no case in common. Compare runs of the same cases.")
     answered = [(old, new) for old, new in shared if old.answered and new.answered]
-    moved = [(old, new, new.rate - old.rate) for old, new in answered]
+    fixed: list[Change] = []
+    broke: list[Change] = []
+    for old, new in answered:
+        if rise := new.passed * old.answered - old.passed * new.answered:
+            runs = old.shown[rise < 0], new.shown[rise > 0]
+            change = Change(*runs, (old.passed, old.answered), (new.passed, new.answered))
+            (fixed if rise > 0 else broke).append(change)
     return Comparison(
         a,
         b,
         paired=len(answered),
         unanswered=len(shared) - len(answered),
-        only_a=len(first) - len(shared),
-        only_b=len(second) - len(shared),
-        fixed=[Change(old.shown, new.shown) for old, new, rise in moved if rise > 0],
-        broke=[Change(old.shown, new.shown) for old, new, rise in moved if rise < 0],
+        only_a=len(first),
+        only_b=len(second),
+        fixed=sorted(fixed, key=lambda change: -change.rise),
+        broke=sorted(broke, key=lambda change: change.rise),
     )
 
 
@@ -112,10 +147,9 @@ def pair_up(a: list[SuiteResult], b: list[SuiteResult]) -> list[tuple[SuiteResul
 def _sides(cases: Iterable[CaseResult]) -> dict[object, _Side]:
     sides: dict[object, _Side] = {}
     for case in cases:
-        side = sides.setdefault(case.id, _Side(case))
+        side = sides.setdefault(case.id, _Side({}, case.input))
         if case.answered:
-            if not case.passed or not side.answered:
-                side.shown = case
+            side.shown[case.passed] = case
             side.answered += 1
             side.passed += case.passed
     return sides
@@ -125,7 +159,7 @@ def _by_input(sides: Iterable[_Side]) -> dict[object, _Side]:
     seen: Counter[bytes] = Counter()
     keyed: dict[object, _Side] = {}
     for side in sides:
-        key = canonical(side.shown.input)
+        key = canonical(side.input)
         seen[key] += 1
         keyed[key, seen[key]] = side
     return keyed

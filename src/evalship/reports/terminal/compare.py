@@ -5,7 +5,7 @@ from evalship.evals.compare import Change, Comparison
 from evalship.evals.result import SuiteResult
 from evalship.reports.numbers import count, points
 from evalship.reports.summary import got, note_lines
-from evalship.reports.terminal.run import runs_table
+from evalship.reports.terminal.run import full_cost, runs_table
 from evalship.reports.text import and_more, columns, detail, harmless, input_text, line, paint
 
 _SHOWN = 4
@@ -43,13 +43,20 @@ def detail_lines(comparison: Comparison) -> list[str]:
     return lines + [f"B: {note}" for note in b if note not in a]
 
 
+def counts_label(change: Change) -> str:
+    """As in "passed 2/5 → 4/5". Blank if each side ran the case once."""
+    if change.a[1] == change.b[1] == 1:
+        return ""
+    return "passed {}/{} → {}/{}".format(*change.a, *change.b)
+
+
 def change_lines(change: Change, width: int | None = None) -> list[str]:
     old, new = change.before, change.after
     rows = [("expected", new.expect)] if new.expect is not None else []
     rows += [("A", got(old)), ("B", got(new)), ("why", new.reason or old.reason)]
     title = line(input_text(new.input), width or columns() - 30)
     return [
-        f"  {title}  {paint(f'[{line(new.id, 24)}]', 'dim')}",
+        f"  {title}  {paint(f'[{line(new.id, 24)}]', 'dim')} {counts_label(change)}".rstrip(),
         *(detail(name, value, width) for name, value in rows),
     ]
 
@@ -85,9 +92,13 @@ def comparison_json(comparison: Comparison) -> Json:
         "unanswered": comparison.unanswered,
         "fixed": [change.after.id for change in comparison.fixed],
         "broke": [change.after.id for change in comparison.broke],
+        "counts": {
+            change.after.id: {"a": change.a, "b": change.b}
+            for change in comparison.fixed + comparison.broke
+        },
     }
 
 
 def _side(run: SuiteResult) -> Json:
-    names = ("name", "model", "total", "passed", "score", "cost_usd", "latency_p50", "latency_p95")
-    return {name: getattr(run, name) for name in names}
+    names = ("name", "model", "total", "passed", "score", "latency_p50", "latency_p95")
+    return {name: getattr(run, name) for name in names} | {"cost_usd": full_cost(run)}

@@ -117,6 +117,13 @@ def _section(title: str, rows: list[list[str]], align: str, everything: bool) ->
     return [paint(title, "bold"), *table(shown, align), *more, ""] if rows else []
 
 
+def full_cost(run: SuiteResult) -> float | None:
+    """What the calls cost when they were made. Beside another run, a cached one is not free."""
+    if run.uncached_cost_usd is None and not run.cached:  # Results in format 1 have only this.
+        return run.cost_usd
+    return run.uncached_cost_usd
+
+
 def runs_table(results: Sequence[SuiteResult]) -> list[str]:
     """Several suites or models, a row each."""
     rows = [["suite", "model", "passed", "score", "95% interval", "cost", "p50", "p95"]]
@@ -127,7 +134,7 @@ def runs_table(results: Sequence[SuiteResult]) -> list[str]:
             f"{result.passed:,}/{result.total:,}",
             percent(result.score),
             interval(result.interval),
-            money(result.cost_usd),
+            money(full_cost(result)),
             duration(result.latency_p50),
             duration(result.latency_p95),
         ]
