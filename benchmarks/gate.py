@@ -41,6 +41,10 @@ def unchanged(rng: Random, rates: Rates) -> Rates:
     return rates
 
 
+def flaky_broken(rng: Random, rates: Rates) -> Rates:
+    return [rate if rate == 1 else 0 for rate in rates]
+
+
 def one_broken(rng: Random, rates: Rates) -> Rates:
     broken = rng.choice([at for at, rate in enumerate(rates) if rate == 1])
     return [0 if at == broken else rate for at, rate in enumerate(rates)]
@@ -78,7 +82,7 @@ def gate(records: list[Record], run: Callable[[int], bool]) -> GateResult:
     baseline = Baseline(Fingerprint(), {case.id: case for case in records})
     rules = Gate(baseline, dict.fromkeys(first, ""), first, GateSettings())
     reruns: dict[str, list[Run]] = {}
-    while wanted := rules.wanted(reruns):
+    while wanted := rules.wanted(reruns) or rules.wanted_for_fixes(reruns):
         for id in wanted:
             reruns.setdefault(id, []).append(RUNS[run(int(id))])
     return rules.verdict(reruns)
@@ -89,6 +93,7 @@ class Measured:
     fails: float  # The share of gates.
     calls: float  # For each case.
     detectable: float  # The mean of what the reports said.
+    fixes: float  # The share of gates that list a fixed case.
 
 
 def simulate(
@@ -118,13 +123,15 @@ def simulate(
         now = change(rng, another_day(rng, rates, drift))
         return gate(records, lambda at: draw() < now[at])
 
-    fails = reruns = detectable = 0.0
+    fails = reruns = detectable = fixes = 0.0
     for _ in range(trials):
         result = trial()
         fails += result.verdict != "pass"
         reruns += result.reruns
         detectable += result.detectable or 0
-    return Measured(fails / trials, 1 + reruns / trials / cases, detectable / trials)
+        fixes += bool(result.fixed)
+    calls = 1 + reruns / trials / cases
+    return Measured(fails / trials, calls, detectable / trials, fixes / trials)
 
 
 def replayed(matrix: list[str], splits: int = 200) -> Iterator[GateResult]:
@@ -204,9 +211,17 @@ def main() -> int:
         got = simulate(cases, trials, **keys)
         met.append(holds(got))
         mark = "" if met[-1] else " MISSED"
-        row(cases, name, trials, f"{got.fails:.2%}", f"{got.calls:.3f}", target + mark)
+        row(
+            cases,
+            name,
+            trials,
+            f"{got.fails:.2%}",
+            f"{got.calls:.3f}",
+            f"{got.fixes:.2%}",
+            target + mark,
+        )
 
-    columns = "trials", "gates that fail", "calls a case", "target"
+    columns = "trials", "gates that fail", "calls a case", "list a fix", "target"
     table("Targets", "cases", "change", *columns)
     for cases in (20, 50, 200, 1000):
         report(cases, "none", "≤ 1%, ≤ 1.05 calls", lambda m: m.fails <= 0.01 and m.calls <= 1.05)
@@ -214,6 +229,9 @@ def main() -> int:
         report(
             cases, name, f"≥ {least:.0%}", lambda m, least=least: m.fails >= least, change=change
         )
+
+    for cases in (20, 50):
+        report(cases, "every flaky case broken", "none", lambda m: True, change=flaky_broken)
 
     table("Other shapes of noise, nothing changed", "cases", "noise", *columns)
     for cases, name, shape in SHAPES:

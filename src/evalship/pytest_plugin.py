@@ -22,8 +22,11 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
     if not parent.config.getoption("evals"):
         return None
+    from evalship.evals.gate.file import is_baseline
     from evalship.suite.load import is_suite
 
+    if is_baseline(file_path):
+        return BaselineFile.from_parent(parent, path=file_path)
     return SuiteFile.from_parent(parent, path=file_path) if is_suite(file_path) else None
 
 
@@ -32,11 +35,26 @@ class SuiteFile(pytest.File):
         yield SuiteItem.from_parent(self, name=self.path.name.partition(".")[0])
 
 
+class BaselineFile(pytest.File):
+    """It holds no test, but is an error if its suite has gone."""
+
+    def collect(self) -> list[pytest.Item]:
+        from evalship.core.errors import EvalshipError
+        from evalship.evals.gate.file import require_suite
+        from evalship.suite.load import is_suite
+
+        try:
+            require_suite(self.path, filter(is_suite, self.path.parent.iterdir()))
+        except EvalshipError as error:
+            raise self.CollectError(str(error)) from None
+        return []
+
+
 class SuiteItem(pytest.Item):
     def runtest(self) -> None:
         from evalship import api
         from evalship.core.errors import EvalshipError
-        from evalship.evals.gate import baseline_path
+        from evalship.evals.gate import find_baseline
         from evalship.reports.terminal.gate import gate_report
         from evalship.reports.terminal.run import run_report
         from evalship.suite.load import load_suite, load_to_run
@@ -47,7 +65,7 @@ class SuiteItem(pytest.Item):
                 paths = [item.path for item in self.session.items if isinstance(item, SuiteItem)]
                 if self.path not in [other.path for other in load_to_run(paths)]:
                     pytest.skip("it has no cases, and other suites extend it")
-            gated = baseline_path(suite).exists()
+            gated = find_baseline(suite) is not None
             result = api.gate(self.path) if gated else api.run(self.path)
         except EvalshipError as error:
             problem = str(error)

@@ -85,7 +85,7 @@ def test_a_hand_edit_gets_its_place_and_a_way_out(feature, old, new, message):
 
 
 def test_a_newer_format_is_refused_and_never_overwritten(feature):
-    feature.file.write_text('{"format": 2, "cases": "anything"}')
+    feature.file.write_text('{"format": 99, "cases": "anything"}')
     for ran in feature.gate(), feature.command("baseline", "--accept"):
         assert ran.code == 2 and "Upgrade evalship" in ran.err
 
@@ -141,7 +141,7 @@ def test_update_measures_in_full_only_new_edited_and_flipped_cases(feature):
     feature.cases(21, c5={"input": "again c5"}, c19={"id": "renamed"})
     feature.record("--update")
     full = {id for id, calls in feature.calls.items() if calls > 1}
-    assert (full, feature.calls.total()) == ({"c0", "c5", "c19", "c20"}, 21 + 4 * 4)
+    assert (full, feature.calls.total()) == ({"c0", "c5", "c20"}, 21 + 3 * 4)
     passed = {id: case["passed"] for id, case in feature.recorded.items()}
     assert (passed["c0"], passed["c2"], "c19" in passed) == ("5/5", "3/5", False)
 

@@ -28,7 +28,7 @@ def test_one_broken_case_fails_the_gate_and_the_report_shows_it(feature):
     assert feature.calls.total() == ran.suite["calls"] == 204
     for text in "[c7] passed 5/5 → 0/5", "expected  yes", "got       certainly not":
         assert text in ran.err
-    assert "the model or the app moved, not the prompt" in ran.err
+    assert "prompt, params, model names and checks are unchanged" in ran.err
     assert "evalship baseline evals/s.eval.yaml --accept" in ran.err
 
 
@@ -433,3 +433,129 @@ class TestSpending:
         assert (feature.gate().code, len(feature.server.calls)) == (0, 28)
         feature.server.reply = chat("yes", delay=0.35)
         assert feature.gate().gate["failed_rules"] == ["latency"]
+
+
+def test_the_headline_says_that_added_cases_fail(feature, project):
+    feature.record()
+    feature.cases(50)
+    feature.fail(*range(20, 50))
+    ran = feature.gate("--markdown", "report.md")
+    assert (ran.code, len(ran.gate["failing"])) == (0, 30)
+    assert "Pass: 30 added cases fail\nScore 100% on 20 of 50 cases" in ran.err
+    comment = (project / "report.md").read_text()
+    assert "Pass: 30 added cases fail" in comment and "[c20] failing" in comment
+
+
+def test_a_comment_names_the_breaks_that_max_broke_allows(feature, project):
+    feature.suite(gate={"max_broke": 2})
+    feature.record()
+    feature.fail(3, 7)
+    assert feature.gate("--markdown", "report.md").code == 0
+    comment = (project / "report.md").read_text()
+    assert "[c3] broke, passed 5/5 → 0/5" in comment and "[c7] broke" in comment
+
+
+@pytest.mark.parametrize(
+    ("steady", "flaky", "passes", "reply"),
+    [
+        (0, 10, 3, error(400)),
+        (20, 1, 1, error(400)),
+        (0, 10, 3, "no"),
+        (0, 10, 1, "no"),
+        (0, 2, 3, "no"),
+        (20, 10, 3, "no"),
+        (20, 4, 2, "no"),
+    ],
+)
+def test_flaky_cases_that_stop_passing_are_a_regression(feature, steady, flaky, passes, reply):
+    feature.cases(steady + flaky)
+    feature.fail(*range(flaky), reply=["yes"] * passes + ["no"])
+    feature.record()
+    feature.fail(*range(flaky), reply=reply)
+    ran = feature.gate()
+    assert (ran.code, len(ran.gate["broke"])) == (1, flaky)
+    assert "steady case" not in ran.err and f"passed {passes}/5 → 0/" in ran.err
+    assert feature.command("baseline", "--update").code == 1
+
+
+def test_flaky_cases_that_all_fail_once_are_no_regression(feature):
+    feature.cases(10)
+    feature.fail(*range(10), reply=["yes"] * 3 + ["no"])
+    feature.record()
+    feature.fail(*range(10), reply=["no", "yes"])
+    assert feature.gate().code == 0 and feature.calls.total() == 20
+
+
+def test_a_case_that_crashed_now_and_then_is_no_suspect_for_crashing(feature):
+    feature.fail(0, reply=["yes", "yes", error(400)])
+    feature.record()
+    assert feature.gate().code == 0 and feature.calls["c0"] == 1
+
+
+def test_a_fix_is_confirmed_as_a_break_is(feature):
+    feature.fail(0, 1, 2)
+    feature.record()
+    feature.fail(0, reply="yes")
+    feature.fail(1, reply=["yes", "yes", "no"])
+    feature.fail(2, reply=["yes", error(503)])
+    ran = feature.gate()
+    assert (ran.code, ran.gate["fixed"]) == (0, ["c0"])
+    assert [feature.calls[id] for id in ("c0", "c1", "c2")] == [5, 3, 3]
+
+
+def test_many_fixes_take_few_runs_each(feature):
+    feature.cases(200)
+    feature.fail(*range(150))
+    feature.record()
+    feature.answers.clear()
+    assert len(feature.gate().gate["fixed"]) == 150 and feature.calls.total() == 350
+
+
+def test_money_that_runs_out_while_fixes_are_confirmed_leaves_the_verdict(feature):
+    feature.suite(model={"id": "openai:m", "price": {"input": 1000, "output": 0}})
+    feature.fail(0)
+    feature.record()
+    feature.answers.clear()
+    ran = feature.gate("--max-cost", "0.215")
+    assert (ran.code, ran.gate["fixed"]) == (0, [])
+
+
+def test_a_gate_does_not_clear_a_prompt_that_only_the_app_reads(feature, write):
+    write("evals/app.py", "def answer(text):\n    return open('evals/prompt.txt').read()")
+    write("evals/prompt.txt", "yes")
+    feature.suite(target={"python": "app.py:answer"})
+    feature.record()
+    write("evals/prompt.txt", "no")
+    ran = feature.gate()
+    assert ran.code == 1 and "not the prompt" not in ran.err
+    assert "does not cover the app's code, or the prompts and other files" in ran.err
+
+
+def test_base_names_each_way_that_the_gate_was_weakened(feature, git, cli, write, project):
+    feature.suite(gate={"max_cost_increase": None, "max_latency_increase": 0.5, "runs": 6})
+    feature.cases(20, c3={"critical": True}, c5={"critical": True}, c19={"critical": True})
+    write("evals/old.eval.yaml", {"extends": "s.eval.yaml"})
+    assert cli("baseline").code == 0
+    git("add", ".")
+    git("commit", "-m", "Record")
+    git("rm", "evals/old.eval.yaml", "evals/old.baseline.json")
+    feature.suite(gate={"max_broke": 2, "tolerance": 0.1, "runs": 7})
+    feature.cases(19, c5={"critical": True})
+    status = git("status", "--porcelain").stdout
+    ran = cli("gate", "--base", "main", "--markdown", "-")
+    for report in ran.out, ran.err:
+        assert "Suites removed since main: evals/old.eval.yaml" in report
+        assert "Critical cases removed or unmarked since main: [c3], [c19]" in report
+        loosened = "tolerance unset → 0.1, max_broke 0 → 2, max_latency_increase 0.5 → unset\n"
+        assert f"Gate settings loosened since main: {loosened}" in report
+    assert (ran.code, git("status", "--porcelain").stdout) == (0, status)
+
+
+def test_base_shows_no_loss_when_only_notes_and_ids_were_recorded_anew(feature, git, write):
+    feature.record()
+    git("add", ".")
+    git("commit", "-m", "Record")
+    rows = [{"input": f"c{at}", "expect": "yes", "note": "n"} for at in range(20)]
+    write("evals/s.jsonl", rows)
+    feature.record("--update")
+    assert feature.gate("--base", "main").gate["given_up"] == []

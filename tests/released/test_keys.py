@@ -18,9 +18,19 @@ def model(server, monkeypatch):
     ("models", "keys", "input", "key"),
     [
         ("m", {}, "Hello", "ef5d137267ceb13d"),
-        ("m", {"prompt": "Q: {{ input }}", "params": {"max_tokens": 5}}, "Łódź", "b85af367f5bfe0b2"),
+        (
+            "m",
+            {"prompt": "Q: {{ input }}", "params": {"max_tokens": 5}},
+            "Łódź",
+            "b85af367f5bfe0b2",
+        ),
         ("m", {}, CHAT, "3712a724f41fd0fe"),
-        ("ab", {"checks": [{"one_of": ["ok", "no"]}, {"max_words": 3}]}, "Hello", "3c93464ed980dea5"),
+        (
+            "ab",
+            {"checks": [{"one_of": ["ok", "no"]}, {"max_words": 3}]},
+            "Hello",
+            "3c93464ed980dea5",
+        ),
     ],
 )
 def test_a_request_keeps_its_cache_key(model, models, keys, input, key):

@@ -18,7 +18,7 @@ from evalship.cli import options
 def arguments(parser: ArgumentParser) -> None:
     options.suite_arguments(parser)
     add = parser.add_argument
-    add("--base", metavar="GIT-REF", help="also list what the baseline gave up since this commit")
+    add("--base", metavar="GIT-REF", help="also list what was given up since this commit")
     add("--cache", action="store_true", help="reuse cached replies, except to confirm a break")
     add("--all", action="store_true", help="print every case that changed, in full")
     options.call_arguments(parser)
@@ -28,13 +28,13 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.cli.output import Reports
     from evalship.core import loop
-    from evalship.evals.gate import GateCheck
+    from evalship.evals.gate import gates
     from evalship.evals.result import exit_code
     from evalship.reports.terminal.gate import gate_report, gates_table
 
     with Reports(args) as reports:
         runners = options.runners(args, args.suites, fresh=not args.cache)
-        checks = [GateCheck(runner, base=args.base) for runner in runners]
+        checks = gates(runners, args.suites, args.base)
         if args.dry_run:
             return reports.estimates(runners, lambda runner: 1)
         for runner in runners:

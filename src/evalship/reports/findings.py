@@ -24,6 +24,7 @@ class Entry(Struct):
     case: CaseResult
     status: Status
     label: str = ""
+    notable: bool = False  # A reviewer should see it, whatever the verdict.
 
     @property
     def text(self) -> str:
@@ -44,6 +45,13 @@ class Finding(Struct):
             return
         for wanted in "failed", "error":
             yield from (entry for entry in self.entries() if entry.status == wanted)
+
+    def to_review(self) -> Iterator[Entry]:
+        """The failures, and then those that the gate let through, such as an allowed break."""
+        yield from self.failures()
+        if self.run.gate and self.run.gate.failures:
+            excused = [e for e in self.entries() if e.notable and e.status == "excused"]
+            yield from sorted(excused, key=lambda entry: entry.label.startswith("failing"))
 
 
 def of_result(result: SuiteResult) -> Finding:
@@ -68,10 +76,10 @@ def of_result(result: SuiteResult) -> Finding:
 
 def of_comparison(comparison: Comparison) -> Finding:
     def entries() -> Iterator[Entry]:
-        broke = {change.after.id for change in comparison.broke}
+        broke = {change.after.id: compare.counts_label(change) for change in comparison.broke}
         for case in comparison.b.cases:
             if case.id in broke and not case.passed:
-                yield Entry(case, "failed", "broke in B")
+                yield Entry(case, "failed", f"broke in B, {broke[case.id]}".removesuffix(", "))
             else:
                 yield Entry(case, "passed" if case.passed else "excused", "did not break in B")
 
@@ -105,7 +113,7 @@ def _gated(result: SuiteResult, gate: GateResult) -> Iterator[Entry]:
             shown.where, shown.latency = case.where, case.latency
             counts = gate.verdict == "regression" and failure.kind in ("broke", "critical")
             label = f"{failure.kind}, {verdicts.failure_label(failure)}"
-            yield Entry(shown, "failed" if counts else "excused", label)
+            yield Entry(shown, "failed" if counts else "excused", label, failure.kind != "flaky")
         elif not case.answered:
             yield Entry(case, "error" if gate.verdict == "unmeasured" else "excused", "unanswered")
         else:

@@ -20,7 +20,7 @@ def markdown(findings: Sequence[Finding]) -> str:
     ranked = sorted(findings, key=lambda finding: finding.status == "passed")
     parts, room = [MARK], MOST_BYTES
     for at, finding in enumerate(ranked):
-        failing = sum(later.status != "passed" for later in ranked[at:])
+        failing = sum(later.status != "passed" for later in ranked[at:]) or len(ranked) - at
         section = _section(finding, room // max(failing, 1) // 2)
         room -= len(section.encode()) + 2
         if room < 0:
@@ -37,7 +37,7 @@ def _section(finding: Finding, room: int) -> str:
         parts.append(_code(finding.table))
     shown: list[str] = []
     more = 0
-    for entry in finding.failures():
+    for entry in finding.to_review():
         if not more and len(shown) < _MOST_CASES and len(entry.text.encode()) < room:
             shown.append(entry.text)
             room -= len(shown[-1].encode())

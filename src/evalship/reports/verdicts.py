@@ -6,6 +6,7 @@ from typing import Any
 
 from evalship.core.outcomes import UNANSWERED
 from evalship.evals.gate.check import command_line
+from evalship.evals.gate.tally import tally
 from evalship.evals.gate.verdict import NAMED, Edit, Failure, GateResult, Kind, Loss, Rule, Spend
 from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports.advice import advice
@@ -16,6 +17,7 @@ TITLES: dict[Kind, str] = {
     "critical": "Critical cases that failed",
     "broke": "Broke",
     "rejudged": "Failed only by a judge that has changed",
+    "failing": "Added or edited, and failing",
     "flaky": "Flaky: failed, then passed",
 }
 
@@ -31,6 +33,13 @@ def headline(gate: GateResult) -> str:
         "failed by a changed judge": gate.rejudged,
     }
     parts = [f"{len(ids):,} {name}" for name, ids in counts.items() if ids]
+    if gate.failing:
+        kinds = {"added": gate.added, "edited": gate.edited}
+        which = " or ".join(name for name, ids in kinds.items() if {*ids} & {*gate.failing})
+        parts.insert(
+            0 if gate.verdict == "pass" else len(parts),
+            count(len(gate.failing), f"{which} case fails", f"{which} cases fail"),
+        )
     word = {"pass": "Pass", "regression": "Regression", "unmeasured": "Unmeasured"}[gate.verdict]
     return f"{word}: {', '.join(parts)}" if parts else word
 
@@ -38,8 +47,10 @@ def headline(gate: GateResult) -> str:
 def score_line(gate: GateResult) -> str:
     source = "as written" if gate.written_tolerance else f"from {count(gate.runs, 'run')}"
     days = f" on {gate.days} days" if gate.days > 1 and not gate.written_tolerance else ""
+    total = gate.compared + len(gate.added) + len(gate.edited)
+    part = f"{gate.compared:,} of " if gate.compared < total else ""
     return (
-        f"Score {percent(gate.score)} on {count(gate.compared, 'case')}; "
+        f"Score {percent(gate.score)} on {part}{count(total, 'case')}; "
         f"baseline {percent(gate.baseline)}, floor {percent(gate.floor)} "
         f"(tolerance {points(gate.tolerance)}, {source}{days})"
     )
@@ -57,6 +68,11 @@ def reason_lines(result: SuiteResult) -> list[str]:
     lines = [_reason(gate, rule) for rule in gate.failed_rules if rule not in plain]
     if gate.verdict != "unmeasured":
         return lines
+    if gate.unmatched:
+        return [
+            "This baseline is in format 1, which cannot tell an edited case from an edited note, "
+            f"so {count(len(gate.unmatched), 'failing case')} may have passed in it."
+        ]
     if "cost" in gate.undecided_rules:
         lines.append('The cost is gated but unknown. Give the model a "price" under "models".')
     if gate.undecided_rules != ["cost"]:
@@ -71,7 +87,9 @@ def reason_lines(result: SuiteResult) -> list[str]:
 
 def _reason(gate: GateResult, rule: Rule) -> str:
     if rule == "broke":
-        confirmed = count(len(gate.broke) - len(gate.unconfirmed), "steady case")
+        before = [failure.before for failure in gate.failures if failure.kind == "broke"]
+        steady = "steady " if all(tally(counts).steady for counts in before if counts) else ""
+        confirmed = count(len(gate.broke) - len(gate.unconfirmed), f"{steady}case")
         allowed = f" (max_broke allows {gate.max_broke})" if gate.max_broke else ""
         return f"{confirmed} failed too often for noise to explain{allowed}."
     if rule == "critical":
@@ -118,7 +136,7 @@ def change_lines(gate: GateResult) -> list[str]:
     changed = [*(f"the {part}" for part in gate.changed), *_edits("check", gate.changed_checks)]
     if changed := changed + _edits("judge", gate.changed_judges):
         lines.append(f"Changed since the baseline: {', '.join(changed)}.")
-    return lines
+    return lines + _weakened_lines(gate)
 
 
 def loss_lines(losses: Sequence[Loss], most: int | None = None) -> list[str]:
@@ -141,6 +159,22 @@ def base_line(gate: GateResult) -> str:
     lost = [count(len(gate.given_up), "case")] if gate.given_up else []
     lost += _edits("check", gate.checks_given_up)
     return f"Since {gate.base}, the baseline itself gave up {', '.join(lost) or 'nothing'}."
+
+
+def _weakened_lines(gate: GateResult) -> list[str]:
+    """How a change has made the gate itself easier to pass, for a gate with `--base`."""
+    critical = (_named(id, gate.inputs.get(id), 40) for id in gate.removed_critical)
+    lists = {
+        "Suites removed": [line(path, 100) for path in gate.removed_suites],
+        "Critical cases removed or unmarked": list(critical),
+        "Gate settings loosened": gate.loosened,
+    }
+    return [
+        f"{title} since {gate.base}: {', '.join(names[:20])}"
+        + (f", and {len(names) - 20:,} more" if names[20:] else "")
+        for title, names in lists.items()
+        if names
+    ]
 
 
 def reach_line(gate: GateResult) -> str:
@@ -170,7 +204,12 @@ def note_lines(gate: GateResult) -> list[str]:
     elif gate.changed_checks and (gate.broke or gate.fixed or gate.failed_rules):
         notes.append("The checks have changed, so a case may have moved while its output did not.")
     elif gate.failed_rules and not gate.changed and (gate.broke or not gate.critical):
-        notes.append("The fingerprint is unchanged: the model or the app moved, not the prompt.")
+        notes.append(
+            "The suite is unchanged. The baseline does not cover the app's code, or the prompts "
+            "and other files that it reads."
+            if gate.has_target
+            else "The suite's prompt, params, model names and checks are unchanged."
+        )
     # Only a pass raises the question of what the gate might have missed.
     return [*notes, reach_line(gate)] if gate.verdict == "pass" else notes
 
@@ -182,7 +221,7 @@ def command(result: SuiteResult, name: str) -> str:
 def next_lines(result: SuiteResult) -> list[str]:
     """What to type next."""
     gate, record = result.gate, command(result, "baseline")
-    if gate is None or (gate.verdict == "unmeasured" and not gate.rejudged):
+    if gate is None or (gate.verdict == "unmeasured" and not (gate.rejudged or gate.unmatched)):
         return [f"Once that is put right: {command(result, 'gate')}"]
     if gate.verdict == "pass":
         if not (gate.fixed or gate.added or gate.edited):

@@ -25,8 +25,8 @@ def make_suite(keys: Json, name: str = "client") -> Suite:
 def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """The files named, and the suites under the folders named; by default, under evals/."""
     found: dict[Path, Path] = {}
-    for path in [Path(path) for path in paths] or [Path("evals")]:
-        inside = sorted(_suites_under(path))
+    for path in places(paths):
+        inside = sorted(filter(is_suite, files_under(path)))
         if not inside and not path.is_file():
             cause = f'there is no file or folder "{path}"'
             if path.is_dir():
@@ -37,10 +37,14 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     return list(found.values())
 
 
-def _suites_under(folder: Path) -> Iterator[Path]:
+def places(paths: Iterable[str | PathLike[str]]) -> list[Path]:
+    return [Path(path) for path in paths] or [Path("evals")]
+
+
+def files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "node_modules"))]
-        yield from filter(is_suite, (Path(parent, name) for name in names))
+        yield from (Path(parent, name) for name in names)
 
 
 def load_to_run(paths: Iterable[str | PathLike[str]]) -> list[Suite]:

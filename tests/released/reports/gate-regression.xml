@@ -5,7 +5,7 @@
 Score 83.3% on 12 cases; baseline 91.7%, floor 75% (tolerance 16.7 points, from 5 runs)
 Fixed (1): Ticket 0 [04b59cb65791]
 Changed since the baseline: the prompt.
-20 calls · cost $0.00028 · latency p50 TIME, p95 TIME · took TIME
+24 calls · cost $0.00034 · latency p50 TIME, p95 TIME · took TIME
 To try a fix: evalship run evals/shop.eval.yaml --no-cache --only=f3e395dfbb45 --only=3b2a647378cb
 To accept this result: evalship baseline evals/shop.eval.yaml --accept
 Fixed cases are unprotected until `baseline --update` or --accept.</failure></testcase>

@@ -24,6 +24,7 @@ class Record(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     digest: str  # Tells an edited case from the one that was measured.
     passed: Tally
     checks: dict[str, Tally] = {}
+    crashes: int = 0  # Runs that gave no output to check.
     cost: Typical | None = None
     latency: Typical | None = None
 
@@ -31,6 +32,7 @@ class Record(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
 class Baseline(Struct):
     fingerprint: Fingerprint
     cases: dict[str, Record]
+    columns: list[str] | None = None  # Those that the digests cover. Format 1 covered them all.
 
     def shared(self, digests: Mapping[str, str]) -> list[Record]:
         """The cases that are still in the suite as they were measured, in the suite's order."""
@@ -49,6 +51,7 @@ def record(id: str, digest: str, runs: Sequence[Run], *, cost: bool, latency: bo
         digest,
         tally((sum([run.passed for run in runs]), len(runs))),
         {name: tally((sum(seen), len(seen))) for name, seen in sorted(results.items())},
+        sum([run.crashed for run in runs]),
         typical([run.cost or 0.0 for run in runs]) if cost else None,
         typical([run.latency for run in runs], median) if latency else None,
     )
@@ -66,6 +69,7 @@ def pooled(old: Record, new: Record) -> Record:
         new.digest,
         tally(*old.passed.days, *new.passed.days),
         dict(sorted(checks.items())),
+        old.crashes + new.crashes,
         pool(old.cost, new.cost, weight),
         pool(old.latency, new.latency, weight),
     )

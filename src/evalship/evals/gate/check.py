@@ -2,8 +2,9 @@
 
 import asyncio
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,15 +12,25 @@ from evalship.core.errors import UsageError
 from evalship.evals import runs
 from evalship.evals.gate.baseline import Baseline
 from evalship.evals.gate.evidence import Evidence
-from evalship.evals.gate.file import baseline_path, read_baseline
-from evalship.evals.gate.history import baseline_at, losses
+from evalship.evals.gate.file import (
+    Damaged,
+    baseline_path,
+    find_baseline,
+    is_baseline,
+    namesakes,
+    read_baseline,
+    require_suite,
+    short_path,
+)
+from evalship.evals.gate.history import Commit, loosened, losses, no_longer_critical
 from evalship.evals.gate.inventory import Inventory, edits
-from evalship.evals.gate.rules import Gate
+from evalship.evals.gate.rules import Gate, Reruns
 from evalship.evals.gate.tally import LEAST_RUNS, Run
 from evalship.evals.gate.verdict import NAMED, Failure, GateResult
 from evalship.evals.result import SuiteResult
 from evalship.evals.runner import Runner
 from evalship.evals.runner.budget import BudgetSpent
+from evalship.suite.load import files_under, places
 from evalship.suite.settings import GateSettings
 from evalship.suite.suite import Suite
 
@@ -29,14 +40,16 @@ NOT_RUN = Run(passed=False, known=False)
 class GateCheck:
     """Making one finds all that would keep the gate from deciding, and calls nothing."""
 
-    def __init__(self, runner: Runner, *, base: str | None = None) -> None:
+    def __init__(
+        self, runner: Runner, *, base: str | None = None, removed_suites: Sequence[str] = ()
+    ) -> None:
         self.runner = runner
-        self.path = baseline_path(runner.suite)
-        self.baseline = require_baseline(runner.suite)
         self.inventory = Inventory(runner)
+        self.path, self.baseline = require_baseline(runner.suite, self.inventory)
         self._validate()
-        self.base = base
-        self.earlier = baseline_at(self.path, base) if base else None
+        self.base = Commit(base, runner.suite.folder) if base else None
+        self.earlier = self.base.baseline(runner.suite) if self.base else None
+        self.removed_suites = list(removed_suites)
 
     def _validate(self) -> None:
         suite, where = self.runner.suite, str(self.path)
@@ -71,21 +84,65 @@ class GateCheck:
         with saving(result):
             evidence, settings = Evidence(self.runner, result), self.runner.suite.settings.gate
             gate = result.gate = await compare(self.baseline, self.inventory, evidence, settings)
-            gate.base = self.base
-            if self.earlier:
-                gate.given_up = evidence.name(losses(self.earlier, self.baseline))
-                was, now = self.earlier.fingerprint, self.baseline.fingerprint
-                found = edits(was.checks | was.judges, now.checks | now.judges)
-                gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
+            if self.base:
+                self._add_history(gate, self.base, evidence)
         return result
 
+    def _add_history(self, gate: GateResult, base: Commit, evidence: Evidence) -> None:
+        gate.base, gate.removed_suites = base.ref, self.removed_suites
+        if self.earlier:
+            earlier = self.inventory.match(self.earlier)
+            gate.given_up = evidence.name(losses(earlier, self.baseline))
+            was, now = earlier.fingerprint, self.baseline.fingerprint
+            found = edits(was.checks | was.judges, now.checks | now.judges)
+            gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
+        try:
+            rules = base.rules(self.runner.suite)
+        except UsageError as error:  # This change may be the one that mends the suite.
+            evidence.result.notes.append(
+                f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
+                f"were not compared: {error.message}"
+            )
+            return
+        if rules:
+            settings, critical = rules
+            gate.loosened = loosened(settings, self.runner.suite.settings.gate)
+            removed = no_longer_critical(critical, self.runner.cases)
+            gate.removed_critical = list(removed)
+            gate.inputs |= {id: case.given for id, case in removed.items()}
 
-def require_baseline(suite: Suite) -> Baseline:
-    path = baseline_path(suite)
-    if not path.exists():
+
+def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateCheck]:
+    """A gate for each suite that was found under these paths, with none left out by mistake."""
+    folders = [path for path in places(paths) if path.is_dir()]
+    suites = [runner.suite.path for runner in runners if runner.suite.path]
+    for folder in folders:
+        for baseline in sorted(filter(is_baseline, files_under(folder))):
+            require_suite(baseline, suites)
+    removed = [name for at in folders if base for name in Commit(base, at).removed_suites(at)]
+    return [
+        GateCheck(runner, base=base, removed_suites=() if at else removed)
+        for at, runner in enumerate(runners)
+    ]
+
+
+def require_baseline(suite: Suite, inventory: Inventory) -> tuple[Path, Baseline]:
+    """The suite's baseline and its file, with each record matched to today's case."""
+    path, own, short = find_baseline(suite), baseline_path(suite), short_path(suite)
+    if path is None:
         remedy = f"Record one, and commit it: {command(suite, 'baseline')}"
-        raise UsageError(f"this suite has no baseline ({path}). {remedy}", str(suite.path or ""))
-    return read_baseline(path)
+        if short.exists():
+            remedy = f"If {short.name} is this suite's, rename it. Otherwise: {remedy}"
+        raise UsageError(f"this suite has no baseline ({own}). {remedy}", str(suite.path or ""))
+    baseline = read_baseline(path)
+    others = namesakes(suite) if baseline.columns is None and path == short else []
+    if others and baseline.fingerprint.feature != inventory.fingerprint.feature:
+        raise Damaged(
+            f"this baseline may be that of {others[0].name}, which once shared its name. Record "
+            f"one for {suite.path}: {command(suite, 'baseline')} --accept",
+            str(path),
+        )
+    return path, inventory.match(baseline)
 
 
 def command(suite: Suite, name: str) -> str:
@@ -110,9 +167,15 @@ def saving(result: SuiteResult) -> Iterator[None]:
 
 
 async def compare(
-    baseline: Baseline, inventory: Inventory, evidence: Evidence, settings: GateSettings
+    baseline: Baseline,
+    inventory: Inventory,
+    evidence: Evidence,
+    settings: GateSettings,
+    *,
+    reports_a_pass: bool = True,
 ) -> GateResult:
     """The verdict on each case's first run. Any later runs that it has count as its reruns."""
+    result = evidence.result
     before, now = baseline.fingerprint, inventory.fingerprint
     judges = edits(before.judges, now.judges)
 
@@ -122,24 +185,47 @@ async def compare(
 
     first = {id: seen(id)[0] for id in inventory.digests}
     gate = Gate(baseline, inventory.digests, first, settings, inventory.critical)
-    watched = [*gate.suspects, *gate.critical, *gate.timed_again]
+    watched = [*gate.suspects, *gate.critical, *gate.timed_again, *(c.id for c in gate.rising)]
     reruns = {id: later for id in watched if (later := seen(id)[1:])}
-    with suppress(BudgetSpent):
-        while evidence.result.complete and (wanted := gate.wanted(reruns)):
-            await evidence.rerun(wanted)
-            reruns.update({id: seen(id)[1:] for id in wanted})
 
+    async def rerun(wanted: Callable[[Reruns], list[str]]) -> None:
+        with suppress(BudgetSpent):
+            while result.complete and (ids := wanted(reruns)):
+                await evidence.rerun(ids)
+                reruns.update({id: seen(id)[1:] for id in ids})
+
+    await rerun(gate.wanted)
     verdict = gate.verdict(reruns)
+    if result.complete and (reports_a_pass or verdict.verdict != "pass"):
+        await rerun(gate.wanted_for_fixes)
+        result.complete, result.stopped = True, None  # A stop here only leaves fixes unconfirmed.
+        confirmed = gate.verdict(reruns)
+        verdict.fixed, verdict.reruns = confirmed.fixed, confirmed.reruns
+    verdict.has_target = "target" in now.feature
     verdict.changed = list(edits(before.feature, now.feature))
     verdict.changed_checks, verdict.changed_judges = edits(before.checks, now.checks), judges
     if judges:
         _set_apart(verdict, gate, evidence)
-    if not evidence.result.complete:
+    _add_uncompared(verdict, gate, inventory)
+    if not result.complete:
         verdict.verdict = "unmeasured"
     evidence.describe(verdict.failures)
     lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
     verdict.inputs = evidence.inputs({id for ids in lists for id in ids[:NAMED]})
     return verdict
+
+
+def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> None:
+    """Added and edited cases that fail are no regression, but a pass must not hide them."""
+    new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
+    runs = {id: gate.first[id] for id in new if id not in listed}
+    verdict.failing = [id for id, run in runs.items() if run.known and not run.passed]
+    verdict.failures += [Failure(id=id, kind="failing") for id in verdict.failing]
+    before = gate.baseline
+    lost = [id for id in verdict.removed + verdict.edited if before.cases[id].passed.passes]
+    if before.columns is None and lost and verdict.verdict == "pass":
+        verdict.unmatched = inventory.with_notes(set(verdict.failing))
+        verdict.verdict = "unmeasured" if verdict.unmatched else "pass"
 
 
 def _without(judges: Collection[str], run: Run) -> Run:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from evalship.core.files import read_text, replacing
 from evalship.evals.gate.baseline import Baseline, Fingerprint, Record
 from evalship.evals.gate.tally import parse_tally
 from evalship.suite.files import refuse_newer
+from evalship.suite.load import is_suite
+from evalship.suite.sources import Sources
 from evalship.suite.suite import Suite
 
-FORMAT = 1
+FORMAT = 2
+SUFFIX = ".baseline.json"
 
 
 class Damaged(UsageError):
@@ -26,6 +30,7 @@ class _File(Struct, forbid_unknown_fields=True):
     format: int
     fingerprint: Fingerprint
     cases: list[Record]
+    columns: list[str] | None = None
 
 
 _encode = msgspec.json.Encoder(enc_hook=lambda tally: tally.text).encode
@@ -33,13 +38,70 @@ _decode = msgspec.json.Decoder(_File, dec_hook=lambda _, text: parse_tally(str(t
 
 
 def baseline_path(suite: Suite) -> Path:
-    return suite.folder / f"{suite.name}.baseline.json"
+    """Where a suite's baseline is written: a.en.eval.yaml has a.en.baseline.json."""
+    assert suite.path is not None
+    return suite.folder / f"{_stem(suite.path)}{SUFFIX}"
+
+
+def short_path(suite: Suite) -> Path:
+    """Where format 1 wrote it. The name ended at its first dot, so suites could share one."""
+    return suite.folder / f"{suite.name}{SUFFIX}"
+
+
+def is_baseline(path: Path) -> bool:
+    return path.name.endswith(SUFFIX) and not path.name.startswith(".")
+
+
+def _stem(path: Path) -> str:
+    return re.sub(r"(?i)(\.eval)?\.\w+$", "", path.name)
+
+
+def namesakes(suite: Suite) -> list[Path]:
+    """The other suites in its folder that have cases, and the same name up to the first dot."""
+    assert suite.path is not None
+    beside = [path for path in sorted(suite.folder.iterdir()) if path.name != suite.path.name]
+    alike = [path for path in beside if is_suite(path) and path.name.startswith(f"{suite.name}.")]
+    return [path for path in alike if "cases" in Sources(path, {}).data]
+
+
+def find_baseline(suite: Suite) -> Path | None:
+    """The file that holds this suite's baseline, and can be no other suite's."""
+    path, others = baseline_path(suite), namesakes(suite)
+    for other in others:
+        if f"{_stem(other)}{SUFFIX}" == path.name:
+            raise UsageError(
+                f"this suite and {other} would share {path}. Rename one.", suite.where()
+            )
+    if path.exists():
+        return path
+    short = short_path(suite)
+    is_own = not others and short.exists() and read_baseline(short).columns is None
+    return short if is_own else None
+
+
+def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
+    """A baseline with no suite means that a feature has dropped out of the gate."""
+    stem = baseline.name.removesuffix(SUFFIX)
+    for suite in suites:
+        own = suite.with_name(f"{_stem(suite)}{SUFFIX}")
+        name = _stem(suite) if own.exists() else suite.name.partition(".")[0]
+        if name == stem and suite.parent.samefile(baseline.parent):
+            return
+    alike = re.compile(rf"(?i){re.escape(stem)}\W.*ya?ml.*")
+    files = sorted(baseline.parent.iterdir())
+    near = [file.name for file in files if alike.fullmatch(file.name) and not is_suite(file)]
+    raise UsageError(
+        f"this baseline has no suite, so nothing is gated against it. Rename "
+        f"{near[0] if near else 'its suite'} to {stem}.eval.yaml, or delete the baseline.",
+        str(baseline),
+    )
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:
     # The fingerprint has one line, so that two branches which each record a change conflict.
     fingerprint = _encode(baseline.fingerprint)
-    head = b'{"format":%d,\n"fingerprint":%b,\n"cases":[\n' % (FORMAT, fingerprint)
+    head = b'{"format":%d,\n"fingerprint":%b,"columns":%b,\n"cases":[\n'
+    head %= FORMAT, fingerprint, _encode(baseline.columns)
     lines = [_encode(baseline.cases[id]) for id in sorted(baseline.cases)]
     with replacing(path) as file:
         file.writelines((head, b",\n".join(lines), b"\n]}\n"))
@@ -69,7 +131,7 @@ def parse_baseline(text: str, name: str) -> Baseline:
         [(id, _)] = Counter(record.id for record in file.cases).most_common(1)
         place = _place(name, text, text.rfind(f'"id":{_encode(id).decode()}'))
         raise _damaged(f'case "{id}" is there twice', place)
-    return Baseline(file.fingerprint, cases)
+    return Baseline(file.fingerprint, cases, file.columns)
 
 
 def _damaged(cause: str, where: str) -> Damaged:

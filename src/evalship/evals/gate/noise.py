@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import cache
-from math import comb, sqrt
+from math import ceil, comb, exp, lgamma, log, sqrt
 from statistics import NormalDist, variance
 
 from evalship.evals.gate.tally import LEAST_RUNS, Tally
@@ -72,24 +72,54 @@ def _solve(variance: float, z: float, growth: float) -> float:
 
 
 @cache
-def failures_to_confirm(passes: int, runs: int, flaky: int) -> int:
+def failures_to_confirm(passes: int, runs: int, flaky: int, among: int = 1) -> int:
     """How many failures in a row noise cannot explain, after this record in a baseline that
     has `flaky` flaky cases.
 
     At any true pass rate, a case gives this record and then that many failures at most `odds`
     times as often as it looks flaky. So false breaks number at most `odds` × the flaky cases,
     whatever the shape of the noise. "All" and "all but one" each get half of the budget.
+
+    For a list of `among` such cases, the budget is the share of the list that may be false, as in
+    Benjamini and Hochberg's test. So a long list takes few runs of each case.
     """
-    rates = [step / 100 for step in range(1, 100)]
-    odds = [
-        comb(runs, passes)
-        * p**passes
-        * (1 - p) ** (runs - passes)
-        / (1 - p**runs - (1 - p) ** runs)
-        for p in rates
-    ]
-    failures = 0
-    while failures < LEAST_RUNS or max(odds) * (flaky + 1) > FALSE_ALARMS / 2:
+    failures = max(2, min(LEAST_RUNS, 100 // among))
+    while _odds(range(passes, passes + 1), runs, failures) * (flaky + 1) > among * FALSE_ALARMS / 2:
         failures += 1
-        odds = [odd * (1 - p) for odd, p in zip(odds, rates, strict=True)]
     return failures
+
+
+def often_passes(tally: Tally) -> bool:
+    return tally.passes >= _often(tally.runs)
+
+
+@cache
+def chance_of_collapse(cases: int, failures: int, flaky: int, runs: int) -> float:
+    """At most how often noise makes `cases` of a baseline's `flaky` cases pass often in its `runs`
+    and then fail this many times in a row. It is a binomial tail, whatever the true pass rates."""
+    each = _odds(range(_often(runs), runs), runs, failures)
+    if cases <= each * flaky:
+        return 1.0
+    return sum(
+        exp(_log_ways(flaky, count) + count * log(each) + (flaky - count) * log(1 - each))
+        for count in range(cases, flaky + 1)
+    )
+
+
+def _often(runs: int) -> int:
+    return ceil(runs * 2 / 5)
+
+
+def _log_ways(items: int, taken: int) -> float:
+    return lgamma(items + 1) - lgamma(taken + 1) - lgamma(items - taken + 1)
+
+
+@cache
+def _odds(passes: range, runs: int, failures: int) -> float:
+    """The chance of so many passes and then these failures, over the chance of looking flaky, at
+    the pass rate where that is highest."""
+    return max(
+        sum(comb(runs, k) * p**k * (1 - p) ** (runs - k + failures) for k in passes)
+        / (1 - p**runs - (1 - p) ** runs)
+        for p in (step / 100 for step in range(1, 100))
+    )

@@ -15,7 +15,7 @@ from evalship.core.reply import Usage
 from evalship.evals.gate.baseline import Baseline, Record, pooled, record
 from evalship.evals.gate.check import command, compare, require_baseline, saving
 from evalship.evals.gate.evidence import Evidence
-from evalship.evals.gate.file import Damaged, baseline_path, write_baseline
+from evalship.evals.gate.file import Damaged, baseline_path, find_baseline, write_baseline
 from evalship.evals.gate.history import losses
 from evalship.evals.gate.inventory import Inventory
 from evalship.evals.gate.rules import Gate
@@ -73,9 +73,10 @@ class Recorder:
         self.path = baseline_path(runner.suite)
         self.inventory = Inventory(runner)
         self.present: Baseline | None = None
-        if mode != "record" or self.path.exists():
+        self.found = find_baseline(runner.suite)
+        if mode != "record" or self.found:
             try:
-                self.present = require_baseline(runner.suite)
+                _, self.present = require_baseline(runner.suite, self.inventory)
             except Damaged:
                 if not (accept and mode == "record"):
                     raise
@@ -136,14 +137,20 @@ class Recorder:
         baseline = self._build(evidence, set(full))
         if present and not self.accept:
             _lead_with_median(evidence, self.first_runs)
-            gate = await compare(present, self.inventory, evidence, self.settings)
+            gate = await compare(
+                present, self.inventory, evidence, self.settings, reports_a_pass=False
+            )
             if gate.verdict != "pass":
                 result.gate = gate
-                return "gate" if gate.verdict == "regression" or gate.rejudged else "partial"
+                is_loss = gate.verdict == "regression" or gate.rejudged or gate.unmatched
+                return "gate" if is_loss else "partial"
         if not self.accept and not any(case.passed.passes for case in baseline.cases.values()):
             return "zero"
 
         write_baseline(self.path, baseline)
+        if self.found and self.found != self.path:
+            self.found.unlink()
+            result.notes.append(f"{self.found} is replaced by a file with the suite's whole name.")
         recording.baseline, recording.measured = baseline, len(full)
         recording.outlook = self._outlook(baseline, evidence)
         recording.given_up = evidence.name(losses(present, baseline)) if present else []
@@ -201,7 +208,7 @@ class Recorder:
             else:
                 new = record(id, digest, evidence.runs[id], cost=cost, latency=latency)
                 cases[id] = pooled(old, new) if old and self.mode == "add" else new
-        return Baseline(now, cases)
+        return Baseline(now, cases, self.inventory.columns)
 
 
 def _lead_with_median(evidence: Evidence, runs: int) -> None:

@@ -1,13 +1,19 @@
 """The verdict, and the reruns that it needs: pure functions of the baseline and the runs."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from evalship.evals.gate.baseline import Baseline, Record
-from evalship.evals.gate.noise import failures_to_confirm
+from evalship.evals.gate.noise import (
+    FALSE_ALARMS,
+    chance_of_collapse,
+    failures_to_confirm,
+    often_passes,
+)
 from evalship.evals.gate.scores import Scores
 from evalship.evals.gate.spend import compare_cost, compare_latency, is_over
-from evalship.evals.gate.tally import LEAST_RUNS, Run, Tally
+from evalship.evals.gate.tally import LEAST_RUNS, OUTPUT, Run, Tally, tally
 from evalship.evals.gate.verdict import Failure, GateResult, Kind, Rule, Spend
 from evalship.suite.settings import GateSettings
 
@@ -16,14 +22,17 @@ AT_ONCE = 4  # Cases rerun side by side while one more break would decide the ve
 SPARE_RERUNS = 20  # Shared by the suspects once the verdict is certain,
 MOST_RERUN = 100  # or one each for this many of them.
 TIMED_AGAIN = 20  # Cases run again before a slow run is believed.
+SUSPICIOUS = 0.05  # Flaky cases are rerun if noise makes so many fail at once less often than this,
+COLLAPSE_RUNS = 12  # and are cleared if this many runs of each could not settle it.
 
 Reruns = Mapping[str, Sequence[Run]]
-State = Literal["failed", "cleared", "open", "unknown"]
+State = Literal["confirmed", "cleared", "open", "unknown"]
 
 
 class Gate:
     """A first run of every case, beside the baseline. `wanted` names the cases to run again;
-    when it names none, `verdict` is final. Neither changes anything."""
+    when it names none, the verdict is final, and `wanted_for_fixes` completes the list of fixed
+    cases. None of them changes anything."""
 
     def __init__(
         self,
@@ -52,7 +61,10 @@ class Gate:
 
         self.confirming = settings.tolerance is None
         self.suspects = {case.id: lost for case in self.shared if (lost := self._lost(case))}
-        self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects else 0
+        self.rising = [c for c in self.known if not c.passed.passes and first[c.id].passed]
+        self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects or self.rising else 0
+        self.collapsing = self._collapsing() if self.confirming else []
+        self.suspects.update({id: {None: baseline.cases[id].passed} for id in self.collapsing})
         self.cost = self._cost()
         if is_over(self.cost):
             self.failed.append("cost")
@@ -76,15 +88,19 @@ class Gate:
             pending = [id for id in pending if self.first[id].known]
         # Most noise clears on the first rerun. After it, the longest failing go first, so that
         # many real breaks cost little more than a few.
-        fresh = [id for id in pending if id not in reruns or id in critical]
+        together = {*critical, *self.collapsing}
+        fresh = [id for id in pending if id not in reruns or id in together]
         longest = sorted(set(pending) - set(fresh), key=lambda id: (-len(reruns[id]), id))
         slow = [id for id in self.timed_again if id not in reruns]
         return list(dict.fromkeys(fresh + longest[: self.settings.max_broke + AT_ONCE] + slow))
 
+    def wanted_for_fixes(self, reruns: Reruns) -> list[str]:
+        return _having(self._fixes(reruns), "open")
+
     def verdict(self, reruns: Reruns) -> GateResult:
         breaks, critical = self._states(reruns)
         failed, undecided = self._failed(breaks, critical), list(self.undecided)
-        doubtful = _having(breaks, "failed", "unknown")
+        doubtful = _having(breaks, "confirmed", "unknown")
         if self.confirming and "broke" not in failed and len(doubtful) > self.settings.max_broke:
             undecided.append("broke")
         if "critical" not in failed and "unknown" in critical.values():
@@ -99,13 +115,14 @@ class Gate:
         def seen_failing(id: str) -> bool:
             return any(run.known and not run.passed for run in self._runs(id, reruns))
 
+        collapsing = set(self.collapsing)  # They are known to be flaky, so that is no news.
         listed: dict[Kind, list[str]] = {
-            "critical": _having(critical, "failed"),
-            "broke": list(filter(seen_failing, _having(breaks, "failed", "open"))),
+            "critical": _having(critical, "confirmed"),
+            "broke": list(filter(seen_failing, _having(breaks, "confirmed", "open"))),
             "flaky": [
                 id
                 for id in _having(breaks, "cleared")
-                if seen_failing(id) and critical.get(id) != "failed"
+                if seen_failing(id) and critical.get(id) != "confirmed" and id not in collapsing
             ],
         }
         kinds = {}
@@ -126,7 +143,7 @@ class Gate:
             broke=listed["broke"],
             flaky=listed["flaky"],
             critical=listed["critical"],
-            fixed=[c.id for c in self.known if not c.passed.passes and self.first[c.id].passed],
+            fixed=_having(self._fixes(reruns), "confirmed"),
             added=[id for id in self.digests if id not in before],
             removed=[id for id in before if id not in self.digests],
             edited=[id for id in self.digests if id in before and id not in compared],
@@ -161,37 +178,91 @@ class Gate:
         lost: dict[str | None, Tally] = {None: case.passed}
         lost.update({name: t for name, t in case.checks.items() if run.result(name) is False})
         short = case.passed.runs < LEAST_RUNS  # Only under a written tolerance, for the report.
-        return {name: t for name, t in lost.items() if t.steady or (short and t.always)}
+        lost = {name: t for name, t in lost.items() if t.steady or (short and t.always)}
+        if run.crashed and case.passed.passes and not lost and not case.crashes:
+            return {OUTPUT: tally((case.passed.runs, case.passed.runs))}
+        return lost
+
+    def _collapsing(self) -> list[str]:
+        """Flaky cases that fail in such numbers that they are suspects together."""
+        flaky = [c for c in self.shared if c.passed.flaky and c.id not in self.suspects]
+        if not self.scores.passed:
+            return [case.id for case in flaky]
+        ids = [c.id for c in flaky if often_passes(c.passed) and not self.first[c.id].passed]
+        return ids if ids and self._chance(len(ids), 1) < SUSPICIOUS else []
+
+    def _chance(self, cases: int, failures: int) -> float:
+        flaky = Counter(case.passed.runs for case in self.shared if case.passed.flaky)
+        return max(chance_of_collapse(cases, failures, flaky.total(), runs) for runs in flaky)
 
     def _runs(self, id: str, reruns: Reruns) -> list[Run]:
         return [self.first[id], *reruns.get(id, ())]
 
     def _states(self, reruns: Reruns) -> tuple[dict[str, State], dict[str, State]]:
-        breaks = {id: self._break(id, self._runs(id, reruns)) for id in self.suspects}
+        together = self._collapse(reruns)
+        breaks = {
+            id: together.get(id) or self._break(id, self._runs(id, reruns)) for id in self.suspects
+        }
         return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
 
     def _break(self, id: str, runs: list[Run]) -> State:
         """Rule 2, for one case."""
         state: State = "cleared"
-        for name, tally in self.suspects[id].items():
+        for name, before in self.suspects[id].items():
             seen = _results(name, runs)
             if True in seen:
                 continue
             if not self.confirming:
                 return "open"
-            needed = failures_to_confirm(*tally.total, self.flaky)
+            needed = failures_to_confirm(*before.total, self.flaky)
             if len(seen) >= needed:
-                return "failed"
+                return "confirmed"
             # A judge is skipped whenever a free check fails, which could go on for ever.
             if name is None or len(runs) < 3 * needed:
                 state = "unknown" if _unreachable(runs) else "open"
         return state
 
+    def _collapse(self, reruns: Reruns) -> dict[str, State]:
+        """Rule 2, for the flaky cases that are suspects together."""
+        states: dict[str, State] = dict.fromkeys(self.collapsing, "cleared")
+        runs = {id: self._runs(id, reruns) for id in self.collapsing}
+        failing = {id: seen for id in runs if True not in (seen := _results(None, runs[id]))}
+        lost = {id for id in failing if _unreachable(runs[id])}
+        often = {id for id in failing if often_passes(self.baseline.cases[id].passed)}
+        # Where nothing passes any more, even cases that seldom did are worth the runs.
+        nothing_passes = not self.scores.passed and len(failing) == len(runs)
+        failures = min((len(failing[id]) for id in failing.keys() - lost), default=0)
+        counted = len(often - lost)
+        state: State = "open"
+        if failures >= LEAST_RUNS and self._chance(counted, failures) <= FALSE_ALARMS / 2:
+            state = "confirmed"
+        elif nothing_passes:
+            state = "confirmed" if failures >= COLLAPSE_RUNS else "open"
+        elif not often or self._chance(len(often), COLLAPSE_RUNS) > FALSE_ALARMS / 2:
+            return states
+        elif failures >= COLLAPSE_RUNS:
+            state = "cleared"
+        return states | {id: "unknown" if id in lost else state for id in failing}
+
+    def _fixes(self, reruns: Reruns) -> dict[str, State]:
+        """A case that never passed is fixed once it has passed too often for noise to explain."""
+        runs = {case.id: self._runs(case.id, reruns) for case in self.rising}
+        passing = [case for case in self.rising if False not in _results(None, runs[case.id])]
+        states: dict[str, State] = {}
+        for case in passing:
+            before = case.passed.runs
+            needed = failures_to_confirm(before, before, self.flaky, len(passing))
+            if not self.confirming or len(_results(None, runs[case.id])) >= needed:
+                states[case.id] = "confirmed"
+            elif not _unreachable(runs[case.id]):
+                states[case.id] = "open"
+        return states
+
     def _failed(self, breaks: dict[str, State], critical: dict[str, State]) -> list[Rule]:
         failed = list(self.failed)
-        if len(_having(breaks, "failed")) > self.settings.max_broke:
+        if len(_having(breaks, "confirmed")) > self.settings.max_broke:
             failed.append("broke")
-        if "failed" in critical.values():
+        if "confirmed" in critical.values():
             failed.append("critical")
         return failed
 
@@ -201,11 +272,12 @@ class Gate:
             lost = {name: t for name, t in lost.items() if True not in _results(name, runs)}
         # The counts are of the case, or of its first lost check if it was failing already.
         name = None if kind == "critical" else next(iter(lost))
+        name = None if name == OUTPUT and kind == "broke" else name
         seen, before = _results(name, runs), self.baseline.cases.get(id)
         return Failure(
             id=id,
             kind=kind,
-            checks=[name for name in lost if name],
+            checks=[name for name in lost if name and name != OUTPUT],
             counted=name,
             before=lost.get(name, before.passed).total if before else None,
             now=(sum(seen), len(seen)),
@@ -231,7 +303,7 @@ def _critical(runs: list[Run]) -> State:
     """Rule 4, for one case."""
     seen = _results(None, runs)[:CRITICAL_RUNS]
     if False in seen:
-        return "failed"
+        return "confirmed"
     if len(seen) == CRITICAL_RUNS:
         return "cleared"
     return "unknown" if _unreachable(runs) else "open"

@@ -9,6 +9,8 @@ from msgspec import Struct
 # With fewer runs than this, a baseline cannot tell a steady case from a flaky one.
 LEAST_RUNS = 5
 
+OUTPUT = "(output)"  # Stands for giving any output at all, where a check's name is expected.
+
 
 class Run(Struct, frozen=True, gc=False):
     """One run of one case, as far as the gate cares."""
@@ -19,13 +21,18 @@ class Run(Struct, frozen=True, gc=False):
     cost: float | None = None
     latency: float = 0.0
 
+    @property
+    def crashed(self) -> bool:
+        return self.known and not self.passed and not self.checks
+
     def result(self, check: str | None) -> bool | None:
         """Whether the case (None), or one of its checks, passed, if this run can tell."""
         if check is None:
             return self.passed
         # With no output to check, as after a crash, all that the case had right is lost.
-        no_output = self.known and not self.passed and not self.checks
-        return False if no_output else self.checks.get(check)
+        if self.crashed:
+            return False
+        return True if check == OUTPUT and self.known else self.checks.get(check)
 
 
 class Tally:

@@ -8,7 +8,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.request import Json
 
 Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
-Kind = Literal["critical", "broke", "rejudged", "flaky"]
+Kind = Literal["critical", "broke", "rejudged", "failing", "flaky"]
 Edit = Literal["added", "removed", "edited"]
 NAMED = 3
 EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
@@ -75,6 +75,9 @@ class GateResult(Struct, kw_only=True):
     added: list[str] = []
     removed: list[str] = []
     edited: list[str] = []
+    failing: list[str] = []  # Added or edited cases that fail.
+    # Those of `failing` that a format 1 baseline may have had passing, beside another note.
+    unmatched: list[str] = []
     critical: list[str] = []  # Critical cases that failed.
     unanswered: list[str] = []
     rejudged: list[str] = []  # Steady cases that fail only a judge that has changed.
@@ -92,11 +95,15 @@ class GateResult(Struct, kw_only=True):
     runs: int = 0  # Of the baseline, over this many days.
     days: int = 1
     changed: list[str] = []  # Parts of the fingerprint, such as "prompt" and "models".
+    has_target: bool = False
     changed_checks: dict[str, Edit] = {}
     changed_judges: dict[str, Edit] = {}
     base: str | None = None  # The git ref that `given_up` is measured from.
     given_up: list[Loss] | None = None  # None when that commit has no baseline.
     checks_given_up: dict[str, Edit] = {}  # Checks and judges removed or edited since then.
+    removed_critical: list[str] = []  # Cases that were critical then, and are gone or are not now.
+    loosened: list[str] = []  # Settings of the gate, as in "max_broke 0 → 2".
+    removed_suites: list[str] = []  # Only in a command's first result.
 
     @property
     def exit_code(self) -> int:

@@ -21,6 +21,7 @@ from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import summary
 from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
+from evalship.reports.terminal.compare import counts_label
 from evalship.reports.text import input_text
 from evalship.reports.verdicts import as_case, failure_label
 
@@ -34,7 +35,7 @@ _NOTE = 2000
 Tone = Literal["bad", "warn", "known", "good"]
 
 # In the order of the list. Any other kind is the outcome of a failure, which ranks as "failed".
-_KINDS = ("critical", "broke", "rejudged", "flaky", "failed", "fixed", "known", "passed")
+_KINDS = ("critical", "broke", "rejudged", "failing", "flaky", "failed", "fixed", "known", "passed")
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 
 
@@ -86,10 +87,10 @@ def of_comparison(comparison: Comparison) -> Listing:
         seen = set()
         for change in comparison.broke:
             seen.add(change.after.id)
-            yield _Item(change.after, "broke", "bad", before=change.before)
+            yield _Item(change.after, "broke", "bad", counts_label(change), change.before)
         for change in comparison.fixed:
             seen.add(change.after.id)
-            yield _Item(change.after, "fixed", "good", before=change.before)
+            yield _Item(change.after, "fixed", "good", counts_label(change), change.before)
         for case in comparison.b.cases:
             if case.id not in seen:
                 seen.add(case.id)
