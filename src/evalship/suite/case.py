@@ -15,6 +15,17 @@ class Attachment(Struct, frozen=True):
     digest: str
 
 
+class Header(Struct, frozen=True):
+    """The columns of a case's row, for messages."""
+
+    names: tuple[str, ...] = ()
+    fields: dict[str, str] = {}  # The column that each field is read from.
+    is_table: bool = False
+
+
+_NO_HEADER = Header()
+
+
 class Case(Struct):
     id: str
     input: Any = None  # Text, chat messages or a mapping of variables.
@@ -27,9 +38,10 @@ class Case(Struct):
     checks: tuple[Any, ...] = ()  # As written.
     where: str = ""  # "file:line", for messages.
     semicolons: bool = False  # From a table that has them, so 1,250 may be one and a quarter.
-    # What was worked out and not read under its own name: "expect" or "context" from another
-    # tool's column, and each variable out of a JSON `input` cell. No id depends on these.
+    # What was worked out and not read under its own name: "input", "expect" or "context" from
+    # another tool's column, and each variable out of a JSON `input` cell. No id depends on these.
     inferred: tuple[str, ...] = ()
+    header: Header = _NO_HEADER
 
     @property
     def given(self) -> Any:

@@ -19,8 +19,10 @@ from evalship.suite.files import check_size, shown
 from evalship.suite.slips import BRACES, QUOTE, explain
 
 MAX_BYTES = 32 * 2**20
+MAX_VALUES = 500_000  # Each takes about 200 bytes, however short it is.
 MAX_REPEATED = 64 * 2**20  # Characters that aliases may stand for, in all.
 
+_TOO_MUCH = "Keep many cases in JSONL or CSV, which have no such limit."
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
@@ -45,7 +47,7 @@ class Node(msgspec.Struct, gc=False):
     parts: "dict[str, Node] | list[Node] | None" = None
     spelling: str | None = None  # Of a plain scalar, as it was typed.
     flow: bool = False  # Written in brackets or braces.
-    size: int = 1  # Roughly its characters, with aliases spelled out.
+    size: int = 8  # Roughly its characters, with aliases spelled out.
     depth: int = 0
 
 
@@ -75,7 +77,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    check_size(path, MAX_BYTES, "Keep many cases in JSONL or CSV, which have no such limit.")
+    check_size(path, MAX_BYTES, _TOO_MUCH)
     text = read_text(path)
     if path.suffix.lower() == ".json":  # JSON spells an emoji as two escapes, which YAML refuses.
         text = _SURROGATES.sub(_joined, text)
@@ -100,7 +102,7 @@ class _Builder:
         self.text = text
         self.name = name
         self.anchors: dict[str, Node] = {}
-        self.repeated = 0
+        self.repeated = self.values = 0
 
     def document(self) -> Node:
         found = Node(None, 1, 0, 0)
@@ -125,6 +127,9 @@ class _Builder:
         return found
 
     def node(self, event: Any, depth: int) -> Node:
+        self.values += 1
+        if self.values > MAX_VALUES:
+            raise self.error(f"this file has over {MAX_VALUES:,} values. {_TOO_MUCH}", event)
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.tag not in _TAGS:

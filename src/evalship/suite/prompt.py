@@ -39,6 +39,7 @@ class Prompt:
         self.instructs = any(role in INSTRUCTIONS for role, _ in self.turns)
         self._user = _turn_for_input(self.turns)
         self.places_input = self._user is not None
+        self.sends_input = not self.places_input or "input" in self.names or bool(self._aliases)
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
         """`variables` has all but `input`, and is this call's to change."""

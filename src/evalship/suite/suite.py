@@ -1,10 +1,12 @@
 """A suite, read and validated: the one description of a feature, for evals and production."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property, partial
 from hashlib import sha256
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,9 @@ from evalship.providers import connect
 from evalship.suite.case import Attachment, Case
 from evalship.suite.cases import read_cases
 from evalship.suite.cases.columns import ALIASES
+from evalship.suite.cases.diagnosis import diagnose, lacks_header, source_of_expect
+from evalship.suite.cases.needs import Needs
+from evalship.suite.cases.tables import NO_HEADER
 from evalship.suite.document import read_document
 from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SuiteSettings
@@ -156,6 +161,15 @@ class Suite:
 
     def cases(self) -> Iterator[Case]:
         """The cases, read afresh and one at a time."""
+        for case in self._read_cases():
+            if case.input is None:
+                if lacks_header(case, self.needs):
+                    raise UsageError(NO_HEADER, case.where.rpartition(":")[0])
+                if self.needs.lacks_input(case):  # Its request would hold nothing of its own.
+                    raise self.explain(case, UsageError('there is no "input" to send. Add one.'))
+            yield case
+
+    def _read_cases(self) -> Iterator[Case]:
         settings = self.settings
         with self.blaming("cases"):
             if settings.cases is None:
@@ -166,11 +180,55 @@ class Suite:
                 columns=settings.columns,
                 document=self.sources.document("cases"),
                 recorded=self.recorded,
+                needs=self.needs,
             )
+
+    @cached_property
+    def needs(self) -> Needs:
+        preset = frozenset(self.settings.vars)
+        if self.recorded:
+            return Needs(preset=preset, expect=self._needs_expect)
+        if self.settings.target:
+            return Needs("app", preset=preset, sends_input=True, expect=self._needs_expect)
+        return Needs(
+            "model", self.prompt.names, preset, self.prompt.sends_input, self._needs_expect
+        )
+
+    @cached_property
+    def _judges_need_expect(self) -> bool:
+        questions = [(judge.question or "").strip() or judge.name for judge in self.settings.judges]
+        with self.blaming("judges"):
+            return any(it == "correct" or "expect" in Template(it).names for it in questions)
+
+    def _needs_expect(self, case: Case) -> bool:
+        """The default `equals` is only for cases that bring no checks of their own."""
+        shared = self.checks if self.settings.checks or not case.checks else []
+        own = (check_beside(spec, self.sources.folder("cases"), ()) for spec in case.checks)
+        with suppress(UsageError):  # A faulty check is reported when the case is validated.
+            if any("expect" in check.variables for check in chain(shared, own)):
+                return True
+        return self._judges_need_expect
 
     def explain(self, case: Case, error: UsageError) -> UsageError:
         """The error to show for a case that cannot be run or graded."""
-        return UsageError(f'case "{case.id}": {error.message}', error.where or case.where)
+        message, columns = f'case "{case.id}": {error.message}', self.settings.columns
+        if not error.where and re.search('"(input|expect)"', error.message):
+            found = diagnose(case, columns, self.needs, self.recorded)
+            if found and not self._others_have_more(case):
+                return found
+            if case.expect is None and "blank" in message:
+                message += source_of_expect(case, columns)
+        return UsageError(message, error.where or case.where)
+
+    def _others_have_more(self, case: Case) -> bool:
+        """In JSON and YAML, one row may lack a field that the rest of its file has."""
+        file = case.where.rpartition(":")[0]
+        with suppress(UsageError):
+            for other in islice(self._read_cases(), 1000):
+                more = other.header.fields.keys() - case.header.fields.keys()
+                if more & {"input", "expect"} and other.where.startswith(file):
+                    return True
+        return False
 
     @property
     def recorded(self) -> str | None:

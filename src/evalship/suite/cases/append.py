@@ -138,6 +138,7 @@ class _Home:
         settings = suite.settings
         self.folder = suite.sources.folder("cases")
         self.columns = Columns(settings.columns, suite.recorded)
+        self.needs = suite.needs
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")
         last = self.source[-1:] if isinstance(self.source, list) else [self.source]
@@ -162,7 +163,7 @@ class _Home:
     def cases(self, content: bytes) -> Iterator[Case]:
         """All the suite's cases. `content` is what this file holds now."""
         rows = self._inline_rows(content) if self.is_inline else self._rows(self.source)
-        return to_cases(rows, self.folder)
+        return to_cases(rows, self.folder, self.needs)
 
     def extended(self, content: bytes, cases: list[Json]) -> bytes:
         rest, insert = self._insert(content, cases)
@@ -227,7 +228,8 @@ class _Home:
         with TemporaryDirectory() as scratch:
             copy = Path(scratch, self.path.name)
             copy.write_bytes(content)
-            return [replace(case, where="") for case in to_cases(self._rows(copy), self.folder)]
+            cases = to_cases(self._rows(copy), self.folder, self.needs)
+            return [replace(case, where="") for case in cases]
 
     def _rows(self, source: Any) -> Iterator[Row]:
         return source_rows(source, self.folder, self.columns, self.document)

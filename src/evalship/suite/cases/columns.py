@@ -8,12 +8,36 @@ from typing import Any
 from msgspec import Struct
 
 from evalship.core.errors import UsageError, unknown
+from evalship.suite.case import Header
 
 FIELDS = ("input", "expect", "id", "context", "files", "tags", "critical", "checks")
 ALIASES = {
     "input": ("question", "user_input", "inputs"),
     "expect": ("expected", "expected_output", "ideal", "target", "reference"),
 }
+CHATS = ("messages", "conversations", "conversation", "contents")
+# Other tools' names, which people also give to variables. Without underscores, so that they match
+# in camel case too. Of each field's groups, the first that a file has a name from decides.
+GUESSES = {
+    "input": (
+        "query userquery prompt request questions inputquestion inputsquestion inputtext",
+        " ".join(CHATS),
+    ),
+    "expect": (
+        "groundtruth groundtruths groundtruthanswer groundtruthanswers expectedoutput "
+        "expectedoutputs expectedanswer expectedresponse expectedresult referenceanswer "
+        "referenceanswers referenceoutput referenceoutputs referenceresponse references "
+        "idealanswer correctanswer correctlabel goldanswer goldenanswer targets preferredoutput",
+        "expectations",
+        "outputs outputanswer outputsanswer completion",
+    ),
+    "context": (
+        "retrievedcontexts retrievedcontext retrievalcontext",
+        "contexts",
+        "referencecontexts referencecontext",
+    ),
+}
+GUESSED = {name for groups in GUESSES.values() for group in groups for name in group.split()}
 ASKED = {"input", *ALIASES["input"]}
 _FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
 # As variables these would pass unnoticed, and the case would be held to less than its author meant.
@@ -36,9 +60,19 @@ class Layout(Struct):
     expect: int
     id: int
     simple: bool  # It has no other field than those three, and no nesting.
-    semicolons: bool = (
-        False  # They separate its cells, as they do where a comma is the decimal mark.
-    )
+    header: Header
+    guesses: dict[str, list[str]]  # For a field with no column, a variable and a path into it.
+    chats: list[int]  # The variables that may hold the case's whole conversation.
+    disabled: set[str]  # The fields that `columns` turns off.
+    # They separate its cells, as they do where a comma is the decimal mark.
+    semicolons: bool = False
+
+    def path(self, index: int) -> tuple[str, ...]:
+        """The column at a place, and the keys that lead into it."""
+        if index < len(self.names):
+            return (self.names[index],) if index >= 0 else ()
+        root, keys = self.nested[index - len(self.names)]
+        return (self.names[root], *keys)
 
 
 Row = tuple[Layout, list[Any], str]  # The last is "file:line".
@@ -95,7 +129,7 @@ class Columns:
             elif self.mapping.get(field) != "" and (at := names.usual(field, taken)) is not None:
                 fields[field] = at
         # What holds the right answer is never a variable, so that no prompt or target can read it.
-        hidden = {*fields.values(), names.holder(fields.get("expect")), *renamed.values()}
+        hidden = {*fields.values(), names.holder(fields.get("expect", -1)), *renamed.values()}
         hashed = {plain(name) or name: index for name, index in renamed.items()}
         variables: dict[str, int] = {}
         for index, (name, simple) in enumerate(zip(names.typed, names.plain, strict=True)):
@@ -112,10 +146,26 @@ class Columns:
                 hashed[name if simple in hashed or not simple else simple] = index
         if self.recorded and (place := names.find(self.recorded)) is not None:
             variables[self.recorded] = place
+        free = {index for index in variables.values() if index < len(names.typed)} - taken
+        guesses = {
+            field: found
+            for field in GUESSES
+            if field not in self.mapping and (field == "context" or field not in fields)
+            if (found := names.guess(field, free))
+        }
+        sources = {field: names.typed[names.holder(at)] for field, at in fields.items()}
+        sources = {field: name for field, (name, *_) in guesses.items()} | sources
+        holders = {names.holder(fields[field]) for field in ("input", "expect") if field in fields}
+        variables |= renamed
+        chats = {
+            index
+            for index in variables.values()
+            if names.holder(index) in holders or names.plain[names.holder(index)] in CHATS
+        }
         return Layout(
             names.typed,
             fields,
-            list((variables | renamed).items()),
+            list(variables.items()),
             sorted(hashed.items()),
             names.nested,
             is_table,
@@ -124,6 +174,10 @@ class Columns:
             expect=fields.get("expect", -1),
             id=fields.get("id", -1),
             simple=not names.nested and "vars" not in variables and fields.keys() <= _SIMPLE,
+            header=Header(names.typed, sources, is_table),
+            guesses=guesses,
+            chats=sorted(chats - {fields.get("input")}),
+            disabled={field for field, column in self.mapping.items() if not column},
         )
 
     def _mapped(self, names: "_Names", is_table: bool) -> dict[str, int]:
@@ -164,9 +218,9 @@ class _Names:
         index = self._column(column)
         return self._column(column.partition(".")[0]) if index is None else index
 
-    def holder(self, index: int | None) -> int | None:
+    def holder(self, index: int) -> int:
         """The column that holds what `find` found."""
-        if index is None or index < len(self.typed):
+        if index < len(self.typed):
             return index
         return self.nested[index - len(self.typed)][0]
 
@@ -182,6 +236,17 @@ class _Names:
                 )
             if found:
                 return found[0]
+        return None
+
+    def guess(self, field: str, free: set[int]) -> list[str] | None:
+        """The one column with another tool's name for a field, and the path into it."""
+        for group in GUESSES[field]:
+            found = [i for i in free if self.plain[i].replace("_", "") in group.split()]
+            if len(found) > 1:
+                return None
+            if found:
+                inside = ["expected_response"] if group == "expectations" else []  # MLflow's.
+                return [self.typed[found[0]], *inside]
         return None
 
     def _column(self, name: str) -> int | None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
@@ -13,11 +12,15 @@ from unicodedata import normalize
 import msgspec
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, parse_json
+from evalship.core.jsontext import as_text
 from evalship.suite.case import Case
 from evalship.suite.cases.attachments import attach, locate
+from evalship.suite.cases.cells import LIST, cell_list, dig
 from evalship.suite.cases.chunks import to_chunks
 from evalship.suite.cases.columns import Layout, Row
+from evalship.suite.cases.conversations import withhold_answer
+from evalship.suite.cases.inference import infer
+from evalship.suite.cases.needs import Needs
 from evalship.suite.document import Document
 from evalship.suite.spelling import as_setting
 
@@ -25,15 +28,18 @@ _YES = {"true", "t", "yes", "y", "1", "1.0", "x", "on", "critical", "✓", "✔"
 _YES |= {"wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "sí", "si", "sim", "waar"}
 _NO = {"", "false", "f", "no", "n", "0", "0.0", "-", "off", "none", "null", "nan", "☐"}
 _NO |= {"falsch", "nein", "faux", "non", "falso", "não", "onwaar", "nee"}
-_LIST = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
-_PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""", re.S)
 
 
-def to_cases(rows: Iterable[Row], folder: Path) -> Iterator[Case]:
+def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
     used: dict[str, str] = {}
     repeats: dict[str, int] = {}
     for layout, values, where in rows:
         case = _case(layout, values, where, folder)
+        # Most rows hold one plain text, which leaves nothing to work out.
+        is_plain = type(case.input) is str and case.input.lstrip()[:1] not in "[{"
+        is_plain = is_plain and not layout.guesses and not layout.chats
+        if not is_plain:
+            withhold_answer(case, layout, values, needs)
         if not case.id:
             case.id = _content_id(case, layout, values)
             if case.id in used:
@@ -46,13 +52,15 @@ def to_cases(rows: Iterable[Row], folder: Path) -> Iterator[Case]:
                 where,
             )
         used[case.id] = where
+        if not is_plain:
+            infer(case, layout, needs)
         yield case
 
 
 def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
     """Its `id` is blank unless the row gives one."""
     if layout.nested:
-        values[-1:-1] = [_dig(values[index], path) for index, path in layout.nested]
+        values[-1:-1] = [dig(values[index], path) for index, path in layout.nested]
     name, expect = values[layout.id], values[layout.expect]
     case = Case(
         "" if name is None else as_text(name).strip(),
@@ -61,6 +69,7 @@ def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
         {key: values[index] for key, index in layout.variables} if layout.variables else {},
         where=where,
         semicolons=layout.semicolons,
+        header=layout.header,
     )
     if not layout.simple:
         try:
@@ -106,7 +115,7 @@ def _own_variables(variables: dict[str, Any], layout: Layout) -> list[tuple[str,
         variables |= {str(name): value for name, value in variables.pop("vars").items()}
     # Beside `a.text`, `b.text` is another system's output, and `compare` needs equal ids for both.
     path = (layout.recorded or "").split(".")[1:]
-    return sorted(item for item in variables.items() if not path or _dig(item[1], path) is None)
+    return sorted(item for item in variables.items() if not path or dig(item[1], path) is None)
 
 
 def _comparable(value: object) -> Any:
@@ -122,25 +131,12 @@ def _stand_in(value: object) -> object:
 _encode = msgspec.json.Encoder(enc_hook=_stand_in, order="sorted").encode
 
 
-def _dig(value: Any, path: list[str]) -> Any:
-    for key in path:
-        if isinstance(value, str):  # In a table, an object is JSON in a cell.
-            try:
-                value = parse_json(value)
-            except ValueError:
-                return None
-        if isinstance(value, list):
-            value = {str(index): item for index, item in enumerate(value)}
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value
-
-
 def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> None:
     if isinstance(case.vars.get("vars"), Mapping):
         case.vars |= case.vars.pop("vars")
     if (context := fields.get("context")) is not None:
-        listed = layout.is_table and isinstance(context, str) and _LIST.match(context)
-        case.context = to_chunks(_list_in_cell(context) if listed else context)
+        listed = layout.is_table and isinstance(context, str) and LIST.match(context)
+        case.context = to_chunks(cell_list(context) if listed else context)
     if files := fields.get("files"):
         one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # "a, b.pdf"
         paths = [files] if one else _names(files)
@@ -164,8 +160,8 @@ def _names(value: Any) -> tuple[str, ...]:
     """Tags or paths, from a list or from one text with separators."""
     if isinstance(value, str):
         text = value.strip()
-        if _LIST.match(text):
-            value = _list_in_cell(text)
+        if LIST.match(text):
+            value = cell_list(text)
         else:
             value = re.split("[,;|\n]", text[1:-1] if text[:1] + text[-1:] == "[]" else text)
     elif isinstance(value, Mapping):
@@ -174,22 +170,6 @@ def _names(value: Any) -> tuple[str, ...]:
         value = [value]
     names = (str(item).strip() for item in value if item is not None)
     return tuple(dict.fromkeys(filter(None, names)))
-
-
-def _list_in_cell(text: str) -> Any:
-    """A list as JSON, or as pandas writes one: in Python's notation, or NumPy's without commas."""
-    with suppress(ValueError):
-        return parse_json(text)
-    from ast import literal_eval
-
-    try:
-        if _PYTHON_TEXT.sub("", text).replace(",", "").split() in (["[]"], ["[", "]"]):
-            return [literal_eval(item) for item in _PYTHON_TEXT.findall(text)]
-        return list(literal_eval(text.strip()))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        raise UsageError(
-            f'a cell starts like a list, {text[:30]!r}, but is not one. Write it as ["a", "b"].'
-        ) from None
 
 
 @lru_cache(maxsize=256)

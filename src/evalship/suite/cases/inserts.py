@@ -142,7 +142,9 @@ def into_table(path: Path, text: str, cases: list[Json], columns: Columns) -> In
 
 def _cells(case: Json, header: list[str], columns: Columns) -> list[str]:
     layout = header_layout(header, columns, "")
-    places = dict(layout.variables) | layout.fields
+    places = dict(layout.variables)
+    places |= {field: places[name] for field, (name, *path) in layout.guesses.items() if not path}
+    places |= layout.fields
     values = {**case.get("vars", {}), **{field: case[field] for field in FIELDS if field in case}}
     if isinstance(values.get("input"), dict) and "input" not in layout.fields:
         values |= values.pop("input")

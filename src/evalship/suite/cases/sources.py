@@ -15,6 +15,7 @@ from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.delimited import read_delimited
 from evalship.suite.cases.fields import to_cases
 from evalship.suite.cases.jsonfiles import read_json, read_json_lines
+from evalship.suite.cases.needs import Needs
 from evalship.suite.cases.records import node_row, python_row, read_yaml, record_row, refuse_columns
 from evalship.suite.document import Document
 from evalship.suite.files import shown
@@ -39,6 +40,7 @@ def read_cases(
     columns: Mapping[str, str],
     document: Document | None = None,
     recorded: str | None = None,
+    needs: Needs | None = None,
 ) -> Iterator[Case]:
     """The cases in a suite's `cases`, one at a time, each with an id of its own.
 
@@ -47,12 +49,13 @@ def read_cases(
     """
     names = Columns(columns, recorded)
     case = None
-    for case in to_cases(source_rows(source, folder, names, document), folder):
+    for case in to_cases(source_rows(source, folder, names, document), folder, needs or Needs()):
         yield case
     if case is None:
         files = ", ".join(map(shown, case_files(source, folder))) or "this suite"
         raise UsageError(
-            f"there are no cases in {files}. Add one, with an `input` and an `expect`.",
+            f"there are no cases in {files}. Add one, with an `input` and an `expect`. "
+            "A table needs a header with those names above its cases.",
             document.where("cases") if document else "",
         )
     names.require_all_seen(document.where("columns") if document else "")

@@ -5,13 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from evalship.core.errors import UsageError
-from evalship.suite.cases.columns import ASKED, Columns, Layout, Row, plain
+from evalship.suite.cases.columns import ASKED, GUESSED, Columns, Layout, Row, plain
 
 SAMPLE = 40  # The header is among this many first rows that are not blank.
 # A spreadsheet runs a cell that starts with = as a formula. `promote` puts this invisible mark
 # before such text. An apostrophe could not be taken off again: real texts start with '-' too.
 INERT = "\u2060"
 FORMULA = re.compile(rf"{INERT}*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
+
+NO_HEADER = (
+    "this table has no header: its first row looks like a case. Add a row above it that names "
+    "the columns, such as input and expect."
+)
+_SENTENCE = re.compile(r"[?!。？！]$|\s\S+\s\S*\.$|(?:\s\S+){7}")
 
 Cells = tuple[int, list[str]]  # A row's line and its cells.
 
@@ -32,9 +38,17 @@ def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
         is_title = not names & ASKED and any(len(it) > 1 and it & ASKED for it in hits[index:])
         if may_be and not is_title:
             return index, 1
+    for index, row in enumerate(rows):
+        if len(GUESSED & {plain(cell).replace("_", "") for cell in row if len(cell) < 200}) > 1:
+            return index, 0
     usual = Counter(filter(None, widths)).most_common(1)
     wanted = min(usual[0][0], 2) if usual else 0
     return next((index for index, width in enumerate(widths) if width >= wanted), 0), 0
+
+
+def is_sentence(cell: str) -> bool:
+    """Whether a header's cell reads like a case's text, and not like a column's name."""
+    return bool(_SENTENCE.search(cell[:200]))
 
 
 def header_layout(header: list[str], columns: Columns, where: str) -> Layout:
@@ -51,7 +65,14 @@ def table_rows(
     header: Cells, rows: Iterable[Cells], columns: Columns, name: str, separator: str = ""
 ) -> Iterator[Row]:
     line, titles = header
-    layout = header_layout(titles, columns, f"{name}:{line}")
+    try:
+        layout = header_layout(titles, columns, f"{name}:{line}")
+    except UsageError as error:
+        if any(map(is_sentence, titles)) and columns.known.isdisjoint(map(plain, titles)):
+            raise UsageError(
+                f"{NO_HEADER} If it is the header: {error.message}", error.where
+            ) from None
+        raise
     layout.semicolons = separator == ";"
     width = len(titles)
     # A first column without a name only numbers the rows.

@@ -1,12 +1,15 @@
 """Excel and OpenDocument workbooks."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from datetime import datetime, time
 from decimal import Decimal
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 
 from python_calamine import (
     CalamineError,
@@ -19,6 +22,7 @@ from python_calamine import (
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import reading
 from evalship.suite.cases.columns import Columns, Row
+from evalship.suite.cases.sheetxml import Place, address, uncalculated_cells
 from evalship.suite.cases.tables import SAMPLE, Cells, find_header, table_rows
 from evalship.suite.files import shown
 
@@ -34,8 +38,16 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
                     f"this workbook unpacks to over {MAX_UNPACKED // 2**20} MB. Save it as CSV.",
                     name,
                 )
+            uncalculated = _uncalculated(path, sheet)
             with CalamineWorkbook.from_path(path) as book:
-                rows = _rows(_choose(book, sheet, columns, name), name)
+                chosen = _choose(book, sheet, columns, name, uncalculated)
+        if place := uncalculated.get(chosen.name):
+            raise UsageError(
+                f"cell {address(place)} holds a formula that was never calculated. Open the "
+                "workbook in Excel or LibreOffice and save it, or write values and not formulas.",
+                f"{name}:{place[0]}",
+            )
+        rows = _rows(chosen, name)
         first = list(islice(rows, SAMPLE))
         if first:
             index, _ = find_header([cells for _, cells in first], columns.known)
@@ -47,6 +59,15 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
         raise UsageError(f"cannot read this workbook ({error}). {remedy}", name) from error
 
 
+def _uncalculated(path: Path, sheet: str) -> dict[str, Place]:
+    try:
+        return uncalculated_cells(path, sheet)
+    except UsageError as error:
+        raise error.at(shown(path)) from None
+    except (ExpatError, ParseError, KeyError, ValueError, zlib.error, RuntimeError) as error:
+        raise zipfile.BadZipFile(error) from error
+
+
 def _unpacked_size(path: Path) -> int:
     if not zipfile.is_zipfile(path):
         return path.stat().st_size
@@ -54,7 +75,9 @@ def _unpacked_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def _choose(book: CalamineWorkbook, wanted: str, columns: Columns, name: str) -> Any:
+def _choose(
+    book: CalamineWorkbook, wanted: str, columns: Columns, name: str, uncalculated: dict[str, Place]
+) -> Any:
     """The sheet that was named, or the only one that looks like cases."""
     if wanted:
         if wanted not in book.sheet_names:
@@ -62,7 +85,7 @@ def _choose(book: CalamineWorkbook, wanted: str, columns: Columns, name: str) ->
         return _sheet(book, wanted)
     visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
     sheets = [_sheet(book, title) for title in visible or book.sheet_names]
-    filled = [sheet for sheet in sheets if sheet.height > 1]
+    filled = [sheet for sheet in sheets if sheet.height > 1 or sheet.name in uncalculated]
     likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
     if len(likely) > 1 and filled:
         raise UsageError(
@@ -89,9 +112,13 @@ def _rows(sheet: Any, name: str) -> Iterator[Cells]:
     if not sheet.height:
         return
     top, _ = sheet.start
-    rows = sheet.to_python(preserve_errors=True)
+    blank = [""] * sheet.width  # Shared, since a sheet may have a million such rows.
+    every = sheet.iter_rows(preserve_errors=True)
+    rows = [blank if cells == blank else cells for cells in islice(every, top, None)]
     _unmerge(rows, sheet)
     for line, cells in enumerate(rows, top + 1):
+        if cells is blank:
+            continue
         for cell in cells:
             if type(cell) is CellError:
                 raise UsageError(f"a cell shows {cell.value}. Fix its formula.", f"{name}:{line}")

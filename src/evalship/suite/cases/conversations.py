@@ -1,0 +1,158 @@
+"""Conversations as fine-tuning files hold them, where the closing turn is the right answer."""
+
+import re
+from typing import Any
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text
+from evalship.core.request import Json, is_chat, last_user_text, text_of
+from evalship.suite.case import Case
+from evalship.suite.cases.cells import cell_data
+from evalship.suite.cases.columns import CHATS, Layout
+from evalship.suite.cases.needs import Needs
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "tool", "function")},
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "ai", "bot", "chatbot"], "assistant"),
+}
+_SPEAKER = ("role", "from", "type", "speaker")
+_SPEECH = ("content", "value", "parts", "text", "message")
+_OPEN_END = re.compile(r"(?:[{\[(:]|```\w+|<\w+>)\Z")
+
+
+def as_chat(value: object) -> list[Json] | None:
+    """A conversation in OpenAI's shape, from that or ShareGPT's, Gemini's or LangChain's."""
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        return None
+    chat = list(map(_turn, value))
+    return chat if any(turn.get("role") == "user" for turn in chat) else None
+
+
+def _turn(turn: Json) -> Json:
+    speaker = next((turn[key] for key in _SPEAKER if key in turn), None)
+    role = _ROLES.get(str(speaker).lower())
+    if role is None:
+        return turn
+    if isinstance(turn.get("data"), dict):  # LangChain's.
+        turn = turn["data"]
+    content = next((turn[key] for key in _SPEECH if key in turn), None)
+    if isinstance(content, list) and all(type(it) is dict and [*it] == ["text"] for it in content):
+        content = text_of(content)
+    kept = {key: turn[key] for key in turn if key != "weight"} if turn.get("role") == role else {}
+    return kept | {"role": role, "content": content}
+
+
+def answer_in(turn: Json) -> Any:
+    """An assistant's tool calls, or else its text. None if it has neither."""
+    content = turn.get("content")
+    calls = turn.get("tool_calls") or ([turn["function_call"]] if turn.get("function_call") else [])
+    for part in content if isinstance(content, list) and not calls else ():
+        if isinstance(part, dict):  # Anthropic's, Gemini's and Bedrock's calls are parts.
+            call = part if part.get("type") == "tool_use" else part.get("functionCall")
+            if isinstance(call := call or part.get("toolUse"), dict):
+                arguments = call.get("input", call.get("args", {}))
+                calls.append({"name": call.get("name"), "arguments": arguments})
+    return calls or (text_of(content) if isinstance(content, list) else content) or None
+
+
+def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs) -> None:
+    """Take the answer out of the input, and out of each variable that holds the conversation."""
+    own, asked = case.expect, case.input
+    for index in (layout.input, *layout.chats):
+        data = cell_data(values[index])
+        key = next((key for key in CHATS if key in data), None) if type(data) is dict else None
+        turns = data[key] if key else data
+        if not (chat := as_chat(turns)):
+            continue
+        names = [name for name, at in layout.variables if at == index]
+        place = (*layout.path(index), key) if key else layout.path(index)
+        at = _named_turn(chat, place, layout, case.where)
+        if at is None:
+            is_read = not needs.shown.isdisjoint(names)
+            if index != layout.input and not _is_this_case(chat, asked):
+                continue  # Earlier turns, which the input follows.
+            is_turn = needs.receiver == "model" and not is_read
+            if not _closes_with_answer(chat, case, own, needs, is_turn, is_read):
+                continue
+            if index != layout.input and asked is not None and is_turn and own is not None:
+                continue  # A column that nothing reads.
+            if "expect" in layout.disabled or (layout.recorded or "").startswith(f"{place[0]}."):
+                continue
+            at = len(chat) - 1
+        if case.expect is None:
+            case.expect = answer_in(chat[at])
+            case.inferred += ("expect",)
+        elif case.expect == turns[at]:  # `columns` names the whole turn.
+            case.expect = answer_in(chat[at])
+        while chat[at - 1].get("role") == "assistant":
+            at -= 1
+        rest = data | {key: turns[:at]} if key else turns[:at]
+        rest = as_text(rest) if isinstance(values[index], str) else rest
+        case.vars |= dict.fromkeys(names, rest)
+        if index == layout.input:
+            case.input = rest if key else chat[:at]
+        elif asked is None:
+            values[index] = rest  # So that the id does not depend on the answer.
+
+
+def _named_turn(chat: list[Json], place: tuple[Any, ...], layout: Layout, where: str) -> int | None:
+    """The turn of this conversation that the suite's `columns` names for `expect`, if any."""
+    path = layout.path(layout.expect)
+    if path[: len(place)] != place or len(path) == len(place):
+        return None
+    step = path[len(place)]
+    if not re.fullmatch(r"-?[0-9]{1,9}", step) or not -len(chat) <= int(step) < len(chat):
+        return None
+    at = int(step) % len(chat)
+    if chat[at].get("role") != "assistant" or not any(t.get("role") == "user" for t in chat[:at]):
+        last = ".".join([*place, "-1", *path[len(place) + 1 :]])
+        raise UsageError(
+            f'`columns` takes `expect` from "{".".join(path)}", which in this row is not an '
+            f'assistant\'s answer to a user. Turns count from 0; the last is "{last}".',
+            where,
+        )
+    return at
+
+
+def _is_this_case(chat: list[Json], input: Any) -> bool:
+    if input is None:
+        return True
+    own = as_chat(cell_data(input))
+    return last_user_text(chat) == (last_user_text(own) if own else input)
+
+
+def _closes_with_answer(
+    chat: list[Json], case: Case, own: Any, needs: Needs, is_turn: bool, is_read: bool
+) -> bool:
+    """A closing assistant turn may instead be a prefill, or the end of a transcript to grade.
+
+    `own` is the row's own `expect`. `is_turn`: the model would take the turn for its own words.
+    """
+    last = chat[-1]
+    answer = answer_in(last) if last.get("role") == "assistant" else None
+    if answer is None or last.get("prefix") or last.get("partial"):
+        return False
+    said = as_text(answer).strip().casefold()
+    if own is None:
+        if needs.expect(case):
+            return True
+        return needs.receiver is not None and not is_read and not _OPEN_END.search(said[-40:])
+    wanted = [as_text(it).strip().casefold() for it in (own if isinstance(own, list) else [own])]
+    if needs.receiver and (said in wanted or answer == own):
+        return True
+    if not is_turn or _OPEN_END.search(said[-40:]):
+        return False
+    gives_away = any(re.search(rf"(?<!\w){re.escape(it)}(?!\w)", said) for it in wanted if it)
+    return gives_away or isinstance(answer, list) or said.endswith((*".!?。！？",))
+
+
+def as_input(value: Any, variables: Json) -> Any:
+    """A column's value as an input. Some formats keep the system message beside the turns."""
+    data = cell_data(value)
+    chat = as_chat(data["messages"] if type(data) is dict and [*data] == ["messages"] else data)
+    if chat is None:
+        return value
+    system = variables.get("system") or variables.get("systemInstruction")
+    system = text_of(system.get("parts") if isinstance(system, dict) else system)
+    return [{"role": "system", "content": system}, *chat] if system and is_chat(chat) else chat

@@ -1,0 +1,27 @@
+"""What a suite takes from its cases."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from evalship.suite.case import Case
+
+
+class Needs(Struct, frozen=True):
+    """A column such as `ground_truth` or `query` may be a field or only a variable, and which it
+    is depends on the suite. The defaults are for reading a file without one."""
+
+    receiver: Literal["model", "app"] | None = None  # None if the outputs are recorded.
+    shown: frozenset[str] = frozenset()  # The variables that the prompt reads.
+    preset: frozenset[str] = frozenset()  # The suite's own variables.
+    sends_input: bool = False  # Whether the app or the model is given a case's input.
+    expect: Callable[[Case], bool] = lambda _: True  # Whether a check or judge compares with it.
+
+    def lacks_input(self, case: Case) -> bool:
+        """Whether the prompt needs an input that the case does not have."""
+        if self.receiver != "model" or case.input is not None or case.files:
+            return False
+        if "input" in self.shown:
+            return "input" not in self.preset and "input" not in case.vars
+        return self.shown.isdisjoint(case.vars) and not (case.context and "context" in self.shown)
