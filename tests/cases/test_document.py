@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship.core.errors import UsageError
+from evalship.suite import document
 from evalship.suite.document import MAX_BYTES, Document, read_document
 from evalship.suite.yamltext import to_yaml
 
@@ -77,6 +78,13 @@ def test_aliases_that_multiply_are_refused():
     levels = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(30))
     with pytest.raises(UsageError, match="repeat too much"):
         parse(f"a0: &a0 lol\n{levels}")
+
+
+def test_a_file_of_too_many_values_is_refused(monkeypatch):
+    monkeypatch.setattr(document, "MAX_VALUES", 1000)
+    assert len(parse("- a\n" * 999).data) == 999
+    with pytest.raises(UsageError, match=r"a\.yaml:1000: this file has over 1,000 values"):
+        parse("- a\n" * 2000)
 
 
 def test_a_file_past_the_limit_is_refused_unread():

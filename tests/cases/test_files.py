@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -195,16 +196,68 @@ def test_a_broken_formula_is_refused(refusal):
     assert refusal("a.xlsx", content).startswith("a.xlsx:2: a cell shows #DIV/0!")
 
 
-def test_a_workbook_that_would_fill_memory_is_refused(refusal, monkeypatch):
-    far = excel({"S": [["input"], ["a"]]})
+def edited(content, pattern, replacement):
     with (
-        zipfile.ZipFile(io.BytesIO(far)) as old,
+        zipfile.ZipFile(io.BytesIO(content)) as old,
         zipfile.ZipFile(saved := io.BytesIO(), "w") as new,
     ):
-        cell = b'<row r="1048576"><c r="XFD1048576"><v>1</v></c></row></sheetData>'
         for name in old.namelist():
-            new.writestr(name, old.read(name).replace(b"</sheetData>", cell))
-    assert "stray cells" in refusal("far.xlsx", saved.getvalue())
+            new.writestr(name, re.sub(pattern, replacement, old.read(name).decode()))
+    return saved.getvalue()
+
+
+FORMULA_CELL = r'<c r="B3".*?</c>'
+
+
+@pytest.mark.parametrize("value", ["", "<v/>", "<v>0</v>"])
+def test_a_formula_that_was_never_calculated_is_refused_by_its_cell(refusal, value):
+    rows = [["input", "expect"], ["a", "b"], ["c", "=1+1"]]
+    content = edited(excel({"S": rows}), FORMULA_CELL, f'<c r="B3"><f>1+1</f>{value}</c>')
+    assert refusal("a.xlsx", content).startswith("a.xlsx:3: cell B3 holds a formula that was never")
+
+
+def test_a_sheet_of_such_formulas_is_not_passed_over(refusal):
+    sheets = {"Notes": [["Read me"], ["first"]], "S": [["input"], ["=Notes!A2"]]}
+    assert "cell A2 holds a formula" in refusal("a.xlsx", excel(sheets))
+
+
+@pytest.mark.parametrize(("kind", "value", "expect"), [("n", "2", "2"), ("str", "", None)])
+def test_a_calculated_formula_gives_its_value_whatever_other_sheets_hold(load, kind, value, expect):
+    sheets = {"S": [["input", "expect"], ["a", "b"], ["c", "=1+1"]], "Sums": [["n"], ["=1+1"]]}
+    cell = f'<c r="B3" t="{kind}"><f>1+1</f><v>{value}</v></c>'
+    assert load("a.xlsx", edited(excel(sheets), FORMULA_CELL, cell))[1].expect == expect
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ('<R><C table:formula="of:=1+1"/></R>', "cell A2 holds a formula"),
+        (
+            '<R table:number-rows-repeated="1000000"><C/></R><R>'
+            '<C table:number-columns-repeated="78"/><C office:value-type="string"/></R>',
+            'cell CA1000002 of sheet "S"',
+        ),
+    ],
+)
+def test_opendocument_is_held_to_the_same(refusal, rows, cause):
+    header = '<R><C office:value-type="string"><text:p>input</text:p></C></R>'
+    sheet = f'<table:table table:name="S">{header}{rows}</table:table>'
+    sheet = re.sub(
+        r"(</?)C\b", r"\1table:table-cell", re.sub(r"(</?)R", r"\1table:table-row", sheet)
+    )
+    with zipfile.ZipFile(saved := io.BytesIO(), "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f"<office:body>{sheet}</office:body>")
+    assert cause in refusal("a.ods", saved.getvalue())
+
+
+def test_a_workbook_that_would_fill_memory_is_refused(refusal, monkeypatch):
+    far = excel({"S": [["input"], ["a"]]})
+    for place in ("CA1048576", "XFD1048576"):
+        cell = f'<row r="1048576"><c r="{place}"><v>1</v></c></row></sheetData>'
+        message = refusal("far.xlsx", edited(far, "</sheetData>", cell))
+        assert message.startswith(f'far.xlsx: cell {place} of sheet "S" is far from the rest')
     monkeypatch.setattr(workbook, "MAX_UNPACKED", 1000)
     assert "unpacks to over" in refusal("a.xlsx", far)
 
@@ -218,8 +271,8 @@ def test_a_workbook_that_would_fill_memory_is_refused(refusal, monkeypatch):
         ("formats/golden/inspect_samples.csv", 1, {}),
         ("formats/golden/deepeval_goldens.json", 15, {}),
         ("formats/golden/deepeval_goldens.csv", 15, {}),
-        ("formats/golden/ragas_testset.csv", 12, {"context": "reference_contexts"}),
-        ("formats/golden/langsmith_extract.jsonl", 20, {"expect": "outputs"}),
+        ("formats/golden/ragas_testset.csv", 12, {}),
+        ("formats/golden/langsmith_extract.jsonl", 20, {}),
         ("formats/golden/pydantic_evals_time_range.yaml", 10, {}),
         (
             "formats/golden/ragas_discount_benchmark.csv",

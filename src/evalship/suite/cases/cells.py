@@ -17,6 +17,8 @@ def cell_data(value: Any) -> Any:
     """The object, or list of objects, that a text spells as JSON or as pandas does; else itself."""
     if isinstance(value, str) and _DATA.match(value):
         found = parse_list(f"[{value}]")
+        if found is None and "}\n {" in value:  # NumPy puts no commas between objects.
+            found = parse_list("[" + value.replace("}\n {", "}, {") + "]")
         if found and len(found) == 1 and not is_too_deep(found):
             return found[0]
     return value

@@ -128,8 +128,11 @@ class Columns:
                 fields[field] = renamed.pop(field)
             elif self.mapping.get(field) != "" and (at := names.usual(field, taken)) is not None:
                 fields[field] = at
+        holder = names.holder(fields.get("expect", -1))
+        if holder != fields.get("expect", -1) and names.plain[holder] in CHATS:
+            fields.setdefault("input", holder)  # The turns that lead up to the answer.
         # What holds the right answer is never a variable, so that no prompt or target can read it.
-        hidden = {*fields.values(), names.holder(fields.get("expect", -1)), *renamed.values()}
+        hidden = {*fields.values(), holder, *renamed.values()}
         hashed = {plain(name) or name: index for name, index in renamed.items()}
         variables: dict[str, int] = {}
         for index, (name, simple) in enumerate(zip(names.typed, names.plain, strict=True)):

@@ -39,7 +39,9 @@ def _turn(turn: Json) -> Json:
     content = next((turn[key] for key in _SPEECH if key in turn), None)
     if isinstance(content, list) and all(type(it) is dict and [*it] == ["text"] for it in content):
         content = text_of(content)
-    kept = {key: turn[key] for key in turn if key != "weight"} if turn.get("role") == role else {}
+    # An OpenAI turn keeps its other keys, such as tool calls. `weight` is only for training.
+    own = turn if turn.get("role") == role else {}
+    kept = {key: value for key, value in own.items() if key not in (*_SPEECH, "weight")}
     return kept | {"role": role, "content": content}
 
 

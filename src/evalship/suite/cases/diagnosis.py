@@ -52,7 +52,7 @@ def diagnose(
     wanted = " or ".join(f'"{field}"' for field in fields)
     message = f"no column is named {wanted}. The columns are {listed}."
     used = [header.fields[field] for field in known]
-    used += [*columns.values(), *needs.shown, (recorded or "").partition(".")[0]]
+    used += ["vars", *columns.values(), *needs.shown, (recorded or "").partition(".")[0]]
     free = _free(case, {*map(plain, used)}, len(fields))
     # An app would otherwise be given all the columns as one mapping.
     if needs.receiver == "app" and case.input is None and not known and len(free) == 2:

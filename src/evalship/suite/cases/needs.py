@@ -24,4 +24,6 @@ class Needs(Struct, frozen=True):
             return False
         if "input" in self.shown:
             return "input" not in self.preset and "input" not in case.vars
-        return self.shown.isdisjoint(case.vars) and not (case.context and "context" in self.shown)
+        # A prompt that reads none of the case is followed by the input.
+        fixed = self.shown <= self.preset | {"context"} and self.shown.isdisjoint(case.vars)
+        return fixed and self.sends_input

@@ -114,7 +114,7 @@ def _rows(sheet: Any, name: str) -> Iterator[Cells]:
     top, _ = sheet.start
     blank = [""] * sheet.width  # Shared, since a sheet may have a million such rows.
     every = sheet.iter_rows(preserve_errors=True)
-    rows = [blank if cells == blank else cells for cells in islice(every, top, None)]
+    rows = [blank if cells == blank else cells for cells in every][-sheet.height :]
     _unmerge(rows, sheet)
     for line, cells in enumerate(rows, top + 1):
         if cells is blank:
