@@ -1,7 +1,8 @@
 """The suite that CI gates, called from production code."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from copy import copy
 from os import PathLike
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,6 +13,7 @@ from evalship.core.errors import RequestFailed, UsageError, unknown
 from evalship.core.reply import Delta, Reply, new_reply
 from evalship.core.request import Json, Request
 from evalship.evals.live import Live
+from evalship.pipeline.attribution import obey
 from evalship.suite.cases import attach, to_chunks
 from evalship.suite.depth import require_shallow
 from evalship.suite.load import load_suite, make_suite
@@ -21,6 +23,8 @@ Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
 
 class _Base:
+    _headers: Mapping[str, str] = {}
+
     def __init__(self, model: Any = None, *, name: str = "client", **keys: Any) -> None:
         """A client for a model, or a ladder of them. Any key of a suite is a keyword."""
         self._serve(make_suite(keys if model is None else {"model": model, **keys}, name))
@@ -30,6 +34,16 @@ class _Base:
         """A client for a suite file. Keywords override its keys."""
         client = cls.__new__(cls)
         client._serve(load_suite(path, keys))
+        return client
+
+    def for_request(self, headers: Mapping[str, str]) -> Self:
+        """This client, obeying the headers of the HTTP request that your app is serving.
+
+        `client.for_request(request.headers).ask(question)` skips the cache on
+        `Cache-Control: no-store`, and is traced as an eval if an eval sent the request.
+        """
+        client = copy(self)
+        client._headers = {name.lower(): value for name, value in headers.items()}
         return client
 
     def _serve(self, suite: Suite) -> None:
@@ -55,7 +69,9 @@ class _Base:
         paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
         attached = [attach(path.name, path.parent) for path in paths] if files else ()
         chunks = None if context is None else to_chunks(context)
-        return self._suite.request(input, variables, chunks, attached)
+        request = self._suite.request(input, variables, chunks, attached)
+        obey(request, self._headers)
+        return request
 
 
 def _turns(items: Iterable[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import evalship
 from scripted import CUT, Response, as_json, chat, error, stream
 
 AWKWARD = 'She said "hi" \\ then\nleft {{ 7*7 }} $(date) ${HOME} Łódź'
@@ -327,3 +328,67 @@ def test_only_a_targets_answer_is_graded_and_not_its_reasoning(run, target):
     text = "<think>It may be Bern.</think>Zurich"
     cases = [{"input": text, "output": text, "expect": city} for city in ("Zurich", "Bern")]
     assert outcomes(run(target, cases, checks=["contains"])) == ["ok", "wrong_answer"]
+
+
+@pytest.mark.parametrize(
+    ("source", "code"),
+    [
+        ("import credentials_store", 2),
+        ("raise RuntimeError('bad API key file')", 2),
+        ("import openai\nopenai.OpenAI()\nimport no_such_module", 2),
+        ("import openai\nopenai.OpenAI()\ng = 1", 2),
+        ("import openai\nopenai.OpenAI()\nf = str", 0),
+        ("import openai\nopenai.AzureOpenAI()\nf = str", 0),
+        ("import os\nassert os.getenv('SHOP_TOKEN')\nf = str", 0),
+    ],
+)
+def test_a_dry_run_forgives_an_import_only_for_a_missing_key(write, cli, source, code):
+    write("app.py", source)
+    suite = write("a.eval.yaml", "target: {python: 'app.py:f'}\ncases: [{input: a, expect: a}]")
+    assert (cli("run", suite, "--dry-run").code, cli("run", suite).code) == (code, code or 3)
+    assert "OPENAI_API_KEY" not in os.environ
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "ask_the_sdk()",
+        "ThreadPoolExecutor().submit(ask_the_sdk).result()",
+        "ThreadPoolExecutor().submit(client.ask, text).result()",
+        "subprocess.run(['true'])",
+    ],
+)
+def test_a_part_of_a_functions_cost_is_never_shown_as_the_whole(write, cli, server, more):
+    app = f"""
+        import subprocess, evalship, openai
+        from concurrent.futures import ThreadPoolExecutor
+
+        client = evalship.Client({{"id": "openai:x", "price": {{"input": 1000, "output": 0}}}})
+        sdk = openai.OpenAI(api_key="x")
+
+        def ask_the_sdk():
+            sdk.chat.completions.create(model="m", messages=[])
+
+        ask_the_sdk()  # So that no case has to connect.
+
+        def f(text):
+            {more}
+            return client.ask(text).text
+    """
+    write("app.py", app)
+    keys = {"target": {"python": "app.py:f"}, "cases": [{"input": "a"}, {"input": "b"}]}
+    suite = write("a.eval.yaml", {**keys, "checks": [{"max_cost": 1}], "concurrency": 1})
+    ran = cli("run", suite)
+    assert (ran.code, "over_budget (2)" in ran.out) == (1, True)
+    assert "cost unknown (at least $0.02" in ran.out
+    assert cli("run", suite, "--max-cost", 5).code == 3
+
+
+def test_a_reply_that_only_calls_a_tool_fails_unless_a_call_is_expected(write, cli, server):
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": "{}"}}
+    server.reply = chat(None, "tool_calls", tool_calls=[call])
+    cases = [{"input": "a"}, {"input": "b", "checks": [{"tool_calls": ["find"]}]}]
+    keys = {"model": "openai:m", "checks": ["json", {"fields": ["name"]}], "cases": cases}
+    path = write("a.eval.yaml", keys)
+    assert outcomes(cli("run", path, "--json", "-").suite) == ["invalid_output", "ok"]
+    assert evalship.Client.from_suite(path).ask("a").tool_calls == [call]

@@ -9,8 +9,10 @@ Outcome = Literal[
     "timeout",
     "auth",
     "quota",
+    "model_not_found",
     "bad_request",
     "provider_error",
+    "cached_reply",
     "cancelled",
     "crashed",
     "filtered",
@@ -27,9 +29,19 @@ Outcome = Literal[
 
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
-# These say nothing about the feature, only that it could not be reached.
+# These say nothing about the feature, only that it could not be reached or graded.
 UNANSWERED: frozenset[Outcome] = frozenset(
-    ("rate_limited", "timeout", "auth", "quota", "provider_error", "judge_error")
+    (
+        "rate_limited",
+        "timeout",
+        "auth",
+        "quota",
+        "model_not_found",
+        "provider_error",
+        "cached_reply",
+        "judge_error",
+        "judge_unreadable",
+    )
 )
 
 

@@ -14,9 +14,13 @@ def remember(secret: str) -> None:
         _known = tuple(sorted((*_known, secret), key=len, reverse=True))
 
 
+def is_secret_name(variable: str) -> bool:
+    return variable.upper().endswith(("_API_KEY", "_ACCESS_KEY", "_TOKEN", "_SECRET"))
+
+
 def remember_environment() -> None:
     for name, value in os.environ.items():
-        if name.upper().endswith(("_API_KEY", "_ACCESS_KEY", "_TOKEN", "_SECRET")):
+        if is_secret_name(name):
             remember(value.strip())
 
 

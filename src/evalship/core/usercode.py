@@ -6,8 +6,9 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from pathlib import Path
@@ -64,6 +65,19 @@ def prefer_folder_of(file: Path) -> None:
     rest = [entry for entry in sys.path if Path(entry) not in _roots]
     at = next((at for at, entry in enumerate(rest) if "-packages" in entry), len(rest))
     sys.path[:] = [*rest[:at], *map(str, _roots), *rest[at:]]
+
+
+@contextmanager
+def forgetting_imports() -> Iterator[None]:
+    """The user's modules that are imported inside will be imported anew the next time."""
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in sys.modules.keys() - before:
+            origin = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if origin and _root(Path(origin)) in _roots:
+                del sys.modules[name]
 
 
 @cache

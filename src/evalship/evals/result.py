@@ -40,10 +40,11 @@ class CaseResult(Struct, kw_only=True):
     context: tuple[Chunk, ...] = ()
     tool_calls: list[Json] = []
     route: str | None = None
-    fallback: bool = False  # Another model answered, after the provider of the first had failed.
+    fallback: bool = False  # Another model, or the app, answered after a provider had failed.
     calls: int = 0  # To models, judges apart.
     cached: int = 0
     cost_usd: float | None = None
+    partial_cost_usd: float | None = None  # Of its calls through Client, if it made others too.
     uncached_cost_usd: float | None = None  # With judges, and cached replies at their first cost.
     judge_calls: int = 0
     judge_cost_usd: float | None = 0.0
@@ -74,7 +75,9 @@ class Summary(Struct, kw_only=True):
     batch: str = ""  # The same for all the runs of one command.
     selection: str | None = None  # The options that picked only some of the cases.
     complete: bool = False
-    stopped: str | None = None  # Why it is not complete: "interrupted" or "max_cost".
+    stopped: str | None = (
+        None  # Why it is not complete: "interrupted", "max_cost", "model_not_found".
+    )
     total: int = 0  # All cases and repeats, run or not.
     finished: int = 0
     passed: int = 0
@@ -132,9 +135,11 @@ class SuiteResult(Summary, kw_only=True):
             return 130
         if self.gate is not None:
             return self.gate.exit_code
-        if not self.complete or self.unanswered - self.fallbacks >= self.total:
+        if not self.complete:
             return 3
-        return int(self.passed < self.total)
+        if self.passed == self.total:
+            return 0
+        return 1 if any(case.answered and not case.passed for case in self.cases) else 3
 
     def __repr__(self) -> str:
         return f"SuiteResult(name={self.name!r}, passed={self.passed}, total={self.total})"

@@ -12,6 +12,7 @@ from evalship.gateway.bodies import check_chat, shaped
 from evalship.gateway.catalog import Catalog, Served
 from evalship.gateway.formats.format import Format, Lost
 from evalship.gateway.refusals import Refusal
+from evalship.pipeline.attribution import obey
 from evalship.suite.cases import to_chunks
 from evalship.suite.suite import Suite
 
@@ -88,7 +89,8 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
     # What Chat cannot say may rest on the provider's state, as a conversation or a search does.
     # And a stream is stored as one plain message, which would lose the rest on a replay.
     too_rich = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
-    request.fresh = bool(too_rich) or "no-store" in headers.get("Cache-Control", "").lower()
+    request.fresh = bool(too_rich)
+    obey(request, headers)
     return Call(format, served, request, bool(envelope.stream), envelope.stream_options or {})
 
 

@@ -11,6 +11,7 @@ _STATUSES: dict[Outcome, int] = {
     "rate_limited": 429,
     "quota": 429,
     "timeout": 504,
+    "model_not_found": 404,
     "bad_request": 400,
     "filtered": 422,
     "truncated": 422,

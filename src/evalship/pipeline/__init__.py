@@ -7,5 +7,6 @@ flights      equal requests share one climb of the ladder
 calls        one model's deadline and retries, under its `limits/`
 guards       whether a reply may be served
 valve        what of a stream may be shown
+lease        whether a fresh run in this home forbids the cache
 attribution  which eval a request belongs to
 """

@@ -10,7 +10,7 @@ from evalship.pipeline.limits.limiter import limiter_for
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.valve import Valve
 from evalship.providers import Model
-from evalship.providers.failures import Dropped
+from evalship.providers.failures import Dropped, ModelMissing
 
 _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
 
@@ -48,6 +48,11 @@ class Caller:
             except CallFailed as error:
                 failure = error
                 self._describe_failure(attempt, failure)
+                if _lacks_the_model(failure):
+                    reply.fallback = True  # So that no later model's reply is cached in its place.
+                    if request.source != "production":
+                        attempt.outcome = "model_not_found"
+                        attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
                 settle(reply, attempt, None)
             else:
                 completion.model = model.id
@@ -57,7 +62,11 @@ class Caller:
             finally:
                 attempt.latency = time.time() - began
                 limiter.release(ticket, attempt)
-            if not failure.retry or (valve and valve.opened):
+            if (
+                not failure.retry
+                or attempt.outcome == "model_not_found"
+                or (valve and valve.opened)
+            ):
                 return retries
             # A 429 that our own crowd caused says nothing about this request, so it is free.
             price = 0 if failure.outcome == "rate_limited" and limiter.crowded(ticket) else 1
@@ -102,6 +111,12 @@ class Caller:
         attempt.status = failure.status
         attempt.retry_after = failure.retry_after
         attempt.cost_usd = None if failure.billed else self._model.cost(Usage())
+
+
+def _lacks_the_model(failure: CallFailed) -> bool:
+    # OpenRouter also answers 404 for a model that only lacks a feature, such as images.
+    gone = failure.status in (404, 410) and "No endpoints found that" not in failure.reason
+    return gone or isinstance(failure, ModelMissing)
 
 
 def describe(attempt: Attempt, completion: Completion) -> None:

@@ -10,10 +10,11 @@ from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Emit, Reply, new_reply
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, SemanticSettings
-from evalship.pipeline.attribution import attribute
+from evalship.pipeline.attribution import attribute, counted
 from evalship.pipeline.calls import Caller, settle
 from evalship.pipeline.flights import share
 from evalship.pipeline.guards import guard
+from evalship.pipeline.lease import Lease
 from evalship.pipeline.memory import Memory, with_whole_cost
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
@@ -29,6 +30,7 @@ class Pipeline:
         self.router = Router(plan, self.models)
         self.tracer = Tracer(plan.name, plan.trace, plan.folder)
         self._callers = {model: Caller(model, plan) for model in self.models.values()}
+        self._lease = Lease()
         verifier = _verifier(plan)
         self._memory = Memory(plan, verifier.send if verifier else None)
 
@@ -41,6 +43,9 @@ class Pipeline:
         """
         reply = reply or new_reply()
         attribute(request, reply)
+        request.fresh = request.fresh or self._lease.is_held()
+        if is_eval := request.source != "production":
+            counted.set(True)
         valve = Valve(emit, self.plan, reply) if emit else None
         try:
             ladder = self.router.choose(request)
@@ -61,6 +66,8 @@ class Pipeline:
         finally:
             reply.latency = time.time() - reply.started
             self.tracer.record(request, reply)
+            if is_eval:
+                counted.set(False)
         return reply
 
     async def _climb(
@@ -73,7 +80,8 @@ class Pipeline:
             retries = await self._callers[model].ask(request, reply, valve, retries)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
-            if reply.outcome == "ok" or (valve and valve.opened):
+            # Only an eval has that outcome. It must not measure the next model in this one's place.
+            if reply.outcome in ("ok", "model_not_found") or (valve and valve.opened):
                 break
         if reply.cache_key:
             self._memory.keep(reply.cache_key, ladder, request, reply)
@@ -83,6 +91,8 @@ class Pipeline:
         self, key: bytes, ladder: Ladder, request: Request, reply: Reply
     ) -> None:
         """Equal requests in flight share one climb, and each runs its own guards on the result."""
+        # Production never follows an eval, which waits longer and does not always fall back.
+        key += request.source.encode()
         leader, followed = await share(key, lambda: self._climb(ladder, request, reply))
         if not followed:
             return

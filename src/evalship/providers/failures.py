@@ -64,12 +64,29 @@ _IMPLIED = {
 _OUR_FAULT = ("invalid_", "unsupported_", "image_")
 _NO_CREDIT = re.compile(r"You have reached your specified|credit balance is too low")
 _DAILY = re.compile(r"PerDay|per day")
+_NO_MODEL_CODES = {
+    *("model_not_found", "model_decommissioned", "model_deprecated", "model_not_available"),
+    *("model_retired", "invalid_model", "unknown_model", "DeploymentNotFound", "ModelDeprecated"),
+}
+_NO_MODEL = re.compile(
+    r"""(?ix) \bmodels?\b [ :/]* (\S+[ ])? ((is|was|has[ ]been|has)[ ])?
+        ( not[ ]found | (does[ ])?not[ ]exist | decommissioned | deprecated | retired
+        | discontinued | no[ ]longer[ ](available|supported) | reached[ ](its|the)[ ]end[ ]of )
+    | (unknown|invalid|no[ ]such)[ ]model ([ ]id|[ ]name)? ([:.]|$|[ ]passed|[ ]['"`])
+    | model[ ]identifier[ ]is[ ]invalid | not[ ]a[ ]valid[ ]model | no[ ]model[ ]found
+    | no[ ]endpoints[ ]found[ ]for | deployment[ ]for[ ]this[ ]resource | 404:[ ]model:[ ]"""
+)
+_FROM_A_CACHE = re.compile(r"(?i)hit\b|^(stale|updating|revalidated|semantic)\b")
 
 
 class Refused(CallFailed):
     """An error that the server stated, with the parameter that it blamed."""
 
     param = ""
+
+
+class ModelMissing(Refused):
+    """The server says that it has no such model, or has retired it."""
 
 
 class Dropped(CallFailed):
@@ -100,9 +117,11 @@ def reported(
     wait = _retry_after(headers, details)
     outcome = _outcome(meant, names, message, error, wait)
     retry = outcome in ("rate_limited", "timeout", "provider_error")
-    found = Refused(
+    reason = brief(f"HTTP {status}: {message}".removesuffix(": ") if status else message)
+    missing = _NO_MODEL_CODES.intersection(names) or (not retry and _NO_MODEL.search(reason))
+    found = (ModelMissing if missing else Refused)(
         outcome,
-        brief(f"HTTP {status}: {message}".removesuffix(": ") if status else message or "an error"),
+        reason or "an error",
         status=status,
         retry=retry and headers.get("x-should-retry") != "false",
         retry_after=wait,
@@ -110,6 +129,21 @@ def reported(
     )
     found.param = as_text(error.get("param"))
     return found
+
+
+def cache_hit(headers: Mapping[str, str]) -> str | None:
+    """The header, if any, by which a gateway or a CDN says that it answered from its cache."""
+    for header, value in headers.items():
+        name = header.lower()
+        if name == "age" or name.endswith(("-cache-hit", "-cache-hits")):
+            hit = value.lower() == "true" or bool(re.search("[1-9]", value))
+        else:
+            # A provider's prompt cache keeps no replies.
+            is_status = "cache" in name and "prompt" not in name and "control" not in name
+            hit = name == "x-litellm-cache-key" or (is_status and bool(_FROM_A_CACHE.search(value)))
+        if hit:
+            return brief(f"{name}: {value}")
+    return None
 
 
 def broken(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:

@@ -8,7 +8,7 @@ from evalship.reports.numbers import count, duration, interval, money, percent
 def score_line(run: Summary) -> str:
     total = f"{run.total:,} runs of cases" if run.repeats > 1 else count(run.total, "case")
     text = f"{run.passed:,} of {total} passed: {percent(run.score)}"
-    if not run.complete:
+    if run.finished < run.total:
         return f"{text} so far, with {run.total - run.finished:,} not run"
     text += f" (95% interval {interval(run.interval)})"
     errors = run.unanswered - run.fallbacks

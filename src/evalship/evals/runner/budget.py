@@ -22,13 +22,13 @@ class Budget:
         self.spent = 0.0
         self._dearest: float | None = None
         self._running = 0
-        self._unpriced = ""
+        self._unpriced = ""  # Why the limit cannot be kept, if it cannot.
         self._changed = asyncio.Event()
 
     async def admit(self, guess: float) -> None:
         while True:
             if self._unpriced:
-                raise BudgetSpent(unpriced(self._unpriced))
+                raise BudgetSpent(self._unpriced)
             known = self._dearest is not None
             needed = self.spent + (self._running + 1) * self._expected(guess)
             if needed <= self.limit and (known or not self._running):
@@ -47,8 +47,13 @@ class Budget:
             return
         cost = total_cost((result.cost_usd if result.calls else 0.0, result.judge_cost_usd))
         if cost is None:
-            if result.answered and self._dearest is None and not guess:
-                self._unpriced = result.model or "the judge"
+            if result.partial_cost_usd is not None:
+                self._unpriced = (
+                    "--max-cost cannot be kept, because only a part of the target's cost is known. "
+                    "Use --limit to bound the run."
+                )
+            elif result.answered and self._dearest is None and not guess:
+                self._unpriced = unpriced(result.model or "the judge")
             # Calls that timed out or broke off may have been billed in full.
             cost = self._expected(guess) * max(result.calls, 1)
         elif result.answered:  # An error is free, which says nothing of what an answer costs.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from evalship.checks import Check, Subject, grade
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
-from evalship.core.outcomes import OUTCOMES
+from evalship.core.outcomes import OUTCOMES, UNANSWERED
 from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, Verdict, total_cost
 from evalship.core.secrets import remember_environment, scrub, scrub_data
@@ -14,6 +14,7 @@ from evalship.evals.result import CaseResult
 from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
 from evalship.evals.targets.prompt import prompt_target
+from evalship.pipeline.attribution import Outage, Tally, counted, outage_in, tally
 from evalship.pipeline.pipeline import Pipeline
 from evalship.providers.semantic import embedder
 from evalship.suite.case import Case
@@ -107,11 +108,18 @@ class Examiner:
             where=case.where,
         )
         if answer.replies:
-            _account(result, answer.replies)
+            _account(result, answer)
+        by_checks = Tally(repeat)
         if answer.text is not None:
             subject = self._subject(case, answer)
             subject.cost_usd = result.cost_usd
+            # A check that asks a model may meet an outage too, but is no part of the target's cost.
+            tokens = tally.set(by_checks), counted.set(True)
             result.checks = await self._check(case, answer, subject)
+            tally.reset(tokens[0])
+            counted.reset(tokens[1])
+            if answer.tool_calls and not answer.text.strip():
+                _require_text(self.checks_for(case), result.checks)
             _conclude(result, result.checks)
             if self.judges and result.outcome == "ok":
                 result.judges, replies = await self.judges.grade(
@@ -122,6 +130,11 @@ class Examiner:
                 costs = (result.uncached_cost_usd, *map(_uncached_cost, replies))
                 result.uncached_cost_usd = total_cost(costs)
                 _conclude(result, result.judges)
+                for reply in replies:
+                    if reply.outcome == "model_not_found":
+                        result.outcome, result.reason = reply.outcome, f"the judge {reply.reason}"
+        if outage := answer.outage or outage_in(answer.replies + by_checks.replies):
+            _excuse(result, outage)
         result.passed = result.outcome == "ok"
         if not result.passed:
             result.reason = scrub(result.reason).encode(errors="replace").decode()
@@ -156,14 +169,36 @@ def _require_one_reading(expect: str) -> None:
         )
 
 
-def _account(result: CaseResult, replies: list[Reply]) -> None:
+def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
+    """Guards let a bare tool call through. In an eval that holds only if the case expects one."""
+    if any(check.kind == "tool_calls" or "tool_calls" in check.variables for check in checks):
+        return
+    reason = "the reply only calls a tool, and no check expects a call"
+    for at, check in enumerate(checks):
+        if check.skips_tool_replies:
+            verdicts[at] = Verdict(check.name, False, check.outcome, reason)
+
+
+def _excuse(result: CaseResult, outage: Outage) -> None:
+    """Leave a case unanswered if it met an outage, whatever the app made of that."""
+    hides_failure = outage.outcome in UNANSWERED and result.outcome != "ok"
+    if hides_failure or outage.outcome == "model_not_found":
+        result.outcome, result.reason = outage
+    elif result.outcome not in UNANSWERED:
+        result.fallback = True
+
+
+def _account(result: CaseResult, answer: Answer) -> None:
     """Charge a case for its requests."""
+    replies = answer.replies
     last = replies[-1]
     result.model, result.request_id, result.route = last.model, last.request_id, last.route
-    result.cost_usd = total_cost(reply.cost_usd for reply in replies)
-    result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
+    if answer.uncounted:
+        result.partial_cost_usd = sum(reply.cost_usd or 0.0 for reply in replies)
+    else:
+        result.cost_usd = total_cost(reply.cost_usd for reply in replies)
+        result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
     for reply in replies:
-        result.fallback = result.fallback or reply.fallback
         for attempt in reply.attempts:
             result.calls += not attempt.cached
             result.cached += attempt.cached

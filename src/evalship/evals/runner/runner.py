@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
 
@@ -24,6 +25,7 @@ from evalship.evals.runner.selection import Selection
 from evalship.evals.runner.totals import Totals
 from evalship.evals.workers import side_by_side
 from evalship.pipeline.attribution import evaluating
+from evalship.pipeline.lease import Lease
 from evalship.providers import Model
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite
@@ -136,8 +138,9 @@ class Runner:
         totals = Totals(result, len(self.suite.settings.judges))
         for earlier in journal:
             totals.add(earlier)
+        fresh = self.examiner.fresh
         try:
-            with evaluating(fresh=self.examiner.fresh):
+            with evaluating(fresh=fresh), Lease().hold() if fresh else nullcontext():
                 jobs = _jobs(self.cases if cases is None else cases, repeats, journal)
                 await self._work(jobs, result, journal, totals)
         except asyncio.CancelledError:
@@ -167,19 +170,26 @@ class Runner:
         budget = self.options.budget
         examine = partial(self._examine_within, budget) if budget else self._examine
 
+        def stop(cause: str, note: str) -> None:
+            if not result.stopped:
+                result.stopped = cause
+                result.notes.append(note)
+
         async def worker() -> None:
             for index, case, repeat in jobs:
                 try:
                     found = await examine(case, repeat)
                 except BudgetSpent as error:
-                    if not result.stopped:
-                        result.stopped = "max_cost"
-                        result.notes.append(str(error))
+                    stop("max_cost", str(error))
                     return
                 journal.add(index, found)
                 totals.add(found)
                 if bar is not None:
                     bar.update()
+                if found.outcome == "model_not_found":
+                    stop(found.outcome, f"Stopped: {found.reason}")
+                if result.stopped == "model_not_found":
+                    return
                 if index % 256 == 0:  # Cached cases never wait, and Ctrl-C needs its turn.
                     await asyncio.sleep(0)
 

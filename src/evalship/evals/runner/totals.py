@@ -5,6 +5,11 @@ from array import array
 from evalship.core.reply import total_cost
 from evalship.evals.result import CaseResult, Slice, Summary
 
+_PARTIAL = (
+    "The cost is unknown: besides its calls through evalship.Client, the target opened "
+    "connections, started programs or called a model from a thread of its own."
+)
+
 
 class Totals:
     def __init__(self, summary: Summary, judges: int) -> None:
@@ -33,9 +38,12 @@ class Totals:
             self._latencies.append(case.latency)
         if case.cost_usd is None:
             self._unpriced = True
+            summary.known_cost_usd += case.partial_cost_usd or 0
         else:
             summary.known_cost_usd += case.cost_usd
         summary.uncached_cost_usd = total_cost((summary.uncached_cost_usd, case.uncached_cost_usd))
+        if case.partial_cost_usd is not None and _PARTIAL not in summary.notes:
+            summary.notes.append(_PARTIAL)
         if self._judges:
             self._add_judging(case)
 
@@ -52,7 +60,7 @@ class Totals:
 
     def close(self) -> None:
         summary = self._summary
-        summary.complete = summary.finished == summary.total
+        summary.complete = summary.finished == summary.total and not summary.stopped
         summary.cost_usd = None if self._unpriced else summary.known_cost_usd
         if ranked := sorted(self._latencies):
             summary.latency_p50 = ranked[len(ranked) // 2]

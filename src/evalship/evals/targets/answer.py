@@ -5,10 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from evalship.core.errors import CallFailed
 from evalship.core.jsontext import as_text
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Chunk, Json
+from evalship.pipeline.attribution import Outage
+from evalship.providers.failures import ModelMissing
 from evalship.suite.case import Case
 
 
@@ -21,6 +24,8 @@ class Answer(Struct):
     replies: list[Reply] = []  # Of the requests that it made through a pipeline.
     guarded: list[Verdict] = []  # Verdicts that the pipeline has reached already.
     latency: float = 0.0
+    outage: Outage | None = None  # One that it met in another process.
+    uncounted: bool = False  # It may have paid for more than `replies`.
 
 
 class Target(Struct):
@@ -30,6 +35,11 @@ class Target(Struct):
     version: str = ""  # Changes with the app's code, as far as that can be seen.
     reads: frozenset[str] = frozenset()  # The fields of a case that it asks for by name.
     takes_input: bool = False  # It is handed `case.given` whole.
+
+
+def failed(failure: CallFailed) -> Answer:
+    outcome = "model_not_found" if isinstance(failure, ModelMissing) else failure.outcome
+    return Answer(None, outcome, failure.reason)
 
 
 def to_tool_calls(calls: Any) -> list[Json]:

@@ -10,13 +10,16 @@ from contextlib import suppress
 
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
+from evalship.core.outcomes import OUTCOMES
+from evalship.core.store import home
 from evalship.evals.targets.answer import Answer, Target
-from evalship.pipeline.attribution import EVAL_VARIABLE
+from evalship.pipeline.attribution import EVAL_VARIABLE, OUTAGE_PREFIX, Outage
 from evalship.providers.failures import brief
 from evalship.suite.case import Case
 from evalship.suite.suite import Suite
 
 LARGEST_OUTPUT = 64 * 2**20
+TRY_AGAIN_LATER = 75  # EX_TEMPFAIL in sysexits.h.
 
 
 def command_target(suite: Suite, command: list[str]) -> Target:
@@ -31,6 +34,8 @@ def command_target(suite: Suite, command: list[str]) -> Target:
 
     async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
         began, mode = time.perf_counter(), "fresh" if fresh else "cached"
+        # The home is passed on because the program starts in another folder.
+        ours = {EVAL_VARIABLE: mode, "EVALSHIP_HOME": str(home())}
         try:
             process = await asyncio.create_subprocess_exec(
                 program,
@@ -39,7 +44,7 @@ def command_target(suite: Suite, command: list[str]) -> Target:
                 stdout=PIPE,
                 stderr=PIPE,
                 cwd=folder,
-                env={"PYTHONUTF8": "1", **os.environ, EVAL_VARIABLE: mode},
+                env={"PYTHONUTF8": "1", **os.environ, **ours},
                 start_new_session=True,
             )
         except OSError as error:
@@ -62,7 +67,8 @@ async def _talk(process: Process, input: object) -> Answer:
     with suppress(OSError, RuntimeError):  # It may end without reading.
         process.stdin.write(as_text(input).encode())
         process.stdin.close()
-    complaints = asyncio.create_task(_tail(process.stderr))
+    stderr = bytearray()
+    complaints = asyncio.create_task(_keep_tail(process.stderr, stderr))
     # What it left running would keep its pipes open.
     ended = asyncio.create_task(process.wait())
     ended.add_done_callback(lambda _: _kill(process))
@@ -72,20 +78,32 @@ async def _talk(process: Process, input: object) -> Answer:
             output += chunk
             if len(output) > LARGEST_OUTPUT:
                 return Answer(None, "crashed", f"it printed over {LARGEST_OUTPUT >> 20} MiB")
-        if code := await ended:
-            return Answer(
-                None, "crashed", brief(f"exit code {code}: {await complaints}".strip(": "))
-            )
+        code = await ended
+        # A daemon that it started in a session of its own may never close stderr.
+        await asyncio.wait([complaints], timeout=1)
     finally:
         complaints.cancel()
-    return Answer(output.decode(errors="replace").rstrip("\r\n"))
+    lines = stderr.decode(errors="replace").strip().splitlines()
+    if not code:
+        return Answer(output.decode(errors="replace").rstrip("\r\n"), outage=_outage(lines))
+    reason = brief(f"exit code {code}: {' '.join(lines[-3:])}".strip(": "))
+    if (outage := _outage(lines)) or code != TRY_AGAIN_LATER:
+        return Answer(None, "crashed", reason, outage=outage)
+    return Answer(None, "provider_error", reason)
 
 
-async def _tail(stream: asyncio.StreamReader) -> str:
-    kept = b""
+def _outage(stderr: list[str]) -> Outage | None:
+    """The outage that a Client in the program reported as it exited."""
+    for line in stderr:
+        for outcome in OUTCOMES if line.startswith(OUTAGE_PREFIX) else ():
+            if reported := line.partition(f"{OUTAGE_PREFIX}{outcome}:")[1]:
+                return Outage(outcome, brief(line.removeprefix(reported)))
+    return None
+
+
+async def _keep_tail(stream: asyncio.StreamReader, kept: bytearray) -> None:
     while chunk := await stream.read(2**16):
-        kept = (kept + chunk)[-(2**16) :]
-    return "\n".join(kept.decode(errors="replace").strip().splitlines()[-3:])
+        kept[:] = (kept + chunk)[-(2**16) :]
 
 
 def _kill(process: Process) -> None:

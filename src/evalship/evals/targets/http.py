@@ -17,10 +17,11 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Json, is_chat, last_user_text
 from evalship.core.template import Template
-from evalship.evals.targets.answer import Answer, Target, to_tool_calls
+from evalship.evals.targets.answer import Answer, Target, failed, to_tool_calls
+from evalship.pipeline.attribution import EVAL_HEADER
 from evalship.providers import http
 from evalship.providers.address import Address
-from evalship.providers.failures import brief, broken, reported
+from evalship.providers.failures import brief, broken, cache_hit, reported
 from evalship.suite.case import Case
 from evalship.suite.cases import plain_chunks, to_chunks
 from evalship.suite.prompt import Context
@@ -58,11 +59,14 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
         )
 
     async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        headers = {"cache-control": "no-store"} if fresh else None
+        headers = {EVAL_HEADER: "1", **({"cache-control": "no-store"} if fresh else {})}
         reading, began = _Reading(paths), time.perf_counter()
         try:
             async with asyncio.timeout(timeout) as deadline:
                 response = await endpoint().post(encode(body(case)), headers)
+                if fresh and (header := cache_hit(response.headers)):
+                    response.close()
+                    raise CallFailed("cached_reply", f"the reply came from a cache ({header})")
                 if response.content_type == "text/event-stream":
                     await reading.stream(response, deadline, timeout)
                 else:
@@ -71,7 +75,7 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
         except TimeoutError:
             result = Answer(None, "timeout", f"no whole reply within {timeout:g} s")
         except CallFailed as failure:
-            result = Answer(None, failure.outcome, failure.reason)
+            result = failed(failure)
         except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
             result = Answer(None, "crashed", f"cannot read what the app returned: {error}")
         result.latency = time.perf_counter() - began

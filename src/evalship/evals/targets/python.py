@@ -2,38 +2,46 @@
 
 import asyncio
 import inspect
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from evalship.core.errors import CannotMeasure, RequestFailed, UsageError, unknown
+from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
 from evalship.core.request import Json
-from evalship.core.usercode import Crashed, call, describe, load_function, prefer_folder_of
+from evalship.core.usercode import (
+    Crashed,
+    call,
+    forgetting_imports,
+    load_function,
+    prefer_folder_of,
+)
 from evalship.evals.result import Output
 from evalship.evals.targets.answer import Answer, Target, to_tool_calls
+from evalship.evals.targets.exceptions import classify
+from evalship.evals.targets.placeholders import placeholder_keys
+from evalship.evals.targets.traffic import Traffic
 from evalship.pipeline.attribution import Tally, tally
-from evalship.providers.failures import reported
 from evalship.suite.case import Case
 from evalship.suite.cases import plain_chunks, to_chunks
 from evalship.suite.suite import Suite
 
 
 def python_target(suite: Suite, reference: object) -> Target:
-    try:
-        function = load_function(reference, suite.sources.folder("target"))
-    except UsageError as error:
-        if not re.search("(?i)api.?key|credential", str(error.__cause__)):
-            raise
-        return _without_its_key(str(error))
+    function, missing = _load(reference, suite.sources.folder("target"))
     source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
     home = (suite.sources.folder("target") / str(reference).rpartition(":")[0]).resolve()
     wanted = _named_parameters(function)
     timeout = suite.settings.timeout
+    watch = cache(Traffic)  # From the first case on, since other suites may run before this one.
+
+    def require_keys() -> None:
+        if missing:
+            raise CannotMeasure(missing)
 
     def arguments(case: Case) -> Json:
         if not wanted:
@@ -51,38 +59,49 @@ def python_target(suite: Suite, reference: object) -> Target:
         return {name: _own_copy(fields[name]) for name in wanted if name in fields}
 
     async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        made = Tally(repeat)
+        made, traffic = Tally(repeat), watch()
         token = tally.set(made)
         if not callable(reference):
             prefer_folder_of(home)
         began = time.perf_counter()
         try:
             async with asyncio.timeout(timeout):
-                found = await call(function, _own_copy(case.given), **arguments(case))
-            result = _read(found)
+                try:
+                    result = _read(await call(function, _own_copy(case.given), **arguments(case)))
+                except Crashed as crash:
+                    result = await _failure(crash)
         except TimeoutError:
             result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
         except RecursionError:
             result = Answer(None, "crashed", "the input is nested too deeply")
-        except Crashed as crash:
-            result = _failure(crash.error)
         finally:
             tally.reset(token)
         result.latency = time.perf_counter() - began
         result.replies = list(made.replies)
+        result.uncounted = traffic.has_uncounted()
         return result
 
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
-    return Target(answer, arguments, version=version, reads=frozenset(wanted), takes_input=True)
+    return Target(
+        answer, arguments, require_keys, version, reads=frozenset(wanted), takes_input=True
+    )
 
 
-def _without_its_key(cause: str) -> Target:
-    """An app that makes an SDK's client on import still lets a dry run validate the rest."""
+def _load(reference: object, folder: Path) -> tuple[Callable[..., Any], str]:
+    """The function, and what to say of the keys that its import needs and that are not set.
 
-    def refuse(*_: object) -> NoReturn:
-        raise CannotMeasure(cause)
-
-    return Target(refuse, require_keys=refuse)
+    An app that makes an SDK's client on import is imported again with placeholders for them, so
+    that a dry run can validate it. An import that still fails is a mistake in the app.
+    """
+    try:
+        return load_function(reference, folder), ""
+    except UsageError as error:
+        if error.__cause__ is None:
+            raise
+        cause = error.message
+    with placeholder_keys() as used, forgetting_imports():
+        function = load_function(reference, folder)
+    return function, f"{cause}. Not set: {', '.join(used)}." if used else ""
 
 
 def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
@@ -128,18 +147,9 @@ def _read(returned: Any) -> Answer:
     return answer
 
 
-def _failure(error: BaseException) -> Answer:
-    """An outage inside the app is not a fault of the app."""
-    if isinstance(error, RequestFailed):
-        return Answer(None, error.outcome, error.reason)
-    response = getattr(error, "response", None)
-    # An app's own error may have a `code` too, but it comes with no response or headers.
-    from_http = hasattr(error, "response") or hasattr(error, "headers")
-    names = ("status_code", "status", "code") if from_http else ("status_code",)
-    statuses = [getattr(error, name, None) for name in names]
-    for status in (*statuses, getattr(response, "status_code", None)):
-        if isinstance(status, int) and 400 <= status < 600:
-            body = getattr(error, "body", None) or {"message": str(error)}
-            failure = reported(body, status)
-            return Answer(None, failure.outcome, failure.reason)
-    return Answer(None, "crashed", describe(error))
+async def _failure(crash: Crashed) -> Answer:
+    try:
+        answer: Answer = await call(classify, crash.error)
+    except Crashed:  # An exception whose own attributes raise.
+        return Answer(None, "crashed", str(crash))
+    return answer
