@@ -40,7 +40,7 @@ def test_a_last_case_that_hangs_times_out_and_the_run_reports(write, server, cli
     write(SUITE, {"model": "openai:m", "cases": cases, "timeout": 1, "retries": 0})
     ran = cli("run", "--json", "-")
     assert [case["outcome"] for case in ran.suite["cases"]] == ["ok", "timeout"]
-    assert (ran.code, ran.suite["complete"]) == (1, True)
+    assert (ran.code, ran.suite["complete"]) == (3, True)
 
 
 def test_a_case_pays_for_its_escalation_and_its_judge_once(write, server, cli):
