@@ -124,7 +124,7 @@ def test_extract_takes_the_last_match_and_fails_without_one(verdict):
         (8, "8, or maybe 9", False),
         (8, "Total: (8.0).", True),
         (8, "It is **8**", True),
-        (8, "16-8", True),
+        (8, "16-8", False),
         (8, "- 8", True),
         (8, "2,4,8", True),
         (8, "８", True),
@@ -167,7 +167,10 @@ def test_an_answer_that_is_not_one_number_is_refused(verdict, expect):
         verdict("number", "5", expect=expect)
 
 
-@given(st.decimals(-(10**12), 10**12, places=2), st.sampled_from(["{:,}", "It is {}.", "(${:,})"]))
+@given(
+    st.decimals(-(10**12), 10**12, places=2),
+    st.sampled_from(["{:,}", "It is {}.", "Lunch (${:,})"]),
+)
 def test_a_written_amount_reads_back(amount, form):
     assert last_number(form.format(amount)) == amount
 

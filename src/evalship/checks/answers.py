@@ -7,8 +7,8 @@ from typing import Any
 
 from evalship.checks.difference import differences, summarise
 from evalship.checks.subject import Subject, Test
-from evalship.checks.text import normalise
-from evalship.checks.values import cell_json, listed, reply_json, shown, some, texts
+from evalship.checks.text import normalise, unemphasised
+from evalship.checks.values import Excerpt, cell_json, listed, reply_json, shown, some, texts
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
 
@@ -38,19 +38,23 @@ def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:
 
 def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Test:
     is_choice = isinstance(answer, list) and not any(isinstance(x, list | dict) for x in answer)
+    if is_choice and isinstance(written, str):
+        # A cell such as [1, 2, 3] is the answer itself, and 2 is not that answer.
+        is_choice = prepare is normalise and all(isinstance(item, str) for item in answer)
 
     def test(value: Any, _: Subject) -> str | None:
         got = value
         if isinstance(value, str):
             with suppress(ValueError):
                 got = parse_json(value)
+        # Two pieces of JSON are compared as data, where the letter case of a key matters.
+        if isinstance(got, str) and isinstance(written, str) and _same(written, got, prepare):
+            return None
         if is_choice and answer and not isinstance(got, list | dict):
             choices = [choice for choice in answer if as_text(choice).strip()]
             if any(_same(choice, value, prepare) for choice in choices):
                 return None
             return f"expected {some(list(map(shown, answer)), between=' or ')}, got {shown(value)}"
-        if isinstance(got, str) and isinstance(written, str) and _same(written, got, prepare):
-            return None
         return summarise(differences(answer, reply_json(got), prepare=prepare))
 
     return test
@@ -58,6 +62,8 @@ def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Te
 
 def _same(answer: Any, value: Any, prepare: Callable[[str], str]) -> bool:
     if isinstance(answer, str) and isinstance(value, str):
+        if isinstance(value, Excerpt) and prepare is normalise:
+            answer = unemphasised(answer)  # As `extract` did to the reply, which may be __init__.
         return answer == value or prepare(answer) == prepare(value)
     left, right = prepare(as_text(answer)), prepare(as_text(value))
     if left == right:
@@ -103,6 +109,9 @@ def tool_calls(argument: Any, exact: bool = False) -> Test:
             wrong = ""
             for called, given in remaining:
                 if called == name:
+                    if not isinstance(given, dict):
+                        wrong = f"its arguments are not a JSON object: {shown(given)}"
+                        continue
                     if arguments is None:
                         break
                     wrong = summarise(differences(arguments, given, extra_keys=not exact))
@@ -120,7 +129,11 @@ def tool_calls(argument: Any, exact: bool = False) -> Test:
 
 def _name_and_arguments(call: Any) -> tuple[str, Any]:
     call = call.get("function") or call
-    return str(call.get("name")), cell_json(call.get("arguments") or {})
+    arguments = as_text(call.get("arguments")).strip() or "{}"
+    with suppress(ValueError):
+        if arguments.startswith("{"):  # The app that runs the tool would not strip a code fence.
+            return str(call.get("name")), parse_json(arguments)
+    return str(call.get("name")), arguments
 
 
 def _expected_call(call: Any) -> tuple[str, Any]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from evalship.checks.answers import Embed
 from evalship.checks.arguments import Load, Templated, from_file, load_json
-from evalship.checks.check import Check
+from evalship.checks.check import Check, excuse
 from evalship.checks.functions import Function
 from evalship.checks.kinds import KINDS, OPTIONS, options_of
 from evalship.checks.selection import At, Extract
@@ -17,12 +17,8 @@ from evalship.checks.subject import Subject, Test
 from evalship.checks.text import normalise
 from evalship.checks.values import Fails, cell_json, shown, texts
 from evalship.core.errors import UsageError, unknown
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.request import Json
 from evalship.core.usercode import call, load_function
-
-if TYPE_CHECKING:
-    from regex import Pattern
 
 
 def build_check(
@@ -32,7 +28,8 @@ def build_check(
     name, argument, options = _parse(spec)
     kind = KINDS[name]
     at = At(options["at"]) if "at" in options else None
-    extract = Extract(options["extract"]) if "extract" in options else None
+    verbatim = kind.verbatim or options.get("exact", False)
+    extract = Extract(options["extract"], verbatim=verbatim) if "extract" in options else None
     check = Check(
         name=options.get("name") or (f"{name} at {at.path}" if at else name),
         kind=name,
@@ -41,7 +38,7 @@ def build_check(
         enforce=options.get("enforce", True),
         test_for=NotImplemented,
         selectors=tuple(select for select in (at, extract) if select and kind.reads_text),
-        unless=_excuse(options["unless"]) if "unless" in options else None,
+        unless=excuse(options["unless"]) if "unless" in options else None,
         needs_text=kind.reads_text and name not in ("regex", "python"),
     )
     if kind.make is None:
@@ -104,13 +101,6 @@ def _option(name: str, key: str, value: Any) -> Any:
         raise UsageError(f'"{key}" cannot be {shown(value)}. {OPTIONS[key].description}') from None
 
 
-def _excuse(source: str) -> "Pattern[str]":
-    pattern = compile_pattern(source)
-    if all(pattern.search(text, timeout=REGEX_SECONDS) for text in ("", "\0")):
-        raise UsageError(f"`unless: {source}` matches every reply. Make it narrower.")
-    return pattern
-
-
 def _path(name: str, argument: Any) -> str | None:
     if isinstance(argument, dict) and argument.keys() == {"file"}:
         return str(argument["file"])
@@ -146,7 +136,7 @@ def _use_template(check: Check, make: Callable[..., Test], templated: Templated)
 def _use_expect(check: Check, make: Callable[..., Test], at: At | None) -> None:
     check.variables = frozenset(("expect",))
     if check.kind == "contains":
-        make = partial(make, any_of=True)
+        make = partial(make, is_answer=True)
     in_field = {"is_field": True} if check.kind == "equals" else {}
 
     def test_for(subject: Subject) -> Test:

@@ -2,21 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
 from evalship.checks.subject import Subject, Test
-from evalship.checks.text import normalise
+from evalship.checks.text import VISIBLE, normalise, plain, plain_pattern, unemphasised
 from evalship.checks.values import Fails, NotJson
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
-from evalship.core.patterns import REGEX_SECONDS
+from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.reply import Verdict
 from evalship.core.usercode import Crashed, describe
-
-if TYPE_CHECKING:
-    from regex import Pattern
 
 
 class Check(Struct, kw_only=True, eq=False):
@@ -30,7 +27,7 @@ class Check(Struct, kw_only=True, eq=False):
     # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
     test_for: Callable[[Subject], Test | Callable[[Any, Subject], Awaitable[str | None]]]
     selectors: tuple[Callable[[Any], Any], ...] = ()
-    unless: "Pattern[str] | None" = None
+    unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False
     needs_text: bool = False  # A blank reply breaks no limit and says nothing forbidden, yet fails.
     labels: list[str] = []  # Of `one_of`, if they are fixed.
@@ -45,16 +42,31 @@ class Check(Struct, kw_only=True, eq=False):
             raise UsageError(f'check "{self.name}": {error.message}') from None
 
 
+def excuse(source: str) -> Callable[[str], bool]:
+    """The `unless` option: whether a reply matches, as it is written or once normalised."""
+    as_written, for_plain = compile_pattern(source), plain_pattern(source)
+
+    def excuses(text: str) -> bool:
+        return bool(
+            as_written.search(text, timeout=REGEX_SECONDS)
+            or for_plain.search(unemphasised(plain(text)), timeout=REGEX_SECONDS)
+        )
+
+    if excuses("") and excuses("\0"):
+        raise UsageError(f"`unless: {source}` matches every reply. Make it narrower.")
+    return excuses
+
+
 async def grade(checks: Sequence[Check], subject: Subject, timeout: float) -> list[Verdict]:
     """One verdict for each check, in order. `timeout` is for each function or embedding."""
     verdicts = []
-    is_blank = not subject.text or subject.text.isspace()
+    is_blank = VISIBLE.search(subject.text) is None
     for check in checks:
         outcome = check.outcome
         reason: Any
         try:
             if (is_blank and subject.tool_calls and check.skips_tool_replies) or (
-                check.unless and check.unless.search(subject.text, timeout=REGEX_SECONDS)
+                check.unless and check.unless(subject.text)
             ):
                 reason = None
             elif is_blank and check.needs_text:

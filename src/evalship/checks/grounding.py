@@ -2,29 +2,35 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+from evalship.checks.phrases import find_phrase
 from evalship.checks.subject import Subject, Test
-from evalship.checks.text import fold
-from evalship.checks.values import cell_json, shown, some, texts
-from evalship.core.jsontext import as_text
+from evalship.checks.text import fold, plain, unemphasised
+from evalship.checks.values import shown, some, texts
+from evalship.core.jsontext import as_text, parse_json
 
 _CODE = re.compile(r"(?s)```(?!json).*?```|(?<!`)`[^`\n]+`")
 _BRACKETS = re.compile(r"[\[【]([^\[\]【】]{1,400})[\]】](\()?")
-_LEAD_IN = re.compile(r"(?i)^(?:(?:sources?|chunks?|doc(?:ument)?s?|passages?|id)[ :]+)?[#^]?")
-_POSITIONS = re.compile(r"(\d{1,9})(?: ?[-–] ?(\d{1,9}))?")
+# The lines after a dagger, as in 【1†L1-L3】, are a place inside the chunk.
+_AROUND_MARK = re.compile(
+    r"(?i)^(?:(?:sources?|chunks?|doc(?:ument)?s?|passages?|cit(?:e|ation)|ref|id)[ :]+)?[#^]?|†.*"
+)
+_POSITIONS = re.compile(r"(\d{1,9})(?: ?- ?(\d{1,9}))?")
 _ASIDES = frozenset(("sic", "x"))  # An editor's mark and a ticked box.
 
 _QUOTED = re.compile(
     r"""
     (?<![0-9A-Za-z]) "([^"]+)"    # Not the inches in 5".
-    | “([^“”]+)” | „([^„“”]+)[“”] | «([^«»]+)» | 「([^「」]+)」
+    | “([^“”]+)” | „([^„“”]+)[“”] | «([^«»]+)» | 「([^「」]+)」 | 『([^『』]+)』
     | (?<![\w'’]) ['‘] ( [^\W\d] (?: [^'‘’\n] | (?<=\w)['’](?=\w) )*+ ) ['’] (?!\w)
     | ^ [ ]{0,3} > (.+)
     """,
     re.MULTILINE | re.VERBOSE,
 )
-_OMISSION = re.compile(r"\[[^\[\]]{0,40}\]|\.\.\.")
+_OMISSION = re.compile(r"\[(?!(?:no|not|never)\])[^\[\]]{0,40}\]|【[^【】]{0,40}】|\.\.\.")
+_CHANGED_INITIAL = re.compile(r"\[([^\W\d])\](?=\w)")  # As in "[r]efunds take five days".
 
 
 def citations(value: Any, subject: Subject) -> str | None:
@@ -37,11 +43,11 @@ def citations(value: Any, subject: Subject) -> str | None:
         span = _POSITIONS.fullmatch(mark)
         return span is not None and 1 <= int(span[1]) <= int(span[2] or span[1]) <= count
 
-    if value is subject.text or (isinstance(value, str) and "[" in value):
+    if value is subject.text or (isinstance(value, str) and _BRACKETS.search(value)):
         cited = list(_cited(value, ids))
     else:  # `at` selected the citations themselves.
         items = value if isinstance(value, list) else [value]
-        cited = [as_text(item).strip("[] ") for item in items if item is not None]
+        cited = [plain(as_text(item)).strip("[]【】 ") for item in items if item is not None]
     if not cited:
         return "cites no chunk"
     invented = [f"[{mark[:40]}]" for mark in dict.fromkeys(cited) if not exists(mark)]
@@ -53,10 +59,10 @@ def citations(value: Any, subject: Subject) -> str | None:
 def _cited(text: str, ids: set[str]) -> Iterator[str]:
     """Whatever in square brackets is, or passes for, a chunk's number or id."""
     ids_have_spaces = any(" " in name for name in ids)
-    for inside, is_link in _BRACKETS.findall(_CODE.sub(" ", text)):
-        for part in [inside] if fold(inside) in ids else re.split("[,;，]| and ", inside):
+    for inside, is_link in _BRACKETS.findall(plain(_CODE.sub(" ", text))):
+        for part in [inside] if fold(inside) in ids else re.split("[,;、]| and ", inside):
             part = part.strip().strip("\"'")
-            mark = part if fold(part) in ids else _LEAD_IN.sub("", part)
+            mark = part if fold(part) in ids else _AROUND_MARK.sub("", part)
             if fold(mark) in ids or _POSITIONS.fullmatch(mark):
                 yield mark
             elif is_link or mark.lower() in _ASIDES or (" " in mark and not ids_have_spaces):
@@ -68,11 +74,14 @@ def _cited(text: str, ids: set[str]) -> Iterator[str]:
 def quotes(value: Any, subject: Subject) -> str | None:
     passages: list[str] = []
     is_selected = value is not subject.text
-    for text in _strings(value if is_selected else cell_json(value)):
+    if not is_selected and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError):
+            value = parse_json(value)
+    for text in _strings(value):
         quoted = ["".join(groups) for groups in _QUOTED.findall(text)]
         # What `at` selects is a passage itself, if it holds no quotation.
         passages += quoted or ([text] if is_selected else [])
-    chunks = [fold(chunk.text) for chunk in subject.context] if passages else []
+    chunks = [fold(unemphasised(chunk.text)) for chunk in subject.context] if passages else []
     invented = [
         shown(passage.strip())
         for passage in dict.fromkeys(passages)
@@ -92,9 +101,9 @@ def _strings(data: Any) -> Iterator[str]:
 def _is_from(chunk: str, passage: str) -> bool:
     """Whether the pieces between a passage's omissions are in the chunk, in order."""
     position = 0
-    for piece in _OMISSION.split(fold(passage)):
+    for piece in _OMISSION.split(_CHANGED_INITIAL.sub(r"\1", fold(unemphasised(passage)))):
         piece = piece.strip(" .,;:!?\"'。")  # Punctuation moves inside the quotation marks.
-        position = chunk.find(piece, position)
+        position = find_phrase(chunk, piece, position) if piece else position
         if position < 0:
             return False
         position += len(piece)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from evalship.checks import answers, grounding, numbers, structure, text
+from evalship.checks import answers, grounding, numbers, phrases, structure, text
 from evalship.checks.subject import Test
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Json
@@ -21,6 +21,7 @@ class Kind(Struct, frozen=True):
     options: tuple[str, ...] = ()  # Besides the common ones.
     is_list: bool = False  # So a text file gives one item a line.
     reads_text: bool = True
+    verbatim: bool = False  # So `extract` gives it the reply's own characters, not normalised.
 
 
 class Option(Struct, frozen=True):
@@ -38,6 +39,7 @@ OPTIONS = {
     "unless": Option("A regex: a reply that matches it passes.", _Text),
     "enforce": Option("`false` grades and traces a guard without letting it block.", bool),
     "exact": Option("`true` ignores no difference.", bool),
+    "substring": Option("`true` also finds the text inside a word or a number.", bool),
     "within": Option("How far off the number may be, as in `0.01` or `2%`.", _Margin),
     "threshold": Option(
         f"The least cosine similarity, above 0 and up to 1. By default {answers.SIMILAR_ENOUGH}.",
@@ -50,13 +52,14 @@ COMMON_OPTIONS = ("name", "at", "extract", "unless", "enforce")
 KINDS = {
     "json": Kind(
         "the reply is valid JSON, bare or in one code fence",
-        "invalid_output", lambda _: structure.is_json, "none"),
+        "invalid_output", lambda _: structure.is_json, "none", verbatim=True),
     "fields": Kind(
         "the reply is a JSON object with these fields",
-        "invalid_output", structure.fields, "needed", "[name, address.city]", is_list=True),
+        "invalid_output", structure.fields, "needed", "[name, address.city]", is_list=True,
+        verbatim=True),
     "schema": Kind(
         "the reply is JSON that fits this JSON Schema",
-        "invalid_output", structure.schema, "needed", "invoice.schema.json"),
+        "invalid_output", structure.schema, "needed", "invoice.schema.json", verbatim=True),
     "one_of": Kind(
         "the reply is one of these labels",
         "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True),
@@ -65,13 +68,13 @@ KINDS = {
         "invalid_output", text.forbid, "needed", "[as an AI, guaranteed]", is_list=True),
     "regex": Kind(
         "the regular expression matches anywhere",
-        "invalid_output", text.regex, "needed", r"'ORD-\d+'"),
+        "invalid_output", text.regex, "needed", r"'ORD-\d+'", verbatim=True),
     "max_words": Kind(
         "the reply has at most so many words",
         "invalid_output", numbers.max_words, "needed", "80"),
     "max_chars": Kind(
         "the reply has at most so many characters",
-        "invalid_output", numbers.max_chars, "needed", "280"),
+        "invalid_output", numbers.max_chars, "needed", "280", verbatim=True),
     "citations": Kind(
         "the reply cites a chunk, as `[2]` or by id, and each cited chunk exists",
         "ungrounded", lambda _: grounding.citations, "none"),
@@ -82,10 +85,11 @@ KINDS = {
         "the reply is the answer, but for outer space, letter case and a final full stop",
         "wrong_answer", answers.equals, "expect", "Lisbon", ("exact",)),
     "contains": Kind(
-        "the answer appears in the reply, in any letter case",
-        "wrong_answer", text.contains, "expect", "30 days", ("exact",), is_list=True),
+        "the answer's words appear in the reply, in any letter case",
+        "wrong_answer", phrases.contains, "expect", "30 days", ("exact", "substring"),
+        is_list=True),
     "number": Kind(
-        "the last number in the reply has the answer's value",
+        "the last amount in the reply has the answer's value",
         "wrong_answer", numbers.number, "expect", "1200", ("within",)),
     "similar": Kind(
         "the reply means much the same as the answer, by a local embedding model",
@@ -105,7 +109,7 @@ KINDS = {
         "over_budget", numbers.max_cost, "needed", "0.002", reads_text=False),
     "python": Kind(
         "the function returns `True` or `(True, reason)`",
-        "invalid_output", None, "needed", '"checks.py:is_polite"'),
+        "invalid_output", None, "needed", '"checks.py:is_polite"', verbatim=True),
 }
 # fmt: on
 

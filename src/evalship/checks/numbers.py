@@ -1,86 +1,64 @@
-"""Numbers as people and models write them, and the checks that compare one."""
+"""The checks that compare a number."""
 
-import re
-from collections import deque
-from collections.abc import Callable, Iterator
-from decimal import Context, Decimal
+from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
+from evalship.checks.amounts import ARITHMETIC, Amount, last_amount, only_amount
 from evalship.checks.subject import Subject, Test
-from evalship.checks.text import words
-from evalship.checks.values import shown, some, texts
+from evalship.checks.text import count_words
+from evalship.checks.values import Fails, shown, some, texts
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 
-_NUMBER = re.compile(
-    r"""
-    (?P<minus> (?<![\w)%-]) [-−–] [$€£¥₹]? )?   # Not the hyphen in 3-5 or COVID-19.
-    (?P<digits>
-        (?: \d{1,3} (?: [ \u00a0\u202f'’] \d{3} (?!\d) )+ | \d+ | (?<![\w.]) \.\d+ )
-        (?: [.,] \d+ )*
-    )
-    (?: (?P<exponent> [eE] [-+]? \d{1,3} ) (?!\w) | / (?P<divisor> \d+ ) (?! [\d/] | [.,]\d ) )?
-    """,
-    re.VERBOSE,
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_GROUP_MARKS = str.maketrans("", "", " \u00a0\u202f'’")
-_COMMA_GROUPS = re.compile(r"(?!0)\d{1,3}(?:,\d\d)*(?:,\d{3})+(?:\.\d+)?")
-_POINT_GROUPS = re.compile(r"(?!0)\d{1,3}(?:\.\d{3})+(?:,\d+|\.\d{3})")
-_ARITHMETIC = Context(traps=[])
-
-
-def _numbers(text: str) -> Iterator[re.Match[str]]:
-    return _NUMBER.finditer(_LATEX_FRACTION.sub(r"\1/\2", text) if "frac" in text else text)
-
 
 def last_number(text: str) -> Decimal | None:
-    found = deque(_numbers(text), maxlen=1)
-    return _value(found[0]) if found else None
-
-
-def _value(match: re.Match[str], in_list: bool = True) -> Decimal | None:
-    digits, sign = match["digits"].translate(_GROUP_MARKS), "-" if match["minus"] else ""
-    if _COMMA_GROUPS.fullmatch(digits):
-        digits = digits.replace(",", "")
-    elif _POINT_GROUPS.fullmatch(digits):
-        digits = digits.replace(".", "").replace(",", ".")
-    elif digits.count(",") == 1 and "." not in digits:
-        digits = digits.replace(",", ".")
-    elif in_list and "," in digits:  # A list, such as 1,2,3.
-        digits, sign = digits.rpartition(",")[2], ""
-    if "," in digits or digits.count(".") > 1:  # A version or a date.
+    """The number that `number` would compare, without its scale word. None if there is none."""
+    try:
+        return last_amount(text).figure
+    except Fails:
         return None
-    value = Decimal(sign + digits + (match["exponent"] or ""))
-    if match["divisor"]:
-        value = _ARITHMETIC.divide(value, Decimal(match["divisor"]))
-    return value if value.is_finite() else None
 
 
-def written_number(text: str) -> Decimal:
+def _written(text: str) -> Amount:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
-    found = list(_numbers(text.strip().rpartition("\n")[2]))
-    value = _value(found[0], in_list=False) if len(found) == 1 else None
-    if value is None:
+    amount = only_amount(text.strip().rpartition("\n")[2])
+    if amount is None:
         raise UsageError(f"is {shown(text)}, which is not one number. Write it as in 1200.50.")
-    return value
+    return amount
 
 
 def number(argument: Any, within: float | str = 0) -> Test:
-    wanted = [written_number(text) for text in texts(argument)]
-    margin = written_number(str(within)) if within else Decimal(0)
+    wanted = [_written(text) for text in texts(argument)]
+    margin = _written(str(within)).figure if within else Decimal(0)
     is_share = str(within).rstrip().endswith("%")
 
-    def near(got: Decimal, right: Decimal) -> bool:
-        allowed = abs(right) * margin / 100 if is_share else margin
-        return got == right or _ARITHMETIC.abs(_ARITHMETIC.subtract(got, right)) <= allowed
+    def matches(got: Amount, right: Amount) -> bool:
+        allowed = abs(right.figure) * margin / 100 if is_share else margin
+
+        def near(figure: Decimal) -> bool:
+            return ARITHMETIC.abs(ARITHMETIC.subtract(figure, right.figure)) <= allowed
+
+        if got.scale == right.scale:
+            return near(got.figure)
+        # The question often sets the unit, so "$4,120 million" is right for 4120.
+        if 1 in (got.scale, right.scale) and near(got.figure):
+            return True
+        # A margin as large as the answer is in points: 40% is not within 0.5 of 0.
+        if got.scale < 1 and allowed >= abs(right.figure):
+            return False
+        return near(ARITHMETIC.divide(got.value, right.scale))
 
     def test(value: Any, _: Subject) -> str | None:
-        got = None if isinstance(value, dict | list) else last_number(as_text(value))
-        if got is not None and any(near(got, right) for right in wanted):
-            return None
+        try:
+            got = last_amount("" if isinstance(value, dict | list) else as_text(value))
+        except Fails as error:
+            found = str(error)
+        else:
+            if any(matches(got, right) for right in wanted):
+                return None
+            found = shown(str(got), 30).strip('"')
         expected = some([str(right) for right in wanted], between=" or ")
-        found = "no number" if got is None else shown(str(got), 30).strip('"')
         return f"expected {expected}{f' ± {within}' if within else ''}, got {found}"
 
     return test
@@ -91,9 +69,10 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
 
     def make(argument: Any) -> Test:
         text = as_text(argument).strip()
-        if not _NUMBER.fullmatch(text.removeprefix("$")) or written_number(text) < 0:
+        written = only_amount(text) if text[-1:].isdecimal() else None
+        if written is None or written.figure < 0 or text[0] not in "$.0123456789":
             raise UsageError(f"is {shown(argument)}. Give a plain number of {unit}.")
-        limit = float(written_number(text))
+        limit = float(written.figure)
 
         def test(value: Any, subject: Subject) -> str | None:
             amount = measure(value, subject)
@@ -108,7 +87,7 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
     return make
 
 
-max_words = at_most(lambda value, _: sum(map(len, words(as_text(value)))), "words")
+max_words = at_most(lambda value, _: count_words(as_text(value)), "words")
 max_chars = at_most(lambda value, _: len(as_text(value)), "characters")
 max_latency = at_most(lambda _, subject: round(subject.latency, 4), "seconds")
 max_cost = at_most(lambda _, subject: subject.cost_usd, "USD")

@@ -1,12 +1,16 @@
 """The `at` and `extract` options, which pick the part of a reply to check."""
 
 from collections import deque
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from evalship.checks.text import plain, plain_pattern, unemphasised
 from evalship.checks.values import Excerpt, Fails, reply_json
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+
+if TYPE_CHECKING:
+    from regex import Pattern
 
 _NULL = "\0null"
 
@@ -44,13 +48,28 @@ def _mark_nulls(data: Any) -> Any:
 
 
 class Extract:
-    def __init__(self, source: str) -> None:
+    """`verbatim` is for the checks that look at each character, and not only at the words."""
+
+    def __init__(self, source: str, *, verbatim: bool) -> None:
         self._pattern = compile_pattern(source)
+        self._plain = None if verbatim else plain_pattern(source)
 
     def __call__(self, value: Any) -> str:
-        matches = self._pattern.finditer(as_text(value), timeout=REGEX_SECONDS)
-        # A pattern such as (.*) also matches the nothing at the end of the text.
-        for last in deque((match for match in matches if match[0]), maxlen=1):
-            groups = last.groups() or (last[0],)
-            return Excerpt(next((group for group in groups if group is not None), ""))
-        raise Fails(f"nothing matches /{self._pattern.pattern}/")
+        text = as_text(value)
+        found = _last_group(self._pattern, text)
+        # Straightening the quotes in JSON would break it, or mend it.
+        if self._plain and not (found or "").lstrip().startswith(("{", "[")):
+            bare = unemphasised(plain(text))
+            if bare != text or self._plain.pattern != self._pattern.pattern:
+                found = _last_group(self._plain, bare) or (found and unemphasised(found))
+        if found is None:
+            raise Fails(f"nothing matches /{self._pattern.pattern}/")
+        return Excerpt(found)
+
+
+def _last_group(pattern: "Pattern[str]", text: str) -> str | None:
+    matches = pattern.finditer(text, timeout=REGEX_SECONDS)
+    # A pattern such as (.*) also matches the nothing at the end of the text.
+    for last in deque((match for match in matches if match[0]), maxlen=1):
+        return next((group for group in last.groups() or (last[0],) if group is not None), "")
+    return None

@@ -1,18 +1,21 @@
 """Showing a reply as it arrives, without ever showing what a guard forbids."""
 
+import re
 from collections.abc import Sequence
 
 from evalship.checks.check import Check
-from evalship.checks.text import fold, readings
+from evalship.checks.text import readings, spellings
 
-_HALF_ESCAPES = 24  # Characters that one cut at each end of a text may add to its reading.
+# An escape, a tag or a group of digits reads longer once it is cut in half, by up to _HALVES.
+_CUTTABLE = re.compile(r"[\\<＜_＿\d]")
+_HALVES = 24
 
 
 class StreamGuard:
     """Holds back as much text as the longest forbidden phrase could span."""
 
     def __init__(self, phrases: list[str]) -> None:
-        self._phrases = [fold(phrase) for phrase in phrases]
+        self._phrases = [way for phrase in phrases for way in spellings(phrase)]
         self._longest = max(map(len, self._phrases), default=0)
         self._held: list[str] = []
         self._edge = " "  # The start of a reply counts as a space.
@@ -31,7 +34,7 @@ class StreamGuard:
         if any(phrase in folded for phrase in self._phrases):
             self._stopped = True
             return ""
-        span = self._longest + (_HALF_ESCAPES if "\\" in held else 0)
+        span = self._longest + (_HALVES if _CUTTABLE.search(held) else 0)
         keep = span + 1
         while keep < len(held) and len(readings(held[-keep:])[-1]) <= span:
             keep += keep // 2

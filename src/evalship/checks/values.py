@@ -1,11 +1,10 @@
 """Reading the values that checks compare with, and showing them in a reason."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, parse_json
+from evalship.core.jsontext import as_text, parse_json, parse_list
 from evalship.core.secrets import scrub
 
 
@@ -33,13 +32,14 @@ def reply_json(value: Any) -> Any:
 
 
 def cell_json(value: Any) -> Any:
-    """A list or mapping, also where a spreadsheet's cell holds it as JSON."""
+    """A list or mapping, also where a table's cell holds it as JSON or as pandas writes it."""
     if isinstance(value, str):
-        if value.lstrip()[:1] in ("[", "{"):
-            with suppress(ValueError):
-                return parse_json(value)
-        return value
-    if value is None or isinstance(value, int | float):
+        opening = value.lstrip()[:1]
+        if opening == "[" and (items := parse_list(value)) is not None:
+            value = items
+        elif opening == "{" and (items := parse_list(f"[{value}]")) and len(items) == 1:
+            value = items[0] if isinstance(items[0], dict) else value
+    if value is None or isinstance(value, str | int | float):
         return value
     return parse_json(as_text(value))  # From Python it may be a tuple, a dataclass or a date.
 

@@ -69,7 +69,10 @@ def _positive(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
     if kind == "word-count":
         bounds = value if isinstance(value, dict) else {"min": value, "max": value}
         least, most = (bounds.get(key) for key in ("min", "max"))
-        checks: list[Json] = [] if most is None else [{"max_words": int(_number(most))}]
+        checks: list[Json] = []
+        if most is not None:  # `max_words` also counts words that have no space between them.
+            pattern = rf"\A\s*+(?:\S++\s*+){{0,{int(_number(most))}}}\Z"
+            checks.append({"regex": pattern, "name": f"at most {most} words"})
         if least is not None or most is None:
             pattern = rf"\A\s*+(?:\S++\s*+){{{int(_number(least))}}}"
             checks.append({"regex": pattern, "name": f"at least {least} words"})
@@ -92,12 +95,13 @@ def _contains(kind: str, phrases: list[str], caveat: Caveat) -> list[Json]:
     one = phrases[0] if len(phrases) == 1 else phrases
     if kind in ("contains", "contains-all"):
         return [{"contains": one, "exact": True}]
-    if kind in ("not-icontains", "not-icontains-any"):
+    # `forbid` sees through emphasis between words, and through digit grouping.
+    if kind in ("not-icontains", "not-icontains-any") and "".join(phrases).isalpha():
         return [{"forbid": phrases}]
     if kind in ("icontains", "icontains-all"):
         if not "".join(phrases).isalnum():
             caveat("it also ignores which kind of space, quote or dash is used.")
-        return [{"contains": one}]
+        return [{"contains": one, "substring": True}]
     return []
 
 
