@@ -72,6 +72,7 @@ AMOUNTS = [
     ("It is on page 12.", [12], []),
     ("3 + 4, so the answer is [7]", [7], [4]),
     ("[42]", [42], []),
+    ("It costs $40 million (1).", [40], [1]),
     ("<answer>42</answer>", [42], []),
     ("It scores 8 out of 10.", [8], [10]),
     ("$40 (up from $35) for the 52 weeks ended May 1, 2021", [40], [35, 52, 1]),

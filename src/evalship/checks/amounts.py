@@ -90,7 +90,7 @@ _SCALE = rf"""
 """
 
 # The rest match a number's surroundings, with the number itself between ⟦ and ⟧.
-_IN_THE_RED = rf"""
+_ACCOUNTING_NEGATIVE = rf"""
     {_CURRENCY} [ ]? \( ⟦ [^⟧]* ⟧ \) (?!\$) | \( ⟦ [^⟧]* ⟧ \) (?: % | [ ] [mb]illion )
     | (?: ^ | [:=|] | \b (?:is|was|were|of) ) [ ]* \( (?: {_CURRENCY} ⟦ | ⟦ \d+,\d{{3}} )
       [^⟧]* ⟧ (?: [ ] [a-z]+ )? \)
@@ -110,7 +110,7 @@ _UNWORKED = {
     "a time, a ratio or a pair": r"\d : ⟦ | \( -?[\d.]+ ,[ ] -? ⟦ [^⟧]* ⟧ \)",
     "a sum of parts": r"""
         \d [ ]? (?:[mb]illion|thousand|hours?|h|feet|foot|ft) [ ] (?:and[ ])? ⟦
-        | \d [万萬亿億千'] ⟦
+        | \d [万萬亿億千'hm] ⟦
     """,
     "an expression": rf"""
         {_OPERAND} [ ]? [-+*] [ ]? {_LEAD} | \S [ ]? (?: [/×÷^±·⋅] | \*\* | [+*][ ] ) [ ]? {_LEAD}
@@ -120,7 +120,7 @@ _UNWORKED = {
         | (?: [√∛] | \\ (?:pm|div|[lgn]eq?) | \b (?:sqrt|root[ ]of|log\w*?|ln|sin|cos|tan|exp) )
           (?<!logs) [ ]? {_LEAD}
         | (?: \\[a-z]+ (?:\[\d\])? | [}}^] ) \{{ [^{{}}]* ⟦
-        | ⟧ (?: \^ | [ ]? [-+*/×÷] [ ]? {_VARIABLE} | [ ]? (?: [√π] | \\ (?:sqrt|pi|d?frac) ) )
+        | ⟧ (?: \^ | [ ]? [-+*/×÷·] [ ]? {_VARIABLE} | [ ]? (?: [√π] | \\ (?:sqrt|pi|d?frac) ) )
         | ⟧ [ ]? (?: pi | squared | cubed ) \b | ⟦ \d+ ⟧ (?-i:[inxyz]) (?![a-z])
     """,
 }
@@ -128,7 +128,7 @@ _NO_AMOUNT = r"""
     # A citation or a footnote, unless the brackets hold the answer.
     (?<!\[) (?<!\bis[ ]) (?<!=[ ]) (?<!answer:[ ]) [\[【] \^? (?:[a-z]+[ :]+)?
       (?: [\d,;: -]* | \d[^\[\]【】]*†[^\[\]【】]* ) ⟦ [\d,]+ ⟧ [\d,;: -]* [\]】†]
-    | 【 [^】]* ⟦ | (?: https?:// | www\. ) \S* ⟦ | <su[pb]> ⟦
+    | 【 [^】]* ⟦ | (?: https?:// | www\. ) \S* ⟦ | <su[pb]> ⟦ | (?: illion | % ) [ ]? \( ⟦ \d ⟧ \)
     # A unit's power, as in cm^2.
     | (?: [a-z]{2} | (?<![a-z]) [msgk] ) \^ [{(]? -? ⟦
     # A part of a name, as in Q2, FY21, CO2, COVID-19 or 10-K.
@@ -137,6 +137,7 @@ _NO_AMOUNT = r"""
     | ⟧ [ ] (?: decimal | significant | d\.?p\b )
 """
 _RULED_OUT = rf"\b not [ ] {_LEAD}"
+# Fiscal years, dates, spans of years, and places in a document.
 _DATE_OR_PLACE = rf"""
     \b (?: fy | cy | fiscal | year(?:[ -]end)? | [qh][1-4] (?:[ ]of)? | since | during
          | (?:as|end|close|start|beginning|quarter|half) [ ] of | ended | ending | report
@@ -153,6 +154,7 @@ _DATE_OR_PLACE = rf"""
     | \b (?: pages? | pp?\. | note | item | section | table | figure | exhibit | source | chapter )
       [ ] (?: \d+ (?:-|,[ ]|[ ]and[ ]) )? ⟦ [\d.]+ ⟧ {_NO_PLURAL}
 """
+# Plain years, what an amount is compared with, ordinals, the company 3M, and a list's numbers.
 _MAYBE_NO_AMOUNT = rf"""
     \b (?: in | for | en | em | vs\.? | versus ) [ ]
       ⟦ (?:1\d|20)\d\d ⟧ {_NO_PLURAL}
@@ -165,6 +167,7 @@ _MAYBE_NO_AMOUNT = rf"""
     | ⟦ \d+ ⟧ (?:st|nd|rd|th) [ ] \w
     | (?<![$€£¥₹\d]) ⟦ \d ⟧ (?-i:M) \b | \n [ ]* ⟦ \d\d? ⟧ [.)] [ ] \w
 """
+# The 11 in "Apollo 11 landed in 1969" is no reason to pass over the year.
 _NAMED = r"""
     (?-i: \b (?! About|Around|Approx|Roughly|Nearly|Almost|Only|Just|Over|Some|Total|Answer|The\b )
     [A-Z][a-z]{3,} ) [ ] ⟦ \d+ ⟧
@@ -255,7 +258,7 @@ class _Mention:
         if not figure.is_finite():
             raise self._unreadable("not one number")
         is_negative = (self.before and compiled(SIGN).search(self.before)) or (
-            "(" in self.before and self.stands_in(_IN_THE_RED)
+            "(" in self.before and self.stands_in(_ACCOUNTING_NEGATIVE)
         )
         return figure.copy_negate() if is_negative and not head else figure
 
