@@ -34,6 +34,7 @@ UNOPENED = [
 MENTIONS = [
     "Models end with </think> and then answer.",
     "Remove the </think> tag.",
+    "The closing tag is </think>\n",
     "Write <think>a plan</think> first.",
     "Split at `</think>`",
     "```python\nprint(1)\n</think>\n```",

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import evalship
 from evalship.evals.judges.questions import RUBRICS
 from evalship.evals.judges.ruling import read_ruling
+from evalship.providers.presets import LOCAL_MODEL
 from scripted import chat, error
 
 
@@ -225,18 +226,25 @@ def own_server(server, monkeypatch):
     return {"model": "vllm:judge"}
 
 
-def test_a_server_that_enforces_schemas_gets_one(judged, server, own_server):
-    server.reply = '{"reason": "It thanks.", "verdict": "PASS"}'
+def test_an_unclear_judge_is_asked_again_where_a_schema_is_enforced(judged, server, own_server):
+    server.script("Yes, it is.", '{"reason": "It thanks.", "verdict": "PASS"}')
     assert judged(judge=own_server)[0]["passed"]
-    schema = server.calls[0].body["response_format"]["json_schema"]["schema"]
+    schema = server.calls[1].body["response_format"]["json_schema"]["schema"]
     assert schema["properties"]["verdict"]["enum"] == ["PASS", "FAIL"]
 
 
-@pytest.mark.parametrize("status", [400, 422, 500])
-def test_a_server_that_refuses_the_schema_still_judges(judged, server, own_server, status):
-    server.reply = lambda call: error(status) if "response_format" in call.body else "PASS"
-    assert all(case["passed"] for case in judged(["a", "b"], judge=own_server, concurrency=1))
-    assert ["response_format" in call.body for call in server.calls] == [True, False, False]
+@pytest.mark.parametrize("second", [error(400), error(500), "Still unsure."])
+def test_a_server_that_refuses_or_ignores_a_schema_still_judges(judged, server, own_server, second):
+    server.script("PASS", "Unsure.", second)
+    cases = judged(["a", "b"], judge=own_server, concurrency=1)
+    assert [case["outcome"] for case in cases] == ["ok", "judge_unreadable"]
+
+
+@pytest.mark.real
+def test_a_very_small_model_gives_a_verdict():
+    judges = [{"name": "correct", "model": LOCAL_MODEL}]
+    result = evalship.evaluate(str.upper, [{"input": "paris", "expect": "Paris"}], judges=judges)
+    assert result.cases[0].outcome in ("ok", "judge_failed")
 
 
 @pytest.mark.parametrize(

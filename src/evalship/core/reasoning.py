@@ -39,7 +39,7 @@ _CLOSING = re.compile(_any_of(_TAGS.values()))
 _ENDING = re.compile(_any_of(_AFTER_ANSWER))
 # A tag in the middle of a sentence: "ends with </think>." or "the </think> tag".
 _MID_SENTENCE = re.compile(r"(?:^|[\w,:] |\()\Z")
-_SENTENCE_GOES_ON = re.compile(r"[.,;:!?)]| *\Z| (?:tag|token|[a-z]+ \S)")
+_SENTENCE_GOES_ON = re.compile(r"[.,;:!?)]|\s*\Z| (?:tag|token|[a-z]+ \S)")
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

@@ -79,7 +79,6 @@ class Judge:
             )
         )
         self.model = self.pipeline.models[settings.model]
-        self._with_schema = self.model.enforces_schema and "response_format" not in model.params
         shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
         self.fingerprint = sha256(canonical(asked)).hexdigest()[:16]
@@ -113,17 +112,15 @@ class Judge:
         if self.lacks_context(subject):
             reason = "the app returned no context, so there is nothing to judge the output against"
             return Verdict(self.name, False, "ungrounded", reason), []
-        with_schema = self._with_schema
-        replies = [await self._send(subject, with_schema, fresh, repeat)]
-        # Older servers refuse a schema, each in its own words, and some with status 500.
-        is_500 = any(attempt.status == 500 for attempt in replies[0].attempts[-1:])
-        if with_schema and (replies[0].outcome == "bad_request" or is_500):
-            replies.append(await self._send(subject, False, fresh, repeat))
-            if replies[1].completion:
-                self._with_schema = False
-        return self._verdict(replies[-1], subject.text), replies
+        reply = await self._send(subject, fresh, repeat, with_schema=False)
+        # The schema comes second, since a small model passes more wrong answers under one.
+        if reply.outcome != "invalid_output" or not self.model.enforces_schema:
+            return self._verdict(reply, subject.text), [reply]
+        again = await self._send(subject, fresh, repeat, with_schema=True)
+        best = again if again.outcome == "ok" else reply
+        return self._verdict(best, subject.text), [reply, again]
 
-    async def _send(self, subject: Subject, with_schema: bool, fresh: bool, repeat: int) -> Reply:
+    async def _send(self, subject: Subject, fresh: bool, repeat: int, with_schema: bool) -> Reply:
         body = request_body(*self.ask(subject), with_schema)
         # The graded output rides as `input`, so that the guard can tell a quotation of it.
         request = Request(
