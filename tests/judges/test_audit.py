@@ -164,6 +164,14 @@ def test_labels_may_use_the_suites_column_names(cli, suite, server, write, saved
     assert fields == [["Late?", "post", "Sorry.", "FAIL"]]
 
 
+def test_labels_are_read_by_other_tools_names_as_the_cases_are(cli, suite, server, write, saved):
+    server.reply = "PASS"
+    file = write("l.csv", "query,ground_truth,response,label\nLate?,Yes,Sorry.,good\n")
+    path = suite(judge={"question": "correct"}, target=None, model="openai:writer")
+    assert cli("audit", path, "--labels", file).code == 0
+    assert [(row["input"], row["expect"]) for row in saved()] == [("Late?", "Yes")]
+
+
 def test_only_what_the_judge_saw_is_saved(cli, suite, server, write, saved):
     server.reply = "PASS"
     row = {"input": [{"role": "user", "content": "Hi", "name": "a@example.com"}], "plan": "gold"}

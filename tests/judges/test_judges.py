@@ -158,7 +158,7 @@ def test_nothing_that_a_judge_quotes_can_turn_its_fail_into_a_pass(output):
         ("Classify the review as positive or negative.", "asks the prompt under test"),
         ("Does {{ output }} rhyme?", 'Write "the output"'),
         ("Does it greet {{ custmer }}?", 'case "c0": judge "polite": unknown variable "custmer"'),
-        ("correct", 'needs "expect"'),
+        ("correct", '"expect"'),
         (None, "needs a `question`"),
     ],
 )

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from evalship.checks import normalise
 from evalship.checks.values import shown
 from evalship.core.errors import UsageError
@@ -39,7 +41,10 @@ def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[
     columns, output = _columns_in(path, suite)
     # One case may have several outputs or judges, so its id is read as a variable, free to repeat.
     id_column = plain(columns.get("id") or "id")
-    for case in read_cases([path], folder=Path(), columns=columns | {"id": ""}, recorded=output):
+    columns["id"] = ""
+    # For an app, a row with no input would get all its columns as one, even the label.
+    needs = replace(suite.needs, receiver="model" if suite.needs.receiver else None)
+    for case in read_cases([path], folder=Path(), columns=columns, recorded=output, needs=needs):
         variables = {plain(name): value for name, value in case.vars.items()}
         grade = _grade(as_text(variables.get("label")), case.where)
         if grade and output not in case.vars:
