@@ -133,7 +133,7 @@ class Examiner:
                 for reply in replies:
                     if reply.outcome == "model_not_found":
                         result.outcome, result.reason = reply.outcome, f"the judge {reply.reason}"
-        if outage := answer.outage or outage_in(answer.replies + by_checks.replies):
+        if outage := answer.outage or outage_in(answer.replies) or outage_in(by_checks.replies):
             _excuse(result, outage)
         result.passed = result.outcome == "ok"
         if not result.passed:
@@ -171,8 +171,10 @@ def _require_one_reading(expect: str) -> None:
 
 def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
     """Guards let a bare tool call through. In an eval that holds only if the case expects one."""
-    if any(check.kind == "tool_calls" or "tool_calls" in check.variables for check in checks):
-        return
+    for check in checks:
+        reads_calls = check.kind == "tool_calls" or "tool_calls" in check.variables
+        if reads_calls or (check.is_guard and not check.skips_tool_replies):
+            return
     reason = "the reply only calls a tool, and no check expects a call"
     for at, check in enumerate(checks):
         if check.skips_tool_replies:

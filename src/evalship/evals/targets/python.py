@@ -88,7 +88,7 @@ def python_target(suite: Suite, reference: object) -> Target:
 
 
 def _load(reference: object, folder: Path) -> tuple[Callable[..., Any], str]:
-    """The function, and what to say of the keys that its import needs and that are not set.
+    """The function, and the error that its import raises for want of a key, if any.
 
     An app that makes an SDK's client on import is imported again with placeholders for them, so
     that a dry run can validate it. An import that still fails is a mistake in the app.
@@ -101,7 +101,7 @@ def _load(reference: object, folder: Path) -> tuple[Callable[..., Any], str]:
         cause = error.message
     with placeholder_keys() as used, forgetting_imports():
         function = load_function(reference, folder)
-    return function, f"{cause}. Not set: {', '.join(used)}." if used else ""
+    return function, cause if used else ""
 
 
 def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
