@@ -8,6 +8,7 @@ import re
 import pytest
 
 import evalship
+from evalship.suite.cases.append import append_cases
 from evalship.suite.load import load_suite
 
 ASK, ANSWER = "Capital of Norway?", "Oslo"
@@ -73,6 +74,7 @@ def test_a_fine_tuning_files_answer_is_expected_and_never_sent(run, server, save
         {"input": [SYSTEM, USER, {"role": "assistant", "content": [{"text": ANSWER}]}]},
         {"input": [SYSTEM, USER, ASSISTANT], "ideal": "oslo"},
         {"input": [SYSTEM, USER, {**ASSISTANT, "content": "It is Oslo"}], "expect": ANSWER},
+        {"messages": [SYSTEM, USER, {**ASSISTANT, "content": "Bern."}], "ground_truth": ANSWER},
         {"system": "Be brief.", "messages": [USER, ASSISTANT]},
         {"prompt": [SYSTEM, USER], "completion": [ASSISTANT]},
         {
@@ -173,6 +175,27 @@ def test_a_recorded_closing_turn_is_not_its_own_right_answer(run):
     assert (ran.code, '"expect"' in ran.err) == (2, True)
 
 
+@pytest.mark.parametrize("role", ["system", "customer", " User "])
+def test_a_closing_turn_is_the_answer_whoever_asked(run, server, role):
+    assert run([{"input": [{**USER, "role": role}, ASSISTANT]}]).code == 0
+    assert [turn["content"] for turn in sent(server)] == [ASK]
+
+
+@pytest.mark.parametrize(
+    ("cases", "columns"),
+    [
+        (f"query,ground_truth\n{ASK},Oslo\n", {}),
+        ([{"messages": [USER, ASSISTANT]}], {}),
+        ([{"messages": [USER, ASSISTANT]}], {"input": "messages", "expect": "messages.1.content"}),
+    ],
+)
+def test_such_files_take_new_cases(run, cases, columns):
+    run(cases, columns=columns)
+    append_cases(load_suite("a.eval.yaml"), [{"input": "And Peru?", "expect": "Lima"}])
+    old, new = load_suite("a.eval.yaml").cases()
+    assert (old.expect, new.input, new.expect) == (ANSWER, "And Peru?", "Lima")
+
+
 def test_editing_a_closing_turn_keeps_the_id(load):
     rows = (json.dumps({"messages": [USER, {**ASSISTANT, "content": it}]}) for it in "ab")
     first, second = (load("a.jsonl", row)[0].id for row in rows)
@@ -217,6 +240,7 @@ def test_a_refusal_prints_a_columns_line_that_works(run, write, cli, server, cas
         ("input,ground_truth\na,b\n", {"prompt": "{{ ground_truth }}"}, "Add a column `expect`"),
         ("input,expect\na,b\n,c\n", {}, 'c.csv:3: this case has no input: "input" is blank'),
         ("question,expect,notes\n ,c,todo\n", {}, '"question" is blank'),
+        ("input,expect,contexts\na,b,['open\n", {"prompt": "{{ context }}"}, "starts like a list"),
         ("query,ground_truth\n,c\n", {}, '"query" is blank'),
     ],
 )

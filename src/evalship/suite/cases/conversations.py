@@ -5,9 +5,9 @@ from typing import Any
 
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
-from evalship.core.request import Json, is_chat, last_user_text, text_of
+from evalship.core.request import Json, is_chat, last_user_text, listed, text_of
 from evalship.suite.case import Case
-from evalship.suite.cases.cells import cell_data
+from evalship.suite.cases.cells import cell_data, dig
 from evalship.suite.cases.columns import CHATS, Layout
 from evalship.suite.cases.needs import Needs
 
@@ -26,12 +26,12 @@ def as_chat(value: object) -> list[Json] | None:
     if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
         return None
     chat = list(map(_turn, value))
-    return chat if any(turn.get("role") == "user" for turn in chat) else None
+    return chat if any(turn.get("role") in ("user", "assistant") for turn in chat) else None
 
 
 def _turn(turn: Json) -> Json:
     speaker = next((turn[key] for key in _SPEAKER if key in turn), None)
-    role = _ROLES.get(str(speaker).lower())
+    role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         return turn
     if isinstance(turn.get("data"), dict):  # LangChain's.
@@ -60,34 +60,35 @@ def answer_in(turn: Json) -> Any:
 
 def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs) -> None:
     """Take the answer out of the input, and out of each variable that holds the conversation."""
-    own, asked = case.expect, case.input
+    asked, own = case.input, case.expect
     for index in (layout.input, *layout.chats):
         data = cell_data(values[index])
         key = next((key for key in CHATS if key in data), None) if type(data) is dict else None
         turns = data[key] if key else data
         if not (chat := as_chat(turns)):
             continue
+        if own is None and (guess := layout.guesses.get("expect")):
+            own = dig(case.vars, guess) or None
         names = [name for name, at in layout.variables if at == index]
         place = (*layout.path(index), key) if key else layout.path(index)
         at = _named_turn(chat, place, layout, case.where)
         if at is None:
-            is_read = not needs.shown.isdisjoint(names)
-            if index != layout.input and not _is_this_case(chat, asked):
-                continue  # Earlier turns, which the input follows.
-            is_turn = needs.receiver == "model" and not is_read
-            if not _closes_with_answer(chat, case, own, needs, is_turn, is_read):
-                continue
-            if index != layout.input and asked is not None and is_turn and own is not None:
-                continue  # A column that nothing reads.
             if "expect" in layout.disabled or (layout.recorded or "").startswith(f"{place[0]}."):
                 continue
+            as_turns = needs.receiver == "model" and needs.shown.isdisjoint(names)
+            # Beside an input, it may be the earlier turns, or a log that the model never gets.
+            is_aside = index != layout.input and asked is not None
+            if is_aside and (not _asks(chat, asked) or (as_turns and own is not None)):
+                continue
+            if not _closes_with_answer(chat, case, own, needs, as_turns):
+                continue
             at = len(chat) - 1
-        if case.expect is None:
+        if own is None and case.expect is None:
             case.expect = answer_in(chat[at])
             case.inferred += ("expect",)
         elif case.expect == turns[at]:  # `columns` names the whole turn.
             case.expect = answer_in(chat[at])
-        while chat[at - 1].get("role") == "assistant":
+        while at > 1 and chat[at - 1].get("role") == "assistant":
             at -= 1
         rest = data | {key: turns[:at]} if key else turns[:at]
         rest = as_text(rest) if isinstance(values[index], str) else rest
@@ -107,46 +108,43 @@ def _named_turn(chat: list[Json], place: tuple[Any, ...], layout: Layout, where:
     if not re.fullmatch(r"-?[0-9]{1,9}", step) or not -len(chat) <= int(step) < len(chat):
         return None
     at = int(step) % len(chat)
-    if chat[at].get("role") != "assistant" or not any(t.get("role") == "user" for t in chat[:at]):
+    if chat[at].get("role") != "assistant" or not at:
         last = ".".join([*place, "-1", *path[len(place) + 1 :]])
         raise UsageError(
             f'`columns` takes `expect` from "{".".join(path)}", which in this row is not an '
-            f'assistant\'s answer to a user. Turns count from 0; the last is "{last}".',
+            f'assistant\'s answer. Turns count from 0; the last is "{last}".',
             where,
         )
     return at
 
 
-def _is_this_case(chat: list[Json], input: Any) -> bool:
-    if input is None:
-        return True
+def _asks(chat: list[Json], input: Any) -> bool:
     own = as_chat(cell_data(input))
     return last_user_text(chat) == (last_user_text(own) if own else input)
 
 
 def _closes_with_answer(
-    chat: list[Json], case: Case, own: Any, needs: Needs, is_turn: bool, is_read: bool
+    chat: list[Json], case: Case, own: Any, needs: Needs, as_turns: bool
 ) -> bool:
     """A closing assistant turn may instead be a prefill, or the end of a transcript to grade.
 
-    `own` is the row's own `expect`. `is_turn`: the model would take the turn for its own words.
+    `own` is the row's own `expect`. With `as_turns`, a model gets the conversation as messages.
     """
     last = chat[-1]
-    answer = answer_in(last) if last.get("role") == "assistant" else None
+    answer = answer_in(last) if last.get("role") == "assistant" and chat[:-1] else None
     if answer is None or last.get("prefix") or last.get("partial"):
         return False
     said = as_text(answer).strip().casefold()
+    is_open = bool(_OPEN_END.search(said[-40:]))
     if own is None:
-        if needs.expect(case):
-            return True
-        return needs.receiver is not None and not is_read and not _OPEN_END.search(said[-40:])
-    wanted = [as_text(it).strip().casefold() for it in (own if isinstance(own, list) else [own])]
+        return needs.expect(case) or ((as_turns or needs.receiver == "app") and not is_open)
+    wanted = [as_text(it).strip().casefold() for it in listed(own)]
     if needs.receiver and (said in wanted or answer == own):
         return True
-    if not is_turn or _OPEN_END.search(said[-40:]):
+    if not as_turns or is_open:
         return False
     gives_away = any(re.search(rf"(?<!\w){re.escape(it)}(?!\w)", said) for it in wanted if it)
-    return gives_away or isinstance(answer, list) or said.endswith((*".!?。！？",))
+    return gives_away or isinstance(answer, list) or said[-1:] in ".!?。！？"
 
 
 def as_input(value: Any, variables: Json) -> Any:

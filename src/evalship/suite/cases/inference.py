@@ -4,7 +4,6 @@ This runs once the id is made, and leaves each column a variable. So no id depen
 suite that reads such a column as a variable sends what it would have sent anyway.
 """
 
-from contextlib import suppress
 from typing import Any
 
 from evalship.core.errors import UsageError
@@ -80,7 +79,7 @@ def _infer_context(case: Case, layout: Layout, needs: Needs) -> None:
         return
     [name] = layout.guesses["context"]
     value = case.vars.get(name)
-    with suppress(UsageError):  # What is not a list of passages stays a variable only.
+    try:
         if isinstance(value, str) and LIST.match(value):
             value = cell_list(value)
         elif layout.is_table and plain(name) == "retrieval_context":  # As DeepEval joins them.
@@ -88,6 +87,9 @@ def _infer_context(case: Case, layout: Layout, needs: Needs) -> None:
         if chunks := to_chunks(value):
             case.context = chunks
             case.inferred += ("context",)
+    except UsageError as error:  # Unless the prompt needs it, it stays a variable only.
+        if "context" in needs.shown:
+            raise error.at(case.where) from None
 
 
 def _infer_expect(case: Case, layout: Layout, needs: Needs) -> set[str]:

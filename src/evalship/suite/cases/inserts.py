@@ -30,6 +30,8 @@ def named(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list[Json
     for layout, _, _ in rows:
         own = layout.fields.items()
         paths |= {field: [layout.names[at]] for field, at in own if at < len(layout.names)}
+    if any(step.lstrip("-").isdecimal() for path in paths.values() for step in path[1:]):
+        paths = {}  # A path through a list cannot be written, so fields go by their own names.
     if columns.recorded:
         paths["output"] = columns.recorded.split(".")
     records = []
