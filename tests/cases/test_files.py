@@ -27,6 +27,7 @@ SAME = {
     "semicolons.csv": "input;expect\nCafé, late;bad\nfine;good\n",
     "tabs.csv": "input\texpect\nCafé, late\tbad\nfine\tgood\n",
     "pipes.txt": "input|expect\nCafé, late|bad\nfine|good\n",
+    "markdown.txt": "|input|expect|\n|---|:-:|\n|Café, late|bad|\n|fine|good|\n",
     "hint.csv": "sep=~\ninput~expect\nCafé, late~bad\nfine~good\n",
     "title.csv": "Reviews, by hand;\nExported;1 May\n;\ninput;expect\nCafé, late;bad\nfine;good\n",
     "blank-rows.csv": '\n\ninput,expect\n,\n"Café, late",bad\n  \nfine,good\n,\n\n',

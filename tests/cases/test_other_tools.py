@@ -214,7 +214,7 @@ def test_editing_a_closing_turn_keeps_the_id(load):
         ([{"input": ASK, "ground_truth": ANSWER, "expected_answer": "x"}], None),
     ],
 )
-@pytest.mark.parametrize("prompt", [None, "{{ input }}", [{"system": "Be brief."}]], ids=str)
+@pytest.mark.parametrize("prompt", [None, "{{ question }}", [{"system": "Be brief."}]], ids=str)
 def test_a_refusal_prints_a_columns_line_that_works(run, write, cli, server, cases, line, prompt):
     ran = run(cases, prompt=prompt)
     assert (ran.code, server.calls, "The columns are" in ran.err) == (2, [], True)
@@ -233,6 +233,7 @@ def test_a_refusal_prints_a_columns_line_that_works(run, write, cli, server, cas
         (f"{ASK}\nAnd Peru?\n", {"target": {"python": "json:dumps"}}, "has no header"),
         ("hello,greeting\nbye,farewell\n", {}, "the table has no header"),
         (f"{ASK},Oslo\n", {}, "needs a header"),
+        ("input expect\na b\n", {}, "Put a comma"),
         (f"input\n{ASK}\n", {}, "Add a column `expect`, or use checks"),
         ("question,ideal\nWhy?,\n", {}, 'It is read from "ideal"'),
         ([{"input": "a", "note": "x"}, {"input": "b", "expect": "c"}], {}, '"expect" is blank'),

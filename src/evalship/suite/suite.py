@@ -1,6 +1,5 @@
 """A suite, read and validated: the one description of a feature, for evals and production."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -24,7 +23,7 @@ from evalship.pipeline.routes import matcher
 from evalship.providers import connect
 from evalship.suite.case import Attachment, Case
 from evalship.suite.cases import read_cases
-from evalship.suite.cases.columns import ALIASES
+from evalship.suite.cases.columns import ALIASES, ASKED
 from evalship.suite.cases.diagnosis import diagnose, lacks_header, source_of_expect
 from evalship.suite.cases.needs import Needs
 from evalship.suite.cases.tables import NO_HEADER
@@ -165,7 +164,8 @@ class Suite:
             if case.input is None:
                 if lacks_header(case, self.needs):
                     raise UsageError(NO_HEADER, case.where.rpartition(":")[0])
-                if self.needs.lacks_input(case):  # Its request would hold nothing of its own.
+                # A prompt that names the input refuses this itself. Any other would be sent alone.
+                if self.needs.lacks_input(case) and self.prompt.names.isdisjoint(ASKED):
                     raise self.explain(case, UsageError('there is no "input" to send. Add one.'))
             yield case
 
@@ -212,7 +212,7 @@ class Suite:
     def explain(self, case: Case, error: UsageError) -> UsageError:
         """The error to show for a case that cannot be run or graded."""
         message, columns = f'case "{case.id}": {error.message}', self.settings.columns
-        if not error.where and re.search('"(input|expect)"', error.message):
+        if not error.where and any(f'"{name}"' in error.message for name in ("expect", *ASKED)):
             found = diagnose(case, columns, self.needs, self.recorded)
             if found and not self._others_have_more(case):
                 return found

@@ -57,6 +57,9 @@ def diagnose(
     # An app would otherwise be given all the columns as one mapping.
     if needs.receiver == "app" and case.input is None and not known and len(free) == 2:
         fields = ["input", "expect"]
+    if header.is_table and len(names) == 1 and not known and len(fields) > 1:
+        remedy = "Put a comma, a semicolon or a tab between columns, and name them in a header."
+        return UsageError(f"{message} {remedy}", case.where)
     if len(free) < len(fields):
         remedy = "." if "input" in fields else ", or use checks that need no right answer."
         return UsageError(f"{message} Add a column `{fields[-1]}`{remedy}", case.where)
@@ -64,8 +67,11 @@ def diagnose(
 
     line = to_yaml({**columns, **_guess(fields, free)}, flow=True).strip()
     advice = "Say in the suite which to use, for example"
-    if header.is_table and not header.fields:
-        advice = f"If that is a case, the table has no header: add one. Otherwise {advice.lower()}"
+    telling = "|".join(hint for hints in _HINTS.values() for hint in hints)
+    if header.is_table and not header.fields and not re.search(telling, plain(listed)):
+        advice = (
+            f"If those are values, the table has no header: add one. Otherwise {advice.lower()}"
+        )
     return UsageError(f"{message} {advice}:\n  columns: {line}", case.where)
 
 

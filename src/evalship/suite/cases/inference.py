@@ -11,7 +11,7 @@ from evalship.core.request import is_chat
 from evalship.suite.case import Case
 from evalship.suite.cases.cells import LIST, cell_data, cell_list, dig
 from evalship.suite.cases.chunks import to_chunks
-from evalship.suite.cases.columns import ALIASES, Layout, plain
+from evalship.suite.cases.columns import ASKED, Layout, plain
 from evalship.suite.cases.conversations import answer_in, as_chat, as_input
 from evalship.suite.cases.needs import Needs
 from evalship.suite.spelling import Spelled
@@ -61,7 +61,7 @@ def _read_input_cell(case: Case, needs: Needs) -> None:
         case.vars |= found
         case.inferred += tuple(found)
     elif data is not case.input and (chat := as_chat(data)):
-        names = ("input", *ALIASES["input"], plain(case.header.fields["input"]))
+        names = (*ASKED, plain(case.header.fields["input"]))
         if needs.receiver == "model" and needs.shown.isdisjoint(names):
             case.input = chat
             case.inferred += ("input",)

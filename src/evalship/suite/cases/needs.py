@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from evalship.suite.case import Case
+from evalship.suite.cases.columns import ASKED
 
 
 class Needs(Struct, frozen=True):
@@ -22,8 +23,8 @@ class Needs(Struct, frozen=True):
         """Whether the prompt needs an input that the case does not have."""
         if self.receiver != "model" or case.input is not None or case.files:
             return False
-        if "input" in self.shown:
-            return "input" not in self.preset and "input" not in case.vars
+        if asked := self.shown & ASKED:
+            return bool(asked - self.preset - case.vars.keys())
         # A prompt that reads none of the case is followed by the input.
         fixed = self.shown <= self.preset | {"context"} and self.shown.isdisjoint(case.vars)
         return fixed and self.sends_input

@@ -83,6 +83,8 @@ def table_rows(
         # Joined files repeat the header, and a table pasted from a chat ends with a code fence.
         if not text or text.isspace() or cells == titles or text == "```":
             continue
+        if not usual and separator == "|" and "---" in text and not text.strip("-: "):
+            continue  # The rule under a Markdown table's header.
         where = f"{name}:{line}"
         usual = usual or len(cells)
         if len(cells) != width:
