@@ -173,6 +173,23 @@ def test_a_command_can_say_that_its_provider_is_down(app, server, command, code,
     assert (ran.code, ran.suite["outcomes"]) == (code, {outcome: 1})
 
 
+@pytest.mark.parametrize("parameters", ["output", "output, expect"])
+def test_a_check_that_cannot_reach_its_own_service_is_no_regression(feature, write, parameters):
+    check = f"""
+        import os
+
+        def moderated({parameters}):
+            if os.path.exists("down"):
+                raise ConnectionRefusedError
+            return True
+        """
+    write("evals/moderation.py", check)
+    feature.suite(checks=[{"python": "moderation.py:moderated"}])
+    feature.record()
+    write("down", "")
+    assert feature.gate().code == 3
+
+
 def test_an_outage_of_the_model_that_a_check_asks_is_unanswered(server):
     server.reply = error(503)
     client = evalship.Client("openai:m", retries=0)

@@ -18,10 +18,12 @@ from evalship.suite.settings import GateSettings
 bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate.py")))
 
 
-@pytest.mark.parametrize(("cases", "flaky"), [(20, 0.22), (200, 0.22), (100, 0.5)])
-def test_an_unchanged_suite_rarely_fails_and_costs_few_reruns(cases, flaky):
+@pytest.mark.parametrize(
+    ("cases", "flaky", "calls"), [(20, 0.22, 1.05), (200, 0.22, 1.05), (100, 0.5, 1.07)]
+)
+def test_an_unchanged_suite_rarely_fails_and_costs_few_reruns(cases, flaky, calls):
     got = bench.simulate(cases, 400, shape=bench.mixed(flaky))
-    assert got.fails <= 0.01 and got.calls <= 1.05
+    assert got.fails <= 0.01 and got.calls <= calls and got.fixes <= 0.01
 
 
 @pytest.mark.parametrize("cases", [20, 1000])

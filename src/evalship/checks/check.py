@@ -57,8 +57,16 @@ def excuse(source: str) -> Callable[[str], bool]:
     return excuses
 
 
-async def grade(checks: Sequence[Check], subject: Subject, timeout: float) -> list[Verdict]:
-    """One verdict for each check, in order. `timeout` is for each function or embedding."""
+async def grade(
+    checks: Sequence[Check],
+    subject: Subject,
+    timeout: float,
+    outcome_of: Callable[[Crashed], Awaitable[Outcome]] | None = None,
+) -> list[Verdict]:
+    """One verdict for each check, in order.
+
+    `timeout` is for each function or embedding. `outcome_of` tells a function's outage from a bug.
+    """
     verdicts = []
     is_blank = VISIBLE.search(subject.text) is None
     for check in checks:
@@ -81,6 +89,8 @@ async def grade(checks: Sequence[Check], subject: Subject, timeout: float) -> li
                         reason = await reason
         except Exception as error:
             outcome, reason = _failure(check, error)
+            if outcome_of and isinstance(error, Crashed):
+                outcome = await outcome_of(error)
         verdicts.append(
             Verdict(check.name, False, outcome, reason) if reason else Verdict(check.name, True)
         )

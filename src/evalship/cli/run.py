@@ -3,7 +3,8 @@
   evalship run evals/refunds.eval.yaml
   evalship run --model openai:gpt-6-luna --model anthropic:claude-haiku-5-5
 
-Exit: 0 every case passed, 1 a case failed, 2 bad usage, 3 could not measure, 130 interrupted.
+Exit: 0 every case passed, 1 an answered case failed, 2 bad usage, 3 could not measure,
+130 interrupted.
 """
 
 from argparse import ArgumentParser, Namespace

@@ -75,9 +75,7 @@ class Summary(Struct, kw_only=True):
     batch: str = ""  # The same for all the runs of one command.
     selection: str | None = None  # The options that picked only some of the cases.
     complete: bool = False
-    stopped: str | None = (
-        None  # Why it is not complete: "interrupted", "max_cost", "model_not_found".
-    )
+    stopped: str | None = None  # If it is partial: "interrupted", "max_cost" or "model_not_found".
     total: int = 0  # All cases and repeats, run or not.
     finished: int = 0
     passed: int = 0

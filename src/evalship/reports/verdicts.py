@@ -59,6 +59,8 @@ def score_line(gate: GateResult) -> str:
 def reason_lines(result: SuiteResult) -> list[str]:
     """Why the gate did not pass: a sentence for each rule."""
     gate = result.gate
+    if result.stopped == "model_not_found":
+        return ["A model is missing or retired, so the run stopped."]
     if gate is None or not result.complete:
         left = result.total - result.finished
         where = f"with {count(left, 'case')} not run" if left else "during its reruns"
@@ -74,7 +76,7 @@ def reason_lines(result: SuiteResult) -> list[str]:
             f"so {count(len(gate.unmatched), 'failing case')} may have passed in it."
         ]
     if "cost" in gate.undecided_rules:
-        lines.append('The cost is gated but unknown. Give the model a "price" under "models".')
+        lines.append(f"The cost is gated but unknown. {cost_remedy(result)}")
     if gate.undecided_rules != ["cost"]:
         if gate.unanswered:
             lines.append("Unanswered cases decide the verdict, so this run proves nothing.")
@@ -83,6 +85,12 @@ def reason_lines(result: SuiteResult) -> list[str]:
         if gate.changed_judges:
             lines.append("Verdicts of a changed judge cannot be compared with the baseline's.")
     return lines
+
+
+def cost_remedy(result: SuiteResult) -> str:
+    if any(case.partial_cost_usd is not None for case in result.cases):
+        return "Make all of the target's calls through evalship.Client, or do not gate cost."
+    return 'Give each model a "price" under "models", or do not gate cost.'
 
 
 def _reason(gate: GateResult, rule: Rule) -> str:

@@ -56,6 +56,7 @@ class Evidence:
         result.calls += more.calls
         result.judge_calls += more.judge_calls
         result.cost_usd = total_cost((result.cost_usd, more.cost_usd))
+        result.uncached_cost_usd = total_cost((result.uncached_cost_usd, more.uncached_cost_usd))
         result.judge_cost_usd = total_cost((result.judge_cost_usd, more.judge_cost_usd))
         result.known_cost_usd += more.known_cost_usd
         result.seconds += more.seconds

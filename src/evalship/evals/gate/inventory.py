@@ -61,7 +61,7 @@ class Inventory:
 
     def _digest(self, case: Case, columns: Collection[str]) -> str:
         """Two hashes: of the input, files and own checks, and of the values in these columns."""
-        cells = {_plain(name): value for name, value in case.vars.items()}
+        cells = {_plain(k): value for k, value in case.vars.items() if k not in case.inferred}
         cells["expect"] = case.expect
         if recorded := self._suite.recorded:
             # Outputs, and the chunks that were recorded with them, are what is being gated.

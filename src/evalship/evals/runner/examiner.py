@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING
 from evalship.checks import Check, Subject, grade
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
-from evalship.core.outcomes import OUTCOMES, UNANSWERED
+from evalship.core.outcomes import OUTCOMES, UNANSWERED, Outcome
 from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, Verdict, total_cost
 from evalship.core.secrets import remember_environment, scrub, scrub_data
+from evalship.core.usercode import Crashed
 from evalship.evals.result import CaseResult
 from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
+from evalship.evals.targets.exceptions import classify
 from evalship.evals.targets.prompt import prompt_target
 from evalship.pipeline.attribution import Outage, Tally, counted, outage_in, tally
 from evalship.pipeline.pipeline import Pipeline
@@ -154,10 +156,17 @@ class Examiner:
     async def _check(self, case: Case, answer: Answer, subject: Subject) -> list[Verdict]:
         checks, timeout = self.checks_for(case), self.suite.settings.timeout
         if not answer.guarded:
-            return await grade(checks, subject, timeout)
-        known = {verdict.name: verdict for verdict in answer.guarded}
-        rest = iter(await grade([c for c in checks if c.name not in known], subject, timeout))
+            return await grade(checks, subject, timeout, _outcome_of)
+        # A guard that crashed is run again, since the pipeline cannot tell if it met an outage.
+        known = {v.name: v for v in answer.guarded if v.outcome != "crashed"}
+        left = [check for check in checks if check.name not in known]
+        rest = iter(await grade(left, subject, timeout, _outcome_of))
         return [known.get(check.name) or next(rest) for check in checks]
+
+
+async def _outcome_of(crash: Crashed) -> Outcome:
+    outcome = (await classify(crash)).outcome
+    return outcome if outcome in UNANSWERED else "crashed"
 
 
 def _require_one_reading(expect: str) -> None:

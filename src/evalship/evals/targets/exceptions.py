@@ -1,4 +1,4 @@
-"""Whether an exception from a Python target is an outage, or a fault of the app."""
+"""Whether an exception from a Python target or check is an outage, or a fault of its own."""
 
 import errno
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from evalship.core.errors import CallFailed, RequestFailed
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.secrets import is_secret_name
-from evalship.core.usercode import describe
+from evalship.core.usercode import Crashed, call, describe
 from evalship.evals.targets.answer import Answer, failed
 from evalship.providers.failures import brief, failure, reported
 
@@ -25,8 +25,16 @@ _UNREACHABLE = {
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
-def classify(error: BaseException) -> Answer:
-    """What an exception makes of its case. This may block, to read an error's body."""
+async def classify(crash: Crashed) -> Answer:
+    """What an exception in a user's function makes of its case."""
+    try:  # On another thread, since reading an error's body may block.
+        answer: Answer = await call(_classify, crash.error)
+    except Crashed:  # An exception whose own attributes raise.
+        return Answer(None, "crashed", str(crash))
+    return answer
+
+
+def _classify(error: BaseException) -> Answer:
     own = _recognise(error)
     if own and own.outcome in UNANSWERED:
         return own

@@ -69,7 +69,7 @@ def python_target(suite: Suite, reference: object) -> Target:
                 try:
                     result = _read(await call(function, _own_copy(case.given), **arguments(case)))
                 except Crashed as crash:
-                    result = await _failure(crash)
+                    result = await classify(crash)
         except TimeoutError:
             result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
         except RecursionError:
@@ -144,12 +144,4 @@ def _read(returned: Any) -> Answer:
         answer.text = as_text(returned).encode(errors="replace").decode()
     except Exception as error:
         return Answer(None, "crashed", f"cannot read what the target returned: {error}")
-    return answer
-
-
-async def _failure(crash: Crashed) -> Answer:
-    try:
-        answer: Answer = await call(classify, crash.error)
-    except Crashed:  # An exception whose own attributes raise.
-        return Answer(None, "crashed", str(crash))
     return answer

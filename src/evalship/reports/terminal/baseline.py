@@ -8,7 +8,7 @@ from evalship.reports.numbers import count, percent, points
 from evalship.reports.terminal.gate import verdict_lines
 from evalship.reports.terminal.run import case_lines, heading
 from evalship.reports.text import harmless, line, paint
-from evalship.reports.verdicts import command, loss_lines, reach_line, reason_lines
+from evalship.reports.verdicts import command, cost_remedy, loss_lines, reach_line, reason_lines
 
 _SHOWN = 4
 
@@ -74,7 +74,7 @@ def _why(recording: Recording) -> str:
         cases = count(len(recording.unanswered), "case")
         return f"{cases} stayed unanswered after another try ({cause}).\nThen: {again}"
     if recording.refusal == "unpriced":
-        return 'The cost of some cases is unknown. Give each model a "price", or do not gate cost.'
+        return f"The cost of some cases is unknown. {cost_remedy(result)}"
     if recording.refusal == "zero":
         return (
             f"With a score of zero, the gate protects nothing.\nIf that is meant: {again} --accept"
