@@ -190,6 +190,25 @@ def test_a_check_that_cannot_reach_its_own_service_is_no_regression(feature, wri
     assert feature.gate().code == 3
 
 
+def test_a_model_behind_a_cache_cannot_answer_a_gate(feature):
+    feature.record()
+    stored = chat("yes")
+    stored.headers["cf-aig-cache-status"] = "HIT"
+    feature.fail(*range(20), reply=stored)
+    ran = feature.gate()
+    assert (ran.code, ran.suite["outcomes"]) == (3, {"cached_reply": 20})
+    assert feature.server.calls[-1].headers["x-evalship-eval"] == "1"
+
+
+def test_an_apps_fallback_is_not_graded_as_its_answer(app, server):
+    app.suite(target=http(server))
+    app.record()
+    spare = chat("no")
+    spare.headers["x-evalship-fallback"] = "1"
+    app.fail(0, 1, reply=spare)
+    assert app.gate().code == 3
+
+
 def test_an_outage_of_the_model_that_a_check_asks_is_unanswered(server):
     server.reply = error(503)
     client = evalship.Client("openai:m", retries=0)

@@ -7,6 +7,9 @@ from msgspec import Struct
 Json = dict[str, Any]
 Wire = Literal["chat", "responses", "messages", "gemini", "embeddings"]
 
+EVAL_HEADER = "x-evalship-eval"  # Marks an HTTP request as an eval's.
+FALLBACK_HEADER = "x-evalship-fallback"  # Marks a reply that another model gave in an outage.
+
 
 class Chunk(Struct, frozen=True):
     """A retrieved passage."""

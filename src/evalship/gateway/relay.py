@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from evalship.core.jsontext import encode
 from evalship.core.reply import Delta, Reply
+from evalship.core.request import FALLBACK_HEADER
 from evalship.gateway.calls import Call
 from evalship.gateway.formats.format import Format
 from evalship.gateway.refusals import Refusal, failure
@@ -149,6 +150,8 @@ def _headers(reply: Reply, outcome: str | None) -> dict[str, str]:
         "x-evalship-route": _header_safe(reply.route),
         "x-evalship-cache": reply.cache,
     }
+    if reply.fallback:
+        headers[FALLBACK_HEADER] = "1"
     if outcome:  # A live stream has none yet.
         headers["x-evalship-outcome"] = outcome
     return headers

@@ -13,10 +13,9 @@ from msgspec import Struct
 
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.reply import Reply
-from evalship.core.request import Request
+from evalship.core.request import EVAL_HEADER, Request
 
 EVAL_VARIABLE = "EVALSHIP_EVAL"  # Tells a command target's process that an eval runs it.
-EVAL_HEADER = "x-evalship-eval"  # Tells an HTTP target the same.
 OUTAGE_PREFIX = "evalship: a model was unavailable: "  # A command's process answers on stderr.
 
 

@@ -9,7 +9,7 @@ import msgspec
 from evalship.core.errors import CallFailed, EvalshipError
 from evalship.core.jsontext import encode
 from evalship.core.reply import Completion, Emit, Usage
-from evalship.core.request import Json, Request, Wire
+from evalship.core.request import EVAL_HEADER, Json, Request, Wire
 from evalship.core.settings import ModelSettings
 from evalship.providers.access import find_access
 from evalship.providers.failures import Refused, broken, reported
@@ -80,6 +80,8 @@ class HostedModel(Model):
                 raise CallFailed("bad_request", str(error)) from None
         streams = emit is not None
         headers = {"cache-control": "no-store"} if request.fresh else None
+        if request.source == "eval":
+            headers = {EVAL_HEADER: "1", **(headers or {})}
         native = request.native
         if native is not None and native.wire not in self._speaks:
             if native.wire == "embeddings":
@@ -112,6 +114,8 @@ class HostedModel(Model):
                 if adapted is None:
                     raise self._advised(refusal) from None
                 quirks = adapted
+        if request.fresh and request.source != "production":
+            http.refuse_cached(response)
         if quirks.changed:  # Only now is it known that the change was what the server wanted.
             self._quirks = quirks.settled()
 

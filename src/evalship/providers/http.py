@@ -20,7 +20,7 @@ from yarl import URL
 from evalship.core.errors import CallFailed
 from evalship.providers.address import Address
 from evalship.providers.connections import connected, open_pool, pools, proxy_for, trust
-from evalship.providers.failures import Dropped, brief, broken, failure
+from evalship.providers.failures import Dropped, brief, broken, cache_hit, failure
 from evalship.providers.sse import Event, Parser
 
 __all__ = ["LARGEST_REPLY", "Endpoint", "Response", "drain", "events", "read"]
@@ -114,6 +114,13 @@ class Endpoint:
         was_kept = isinstance(error, _DROPPED) and not connected.get()
         reason = f"no reply from {self.origin}{through}: {_cause(error)}"
         return broken(reason, Dropped if was_kept else CallFailed)
+
+
+def refuse_cached(response: Response) -> None:
+    """An eval that asked for a fresh reply learns nothing from a stored one."""
+    if header := cache_hit(response.headers):
+        response.close()
+        raise CallFailed("cached_reply", f"the reply came from a cache ({header})")
 
 
 async def read(response: Response) -> bytes:

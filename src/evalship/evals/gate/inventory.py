@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from evalship.checks import Check
 from evalship.core.jsontext import as_text, canonical, parse_json
 from evalship.core.request import Json
-from evalship.core.template import Template
 from evalship.evals.gate.baseline import Baseline, Fingerprint, Record
 from evalship.evals.gate.verdict import Edit
 from evalship.evals.runner import Runner
@@ -48,8 +47,7 @@ class Inventory:
         suite, target = self._suite, self._examiner.target
         names = {*target.reads, *_read_by(suite.checks)}
         if judges := self._examiner.judges:
-            names |= {"expect", "context", *suite.prompt.names}
-            names = names.union(*(Template(j.question).names for j in judges.by_name.values()))
+            names.update(["expect", "context"], *(judge.reads for judge in judges.by_name.values()))
         if target.takes_input:  # A case with no input is handed over as all of its variables.
             for case in self._cases:
                 if case.input is None:

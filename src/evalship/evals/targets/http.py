@@ -15,13 +15,13 @@ import msgspec
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.jsontext import as_text, encode
 from evalship.core.outcomes import Outcome
-from evalship.core.request import Json, is_chat, last_user_text
+from evalship.core.request import EVAL_HEADER, FALLBACK_HEADER, Json, is_chat, last_user_text
 from evalship.core.template import Template
 from evalship.evals.targets.answer import Answer, Target, failed, to_tool_calls
-from evalship.pipeline.attribution import EVAL_HEADER
+from evalship.pipeline.attribution import Outage
 from evalship.providers import http
 from evalship.providers.address import Address
-from evalship.providers.failures import brief, broken, cache_hit, reported
+from evalship.providers.failures import brief, broken, reported
 from evalship.suite.case import Case
 from evalship.suite.cases import plain_chunks, to_chunks
 from evalship.suite.prompt import Context
@@ -64,14 +64,15 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
         try:
             async with asyncio.timeout(timeout) as deadline:
                 response = await endpoint().post(encode(body(case)), headers)
-                if fresh and (header := cache_hit(response.headers)):
-                    response.close()
-                    raise CallFailed("cached_reply", f"the reply came from a cache ({header})")
+                if fresh:
+                    http.refuse_cached(response)
                 if response.content_type == "text/event-stream":
                     await reading.stream(response, deadline, timeout)
                 else:
                     reading.take(await http.read(response))
             result = reading.answer()
+            if FALLBACK_HEADER in response.headers:
+                result.outage = Outage("ok", "")
         except TimeoutError:
             result = Answer(None, "timeout", f"no whole reply within {timeout:g} s")
         except CallFailed as failure:
