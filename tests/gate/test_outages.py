@@ -209,6 +209,31 @@ def test_an_apps_fallback_is_not_graded_as_its_answer(app, server):
     assert app.gate().code == 3
 
 
+@pytest.mark.parametrize(
+    ("message", "code"), [("Unsupported parameter: 'seed'", 3), ("prompt is too long", 0)]
+)
+def test_a_ladder_does_not_hide_a_model_that_refuses_a_setting(feature, server, message, code):
+    feature.suite(model=["openai:m", "openai:spare"])
+    feature.record()
+    server.reply = lambda call: error(400, message) if call.body["model"] == "m" else "yes"
+    assert feature.gate().code == code
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        error(400, "Budget has been exceeded!", type="budget_exceeded"),
+        error(400, "User location is not supported for the API use."),
+        Response([b"<!DOCTYPE html><html>The endpoint is offline.</html>"], 404, {}),
+    ],
+)
+def test_a_refusal_that_is_not_about_the_request_is_unanswered(app, server, reply):
+    app.suite(target=http(server))
+    app.record()
+    app.fail(*range(5), reply=reply)
+    assert app.gate().code == app.command("baseline", "--accept").code == 3
+
+
 def test_an_outage_of_the_model_that_a_check_asks_is_unanswered(server):
     server.reply = error(503)
     client = evalship.Client("openai:m", retries=0)

@@ -153,3 +153,11 @@ def test_a_served_suite_hands_out_only_the_answer(gateway, server, checks, strea
         answer = door.ask(model="city", stream=streaming)
         assert (streamed(answer) if streaming else answer.text) == "Zurich"
         assert b"Bern" not in answer.raw
+
+
+def test_a_check_that_names_a_reasoning_tag_reads_it(server, write):
+    checks = [{"regex": "(?s)<reasoning>.+</reasoning>"}, "equals"]
+    cases = [{"input": "a", "expect": "ok"}, {"input": "b", "expect": "ok"}]
+    server.reply = lambda call: "<reasoning>hm</reasoning> ok" if call.text == "a" else "ok"
+    suite = write("a.eval.yaml", {"model": "openai:m", "checks": checks, "cases": cases})
+    assert [case.passed for case in evalship.run(suite).cases] == [True, False]

@@ -40,7 +40,7 @@ def newer(path):
     if path.suffix == ".db":
         execute(path, "PRAGMA user_version = 99")
     else:
-        path.write_bytes(re.sub(rb'"format":1', b'"format":99', path.read_bytes()))
+        path.write_bytes(re.sub(rb'"format":\d+', b'"format":99', path.read_bytes()))
 
 
 @pytest.mark.parametrize("damage", [garbage, nested, newer])

@@ -17,6 +17,7 @@ from evalship.checks.subject import Subject, Test
 from evalship.checks.text import normalise
 from evalship.checks.values import Fails, cell_json, shown, texts
 from evalship.core.errors import UsageError, unknown
+from evalship.core.reasoning import names_a_tag
 from evalship.core.request import Json
 from evalship.core.usercode import call, load_function
 
@@ -63,6 +64,8 @@ def build_check(
     check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
     check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
     check.fingerprint = {name: argument, **options}
+    asked = [options.get("extract"), argument if name in ("regex", "contains") else None]
+    check.reads_reasoning = any(asked) and names_a_tag(str(asked))
     return check
 
 

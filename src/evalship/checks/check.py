@@ -29,6 +29,7 @@ class Check(Struct, kw_only=True, eq=False):
     selectors: tuple[Callable[[Any], Any], ...] = ()
     unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False
+    reads_reasoning: bool = False
     needs_text: bool = False  # A blank reply breaks no limit and says nothing forbidden, yet fails.
     labels: list[str] = []  # Of `one_of`, if they are fixed.
     spellings: dict[str, str] = {}  # Those labels by what matches them, if the whole reply is one.
@@ -80,7 +81,7 @@ async def grade(
             elif is_blank and check.needs_text:
                 reason = "the reply is blank"
             else:
-                value = subject.text
+                value = (check.reads_reasoning and subject.written) or subject.text
                 for select in check.selectors:
                     value = select(value)
                 reason = check.test_for(subject)(value, subject)

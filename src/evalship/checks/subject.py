@@ -19,6 +19,7 @@ class Subject(Struct):
     vars: Json = {}
     latency: float = 0.0
     cost_usd: float | None = None
+    written: str = ""  # The text with its reasoning, for a check that asks for a reasoning tag.
 
     def variables(self) -> Json:
         """What a template or a user's function can ask for by name."""

@@ -42,6 +42,10 @@ _MID_SENTENCE = re.compile(r"(?:^|[\w,:] |\()\Z")
 _SENTENCE_GOES_ON = re.compile(r"[.,;:!?)]|\s*\Z| (?:tag|token|[a-z]+ \S)")
 
 
+def names_a_tag(text: str) -> bool:
+    return bool(re.search(_any_of([*_TAGS, *_TAGS.values()]), text))
+
+
 def split_reasoning(text: str) -> tuple[str, str]:
     """The reasoning that a reply opens with, and its answer.
 

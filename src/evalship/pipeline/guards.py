@@ -12,6 +12,7 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     subject = Subject(
         reply.text, reply.tool_calls, request.context, input=request.input, vars=request.vars
     )
+    subject.written = reply.completion.content if reply.completion else ""
     finished = reply.outcome
     reply.outcome = "cancelled"  # In case the request ends while a slow guard runs.
     reply.verdicts = await grade(plan.guards, subject, plan.timeout)

@@ -20,6 +20,7 @@ from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
 from evalship.pipeline.valve import Valve
 from evalship.providers import connect
+from evalship.providers.failures import blames_the_input
 from evalship.tracing import Tracer
 
 
@@ -76,7 +77,8 @@ class Pipeline:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
         retries = self.plan.retries
         for model in ladder.models:
-            reply.fallback |= reply.outcome in UNANSWERED
+            refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
+            reply.fallback |= refused or reply.outcome in UNANSWERED
             retries = await self._callers[model].ask(request, reply, valve, retries)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)

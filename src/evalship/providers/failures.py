@@ -40,6 +40,7 @@ _CODES: dict[str, Outcome] = {
     "contract_spend_limit_reached": "quota",
     "billing_hard_limit_reached": "quota",
     "billing_error": "quota",
+    "budget_exceeded": "quota",
     "content_filter": "filtered",
     "content_policy_violation": "filtered",
     "image_content_policy_violation": "filtered",
@@ -63,6 +64,7 @@ _IMPLIED = {
 }
 _OUR_FAULT = ("invalid_", "unsupported_", "image_")
 _NO_CREDIT = re.compile(r"You have reached your specified|credit balance is too low")
+_INPUT = re.compile(r"(?i)context|too (long|large|many)|exceed|image|vision|file|pdf|audio|tool")
 _DAILY = re.compile(r"PerDay|per day")
 _NO_MODEL_CODES = {
     *("model_not_found", "model_decommissioned", "model_deprecated", "model_not_available"),
@@ -99,6 +101,8 @@ def failure(status: int, headers: Mapping[str, str], body: bytes) -> CallFailed:
         data = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         data = re.sub(r"<[^<>]*>", " ", scrub(body.decode(errors="replace")))
+        if status == 404 and b"<html" in body[:1000].lower():  # From a proxy or a dead tunnel.
+            return Refused("provider_error", brief(f"HTTP 404: {data}"), status=status)
     return reported(data, status, headers)
 
 
@@ -146,6 +150,11 @@ def cache_hit(headers: Mapping[str, str]) -> str | None:
     return None
 
 
+def blames_the_input(reason: str) -> bool:
+    """Whether a refusal is of this one request, and not of a setting that every request has."""
+    return bool(_INPUT.search(reason))
+
+
 def broken(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:
     """A reply that began well and cannot be used."""
     return kind("provider_error", brief(reason), retry=True, billed=True)
@@ -189,7 +198,9 @@ def _outcome(
         return "quota"
     if status == 400 and _NO_CREDIT.search(message):
         return "quota"
-    if status == 400 and re.search("API key (not valid|expired)", message):
+    if status == 400 and re.search(
+        "API key (not valid|expired)|location is not supported", message
+    ):
         return "auth"
     if status == 402 and wait is not None:  # OpenRouter, while other calls hold the credit.
         return "rate_limited"

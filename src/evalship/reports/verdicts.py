@@ -244,7 +244,7 @@ def next_lines(result: SuiteResult) -> list[str]:
         lines.append(f"To try a fix: {command(result, 'run')} --no-cache {only}")
     unchanged = not (gate.changed or gate.changed_checks or gate.changed_judges)
     wobbled = {*gate.failed_rules} <= {"floor", "flips"} and len(gate.flaky) >= len(gate.broke)
-    if unchanged and wobbled and not gate.written_tolerance:
+    if gate.failed_rules and unchanged and wobbled and not gate.written_tolerance:
         lines.append(f"If the provider only varies between days: {record} --add --accept")
     if gate.failed_rules != ["critical"]:  # No baseline excuses a critical case.
         lines.append(f"To accept this result: {record} --accept")

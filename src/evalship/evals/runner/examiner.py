@@ -91,8 +91,11 @@ class Examiner:
 
     async def examine(self, case: Case, repeat: int = 0) -> CaseResult:
         answer = await self.target.answer(case, repeat, self.fresh)
-        if answer.text and not self.pipeline:  # A pipeline has split its own replies.
-            answer.text = split_reasoning(answer.text)[1]
+        written = answer.text or ""
+        if written and not self.pipeline:  # A pipeline has split its own replies.
+            answer.text = split_reasoning(written)[1]
+        elif answer.replies and (completion := answer.replies[-1].completion):
+            written = completion.content
         result = CaseResult(
             id=case.id,
             input=case.given,
@@ -114,7 +117,7 @@ class Examiner:
         by_checks = Tally(repeat)
         if answer.text is not None:
             subject = self._subject(case, answer)
-            subject.cost_usd = result.cost_usd
+            subject.cost_usd, subject.written = result.cost_usd, written
             # A check that asks a model may meet an outage too, but is no part of the target's cost.
             tokens = tally.set(by_checks), counted.set(True)
             result.checks = await self._check(case, answer, subject)
