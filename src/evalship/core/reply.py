@@ -49,6 +49,8 @@ class Completion(Struct):
     wire: Wire = "chat"
     raw: bytes = b""  # The provider's own body; empty after a stream.
     model: str = ""
+    served_model: str | None = None  # The model that the reply names, such as a dated snapshot.
+    tier: str | None = None  # The service tier or speed that the reply states, such as "flex".
 
     @property
     def content(self) -> str:
@@ -97,6 +99,7 @@ class Attempt(Struct, omit_defaults=True):
     usage: Usage | None = None
     cost_usd: float | None = None
     provider_request_id: str | None = None
+    served_model: str | None = None
 
 
 class Reply(Struct):
@@ -147,6 +150,11 @@ class Reply(Struct):
     @property
     def usage(self) -> Usage | None:
         return self.completion.usage if self.completion else None
+
+    @property
+    def served_model(self) -> str | None:
+        """The model that answered, as its provider names it. `model` is the one that was asked."""
+        return self.completion.served_model if self.completion else None
 
     @property
     def cached(self) -> bool:

@@ -127,6 +127,7 @@ def describe(attempt: Attempt, completion: Completion) -> None:
     attempt.usage = completion.usage
     attempt.cost_usd = completion.cost_usd
     attempt.provider_request_id = completion.provider_request_id
+    attempt.served_model = completion.served_model
     if completion.outcome != "ok":
         what = {"truncated": "was cut off", "filtered": "was withheld"}.get(completion.outcome)
         attempt.reason = f"the reply {what or 'failed'} (finish reason: {completion.finish_reason})"

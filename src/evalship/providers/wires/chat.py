@@ -12,7 +12,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import broken, reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import meaning
-from evalship.providers.wires.chatjson import UNLISTED, string, tool_call
+from evalship.providers.wires.chatjson import UNLISTED, label, string, tool_call
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",
@@ -60,6 +60,8 @@ class _Groq(Struct, gc=False):
 
 class _Body(Struct, gc=False):
     id: Any = None
+    model: Any = None
+    service_tier: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -99,7 +101,7 @@ def parse(raw: bytes) -> Completion:
         message = {"role": "assistant"}
     if not isinstance(content := message.get("content"), str):
         message["content"] = _text(content) or None
-    return _completion(message, choice.finish_reason, body.usage, body.id, raw)
+    return _completion(message, choice.finish_reason, body, raw)
 
 
 class Stream:
@@ -110,8 +112,7 @@ class Stream:
         self._calls: dict[int, Json] = {}
         self._arguments: dict[int, list[str]] = {}
         self._reason: str | None = None
-        self._usage: _Usage | None = None
-        self._id = None
+        self._whole = _Body()  # What the chunks have said about the reply as a whole.
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(raw=event.raw)
@@ -128,9 +129,12 @@ class Stream:
             raise reported(error)
         if event.name == b"error":
             raise broken(event.data.decode(errors="replace"))
-        self._id = body.id or self._id
+        whole = self._whole
+        whole.id = body.id or whole.id
+        whole.model = body.model or whole.model
+        whole.service_tier = body.service_tier or whole.service_tier
         # The last, never the sum: some servers repeat it in every chunk.
-        self._usage = body.usage or (groq.usage if groq else None) or self._usage
+        whole.usage = body.usage or (groq.usage if groq else None) or whole.usage
         for choice in body.choices or ():
             if choice.error:
                 raise reported(choice.error)
@@ -183,7 +187,7 @@ class Stream:
         for index, call in sorted(self._calls.items()):
             call["function"]["arguments"] = "".join(self._arguments[index])
             message.setdefault("tool_calls", []).append(call)
-        return _completion(message, self._reason, self._usage, self._id, b"")
+        return _completion(message, self._reason, self._whole, b"")
 
 
 def _text(content: Any) -> str:
@@ -191,19 +195,21 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content or () if part["type"] == "text")
 
 
-def _completion(
-    message: Json, reason: str | None, counts: _Usage | None, id: object, raw: bytes
-) -> Completion:
-    outcome = meaning(reason, FINISHES)
+def _completion(message: Json, reason: str | None, body: _Body, raw: bytes) -> Completion:
+    outcome, counts = meaning(reason, FINISHES), body.usage
     for call in message.get("tool_calls") or ():
         if call.get("type") != "custom":
             function = call["function"]
             call |= tool_call(call.get("id"), function["name"], function.get("arguments"))
     completion = Completion(
-        message, "filtered" if message.get("refusal") else outcome, reason or "", raw=raw
+        message,
+        "filtered" if message.get("refusal") else outcome,
+        reason or "",
+        provider_request_id=label(body.id),
+        raw=raw,
+        served_model=label(body.model),
+        tier=label(body.service_tier),
     )
-    if isinstance(id, str):
-        completion.provider_request_id = id
     if counts is not None and (prompt := counts.prompt_tokens or 0) + (counts.total_tokens or 0):
         details = counts.prompt_tokens_details or _NO_DETAILS
         written = counts.completion_tokens_details or _NO_DETAILS

@@ -125,6 +125,11 @@ def count(usage: Json | None, name: str) -> int:
     return tokens
 
 
+def label(value: object) -> str | None:
+    """An id or a name that a reply states. One that is not text is no reason to fail the reply."""
+    return value if value and isinstance(value, str) else None
+
+
 def string(value: object) -> str:
     """Checks what a server sent as text, before it travels on as such."""
     if not isinstance(value, str):

@@ -13,7 +13,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, chatjson, meaning
-from evalship.providers.wires.chatjson import UNLISTED, count, given, string
+from evalship.providers.wires.chatjson import UNLISTED, count, given, label, string
 
 TARGET = "Gemini's API"
 FINISHES: dict[str, Outcome] = {
@@ -184,7 +184,8 @@ class Stream:
         self._outcome: Outcome = "ok"
         self._reason = ""
         self._usage: Json | None = None
-        self._id = ""
+        self._id: str | None = None
+        self._model: str | None = None
         self._searched = False
 
     def feed(self, event: Event) -> Delta:
@@ -195,7 +196,8 @@ class Stream:
         if body.get("error"):
             raise reported(body)
         self._usage = body.get("usageMetadata") or self._usage
-        self._id = as_text(body.get("responseId")) or self._id
+        self._id = label(body.get("responseId")) or self._id
+        self._model = label(body.get("modelVersion")) or self._model
         if blocked := (body.get("promptFeedback") or {}).get("blockReason"):
             self._outcome, self._reason, self.finished = "filtered", string(blocked), True
         for candidate in body.get("candidates") or ():
@@ -237,6 +239,14 @@ class Stream:
             if count(usage, "promptTokenCount")
             else None,
             cost_usd=UNLISTED if self._searched or heard else None,
-            provider_request_id=self._id or None,
+            provider_request_id=self._id,
             wire="gemini",
+            served_model=self._model,
+            tier=_tier(usage or {}),
         )
+
+
+def _tier(usage: Json) -> str | None:
+    """Gemini's API says "flex" where Vertex says "ON_DEMAND_FLEX"."""
+    tier = label(usage.get("trafficType")) or label(usage.get("serviceTier"))
+    return tier and tier.lower().removeprefix("on_demand_")

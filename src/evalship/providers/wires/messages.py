@@ -11,7 +11,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, chatjson, meaning
-from evalship.providers.wires.chatjson import UNLISTED, count, given, string
+from evalship.providers.wires.chatjson import UNLISTED, count, given, label, string
 
 TARGET = "Anthropic's API"
 DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
@@ -272,7 +272,14 @@ def _completion(body: Json, raw: bytes) -> Completion:
         if usage
         else None,
         cost_usd=UNLISTED if searches or for_an_hour else None,
-        provider_request_id=as_text(body.get("id")) or None,
+        provider_request_id=label(body.get("id")),
         wire="messages",
         raw=raw,
+        served_model=label(body.get("model")),
+        tier=_tier(usage or {}),
     )
+
+
+def _tier(usage: Json) -> str | None:
+    speed = label(usage.get("speed"))
+    return speed if speed not in (None, "standard") else label(usage.get("service_tier")) or speed

@@ -4,14 +4,14 @@ from typing import Any
 
 from msgspec.json import decode
 
-from evalship.core.jsontext import as_text, encode
+from evalship.core.jsontext import encode
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, chatjson, meaning
-from evalship.providers.wires.chatjson import UNLISTED, count, given, string
+from evalship.providers.wires.chatjson import UNLISTED, count, given, label, string
 
 TARGET = "OpenAI's Responses API"
 _PAID_TOOLS = (
@@ -171,7 +171,9 @@ def _completion(body: Json, raw: bytes) -> Completion:
         if usage
         else None,
         cost_usd=UNLISTED if any(item["type"] in _PAID_TOOLS for item in items) else None,
-        provider_request_id=as_text(body.get("id")) or None,
+        provider_request_id=label(body.get("id")),
         wire="responses",
         raw=raw,
+        served_model=label(body.get("model")),
+        tier=label(body.get("service_tier")),
     )
