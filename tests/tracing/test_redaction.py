@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import string
 from collections import Counter
 
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import evalship
 from evalship.tracing import redact
 from evalship.tracing.redaction import may_be_sensitive
 
@@ -49,6 +51,32 @@ MASKED = {
     "SSN: 078051120": "SSN: [id]",
     "078-05-1120 415-555-0123": "[id] [phone]",
     "AB 12 34 56 C": "[id]",
+    "CVV 737": "CVV [secret]",
+    "cvc: 0123": "cvc: [secret]",
+    "the security code is 737": "the security code is [secret]",
+    "the 3 digits on the back are 737": "the 3 digits on the back are [secret]",
+    "PIN 4821": "PIN [secret]",
+    "my pin number is 4 8 2 1": "my pin number is [secret]",
+    '{"cardPin": 4821}': '{"cardPin": [secret]}',
+    "one-time code 482913": "one-time code [secret]",
+    "born 1984-02-11": "born [date]",
+    "DOB: 11/02/84": "DOB: [date]",
+    "my date of birth is 11th of February 1984": "my date of birth is [date]",
+    "birthday is Feb 11, 1984": "birthday is [date]",
+    "14 Elm Road": "[address]",
+    "14 elm road": "[address]",
+    "221B Baker St, Flat 2": "[address]",
+    "350 W. 42nd Street": "[address]",
+    "1 Infinite Loop": "[address]",
+    "Hauptstraße 5a": "[address]",
+    "12 rue de la Paix": "[address]",
+    "P.O. Box 1234": "[address]",
+    "my address is Via Roma 7, 00100 Roma.": "my address is [address].",
+    "my name is Ada Lovelace": "my name is [name]",
+    "My name’s Ludwig van Beethoven,": "My name’s [name],",
+    "my name is ada lovelace and": "my name is [name] and",
+    "Last name: O'Neil.": "Last name: [name].",
+    '{"full_name": "Ada K. Lovelace"}': '{"full_name": "[name]"}',
     "203.0.113.7:8080": "[ip]:8080",
     "2001:db8::8a2e:370:7334": "[ip]",
     "sk-proj-" + "aB3x" * 8: "[secret]",
@@ -87,6 +115,19 @@ READABLE = [
     "my card was charged 1250000",
     "Chrome 120.0.6099.109",
     "ref. 4155550123",
+    "shipping 4821",
+    "my PIN failed 3 times",
+    "my PIN was refused for $300",
+    "error code 404",
+    "born in 1984",
+    "a 5 mile road",
+    "2 cars on the street",
+    "the 3 Musketeers close",
+    "my address is wrong on 2 orders",
+    "my email address is on page 2",
+    "my name is wrong on the card",
+    '{"name": "get_weather"}',
+    "file name: report",
     "orders 4155550123/4155550124",
     "order 4155550123",
     "Order number: 112-3456789-1234567",
@@ -130,10 +171,14 @@ def test_public_identifiers_of_every_kind_are_masked(data):
             # Half a number left in the text is a leak too.
             value, text = span["value"], row["text"]
             halves = value[: len(value) // 2], value[len(value) // 2 :]
-            spans[span["type"]] += 1
-            masked[span["type"]] += all(result.count(it) < text.count(it) for it in halves)
+            is_birth = span["type"] == "DATE_TIME" and re.search(
+                "born|birth", text[: span["start"]]
+            )
+            kind = "BIRTH" if is_birth and "/" in value else span["type"]
+            spans[kind] += 1
+            masked[kind] += all(result.count(it) < text.count(it) for it in halves)
     print({kind: f"{masked[kind]}/{spans[kind]}" for kind in spans})
-    assert all(masked[kind] >= 0.98 * spans[kind] > 0 for kind in KINDS)
+    assert all(masked[kind] >= 0.98 * spans[kind] > 0 for kind in (*KINDS, "BIRTH"))
     assert masked["DATE_TIME"] == masked["AGE"] == 0
 
 
@@ -192,8 +237,55 @@ def test_masking_does_not_depend_on_where_in_a_long_text_a_thing_is(parts):
 
 
 @pytest.mark.parametrize(
-    "unit", ["a", "1", "1 ", "a@", "a.", "1.", "1,", "(1", "f:", "aB3", "://", "key=", "GB82", "a'"]
+    "unit",
+    [
+        "a",
+        "1",
+        "1 ",
+        "a@",
+        "a.",
+        "1.",
+        "1,",
+        "(1",
+        "f:",
+        "aB3",
+        "://",
+        "key=",
+        "GB82",
+        "a'",
+        "pin ",
+        "born ",
+        "1 A ",
+        "name: A ",
+        "address: ",
+        "weg",
+    ],
 )
 def test_a_long_hostile_text_is_masked_to_its_end(unit):
     # A pattern that backtracked would take many minutes here.
     assert redact(f"{unit * (200_000 // len(unit))} pat@example.org").endswith(" [email]")
+
+
+@pytest.mark.parametrize("as_input", [False, True])
+def test_a_private_variable_is_masked_wherever_the_prompt_puts_it(server, traces, as_input):
+    private = {
+        "cvv": "737",
+        "userPin": 4821,
+        "date_of_birth": "1984-02-11",
+        "name": "Ada Lovelace",
+        "address": {"line": "The Old Mill", "town": "Ockham"},
+    }
+    fields = {**private, "plan": "pro", "order": "A-737x"}
+    client = evalship.Client("openai:m", prompt=" ".join(f"{{{{ {name} }}}}" for name in fields))
+    reply = client.ask(fields) if as_input else client.ask("Hi", vars=fields)
+    [trace] = traces(reply.request_id)
+    kept = json.dumps([trace[key] for key in ("input", "vars", "messages")])
+    assert not re.search(r"737\b|4821|1984|Ada|Mill|Ockham", kept) and "pro A-737x" in kept
+    assert "737 4821 1984-02-11 Ada Lovelace" in server.calls[0].text
+
+
+@pytest.mark.parametrize("name", ["cvv", "pin", "dob", "birthday", "street", "surname", "otp"])
+def test_a_short_request_has_its_private_variable_masked(server, traces, name):
+    reply = evalship.Client("openai:m").ask("Hi", vars={name: "Value"})
+    [trace] = traces(reply.request_id)
+    assert trace["vars"][name].startswith("[")

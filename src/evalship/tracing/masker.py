@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,13 @@ from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.request import Json
 from evalship.core.secrets import scrub
 from evalship.core.warnings import WarnOnce
+from evalship.tracing.details import field_mask
 from evalship.tracing.redaction import SECRET_NAME, may_be_sensitive, redact
 from evalship.tracing.text import CUT, LONGEST, MARGIN, TO_CUT, WITHHELD, blank
 
 _FUNCTION_SECONDS = 10.0
+_SHORTEST_VALUE = 3  # Replacing a shorter one would garble ordinary text.
+_MOST_FIELDS = 200
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
 # A reason cuts what it quotes, and half an address or a number would not be known for one.
@@ -26,6 +30,16 @@ _AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
 # The frame of a chat message, which no rule may break.
 _OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
 _OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
+
+
+class _Head(msgspec.Struct, array_like=True):
+    """The first two parts of a snapshot."""
+
+    input: Any
+    vars: Json
+
+
+_HEAD = msgspec.json.Decoder(_Head)
 
 
 class Masker:
@@ -44,25 +58,34 @@ class Masker:
         """A snapshot as it may be stored."""
         if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
             plain = data.decode()
-            if scrub(plain) == plain:
+            if scrub(plain) == plain and self._has_plain_fields(data):
                 return plain
         try:
             return self._mask_parts(data)
         except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
             return blank(WITHHELD).decode()
 
+    def _has_plain_fields(self, data: bytes) -> bool:
+        """Whether no field of the input or the variables is private by its name."""
+        head = _HEAD.decode(data)
+        if type(head.input) is dict and _private_fields(head.input):
+            return False
+        return not (head.vars and _private_fields(head.vars))
+
     def _mask_parts(self, data: bytes) -> str:
         input, variables, *rest, reasons = _PARTS.decode(data)
         rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
         masked_input = self._value(input)
-        masked_variables, changed = self._variables(scrub(bytes(variables).decode()))
+        masked_variables, changed, hidden = self._variables(scrub(bytes(variables).decode()))
         changed = changed or masked_input != input
+        if hidden := hidden | _private_fields(input):  # A prompt repeats them without their names.
+            rest = _without(rest, hidden)
         return encode((masked_input, masked_variables, *self._value(rest), changed)).decode()
 
-    def _mask_variables(self, data: str) -> tuple[Json, bool]:
+    def _mask_variables(self, data: str) -> tuple[Json, bool, dict[str, str]]:
         variables = msgspec.json.decode(data)
         masked = self._value(variables)
-        return masked, masked != variables or "[secret]" in data
+        return masked, masked != variables or "[secret]" in data, _private_fields(variables)
 
     def text(self, text: str) -> str:
         """The text masked. If a rule fails, none of it is kept."""
@@ -86,6 +109,8 @@ class Masker:
         return text
 
     def _value(self, value: Any, key: str = "") -> Any:
+        if mask := _mask_of(key, value):
+            return mask
         if isinstance(value, dict):
             return {
                 name if name in _OUR_KEYS else self.text(name): self._value(item, name[-40:])
@@ -95,16 +120,48 @@ class Masker:
             return [self._value(item, key) for item in value]
         if not value or value is True or (key in ("role", "type") and value in _OUR_VALUES):
             return value
-        if key not in _OUR_KEYS:
-            if _SECRET_KEY.search(key):
-                return "[secret]"
-            # A name says what a bare number is, as in {"phone": 5550100} or {"order": ...}.
-            if (number := str(value)).isdecimal() and len(number) < 20:
-                named = redact(f"{key}: {number}").rpartition(": ")[2]
-                masked = self.text(number) if self._rules and named == number else named
-                return value if masked == number else masked
+        # A name says what a bare number is, as in {"phone": 5550100} or {"order": ...}.
+        if key not in _OUR_KEYS and (number := str(value)).isdecimal() and len(number) < 20:
+            named = redact(f"{key}: {number}").rpartition(": ")[2]
+            masked = self.text(number) if self._rules and named == number else named
+            return value if masked == number else masked
         masked = self.text(str(value))
         return value if masked == str(value) else masked
+
+
+def _mask_of(name: str, value: Any) -> str | None:
+    """What stands for a field's whole value, if its name says that it is private."""
+    if (name in _OUR_KEYS and name != "name") or not value or value is True:
+        return None
+    if _SECRET_KEY.search(name) and not isinstance(value, dict | list):
+        return "[secret]"
+    return field_mask(name, value)
+
+
+def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
+    """The values in a mapping that are masked for their names, each with its mask."""
+    if not isinstance(data, dict):
+        return {str(data): mask} if mask and len(str(data)) >= _SHORTEST_VALUE else {}
+    found: dict[str, str] = {}
+    for name, value in islice(data.items(), _MOST_FIELDS):
+        found |= _private_fields(value, mask or _mask_of(name[-40:], value))
+    return dict(islice(found.items(), _MOST_FIELDS))
+
+
+def _without(data: Any, masks: dict[str, str]) -> Any:
+    words = "|".join(map(re.escape, sorted(masks, key=len, reverse=True)))
+    pattern = re.compile(rf"(?<![A-Za-z0-9])(?:{words})(?![A-Za-z0-9])")
+
+    def cleared(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: cleared(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [cleared(item) for item in value]
+        if isinstance(value, str) and value not in _OUR_VALUES:
+            return pattern.sub(lambda found: masks[found[0]], value)
+        return value
+
+    return cleared(data)
 
 
 def _build_rule(rule: Any, folder: Path) -> Callable[[str], str]:

@@ -10,6 +10,7 @@ from functools import cache
 from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 
 from evalship.core.secrets import scrub
+from evalship.tracing import details
 
 # The cheap tests read two outlines of the text: one in lower case with every digit as 0 and all
 # that is not ASCII as ~, and one that shows only where the unbroken tokens are.
@@ -71,6 +72,9 @@ def may_be_sensitive(data: bytes) -> bool:
     for word in _WORD_HINTS:
         if word in plain:
             return True
+    for hint in details.hints(plain):
+        if hint.search(plain):
+            return True
     return _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
 
 
@@ -112,7 +116,8 @@ def _mask(text: str) -> str:
 
 def _passages(plain: str, tokens: str) -> list[list[int]]:
     """Where the patterns need to look in a long text: whole words around each hint."""
-    hints = [found.span() for hint in (_NUMBER_HINT, _IPV6_HINT) for found in hint.finditer(plain)]
+    patterns = _NUMBER_HINT, _IPV6_HINT, *details.hints(plain)
+    hints = [found.span() for hint in patterns for found in hint.finditer(plain)]
     for outline, word in (*((plain, word) for word in _WORD_HINTS), (tokens, _LONG_TOKEN)):
         at = outline.find(word)
         while at >= 0:
@@ -146,7 +151,7 @@ def _mask_passage(text: str, plain: str, tokens: str) -> str:
 
         text = _compiled(_IBAN).sub(_mask_iban, text)
         text = mask_numbers(_compiled(_INSURANCE).sub("[id]", text))
-    return text
+    return details.mask_details(text, plain)
 
 
 def _mask_random(match: re.Match[str]) -> str:

@@ -1,0 +1,122 @@
+"""Personal details that a label or a form of words gives away: security codes, dates of birth,
+street addresses and names. Every repeat is bounded, so the time is linear in the text."""
+
+import re
+from functools import cache, lru_cache
+
+_START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"  # Of a word, in camelCase too.
+_CODE = r"""(?: cv[vcn]2? | cv2 | pin | otp
+    | (?:security|verification|sec|card|access|auth|2fa|one.time) [\ _-]? code )"""
+_BIRTH = r"(?: born | birth (?:[\ _-]?(?:day|date))? | dob | d\.o\.b )"
+_ADDRESS = r"""(?<!mail.) (?<!mail) (?<!ip.) (?<!\bip) (?<!mac.) (?<!web.) (?<!wallet.) (?<!server.)
+    address (?: [\ _-]?line[\ _-]?\d | _?\d )?"""
+_NAME = r"""(?: first | last | full | middle | given | family | maiden | sur | customer | patient
+    | passenger | guest | contact | recipient | legal | holder | cardholder ) [\ _-]? name"""
+_IS = r"""\\?["']? \ ? (?: [:=] | \bis\b:? ) \s{0,6} \\?["']?"""
+
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DAY = r"\d\d?(?:st|nd|rd|th)?"
+_DATE = rf"""(?: \d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}} | \d\d\ \d\d\ \d{{4}} | \d{{8}}
+    | {_DAY} [\ .-]{{0,2}} (?:of\ )? {_MONTH} ,?[\ -]?\d{{2,4}}
+    | {_MONTH}\ {_DAY} ,?\ \d{{4}} )"""
+
+_CAPITALISED = r"(?-i: (?!I\b) [A-ZÀ-ÞĀ-ŽΑ-ΩА-Я] (?: \.(?=\ ) | [\w'’-]{0,30}+ ) )"
+# In lower case, only the lack of these tells a name from the rest of its sentence.
+_LOWER_CASE = r"""(?! (?: a | an | and | but | or | the | of | on | in | at | to | for | from | by
+    | with | per | each | is | was | i | my | not | so | please | wrong | missing | incorrect
+    | (?:mis)?spel+(?:ed|t) | still | also | already | different | showing | listed | required
+    | null | none | mile | km | meter | metre | foot | lane | way | car | hour | minute | day )s?\b)
+    [^\W\d][\w'’-]{0,30}+"""
+_PERSON = rf"""(?: {_CAPITALISED}
+    (?:\ (?:(?:van|von|de|der|da|di|la|bin)\ ){{0,2}}{_CAPITALISED}){{0,3}}
+    | {_LOWER_CASE} (?:\ {_LOWER_CASE})? )"""
+
+_STREET = "street|road|avenue|boulevard|lane|rd|ave|blvd|st"
+# These are everyday words too, so they count only when they are capitalised.
+_PLACE = """drive|dr|way|court|ct|place|pl|square|sq|terrace|close|crescent|gardens|grove|mews|row
+    |circle|parkway|pkwy|highway|hwy|ln|trail|alley|plaza|loop"""
+_STREET_ENDINGS = (
+    *("straße", "strasse", "str.", "gasse", "weg", "platz", "allee", "straat", "laan"),
+    *("gatan", "vägen", "gade", "vej", "veien", "katu", "ntie"),
+)
+_HOUSE = r"(?<![\w$€£.,:/-]) \d{1,6} (?:-\d{1,4})? [a-z]?"
+_STREET_ADDRESS = rf"""
+    (?: {_HOUSE},?\ (?: (?:(?:{_CAPITALISED}|{_DAY})\.?\ ){{1,4}}
+                        (?: {_STREET} | (?-i:(?=[A-Z]))(?:{_PLACE}) )
+                      | (?:{_LOWER_CASE}\ ){{1,2}} (?:{_STREET})
+                      | rue\ (?:(?:de|du|des|la)\ |[dl]['’]){{0,2}} {_PERSON} )
+      | \b (?: \w{{0,30}}(?:{"|".join(map(re.escape, _STREET_ENDINGS))}) | p\.?\ ?o\.?\ box )
+        \ {_HOUSE} )
+    \b (?: \.?,?\s{{1,4}} (?:apt|apartment|suite|unit|flat) \.?\ ?\#? \d{{1,5}}[a-z]?\b )?"""
+
+# Each pattern's first group is its label, which is kept.
+_RULES = {
+    "[secret]": rf"""( (?: {_START}{_CODE}(?![a-z]) | digits\ on\ the\ back )
+        (?: [^\w$€£] | _
+          | \b(?:code|number|no|is|was|to|it|s|as|be|of|on|for|my|the|card|back|are)\b
+        ){{0,16}}? ) (?: \d{{3,8}} | \d(?:[\ -]\d){{2,5}} ) (?![-.,]?\d)""",
+    "[date]": rf"( {_START}{_BIRTH}(?![a-z]) \D{{0,20}}? ) \b{_DATE}(?!\d)",
+    "[address]": rf"""( {_ADDRESS}(?:{_IS}|\ to\ |\ with\ ) ) (?=[^\n\d\[@.?!"]{{0,30}}\d)
+        (?=\d|{_LOWER_CASE}) (?=[\w,]{{1,30}}\ ) (?: [^\n"\\.?!;\[] | \.(?=\ ?\d) ){{5,120}} (?<!\ )
+        | {_STREET_ADDRESS}""",
+    "[name]": rf"""( \bmy\ (?:[a-z]{{1,9}}\ )?name(?:\ is:?|['’]s|:)\ | {_NAME}{_IS}
+        | (?m:^)name:\ ? ) {_PERSON}""",
+}
+_FIELDS = {
+    "[secret]": rf"{_CODE} (?:[\ _-]?(?:code|number))?",
+    "[date]": _BIRTH,
+    "[address]": rf"{_ADDRESS} | street",
+    "[name]": _NAME,
+}
+_FULL_NAME = rf"{_CAPITALISED}(?:\ {_CAPITALISED}){{1,3}}"
+
+
+@cache
+def _compiled(source: str) -> re.Pattern[str]:
+    return re.compile(source, re.VERBOSE | re.IGNORECASE)
+
+
+@cache
+def _hints(has_digits: bool) -> dict[re.Pattern[str], str]:
+    words = {"[name]": [r"""name(?:['~:=]|\\?"|\ ?is|\ [:=])"""]}
+    if has_digits:
+        # An outline has one ~ for an accented letter in a text, and two for one in JSON.
+        endings = {re.sub("[ßä]", mark, word) for word in _STREET_ENDINGS for mark in ("~", "~~")}
+        after = "|".join(rf"(?<={re.escape(word)}\ 0)" for word in sorted({*endings, "box"}))
+        before = rf"[a-z]?,?\ (?:[\w~'.-]{{1,31}}+\ ){{0,4}}? (?:{_STREET}|{_PLACE}|rue)\b"
+        words["[address]"] = ["address", rf"0(?: (?<=[a-z.]\ 0)(?:{after}) | {before} )"]
+        words["[date]"] = ["born", "birth", "dob", r"d\.o\.b"]
+        words["[secret]"] = ["cv[vcn0]", "pin(?![ekgt])", "otp", "code", r"the\ back\b"]
+    return {re.compile(word, re.VERBOSE): mask for mask in words for word in words[mask]}
+
+
+def hints(outline: str) -> dict[re.Pattern[str], str]:
+    """What is found in the outline of any text that holds a detail, and that detail's mask.
+
+    The outline is in lower case, with every digit as 0. Each hint starts with a literal, which is
+    the fastest kind of pattern to search for.
+    """
+    return _hints("0" in outline)
+
+
+def mask_details(text: str, outline: str) -> str:
+    hinted = {mask for hint, mask in hints(outline).items() if hint.search(outline)}
+    for mask, source in _RULES.items() if hinted else ():
+        if mask in hinted:
+            text = _compiled(source).sub(rf"\1{mask}", text)
+    return text
+
+
+def field_mask(name: str, value: object) -> str | None:
+    """The mask for a field's whole value, if its name says that it is a personal detail."""
+    if name.lower() == "name":  # Tools and products have names too, but seldom of this shape.
+        return "[name]" if _compiled(_FULL_NAME).fullmatch(str(value)) else None
+    return _mask_for(name)
+
+
+@lru_cache(maxsize=1024)
+def _mask_for(name: str) -> str | None:
+    for mask, source in _FIELDS.items():
+        if _compiled(rf"{_START}(?:{source})$").search(name):
+            return mask
+    return None
