@@ -217,6 +217,11 @@ def test_a_formula_that_was_never_calculated_is_refused_by_its_cell(refusal, val
     assert refusal("a.xlsx", content).startswith("a.xlsx:3: cell B3 holds a formula that was never")
 
 
+def test_such_a_formula_in_a_title_is_no_matter(load):
+    rows = [["=TODAY()"], ["input", "expect"], ["a", "b"]]
+    assert [case.input for case in load("a.xlsx", excel({"S": rows}))] == ["a"]
+
+
 def test_a_sheet_of_such_formulas_is_not_passed_over(refusal):
     sheets = {"Notes": [["Read me"], ["first"]], "S": [["input"], ["=Notes!A2"]]}
     assert "cell A2 holds a formula" in refusal("a.xlsx", excel(sheets))

@@ -133,6 +133,33 @@ def test_an_app_that_echoes_its_input_fails(row, columns):
     assert (case.expect, case.outcome) == (ANSWER, "wrong_answer")
 
 
+@pytest.mark.parametrize("save", [list, lambda rows: table(*rows)], ids=["jsonl", "csv"])
+@pytest.mark.parametrize(
+    ("closing", "expect"),
+    [
+        ('{"intent":"refund","n":2}', {"n": 2, "intent": "refund"}),
+        ('```json\n{"intent": "refund", "n": 2}\n```', {"intent": "refund"}),
+        ("refund", {"intent": "refund"}),
+        ("It costs $1,577", 1577),
+        ("About $1.2 million", 1200000),
+        ("首都是北京", "北京"),
+    ],
+)
+def test_an_answer_in_another_form_than_expect_is_not_sent(run, server, save, closing, expect):
+    run(save([{"messages": [USER, {**ASSISTANT, "content": closing}], "expect": expect}]))
+    assert sent(server) == [USER]
+
+
+@pytest.mark.parametrize(
+    ("closing", "expect"), [('{"b":1,"a":2}', {"a": 2, "b": 1}), ("$1,577", 1577)]
+)
+def test_nor_is_it_given_to_an_app(closing, expect):
+    given = []
+    row = {"input": [USER, {**ASSISTANT, "content": closing}], "expect": expect}
+    evalship.evaluate(lambda input: given.append(input) or "", [row])
+    assert given == [[USER]]
+
+
 def test_an_earlier_turn_that_columns_names_ends_the_conversation(run, server):
     row = {"messages": [USER, ASSISTANT, {**USER, "content": "Oslo?"}, ASSISTANT]}
     assert run([row], columns={"input": "messages", "expect": "messages.1.content"}).code == 0
@@ -240,6 +267,7 @@ def test_a_refusal_prints_a_columns_line_that_works(run, write, cli, server, cas
         ([{"messages": [USER]}], {}, "does not end with an assistant's answer"),
         ("input,ground_truth\na,b\n", {"prompt": "{{ ground_truth }}"}, "Add a column `expect`"),
         ("input,expect\na,b\n,c\n", {}, 'c.csv:3: this case has no input: "input" is blank'),
+        ("input,lang,expect\n,de,c\n", {"prompt": "{{ lang }} {{ input }}"}, 'with `input: ""`'),
         ("question,expect,notes\n ,c,todo\n", {}, '"question" is blank'),
         ("input,expect,contexts\na,b,['open\n", {"prompt": "{{ context }}"}, "starts like a list"),
         ("query,ground_truth\n,c\n", {}, '"query" is blank'),

@@ -69,6 +69,21 @@ AMOUNTS = [
     ("Apollo 11 landed in 1969.", [1969], [11]),
     ("He is 30. So he was born in 1990.", [1990], [30]),
     ("4 boxes of 500 hold a total of 2000.", [2000], [500]),
+    ("They sold 12 boxes for 1500.", [1500], [12]),
+    ("Add 3 fees, for a total of 2050.", [2050], [3]),
+    ("Add 3 fees of $50, for a cost of 2050.", [2050], [3, 50]),
+    ("It was $4,120 million for 2021, and is on page 45.", [4120], [2021, 45]),
+    ("It had 45 retail stores on December 31, 2021.", [45], [31, 2021]),
+    ("It had 45 stores at the end of 2021 (page 7).", [45], [2021, 7]),
+    ("There were 45 of them in FY2021. See page 7.", [45], [2021, 7]),
+    (r"\boxed{5} no wait, the answer is 7", [7], [5]),
+    (r"\boxed{5}. Actually, it is 7.", [7], [5]),
+    (r"\boxed{5} is the answer, for 7 days.", [5], [7]),
+    (r"\boxed{1,234,567}", [1234567], []),
+    ("The answer is 5!", [5], [120]),
+    ("It costs $5! Enjoy.", [5], []),
+    ("> 5", [5], []),
+    ("2 + 3 => 5", [5], []),
     ("It is on page 12.", [12], []),
     ("3 + 4, so the answer is [7]", [7], [4]),
     ("[42]", [42], []),
@@ -82,6 +97,8 @@ AMOUNTS = [
     ("It is not in the Q2 10-K.", [], [2, 10]),
 ]
 UNWORKED = [
+    *("4!", "$4!$", "There are 4! ways.", r"\boxed{4!}", "<4", "It is ≤ 4", ">4", "p<0.5", ">= 4"),
+    *(r"\boxed{2, 4}", r"\boxed{2,3,4}", r"\boxed{x = 2 \text{ and } y = 4}"),
     *(r"4\sqrt{2}", "4√2", "sqrt(2)", r"2\pi", "2π", r"\frac{\pi}{2}", r"\frac{4}{x}", "x^2"),
     *("2^n", "4^{1/2}", "(-4)^2", "2x", "x + 2", "2 + x", "4 + 2", "4 * 2", "4 × 2", "4 / 2"),
     *("2-4", "2–4 days", "2 to 4", "$2 million to $4 million", "between 2 and 4", "2 or 4"),
@@ -113,6 +130,22 @@ def test_number_reads_the_amount_that_a_reply_gives(output, right, wrong):
 def test_number_fails_what_it_cannot_work_out_and_says_why(verdict, output):
     found = verdict("number", output, expect=[2, 4, -2, -4, 0.5])
     assert (found.outcome, ", which is " in found.reason) == ("wrong_answer", True)
+
+
+@pytest.mark.parametrize(
+    ("output", "last"),
+    [
+        ("It has 3 parts and starts on page 45.", 45),
+        ("It has 3 parts. It starts on page 45.", 45),
+        ("The 3 brothers arrived in 1969.", 1969),
+        ("They sold 3 boxes for 1950.", 1950),
+        ("It takes 3 days, so it is due on March 12.", 12),
+    ],
+)
+def test_number_fails_two_bare_numbers_that_could_each_be_the_answer(verdict, output, last):
+    assert (
+        f"got 3 and then {last}, and either" in verdict("number", output, expect=[3, last]).reason
+    )
 
 
 def test_a_margin_in_points_is_not_a_margin_on_a_share():
@@ -166,6 +199,14 @@ OPTIONS = "A. Herbs - no.\nB. Pills - no.\nC. Hygiene - yes.\nI. Rest - no.\n\n"
         ("Answer: I think that A is wrong and C is correct.", "C"),
         ("The answer is A or B.", ""),
         ("The answer is not A.", ""),
+        ("The answer is B. I did not choose A.", "B"),
+        ("The answer is B. Don't pick A.", "B"),
+        ("Answer: B. Many would choose A.", "B"),
+        ("答案是B，不要选A", "B"),
+        ("我选B，不能选A", "B"),
+        ("I choose B, and would never pick option A.", "B"),
+        ("I cannot choose A.", ""),
+        ("I don't think the answer is A.", ""),
         ("It boils at 100 °C, i.e. soon.", ""),
     ],
 )
@@ -180,6 +221,8 @@ def test_contains_takes_a_letter_for_the_option_that_the_reply_picks(output, cho
     [
         ("no", ["No, it is not.", "No it isn't"], ["I don't know", "Not yet", "I have no idea"]),
         ("yes", ["Yes!"], ["Yesterday", "Yes and no, but the answer is no."]),
+        ("yes", ["Yes. It is no on Sunday.", "I say yes"], ["No. It would be yes only on Sunday."]),
+        ("no", ["No. It would be yes on Sunday."], ["Yes. On Sunday it would be no."]),
         ("correct", ["**Correct**"], ["incorrect", "**in**correct"]),
         ("refund", ["Refunds", "refunded", r'{"a": "A\nrefund"}'], ["a non-refund policy"]),
         ("cat", ["cats"], ["category", "bobcat"]),
@@ -211,6 +254,9 @@ def test_an_answer_is_held_to_more_than_a_phrase_written_in_the_check():
     assert passes({"contains": "apolog"}, "We apologise.")
     assert not passes("contains", "Nigeria", expect="Niger")
     assert not passes("contains", "It is not Paris.", expect="Paris")
+    for denial in ("This is not a valid claim", "It can't be considered valid", "Never valid"):
+        assert not passes("contains", denial, expect="valid")
+    assert passes("contains", "It is not only valid but strong.", expect="valid")
     assert not passes({"contains": None, "exact": True}, "incorrect", expect="correct")
     assert passes({"contains": "correct", "exact": True}, "incorrect")
     assert passes({"contains": "CORRECT", "substring": True}, "incorrect")

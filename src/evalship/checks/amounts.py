@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from decimal import Context, Decimal
 from enum import Enum, auto
+from itertools import pairwise
 from typing import NamedTuple
 
 from evalship.checks.text import UNSPACED, compiled, plain, unemphasised
@@ -112,11 +113,16 @@ _UNWORKED = {
         \d [ ]? (?:[mb]illion|thousand|hours?|h|feet|foot|ft) [ ] (?:and[ ])? ⟦
         | \d [万萬亿億千'hm] ⟦
     """,
+    "a bound": rf"""
+        (?: (?<!<) [<≤≥≠] =? [ ]? | (?: \w [ ] | (?<![\w<]) [a-z] ) > =? [ ]?
+          | (?<![^\s(]) > (?: = [ ]? )? ) {_LEAD} (?! [^⟧]* ⟧ > )
+    """,
+    # A sentence may end in an exclamation mark, but a number alone is no sentence.
+    "a factorial": r"^ [\s$]* ⟦ \d+ ⟧ ! (?![ ]\w) | ⟦ \d+ ⟧ ! (?: [.,$/*] | [ ] (?-i:[a-z]) )",
     "an expression": rf"""
         {_OPERAND} [ ]? [-+*] [ ]? {_LEAD} | \S [ ]? (?: [/×÷^±·⋅] | \*\* | [+*][ ] ) [ ]? {_LEAD}
         | \d [ ]? (?: x | plus | minus | times | divided[ ]by | mod | to[ ]the (?:[ ]power[ ]of)? )
           [ ]? {_LEAD}
-        | (?: \w [ ] | (?<![\w<]) [a-z] ) [<>≤≥≠] =? [ ]? {_LEAD}
         | (?: [√∛] | \\ (?:pm|div|[lgn]eq?) | \b (?:sqrt|root[ ]of|log\w*?|ln|sin|cos|tan|exp) )
           (?<!logs) [ ]? {_LEAD}
         | (?: \\[a-z]+ (?:\[\d\])? | [}}^] ) \{{ [^{{}}]* ⟦
@@ -156,9 +162,9 @@ _DATE_OR_PLACE = rf"""
 """
 # Plain years, what an amount is compared with, ordinals, the company 3M, and a list's numbers.
 _MAYBE_NO_AMOUNT = rf"""
-    \b (?: in | for | en | em | vs\.? | versus ) [ ]
+    \b (?: in | en | em | vs\.? | versus ) [ ]
       ⟦ (?:1\d|20)\d\d ⟧ {_NO_PLURAL}
-    | (?: \( | \b (?:the|its|from|of|by) [ ] | 's[ ] ) ⟦ (?!\d\d00) {_YEAR} ⟧ {_NO_PLURAL}
+    | (?: \( | \b (?:the|its|for|from|of|by) [ ] | 's[ ] ) ⟦ (?!\d\d00) {_YEAR} ⟧ {_NO_PLURAL}
     | ⟦ {_YEAR} ⟧ (?: 年 | 财年 | 년 | [ ] (?: fiscal | annual | 10-[kq] ) )
     | (?: \b (?:up|down) [ ] from | \b compared [ ] (?:to|with) | \b per | \d [ ] out [ ] of )
       [ ] {_LEAD}
@@ -167,6 +173,26 @@ _MAYBE_NO_AMOUNT = rf"""
     | ⟦ \d+ ⟧ (?:st|nd|rd|th) [ ] \w
     | (?<![$€£¥₹\d]) ⟦ \d ⟧ (?-i:M) \b | \n [ ]* ⟦ \d\d? ⟧ [.)] [ ] \w
 """
+_TOTAL = r"\b (?: an? (?: [ ] \w+ ){1,2} | total | sum ) [ ] of [ ] ⟦"
+# A year, date or page that says where or when an amount was reported, or is due.
+_CITED = rf"""
+    \( [^()]* ⟦ | ⟧ [ ] (?: fiscal | annual | 10-[kq] ) | ⟧ 财年 | \b by [ ] {_MONTH} [ ] ⟦
+    | \b (?: (?: see | per | source | according | based | as [ ] (?:of|\w+ed|shown) | fiscal
+               | end (?:ed|ing)? (?= [ ] (?: of | {_MONTH} | \d ) ) | report | filing | 10-[kq] ) \b
+           | fy | cy | [qh][1-4] ) (?: (?! [.;] [ ] (?-i:[A-Z]) ) [^\n] )* ⟦
+"""
+# All that stands between a count and its own year or date, as in "45 retail stores in 2021".
+_ATTACHED = rf"""
+    (?: (?: [ ] [\w-]+ (?: [ ] \w+s )? )? [ ] (?: in | on | during | since | en | em ) (?![^ ])
+        (?: [ ] (?: the | year ) )* | st | nd | rd | th )?
+    [ ,/.年月-]* (?: (?: {_MONTH} | pages? | pp?\. | to | and | of ) [ ,]* )*
+"""
+# After its last box, a reply may think again.
+_CORRECTED = r"""
+    (?: \b (?: wait | actually | correction | mistake | i [ ] meant? ) \b \D{0,200}
+      | \b answer [ *]* (?: is | should [ ] be | : ) \D{0,20} ) \d
+"""
+_LIST = r"\d \D{0,20} (?: ,[ ] | ; | \b and \b ) \D{0,20} \d | \d,\d+,\d"
 # The 11 in "Apollo 11 landed in 1969" is no reason to pass over the year.
 _NAMED = r"""
     (?-i: \b (?! About|Around|Approx|Roughly|Nearly|Almost|Only|Just|Over|Some|Total|Answer|The\b )
@@ -226,9 +252,12 @@ class _Mention:
                 return _Role.NO_AMOUNT
         if self.stands_in(_RULED_OUT):
             return _Role.NO_AMOUNT
-        if self.stands_in(_MAYBE_NO_AMOUNT):
+        if self.stands_in(_MAYBE_NO_AMOUNT) and not self.stands_in(_TOTAL):
             return _Role.MAYBE_ASIDE
         return _Role.AMOUNT
+
+    def up_to(self, later: "_Mention") -> str:
+        return self.match.string[self.match.end() : later.match.start()]
 
     def amount(self, earlier: "_Mention | None" = None) -> Amount:
         """Raises Fails unless it is one number. `earlier` may be the same one, said another way."""
@@ -299,22 +328,52 @@ def _mentions(text: str) -> Iterator[_Mention]:
     return map(_Mention, reversed(deque(compiled(_NUMBER).finditer(text), maxlen=_MOST_NUMBERS)))
 
 
+def _unboxed(text: str) -> str:
+    """What a reply's last box holds, or what follows the box if that corrects it."""
+    for box in deque(re.finditer(_BOX, text), maxlen=1) if "\\boxed" in text else ():
+        if compiled(_CORRECTED, re.IGNORECASE).search(text, box.end()):
+            return text[box.end() :]
+        if compiled(_LIST).search(ungrouped(without_latex(box[1]))):
+            raise Fails(f"{shown(box[1])}, which is a list of numbers")
+        return box[1]
+    return text
+
+
+def _require_clear(count: _Mention, asides: list[_Mention]) -> None:
+    """After a bare number, a year, date or page in a clause of its own may be the answer too."""
+    for earlier, aside in pairwise([count, *asides]):
+        is_year = len(aside.match[0]) == 4 and not aside.is_marked
+        if (
+            (is_year or aside.role() is _Role.ASIDE)
+            and not aside.stands_in(_CITED)
+            and not compiled(_ATTACHED, re.IGNORECASE).fullmatch(earlier.up_to(aside)[:200])
+        ):
+            raise Fails(
+                f"{count.match[0][:40]} and then {aside.match[0][:40]}, and either could be the "
+                "answer; pick one with `extract`"
+            )
+
+
 def last_amount(text: str) -> Amount:
     """The number that a reply gives as its answer. Raises Fails with what it has instead."""
-    for box in deque(re.finditer(_BOX, text), maxlen=1) if "\\boxed" in text else ():
-        text = box[1]
+    text = _unboxed(text)
     mentions = _mentions(text)
     asides: dict[_Role, _Mention] = {}
+    passed: list[_Mention] = []
     for mention in mentions:
         role = mention.role()
         if role is not _Role.AMOUNT:
             asides.setdefault(role, mention)
+            if role is not _Role.NO_AMOUNT:
+                passed.insert(0, mention)
             continue
-        later = asides.get(_Role.MAYBE_ASIDE)
-        if later and not mention.is_marked:
-            between = mention.match.string[mention.match.end() : later.match.start()]
-            if re.search(r"[.!?]\s|[\n。]", between) or mention.stands_in(_NAMED):
+        if not mention.is_marked:
+            later = asides.get(_Role.MAYBE_ASIDE)
+            if later and (
+                re.search(r"[.!?]\s|[\n。]", mention.up_to(later)) or mention.stands_in(_NAMED)
+            ):
                 break
+            _require_clear(mention, passed)
         return mention.amount(next(mentions, None) if " or " in mention.before else None)
     if aside := asides.get(_Role.MAYBE_ASIDE) or asides.get(_Role.ASIDE):
         return aside.amount()

@@ -11,13 +11,20 @@ from evalship.checks.text import UNSPACED, compiled, fold, plain, unemphasised, 
 from evalship.checks.values import shown, some, texts
 from evalship.core.jsontext import as_text
 
-_REACH = 12  # How many characters beside a phrase can change its meaning.
+_REACH = 32  # How many characters beside a phrase can change its meaning.
 # Korean has spaces, but joins its particles to the word before them.
 _NO_WORD_EDGES = rf"[{UNSPACED}\uac00-\ud7af]"
 _NEGATING_PREFIX = (
     r"(?: \b (?:non|un|anti)- | \b (?:non?|not)_ | \b non[ ] | [不未没沒无無] | (?<!南)非 ) \Z"
 )
-_NEGATION = r"(?: \b not[ -] | n't[ ] | 不是 ) \Z"
+# A negation, and the small words that it reaches across, as in "not really a".
+_NOT = r"""
+    (?i: (?: \b (?: (?:can)?not | never | neither | nor | no[ ]longer ) | n't ) [ -]
+         (?: (?: an? | the | be | been | to | in | very | really | quite | considered | option
+               | think | believe | say | that | it's | (?:it|this)[ ]is ) [ ] ){0,4}
+       | [不别別勿] (?: [是要能会會应應该該可] ){0,2} )
+"""
+_NEGATION = rf"{_NOT} (?<![不别別勿]) \Z"
 # Hebrew and Arabic join "the", "and" and "in" to the word after them.
 _JOINED_PARTICLE = r"\b (?: [ובכלמשה]{1,3} | [وف]? (?: [بك]?ال | لل | [بكل] )? ) \Z"
 _ENDING = r"(?: e?s | [bdglmnprt]? (?:ed|ing) | (?<=e)d | able | ly | en )"
@@ -32,26 +39,32 @@ _LETTER = rf"""
       | [iI] (?: ' | [ ] (?! (?:is|and|or|because|since|as|seems|with|which)\b ) \w ) )
     (?P<letter> [A-Za-z] ) (?![^\W{UNSPACED}]) (?![-.'&]\w | [+\#(] | (?<=[a-z])[ ]=)
 """
-_STATED = r"""
-    (?i: <answer> | (?<!incorrect[ ]) (?<!wrong[ ])
+_ANSWER_IS = r"""
+    (?i: ☐ | <answer> | (?<!incorrect[ ]) (?<!wrong[ ])
          \b (?:answer|(?:correct|best|right|final)[ ](?:option|choice|one|letter|statement)) \b
          (?: [^.:\n]{0,60}? \b (?:is|(?:would|should|must|will)[ ]be) \b | "? \s* [:=-] )
-       | \b (?:choose|pick|select|go[ ]with) \b | 答案[是为為]? | 选择? | 正解は | 答えは )
+       | 答案[是为為]? | 正解は | 答えは )
+"""
+_PICK = r"(?i: \b (?:choose|pick|select|go[ ]with) \b | 选择? )"
+_FILLER = r"""
     (?: [\s:"'(\[$]{0,8} (?i: option | choice | letter | therefore,? | thus | likely ) ){0,3}
     [\s:"'(\[$]{0,8}
 """
+_DENIED = rf"""
+    ({_NOT}) (?: {_PICK} | (?i: answer [ ] is ) ) {_FILLER} (?: yes | no | [A-Za-z] ) (?![A-Za-z])
+"""
 _CHOICE = rf"""
-    (?: {_STATED} | ☐ ) {_LETTER}
-    (?P<more> \)? (?: ,?[ ](?:or|and)[ ] | ,[ ]? | / ) \(? [A-J] (?! [\w'] | [ ]\w ) )?
+    {_LETTER} (?P<more> \)? (?: ,?[ ](?:or|and)[ ] | ,[ ]? | / ) \(? [A-J] (?! [\w'] | [ ]\w ) )?
 """
 _RULED_OUT = r"\)? [ ] is [ ] (?: not | incorrect | wrong )"
 _RULED_IN = r"\)? [ ] is [ ] (?: correct | right | the [ ] (?:correct|right|best|answer) )"
-_STATED_YES_OR_NO = rf"{_STATED} (?P<word> yes | no ) \b"
 # "No" before a noun, as in "no idea", answers nothing.
 _NO_AS_ANSWER = r"""
     \b no \b (?! -\w )
     (?! [ ] (?! (?:i|it|he|she|we|you|they|the|this|that|there|because|since|as|but)\b ) \w )
 """
+_YES_OR_NO = rf"(?P<word> yes \b | {_NO_AS_ANSWER} )"
+_SENTENCE_START = r"(?: ^ | [.!?] [ ] )"
 
 
 def contains(
@@ -165,18 +178,27 @@ def _ends(phrase: str, after: str, is_answer: bool) -> bool:
     return len(word) > 2 and bool(rest)
 
 
+def _stated(text: str, answer: str, *leads: str) -> re.Match[str] | None:
+    """A reply's last statement of an answer. "The answer is" outranks a verb such as "pick"."""
+    for lead in (_ANSWER_IS, _PICK, *leads):
+        for found in deque(compiled(f"{lead} {_FILLER} {answer}").finditer(text), maxlen=1):
+            return found
+    return None
+
+
 def _may_say(text: str, word: str) -> bool:
-    for stated in deque(compiled(_STATED_YES_OR_NO).finditer(text), maxlen=1):
-        if stated["word"] == "yes" or compiled(_NO_AS_ANSWER).match(text, stated.start("word")):
-            return stated["word"] == word
-    return word == "yes" or bool(compiled(_NO_AS_ANSWER).search(text))
+    text = compiled(_DENIED).sub(r"\1;", text)
+    if stated := _stated(text, _YES_OR_NO, _SENTENCE_START):
+        return stated["word"] == word
+    return any(found[0] == word for found in compiled(_YES_OR_NO).finditer(text))
 
 
 def _chosen_letter(text: str, wanted: str) -> str | None:
     """The option that a reply picks. A reply that goes through the options names them all."""
     text = unemphasised(plain(with_unescaped(text)[-1] if text.startswith("{") else text))
     text = without_latex(text.replace("\\boxed{", "\\boxed{☐"))
-    for stated in deque(compiled(_CHOICE).finditer(text), maxlen=1):
+    text = compiled(_DENIED).sub(r"\1;", text)
+    if stated := _stated(text, _CHOICE):
         return None if stated["more"] else stated["letter"].upper()
     named, labels, picked = set(), set(), set()
     for found in compiled(_LETTER).finditer(text):

@@ -137,7 +137,7 @@ class _Home:
     def __init__(self, suite: Suite) -> None:
         settings = suite.settings
         self.folder = suite.sources.folder("cases")
-        self.columns = Columns(settings.columns, suite.recorded)
+        self.columns = Columns(settings.columns, suite.recorded, lambda _: False)
         self.needs = suite.needs
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")

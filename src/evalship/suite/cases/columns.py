@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -88,9 +88,15 @@ def plain(name: str) -> str:
 class Columns:
     """A suite's `columns` and recorded column, applied to the names in a file."""
 
-    def __init__(self, columns: Mapping[str, str], recorded: str | None = None) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, str],
+        recorded: str | None = None,
+        is_read: Callable[[str], bool] = lambda _: True,
+    ) -> None:
         self.mapping = {_field(name, columns): column or "" for name, column in columns.items()}
         self.recorded = recorded
+        self.is_read = is_read
         named = [*self.mapping.values(), recorded or ""]
         self.known = {*_FIELD_OF, *map(plain, named)} - {""}
         self._unseen = {field: column for field, column in self.mapping.items() if column}

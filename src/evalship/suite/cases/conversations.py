@@ -1,10 +1,16 @@
 """Conversations as fine-tuning files hold them, where the closing turn is the right answer."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
+from evalship.checks.amounts import ungrouped
+from evalship.checks.numbers import number
+from evalship.checks.phrases import find_phrase
+from evalship.checks.subject import Subject
+from evalship.checks.text import fold
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, parse_json
 from evalship.core.request import Json, is_chat, last_user_text, listed, text_of
 from evalship.suite.case import Case
 from evalship.suite.cases.cells import cell_data, dig
@@ -138,13 +144,35 @@ def _closes_with_answer(
     is_open = bool(_OPEN_END.search(said[-40:]))
     if own is None:
         return needs.expect(case) or ((as_turns or needs.receiver == "app") and not is_open)
-    wanted = [as_text(it).strip().casefold() for it in listed(own)]
-    if needs.receiver and (said in wanted or answer == own):
+    meant = _meaning(answer)
+    if needs.receiver and meant in map(_meaning, [own, *listed(own)]):
         return True
     if not as_turns or is_open:
         return False
-    gives_away = any(re.search(rf"(?<!\w){re.escape(it)}(?!\w)", said) for it in wanted if it)
-    return gives_away or isinstance(answer, list) or said[-1:] in ".!?。！？"
+    is_finished = isinstance(meant, dict | list) or said[-1:] in ".!?。！？"
+    return is_finished or _gives_away(said, own)
+
+
+def _meaning(answer: Any) -> Any:
+    """An answer without its spelling: JSON as data, and a number as its value."""
+    text = fold(as_text(answer))
+    for spelling in (text, ungrouped(text).lstrip("$€£¥").rstrip(".")):
+        with suppress(ValueError):
+            return parse_json(spelling)
+    return cell_data(text.rstrip(". "))
+
+
+def _gives_away(said: str, own: Any) -> bool:
+    """Whether a text holds the answer, or one of its values, as words or as an amount."""
+    data = cell_data(own)
+    for value in data.values() if isinstance(data, dict) else listed(data):
+        wanted = as_text(value).strip()
+        if find_phrase(ungrouped(fold(said)), ungrouped(fold(wanted))) >= 0:
+            return True
+        with suppress(UsageError):  # It is not a number.
+            if number(wanted)(said, Subject(said)) is None:
+                return True
+    return False
 
 
 def as_input(value: Any, variables: Json) -> Any:

@@ -49,9 +49,12 @@ def _had_no_answer(case: Case, needs: Needs) -> bool:
 
 def _read_input_cell(case: Case, needs: Needs) -> None:
     if is_blank(case.input):
+        column = case.header.fields["input"]
         others = (value for value in case.vars.values() if not is_blank(value))
-        if not case.files and (needs.sends_input or not (any(others) or case.context)):
-            raise _blank(case.header.fields["input"], case)
+        names = needs.shown & {"input", column, plain(column)}
+        is_needed = needs.sends_input and not any(map(needs.allows_blank, names))
+        if not case.files and (is_needed or not (any(others) or case.context)):
+            raise _blank(column, case)
         return
     data = cell_data(case.input)
     if isinstance(data, dict):
@@ -69,7 +72,9 @@ def _read_input_cell(case: Case, needs: Needs) -> None:
 
 def _blank(column: str, case: Case) -> UsageError:
     return UsageError(
-        f'this case has no input: "{column}" is blank. Fill it in, or delete the row.', case.where
+        f'this case has no input: "{column}" is blank. Fill it in, or delete the row. To test an '
+        'empty input, move the case to JSON or YAML, with `input: ""`.',
+        case.where,
     )
 
 

@@ -20,8 +20,8 @@ _ADDRESS = re.compile(r"([A-Z]{1,3})([0-9]{1,7})")
 Place = tuple[int, int]  # A row and a column, from 1.
 
 
-def uncalculated_cells(path: Path, wanted: str) -> dict[str, Place]:
-    """The first formula without a value in each sheet that may be read. Refuses a stray cell."""
+def uncalculated_cells(path: Path, wanted: str) -> dict[str, list[Place]]:
+    """The formulas without a value in each sheet that may be read. Refuses a stray cell."""
     if not is_zipfile(path):
         return {}
     with ZipFile(path) as archive:
@@ -45,7 +45,7 @@ def address(place: Place) -> str:
 class _Sheet:
     def __init__(self, title: str) -> None:
         self.title = title
-        self.uncalculated: Place | None = None
+        self.uncalculated: list[Place] = []
         self._top = self._left = 2**40
         self._bottom = self._right = self._filled = 0
 
@@ -85,7 +85,7 @@ class _Excel(_Scanner):
     def __init__(self, title: str) -> None:
         super().__init__()
         self.sheet = _Sheet(title)
-        self.first_formula: Place | None = None
+        self.formulas: list[Place] = []
         self.only_zeros = True
         self._is_text = False
         self._value: list[str] | None = None  # Of the formula that is being read.
@@ -115,8 +115,8 @@ class _Excel(_Scanner):
             return
         value, place = "".join(self._value).strip(), (self.row, self.column)
         if not value and not (self._is_text and self._value):  # The result may be a blank text.
-            self.sheet.uncalculated = self.sheet.uncalculated or place
-        self.first_formula = self.first_formula or place
+            self.sheet.uncalculated.append(place)
+        self.formulas.append(place)
         self.only_zeros = self.only_zeros and value == "0"
         self._value = self.parser.EndElementHandler = self.parser.CharacterDataHandler = None
 
@@ -136,7 +136,7 @@ def _excel_sheets(archive: ZipFile, wanted: str) -> list[_Sheet]:
             scan = _Excel(title).read(archive, member)
             # XlsxWriter, and so pandas, stores 0 for every formula and asks Excel to calculate.
             if is_stale and scan.only_zeros:
-                scan.sheet.uncalculated = scan.first_formula
+                scan.sheet.uncalculated = scan.formulas
             sheets.append(scan.sheet)
     return sheets
 
@@ -171,5 +171,5 @@ class _OpenDocument(_Scanner):
 
     def _end(self, tag: str) -> None:
         if self._formula and tag == "table:table-cell":
-            self.sheets[-1].uncalculated = self.sheets[-1].uncalculated or self._formula
+            self.sheets[-1].uncalculated.append(self._formula)
             self._formula = None

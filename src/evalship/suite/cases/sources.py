@@ -47,9 +47,10 @@ def read_cases(
     `document` is the suite file that holds `source`. `recorded` is the column of recorded outputs:
     it is in `vars` under that very name, a dotted path too, and is no part of an id.
     """
-    names = Columns(columns, recorded)
+    needs = needs or Needs()
+    names = Columns(columns, recorded, needs.is_read)
     case = None
-    for case in to_cases(source_rows(source, folder, names, document), folder, needs or Needs()):
+    for case in to_cases(source_rows(source, folder, names, document), folder, needs):
         yield case
     if case is None:
         files = ", ".join(map(shown, case_files(source, folder))) or "this suite"

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from datetime import datetime, time
 from decimal import Decimal
 from itertools import chain, islice
@@ -23,7 +23,7 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.files import reading
 from evalship.suite.cases.columns import Columns, Row
 from evalship.suite.cases.sheetxml import Place, address, uncalculated_cells
-from evalship.suite.cases.tables import SAMPLE, Cells, find_header, table_rows
+from evalship.suite.cases.tables import SAMPLE, Cells, find_header, header_layout, table_rows
 from evalship.suite.files import shown
 
 MAX_UNPACKED = 256 * 2**20
@@ -41,16 +41,22 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
             uncalculated = _uncalculated(path, sheet)
             with CalamineWorkbook.from_path(path) as book:
                 chosen = _choose(book, sheet, columns, name, uncalculated)
-        if place := uncalculated.get(chosen.name):
-            raise UsageError(
-                f"cell {address(place)} holds a formula that was never calculated. Open the "
-                "workbook in Excel or LibreOffice and save it, or write values and not formulas.",
-                f"{name}:{place[0]}",
-            )
         rows = _rows(chosen, name)
         first = list(islice(rows, SAMPLE))
+        index, known = find_header([cells for _, cells in first], columns.known)
+        if places := uncalculated.get(chosen.name):
+            top = first[index][0] if first else 0
+            unread = _unread(first[index], chosen, columns, name) if first else set()
+            for row, column in places:
+                is_title = known and row < top  # Without a known name, it may be the header.
+                if not is_title and (row <= top or column not in unread):
+                    raise UsageError(
+                        f"cell {address((row, column))} holds a formula that was never calculated. "
+                        "Open the workbook in Excel or LibreOffice and save it, or write values "
+                        "and not formulas.",
+                        f"{name}:{row}",
+                    )
         if first:
-            index, _ = find_header([cells for _, cells in first], columns.known)
             yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
     except (CalamineError, zipfile.BadZipFile) as error:
         remedy = "Save it again without a password, or as CSV."
@@ -59,7 +65,19 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
         raise UsageError(f"cannot read this workbook ({error}). {remedy}", name) from error
 
 
-def _uncalculated(path: Path, sheet: str) -> dict[str, Place]:
+def _unread(header: Cells, sheet: Any, columns: Columns, name: str) -> set[int]:
+    """The sheet's columns, counted from 1, that no field, prompt, check or judge reads."""
+    layout = header_layout(header[1], columns, f"{name}:{header[0]}")
+    if "checks" in layout.fields:  # A row's own checks may read any column.
+        return set()
+    read = {*layout.header.fields.values(), (layout.recorded or "").partition(".")[0], "vars"}
+    read |= {
+        layout.path(at)[0] for key, at in layout.variables if key in read or columns.is_read(key)
+    }
+    return {at for at, title in enumerate(layout.names, sheet.start[1] + 1) if title not in read}
+
+
+def _uncalculated(path: Path, sheet: str) -> dict[str, list[Place]]:
     try:
         return uncalculated_cells(path, sheet)
     except UsageError as error:
@@ -76,7 +94,7 @@ def _unpacked_size(path: Path) -> int:
 
 
 def _choose(
-    book: CalamineWorkbook, wanted: str, columns: Columns, name: str, uncalculated: dict[str, Place]
+    book: CalamineWorkbook, wanted: str, columns: Columns, name: str, uncalculated: Container[str]
 ) -> Any:
     """The sheet that was named, or the only one that looks like cases."""
     if wanted:
