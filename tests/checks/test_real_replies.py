@@ -84,6 +84,7 @@ AMOUNTS = [
     ("It costs $5! Enjoy.", [5], []),
     ("> 5", [5], []),
     ("2 + 3 => 5", [5], []),
+    ("It had 45 employees for the year 2021.", [45], [2021]),
     ("It is on page 12.", [12], []),
     ("3 + 4, so the answer is [7]", [7], [4]),
     ("[42]", [42], []),

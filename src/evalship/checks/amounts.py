@@ -179,7 +179,7 @@ _CITED = rf"""
     \( [^()]* ⟦ | ⟧ [ ] (?: fiscal | annual | 10-[kq] ) | ⟧ 财年 | \b by [ ] {_MONTH} [ ] ⟦
     | \b (?: (?: see | per | source | according | based | as [ ] (?:of|\w+ed|shown) | fiscal
                | end (?:ed|ing)? (?= [ ] (?: of | {_MONTH} | \d ) ) | report | filing | 10-[kq] ) \b
-           | fy | cy | [qh][1-4] ) (?: (?! [.;] [ ] (?-i:[A-Z]) ) [^\n] )* ⟦
+           | for[ ]the[ ]year | fy | cy | [qh][1-4] ) (?: (?! [.;] [ ] (?-i:[A-Z]) ) [^\n] )* ⟦
 """
 # All that stands between a count and its own year or date, as in "45 retail stores in 2021".
 _ATTACHED = rf"""

@@ -51,8 +51,8 @@ def _read_input_cell(case: Case, needs: Needs) -> None:
     if is_blank(case.input):
         column = case.header.fields["input"]
         others = (value for value in case.vars.values() if not is_blank(value))
-        names = needs.shown & {"input", column, plain(column)}
-        is_needed = needs.sends_input and not any(map(needs.allows_blank, names))
+        shown = needs.shown & {"input", column, plain(column)}
+        is_needed = needs.sends_input and not any(map(needs.allows_blank, shown))
         if not case.files and (is_needed or not (any(others) or case.context)):
             raise _blank(column, case)
         return
