@@ -163,6 +163,7 @@ def _attributes(request: Request, reply: Reply) -> Json:
         "gen_ai.request.temperature": last.temperature,
         "gen_ai.request.max_tokens": max_tokens_of(request),
         "gen_ai.request.seed": request.body.get("seed"),
+        "gen_ai.response.model": last.served_model,
         "gen_ai.response.finish_reasons": last.finish_reason and [last.finish_reason],
         "gen_ai.response.time_to_first_chunk": reply.first_word,
         "error.type": None if reply.outcome == "ok" else reply.outcome,

@@ -38,6 +38,7 @@ class Trace(Struct, kw_only=True):
     outcome: Outcome
     reason: str = ""
     model: str = ""
+    served_model: str | None = None  # As the provider's reply names it.
     route: str = "default"
     cache: str = "off"
     temperature: float | None = None
@@ -169,6 +170,7 @@ def _trace(row: tuple[Any, ...]) -> Trace:
         outcome=outcome,
         reason=reason or note or next(objections, ""),
         model=model,
+        served_model=last.served_model,
         route=route,
         cache=cache,
         temperature=last.temperature,

@@ -38,6 +38,11 @@ _FORMAT_1 = (
     ) WITHOUT ROWID""",
     "CREATE TABLE drops (time REAL, suite TEXT, count INTEGER)",
 )
+_FORMAT_2 = (
+    "ALTER TABLE traces ADD weight REAL",  # How many replies this judged one stands for.
+    "ALTER TABLE traces ADD judge_cost REAL",  # Of the sampled judges' calls that have a price.
+    "ALTER TABLE traces ADD judge_unpriced INTEGER",  # How many of their calls have none.
+)
 _SHELF = (
     "CREATE TABLE IF NOT EXISTS shelf_{} (id TEXT PRIMARY KEY, text, note, judges)"  # All JSON.
 )
@@ -59,7 +64,8 @@ _stores: WeakValueDictionary[object, Store] = WeakValueDictionary()
 def open_store() -> Store:
     path = home() / "traces.db"
     # Traces are only appended, and a long prompt on small pages is mostly system calls.
-    store = Store(path, [_FORMAT_1], remedy="Move it away to start anew.", page_size=16384)
+    remedy = "Move it away to start anew."
+    store = Store(path, [_FORMAT_1, _FORMAT_2], remedy=remedy, page_size=16384)
     return _stores.setdefault(path, store)
 
 

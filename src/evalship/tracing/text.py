@@ -22,6 +22,9 @@ _MOST_BYTES = 200_000  # Of one trace. Past it, each text is cut to a tenth of t
 MARGIN = 1_000
 TO_CUT = "\uffff"
 _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
+# Looking for every chunk in every text is quadratic, so a trace may search this many characters.
+_MOST_SEARCHED = 100_000_000
+_SEARCH_OVERHEAD = 50  # What starting a search costs, in characters.
 
 
 class Text(Struct, array_like=True, gc=False):
@@ -61,9 +64,9 @@ def snapshot(request: Request, reply: Reply) -> bytes:
         if size < LONGEST and len(data := encode(parts)) < LONGEST:
             return data
     plain = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
-    chunks = _chunk_marks(request.context)
+    marks = _chunk_marks(request.context)
     for longest in (LONGEST, LONGEST // 10):
-        data = encode(_trim(plain, chunks, longest))
+        data = encode(_trim(plain, _Chunks(marks), longest))
         if len(data) <= _MOST_BYTES:
             return data
     return blank(CUT)
@@ -96,12 +99,37 @@ def _chunk_marks(context: Sequence[Chunk]) -> list[tuple[str, str]]:
     return marks + [form for form, mark in zip(quoted, marks, strict=True) if form != mark]
 
 
-def _trim(value: Any, chunks: list[tuple[str, str]], longest: int) -> Any:
+class _Chunks:
+    """Replaces the chunks in the texts of one trace with their marks."""
+
+    def __init__(self, marks: list[tuple[str, str]]) -> None:
+        self.marks = marks
+        self._left = _MOST_SEARCHED
+
+    def replace(self, text: str) -> str:
+        # Chunks are usually in order, so one pass takes them out and leaves little to search.
+        pieces, position = [], 0
+        for chunk, mark in self.marks:
+            found = text.find(chunk, position)
+            if found < 0:
+                break
+            pieces += [text[position:found], mark]
+            position = found + len(chunk)
+        text = "".join(pieces) + text[position:]
+        for chunk, mark in self.marks:
+            if self._left < 0:
+                return CUT  # It may still hold a chunk, which no trace keeps.
+            self._left -= len(text) + _SEARCH_OVERHEAD
+            text = text.replace(chunk, mark)
+        return text
+
+
+def _trim(value: Any, chunks: _Chunks, longest: int) -> Any:
     if isinstance(value, str):
         if value.startswith("data:") and ";base64," in value[:100]:
             return f"[{ATTACHMENT}]"
-        if chunks and len(value) >= _SHORTEST_CHUNK:
-            value = _replace_chunks(value, chunks)
+        if chunks.marks and len(value) >= _SHORTEST_CHUNK:
+            value = chunks.replace(value)
         return value[: longest + MARGIN] + TO_CUT if len(value) > longest + MARGIN else value
     if isinstance(value, dict):
         if "role" in value and isinstance(value.get("content"), list):
@@ -115,18 +143,3 @@ def _trim(value: Any, chunks: list[tuple[str, str]], longest: int) -> Any:
 def _without_attachment(part: Any) -> Any:
     is_attached = isinstance(part, dict) and "type" in part and "text" not in part
     return {"type": "text", "text": f"[{ATTACHMENT}]"} if is_attached else part
-
-
-def _replace_chunks(text: str, chunks: list[tuple[str, str]]) -> str:
-    # Chunks are usually in order, so one pass takes them out and leaves little to search again.
-    pieces, position = [], 0
-    for chunk, mark in chunks:
-        found = text.find(chunk, position)
-        if found < 0:
-            break
-        pieces += [text[position:found], mark]
-        position = found + len(chunk)
-    text = "".join(pieces) + text[position:]
-    for chunk, mark in chunks:
-        text = text.replace(chunk, mark)
-    return text

@@ -31,6 +31,7 @@ from evalship.tracing.text import WITHHELD, blank, chunk_ids, max_tokens_of, sna
 
 _INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
     cache, escalated, suite, model, route, expires, shelf, detail)"""
+_CANCEL = "UPDATE traces SET outcome = 'cancelled' WHERE id = ? AND outcome = 'ok'"
 _OUTCOME, _EXPIRES, _SHELF = 3, 12, 13  # Places in such a row.
 _ROW_BYTES = 1000  # What a queued trace takes in memory, besides its text.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
@@ -48,12 +49,14 @@ _pack = msgspec.msgpack.Encoder().encode
 
 
 class _Entry(Struct, gc=False):
-    """A new trace, or sampled judges' verdicts on an earlier one."""
+    """A new trace, or news of an earlier one."""
 
     id: str
     text: bytes | None
     row: tuple[Any, ...] | None = None
     verdicts: list[Verdict] | None = None
+    sample: tuple[float, ...] = ()  # The weight, judge_cost and judge_unpriced of those verdicts.
+    cancelled: bool = False
 
 
 class Tracer:
@@ -102,11 +105,27 @@ class Tracer:
         except Exception:
             self._batches.dropped += 1
 
-    def judged(self, request: Request, reply: Reply, verdicts: list[Verdict]) -> None:
-        """Add sampled judges' verdicts to a trace. If they fail it, it is a failure."""
+    def judged(
+        self,
+        request: Request,
+        reply: Reply,
+        verdicts: list[Verdict],
+        spent: list[Reply],
+        weight: float,
+    ) -> None:
+        """Add sampled judges' verdicts to a trace. If they fail it, it is a failure.
+
+        `spent` is the judges' own replies, and `weight` is how many replies this one stands for.
+        """
+        costs = [attempt.cost_usd for one in spent for attempt in one.attempts]
+        sample = (weight, sum(filter(None, costs)), costs.count(None))
         text = self._snapshot(request, reply) if _ruling(verdicts) != "ok" else None
-        entry = _Entry(reply.request_id, text, verdicts=list(verdicts))
+        entry = _Entry(reply.request_id, text, verdicts=list(verdicts), sample=sample)
         self._batches.add(entry, _ROW_BYTES + len(text or b""))
+
+    def cancelled(self, request_id: str) -> None:
+        """Note that a good reply, which has its trace already, never reached its caller."""
+        self._batches.add(_Entry(request_id, None, cancelled=True), _ROW_BYTES)
 
     def flag(self, request_id: str, note: str | None = "") -> bytes | None:
         """Mark a trace as a wrong answer, which keeps its text. Returns its key in the cache."""
@@ -202,7 +221,8 @@ class Tracer:
                     texts[row[_SHELF]].append((entry.id, mask(entry.text)))
             elif entry.verdicts:
                 verdicts = [replace(one, reason=self._reason(one)) for one in entry.verdicts]
-                judged.append((entry.id, verdicts, mask(entry.text) if entry.text else None))
+                text = mask(entry.text) if entry.text else None
+                judged.append((entry.id, verdicts, text, entry.sample))
         dropped = self._batches.dropped
         with writing(self._store) as db:
             insert_rows(db, _INSERT, rows)
@@ -210,6 +230,7 @@ class Tracer:
                 shelve(db, shelf, texts[shelf])
             for one in judged:
                 _save_verdicts(db, *one)
+            db.executemany(_CANCEL, [(entry.id,) for entry in entries if entry.cancelled])
             if dropped > self._drops_saved:
                 drop = (time.time(), self._suite, dropped - self._drops_saved)
                 db.execute("INSERT INTO drops VALUES (?, ?, ?)", drop)
@@ -240,14 +261,19 @@ def _ruling(verdicts: list[Verdict]) -> Outcome:
 
 
 def _save_verdicts(
-    db: Connection, request_id: str, verdicts: list[Verdict], text: str | None
+    db: Connection,
+    request_id: str,
+    verdicts: list[Verdict],
+    text: str | None,
+    sample: tuple[float, ...],
 ) -> None:
     outcome = _ruling(verdicts)
     judged = 0 if outcome != "ok" else 1 if all(one.passed for one in verdicts) else -1
     annotate(db, request_id, failed=outcome != "ok", text=text, judges=_json(verdicts))
     db.execute(
-        "UPDATE traces SET judged = ?, outcome = iif(outcome = 'ok', ?, outcome) WHERE id = ?",
-        (judged, outcome, request_id),
+        """UPDATE traces SET judged = ?, outcome = iif(outcome = 'ok', ?, outcome),
+            weight = ?, judge_cost = ?, judge_unpriced = ? WHERE id = ?""",
+        (judged, outcome, *sample, request_id),
     )
 
 

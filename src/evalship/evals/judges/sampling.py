@@ -11,6 +11,7 @@ from evalship.checks import Subject
 from evalship.core import loop
 from evalship.core.batches import flush_all
 from evalship.core.errors import EvalshipError
+from evalship.core.forks import in_child
 from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.warnings import WarnOnce
@@ -22,6 +23,7 @@ _MOST_PENDING = 64  # While a judge is slow or down, further samples are skipped
 _EXIT_SECONDS = 5
 
 _pending: set[Future[None]] = set()
+in_child(_pending.clear)
 _random = SystemRandom().random  # An app that seeds `random` must not pick the same replies.
 
 
@@ -33,13 +35,17 @@ class Sampler:
 
     def offer(self, request: Request, reply: Reply) -> None:
         """Perhaps judge this reply, later and on another loop than the caller's."""
-        names = [name for name, share in self._judges.sampled.items() if _random() < share]
+        draw = _random()  # One for all judges, so that some replies are seen by every judge.
+        names = [name for name, share in self._judges.sampled.items() if draw < share]
         if names and len(_pending) < _MOST_PENDING:
             judging = loop.submit(self._judge(names, *deepcopy((request, reply))))
             _pending.add(judging)
             judging.add_done_callback(_pending.discard)
 
     async def _judge(self, names: list[str], request: Request, reply: Reply) -> None:
+        shares = self._judges.sampled
+        # A reply that only some judges saw would make the estimate of wrong answers too low.
+        weight = 1 / min(shares.values()) if len(names) == len(shares) else 0.0
         subject = Subject(
             reply.text, reply.tool_calls, request.context, request.input, vars=request.vars
         )
@@ -48,15 +54,19 @@ class Sampler:
             if not (names := [name for name in names if name not in skipped]):
                 return
         try:
-            verdicts, _ = await self._judges.grade(subject, names)
+            verdicts, spent = await self._judges.grade(subject, names)
         except EvalshipError as error:
             logging.getLogger("evalship").warning("evalship: cannot judge a reply: %s", error)
         else:
-            self._tracer.judged(request, reply, verdicts)
+            self._tracer.judged(request, reply, verdicts, spent, weight)
+
+
+def wait_for_judges(seconds: float) -> None:
+    wait(list(_pending), seconds)
 
 
 def _finish() -> None:
-    wait(list(_pending), _EXIT_SECONDS)
+    wait_for_judges(_EXIT_SECONDS)
     flush_all()
 
 

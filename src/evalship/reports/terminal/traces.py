@@ -60,6 +60,7 @@ def trace_facts(trace: Trace) -> dict[str, str]:
         "time": _local(trace, "%Y-%m-%d %H:%M:%S %Z"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
         "model": trace.model,
+        "served model": trace.served_model,
         "temperature": "not sent" if trace.temperature is None else f"{trace.temperature:g}",
         "route": trace.route,
         "cache": trace.cache + (f", matched: {trace.matched}" if trace.matched else ""),
