@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from typing import Any
 
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
@@ -56,6 +57,8 @@ class Caller:
                 settle(reply, attempt, None)
             else:
                 completion.model = model.id
+                if not completion.finish_reason and self._reached_cap(request, completion):
+                    completion.outcome, completion.finish_reason = "truncated", "length"
                 describe(attempt, completion)
                 settle(reply, attempt, completion)
                 return retries
@@ -79,6 +82,12 @@ class Caller:
     async def _complete(self, request: Request, valve: Valve | None, reuse: bool) -> Completion:
         if self._model.missing:
             raise CallFailed("auth", self._model.missing)
+        if self._parameter(request, "background"):
+            # The job would outlive the call, and each retry would start and pay for another.
+            reason = (
+                '"background" is not supported, since evalship waits for each reply. Remove it.'
+            )
+            raise CallFailed("bad_request", reason)
         try:
             async with asyncio.timeout(self._timeout) as deadline:
                 emit = self._watching(valve, deadline) if valve else None
@@ -86,6 +95,17 @@ class Caller:
         except TimeoutError:
             reason = f"no whole reply within {self._timeout:g} s"
             raise CallFailed("timeout", reason, retry=True, billed=True) from None
+
+    def _parameter(self, request: Request, name: str) -> Any:
+        if request.native and name in request.native.body:
+            return request.native.body[name]
+        return self._model.settings.params.get(name, request.body.get(name))
+
+    def _reached_cap(self, request: Request, completion: Completion) -> bool:
+        """Without a finish reason, this is the only sign that a reply was cut off."""
+        caps = [self._parameter(request, name) for name in ("max_tokens", "max_completion_tokens")]
+        written = completion.usage.output_tokens if completion.usage else 0
+        return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
 
     def _watching(self, valve: Valve, deadline: asyncio.Timeout) -> Emit:
         """Where one attempt's stream goes. Its deadline moves on for as long as it brings text."""

@@ -49,6 +49,8 @@ class Prompt:
         parts = [_part(file) for file in files] if files else []
         if is_chat(input):
             before, last, after = self._split(input)
+            if self.names or self.places_input:
+                before = [_unsigned(turn) if len(turn) > 2 else turn for turn in before]
             content = last.get("content")
             if self._user is not None and isinstance(content, list):
                 parts += [part for part in content if not text_of([part])]
@@ -88,6 +90,20 @@ class Prompt:
             if chat[at]["role"] in INSTRUCTIONS:
                 return before, {**chat[at], "role": "user"}, after
         return before, chat[at], after
+
+
+def _unsigned(turn: Json) -> Json:
+    """An earlier turn without Claude's thinking, in Anthropic's field or in OpenRouter's.
+
+    Claude signs its thinking together with all that came before it. The templates were filled in
+    differently for that turn, so Claude would refuse it.
+    """
+    turn = {key: value for key, value in turn.items() if key != "thinking_blocks"}
+    match turn.get("reasoning_details"):
+        case [{"format": str(format)}, *_] if format.startswith("anthropic"):
+            del turn["reasoning_details"]
+            turn.pop("reasoning", None)
+    return turn
 
 
 def _turn_for_input(turns: list[tuple[str, Template]]) -> int | None:

@@ -2,17 +2,17 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
-from msgspec.json import Decoder
+from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType
+from msgspec.json import Decoder, decode
 
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, encode
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.core.request import Json
 from evalship.providers.failures import broken, reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import meaning
-from evalship.providers.wires.chatjson import UNLISTED, label, string, tool_call
+from evalship.providers.wires.chatjson import UNLISTED, label, stated_cost, string, tool_call
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",
@@ -24,6 +24,10 @@ FINISHES: dict[str, Outcome] = {
     "content_filter": "filtered",
 }
 _OTHER_TEXT = ("refusal", "reasoning", "reasoning_content")
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_PAID_FOR = frozenset(
+    {"annotations", "executed_tools", "images"}
+)  # Searches, Groq's tools, images.
 
 Tokens = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -33,6 +37,7 @@ class _Details(Struct, gc=False):
     cache_write_tokens: Tokens = None
     reasoning_tokens: Tokens = None
     audio_tokens: Tokens = None
+    image_tokens: Tokens = None
 
 
 class _Usage(Struct, gc=False):
@@ -42,14 +47,17 @@ class _Usage(Struct, gc=False):
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
     prompt_cache_hit_tokens: Tokens = None  # DeepSeek.
-    cost: Any = None  # OpenRouter.
+    num_sources_used: Any = None  # xAI's searches.
+    cost: Any = None  # OpenRouter, as are the next two.
+    is_byok: Any = None
+    cost_details: Any = None
 
 
 class _Choice(Struct, gc=False):
     index: int | None = None
     message: Json | None = None
     delta: Json | None = None
-    finish_reason: str | None = None
+    finish_reason: str | UnsetType | None = UNSET
     error: Any = None
 
 
@@ -101,7 +109,8 @@ def parse(raw: bytes) -> Completion:
         message = {"role": "assistant"}
     if not isinstance(content := message.get("content"), str):
         message["content"] = _text(content) or None
-    return _completion(message, choice.finish_reason, body, raw)
+    reason = None if choice.finish_reason is UNSET else choice.finish_reason
+    return _completion(message, reason, body, raw, _has_fees(message))
 
 
 class Stream:
@@ -109,9 +118,13 @@ class Stream:
         self.finished = self.closed = False
         self._text: list[str] = []
         self._other: dict[str, list[str]] = {}
-        self._calls: dict[int, Json] = {}
-        self._arguments: dict[int, list[str]] = {}
-        self._reason: str | None = None
+        self._details: list[Json] = []
+        self._calls: list[Json] = []
+        self._arguments: list[list[str]] = []
+        # A call's place in `_calls`, by the server's index and id. With no id, the latest there.
+        self._places: dict[tuple[int | None, str | None], int] = {}
+        self._renumbered = self._has_fees = self._promised_reason = self._summed_up = False
+        self._reason = ""
         self._whole = _Body()  # What the chunks have said about the reply as a whole.
 
     def feed(self, event: Event) -> Delta:
@@ -119,9 +132,10 @@ class Stream:
         if not event.data:
             return delta
         if event.data.startswith(b"[DONE]"):
-            if not self.finished:
+            # Snowflake never states a finish reason, not even null. It ends with the usage.
+            if not self.finished and (self._promised_reason or not self._summed_up):
                 raise broken("the stream ended before the model had finished.")
-            self.closed = True
+            self.finished = self.closed = True
             return delta
         body = _decode(event.data)
         groq = body.x_groq
@@ -135,19 +149,27 @@ class Stream:
         whole.service_tier = body.service_tier or whole.service_tier
         # The last, never the sum: some servers repeat it in every chunk.
         whole.usage = body.usage or (groq.usage if groq else None) or whole.usage
-        for choice in body.choices or ():
+        if not body.choices:
+            self._summed_up = bool(body.usage and (self._text or self._calls))
+            return delta
+        self._summed_up = False
+        for choice in body.choices:
             if choice.error:
                 raise reported(choice.error)
             if choice.index:
                 continue
             if choice.delta:
                 self._add(choice.delta, delta)
-            if choice.finish_reason:
+            if choice.finish_reason is None:
+                self._promised_reason = True
+            elif choice.finish_reason is not UNSET and choice.finish_reason:
                 meaning(choice.finish_reason, FINISHES)
                 # A later chunk that only carries usage must not turn "length" into "stop".
                 if FINISHES[self._reason or "stop"] == "ok":
                     self._reason = choice.finish_reason
                 self.finished = True
+        if self._renumbered and delta.tool_calls:
+            delta.raw = _with_calls(event.data, delta.tool_calls)
         return delta
 
     def _add(self, change: Json, delta: Delta) -> None:
@@ -161,33 +183,95 @@ class Stream:
                 self._other.setdefault(name, []).append(change[name])
                 if name != "refusal":
                     delta.reasoning = change[name]
+        if details := change.get("reasoning_details"):
+            self._details += details
+            delta.reasoning = delta.reasoning or "".join(map(_detail_text, details))
+        self._has_fees = self._has_fees or _has_fees(change)
         if parts := change.get("tool_calls"):
             delta.tool_calls = [self._add_call(part) for part in parts]
 
     def _add_call(self, part: Json) -> Json:
-        index = part.get("index")
-        if not isinstance(index, int):  # Then a new id, or a name without one, starts a call.
-            last = max(self._calls, default=-1)
-            if last >= 0 and part.get("id"):
-                starts = part["id"] != self._calls[last]["id"]
-            else:
-                starts = last < 0 or bool((part.get("function") or {}).get("name"))
-            index = last + starts
-        call = self._calls.setdefault(index, {"id": "", "type": "function", "function": {}})
-        function = part.get("function") or {}
+        function, index, id = part.get("function") or {}, part.get("index"), part.get("id") or None
+        place = self._places.get((index, id), self._places.get((index, None)))
+        if place is None or self._starts_another(place, index, id, function):
+            place = len(self._calls)
+            self._calls.append({"id": "", "type": "function", "function": {}})
+            self._arguments.append([])
+        self._places[index, id] = self._places[index, None] = self._places[None, None] = place
+        self._renumbered = self._renumbered or place != index
+        call = self._calls[place]
         call.update((k, v) for k, v in part.items() if v and k not in ("index", "function"))
         if function.get("name"):
             call["function"]["name"] = string(function["name"])
-        self._arguments.setdefault(index, []).append(as_text(function.get("arguments")))
-        return {**part, "index": index}
+        if text := as_text(function.get("arguments")):
+            self._arguments[place].append(text)
+        return {**part, "index": place}
+
+    def _starts_another(self, place: int, index: object, id: object, function: Json) -> bool:
+        """Whether a piece is a new call, though its index is that of the call at `place`."""
+        call, pieces, name = self._calls[place], self._arguments[place], function.get("name")
+        if id and call["id"]:
+            # Some servers give a new id to each piece of the arguments.
+            return id != call["id"] and bool(name or "arguments" not in function)
+        if not name:
+            return False
+        if index is None or name != call["function"].get("name", name):
+            return True
+        # Others repeat the name in each piece, so only arguments that start again tell.
+        if not (pieces and pieces[-1][-1] == "}" and as_text(function.get("arguments"))[:1] == "{"):
+            return False
+        try:
+            decode("".join(pieces))
+        except DecodeError:
+            return False
+        return True
 
     def result(self) -> Completion:
         message: Json = {"role": "assistant", "content": "".join(self._text) or None}
         message.update((name, "".join(parts)) for name, parts in self._other.items() if any(parts))
-        for index, call in sorted(self._calls.items()):
-            call["function"]["arguments"] = "".join(self._arguments[index])
+        if self._details:
+            message["reasoning_details"] = _joined(self._details)
+        for call, pieces in zip(self._calls, self._arguments, strict=True):
+            call["function"]["arguments"] = "".join(pieces)
             message.setdefault("tool_calls", []).append(call)
-        return _completion(message, self._reason, self._whole, b"")
+        return _completion(message, self._reason, self._whole, b"", self._has_fees)
+
+
+def _with_calls(data: bytes, calls: list[Json]) -> bytes:
+    """An event with our indexes, or the SDK of a caller that it is relayed to would merge calls."""
+    chunk = decode(data)
+    for choice in chunk["choices"]:
+        if not choice.get("index") and choice.get("delta"):
+            choice["delta"]["tool_calls"] = calls
+    return b"data: %b\n\n" % encode(chunk)
+
+
+def _detail_text(detail: Json) -> str:
+    return string(detail.get("text") or detail.get("summary") or "")
+
+
+def _joined(pieces: list[Json]) -> list[Json]:
+    """Streamed `reasoning_details` as a plain reply has them. A signature covers a whole text."""
+    details: list[tuple[Json, list[str]]] = []
+    growing: dict[tuple[str, object], tuple[Json, list[str]]] = {}
+    for piece in pieces:
+        key = piece.get("type", ""), piece.get("index")
+        if key[0] not in _DETAIL_TEXT:  # Encrypted reasoning comes whole.
+            details.append((piece, []))
+            growing.clear()
+            continue
+        text = _detail_text(piece)
+        if key not in growing or (text and growing[key][0].get("signature")):
+            growing[key] = dict(piece), []
+            details.append(growing[key])
+        detail, texts = growing[key]
+        detail.update((name, value) for name, value in piece.items() if value)
+        texts.append(text)
+    return [d | {_DETAIL_TEXT[d["type"]]: "".join(texts)} if texts else d for d, texts in details]
+
+
+def _has_fees(message: Json) -> bool:
+    return not _PAID_FOR.isdisjoint(message) and any(map(message.get, _PAID_FOR))
 
 
 def _text(content: Any) -> str:
@@ -195,8 +279,11 @@ def _text(content: Any) -> str:
     return "".join(part["text"] for part in content or () if part["type"] == "text")
 
 
-def _completion(message: Json, reason: str | None, body: _Body, raw: bytes) -> Completion:
-    outcome, counts = meaning(reason, FINISHES), body.usage
+def _completion(
+    message: Json, reason: str | None, body: _Body, raw: bytes, has_fees: bool
+) -> Completion:
+    # Snowflake leaves the finish reason empty for Claude.
+    outcome, counts = meaning("stop" if reason == "" else reason, FINISHES), body.usage
     for call in message.get("tool_calls") or ():
         if call.get("type") != "custom":
             function = call["function"]
@@ -221,8 +308,8 @@ def _completion(message: Json, reason: str | None, body: _Body, raw: bytes) -> C
             details.cache_write_tokens or 0,
             written.reasoning_tokens or 0,
         )
-        if isinstance(counts.cost, (int, float)) and counts.cost >= 0:
-            completion.cost_usd = float(counts.cost)
-        elif details.audio_tokens or written.audio_tokens:
+        media = details.audio_tokens or written.audio_tokens or written.image_tokens
+        completion.cost_usd = stated_cost(counts.cost, counts.is_byok, counts.cost_details)
+        if completion.cost_usd is None and (has_fees or media or counts.num_sources_used):
             completion.cost_usd = UNLISTED
     return completion

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -115,6 +115,63 @@ def tool_call(id: str | None, name: str, arguments: object) -> Json:
 def assistant(text: Iterable[str], calls: list[Json], **more: Any) -> Json:
     message = {"role": "assistant", "content": "".join(text) or None}
     return message | given(tool_calls=calls or None, **more)
+
+
+def with_order(thoughts: list[Json], order: list[str | int | Json]) -> list[Json]:
+    """A turn's reasoning, with a note on the first block if it was mixed in among the rest.
+
+    A Chat message keeps reasoning, text and calls apart, but providers want them back in order.
+    Each step of `order` is "thought", "call", the length of a text, or any other block, whole.
+    """
+    rest = order[len(thoughts) :]
+    if rest and isinstance(rest[0], int):
+        del rest[0]
+    if not thoughts or all(step == "call" for step in rest):
+        return thoughts
+    return [thoughts[0] | {"order": order}, *thoughts[1:]]
+
+
+def in_order(
+    thoughts: list[Json], text: str, calls: list[Json], as_block: Callable[[str], Json]
+) -> list[Json]:
+    """A turn's blocks as the model wrote them: the reverse of `with_order`."""
+    order = thoughts[0].get("order", ()) if thoughts else ()
+    order = order or [*["thought"] * len(thoughts), len(text)]
+    unmarked = ({k: v for k, v in thought.items() if k != "order"} for thought in thoughts)
+    queues = {"thought": unmarked, "call": iter(calls)}
+    # If the caller has edited the text, the lengths mean nothing, and it goes in one piece.
+    edited = sum(step for step in order if isinstance(step, int)) != len(text)
+    blocks: list[Json] = []
+    start = 0
+    for step in (*order, 0):
+        if isinstance(step, int):
+            end = len(text) if edited else start + step
+            if end > start:
+                blocks.append(as_block(text[start:end]))
+                start = end
+        elif block := next(queues[step], None) if isinstance(step, str) else step:
+            blocks.append(block)
+    return [*blocks, *queues["call"]]
+
+
+def stated_cost(cost: Any, is_byok: Any, details: Any) -> float | None:
+    """The cost in a reply's usage, as OpenRouter and Perplexity state it."""
+    if isinstance(cost, dict):
+        cost = cost.get("total_cost")
+    if not isinstance(cost, (int, float)) or cost < 0:
+        return UNLISTED if is_byok else None
+    # With the user's own key, `cost` is only OpenRouter's fee, and the vendor bills the rest.
+    upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
+    if is_byok or (is_byok is None and upstream and not cost):
+        return cost + upstream if isinstance(upstream, (int, float)) and upstream > 0 else UNLISTED
+    return float(cost)
+
+
+def cost_of(usage: Json | None, has_fees: object) -> float | None:
+    """The cost that a reply states, or UNLISTED if it has fees, or None to price its tokens."""
+    usage = usage or {}
+    stated = stated_cost(usage.get("cost"), usage.get("is_byok"), usage.get("cost_details"))
+    return UNLISTED if stated is None and has_fees else stated
 
 
 def count(usage: Json | None, name: str) -> int:

@@ -186,7 +186,7 @@ class Stream:
         self._usage: Json | None = None
         self._id: str | None = None
         self._model: str | None = None
-        self._searched = False
+        self._has_fees = False
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(wire="gemini", raw=event.raw)
@@ -203,7 +203,7 @@ class Stream:
         for candidate in body.get("candidates") or ():
             if candidate.get("index"):
                 continue
-            self._searched = self._searched or bool(candidate.get("groundingMetadata"))
+            self._has_fees = self._has_fees or bool(candidate.get("groundingMetadata"))
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._add(part, delta)
             if (reason := candidate.get("finishReason")) and self._outcome == "ok":
@@ -220,12 +220,17 @@ class Stream:
             self._calls.append(call)
         elif part.get("thought"):
             delta.reasoning += part.get("text", "")
+        elif "inlineData" in part:
+            self._has_fees = True
         else:
             delta.text += part.get("text", "")
 
     def result(self) -> Completion:
         usage, thoughts = self._usage, count(self._usage, "thoughtsTokenCount")
         heard = '"AUDIO"' in as_text(usage)  # Among the modalities of its details.
+        # An image costs the same as text to read, but many times more to write.
+        written = (usage or {}).get("candidatesTokensDetails") or ()
+        drew = any(detail.get("modality") in ("IMAGE", "VIDEO") for detail in written)
         return Completion(
             chatjson.assistant(self._text, self._calls),
             self._outcome,
@@ -238,7 +243,7 @@ class Stream:
             )
             if count(usage, "promptTokenCount")
             else None,
-            cost_usd=UNLISTED if self._searched or heard else None,
+            cost_usd=UNLISTED if self._has_fees or heard or drew else None,
             provider_request_id=self._id,
             wire="gemini",
             served_model=self._model,

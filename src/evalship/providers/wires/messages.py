@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec.json import decode
 
+from evalship.core.errors import CallFailed
 from evalship.core.jsontext import as_text
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
@@ -11,7 +12,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, chatjson, meaning
-from evalship.providers.wires.chatjson import UNLISTED, count, given, label, string
+from evalship.providers.wires.chatjson import count, given, label, string
 
 TARGET = "Anthropic's API"
 DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
@@ -25,7 +26,10 @@ FINISHES: dict[str, Outcome] = {
     "refusal": "filtered",
     "schema_enforcement_failed": "invalid_output",
 }
+_THOUGHTS = ("thinking", "redacted_thinking")
 _SCHEMA_KEYS = {"type", "enum", "const", "required", "description", "title", "$ref", "default"}
+_OTHER_PROPERTIES = ("additionalProperties", "unevaluatedProperties", "patternProperties")
+_COMPOSED = {"$ref", "anyOf", "allOf"}
 _STRING_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "uuid")
 
 
@@ -57,7 +61,8 @@ def translate(body: Json, model: str, streams: bool) -> Json:
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     system: list[Json] = []
     turns: list[Json] = []
-    for message in messages:
+    present = _present_turn(messages)
+    for at, message in enumerate(messages):
         role, blocks = message["role"], [_block(part) for part in chatjson.parts(message)]
         if role in ("system", "developer"):
             system += blocks
@@ -67,7 +72,12 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
             role, blocks = "user", [result | given(content=_plain(blocks) or None)]
         elif role == "assistant":
             calls = [_tool_use(call) for call in message.get("tool_calls") or ()]
-            blocks = [*(message.get("thinking_blocks") or ()), *blocks, *calls]
+            thoughts = (at > present and message.get("thinking_blocks")) or []
+            if thoughts and "order" in thoughts[0]:
+                text = "".join(block["text"] for block in blocks)
+                blocks = chatjson.in_order(thoughts, text, calls, _text_block)
+            else:
+                blocks = [*thoughts, *blocks, *calls]
         elif role != "user":
             raise cannot(f'the role "{role}"', TARGET)
         if turns and turns[-1]["role"] == role:  # The results of parallel calls share a turn.
@@ -75,6 +85,26 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
         else:
             turns.append({"role": role, "content": blocks})
     return system, [turn | {"content": _plain(turn["content"])} for turn in turns]
+
+
+def _present_turn(messages: list[Json]) -> int:
+    """Where the turn starts that Claude is still working on. Only its thinking is sent back.
+
+    Claude refuses a thinking block if anything before it has changed, or if one between two others
+    is missing. Both happen to earlier turns, whose thinking it does not need.
+    """
+    for at in range(len(messages) - 1, 0, -1):
+        role = messages[at]["role"]
+        # Words that come with a tool's result do not end the turn.
+        if role in ("system", "developer") or (
+            role == "user" and messages[at - 1]["role"] != "tool"
+        ):
+            return at
+    return -1
+
+
+def _text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
 
 
 def _plain(blocks: list[Json]) -> Any:
@@ -85,7 +115,7 @@ def _plain(blocks: list[Json]) -> Any:
 def _block(part: Json) -> Json:
     block: Json
     if part["type"] == "text":
-        block = {"type": "text", "text": part["text"]}
+        block = _text_block(part["text"])
     elif part["type"] == "image_url":
         url = part["image_url"]["url"]
         data = chatjson.inline(url)
@@ -160,8 +190,8 @@ def _narrowed(schema: Any) -> Any:
             kept["anyOf" if key == "oneOf" else key] = [_narrowed(inner) for inner in value]
         elif key == "items":
             kept[key] = _narrowed(value)
-        elif key == "additionalProperties" and isinstance(value, dict):
-            raise cannot("a schema for additionalProperties", TARGET)
+        elif key in _OTHER_PROPERTIES and value is not False:
+            raise _open_object(f"`{key}: true`" if value is True else f"`{key}`")
         elif (
             key in _SCHEMA_KEYS
             or (key == "format" and value in _STRING_FORMATS)
@@ -170,12 +200,25 @@ def _narrowed(schema: Any) -> Any:
             kept[key] = value
         elif key not in ("additionalProperties", "$schema"):
             told[key] = value
-    if "properties" in kept or "object" in kept.get("type", ()):
+    if "properties" not in kept and kept.get("type") == "object" and kept.keys() & _COMPOSED:
+        del kept["type"]  # Its parts say what it holds. Closed here, it could only be empty.
+    elif "properties" in kept or "object" in kept.get("type", ()):
+        if not kept.get("properties") and "additionalProperties" not in schema:
+            raise _open_object("an object with no `properties`")
         kept["additionalProperties"] = False
     if told:
         bounds = ", ".join(f"{key}: {as_text(value)}" for key, value in told.items())
         kept["description"] = f"{kept.get('description', '')}\n\n{{{bounds}}}".lstrip()
     return kept
+
+
+def _open_object(what: str) -> CallFailed:
+    return CallFailed(
+        "bad_request",
+        f"{what} in response_format cannot be sent to {TARGET}, which needs "
+        "`additionalProperties: false` on every object. List all of the object's properties, "
+        "or put `response_format: null` in this model's params.",
+    )
 
 
 def parse(raw: bytes) -> Completion:
@@ -191,9 +234,10 @@ class Stream:
     def __init__(self) -> None:
         self.finished = self.closed = False
         self._message: Json = {}
-        self._blocks: dict[int, Json] = {}
+        self._blocks: list[Json] = []
+        self._places: dict[int, int] = {}  # Some servers use a block's index again for the next.
         self._pieces: dict[tuple[int, str], list[str]] = {}
-        self._calls: dict[int, int] = {}  # From a block's index to its place among the calls.
+        self._calls: dict[int, int] = {}  # From a block's place to its place among the calls.
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(wire="messages", raw=event.raw)
@@ -202,11 +246,12 @@ class Stream:
         data = decode(event.data)
         kind = data.get("type")
         if kind == "content_block_delta":
-            self._grow(data["index"], data["delta"], delta)
+            self._grow(self._places[data["index"]], data["delta"], delta)
         elif kind == "content_block_start":
-            self._start(data["index"], data["content_block"], delta)
+            index = self._places[data["index"]] = len(self._blocks)
+            self._start(index, data["content_block"], delta)
         elif kind == "content_block_stop":
-            index = data["index"]
+            index = self._places.get(data["index"], -1)
             if index in self._calls and not any(self._pieces.get((index, "partial_json"), ())):
                 whole = as_text(self._blocks[index].get("input") or {})
                 self._grow(index, {"partial_json": whole}, delta)
@@ -223,7 +268,7 @@ class Stream:
         return delta
 
     def _start(self, index: int, block: Json, delta: Delta) -> None:
-        self._blocks[index] = block
+        self._blocks.append(block)
         if block["type"] == "tool_use":
             self._calls[index] = len(self._calls)
             call = chatjson.tool_call(block["id"], block["name"], "")
@@ -242,8 +287,22 @@ class Stream:
 
     def result(self) -> Completion:
         for (index, field), pieces in self._pieces.items():
-            self._blocks[index]["input" if field == "partial_json" else field] = "".join(pieces)
-        return _completion(self._message | {"content": list(self._blocks.values())}, b"")
+            block, text = self._blocks[index], "".join(pieces)
+            if field != "partial_json":
+                block[field] = text
+            elif index in self._calls:
+                block["input"] = text
+            elif text and self._message["stop_reason"] == "tool_use":
+                block["input"] = decode(text)  # A server tool's block, which goes back whole.
+        return _completion(self._message | {"content": self._blocks}, b"")
+
+
+def thinking_blocks(blocks: list[Json]) -> list[Json]:
+    """A turn's thinking. The request after a tool's result is refused without it."""
+    thoughts = [block for block in blocks if block["type"] in _THOUGHTS]
+    steps: dict[str, str] = dict.fromkeys(_THOUGHTS, "thought") | {"tool_use": "call"}
+    order = [len(b["text"]) if b["type"] == "text" else steps.get(b["type"], b) for b in blocks]
+    return chatjson.with_order(thoughts, order)
 
 
 def _completion(body: Json, raw: bytes) -> Completion:
@@ -252,31 +311,42 @@ def _completion(body: Json, raw: bytes) -> Completion:
     text = [block["text"] for block in blocks if block["type"] == "text"]
     uses = [block for block in blocks if block["type"] == "tool_use"]
     calls = [chatjson.tool_call(use["id"], use["name"], use["input"]) for use in uses]
-    # The turn after a tool's result is refused unless these come back with the call.
-    thoughts = [block for block in blocks if block["type"] in ("thinking", "redacted_thinking")]
-    read = count(usage, "cache_read_input_tokens")
-    written = count(usage, "cache_creation_input_tokens")
-    searches = usage and count(usage.get("server_tool_use"), "web_search_requests")
-    for_an_hour = usage and count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
+    thoughts = thinking_blocks(blocks) if calls else None
     return Completion(
-        chatjson.assistant(text, calls, thinking_blocks=thoughts if calls and thoughts else None),
+        chatjson.assistant(text, calls, thinking_blocks=thoughts or None),
         meaning(body.get("stop_reason"), FINISHES),
         body["stop_reason"],
-        Usage(
-            count(usage, "input_tokens") + read + written,
-            count(usage, "output_tokens"),
-            read,
-            written,
-            count(usage.get("output_tokens_details"), "thinking_tokens"),
-        )
-        if usage
-        else None,
-        cost_usd=UNLISTED if searches or for_an_hour else None,
+        _usage(usage) if usage else None,
+        cost_usd=chatjson.cost_of(usage, body.get("container") or (usage and _has_fees(usage))),
         provider_request_id=label(body.get("id")),
         wire="messages",
         raw=raw,
         served_model=label(body.get("model")),
         tier=_tier(usage or {}),
+    )
+
+
+def _usage(usage: Json) -> Usage:
+    # The totals leave out what compaction and advisors used.
+    steps = usage.get("iterations") or ()
+    parts = [usage, *(step for step in steps if step["type"] in ("compaction", "advisor_message"))]
+    fresh = output = read = written = 0
+    for part in parts:
+        fresh += count(part, "input_tokens")
+        output += count(part, "output_tokens")
+        read += count(part, "cache_read_input_tokens")
+        written += count(part, "cache_creation_input_tokens")
+    thinking = count(usage.get("output_tokens_details"), "thinking_tokens")
+    return Usage(fresh + read + written, output, read, written, thinking)
+
+
+def _has_fees(usage: Json) -> bool:
+    """Whether the tokens, at one model's listed rates, would give the wrong cost."""
+    return bool(
+        count(usage.get("server_tool_use"), "web_search_requests")
+        or count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
+        or usage.get("inference_geo") not in (None, "", "global", "not_available")
+        or any(step["type"] != "message" for step in usage.get("iterations") or ())
     )
 
 

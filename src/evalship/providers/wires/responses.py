@@ -1,5 +1,6 @@
 """OpenAI's Responses API."""
 
+import re
 from typing import Any
 
 from msgspec.json import decode
@@ -11,7 +12,7 @@ from evalship.core.request import Json
 from evalship.providers.failures import reported
 from evalship.providers.sse import Event
 from evalship.providers.wires import cannot, chatjson, meaning
-from evalship.providers.wires.chatjson import UNLISTED, count, given, label, string
+from evalship.providers.wires.chatjson import count, given, label, string
 
 TARGET = "OpenAI's Responses API"
 _PAID_TOOLS = (
@@ -19,7 +20,11 @@ _PAID_TOOLS = (
     "file_search_call",
     "code_interpreter_call",
     "image_generation_call",
+    "shell_call",
 )
+_MODELS_OWN = ("reasoning", "_call")  # How the types of the items that a model writes end.
+# Models that can encrypt their reasoning. Others refuse a request that asks for it.
+_REASONS = re.compile(r"\b(gpt-[5-9]|o[1-9]\b)(?!.*-chat)")
 FINISHES: dict[str, Outcome] = {
     "completed": "ok",
     "max_output_tokens": "truncated",
@@ -41,6 +46,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         format=_flat(rest.pop("response_format", None)), verbosity=rest.pop("verbosity", None)
     )
     reasoning = given(effort=rest.pop("reasoning_effort", None))
+    wants_reasoning = "tools" in rest and _REASONS.search(model)
     sent = given(
         model=model,
         stream=streams or None,
@@ -49,6 +55,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         input=[item for message in messages[opens:] for item in _items(message)],
         max_output_tokens=chatjson.take_cap(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
+        include=["reasoning.encrypted_content"] if wants_reasoning else None,
         tool_choice=_flat(rest.pop("tool_choice", None)),
         text=text | rest.pop("text", {}) or None,
         reasoning=reasoning | rest.pop("reasoning", {}) or None,
@@ -71,11 +78,14 @@ def _tool(tool: Json) -> Any:
 def _items(message: Json) -> list[Json]:
     role, content = message["role"], message.get("content")
     if role == "assistant":
-        text = chatjson.only_text(message, TARGET)
-        return ([{"role": role, "content": text}] if text else []) + [
+        calls = [
             {"type": "function_call", "call_id": call["id"], **call["function"]}
             for call in message.get("tool_calls") or ()
         ]
+        thoughts, text = message.get("reasoning_items") or [], chatjson.only_text(message, TARGET)
+        items = chatjson.in_order(thoughts, text, calls, lambda t: {"role": role, "content": t})
+        # The reasoning comes from the caller, who must not be able to slip instructions in with it.
+        return [i for i in items if i.get("role") == role or i["type"].endswith(_MODELS_OWN)]
     if not isinstance(content, str):
         content = [_part(part) for part in chatjson.parts(message)]
     if role == "tool":
@@ -103,6 +113,7 @@ class Stream:
     def __init__(self) -> None:
         self.finished = self.closed = False
         self._calls: dict[int, int] = {}  # From an item's index to its place among the calls.
+        self._call_count = 0  # Some servers give every item the same index.
         self._items: list[Json] = []
         self._in_commentary = False
 
@@ -121,7 +132,8 @@ class Stream:
             function = {"arguments": string(data["delta"])}
             delta.tool_calls = [{"index": self._calls[data["output_index"]], "function": function}]
         elif kind == "output_item.added" and data["item"]["type"] == "function_call":
-            index = self._calls[data["output_index"]] = len(self._calls)
+            index = self._calls[data["output_index"]] = self._call_count
+            self._call_count += 1
             delta.tool_calls = [{"index": index, **_call(data["item"])}]
         elif kind == "output_item.added" and data["item"]["type"] == "message":
             self._in_commentary = data["item"].get("phase") == "commentary"
@@ -144,6 +156,22 @@ def _call(item: Json) -> Json:
     return chatjson.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
 
 
+def _reasoning_items(items: list[Json]) -> list[Json]:
+    """What the model needs back with a tool's result, to go on from where its reasoning was."""
+    thoughts: list[Json] = []
+    order: list[str | int | Json] = []
+    for item in items:
+        if item["type"] == "message":
+            order.append(sum(len(part.get("text", "")) for part in item["content"]))
+        elif item["type"] != "reasoning":
+            order.append("call" if item["type"] == "function_call" else item)
+        # An id alone would be refused, since the provider is told to store nothing.
+        elif item.get("encrypted_content") or item.get("content"):
+            thoughts.append(given(**item))
+            order.append("thought")
+    return chatjson.with_order(thoughts, order) if "call" in order else []
+
+
 def _completion(body: Json, raw: bytes) -> Completion:
     if body.get("error"):
         raise reported(body["error"])
@@ -156,6 +184,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         (part["text"] for part in parts if part["type"] == "output_text"),
         [_call(item) for item in items if item["type"] == "function_call"],
         refusal=refusal or None,
+        reasoning_items=_reasoning_items(items) or None,
     )
     return Completion(
         message,
@@ -170,7 +199,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         )
         if usage
         else None,
-        cost_usd=UNLISTED if any(item["type"] in _PAID_TOOLS for item in items) else None,
+        cost_usd=chatjson.cost_of(usage, any(item["type"] in _PAID_TOOLS for item in items)),
         provider_request_id=label(body.get("id")),
         wire="responses",
         raw=raw,
