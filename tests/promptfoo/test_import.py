@@ -64,6 +64,22 @@ VERDICTS = [
     ("regex", r"^\d{2}$", ["12"], ["12\n", "١٢", "123"]),
     ("regex", r"(?<n>[$])\$[^]b", ["$$\nb"], ["$b"]),
     ("not-regex", r"^a|\bb", ["ca", "c\na"], ["a", "c\nb"]),
+    ("not-icontains", "refund", ["re**fund**"], ["Refunds"]),
+    ("regex", r"^\p{L}+$", ["p{L}}"], ["abc"]),
+    ("regex", r"\Aa\z", ["Aaz"], ["a"]),
+    ("regex", r"^\d\s[\w-.]+$", ["1\xa0a-."], ["1 é", "1 /"]),
+    ("regex", r"a.b|^x{,2}$", ["a b", "x{,2}"], ["a\rb", "xx"]),
+    ("regex", r"^[[:alpha:]]$", ["a]"], ["b"]),
+    ("regex", r"(?<q>['x])a\k<q>\cJ", ["'a'\n"], ["'ax\n"]),
+    ("regex", r"\bcaf\b", ["café"], ["cafe"]),
+    ("is-json", {"format": "email"}, ['"a.b@example.org"', "1"], ['"nobody"']),
+    ("is-json", {"items": {"format": "date"}}, ['["2024-02-29"]'], ['["2024-13-01"]']),
+    ("is-json", {"properties": {"format": {"const": 1}}}, ['{"format": 1}'], ['{"format": 2}']),
+    ("is-json", {"type": "string", "nullable": True}, ["null"], ["1"]),
+    ("is-json", {"pattern": r"^\p{L}\d$"}, ['"é1"'], ['"é١"', '"é1\\n"']),
+    ("is-json", {"dependencies": {"a": ["b"]}}, ["{}"], ['{"a": 1}']),
+    ("is-json", {"items": [{"type": "string"}]}, ['["a", 1]'], ["[1]"]),
+    ("is-json", None, ["1"], ['Here: {"a": 1}', "NaN"]),
     ("is-json", None, ['{"a": 1}'], ["{", '```json\n{"a": 1}\n```']),
     ("is-json", SCHEMA, ['{"a": 1}'], ["{}", "x"]),
     ("contains-json", SCHEMA, ['Here: {"a": 1}.'], ["Here: {}", "none"]),
@@ -312,3 +328,92 @@ def test_a_missing_file_of_assertions_and_a_templated_model_are_not_passed_over(
     ]
     assert run()[0]["cases"][0]["tags"] == ["partly-imported"]
     assert read_document(Path("evals/bot.eval.yaml")).data["concurrency"] == 2
+
+
+def test_a_regex_that_may_not_mean_what_it_seems_to_gets_a_note(convert):
+    checks = [{"type": "regex", "value": it} for it in (r"\p{L}", "(?i)a", "a++", r"\d+")]
+    tests = [{"assert": [*checks, {"type": "is-json", "value": {"format": "duration"}}]}]
+    report = convert({"prompts": ["x"], "providers": ["echo"], "tests": tests})
+    assert {note["why"] for note in report["left_out"] + report["changed"]} == {
+        "its pattern has a flag or other syntax that JavaScript lacks.",
+        'to promptfoo, \\p is only the letter "p", so it is that here too.',
+        'the format "duration" is not checked.',
+    }
+
+
+def test_agents_and_models_that_do_not_chat_are_left_out(convert):
+    ids = [
+        *["anthropic:claude-agent-sdk", "anthropic:claude-code", "anthropic:completion:claude-2"],
+        *["openai:codex-sdk", "openai:codex:gpt-5", "openai:codex-app-server", "openai:chat"],
+        *["openai:chatkit:wf_1", "openai:agents:a", "openai:tts-1", "openai:new-kind:gpt-5"],
+        *["openai:completion:davinci-002", "openai:transcription:whisper-1", "google:video:veo-3"],
+        *["azure:foundry-agent:a", "google:gemini-2.5-flash-image", "ollama:embeddings:m"],
+        *["bedrock:kb:amazon.nova-lite-v1:0", "bedrock:agents:A1", "mistral:embedding"],
+    ]
+    report = convert({"prompts": ["x"], "providers": [*ids, "echo"]})
+    assert sorted(what for _, what in notes(report)) == sorted(f"provider {it}" for it in ids)
+
+
+BEDROCK = {
+    "id": "bedrock:zai.glm-4.6",
+    "base_url": "https://bedrock-mantle.us-west-2.api.aws/openai/v1",
+}
+AZURE = {"id": "azure:d", "base_url": "https://r.openai.azure.com/openai/v1"}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "model"),
+    [
+        ("azure:chat:d", {"apiHost": "r.openai.azure.com"}, AZURE),
+        ("azureopenai:chat:d", {"apiHost": "https://r.openai.azure.com/"}, AZURE),
+        ("azure:responses:d", {}, {"id": "azure:d", "api": "responses"}),
+        ("openai:chat:ft:gpt-4o:a::1", {}, "openai:ft:gpt-4o:a::1"),
+        ("openai:gpt-5-codex", {}, "openai:gpt-5-codex"),
+        ("ollama:chat:llama3:8b", {}, "ollama:llama3:8b"),
+        ("openrouter:a/b:free", {}, "openrouter:a/b:free"),
+        ("bedrock:converse:openai.gpt-oss-20b-1:0", {}, "bedrock:openai.gpt-oss-20b-1:0"),
+        ("bedrock:anthropic.claude-haiku-5-5", {}, "bedrock:anthropic.claude-haiku-5-5"),
+        ("bedrock:mantle:zai.glm-4.6", {"region": "us-west-2"}, BEDROCK),
+    ],
+)
+def test_a_provider_becomes_the_same_model_at_the_same_address(convert, name, settings, model):
+    report = convert({"prompts": ["x"], "providers": [{"id": name, "config": settings}]})
+    assert report["left_out"] == []
+    assert read_document(Path("evals/bot.eval.yaml")).data["model"] == model
+
+
+def test_a_model_and_its_judge_get_the_settings_that_promptfoo_sent(convert, run, server):
+    judge = {"id": "openai:chat:judge", "config": {"seed": 7}}
+    shape = {"type": "json_schema", "name": "a", "schema": SCHEMA}
+    provider = {"id": "openai:chat:m", "config": {"response_format": shape, "stop": "{{ end }}"}}
+    tests = [{"assert": [{"type": "llm-rubric", "value": "Kind", "provider": judge}]}]
+    report = convert({"prompts": ["x"], "providers": [provider], "tests": tests})
+    assert [what for _, what in notes(report)] == ["the setting stop"]
+    server.reply = lambda call: "PASS" if call.body["model"] == "judge" else '{"a": 1}'
+    run()
+    asked, judged = (call.body for call in server.calls)
+    assert (asked["temperature"], judged["seed"]) == (0, 7)
+    assert asked["response_format"]["json_schema"] == {"name": "a", "schema": SCHEMA}
+
+
+def test_a_tool_call_passes_a_test_for_its_name_and_no_test_against_it(convert, run, server):
+    from scripted import as_json
+
+    tools = [{"type": "function", "function": {"name": it}} for it in ("calculate", "search")]
+    tests = [
+        {"assert": [{"type": kind, "value": name} for kind, name in assertions]}
+        for assertions in (
+            [("contains", "calculate")],
+            [("icontains", "search")],
+            [("not-contains", "calculate")],
+            [("not-icontains", "calculate")],
+            [("contains", "calculate"), ("not-regex", "calc")],
+        )
+    ]
+    provider = {"id": "openai:chat:m", "config": {"tools": tools}}
+    report = convert({"prompts": ["x"], "providers": [provider], "tests": tests})
+    assert "tools" in [what for _, what in notes(report, "changed")]
+    call = {"id": "1", "type": "function", "function": {"name": "calculate", "arguments": "{}"}}
+    choice = {"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}
+    server.reply = lambda _: as_json({"choices": [choice]})
+    assert [case["passed"] for case in run()[0]["cases"]] == [True, False, False, False, False]

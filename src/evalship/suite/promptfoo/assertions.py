@@ -5,7 +5,6 @@ exact or becomes a regex.
 """
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,9 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.request import Json
 from evalship.suite.document import Document
+from evalship.suite.promptfoo.dialects import Caveat, to_pattern, to_schema
 from evalship.suite.promptfoo.templates import is_template
 from evalship.suite.promptfoo.tests import split_values
-
-Caveat = Callable[[str], None]
 
 _NO_FENCE = {"regex": r"\A(?!\s*```)", "name": "no code fence"}
 _CONTAINS = re.compile(r"(i?)contains(-all|-any)?")
@@ -45,7 +43,7 @@ def to_checks(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
     if base == "starts-with":
         return [_regex(kind, _phrases(value), rf"\A{_escaped(as_text(value))}")]
     if base == "regex":
-        return [_regex(kind, _phrases(value), _from_javascript(as_text(value)))]
+        return [_regex(kind, _phrases(value), to_pattern(as_text(value), caveat))]
     if negated:
         raise UsageError("it has no counterpart.")
     return _positive(kind, value, threshold, caveat)
@@ -61,7 +59,7 @@ def _positive(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
         schema = Document(value, Path()).data if isinstance(value, str) else value
         if not isinstance(schema, dict | None):
             raise UsageError("its value is not a JSON Schema.")
-        check: Json = {"schema": schema} if schema else {"json": None}
+        check: Json = {"schema": to_schema(schema, caveat)} if schema else {"json": None}
         if kind == "is-json":
             return [check, _NO_FENCE]
         caveat("all from the first bracket to the last must be one JSON value.")
@@ -95,9 +93,6 @@ def _contains(kind: str, phrases: list[str], caveat: Caveat) -> list[Json]:
     one = phrases[0] if len(phrases) == 1 else phrases
     if kind in ("contains", "contains-all"):
         return [{"contains": one, "exact": True}]
-    # `forbid` sees through emphasis between words, and through digit grouping.
-    if kind in ("not-icontains", "not-icontains-any") and "".join(phrases).isalpha():
-        return [{"forbid": phrases}]
     if kind in ("icontains", "icontains-all"):
         if not "".join(phrases).isalnum():
             caveat("it also ignores which kind of space, quote or dash is used.")
@@ -126,16 +121,7 @@ def _escaped(text: str) -> str:
 def _regex(kind: str, phrases: list[str], pattern: str) -> Json:
     if kind.startswith("not-"):
         pattern = rf"\A(?!(?s:.*)(?:{pattern}))"
-    if kind.endswith("regex") and re.search(r"\\[dwbDWB]", pattern):
-        pattern = f"(?a){pattern}"  # In JavaScript these mean ASCII only.
     return {"regex": pattern, "name": " ".join(f"{kind} {', '.join(phrases)}".split())[:60]}
-
-
-def _from_javascript(pattern: str) -> str:
-    """JavaScript's $ does not match before a final new line, and its [^] is any character."""
-    spellings = {"$": r"\Z", "[^]": "(?s:.)"}
-    tokens = r"(?s)\\.|\[\^\]|\[(?:\\.|[^\]\\])*\]|\$"
-    return re.sub(tokens, lambda token: spellings.get(token[0], token[0]), pattern)
 
 
 def _number(value: Any) -> float:

@@ -10,8 +10,9 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.request import Json
-from evalship.suite.promptfoo.assertions import Caveat, to_checks
+from evalship.suite.promptfoo.assertions import to_checks
 from evalship.suite.promptfoo.config import Config, Part
+from evalship.suite.promptfoo.dialects import Caveat
 from evalship.suite.promptfoo.providers import read_provider
 from evalship.suite.promptfoo.templates import each_text, is_template, rendered, supply, to_jinja
 from evalship.suite.promptfoo.tests import TRANSFORMS, Test
@@ -43,8 +44,8 @@ class Graded(Struct):
     is_partial: bool = False  # An assertion was left out.
 
 
-def grade_with(config: Config, test: Test, grader: Any) -> Graded:
-    """`grader` is the model for judges that name none."""
+def grade_with(config: Config, test: Test, grader: Any, tools: set[str]) -> Graded:
+    """`grader` is the model for judges that name none. Every provider offers the `tools`."""
     graded = Graded(test)
     for parts, checks in ((test.shared, graded.shared), (test.own, graded.own)):
         for part in _flat(graded, parts):
@@ -60,7 +61,26 @@ def grade_with(config: Config, test: Test, grader: Any) -> Graded:
                     checks += [check for check in found if check not in graded.shared + checks]
                 config.leave_out_others(part, _KEYS, "the assertion key")
                 graded.is_partial = was_partial
+    _expect_calls(graded, tools)
     return graded
+
+
+def _expect_calls(graded: Graded, tools: set[str]) -> None:
+    """A test that only looks for the names of tools is asking for calls to them.
+
+    Beside any other check of the text it stays as it is, since a call would then skip that check.
+    """
+    names: list[str] = []
+    for check in graded.shared + graded.own:
+        if not check.keys() & {"max_latency", "max_cost"}:
+            phrases = check.get("contains", "")
+            names += phrases if isinstance(phrases, list) else [phrases]
+    if names and tools.issuperset(names) and not graded.judges:
+        for checks in (graded.shared, graded.own):
+            checks[:] = [check for check in checks if "contains" not in check]
+        graded.own += [{"tool_calls": [name]} for name in dict.fromkeys(names)]
+        why = "the tool that it names must be called. A mention in the text is not enough."
+        graded.test.part.config.change(graded.test.part, "a test", why)
 
 
 def _flat(graded: Graded, parts: list[Part], depth: int = 0) -> Iterator[Part]:
@@ -69,6 +89,9 @@ def _flat(graded: Graded, parts: list[Part], depth: int = 0) -> Iterator[Part]:
         if depth == _MAX_NESTING or not (is_set or part.names_file() or type(part.value) is list):
             yield part
             continue
+        if is_set:
+            handled = ("type", "assert", "threshold", "metric")
+            part.config.leave_out_others(part, handled, "the assert-set key")
         if part["threshold"].value is not None:
             part.config.change(part, "assert-set", "every check must pass, not a share.")
         try:
@@ -129,14 +152,19 @@ def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> N
     model = None
     if named:
         with config.or_leave_out(named, "the grading provider"):
-            model = read_provider(named["text"] if named["text"].value else named.loaded()).model
+            provider = read_provider(named["text"] if named["text"].value else named.loaded())
+            model = provider.model
+            if provider.params:
+                model = (model if type(model) is dict else {"id": model}) | {
+                    "params": provider.params
+                }
     what = f"assertion {kind}"
     if model is None:
         model = grader
         config.change(
             part, what, f"its judge is {grader['id'] if type(grader) is dict else grader}."
         )
-    if part["threshold"].value is not None or kind.endswith("refusal"):
+    if part["threshold"].value is not None or not kind.endswith(("rubric", "closedqa")):
         config.change(part, what, "a judge says PASS or FAIL, with no score or threshold.")
     name = as_text(part["metric"].value) if is_shared else ""
     taken = {judge["name"] for judge in graded.judges}

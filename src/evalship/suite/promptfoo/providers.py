@@ -1,6 +1,7 @@
 """A config's providers, as models and targets."""
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -11,19 +12,50 @@ from evalship.core.jsontext import as_text, parse_json
 from evalship.core.request import Json
 from evalship.core.settings import ModelSettings
 from evalship.providers import connect
+from evalship.providers.presets import PRESETS
 from evalship.suite.promptfoo.config import Config, Part
-from evalship.suite.promptfoo.templates import GIVEN_INPUT, each_text, renamed, template, to_jinja
+from evalship.suite.promptfoo.templates import (
+    GIVEN_INPUT,
+    each_text,
+    is_template,
+    renamed,
+    template,
+    to_jinja,
+)
 from evalship.suite.validate import validate
 
-_SAME = ("openai", "anthropic", "azure", "ollama", "openrouter", "groq", "mistral", "deepseek")
-_VENDORS = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"}
-_VENDORS |= {name: name for name in _SAME}
-_NOT_CHAT = re.compile(r"(embeddings?|image|video|assistant|moderation|realtime|live|agents?):")
+_RENAMED = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"}
+# What may follow each vendor in the id of a chat model. Any other id is left out, since it may
+# be an agent, an SDK or a model of another kind.
+_CHAT_IDS = {
+    "openai": r"(?P<api>(chat|responses):)?(?P<model>(?(api).+|([^:]+|ft:.+)))",
+    "azure": r"(?P<api>chat:|responses:)(?P<model>[^:]+)",
+    "anthropic": r"(?P<api>messages:)?(?P<model>(?(api)[^:]+|claude-[^:]*\d[^:]*))",
+    "gemini": r"(?P<api>chat:)?(?P<model>gem(ini|ma)-[^:]+)",
+    "bedrock": r"(?P<api>(converse|completion|messages|mantle|responses):)?"
+    r"(?P<model>[\w-]+\.[\w.-]+(:\d\w*)*)",
+    "ollama": r"(?P<api>chat:|completion:)?(?P<model>[^:]+(:[^:]+)?)",
+    "openrouter": r"(?P<api>)(?P<model>[^:]+/.+|[^:]+)",
+    "groq": r"(?P<api>responses:)?(?P<model>[^:]+)",
+    "mistral": r"(?P<api>chat:)?(?P<model>[^:]+|ft:.+)",
+    "deepseek": r"(?P<api>chat:)?(?P<model>[^:]+)",
+    "together": r"(?P<api>chat:)?(?P<model>[^:]+)",
+}
+# Without a word such as "chat:" before it, the name alone says what it is.
+_NOT_CHAT = re.compile(
+    r"(chat|responses|completion|assistant|speech|video|codex(?!-mini).*)$"
+    r"|(agents?|chatkit|dall-e|sora|davinci|babbage|gpt-3.5-turbo-instruct)\b"
+    r"|.*\b(sdk|embed(dings?)?|image|moderation|realtime|live|tts|whisper|transcri\w+)\b"
+)
+_HOST_PATHS = {"openai": "/v1", "mistral": "/v1", "azure": "/openai/v1", "gemini": "/v1beta"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "verbosity")
 _PARAMS = {
     **{name: name for name in (*_SAMPLING, *_LENGTH, "response_format", "tools", "tool_choice")},
-    **dict.fromkeys(["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"),
+    **dict.fromkeys(
+        ["max_output_tokens", "maxOutputTokens", "maxTokens", "num_predict"], "max_tokens"
+    ),
+    "stopSequences": "stop",
     "topP": "top_p",
     "topK": "top_k",
 }
@@ -38,6 +70,10 @@ class Provider(Struct):
     model: Any = None  # As a suite writes it.
     params: Json = {}
     target: Json | None = None  # Neither a model nor a target: the prompt itself is the output.
+
+    @property
+    def tools(self) -> set[str]:
+        return {as_text(it["function"].get("name")) for it in self.params.get("tools") or ()}
 
 
 def read_providers(config: Config) -> list[Provider]:
@@ -64,30 +100,73 @@ def read_provider(part: Part) -> Provider:
         return Provider(label or name)
     if re.match(r"https?(:|$)", name):
         return Provider(label or "http", target={"http": _http(name, settings)})
-    vendor, _, model = name.partition(":")
-    if vendor not in _VENDORS or not model or _NOT_CHAT.match(model):
-        raise UsageError("it has no counterpart. Call it through a Python or command `target`.")
-    if "{{" in model:
+    return _model(part, name, label, settings)
+
+
+def _model(part: Part, name: str, label: str, settings: Part) -> Provider:
+    vendor, _, rest = name.partition(":")
+    vendor = _RENAMED.get(vendor, vendor)
+    if "{{" in name:
         raise UsageError("its model is a template. Write the model's name.")
-    found: Json = {"api": "responses"} if name.startswith("openai:responses:") else {}
-    model = re.sub("^(chat|messages|responses|completion):", "", model)
-    found = {"id": f"{_VENDORS[vendor]}:{model}", **found, **_access(settings)}
+    parts = re.fullmatch(_CHAT_IDS[vendor], rest) if vendor in _CHAT_IDS else None
+    if not parts or (not parts["api"] and _NOT_CHAT.match(parts["model"])):
+        raise UsageError("it has no counterpart. Call it through a Python or command `target`.")
+    model, what = parts["model"], f"provider {name}"
+    found: Json = {"id": f"{vendor}:{model}", **_access(vendor, settings)}
+    if parts["api"] == "responses:":
+        found["api"] = "responses"
     connect(validate(found, ModelSettings, lambda *_: ""))
-    return Provider(label or model, found if len(found) > 1 else found["id"], read_params(settings))
+    if vendor == "openai" and not parts["api"] and not re.search(r"\d", model):
+        part.config.change(part, what, f'"{model}" is taken to be the name of a chat model.')
+    if vendor == "bedrock":
+        why = (
+            "it signs in with AWS_BEARER_TOKEN_BEDROCK, and uses neither Converse nor InvokeModel. "
+            "Check that Bedrock's other APIs serve the model under this id."
+        )
+        part.config.change(part, what, why)
+    params = read_params(settings, ["region"] if vendor == "bedrock" else [])
+    if vendor in ("gemini", "ollama") and "temperature" not in params:
+        part.config.change(part, what, "its temperature is 0. promptfoo left it to the server.")
+    return Provider(label or model, found if len(found) > 1 else found["id"], params)
 
 
-def read_params(settings: Part) -> Json:
+def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
     config, params = settings.config, {}
-    config.leave_out_others(settings, [*_PARAMS, *_ACCESS], "the setting")
-    for key, part in settings.entries().items():
+    config.leave_out_others(settings, [*_PARAMS, *_ACCESS, *handled], "the setting")
+    known = {_PARAMS[key]: part for key, part in settings.entries().items() if key in _PARAMS}
+    given = known | settings["passthrough"].entries()
+    for key, part in given.items():
         with config.or_leave_out(part, f"the setting {key}"):
-            if key in _PARAMS:
-                params[_PARAMS[key]] = _with_files(part)
-    for tool in Part(config, params.get("tools"), "").listed():
-        if not tool["function"].value:
-            config.leave_out(settings["tools"], "tools", "write them in OpenAI's chat format.")
-            return {key: value for key, value in params.items() if not key.startswith("tool")}
-    return params | {key: part.value for key, part in settings["passthrough"].entries().items()}
+            if is_template(value := _with_files(part)):
+                raise UsageError("it is a template. Write its value.")
+            params[key] = _response_format(part, value) if key == "response_format" else value
+    if tools := params.get("tools"):
+        listed = Part(config, tools, "").listed()
+        if type(tools) is list and all(type(it["function"].value) is dict for it in listed):
+            why = (
+                "promptfoo's assertions read a tool call as JSON text, and checks do not. A reply "
+                "that only calls a tool fails, unless its case has a `tool_calls` check."
+            )
+            config.change(given["tools"], "tools", why)
+        else:
+            config.leave_out(given["tools"], "tools", "write them in OpenAI's chat format.")
+            del params["tools"]
+    if "tools" not in params:
+        params.pop("tool_choice", None)
+    return params
+
+
+def _response_format(part: Part, value: Any) -> Any:
+    """In the Chat API's shape. The Responses API has the schema one level up."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    if kind in ("text", "json_object"):
+        return value
+    if kind != "json_schema":
+        raise UsageError("its type is not text, json_object or json_schema.")
+    why = "checks of text read the JSON as it was written. promptfoo took out its spacing."
+    part.config.change(part, "response_format", why)
+    flat = {key: item for key, item in value.items() if key != "type"}
+    return {"type": kind, "json_schema": value.get("json_schema") or {"name": "response", **flat}}
 
 
 def _with_files(part: Part) -> Any:
@@ -95,15 +174,24 @@ def _with_files(part: Part) -> Any:
     return each_text(part.loaded().value, lambda text: Part(config, text, "").loaded().value)
 
 
-def _access(settings: Part) -> Json:
+def _access(vendor: str, settings: Part) -> Json:
     url, host = settings["apiBaseUrl"].value, settings["apiHost"].value
     key, variable = settings["apiKey"], settings["apiKeyEnvar"].value
     if named := _ENV.fullmatch(as_text(key.value)):
         variable = named[1]
     elif key.value:
         settings.config.leave_out(key, "apiKey", "keys are read from the environment.")
-    if host and not url:
-        url = f"https://{host}/v1"
+    if vendor == "bedrock" and not url and (region := settings["region"].value):
+        url = PRESETS[vendor].url.replace("${AWS_REGION}", as_text(region))
+    if host and vendor not in _HOST_PATHS:
+        settings.config.leave_out(settings["apiHost"], "apiHost", "set the model's `base_url`.")
+    elif host and not (url and vendor == "azure"):
+        host = re.sub("^https?://", "", as_text(host)).rstrip("/")
+        url = f"https://{host}{_HOST_PATHS[vendor]}"
+    gets_key = rf"https?://({PRESETS[vendor].hosts or '.*'}|localhost|127\.0\.0\.1)([:/]|$)"
+    if url and not variable and not re.match(gets_key, as_text(url)):
+        why = "a key goes to another host than the vendor's only if `api_key_env` names it."
+        settings.config.change(settings, "the provider's address", why)
     found = {
         "base_url": _from_environment(url),
         "api_key_env": variable,

@@ -51,7 +51,8 @@ def import_promptfoo(path: Path, folder: Path) -> Imported:
     config.leave_out_others(config.root["evaluateOptions"], ["maxConcurrency"], "the option")
     prompts, providers = read_prompts(config), _providers(config)
     grader = next((it.model for it in providers if it.model), None) or default_model()
-    groups = _groups(grade_with(config, test, grader) for test in read_tests(config))
+    tools = set.intersection(*(provider.tools for provider in providers))
+    groups = _groups(grade_with(config, test, grader, tools) for test in read_tests(config))
     name = re.sub(r"promptfoo[-_]?(config)?", "", path.stem)
     files = _Files(config, _slug(name) or _slug(path.resolve().parent.name) or "imported")
     for prompt, prompt_name in zip(prompts, _names(prompts, "prompt"), strict=True):
