@@ -11,5 +11,6 @@ USER 10001
 WORKDIR /app
 VOLUME /state
 EXPOSE 8787
-HEALTHCHECK CMD ["python", "-c", "import urllib.request as u; u.urlopen('http://127.0.0.1:8787/healthz')"]
+# An empty ProxyHandler keeps the check away from any http_proxy that the container is given.
+HEALTHCHECK CMD ["python", "-c", "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:8787/healthz')"]
 ENTRYPOINT ["evalship", "serve", "--host", "0.0.0.0"]

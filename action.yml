@@ -3,8 +3,11 @@ description: Fail a pull request that makes an LLM feature worse, and keep one c
 
 inputs:
   suites:
-    description: Suite files or folders, separated by spaces.
+    description: Suite files or folders, separated by spaces or line breaks.
     default: evals
+  working-directory:
+    description: The project's folder, if it is not the root of the repository.
+    default: .
   extras:
     description: Extras to install, such as "local,semantic".
     default: ""
@@ -29,6 +32,7 @@ runs:
 
     - name: Gate
       shell: bash
+      working-directory: ${{ inputs.working-directory }}
       env:
         # Pull requests from forks and from Dependabot get no secrets, and cannot comment.
         OUTSIDER: ${{ github.event_name == 'pull_request' && (github.event.pull_request.head.repo.full_name != github.repository || github.actor == 'dependabot[bot]') }}
@@ -36,7 +40,8 @@ runs:
         BASE: ${{ github.event.pull_request.base.sha }}
         SUITES: ${{ inputs.suites }}
       run: |
-        read -ra arguments <<< "$SUITES"
+        rm -f "$RUNNER_TEMP/evalship.md"  # An earlier use in this job may have left its report.
+        read -ra arguments <<< "${SUITES//$'\n'/ }"
         if [ "$OUTSIDER" = true ] && [ "$NEEDS_KEYS" = true ]; then
           evalship gate "${arguments[@]}" --dry-run
           note="The gate was skipped, because this pull request gets no keys. The suites are valid."
@@ -53,11 +58,20 @@ runs:
       env:
         GH_TOKEN: ${{ inputs.token }}
         NUMBER: ${{ github.event.pull_request.number }}
+        FOLDER: ${{ inputs.working-directory }}
+        SUITES: ${{ inputs.suites }}
+        MATRIX: ${{ join(matrix.*, ', ') }}
+        INDEX: ${{ strategy.job-index }}
       run: |
         report="$RUNNER_TEMP/evalship.md"
-        [ -s "$report" ] || printf '<!-- evalship -->\nThe gate could not run. See the log of this job.\n' > "$report"
+        [ -s "$report" ] || echo "The gate could not run. See the log of this job." > "$report"
+        # Each use of this action has a comment of its own.
+        use="$GITHUB_WORKFLOW / $GITHUB_JOB: $FOLDER/$SUITES $MATRIX"
+        mark="<!-- evalship $(cksum <<< "$use $GITHUB_ACTION $INDEX" | cut -d ' ' -f 1) -->"
+        body=$(cat "$report")
+        printf '%s\n%s\n\n<sub>%s</sub>\n' "$mark" "$body" "$use" > "$report"
         issues="repos/$GITHUB_REPOSITORY/issues"
-        ours='.[] | select(.user.type == "Bot" and (.body | startswith("<!-- evalship -->"))) | .id'
+        ours='.[] | select(.user.type == "Bot" and (.body | startswith("'"$mark"'"))) | .id'
         id=$(gh api --paginate "$issues/$NUMBER/comments" --jq "$ours" | tail -n 1)
         if [ -n "$id" ]; then
           gh api --silent --method PATCH "$issues/comments/$id" --field "body=@$report"

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -44,6 +46,65 @@ def test_init_overwrites_nothing(cli, write):
     assert mine.read_text() == "mine"
 
 
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("azure:mine", ["AZURE_OPENAI_API_KEY", "AZURE_OPENAI_ENDPOINT"]),
+        ("bedrock:openai.gpt-oss-20b", ["AWS_BEARER_TOKEN_BEDROCK", "AWS_REGION"]),
+        ("vllm:m", ["VLLM_API_KEY", "VLLM_BASE_URL"]),
+        ("groq:m", ["GROQ_API_KEY", "GROQ_BASE_URL"]),
+        ("mistral:m", ["MISTRAL_API_KEY"]),
+    ],
+)
+def test_the_workflow_gets_all_that_its_provider_reads(cli, project, monkeypatch, model, names):
+    monkeypatch.setenv("GROQ_BASE_URL", "http://localhost:1")
+    said = cli("init", "--model", model).out
+    steps = yaml.safe_load((project / WORKFLOW).read_text())["jobs"]["gate"]["steps"]
+    [env] = [step["env"] for step in steps if step.get("name") == "Gate"]
+    assert list(env) == ["BASE", "NEEDS_KEYS", *names]
+    assert all(name in said and f"secrets.{name}" in env[name] for name in names)
+
+
+def test_each_project_in_a_repository_gets_a_workflow_where_github_looks(cli, project, monkeypatch):
+    (project / ".git").mkdir()
+    cli("init", "services/bot")
+    monkeypatch.chdir("services")
+    cli("init")
+    found = [yaml.safe_load(it.read_text()) for it in project.glob(".github/workflows/*")]
+    folders = {it["jobs"]["gate"]["defaults"]["run"]["working-directory"] for it in found}
+    assert folders == {"services/bot", "services"}
+    assert len({it["concurrency"]["group"] for it in found}) == 2
+    assert not list(project.glob("services/**/.github"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "installed"),
+    [
+        ("bot/requirements.txt", "httpx\n", "httpx\n"),
+        ("requirements.txt", "httpx\n", "httpx\n"),
+        ("bot/pyproject.toml", "[build-system]", "install -e .\n"),
+        ("bot/pyproject.toml", '[project]\ndependencies = ["a>1", "b"]', "a>1\nb\n"),
+        ("bot/pyproject.toml", "[tool.ruff]", "\n"),
+        ("bot/README.md", "", ""),
+    ],
+)
+def test_the_workflow_installs_the_app(cli, write, project, name, text, installed):
+    (project / ".git").mkdir()
+    cli("init", "bot")
+    write(name, text)
+    write("bin/pip", '#!/bin/sh\nif [ "$2" = -r ]; then cat "$3"; else echo "$@"; fi').chmod(0o755)
+    job = yaml.safe_load(Path(".github/workflows/evals-bot.yml").read_text())["jobs"]["gate"]
+    done = run_step(job["steps"], project, "Install the app", cwd="bot")
+    assert (done.returncode, done.stdout) == (0, installed)
+
+
+def run_step(steps, project, name, cwd=".", **env):
+    (script,) = [one["run"] for one in steps if one.get("name", "").startswith(name)]
+    path = os.pathsep.join([f"{project}/bin", str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = {**os.environ, "PATH": path, "RUNNER_TEMP": str(project), "SUITES": "evals", **env}
+    return subprocess.run(["bash", "-ec", script], env=env, cwd=cwd, capture_output=True, text=True)
+
+
 @pytest.fixture(params=["workflow", "action"])
 def step(request, cli, server, project, monkeypatch, program):
     """Runs one step's script, in a repository with a baseline."""
@@ -59,15 +120,7 @@ def step(request, cli, server, project, monkeypatch, program):
     else:
         steps = yaml.safe_load((project / WORKFLOW).read_text())["jobs"]["gate"]["steps"]
 
-    def step(name, **env):
-        (script,) = [one["run"] for one in steps if one.get("name", "").startswith(name)]
-        path = os.pathsep.join(
-            [f"{project}/bin", str(Path(sys.executable).parent), os.environ["PATH"]]
-        )
-        env = {**os.environ, "PATH": path, "RUNNER_TEMP": str(project), "SUITES": "evals", **env}
-        return subprocess.run(["bash", "-ec", script], env=env, capture_output=True, text=True)
-
-    return step
+    return partial(run_step, steps, project)
 
 
 def test_a_regression_fails_the_job_and_leaves_a_report(step, server, project):
@@ -85,29 +138,46 @@ def test_a_fork_gets_a_dry_run_and_a_visible_skip(step, server, project):
 
 
 @pytest.mark.real
-def test_one_comment_is_kept_up_to_date(step, write, project, program):
+def test_each_use_keeps_one_comment_up_to_date(step, write, project, program):
     program("jq")
     write("bin/gh", FAKE_GH).chmod(0o755)
     comments = [{"id": 1, "user": {"type": "User"}, "body": "<!-- evalship --> quoted"}]
-    for _ in range(2):
-        write("comments.json", json.dumps(comments))
-        assert step("Keep one", GITHUB_REPOSITORY="o/r", NUMBER="7").returncode == 0
+    uses = [{}, {"FOLDER": "bot"}, {"GITHUB_JOB": "other"}]
+    for number, use in enumerate(uses * 2, 2):
+        write("comments.json", json.dumps(comments[:4]))
+        write("evalship.md", "<!-- evalship -->\nThe report")
+        assert step("Keep one", GITHUB_REPOSITORY="o/r", NUMBER="7", **use).returncode == 0
         body = (project / "evalship.md").read_text()
-        comments.append({"id": 2, "user": {"type": "Bot"}, "body": body})
-    created, updated = (project / "calls").read_text().splitlines()
-    assert "repos/o/r/issues/7/comments" in created
-    assert "PATCH repos/o/r/issues/comments/2" in updated
+        assert "The report" in body
+        comments.append({"id": number, "user": {"type": "Bot"}, "body": body})
+    calls = (project / "calls").read_text().splitlines()
+    assert [call.split()[-3] for call in calls] == [
+        *["repos/o/r/issues/7/comments"] * 3,
+        *[f"repos/o/r/issues/comments/{number}" for number in (2, 3, 4)],
+    ]
+
+
+def test_the_containers_health_check_ignores_a_proxy(server):
+    check = ACTION.with_name("Dockerfile").read_text().partition("HEALTHCHECK CMD ")[2]
+    script = json.loads(check.splitlines()[0])[-1].replace("http://127.0.0.1:8787", server.origin)
+    with socket.socket() as proxy:  # It is bound but not listening, so it refuses connections.
+        proxy.bind(("127.0.0.1", 0))
+        env = {"http_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}"}
+        done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True)
+    assert b"refused" not in done.stderr
+    assert done.returncode == 0 or b"HTTP Error" in done.stderr
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("model", ["openai:gpt-6-luna", "local:a/b"])
+@pytest.mark.parametrize("model", ["azure:mine", "local:a/b"])
 def test_actionlint_accepts_the_workflow_and_the_action(cli, write, project, program, model):
+    subprocess.run(["git", "init", "-q"], check=True)
     cli("init", "--model", model)
+    cli("init", "services/my bot", "--model", model)
     shutil.copy(ACTION, project)
     steps = [{"uses": "./", "with": {"suites": "evals", "needs-keys": "false"}}]
     job = {"runs-on": "ubuntu-latest", "steps": steps}
     write(".github/workflows/uses.yml", {"on": "pull_request", "jobs": {"gate": job}})
-    subprocess.run(["git", "init", "-q"], check=True)
     done = subprocess.run([program("actionlint")], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 
@@ -127,6 +197,8 @@ def test_init_installs_from_where_this_copy_came(
     monkeypatch.syspath_prepend(project)
     monkeypatch.setitem(sys.modules, "mistralrs", None)
 
-    assert f'pip install "evalship[local] @ {source}"' in cli("init").out
+    said = cli("init").out
+    assert f'pip install "evalship[local] @ {source}"' in said
+    assert ("EVALSHIP_SOURCE" in said) != in_ci
     wanted = source if in_ci else "${{ vars.EVALSHIP_SOURCE }}"
     assert f"SOURCE: {wanted}\n" in (project / WORKFLOW).read_text()

@@ -2,7 +2,8 @@
 
   evalship init
 
-The model is a cheap one from a provider whose key is set, or else a small local one.
+The model is a cheap one from a provider whose key is set, or else a small local one. The
+workflow goes in the root of the git repository that holds DIR, where GitHub looks for it.
 
 Exit: 0 written, 2 bad usage.
 """
@@ -11,11 +12,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 _STARTER = Path(__file__).with_name("starter")
-_FILES = {
-    "sentiment.eval.yaml": "evals/sentiment.eval.yaml",
-    "sentiment.csv": "evals/sentiment.csv",
-    "workflow.yml": ".github/workflows/evals.yml",
-}
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -24,6 +20,9 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
+    import json
+    import os
+    import re
     import shlex
     from importlib.util import find_spec
 
@@ -37,17 +36,34 @@ def main(args: Namespace) -> int:
     preset = PRESETS.get(model.partition(":")[0])
     keys = preset.keys if preset else ()
     key = next(filter(setting, keys), keys[0] if keys else "")
+    secrets = {key: f"secrets.{key}"} if key else {}
+    addresses = re.findall(r"\$\{(\w+)\}", preset.url) if preset else []
+    if preset and (setting(preset.url_env) or not preset.hosts):
+        addresses.append(preset.url_env)
+    variables = {name: f"vars.{name} || secrets.{name}" for name in addresses}
     url = install.source() or ""
+    is_fetchable = url.startswith("git+https://")  # CI can fetch from no other kind of source.
+
+    folder = Path(args.folder).resolve()
+    root = next((it for it in (folder, *folder.parents) if (it / ".git").exists()), folder)
+    inside = folder.relative_to(root)
+    name = re.sub(r"[^\w.]+", "-", "-".join(["evals", *inside.parts]))
+    workflow = Path(os.path.relpath(root), f".github/workflows/{name}.yml")
     blanks = {
         "__MODEL__": model,
-        # CI can fetch from no other kind of source.
-        "__SOURCE__": url if url.startswith("git+https://") else "${{ vars.EVALSHIP_SOURCE }}",
+        "__NAME__": name,
+        "__FOLDER__": json.dumps(inside.as_posix(), ensure_ascii=False),
+        "__SOURCE__": url if is_fetchable else "${{ vars.EVALSHIP_SOURCE }}",
         "__EXTRAS__": "" if preset else "[local]",
         "__NEEDS_KEYS__": str(bool(key)).lower(),
-        "          __KEY__\n": key and f"          {key}: ${{{{ secrets.{key} }}}}\n",
+        "          __SETTINGS__\n": "".join(
+            f"          {variable}: ${{{{ {value} }}}}\n"
+            for variable, value in (secrets | variables).items()
+        ),
     }
-    for source, name in _FILES.items():
-        path, text = Path(args.folder, name), read_text(_STARTER / source)
+    files = {it: Path(args.folder, "evals", it) for it in ("sentiment.eval.yaml", "sentiment.csv")}
+    for source, path in (files | {"workflow.yml": workflow}).items():
+        text = read_text(_STARTER / source)
         if path.exists():
             print(f"Kept  {path}, which was there already")
             continue
@@ -66,4 +82,11 @@ def main(args: Namespace) -> int:
     print("  evalship run        # list the inputs that fail")
     print("  evalship baseline   # record how each case does; commit the file")
     print("  evalship gate       # after an edit: did anything break?")
+
+    needed = [*(f"secret    {it}" for it in secrets), *(f"variable  {it}" for it in variables)]
+    if not is_fetchable:
+        needed.append("variable  EVALSHIP_SOURCE, as git+https://HOST/OWNER/evalship@COMMIT")
+    if needed:
+        print("\nFor the workflow, set these in the repository's settings on GitHub:\n")
+        print("\n".join(f"  {line}" for line in needed))
     return 0

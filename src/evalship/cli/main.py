@@ -1,6 +1,7 @@
 """Picks the command, and turns errors into one line and an exit code."""
 
 import gc
+import io
 import os
 import sys
 from importlib import import_module
@@ -37,6 +38,18 @@ Exit: 0 passed, 1 failed or regressed, 2 bad usage, 3 could not measure, 130 int
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser
+    from typing import Any, TextIO
+
+
+class Pipe(io.FileIO):
+    """Drops output once its reader, such as `head`, has gone, so the command can still finish."""
+
+    def write(self, data: "Any", /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            _discard(self.fileno())
+            return len(data)
 
 
 def parser_for(command: str) -> "ArgumentParser":
@@ -71,9 +84,6 @@ def main(argv: list[str]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
 
 
 def _command(name: str, argv: list[str]) -> int:
@@ -92,9 +102,7 @@ def _command(name: str, argv: list[str]) -> int:
         sys.stdout.flush()
         return code
     except EvalshipError as error:
-        from evalship.reports.text import harmless
-
-        print(harmless(str(error)), file=sys.stderr)
+        _complain(str(error))
         return error.exit_code
     finally:
         flush_all()
@@ -104,17 +112,50 @@ def script() -> None:
     """The `evalship` program."""
     # Most of what a command allocates is modules and results that live until it exits.
     gc.set_threshold(50_000, 20, 20)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    sys.stdout, sys.stderr = _stream(sys.stdout, 1), _stream(sys.stderr, 2)
     try:
         code = main(sys.argv[1:])
     except Exception as error:  # Python would exit with 1, which CI reads as a regression.
-        from evalship.core.secrets import scrub
         from evalship.core.usercode import describe
 
-        print(f"evalship could not go on: {scrub(describe(error))}", file=sys.stderr)
+        _complain(
+            f"evalship could not go on: {describe(error)}",
+            hint=". Set EVALSHIP_DEBUG=1 to see the traceback.",
+        )
         code = 3
         # If it was stdout that failed, Python would try it again and exit with 120.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(1)
     gc.freeze()
     sys.exit(code)
+
+
+def _complain(message: str, hint: str = "") -> None:
+    """Print an error that is being handled, after its traceback if EVALSHIP_DEBUG asks for it."""
+    import traceback
+
+    from evalship.core.secrets import remember_environment, scrub
+    from evalship.reports.text import harmless
+
+    is_debugging = os.environ.get("EVALSHIP_DEBUG", "") not in ("", "0")
+    remember_environment()
+    text = traceback.format_exc() + message if is_debugging else message + hint
+    print(harmless(scrub(text)), file=sys.stderr)
+
+
+def _stream(given: "Any", descriptor: int) -> "TextIO":
+    """A standard stream that neither a closed pipe nor an unencodable character can break."""
+    if given is None:  # It was closed from the start, as by `>&-`.
+        _discard(descriptor)
+    elif given.isatty():
+        given.reconfigure(errors="replace")
+        return given  # type: ignore[no-any-return]
+    return io.TextIOWrapper(
+        io.BufferedWriter(Pipe(descriptor, "w", closefd=False)),
+        encoding=given and given.encoding,
+        errors="replace",
+        line_buffering=bool(given and (given.line_buffering or given.write_through)),
+    )
+
+
+def _discard(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -7,9 +7,11 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, redirect_stdout
+from io import BufferedWriter
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from evalship.cli.main import Pipe
 from evalship.core.errors import UsageError
 from evalship.core.files import replacing
 from evalship.core.jsontext import encode
@@ -50,7 +52,7 @@ class Reports(ExitStack):
     def __enter__(self) -> Self:
         if "-" in self._paths.values():
             sys.stdout.flush()
-            self._stdout = self.enter_context(os.fdopen(os.dup(1), "wb"))
+            self._stdout = self.enter_context(BufferedWriter(Pipe(os.dup(1), "w")))
             os.dup2(2, 1)
             self.callback(os.dup2, self._stdout.fileno(), 1)
             self.enter_context(redirect_stdout(sys.stderr))
@@ -75,7 +77,7 @@ class Reports(ExitStack):
             if path == "-":
                 file = self._stdout
             elif Path(path).is_char_device() or Path(path).is_fifo():
-                file = stack.enter_context(Path(path).open("wb"))
+                file = stack.enter_context(BufferedWriter(Pipe(path, "w")))
             else:
                 file = stack.enter_context(replacing(Path(path)))  # type: ignore[arg-type]
             file.writelines(p.encode(errors="replace") if isinstance(p, str) else p for p in pieces)
