@@ -93,7 +93,7 @@ def to_schema(schema: Json, caveat: Caveat) -> Json:
     def converted(part: Any) -> Any:
         if not isinstance(part, dict):
             return list(map(converted, part)) if isinstance(part, list) else part
-        new = {}
+        new: Json = {}
         for key, value in part.items():
             if key in _BY_NAME and isinstance(value, dict):
                 new[key] = {name: converted(inner) for name, inner in value.items()}

@@ -53,8 +53,9 @@ _LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "v
 _PARAMS = {
     **{name: name for name in (*_SAMPLING, *_LENGTH, "response_format", "tools", "tool_choice")},
     **dict.fromkeys(
-        ["max_output_tokens", "maxOutputTokens", "maxTokens", "num_predict"], "max_tokens"
+        ["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"
     ),
+    "maxTokens": "max_tokens",
     "stopSequences": "stop",
     "topP": "top_p",
     "topK": "top_k",
