@@ -52,9 +52,7 @@ _SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "pres
 _LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "verbosity")
 _PARAMS = {
     **{name: name for name in (*_SAMPLING, *_LENGTH, "response_format", "tools", "tool_choice")},
-    **dict.fromkeys(
-        ["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"
-    ),
+    **dict.fromkeys(["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"),
     "maxTokens": "max_tokens",
     "stopSequences": "stop",
     "topP": "top_p",
