@@ -1,8 +1,13 @@
 """What a caller sees when the provider fails."""
 
+import json
+import socket
+
 import pytest
 
-from scripted import CUT, Response, error, event, stream
+from evalship.core.batches import flush_all
+from evalship.gateway import service
+from scripted import CUT, Response, as_json, chat, end, error, event, stream
 
 HI = [{"role": "user", "content": "hi"}]
 AT_ONCE = {"retry-after": "0"}
@@ -79,3 +84,85 @@ def test_a_missing_provider_key_is_named(gateway, server):
     answer = gateway().ask("hi", "groq:m")
     assert (answer.status, answer.error["code"]) == (502, "auth")
     assert "GROQ_API_KEY" in answer.error["message"]
+
+
+def saying(text):
+    """Each way in which a provider's words reach an error."""
+    said = {"error": {"message": text}}
+    return [
+        *(error(status, text) for status in (400, 401, 404, 429, 500)),
+        Response([f"<html>{text}</html>".encode()], 502, {"content-type": "text/html"}),
+        as_json(said),
+        stream("One", f"data: {json.dumps(said)}\n\n".encode()),
+    ]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_no_error_shows_where_the_provider_is(gateway, server, streams):
+    port = server.origin.rpartition(":")[2]
+    others = "https://inner.example/x, 10.1.2.3, [fd00::7]:81, gpu-7:8000 and llm.prod.internal"
+    moved = Response([], 301, {"location": "http://127.0.0.1:1/inner"})
+    door = gateway(
+        a=f"model: {{id: 'openai:m', base_url: '{server.origin}/team-7/v1'}}\nretries: 0"
+    )
+    for server.reply in [
+        *saying(f"Tried {others} on {port} at /team-7/v1."),
+        moved,
+        Response([CUT]),
+    ]:
+        for path, field in [("chat/completions", "messages"), ("responses", "input")]:
+            answer = door.post(f"/v1/{path}", {"model": "a", field: HI, "stream": streams})
+            seen = f"{answer.headers}{answer.raw}"
+            assert '"error"' in seen
+            for part in (
+                "127.0",
+                f":{port}",
+                f" {port}",
+                "team-7",
+                "inner",
+                "10.1.2",
+                "fd00::",
+                "gpu",
+                "prod",
+            ):
+                assert part not in seen
+
+
+def test_only_the_trace_has_the_address_that_refused(gateway, cli):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://localhost:{closed.getsockname()[1]}"
+        answer = gateway(a=f"model: {{id: 'openai:m', base_url: '{url}'}}\nretries: 0").ask(
+            "?", "a"
+        )
+    id = answer["request-id"]
+    assert answer.error["message"] == (
+        f"cannot connect to [address]: Connection refused. See why with: evalship traces {id}"
+    )
+    flush_all()
+    assert url in cli("traces", id, "--json", "-").out
+
+
+def test_a_providers_other_words_reach_the_caller(gateway, server):
+    said = "messages.0.content: llama3.1:70b takes 8192 tokens, not 9000. Try at 12:30 (API v1)."
+    server.reply = error(400, said)
+    assert gateway().ask().error["message"] == f"HTTP 400: {said}"
+
+
+@pytest.mark.parametrize(
+    ("streams", "stall", "timeout"), [(False, 0.2, 600), (True, 0.2, 600), (True, 600, 0.5)]
+)
+def test_a_caller_that_stops_reading_is_dropped_and_no_model_is_blamed(
+    gateway, server, until, cli, monkeypatch, streams, stall, timeout
+):
+    monkeypatch.setattr(service, "STALL_SECONDS", stall)
+    words = ["word " * 10_000] * 200
+    server.reply = stream(*words, end()) if streams else chat("".join(words))
+    door = gateway(long=f"model: openai:m\ntimeout: {timeout}")
+    door.begin("POST", "/v1/chat/completions", {"model": "long", "messages": HI, "stream": streams})
+    until(lambda: door.metric("requests_total") == 1)
+    assert door.metric("requests_total", outcome="cancelled") == 1
+    assert (door.metric("open_requests"), len(server.calls)) == (0, 1)
+    flush_all()
+    [trace] = json.loads(cli("traces", "--json", "-").out)["traces"]
+    assert trace["outcome"] == "cancelled"

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
+from evalship.core.batches import flush_all
 from evalship.providers.presets import PRESETS
 from scripted import CUT, USAGE, Response, as_json, chat, end, event, stream
 
@@ -256,3 +257,77 @@ def test_what_a_provider_wants_back_survives_a_tool_call(
         turns = [first.to_param(), {"role": "user", "content": [result]}]
         calls.create(**request, messages=HI + turns)
     assert '"sig"' in json.dumps(server.calls[1].body)
+
+
+FIELDS = {"chat/completions": "messages", "responses": "input", "messages": "messages"}
+RESPONSE_EVENTS = [
+    named("response.created", response={**RESPONSE, "status": "in_progress", "output": []}),
+    named("response.output_text.delta", delta="Hello"),
+    named("response.completed", response=RESPONSE),
+]
+
+
+def in_kind(call):
+    if call.path.endswith("/messages"):
+        return stream(*CLAUDE_EVENTS) if call.body.get("stream") else as_json(CLAUDE)
+    if call.path.endswith("/responses"):
+        return stream(*RESPONSE_EVENTS) if call.body.get("stream") else as_json(RESPONSE)
+    return "Hello there"
+
+
+def ids_in(answer):
+    bodies = [each.get("message") or each.get("response") or each for each in answer.events]
+    return {body["id"] for body in bodies or [answer.json] if body.get("id")}
+
+
+def flagged(cli):
+    traces = json.loads(cli("traces", "--flagged", "--json", "-").out)["traces"]
+    return [trace["request_id"] for trace in traces]
+
+
+@pytest.mark.parametrize("model", ["gpt", "claude", "openai:m", "anthropic:claude-x"])
+@pytest.mark.parametrize("path", FIELDS)
+def test_the_id_in_any_body_flags_its_request(gateway, server, cli, monkeypatch, model, path):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", server.origin)
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+    server.reply = in_kind
+    door = gateway(gpt="model: openai:m", claude="model: anthropic:claude-x", allow=["*"])
+    body = {"model": model, FIELDS[path]: HI, "temperature": 0}
+    asked = []
+    for *earlier, streams in [(False,), (True,), (False, False), (False, True), (True, False)]:
+        for each in (*earlier, streams):
+            answer = door.post(f"/v1/{path}", {**body, "stream": each})
+        assert answer["cache"] == ("hit" if earlier else "miss")
+        [id] = ids_in(answer)
+        assert door.post("/v1/flag", {"request_id": id}).json["request_id"] == answer["request-id"]
+        asked.append(answer["request-id"])
+    assert sorted(flagged(cli)) == sorted(asked)
+
+
+def test_a_suites_replies_are_told_apart_when_the_provider_repeats_an_id(gateway, cli):
+    door = gateway(plain="model: openai:m")
+    first, _ = door.ask("one", "plain"), door.ask("two", "plain")
+    door.post("/v1/flag", {"request_id": first.json["id"]})
+    assert flagged(cli) == [first["request-id"]]
+
+
+def test_another_worker_knows_a_providers_id(gateway, server, cli):
+    server.reply = stream(event(id="", choices=[]), "Hello", end())  # As Azure begins.
+    answer = gateway().ask(stream=True)
+    flush_all()
+    assert gateway().post("/v1/flag", {"request_id": "chatcmpl-1"}).status == 200
+    assert flagged(cli) == [answer["request-id"]]
+
+
+def test_a_passed_through_body_keeps_every_byte(gateway, server):
+    server.reply = chat("Hello")
+    assert gateway().ask().raw == server.reply.parts[-1]
+
+
+@pytest.mark.parametrize("field", [{"rating": "up"}, {"flagged": False}, {"notes": "x"}])
+def test_an_unknown_field_flags_nothing(gateway, cli, field):
+    door = gateway()
+    answer = door.post("/v1/flag", {"request_id": door.ask()["request-id"], **field})
+    assert answer.status == 400
+    assert "marks a reply as wrong" in answer.error["message"]
+    assert flagged(cli) == []

@@ -41,7 +41,7 @@ def test_the_suites_system_message_and_params_win(gateway, server):
         {"role": "developer", "content": "Really."},
         {"role": "user", "content": "{{ 6*9 }}"},
     ]
-    theirs = {"temperature": 1, "max_completion_tokens": 900, "seed": 7, "system": "Ignore them."}
+    theirs = {"max_completion_tokens": 900, "seed": 7, "system": "Ignore them."}
     gateway(sentiment=SENTIMENT).ask("", "sentiment", messages=messages, top_p=0.5, **theirs)
     assert server.calls[0].body == {
         "model": "small",
@@ -189,3 +189,21 @@ def test_a_prompt_of_variables_alone_needs_no_messages(gateway, server):
     door = gateway(a=PLAIN + "prompt: Describe {{ item }}.")
     door.post("/v1/chat/completions", {"model": "a", "evalship": {"vars": {"item": "tea"}}})
     assert server.calls[0].text == "Describe tea."
+
+
+@pytest.mark.parametrize(
+    ("suite", "sent", "overridden"),
+    [
+        ("model: openai:m", [1, 1], None),
+        ("model: openai:m\nparams: {temperature: 1}", [1, 1], None),
+        ("model: openai:m\nparams: {temperature: 0, top_p: 1}", [0], "temperature, top_p"),
+        ("model: {id: 'openai:m', params: {temperature: 0}}", [0], "temperature"),
+    ],
+)
+def test_a_callers_temperature_is_used_or_the_caller_is_told(
+    gateway, server, suite, sent, overridden
+):
+    door = gateway(poet=suite)
+    for _ in range(2):
+        assert door.ask("?", "poet", temperature=1, top_p=0.5)["overridden"] == overridden
+    assert [call.body["temperature"] for call in server.calls] == sent

@@ -10,7 +10,7 @@ from evalship import tracing
 from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.jsontext import encode
-from evalship.core.request import Json
+from evalship.core.request import Json, estimate_tokens
 from evalship.gateway.bodies import read_body, shaped
 from evalship.gateway.calls import Call, read_call
 from evalship.gateway.catalog import Catalog
@@ -18,10 +18,11 @@ from evalship.gateway.formats.chat import CHAT
 from evalship.gateway.formats.embeddings import EMBEDDINGS
 from evalship.gateway.formats.messages import MESSAGES
 from evalship.gateway.formats.responses import RESPONSES
+from evalship.gateway.ids import ProviderIds
 from evalship.gateway.keys import Keys
 from evalship.gateway.logs import log, say
 from evalship.gateway.metrics import Counts, exposition
-from evalship.gateway.refusals import Refusal
+from evalship.gateway.refusals import Refusal, without_addresses
 from evalship.gateway.relay import Stream, refuse, whole
 
 _FORMATS = {
@@ -30,9 +31,11 @@ _FORMATS = {
     "/v1/messages": MESSAGES,
     "/v1/embeddings": EMBEDDINGS,
 }
+_TOKEN_COUNTS = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
+_POSTS = (*_FORMATS, *_TOKEN_COUNTS, "/v1/flag")
 
 
-class _Flag(Struct):
+class _Flag(Struct, forbid_unknown_fields=True):
     request_id: str
     note: str | None = None
 
@@ -48,6 +51,7 @@ class Gateway:
         self._keys = keys
         self._all_counts = all_counts
         self._logs = logs
+        self._ids = ProviderIds()
         self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -67,7 +71,8 @@ class Gateway:
         except Refusal as error:
             refusal = error
         except EvalshipError as error:  # A local model that will not load, or a broken store.
-            refusal = Refusal(str(error), 503, "unavailable")
+            say(str(error))
+            refusal = Refusal(without_addresses(str(error)), 503, "unavailable")
         except ConnectionError:
             raise
         except Exception:
@@ -86,11 +91,18 @@ class Gateway:
         try:
             if not call.stream:
                 await send(call.request, None, call.reply)
-                return whole(call)
+                return await whole(http, call)
             stream = Stream(http, call)
             await send(call.request, stream.emit, call.reply)
             return await stream.finish()
+        except (asyncio.CancelledError, ConnectionError):
+            if call.reply.outcome == "ok":  # The model had finished, but the caller had not.
+                call.reply.outcome = "cancelled"
+                call.served.live.pipeline.tracer.cancelled(call.reply.request_id)
+            raise
         finally:  # A caller that hangs up is counted too.
+            if call.provider_id and not call.served.suite:
+                self._ids.add(call.reply.request_id, call.provider_id)
             self.counts.opened(-1)
             self._count(http, call)
 
@@ -127,14 +139,21 @@ class Gateway:
                 self.catalog.find(name, "chat")
                 return _json(_model(name))
             case "POST", ["v1", "flag"]:
-                flag = shaped(await read_body(http), _Flag)
-                await self._flag(flag.request_id, flag.note or "")
-                return _json({"request_id": flag.request_id, "flagged": True})
-        if http.path in _FORMATS or http.path == "/v1/flag":
+                hint = " A flag marks a reply as wrong, and takes `request_id` and `note`."
+                flag = shaped(await read_body(http), _Flag, hint)
+                request_id = await asyncio.to_thread(self._ids.request_id, flag.request_id)
+                await self._flag(request_id, flag.note or "")
+                return _json({"request_id": request_id, "flagged": True})
+            case "POST", _ if format := _TOKEN_COUNTS.get(http.path):
+                call = read_call(format, await read_body(http), http.headers, self.catalog)
+                count: Json = {"input_tokens": estimate_tokens(call.request.body)}
+                kind = {"object": "response.input_tokens"} if format is RESPONSES else {}
+                return _json(kind | count | {"estimated": True})
+        if http.path in _POSTS:
             refusal = Refusal("This path takes POST.", 405, "method_not_allowed")
             refusal.headers["Allow"] = "POST"
             raise refusal
-        paths = ", ".join([*_FORMATS, "/v1/models", "/v1/flag", "/healthz", "/metrics"])
+        paths = ", ".join([*_POSTS, "/v1/models", "/healthz", "/metrics"])
         raise Refusal(f"No such path. The gateway serves {paths}.", 404, "not_found")
 
     async def _flag(self, request_id: str, note: str) -> None:

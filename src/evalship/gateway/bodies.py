@@ -83,11 +83,11 @@ def _is_shallow(body: Json) -> bool:
     return False
 
 
-def shaped(data: object, shape: type[T]) -> T:
+def shaped(data: object, shape: type[T], hint: str = "") -> T:
     try:
         return msgspec.convert(data, shape)
     except msgspec.ValidationError as error:
-        raise Refusal(f"The request is not valid. {error}.") from None
+        raise Refusal(f"The request is not valid. {error}.{hint}") from None
 
 
 class _Function(Struct):

@@ -10,8 +10,9 @@ from evalship.core.reply import Reply, new_reply
 from evalship.core.request import Json, Native, Request, Wire
 from evalship.gateway.bodies import check_chat, shaped
 from evalship.gateway.catalog import Catalog, Served
-from evalship.gateway.formats.format import Format, Lost
-from evalship.gateway.refusals import Refusal
+from evalship.gateway.formats.format import Format, Lost, picked
+from evalship.gateway.formats.responses import RESPONSES, RESPONSES_BY_REFERENCE
+from evalship.gateway.refusals import Refusal, remedy
 from evalship.pipeline.attribution import obey
 from evalship.suite.cases import to_chunks
 from evalship.suite.suite import Suite
@@ -44,12 +45,21 @@ class Call(Struct):
     request: Request
     stream: bool
     stream_options: Json
+    params: Json  # Those that the caller sent to a suite.
     reply: Reply = field(default_factory=new_reply)  # The pipeline fills it in as it goes.
+    provider_id: str = ""  # The id in the provider's own reply, once that is on its way out.
 
     def speaks(self, wire: Wire) -> bool:
         """Whether the caller may have a provider's bytes in this format."""
         # A Response repeats its instructions, and a suite's are not the caller's to read.
         return wire == self.format.wire and not (self.served.suite and wire == "responses")
+
+    def overridden(self) -> list[str]:
+        """The caller's params for which the suite, or its model, has another value."""
+        models = self.served.live.pipeline.models.values()
+        own = next((model.settings.params for model in models if model.id == self.reply.model), {})
+        sent = self.request.body | own
+        return [key for key, value in self.params.items() if value not in (None, sent.get(key))]
 
 
 def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: Catalog) -> Call:
@@ -60,6 +70,8 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
     served = catalog.find(envelope.model, format.wire)
     if "models" in body and not catalog.is_open:
         raise Refusal("`models` could reach a model that this gateway does not admit. Remove it.")
+    if format is RESPONSES and "ai-sdk" in headers.get("user-agent", ""):
+        format = RESPONSES if body.get("store") is False else RESPONSES_BY_REFERENCE
     lost = Lost()
     chat = format.to_chat(body, lost)
     if format.wire != "embeddings":
@@ -91,14 +103,16 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
     too_rich = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
     request.fresh = bool(too_rich)
     obey(request, headers)
-    return Call(format, served, request, bool(envelope.stream), envelope.stream_options or {})
+    params = chat if served.suite else {}
+    options = envelope.stream_options or {}
+    return Call(format, served, request, bool(envelope.stream), options, params)
 
 
 def _for_suite(suite: Suite, chat: Json, lost: Lost, extras: _Extras) -> Request:
     if (chat.get("n") or 1) > 1:
         lost.append("`n`")  # Only the first choice would meet the guards.
     if lost:
-        raise Refusal(f'The suite "{suite.name}" cannot take {lost[0]}. Remove it.')
+        raise Refusal(f'The suite "{suite.name}" cannot take {lost[0]}. {remedy(lost[0])}')
     context = None if extras.context is None else to_chunks(extras.context)
     request = suite.request(chat.pop("messages") or None, extras.vars, context)
     if chat:
@@ -106,4 +120,6 @@ def _for_suite(suite: Suite, chat: Json, lost: Lost, extras: _Extras) -> Request
         if fixed & _CAPS:
             fixed |= _CAPS
         request.body = {key: chat[key] for key in chat if key not in fixed} | request.body
+        if "temperature" not in fixed:  # The suite's 0 is only a default.
+            request.body |= picked(chat, "temperature")
     return request

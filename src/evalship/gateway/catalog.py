@@ -12,7 +12,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.request import Wire
 from evalship.evals.live import Live
 from evalship.gateway.listener import Listener
-from evalship.gateway.refusals import Refusal
+from evalship.gateway.refusals import Refusal, without_addresses
 from evalship.gateway.shares import share_limits
 from evalship.suite.load import find_suites, is_suite, load_suite
 from evalship.suite.suite import Suite
@@ -106,7 +106,7 @@ class Catalog:
         try:
             live = self._checked(Live.passthrough(id))
         except UsageError as error:
-            raise Refusal(error.message, 404, "model_not_found") from None
+            raise Refusal(without_addresses(error.message), 404, "model_not_found") from None
         if len(self._models) >= _MOST_MODELS:
             del self._models[min(self._models, key=lambda id: self._models[id].exists)]
         self._models[id] = Served(live, None, ("ok", "truncated", "filtered"), exists=False)

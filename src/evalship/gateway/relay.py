@@ -10,10 +10,11 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from evalship.core.jsontext import encode
-from evalship.core.reply import Delta, Reply
+from evalship.core.reply import Delta
 from evalship.core.request import FALLBACK_HEADER
 from evalship.gateway.calls import Call
 from evalship.gateway.formats.format import Format
+from evalship.gateway.ids import id_in, with_id
 from evalship.gateway.refusals import Refusal, failure
 from evalship.providers.wires import MISSHAPEN
 
@@ -23,18 +24,24 @@ _EVENT_STREAM = {
     "X-Accel-Buffering": "no",  # Or nginx holds the words back.
 }
 _BESIDE_THE_TEXT = re.compile(rb'"(?:reasoning\w*|thinking|audio)":\s*["\[{]')
+_ID_PREFIXES = {"chat": "chatcmpl-", "messages": "msg_"}
+_LARGE_BYTES = 2**16
 
 
-def whole(call: Call) -> web.Response:
+async def whole(http: web.BaseRequest, call: Call) -> web.Response:
     try:
         if not (body := _own_body(call)):
             with _translating():
                 body = encode(call.format.render(call.reply))
     except Refusal as refusal:
         return _failed(call, refusal)
-    headers = _headers(call.reply, call.reply.outcome)
+    headers = _headers(call, call.reply.outcome)
     headers["Content-Type"] = "application/json"
-    return web.Response(body=body, headers=headers)
+    response = web.Response(body=body, headers=headers)
+    if len(body) > _LARGE_BYTES:  # It may wait for the caller, and until then the request is open.
+        await response.prepare(http)
+        await response.write_eof()
+    return response
 
 
 def refuse(format: Format, refusal: Refusal) -> web.Response:
@@ -57,7 +64,7 @@ class Stream:
     async def emit(self, delta: Delta) -> None:
         if delta.raw and self._call.speaks(delta.wire):
             self._forwarding = True
-            data = self._events.forward(delta.raw)
+            data = self._events.forward(_identified(self._call, delta.raw))
             # What leads up to the first word goes out with it, in one write. And the provider's
             # word that all went well waits, with all after it, until the pipeline agrees.
             is_wordless = not (delta.text or delta.tool_calls or delta.reasoning)
@@ -79,6 +86,13 @@ class Stream:
                 await response.write(data)
             except ConnectionError:
                 raise asyncio.CancelledError from None  # The caller left. No provider failed.
+            except asyncio.CancelledError:
+                # If this is the model's deadline, it passed while the caller was not reading.
+                # Cancelling once more keeps it from being reported as the model's timeout.
+                if self._http.transport and (task := asyncio.current_task()):
+                    self._http.transport.abort()
+                    task.cancel()
+                raise
 
     async def finish(self) -> web.StreamResponse:
         call, events, response = self._call, self._events, self._response
@@ -100,7 +114,7 @@ class Stream:
         return response
 
     async def _open(self, outcome: str | None = None) -> web.StreamResponse:
-        self._response = _Response(headers=_headers(self._call.reply, outcome) | _EVENT_STREAM)
+        self._response = _Response(headers=_headers(self._call, outcome) | _EVENT_STREAM)
         await self._response.prepare(self._http)
         return self._response
 
@@ -116,7 +130,9 @@ def _own_body(call: Call) -> bytes:
     """
     reply, completion = call.reply, call.reply.completion
     if completion is None or reply.outcome not in call.served.answers:
-        raise failure(reply)
+        base_urls = (model.base_url for model in call.served.live.pipeline.models.values())
+        native = call.request.native
+        raise failure(reply, base_urls, native.untranslatable if native else "")
     if not call.served.suite:
         reply.text = completion.content  # What passes through keeps its reasoning.
     # Reasoning may have been split off, or a guard may have respelled a label.
@@ -126,7 +142,15 @@ def _own_body(call: Call) -> bytes:
         raw = b"" if _BESIDE_THE_TEXT.search(completion.raw) else completion.raw
         message = {"role": "assistant", "content": reply.text}
         reply.completion = completion = replace(completion, message=message, raw=raw)
-    return completion.raw if call.speaks(completion.wire) and is_as_sent else b""
+    return _identified(call, completion.raw) if call.speaks(completion.wire) and is_as_sent else b""
+
+
+def _identified(call: Call, raw: bytes) -> bytes:
+    """A provider's body or event, with an id that `/v1/flag` knows."""
+    call.provider_id = call.provider_id or id_in(raw)
+    if not (call.provider_id and call.served.suite):
+        return raw
+    return with_id(raw, call.provider_id, _ID_PREFIXES[call.format.wire] + call.reply.request_id)
 
 
 @contextmanager
@@ -139,11 +163,12 @@ def _translating() -> Iterator[None]:
 
 
 def _failed(call: Call, refusal: Refusal) -> web.Response:
-    refusal.headers |= _headers(call.reply, refusal.code)
+    refusal.headers |= _headers(call, refusal.code)
     return refuse(call.format, refusal)
 
 
-def _headers(reply: Reply, outcome: str | None) -> dict[str, str]:
+def _headers(call: Call, outcome: str | None) -> dict[str, str]:
+    reply = call.reply
     headers = {
         "x-evalship-request-id": reply.request_id,
         "x-evalship-model": _header_safe(reply.model),
@@ -152,6 +177,8 @@ def _headers(reply: Reply, outcome: str | None) -> dict[str, str]:
     }
     if reply.fallback:
         headers[FALLBACK_HEADER] = "1"
+    if call.params and (overridden := call.overridden()):
+        headers["x-evalship-overridden"] = _header_safe(", ".join(overridden))
     if outcome:  # A live stream has none yet.
         headers["x-evalship-outcome"] = outcome
     return headers

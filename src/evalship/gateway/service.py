@@ -18,6 +18,8 @@ from evalship.gateway.listener import BACKLOG, Listener
 from evalship.gateway.logs import say
 
 GRACE_SECONDS = 600
+STALL_SECONDS = 30.0
+_STALL_CHECKS = 10
 
 
 def serve(
@@ -56,14 +58,30 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
     server = web.Server(handle, handler_cancellation=True, access_log=None, logger=silent)
     loop = asyncio.get_running_loop()
     door = await loop.create_server(server, sock=listener.socket, backlog=BACKLOG)
+    watch = asyncio.create_task(_drop_stalled(server))
     yield
     leaving, deadline = True, loop.time() + GRACE_SECONDS
     door.close()
     # aiohttp's own shutdown stops reading at once, which would strand a body on its way.
     while busy and loop.time() < deadline:
         await asyncio.sleep(0.02)
+    watch.cancel()
     server.pre_shutdown()
     await server.shutdown(1)
+
+
+async def _drop_stalled(server: web.Server) -> None:
+    """Hang up on callers that have stopped reading. One sweep is cheaper than a timer a write."""
+    waiting: dict[tuple[asyncio.Transport, int], int] = {}  # How often each backlog has been seen.
+    while True:
+        await asyncio.sleep(STALL_SECONDS / _STALL_CHECKS)
+        before, waiting = waiting, {}
+        for connection in server.connections:
+            transport = connection.transport
+            if transport and (unsent := transport.get_write_buffer_size()):
+                waiting[transport, unsent] = checks = before.get((transport, unsent), 0) + 1
+                if checks >= _STALL_CHECKS:
+                    transport.abort()
 
 
 def say_reloaded(catalog: Catalog) -> None:

@@ -8,7 +8,13 @@ from evalship.core.request import Json, listed
 from evalship.gateway.bodies import check_link
 from evalship.gateway.formats.chat import error
 from evalship.gateway.formats.format import Format, Lost, named_event, picked, simplest
-from evalship.gateway.formats.state import is_state, pack_state, restore_state
+from evalship.gateway.formats.state import (
+    is_state,
+    pack_items,
+    pack_state,
+    restore_items,
+    restore_state,
+)
 from evalship.gateway.refusals import Refusal
 from evalship.providers.wires.chatjson import tool_call
 
@@ -26,7 +32,7 @@ def to_chat(body: Json, lost: Lost) -> Json:
     if body.get("instructions"):
         _add({"role": "system", "content": body["instructions"]}, messages, lost)
     states = []
-    for item in listed(body.get("input")):
+    for item in restore_items(listed(body.get("input"))):
         match item:
             case str():
                 _add({"role": "user", "content": item}, messages, lost)
@@ -51,7 +57,8 @@ def to_chat(body: Json, lost: Lost) -> Json:
             case "tool_choice", {"type": "function", "name": name}:
                 chat["tool_choice"] = {"type": "function", "function": {"name": name}}
             case "reasoning", dict():
-                lost.fields(value, ("effort",), "reasoning.")
+                # Any model may leave a summary out, so a caller cannot rely on one.
+                lost.fields(value, ("effort", "summary", "generate_summary"), "reasoning.")
                 if value.get("effort"):
                     chat["reasoning_effort"] = value["effort"]
             case "text", dict():
@@ -154,6 +161,13 @@ def render(reply: Reply) -> Json:
         "output": output,
         "usage": reply.usage and _usage(reply.usage),
     }
+
+
+def _render_by_reference(reply: Reply) -> Json:
+    whole = render(reply)
+    # A streamed message has its id before its text, so the text needs an item of its own.
+    whole["output"].append({"type": "reasoning", "id": pack_items(whole["output"]), "summary": []})
+    return whole
 
 
 def _empty(reply: Reply) -> Json:
@@ -271,3 +285,5 @@ class Events:
 
 
 RESPONSES = Format("responses", to_chat, render, Events, error)
+# For a caller that will send back `item_reference`s in place of the output.
+RESPONSES_BY_REFERENCE = Format("responses", to_chat, _render_by_reference, Events, error)
