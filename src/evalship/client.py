@@ -1,15 +1,19 @@
 """The suite that CI gates, called from production code."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+import queue
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import copy
+from functools import partial
 from os import PathLike
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, Self
 
 from evalship.core import loop
+from evalship.core.batches import flush_all
 from evalship.core.errors import RequestFailed, UsageError, unknown
+from evalship.core.forks import in_child, is_child, runs_jobs
 from evalship.core.reply import Delta, Reply, new_reply
 from evalship.core.request import Json, Request
 from evalship.evals.live import Live
@@ -20,6 +24,14 @@ from evalship.suite.load import load_suite, make_suite
 from evalship.suite.suite import Suite
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
+
+# A child that asks more than this can afford to lose its last few cached replies.
+_MISSES_SAVED_AT_ONCE = 20
+_CACHE_SECONDS = 0.5
+_CANCEL_SECONDS = 0.5
+
+_misses: set[str] = set()
+in_child(_misses.clear)
 
 
 class _Base:
@@ -49,6 +61,28 @@ class _Base:
     def _serve(self, suite: Suite) -> None:
         self._suite = suite
         self._live = Live(suite)
+        self._live.pipeline.tracer.spools = True
+        self._has_judges = any(judge.sample for judge in suite.settings.judges)
+
+    def _flush(self) -> None:
+        if self._has_judges:
+            from evalship.evals.judges.sampling import wait_for_judges
+
+            with loop.Blocking():
+                wait_for_judges(self._suite.settings.timeout)
+        flush_all()
+
+    def _unsaved(self, reply: Reply) -> Iterator[Callable[[], None]]:
+        """Blocking calls to make before a reply is returned, if the process may then just end."""
+        if not is_child():
+            return
+        if self._has_judges and runs_jobs():  # A web server's reply must not wait for a judge.
+            yield self._flush
+        if (tracer := self._live.pipeline.tracer).has_unsaved:
+            yield tracer.save
+        if reply.cache == "miss" and len(_misses) < _MISSES_SAVED_AT_ONCE:
+            _misses.add(reply.request_id)
+            yield partial(flush_all, "cached replies", _CACHE_SECONDS)
 
     def _request(
         self, input: Any, context: Any, files: Files, vars: Json | None, more: Json
@@ -98,7 +132,8 @@ class AsyncClient(_Base):
 
         `input` is text, chat messages or a mapping. `vars`, and any other keyword, are variables.
         """
-        return _passed(await self._live.send(self._request(input, context, files, vars, more)))
+        request = self._request(input, context, files, vars, more)
+        return await self._finish(await self._live.send(request))
 
     def stream(
         self,
@@ -110,11 +145,20 @@ class AsyncClient(_Base):
         **more: Any,
     ) -> "AsyncStream":
         """The reply's text as it comes, for `async for`. Its `reply` is whole at the end."""
-        return AsyncStream(self._live, self._request(input, context, files, vars, more))
+        return AsyncStream(self, self._request(input, context, files, vars, more))
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
         await self._live.flag(request_id, note)
+
+    async def flush(self) -> None:
+        """Wait until sampled judges have finished, and traces and cached replies are saved."""
+        await asyncio.to_thread(self._flush)
+
+    async def _finish(self, reply: Reply) -> Reply:
+        for save in self._unsaved(reply):
+            await asyncio.to_thread(save)
+        return _passed(reply)
 
 
 class Client(_Base):
@@ -131,7 +175,7 @@ class Client(_Base):
     ) -> Reply:
         """The first reply that passes the guards. Raises RequestFailed if there is none."""
         request = self._request(input, context, files, vars, more)
-        return _passed(loop.run(self._live.send(request)))
+        return self._finish(loop.run(self._live.send(request)))
 
     def stream(
         self,
@@ -143,11 +187,23 @@ class Client(_Base):
         **more: Any,
     ) -> "Stream":
         """The reply's text as it comes, for `for`. Its `reply` is whole at the end."""
-        return Stream(self._live, self._request(input, context, files, vars, more))
+        return Stream(self, self._request(input, context, files, vars, more))
 
     def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
         loop.run(self._live.flag(request_id, note))
+
+    def flush(self) -> None:
+        """Wait until sampled judges have finished, and traces and cached replies are saved.
+
+        Call it before a host freezes the process, as AWS Lambda does when a handler returns.
+        """
+        self._flush()
+
+    def _finish(self, reply: Reply) -> Reply:
+        for save in self._unsaved(reply):
+            save()
+        return _passed(reply)
 
 
 def _passed(reply: Reply) -> Reply:
@@ -159,9 +215,9 @@ def _passed(reply: Reply) -> Reply:
 class AsyncStream:
     """Pieces of text. Dropping it, or `aclose()`, cancels the call."""
 
-    def __init__(self, live: Live, request: Request) -> None:
+    def __init__(self, client: AsyncClient, request: Request) -> None:
         self.reply = new_reply()
-        self._pieces = _pieces(live, request, self.reply)
+        self._pieces = _pieces(client, request, self.reply)
         self.aclose = self._pieces.aclose
 
     def __aiter__(self) -> AsyncGenerator[str, None]:
@@ -171,24 +227,25 @@ class AsyncStream:
         return await anext(self._pieces)
 
 
-async def _pieces(live: Live, request: Request, reply: Reply) -> AsyncGenerator[str, None]:
+async def _pieces(client: AsyncClient, request: Request, reply: Reply) -> AsyncGenerator[str, None]:
     pieces: asyncio.Queue[str | None] = asyncio.Queue()
-    sending = asyncio.create_task(_send(live, request, reply, pieces.put_nowait))
+    sending = asyncio.create_task(_send(client._live, request, reply, pieces.put_nowait))
     try:
         while (piece := await pieces.get()) is not None:
             yield piece
         await sending
-        _passed(reply)
+        await client._finish(reply)
     finally:
-        sending.cancel()
+        if sending.cancel() and is_child():  # It has no trace until it has ended.
+            await asyncio.wait([sending], timeout=_CANCEL_SECONDS)
 
 
 class Stream:
     """Pieces of text. Dropping it, or `close()`, cancels the call."""
 
-    def __init__(self, live: Live, request: Request) -> None:
+    def __init__(self, client: Client, request: Request) -> None:
         self.reply = new_reply()
-        self._pieces = _pieces_across_threads(live, request, self.reply)
+        self._pieces = _pieces_across_threads(client, request, self.reply)
         self.close = self._pieces.close
 
     def __iter__(self) -> Generator[str, None, None]:
@@ -199,10 +256,11 @@ class Stream:
 
 
 def _pieces_across_threads(
-    live: Live, request: Request, reply: Reply
+    client: Client, request: Request, reply: Reply
 ) -> Generator[str, None, None]:
-    pieces: SimpleQueue[str | None] = SimpleQueue()
-    sending = loop.submit(_send(live, request, reply, pieces.put))
+    # The class is looked up now, since gevent may have replaced it after this import.
+    pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    sending = loop.submit(_send(client._live, request, reply, pieces.put))
     try:
         with loop.Blocking():  # Only the first piece waits for a turn under the limits.
             piece = pieces.get()
@@ -210,9 +268,12 @@ def _pieces_across_threads(
             yield piece
             piece = pieces.get()
         sending.result()
-        _passed(reply)
+        client._finish(reply)
     finally:
-        sending.cancel()
+        if sending.cancel() and is_child():  # It has no trace until the loop has ended the call.
+            with suppress(queue.Empty):
+                while pieces.get(timeout=_CANCEL_SECONDS) is not None:
+                    pass
 
 
 async def _send(

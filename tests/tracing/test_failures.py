@@ -214,3 +214,78 @@ def test_a_slow_judge_does_not_delay_the_reply(server, client):
 
     assert not any(trace.judges for trace in find_traces(Filter()))
     judged(1)
+
+
+def sample(server, monkeypatch, app, replies, is_bad):
+    """Asks with draws that are evenly spread, so that each rate picks exactly its share."""
+    server.reply = lambda call: (
+        call.text
+        if call.body["model"] == "small"
+        else ("FAIL" if f"bad-for-{call.body['model']}" in call.text else "PASS")
+    )
+    for number in range(replies):
+        draw = (number + 0.5) / replies
+        monkeypatch.setattr("evalship.evals.judges.sampling._random", lambda draw=draw: draw)
+        app.ask("bad-for-judge" if is_bad(number) else "fine")
+    app.flush()
+
+
+def test_the_estimate_counts_each_suite_by_its_traffic(server, client, failures, monkeypatch):
+    sample(server, monkeypatch, client(name="all", judges=[JUDGE]), 10, lambda number: True)
+    few = client(name="few", judges=[JUDGE | {"sample": 0.1}])
+    sample(server, monkeypatch, few, 90, lambda number: False)
+    client(name="none").ask("fine")
+
+    ran = failures("--by", "suite")
+    estimate = ran.json["estimate"]
+    assert (ran.json["judged"], ran.json["judged_wrong"]) == (19, 10)
+    assert estimate["rate"] == pytest.approx(0.1) and estimate["low"] < 0.1 < estimate["high"] < 0.5
+    assert "of the 100 in all, few would" in ran.err
+    rates = {it["key"]: it["estimate"] and it["estimate"]["rate"] for it in ran.json["slices"]}
+    assert rates == {"all": 1, "few": 0, "none": None}
+
+
+def test_the_estimate_allows_for_a_change_of_rate(server, client, failures, monkeypatch):
+    sample(server, monkeypatch, client(judges=[JUDGE]), 10, lambda number: True)
+    sample(server, monkeypatch, client(judges=[JUDGE | {"sample": 0.1}]), 30, lambda number: False)
+
+    assert failures().json["estimate"]["rate"] == pytest.approx(0.25)
+
+
+def test_a_judge_with_a_lower_rate_counts_in_full(server, client, failures, monkeypatch):
+    judges = [JUDGE | {"sample": 0.2}, JUDGE | {"name": "kind", "model": "openai:other"}]
+    sample(server, monkeypatch, client(judges=judges), 20, lambda number: number % 2)
+
+    assert failures().json["estimate"]["rate"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("price", [{"price": {"input": 3e5, "output": 0}}, {}])
+def test_the_cost_holds_what_judges_spent(server, client, failures, price):
+    server.reply = "PASS"
+    small = {"id": "openai:small", "price": {"input": 1e5, "output": 0}}
+    models = {"small": small, "judge": {"id": "openai:judge", **price}}
+    app = client("small", models=models, judges=[JUDGE | {"model": "judge"}])
+    app.ask("hello")
+    app.flush()
+
+    ran = failures()
+    costs = [ran.json[name] for name in ("cost_usd", "judge_cost_usd", "known_cost_usd")]
+    assert costs == ([4, 3, 4] if price else [None, None, 1])
+    assert ("of which judges $3" if price else "a judge's model has no price") in ran.err
+
+
+def test_a_trace_names_the_model_that_served_it(client, traces, cli):
+    reply = client().ask("hello")
+
+    assert [it["served_model"] for it in traces()] == ["scripted"]
+    assert "served model  scripted" in cli("traces", reply.request_id).out
+
+
+def test_too_many_chunks_to_look_for_are_cut_and_not_kept(client, traces, disk, monkeypatch):
+    monkeypatch.setattr("evalship.tracing.text._MOST_SEARCHED", 10_000)
+    chunks = [f"private note {number}." for number in range(50)]
+    turns = [{"role": "user", "content": f"See {chunk}"} for chunk in chunks]
+    client().ask(turns, context=chunks)
+
+    kept = [turn["content"] for turn in traces()[0]["input"]]
+    assert (kept[0], kept[-1]) == ("See [chunk 1]", "[cut]") and b"private" not in disk()

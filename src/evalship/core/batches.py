@@ -31,7 +31,7 @@ class Batches(Generic[T]):
         self._hurry = threading.Event()
         self._items: list[T] = []
         self._bytes = 0
-        self._thread: threading.Thread | None = None
+        self._drained: threading.Event | None = None  # While a thread is at work.
 
     def add(self, item: T, size: int) -> bool:
         """Queue an item that holds about `size` bytes. False if it was dropped."""
@@ -41,26 +41,23 @@ class Batches(Generic[T]):
                 return False
             self._items.append(item)
             self._bytes += size
-            if self._thread is not None:
+            if self._drained is not None:
                 return True
             # The thread ends when the queue is empty, so it need not be a daemon. That makes
             # every kind of exit wait for it, even in worker processes that skip `atexit`.
-            self._thread = threading.Thread(target=self._drain, name="evalship", daemon=False)
-            try:
-                self._thread.start()
-                return True
-            except RuntimeError:  # The interpreter is shutting down.
-                self._thread = None
-        self._drain()
+            thread = threading.Thread(target=self._drain, name="evalship", daemon=False)
+            self._drained = threading.Event()
+        try:
+            thread.start()  # Outside the lock: under gevent, this lets other greenlets run.
+        except RuntimeError:  # The interpreter is shutting down.
+            self._drain()
         return True
 
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued has been written."""
-        with self._lock:
-            thread = self._thread
-        if thread is not None:
+        if drained := self._drained:
             self._hurry.set()
-            thread.join(timeout)
+            drained.wait(timeout)
             self._hurry.clear()
 
     def _drain(self) -> None:
@@ -75,14 +72,19 @@ class Batches(Generic[T]):
                     self.dropped += len(items)
                 self._warn(f"{self._what} are not being saved: {error}")
             with self._lock:
-                if not self._items:
-                    self._thread = None
-                    return
+                if self._items:
+                    continue
+                drained, self._drained = self._drained, None
+            if drained:
+                drained.set()
+            return
 
 
 _all: weakref.WeakSet[Batches] = weakref.WeakSet()  # type: ignore[type-arg]
 
 
-def flush_all() -> None:
+def flush_all(what: str | None = None, timeout: float = 10) -> None:
+    """Flush every queue, or those of one kind."""
     for batches in list(_all):
-        batches.flush()
+        if what in (None, batches._what):
+            batches.flush(timeout)

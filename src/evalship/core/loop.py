@@ -25,11 +25,13 @@ class LoopThread:
 
     def __init__(self, make: Callable[[], asyncio.AbstractEventLoop]) -> None:
         self._make = make
-        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
+        self._loops: dict[object, asyncio.AbstractEventLoop] = {}
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
         pid = os.getpid()
+        if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+            return self._on_greenlet(pid)
         if pid not in self._loops:
             loop = self._make()
             if self._loops.setdefault(pid, loop) is loop:
@@ -39,6 +41,15 @@ class LoopThread:
             else:
                 loop.close()
         return self._loops[pid]
+
+    def _on_greenlet(self, pid: int) -> asyncio.AbstractEventLoop:
+        from evalship.core.greenlets import GreenletLoop, native_thread_id
+
+        place = (pid, native_thread_id())  # A greenlet only runs while its own thread waits.
+        if place not in self._loops:
+            self._loops[place] = loop = GreenletLoop()
+            loop.start()
+        return self._loops[place]
 
 
 # A parent's loop stays referenced too: freeing it in a child would close shared sockets.

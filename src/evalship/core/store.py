@@ -66,8 +66,9 @@ class Store:
 
     def __enter__(self) -> sqlite3.Connection:
         self._lock.acquire()
-        if self._db is None:
+        if self._db is None or self._was_deleted():
             try:
+                self.close()
                 self._db = self._open()
             except BaseException as error:
                 self.__exit__(None, error, None)
@@ -98,10 +99,18 @@ class Store:
         for suffix in ("-wal", "-shm", ""):
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
+    def _was_deleted(self) -> bool:
+        # SQLite would go on writing to a file that nobody can find.
+        try:
+            return not os.path.samestat(self._opened, self.path.stat())
+        except OSError:
+            return True
+
     def _open(self) -> sqlite3.Connection:
         make_private(self.path.parent)
         if not self.path.exists():
             self.path.touch(mode=0o600)
+        self._opened = self.path.stat()
         db = sqlite3.connect(
             self.path, timeout=self._wait, isolation_level=None, check_same_thread=False
         )

@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import inspect
 import os
+import queue
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,7 +13,6 @@ from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from pathlib import Path
-from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
@@ -130,7 +130,7 @@ class Crashed(Exception):
         self.error = error
 
 
-_idle: list[SimpleQueue[Callable[[], None]]] = []
+_idle: "list[queue.SimpleQueue[Callable[[], None]]]" = []
 _user_loop = LoopThread(asyncio.new_event_loop)
 in_child(_idle.clear)
 
@@ -153,14 +153,14 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         jobs = _idle.pop()
     except IndexError:
-        jobs = SimpleQueue()
+        jobs = queue.SimpleQueue()  # Looked up now, since gevent may have replaced it.
         threading.Thread(target=_work, args=(jobs,), name="evalship", daemon=True).start()
     jobs.put(job)
     result = await asyncio.wrap_future(future)
     return await _on_user_loop(result) if inspect.isawaitable(result) else result
 
 
-def _work(jobs: SimpleQueue[Callable[[], None]]) -> None:
+def _work(jobs: "queue.SimpleQueue[Callable[[], None]]") -> None:
     while True:
         jobs.get()()
         _idle.append(jobs)

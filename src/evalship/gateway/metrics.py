@@ -1,6 +1,7 @@
 """Prometheus metrics, counted in memory that all workers share, so that any of them can answer."""
 
 import mmap
+import threading
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from itertools import accumulate
 import msgspec
 
 from evalship.core.reply import Reply
+from evalship.tracing import Tracer
 
 Series = tuple[str, ...]  # A name, then the values of its labels.
 
@@ -46,9 +48,11 @@ class Counts:
         self.numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
         self._labels = mmap.mmap(-1, _ROWS * _LABEL_BYTES)
         self._starts: dict[Series, int] = {}
+        self._adding = threading.RLock()  # Sampled judges are counted on another thread.
 
     def resume(self) -> None:
-        """Go on from where a worker that died left off."""
+        """Start counting for this process, from where a worker that died left off."""
+        Tracer.on_judge_call = self.judge_called
         self._starts = dict(self.series())
         self.numbers[_OPEN] = 0
 
@@ -70,6 +74,15 @@ class Counts:
         if reply.first_word is not None:
             numbers[row + _FIRST_WORD + bisect_left(_BOUNDS, reply.first_word)] += 1
             numbers[row + _FIRST_WORD + _BUCKETS] += reply.first_word
+        self._spend(row, reply)
+
+    def judge_called(self, suite: str, reply: Reply) -> None:
+        """Count what a sampled judge or a cache's verifier spent. It is not a request."""
+        with self._adding:
+            self._spend(self._start(("judge", suite, reply.model)), reply)
+
+    def _spend(self, row: int, reply: Reply) -> None:
+        numbers = self.numbers
         for attempt in reply.attempts:
             if attempt.cached:
                 continue
@@ -83,10 +96,12 @@ class Counts:
                 numbers[row + _COST] += attempt.cost_usd
 
     def _start(self, series: Series) -> int:
-        if series in self._starts:
-            return self._starts[series]
+        with self._adding:
+            return self._starts.get(series) or self._add(series)
+
+    def _add(self, series: Series) -> int:
         used, label = len(self._starts), msgspec.json.encode(series)
-        other = ("served", "other", "other", *series[3:]) if series[0] == "served" else series
+        other = series if series[0] == "refused" else (series[0], "other", "other", *series[3:])
         if series != other and (used >= _ROWS - _SPARE_ROWS or len(label) > _LABEL_BYTES):
             return self._start(other)
         self._labels[used * _LABEL_BYTES : (used + 1) * _LABEL_BYTES] = label.ljust(_LABEL_BYTES)
@@ -115,6 +130,9 @@ def exposition(workers: list[Counts]) -> str:
                 case "served", suite, model, outcome, cache:
                     add("requests", row, suite=suite, model=model, outcome=outcome, cache=cache)
                     add("models", row, suite=suite, model=model)
+                    add("spend", row, suite=suite, model=model)
+                case "judge", suite, model:
+                    add("spend", row, suite=suite, model=model)
                 case "refused", code:
                     add("refused", row, code=code)
 
@@ -131,7 +149,7 @@ def exposition(workers: list[Counts]) -> str:
     counter("requests_total", "Requests, by how they ended.", "requests", _REQUESTS)
     counter("refused_total", "Requests refused before any model was asked.", "refused", _REQUESTS)
     for name, (about, column) in _COUNTERS.items():
-        counter(name, about, "models", column)
+        counter(name, about, "spend", column)
     for name, (about, first) in _HISTOGRAMS.items():
         name = family(name, "histogram", about)
         for key, row in rows["models"].items():

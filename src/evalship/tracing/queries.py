@@ -16,6 +16,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Usage, Verdict
 from evalship.core.request import Json
 from evalship.core.store import StoreError
+from evalship.tracing import spool
 from evalship.tracing.retention import sweep
 from evalship.tracing.store import Detail, open_store, shelved
 from evalship.tracing.text import Text
@@ -104,12 +105,14 @@ class Filter(Struct, frozen=True, kw_only=True):
 def select(query: str, values: list[object]) -> list[Any]:
     """A query's rows. `{text}` in it stands for what is on the shelf for a trace.
 
-    It first erases what has expired, since no app may be running to do so.
+    It first drains the spool and erases what has expired, since no app may be running to do so.
     """
     store = open_store()
+    with suppress(StoreError):  # A store that is busy can still be read.
+        spool.drain(store)
     if not store.path.exists():
         return []
-    with suppress(StoreError):  # A store that is busy can still be read.
+    with suppress(StoreError):
         sweep(store)
     with store as db:
         db.execute("BEGIN")

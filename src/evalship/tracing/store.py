@@ -6,8 +6,10 @@ the rows that stay. A table that is dropped whole leaves nothing.
 """
 
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 from msgspec import Struct
@@ -46,6 +48,12 @@ _FORMAT_2 = (
 _SHELF = (
     "CREATE TABLE IF NOT EXISTS shelf_{} (id TEXT PRIMARY KEY, text, note, judges)"  # All JSON.
 )
+_INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
+    cache, escalated, suite, model, route, expires, shelf, detail)"""
+Row = tuple[
+    str, float, str, str, int, int | None, float | None, str, int, str, str, str, int, int, bytes
+]
+_ID, _EXPIRES, _SHELVED_AT = 0, 12, 13  # Places in such a row.
 
 
 class Detail(Struct, array_like=True):
@@ -76,6 +84,19 @@ def writing(store: Store) -> Iterator[sqlite3.Connection]:
         db.execute("BEGIN IMMEDIATE")
         yield db
         db.execute("COMMIT")
+
+
+def insert_traces(
+    db: sqlite3.Connection, traces: Sequence[tuple[tuple[Any, ...], str | None]]
+) -> None:
+    """Store rows, each with its masked text. One that is there already is left as it is."""
+    insert_rows(db, _INSERT, [row for row, _ in traces])
+    texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+    for row, text in traces:
+        if text:
+            texts[row[_SHELVED_AT]].append((row[_ID], text))
+    for shelf in {row[_EXPIRES] for row, _ in traces}.union(texts):
+        shelve(db, shelf, texts[shelf])
 
 
 def shelves(db: sqlite3.Connection) -> list[int]:

@@ -1,7 +1,7 @@
 """What a period of traces adds up to, and how it differs from the period before."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, Literal
@@ -22,6 +22,16 @@ _ENOUGH = 40
 _NOTABLE_RATIO = 1.25
 
 
+class Estimate(Struct):
+    """The share of replies that judges would fail, in the suites whose replies they sampled."""
+
+    rate: float
+    low: float  # Of the 95% interval.
+    high: float
+    replies: int
+    suites: list[str]
+
+
 class Totals(Struct, kw_only=True):
     """Some requests, added up. Rates are of requests, and `shares` are of failures."""
 
@@ -35,14 +45,16 @@ class Totals(Struct, kw_only=True):
     latency_p95: float | None
     first_word_p50: float | None  # Of streams.
     first_word_p95: float | None
-    cost_usd: float | None
+    cost_usd: float | None  # With that of sampled judges.
     known_cost_usd: float  # The part that has a price, when the whole is unknown.
+    judge_cost_usd: float | None
     cache_rate: float
     escalation_rate: float
     flagged: int
     judged: int  # Replies that sampled judges gave a verdict on.
     judged_wrong: int
     judge_errors: int
+    estimate: Estimate | None
 
 
 class Change(Struct):
@@ -65,6 +77,16 @@ class Failures(Totals, kw_only=True):
     changes: list[Change]
 
 
+class _Sample(Struct):
+    """One suite's replies, and sums of the weights of those that were judged."""
+
+    suite: str
+    replies: int
+    weight: float
+    wrong: float
+    squares: float
+
+
 class _Group(Struct):
     """One row of the query. SQLite has no percentile, so it hands over each timing."""
 
@@ -74,6 +96,7 @@ class _Group(Struct):
     failures: list[Outcome]
     failed_ids: list[str]
     sums: list[float]
+    samples: list[_Sample] = []
 
 
 def summarise(chosen: Filter, by: By | None = None) -> Failures:
@@ -110,12 +133,12 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
     failed = "outcome != 'ok'"
     if chosen.outcomes:
         failed += f" AND outcome IN ({','.join('?' * len(chosen.outcomes))})"
-    key = f"CAST(started AS INTEGER) / {_SECONDS[by]}" if by in _SECONDS else by or "NULL"
+    slicer = f"CAST(started AS INTEGER) / {_SECONDS[by]}" if by in _SECONDS else by or "NULL"
     rows = select(
-        f"""SELECT {key}, group_concat(latency), group_concat(first_word),
+        f"""SELECT {slicer}, group_concat(latency), group_concat(first_word),
             group_concat(outcome || ',' || id) FILTER (WHERE {failed}),
             total(cost), count(cost), total(cache IN ('hit', 'semantic')), total(escalated),
-            count(flagged), group_concat(judged)
+            count(flagged), total(judge_cost), total(judge_unpriced), group_concat(judged)
         FROM traces WHERE {where} {"GROUP BY 1" if by else ""}""",
         [*chosen.outcomes, *values],
     )
@@ -126,7 +149,45 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
             sums += map(_numbers(judged).count, (1, 0, -1))
             timings = _numbers(latencies), _numbers(first_words)
             groups.append(_Group(key, *timings, pairs[::2], pairs[1::2], sums))
+    if any(judged for *_, judged in rows):
+        samples = _samples(slicer, where, values)
+        for group in groups:
+            group.samples = samples[group.key]
     return groups
+
+
+def _samples(slicer: str, where: str, values: list[object]) -> defaultdict[Any, list[_Sample]]:
+    weight = "iif(judged >= 0, ifnull(weight, 1), 0)"  # Traces of format 1 have none.
+    rows = select(
+        f"""SELECT {slicer}, suite, count(*), total({weight}), total({weight} * (judged = 0)),
+            total({weight} * {weight})
+        FROM traces WHERE {where} AND (outcome IN ('ok', 'wrong_answer') OR judged IS NOT NULL)
+        GROUP BY 1, 2""",
+        values,
+    )
+    samples = defaultdict(list)
+    for key, *sample in rows:
+        samples[key].append(_Sample(*sample))
+    return samples
+
+
+def _estimate(groups: Sequence[_Group]) -> Estimate | None:
+    """Each suite counts by its number of replies, however many of them were judged."""
+    suites: dict[str, _Sample] = {}
+    for part in chain.from_iterable(group.samples for group in groups):
+        whole = suites.setdefault(part.suite, _Sample(part.suite, 0, 0, 0, 0))
+        whole.replies += part.replies
+        whole.weight += part.weight
+        whole.wrong += part.wrong
+        whole.squares += part.squares
+    samples = [sample for sample in suites.values() if sample.weight]
+    if not samples:
+        return None
+    replies = sum(one.replies for one in samples)
+    rate = sum(one.replies * (one.wrong / one.weight) for one in samples) / replies
+    # Kish's effective sample size: unequal weights say less than their number would.
+    size = replies**2 / sum(one.squares * (one.replies / one.weight) ** 2 for one in samples)
+    return Estimate(rate, *wilson(rate * size, size), replies, sorted(one.suite for one in samples))
 
 
 def _numbers(listed: str | None) -> list[int]:
@@ -137,8 +198,9 @@ def _totals(groups: Sequence[_Group], key: str | None = None) -> Totals:
     latencies = sorted(chain.from_iterable(group.latencies for group in groups))
     first_words = sorted(chain.from_iterable(group.first_words for group in groups))
     outcomes = Counter(chain.from_iterable(group.failures for group in groups))
-    sums = [sum(group.sums[at] for group in groups) for at in range(8)]
-    cost, priced, cached, escalated, flagged, judged_right, judged_wrong, judge_errors = sums
+    sums = [sum(group.sums[at] for group in groups) for at in range(10)]
+    cost, priced, cached, escalated, flagged, judge_cost, judge_unpriced = sums[:7]
+    judged_right, judged_wrong, judge_errors = sums[7:]
     requests, failures = len(latencies), outcomes.total()
     return Totals(
         key=key,
@@ -151,14 +213,16 @@ def _totals(groups: Sequence[_Group], key: str | None = None) -> Totals:
         latency_p95=_percentile(latencies, 0.95),
         first_word_p50=_percentile(first_words, 0.5),
         first_word_p95=_percentile(first_words, 0.95),
-        cost_usd=cost if priced == requests else None,
-        known_cost_usd=cost,
+        cost_usd=cost + judge_cost if priced == requests and not judge_unpriced else None,
+        known_cost_usd=cost + judge_cost,
+        judge_cost_usd=None if judge_unpriced else judge_cost,
         cache_rate=cached / max(1, requests),
         escalation_rate=escalated / max(1, requests),
         flagged=int(flagged),
         judged=int(judged_right + judged_wrong),
         judged_wrong=int(judged_wrong),
         judge_errors=int(judge_errors),
+        estimate=_estimate(groups),
     )
 
 

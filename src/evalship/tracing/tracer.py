@@ -3,7 +3,8 @@
 import os
 import re
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from math import nan
 from pathlib import Path
@@ -17,25 +18,26 @@ from msgspec.structs import replace
 
 from evalship.core.batches import Batches
 from evalship.core.errors import UsageError
+from evalship.core.forks import is_child
 from evalship.core.jsontext import encode
 from evalship.core.outcomes import Outcome, first
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
-from evalship.core.store import StoreError, insert_rows
+from evalship.core.store import StoreError
+from evalship.tracing import spool
 from evalship.tracing.masker import Masker
 from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime, sweep
-from evalship.tracing.store import Detail, annotate, open_store, shelve, writing
+from evalship.tracing.store import Detail, annotate, insert_traces, open_store, writing
 from evalship.tracing.text import WITHHELD, blank, chunk_ids, max_tokens_of, snapshot
 
-_INSERT = """INSERT OR IGNORE INTO traces (id, started, source, outcome, latency, first_word, cost,
-    cache, escalated, suite, model, route, expires, shelf, detail)"""
 _CANCEL = "UPDATE traces SET outcome = 'cancelled' WHERE id = ? AND outcome = 'ok'"
-_OUTCOME, _EXPIRES, _SHELF = 3, 12, 13  # Places in such a row.
+_OUTCOME = 3  # Its place in a row.
 _ROW_BYTES = 1000  # What a queued trace takes in memory, besides its text.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _SWEEP_SECONDS = 0.5
+_DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
 _MASKING_SECONDS = 15.0  # For a batch, so that a user's slow function cannot hold up the exit.
 _HELD_BYTES = 8 * 2**20
 _LONGEST_NOTE = 2_000
@@ -64,6 +66,7 @@ class Tracer:
 
     _living: "WeakSet[Tracer]" = WeakSet()
     _dropped_by_others = 0  # By those that are gone.
+    on_judge_call: Callable[[str, Reply], None] | None = None  # Takes the suite's name too.
 
     def __init__(self, suite: str, settings: TraceSettings, folder: Path) -> None:
         self._suite = suite
@@ -71,8 +74,13 @@ class Tracer:
         self._keep = Lifetime(settings.keep)
         self._keep_ok_text = Lifetime(min(settings.keep, OK_TEXT_DAYS))
         self._masker = Masker(settings.redact, folder)
+        self._calls_functions = not all(isinstance(rule, str) for rule in settings.redact)
+        self.spools = False  # Whether a child process saves each trace before its request returns.
+        self._must_drain = False
         self._store = open_store()
         self._batches = Batches("traces", self._write)
+        # A queue of its own, since a drain that fails drops no trace.
+        self._drains = Batches[None]("spooled traces", self._drain)
         self._drops_saved = 0
         # With `text: failures`, the latest successes wait in memory in case one is flagged.
         self._held: OrderedDict[str, bytes] = OrderedDict()
@@ -96,14 +104,41 @@ class Tracer:
     def record(self, request: Request, reply: Reply) -> None:
         """Queue the trace of a request that has ended."""
         try:
-            text = self._snapshot(request, reply)
-            size = _ROW_BYTES + len(text or b"")
-            self._batches.add(_Entry(reply.request_id, text, self._row(request, reply)), size)
+            text, row = self._snapshot(request, reply), self._row(request, reply)
+            if not (self.spools and is_child() and self._spool(row, text)):
+                size = _ROW_BYTES + len(text or b"")
+                self._batches.add(_Entry(reply.request_id, text, row), size)
+            if request.source == "judge" and Tracer.on_judge_call:
+                Tracer.on_judge_call(self._suite, reply)
             if self._exporter is not None:
                 wanted = self._text == "all" or reply.outcome != "ok"
                 self._exporter.add(request, reply, text if wanted else None)
         except Exception:
             self._batches.dropped += 1
+
+    def _spool(self, row: tuple[Any, ...], text: bytes | None) -> bool:
+        """Save a trace in the spool. If this returns False, it must be queued."""
+        if self._calls_functions:  # This runs on the event loop, which cannot wait for those.
+            return False
+        masked = self._kept(row, text, self._masker.snapshot)
+        try:
+            self._must_drain |= spool.append(self._store, row, masked)
+        except OSError:
+            return False
+        return self._drains.add(None, 0)
+
+    @property
+    def has_unsaved(self) -> bool:
+        """Whether a child process must call `save` before its request returns."""
+        return self._calls_functions or self._must_drain
+
+    def save(self) -> None:
+        """Wait for what could not be done on the event loop: users' functions, or a drain."""
+        if self._calls_functions:
+            self._batches.flush()
+        elif self._must_drain:
+            self._must_drain = False
+            self._drains.flush(_DRAIN_SECONDS)
 
     def judged(
         self,
@@ -152,6 +187,7 @@ class Tracer:
         query = "SELECT suite, detail FROM traces WHERE id = ?"
         deadline = time.monotonic() + _SIBLING_SECONDS
         while isinstance(request_id, str) and re.fullmatch("[0-9a-f]{24}", request_id):
+            spool.drain(self._store)
             with self._store as db:
                 row = db.execute(query, (request_id,)).fetchone()
             if row:
@@ -210,24 +246,19 @@ class Tracer:
             in_time = time.monotonic() < deadline
             return self._masker.snapshot(text) if in_time else blank(WITHHELD).decode()
 
-        rows, judged = [], []
-        texts: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+        traces, judged = [], []
         for entry in entries:
             if row := entry.row:
-                rows.append(row)
-                if entry.text and self._text == "failures" and row[_OUTCOME] == "ok":
-                    self._hold(entry.id, entry.text)
-                elif entry.text:
-                    texts[row[_SHELF]].append((entry.id, mask(entry.text)))
+                traces.append((row, self._kept(row, entry.text, mask)))
             elif entry.verdicts:
                 verdicts = [replace(one, reason=self._reason(one)) for one in entry.verdicts]
                 text = mask(entry.text) if entry.text else None
                 judged.append((entry.id, verdicts, text, entry.sample))
         dropped = self._batches.dropped
+        with suppress(StoreError):  # First, since a verdict needs its trace.
+            spool.drain(self._store)
         with writing(self._store) as db:
-            insert_rows(db, _INSERT, rows)
-            for shelf in {row[_EXPIRES] for row in rows}.union(texts):
-                shelve(db, shelf, texts[shelf])
+            insert_traces(db, traces)
             for one in judged:
                 _save_verdicts(db, *one)
             db.executemany(_CANCEL, [(entry.id,) for entry in entries if entry.cancelled])
@@ -237,6 +268,19 @@ class Tracer:
         self._drops_saved = dropped
         with suppress(StoreError):  # The batch is safe, and the next one sweeps again.
             sweep(self._store, _SWEEP_SECONDS)
+
+    def _drain(self, _: list[None]) -> None:
+        spool.drain(self._store)
+        sweep(self._store, _SWEEP_SECONDS)
+
+    def _kept(
+        self, row: tuple[Any, ...], text: bytes | None, mask: Callable[[bytes], str]
+    ) -> str | None:
+        """The text to store with a new trace."""
+        if text and self._text == "failures" and row[_OUTCOME] == "ok":
+            self._hold(row[0], text)
+            return None
+        return mask(text) if text else None
 
     def _reason(self, verdict: Verdict) -> str:
         if self._text == "none" or (self._text == "failures" and verdict.passed):  # It quotes text.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
@@ -58,17 +57,19 @@ def figures(totals: Totals) -> list[list[str]]:
         waits = f"p50 {duration(totals.first_word_p50)}, p95 {duration(totals.first_word_p95)}"
         rows.append(["first word", waits])
     rows += [
-        ["cost", _cost(totals)],
+        ["cost", _cost(totals) + _judges_part(totals)],
         ["cached", percent(totals.cache_rate)],
         ["escalated", percent(totals.escalation_rate)],
     ]
     if totals.flagged:
         rows.append(["flagged", f"{totals.flagged:,}"])
     if totals.judged:
-        # Only a sample is judged, so the failure rate holds few of the wrong answers.
-        likely = interval(wilson(totals.judged_wrong, totals.judged))
         sample = f"{totals.judged_wrong:,} of {totals.judged:,} sampled replies failed"
-        rows.append(["judges", f"{sample}, so probably {likely} of all replies would"])
+        # Only a sample is judged, so the failure rate holds few of the wrong answers.
+        if found := totals.estimate:
+            replies = f"the {found.replies:,} in {line(', '.join(found.suites), 60)}"
+            sample += f", so probably {interval((found.low, found.high))} of {replies} would"
+        rows.append(["judges", sample])
         rows.append(
             ["", "not audited on these replies: `evalship audit` scores a judge on its suite"]
         )
@@ -92,6 +93,12 @@ def _cost(totals: Totals) -> str:
     if totals.cost_usd is None and totals.known_cost_usd:
         return f"over {money(totals.known_cost_usd)}"
     return money(totals.cost_usd)
+
+
+def _judges_part(totals: Totals) -> str:
+    if totals.judge_cost_usd is None:
+        return " (a judge's model has no price)"
+    return f", of which judges {money(totals.judge_cost_usd)}" if totals.judge_cost_usd else ""
 
 
 def _shares(found: Failures) -> list[str]:
