@@ -9,10 +9,7 @@ from typing import Any
 
 import gevent
 import greenlet
-from gevent.monkey import get_original
 from gevent.selectors import GeventSelector
-
-native_thread_id = get_original("_thread", "get_ident")
 
 
 class GreenletLoop(asyncio.SelectorEventLoop):

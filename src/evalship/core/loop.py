@@ -43,9 +43,9 @@ class LoopThread:
         return self._loops[pid]
 
     def _on_greenlet(self, pid: int) -> asyncio.AbstractEventLoop:
-        from evalship.core.greenlets import GreenletLoop, native_thread_id
+        from evalship.core.greenlets import GreenletLoop
 
-        place = (pid, native_thread_id())  # A greenlet only runs while its own thread waits.
+        place = (pid, "gevent")  # A loop from before the patch could not start threads any more.
         if place not in self._loops:
             self._loops[place] = loop = GreenletLoop()
             loop.start()
