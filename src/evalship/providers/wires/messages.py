@@ -215,9 +215,8 @@ def _narrowed(schema: Any) -> Any:
 def _open_object(what: str) -> CallFailed:
     return CallFailed(
         "bad_request",
-        f"{what} in response_format cannot be sent to {TARGET}, which needs "
-        "`additionalProperties: false` on every object. List all of the object's properties, "
-        "or put `response_format: null` in this model's params.",
+        f"{what} in response_format cannot be sent to {TARGET}, which takes only closed objects. "
+        "List the object's properties, and set `additionalProperties: false`.",
     )
 
 
