@@ -5,6 +5,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass
+from http.cookiejar import CookieJar
 
 import pytest
 
@@ -83,11 +84,18 @@ class Got:
 class View:
     url: str
     process: subprocess.Popen
+    printed: str
+    cookies: CookieJar
+
+    def open(self, page, path=""):
+        page.goto(self.printed)
+        page.goto(self.url + path)
 
     def get(self, path, form=None, **headers):
         data = form and urllib.parse.urlencode(form).encode()
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        jar = urllib.request.HTTPCookieProcessor(self.cookies)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), jar)
         try:
             reply = opener.open(urllib.request.Request(self.url + path, data, headers))
         except urllib.error.HTTPError as refusal:
@@ -108,7 +116,11 @@ def view(project):
         command = [sys.executable, "-m", "evalship", "view", "--port", "0", *arguments]
         pipe = subprocess.PIPE
         started.append(process := subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True))
-        return View(process.stdout.readline().strip().removesuffix("/"), process)
+        printed = process.stdout.readline().strip()
+        url, _, query = printed.rpartition("/")
+        viewer = View(url, process, printed, CookieJar())
+        viewer.get(f"/{query}")
+        return viewer
 
     yield view
     for process in started:

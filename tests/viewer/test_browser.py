@@ -168,7 +168,7 @@ def test_from_the_history_to_a_run_to_two_side_by_side(reviews, cli, view, page)
     cli("run")
     reviews.add(4)
     cli("run")
-    page.goto(view().url)
+    page.goto(view().printed)
     assert page.locator(".plot circle").count() == 3
     assert fits_a_phone(page)
     page.keyboard.press("j")
@@ -190,7 +190,7 @@ def test_from_the_history_to_a_run_to_two_side_by_side(reviews, cli, view, page)
 
 
 def test_from_a_share_of_failures_to_a_golden_case(traffic, view, page, project):
-    page.goto(f"{view().url}/failures")
+    view().open(page, "/failures")
     assert page.locator(".plot .bad").count() >= 1
     assert fits_a_phone(page)
     for link in ("truncated", "live 3"):
@@ -210,7 +210,7 @@ def test_from_a_share_of_failures_to_a_golden_case(traffic, view, page, project)
 
 
 def test_traces_can_be_searched_and_filtered(traffic, view, page):
-    page.goto(f"{view().url}/traces")
+    view().open(page, "/traces")
     assert page.locator("tbody tr").count() == 3
     page.keyboard.type("/live 2")
     follow(page, "Enter")
@@ -231,7 +231,7 @@ def test_the_audit_is_blind_and_needs_only_keys(judged, cli, view, page, project
         return page.locator(".text").last.inner_text()
 
     cli("run")
-    page.goto(f"{view().url}/audit")
+    view().open(page, "/audit")
     page.keyboard.press("j")
     follow(page, "Enter")
     skipped = output()
@@ -263,10 +263,10 @@ def test_markup_stays_text_in_the_viewer(judged, recorded, server, cli, view, pa
     trace = client.ask(MARKUP).request_id
     client.flag(trace, note=MARKUP)
     flush_all()
-    url = view().url
+    viewer = view()
     paths = [f"/runs/{run}", "/failures", '/traces?q="><img>', "/traces", f"/traces/{trace}"]
     for path in [*paths, "/audit?suite=evals/answers.eval.yaml"]:
-        page.goto(url + path)
+        viewer.open(page, path)
         assert "?q=" in path or SHOWN in page.text_content("main"), path
         assert is_inert(page)
     follow(page, "p")
@@ -274,13 +274,25 @@ def test_markup_stays_text_in_the_viewer(judged, recorded, server, cli, view, pa
     assert is_inert(page)
 
 
+def test_a_file_that_leads_to_the_printed_address_opens_it(traffic, view, page, write):
+    viewer = view()
+    opener = write("open.html", f'<meta http-equiv="refresh" content="0;url={viewer.printed}">')
+    page.goto(opener.absolute().as_uri())
+    page.click("a[href='/traces']")
+    page.wait_for_selector("text=live 3")
+    page.reload()
+    assert page.locator("tbody tr").count() == 3
+
+
 def test_another_site_cannot_read_frame_or_post(traffic, server, view, browser, project):
-    target = f"{view().url}/traces/{traffic[2]}"
+    viewer = view()
+    target = f"{viewer.url}/traces/{traffic[2]}"
     cases = (project / "evals/reviews.jsonl").read_text()
     site = f"""<iframe src="{target}"></iframe><form method="post" action="{target}">
         <input name="suite" value="evals/reviews.eval.yaml"><button>Send</button></form>"""
     server.reply = Response([site.encode()], headers={"content-type": "text/html"})
     with browser.new_page() as page:
+        viewer.open(page)
         page.goto(server.origin)
         assert "live 3" not in page.frames[1].content()
         assert page.evaluate("url => fetch(url).then(() => 'read', () => 'no')", target) == "no"

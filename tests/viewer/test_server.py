@@ -1,14 +1,9 @@
 """`evalship view` over plain HTTP."""
 
 import json
-import os
 import re
 import signal
 import socket
-import subprocess
-import sys
-
-import pytest
 
 from evalship.evals import runs
 
@@ -55,14 +50,20 @@ def test_no_other_site_can_read_it_or_act_through_it(traffic, view, project):
     assert (project / "evals/reviews.jsonl").read_text() == cases
 
 
-@pytest.mark.skipif(sys.platform != "linux" or os.getuid(), reason="only root can be another user")
-def test_other_users_of_the_machine_are_refused_unless_let_in(view, program):
-    def status(viewer):
-        command = [program("curl"), "-q", "-si", "--noproxy", "*", viewer.url]
-        return subprocess.run(command, user=65534, cwd="/", capture_output=True).stdout.split()[1]
-
-    assert status(view()) == b"403"
-    assert status(view("--any-user")) == b"200"
+def test_only_the_printed_token_opens_it_unless_any_user_may(traffic, view):
+    viewer, path = view(), f"/traces/{traffic[2]}"
+    [cookie] = viewer.cookies
+    viewer.cookies.clear()
+    for query in ("", "?token=", f"?token={cookie.value[:-1]}", "?token=%C3%A9"):
+        got = viewer.get(path + query)
+        assert (got.status, "live 3" in got.text, len(viewer.cookies)) == (403, False, 0)
+    assert viewer.get(path, Cookie=f"{cookie.name}=wrong").status == 403
+    assert viewer.post(path, suite=OWN, expect="x").status == 403
+    assert viewer.get(f"{path}?token={cookie.value}", Host="other.example").status == 403
+    assert "live 3" in viewer.get(f"{path}?token={cookie.value}").text
+    assert viewer.get(path).status == 200
+    shared = view("--any-user")
+    assert (shared.printed, shared.get(path).status) == (f"{shared.url}/", 200)
 
 
 def test_a_page_cannot_name_a_suite_outside_the_project(

@@ -20,22 +20,29 @@ def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--port", type=int, help="0 picks a free one (default: 8788, or a free one if it is taken)")
     add("--no-open", action="store_true", help="do not open a browser, even on a terminal")
-    add("--any-user", action="store_true", help="let this machine's other users in too")
+    add("--any-user", action="store_true", help="ask for no token, so any local user can open it")
 
 
 def main(args: Namespace) -> int:
     import threading
     import webbrowser
+    from pathlib import Path
+    from tempfile import TemporaryDirectory
 
     from evalship.viewer.project import Project
     from evalship.viewer.server import Viewer
 
     viewer = Viewer(Project(args.suites), args.port, any_user=args.any_user)
     print(viewer.url, flush=True)
-    who = "Any user of this machine" if viewer.any_user else "Only you"
-    print(f"{who} can open it. Ctrl-C stops it.", file=sys.stderr)
-    if sys.stdout.isatty() and not args.no_open:
-        # Opening some browsers waits for the page, which must be served meanwhile.
-        threading.Thread(target=webbrowser.open, args=[viewer.url], daemon=True).start()
-    viewer.serve()
+    who = "Any user of this machine can open it" if args.any_user else "Keep its token private"
+    print(f"{who}. Ctrl-C stops it.", file=sys.stderr)
+    with TemporaryDirectory(prefix="evalship-") as private:
+        if sys.stdout.isatty() and not args.no_open:
+            # Other users can read a browser's command line, so the token goes through a file.
+            opener = Path(private, "open.html")
+            opener.write_text(f'<meta http-equiv="refresh" content="0;url={viewer.url}">', "utf-8")
+            address = viewer.url if args.any_user else opener.as_uri()
+            # Opening some browsers waits for the page, which must be served meanwhile.
+            threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+        viewer.serve()
     return 0

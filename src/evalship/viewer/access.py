@@ -1,49 +1,39 @@
-"""Who may use the viewer: its own pages, in the hands of the user who started it."""
+"""Who may use the viewer: its own pages, in a browser that has been given its token."""
 
-import os
-import socket
-import sys
-from contextlib import suppress
-from pathlib import Path
+import secrets
 
 from aiohttp import web
 
 from evalship.core.browsers import foreign_page
 
-Address = tuple[str, int]
 
-_TABLES = [("tcp", ""), ("tcp6", "::ffff:")]  # An IPv6 socket can reach an IPv4 address.
+class Access:
+    """The token comes in the first address, and in a cookie from then on."""
 
+    def __init__(self, port: int, *, any_user: bool) -> None:
+        self.token = None if any_user else secrets.token_hex(24)
+        self._cookie = f"evalship-{port}"  # A browser shares its cookies among a host's ports.
 
-def refusal(request: web.Request, *, any_user: bool) -> str | None:
-    if reason := foreign_page(request.headers):
-        return f"{reason}. Paste the address that `evalship view` printed into the address bar"
-    if request.method not in ("GET", "HEAD") and "Origin" not in request.headers:
-        return "only the viewer's own pages may change anything"
-    if not any_user:
-        ends = [request.get_extra_info(name) for name in ("peername", "sockname")]
-        if None in ends or _owner(*ends) not in (0, os.getuid()):  # Root can read the store anyway.
-            return "it is not from the user who runs `evalship view`, which lacks --any-user"
-    return None
+    def refusal(self, request: web.Request) -> str | None:
+        headers = request.headers.copy()
+        reads = request.method in ("GET", "HEAD")
+        in_address = self._is_token(request.query.get("token", ""))
+        if reads and in_address:  # A browser counts the file that opens the viewer as another site.
+            headers.popall("Sec-Fetch-Site", None)
+        reason = foreign_page(headers)
+        if self.token and not (in_address or self._is_token(request.cookies.get(self._cookie, ""))):
+            reason = reason or "it lacks this viewer's token"
+        if reason:
+            return f"{reason}. Paste the address that `evalship view` printed into the address bar"
+        if not reads and "Origin" not in headers:
+            return "only the viewer's own pages may change anything"
+        return None
 
+    def remember(self, response: web.Response) -> web.Response:
+        """Give the cookie to a browser that was not refused."""
+        if self.token:
+            response.set_cookie(self._cookie, self.token, httponly=True, samesite="Strict")
+        return response
 
-def can_tell_users(listening: Address) -> bool:
-    """Linux says who owns each socket. Other systems, and some sandboxes, do not."""
-    return sys.platform == "linux" and _owner(listening, ("0.0.0.0", 0)) == os.getuid()
-
-
-def _owner(local: Address, remote: Address) -> int | None:
-    # A table that changes while it is read may skip a row, so a miss gets two more looks.
-    for table, prefix in 3 * _TABLES:
-        ends = [_spelled(prefix + host, port) for host, port in (local, remote)]
-        with suppress(OSError), Path("/proc/net", table).open(encoding="ascii") as rows:
-            for row in map(str.split, rows):
-                # A socket that its program has closed has no inode, and may be listed as root's.
-                if row[1:3] == ends and row[9] != "0":
-                    return int(row[7])
-    return None
-
-
-def _spelled(host: str, port: int) -> str:
-    packed = socket.inet_pton(socket.AF_INET6 if ":" in host else socket.AF_INET, host)
-    return "".join(f"{word:08X}" for word in memoryview(packed).cast("I")) + f":{port:04X}"
+    def _is_token(self, given: str) -> bool:
+        return bool(self.token and given.isascii() and secrets.compare_digest(given, self.token))

@@ -11,7 +11,8 @@ from aiohttp import web
 
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.reports.html.page import POLICY
-from evalship.viewer import access, audit, runs, traces
+from evalship.viewer import audit, runs, traces
+from evalship.viewer.access import Access
 from evalship.viewer.project import Project
 from evalship.viewer.visit import Answer, NotFound, Visit, page
 
@@ -53,9 +54,9 @@ class Viewer:
     def __init__(self, project: Project, port: int | None, *, any_user: bool) -> None:
         self._project = project
         self._socket = _listen(port)
-        address = self._socket.getsockname()
-        self.url = f"http://{HOST}:{address[1]}/"
-        self.any_user = any_user or not access.can_tell_users(address)
+        port = self._socket.getsockname()[1]
+        self._access = access = Access(port, any_user=any_user)
+        self.url = f"http://{HOST}:{port}/" + (f"?token={access.token}" if access.token else "")
 
     def serve(self) -> None:
         """Until Ctrl-C or SIGTERM."""
@@ -67,19 +68,21 @@ class Viewer:
         self, make: Callable[[Visit], Answer]
     ) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def handle(request: web.Request) -> web.Response:
-            if reason := access.refusal(request, any_user=self.any_user):
+            if reason := self._access.refusal(request):
                 return web.Response(text=f"Refused: {reason}.\n", status=403, headers=_HEADERS)
             try:
                 form = {k: v for k, v in (await request.post()).items() if isinstance(v, str)}
             except (ValueError, LookupError):
                 return web.Response(text="This is not a form.\n", status=400, headers=_HEADERS)
-            visit = Visit(self._project, request.match_info.get("id", ""), {**request.query}, form)
+            query = {k: v for k, v in request.query.items() if k != "token"}
             try:
-                return _response(make(visit))
+                answer = make(Visit(self._project, request.match_info.get("id", ""), query, form))
+                response = _response(answer)
             except EvalshipError as error:
                 lost = isinstance(error, NotFound)
                 status, title = (404, "Not found") if lost else (400, "This cannot be shown")
-                return _response(page("error.html", status, title=title, message=str(error)))
+                response = _response(page("error.html", status, title=title, message=str(error)))
+            return self._access.remember(response)
 
         return handle
 
