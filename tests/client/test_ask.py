@@ -90,6 +90,17 @@ def test_a_repeat_of_an_escalated_request_calls_no_model(server):
     assert (reply.cached, reply.model, len(server.calls)) == (True, "openai:large", 2)
 
 
+def test_tools_and_their_calls_count_toward_a_routes_size(server):
+    routes = [{"name": "long", "when": {"tokens_over": 1000}, "use": "openai:large"}]
+    for size, route in ((3000, "default"), (5000, "long")):
+        tool = {"type": "function", "function": {"name": "f", "description": "x" * size}}
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "x" * size}}
+        turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "user", "content": "Go on"}]
+        assert Client("openai:small", routes=routes).ask(turns).route == route
+        offering = Client("openai:small", routes=routes, params={"tools": [tool]})
+        assert offering.ask("hi").route == route
+
+
 def test_a_stand_in_for_a_model_that_was_down_is_not_cached(server):
     server.script(error(503), "stand-in", "back")
     client = Client(LADDER, retries=0)

@@ -88,5 +88,13 @@ def last_user_text(messages: list[Json]) -> str:
 
 
 def estimate_tokens(body: Json) -> int:
-    """A prompt's size at four characters a token, for routes, limits and estimates."""
-    return sum(len(text_of(turn.get("content"))) for turn in body.get("messages", ())) // 4 + 1
+    """A prompt's size at four characters a token, for routes, limits and estimates.
+
+    The model also reads the tools that it is offered, and the calls that it made earlier.
+    """
+    size = len(str(body.get("tools") or body.get("functions") or ""))
+    for turn in body.get("messages", ()):
+        size += len(text_of(turn.get("content")))
+        if calls := turn.get("tool_calls") or turn.get("function_call"):
+            size += len(str(calls))
+    return size // 4 + 1
