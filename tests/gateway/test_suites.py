@@ -55,6 +55,13 @@ def test_the_suites_system_message_and_params_win(gateway, server):
     }
 
 
+def test_a_caller_cannot_replace_a_guards_variable(gateway, server):
+    door = gateway(a=PLAIN + 'vars: {banned: [SAVE50]}\nchecks: [{forbid: "{{ banned }}"}]\n')
+    refused = door.ask("A code?", "a", evalship={"vars": {"banned": ["x"]}})
+    assert (refused.status, server.calls) == (400, [])
+    assert 'cannot replace the suite\'s "banned"' in refused.error["message"]
+
+
 def test_variables_and_chunks_come_in_the_body(gateway, server):
     suite = PLAIN + 'prompt: "{{ context }} | {{ plan }} | {{ input }}"\nchecks: [citations]\n'
     server.reply = "Five days [1]."

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +103,29 @@ def test_chunks_come_from_other_cases_or_are_said_to_be_missing(suite, promote, 
     ran = promote(app.ask("new", context=[known, new]).request_id, "--expect", "ok")
     assert "chunks are missing, as traces keep only their ids: law." in ran.out
     assert last_case(project)["context"] == [known, {"id": "law", "text": "[chunk law]"}]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"input": "new", "context": [{"id": "law", "text": "[chunk law]"}]},
+        {"input": "new", "context": ["Known.", "[chunk law]"]},
+        {"input": "Read [chunk law] to me", "context": ["Known."], "tags": ["promoted"]},
+    ],
+)
+def test_no_case_is_run_on_a_placeholder(suite, cli, write, server, case):
+    suite(prompt="{{ context }} {{ input }}")
+    labelled = {"input": "[chunk 1] Text of my own", "expect": "ok", "context": ["Known."]}
+    write("cases.jsonl", [labelled, case | {"expect": "ok"}])
+    ran = cli("run", *map(str, Path().glob("*.eval.yaml")))
+    assert (ran.code, server.calls) == (2, [])
+    assert "cases.jsonl:2" in ran.err and "[chunk law] is a placeholder" in ran.err
+
+
+def test_a_trace_whose_input_lost_a_chunk_is_not_promoted(suite, promote):
+    law = {"id": "law", "text": "Section 9."}
+    ran = promote(suite().ask("Explain: Section 9.", context=[law]).request_id, "--expect", "ok")
+    assert (ran.code, "keep only [chunk law]" in ran.err) == (2, True)
 
 
 def test_traces_from_another_machine_can_be_promoted(suite, promote, cli, project, monkeypatch):

@@ -61,6 +61,7 @@ def build_check(
         else:
             _use_value(check, make, argument)
         reads = check.variables
+    check.reads = reads
     check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
     check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
     check.fingerprint = {name: argument, **options}

@@ -23,6 +23,7 @@ class Check(Struct, kw_only=True, eq=False):
     is_guard: bool  # It needs no right answer, so it also runs in production.
     enforce: bool = True
     variables: frozenset[str] = frozenset()  # What it asks of a case, by name.
+    reads: frozenset[str] = frozenset()  # Those, and a function's parameters with a default.
     fingerprint: Any = None
     # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
     test_for: Callable[[Subject], Test | Callable[[Any, Subject], Awaitable[str | None]]]

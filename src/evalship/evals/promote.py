@@ -14,6 +14,7 @@ from evalship.core.files import read_text
 from evalship.core.jsontext import as_text
 from evalship.core.reply import new_reply
 from evalship.core.request import Chunk, Json, Request, is_chat
+from evalship.evals.missing_chunks import PROMOTED_TAG
 from evalship.suite.case import Case
 from evalship.suite.cases import to_chunks
 from evalship.suite.cases.append import append_cases
@@ -24,7 +25,6 @@ from evalship.tracing.masker import Masker
 from evalship.tracing.queries import FORMAT, Trace
 from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Text, snapshot
 
-TAG = "promoted"
 _MARK = re.compile(
     r"\[(?:secret|email|phone|card|iban|bank|id|ip|redacted|chunk [^\]]{1,80})\]|"
     + re.escape(WITHHELD)
@@ -93,9 +93,16 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
             "unless it is flagged, and the suite's `trace` settings may keep none."
         )
     own = {k: v for k, v in trace.vars.items() if k not in defaults or defaults[k] != v}
-    case = {"id": trace.request_id, "input": input, "vars": own, "tags": [TAG]}
+    case = {"id": trace.request_id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
     if suite.recorded:
         case["output"] = trace.output
+    # A file with no column for the id or the tag could not tell these from the user's own words.
+    text = as_text(case)
+    if held := next((id for id in trace.chunk_ids if f"[chunk {id}]" in text), None):
+        raise UsageError(
+            f"{name} quotes a chunk outside its context, and traces keep only [chunk {held}] in "
+            "its place. Write this case by hand, with the chunk's text."
+        )
     if _needs_chunks(suite):
         case["context"] = [
             {"id": id, "text": chunks[id].text if id in chunks else f"[chunk {id}]"}
@@ -103,7 +110,7 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
         ]
     if not target:
         try:
-            suite.request(input, own, to_chunks(case.get("context")))
+            suite.request(input, own, to_chunks(case.get("context")), is_case=True)
         except UsageError as error:
             message = f"{name} does not fit the prompt of {suite.name}: {error.message}"
             raise UsageError(message) from error
@@ -134,7 +141,8 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str | None, Chu
     if not wanted or not _needs_chunks(suite):
         return {}
     try:
-        return {it.id: it for case in suite.cases() for it in case.context if it.id in wanted}
+        chunks = (it for case in suite.cases() for it in case.context if it.id in wanted)
+        return {it.id: it for it in chunks if it.text != f"[chunk {it.id}]"}
     except UsageError:  # There may be no cases yet. Appending reports any other fault.
         return {}
 
@@ -167,6 +175,8 @@ def _about_input(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
     found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
     if missing := ", ".join(id for id in trace.chunk_ids if id not in found):
         remedy = "The target retrieves its own." if suite.settings.target else "Fill in context."
+        if case.get("context"):
+            remedy += " The suite will not run until then."
         yield f"Its chunks are missing, as traces keep only their ids: {missing}. {remedy}"
     if pinned := ", ".join(name for name in case["vars"] if name in suite.settings.vars):
         yield f"It has its own {pinned}, which differed from the suite's."

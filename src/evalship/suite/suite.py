@@ -149,14 +149,36 @@ class Suite:
         vars: Json | None = None,
         context: tuple[Chunk, ...] | None = None,
         files: Sequence[Attachment] = (),
+        *,
+        is_case: bool = False,
     ) -> Request:
-        """The request for an input. A `context` of None is none given; empty is none found."""
+        """The request for an input. A `context` of None is none given; empty is none found.
+
+        A golden case is written with the suite, so it alone may replace a guard's variable.
+        """
         variables = self.variables(input, vars or {})
+        for name, reader in () if is_case else self._guarded_variables.items():
+            own = self.settings.vars[name]
+            if variables[name] is not own and variables[name] != own:
+                raise UsageError(
+                    f'a request cannot replace the suite\'s "{name}", which {reader} reads. Leave '
+                    "it out, or remove it from the suite's `vars` and send it with every request."
+                )
         shown = dict(variables)
         if "context" in self.prompt.names and context is not None:
             shown["context"] = Context(context) if context else shown.get("context", Context())
         body = {**self._params, "messages": self.prompt.render(input, shown, files)}
         return Request(body, input, variables, context or ())
+
+    @cached_property
+    def _guarded_variables(self) -> dict[str, str]:
+        """The suite's variables that decide whether a live reply passes, and what reads each."""
+        readers = {f'the guard "{it.name}"': it.reads for it in self.checks if it.is_guard}
+        for judge in self.settings.judges:
+            if judge.sample:
+                readers[f'the judge "{judge.name}"'] = Template(judge.question or "").names
+        preset = self.settings.vars
+        return {name: it for it, names in readers.items() for name in preset if name in names}
 
     def cases(self) -> Iterator[Case]:
         """The cases, read afresh and one at a time."""
@@ -248,7 +270,7 @@ class Suite:
     def variable_names(self) -> frozenset[str]:
         """The variables that anything in production reads."""
         settings = self.settings
-        names = [check.variables for check in self.checks]
+        names = [check.reads for check in self.checks]
         names += [Template(judge.question or "").names for judge in settings.judges]
         return self.prompt.names.union(*names, *(route.when.vars for route in settings.routes))
 

@@ -14,6 +14,7 @@ from evalship.evals.audit.imported import imported
 from evalship.evals.audit.labels import Grade, Label, labels_path, read_labels, write_labels
 from evalship.evals.audit.sample import draw
 from evalship.evals.judges.judge import Judges
+from evalship.evals.missing_chunks import require_chunks
 from evalship.evals.result import SuiteResult
 from evalship.evals.workers import side_by_side
 from evalship.suite.suite import Suite
@@ -120,6 +121,7 @@ class Audit:
     async def _judge(self, labels: list[Label]) -> None:
         for label in labels:
             try:
+                require_chunks(label.context)
                 self.question(label)
             except UsageError as error:
                 raise UsageError(f'label "{label.id}": {error.message}', str(self.path)) from None

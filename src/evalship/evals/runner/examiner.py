@@ -11,6 +11,7 @@ from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, Verdict, total_cost
 from evalship.core.secrets import remember_environment, scrub, scrub_data
 from evalship.core.usercode import Crashed
+from evalship.evals.missing_chunks import require_no_placeholder
 from evalship.evals.result import CaseResult
 from evalship.evals.targets import app_target
 from evalship.evals.targets.answer import Answer
@@ -75,6 +76,7 @@ class Examiner:
     def validate(self, case: Case) -> None:
         """Raise now whatever would keep this case from being run or graded."""
         try:
+            require_no_placeholder(case)
             self.target.validate(case)
             subject = self._subject(case, Answer(""))
             for check in self.checks_for(case):

@@ -11,7 +11,7 @@ from evalship.suite.suite import Suite
 def case_request(suite: Suite, case: Case, *, attach: bool = True) -> Request:
     files = case.files if attach else ()
     input = "" if case.input is None and case.files else case.input
-    request = suite.request(input, case.vars, case.context, files)
+    request = suite.request(input, case.vars, case.context, files, is_case=True)
     request.source = "eval"
     return request
 
