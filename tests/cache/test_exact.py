@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 import evalship
 from evalship.cache import request_key
+from evalship.core.batches import flush_all
 from evalship.core.request import Native, Request
+from evalship.evals.judges.sampling import wait_for_judges
 from scripted import CUT, Server, as_json, chat, error, stream
 
 TOOL = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
@@ -151,7 +153,74 @@ def test_a_flagged_reply_is_gone_even_if_it_was_not_yet_written(server, cli, eit
     client = evalship.Client("openai:m")
     client.flag(client.ask("hello").request_id)
     assert cli("cache", "stats", "--json", "-").json["entries"] == 0
+    assert not client.ask("hello").cached
+
+
+def test_a_flagged_answer_is_not_cached_again_but_a_new_one_is(server, cli, python, either_store):
+    client = evalship.Client("openai:m")
+    for wrong in ("wrong", "worse"):
+        server.reply = wrong
+        client.flag(client.ask("hello").request_id)
+    server.script("wrong", "worse\n", "wrong", "wrong")
+    assert [client.ask("hello").cached for _ in range(2)] == [False, False]
+    elsewhere = python("print([client.ask('hello').cached for _ in range(2)])")
+    assert elsewhere.communicate()[0] == "[False, False]\n"
+    assert cli("cache", "stats", "--json", "-").json["entries"] == 0
+    assert [client.ask("another question").cached for _ in range(2)] == [False, True]
+    server.reply = "right"
     assert [client.ask("hello").cached for _ in range(2)] == [False, True]
+
+
+def judged_client(server, verdict):
+    server.reply = lambda call: verdict if call.body["model"] == "judge" else "an answer"
+    judge = {"name": "kind", "question": "Is it kind?", "model": "openai:judge", "sample": 1}
+    return evalship.Client("openai:m", judges=[judge], retries=0)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "cached"), [("Curt.\nFAIL", False), ("Kind.\nPASS", True), (error(500), True)]
+)
+def test_an_answer_that_a_judge_failed_is_not_served_again(server, either_store, verdict, cached):
+    client, hits = judged_client(server, verdict), []
+    for _ in range(3):
+        hits.append(client.ask("hello").cached)
+        wait_for_judges(10)
+    assert hits == [False, cached, cached]
+
+
+def test_a_judge_caches_nothing_of_a_request_with_no_store(server, cli, either_store):
+    judged_client(server, "Kind.\nPASS").for_request({"Cache-Control": "no-store"}).ask("hello")
+    wait_for_judges(10)
+    flush_all()
+    assert [call.headers["cache-control"] for call in server.calls] == ["no-store"] * 2
+    assert cli("cache", "stats", "--json", "-").json["entries"] == 0
+
+
+@pytest.mark.parametrize("blank", ["", None, " \n\u200b", "<think>Hmm.</think>"])
+def test_a_blank_reply_is_not_cached(server, either_store, blank):
+    server.script(chat(blank))
+    client = evalship.Client("openai:m")
+    client.ask("hello")
+    assert client.ask("hello").text == "ok"
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "cached"),
+    [
+        ("openai:m", {"tools": [TOOL, {"type": "web_search"}]}, False),
+        ("openai:m", {"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]}, False),
+        ("openai:m", {"tools": [{"googleSearch": {}}]}, False),
+        ("openai:m", {"web_search_options": {}}, False),
+        ({"id": "openai:m", "params": {"plugins": [{"id": "web"}]}}, {}, False),
+        ("openai:gpt-4o-search-preview", {}, False),
+        ("openai:perplexity/sonar-pro", {}, False),
+        ("openai:vendor/m:online", {}, False),
+        ("openai:nousresearch/hermes", {"tools": [TOOL], "enable_search": False}, True),
+    ],
+)
+def test_a_request_that_lets_the_provider_search_is_not_cached(server, model, params, cached):
+    client = evalship.Client(model, params=params)
+    assert [client.ask("the news?").cached for _ in range(2)] == [False, cached]
 
 
 def test_followers_outlive_a_cancelled_leader(server):

@@ -129,12 +129,30 @@ def test_a_full_cache_forgets_its_oldest_replies(server, cli, monkeypatch):
     assert not client.ask("100").cached
 
 
+def test_an_expired_reply_is_erased_with_no_further_request(server, file, until):
+    server.script("a lasting answer", "a private answer" * 900)
+    evalship.Client("openai:m").ask("one")
+    evalship.Client("openai:m", cache={"ttl": 0.3}).ask("two")
+    until(lambda: b"private answer" not in on_disk(file))
+    assert b"a lasting answer" in on_disk(file)
+
+
+def test_what_expired_while_no_process_ran_is_erased_by_the_next(server, file, python):
+    server.script("a private answer")
+    python("client.ask('one'), client.ask('two')").communicate()
+    with closing(sqlite3.connect(file)) as db, db:
+        db.execute("UPDATE replies SET expires = 1 WHERE rowid = 1")
+    assert b"private answer" in on_disk(file)
+    assert python("print(client.ask('two').cached)").communicate() == ("True\n", "")
+    assert b"private answer" not in on_disk(file)
+
+
 def test_a_drop_beats_a_write_that_another_process_has_queued(file):
     writer, dropper = SqliteCache(file.parent), SqliteCache(file.parent)
     writer.put(b"key", Completion({"content": "wrong"}), 100)
-    asyncio.run(dropper.drop(b"key"))
+    asyncio.run(dropper.drop(b"key", b"a digest"))
     flush_all()
-    assert asyncio.run(writer.get(b"key")) is None
+    assert asyncio.run(writer.get(b"key")).completion is None
 
 
 def test_processes_share_the_file_and_one_may_be_killed(server, python, cli, until):

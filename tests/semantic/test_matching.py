@@ -135,6 +135,16 @@ def test_flagging_a_semantic_hit_evicts_its_reply(client):
     assert shop.ask("could you ship 3 crates to Oslo").matched == AGAIN
 
 
+def test_a_flagged_answer_does_not_come_back_through_a_similar_question(client, server):
+    server.reply = "wrong"
+    shop = client()
+    shop.ask(ASKED)
+    shop.flag(shop.ask(AGAIN).request_id)
+    assert [shop.ask(text).cache for text in (ASKED, AGAIN) * 2] == ["miss"] * 4
+    shop.ask("could you ship 3 crates to Oslo")
+    assert [shop.ask(text).cache for text in (ASKED, AGAIN)] == ["miss"] * 2
+
+
 def test_evals_neither_read_it_nor_fill_it(client, server, cli, write, settle, on_disk):
     cases = [{"input": text, "expect": "x"} for text in (AGAIN, "How do I pay?")]
     keys = {"model": "openai:m", "cache": {"semantic": True}, "cases": cases}

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from evalship.cache.entries import Stats, request_key
+from evalship.cache.entries import Lookup, Stats, request_key
 from evalship.cache.link import Link, link_for
 from evalship.cache.redis import RedisCache
 from evalship.cache.sqlite import SqliteCache
@@ -17,14 +17,14 @@ __all__ = ["Cache", "Stats", "open_cache", "request_key"]
 class Cache(Protocol):
     """Nothing here fails or stalls a request: a cache that is unusable is a warning and a miss."""
 
-    async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
-        """A copy of the reply, unless it has expired or is older than the reader's `ttl`."""
+    async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
+        """It has a copy of the reply, unless that has expired or is older than `ttl`."""
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
         """Keep a reply. It is written later, but this process can read it at once."""
 
-    async def drop(self, key: bytes) -> None:
-        """Forget a reply, even one that is still waiting to be written."""
+    async def drop(self, key: bytes, rejected: bytes) -> None:
+        """Forget a reply, even one that waits to be written, and note a wrong answer's digest."""
 
     def stats(self) -> Stats:
         """What it holds. This and `clear` are for commands: they block, and raise StoreError."""

@@ -8,11 +8,16 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from evalship.core.jsontext import canonical, encode
-from evalship.core.reply import Completion
+from evalship.core.reply import Completion, Reply
 from evalship.core.request import Json, Request
 from evalship.core.secrets import scrub
 
 REMEDY = "Run `evalship cache clear` to start a new one."
+
+DIGEST_BYTES = 8
+REJECTED_SECONDS = 30 * 86400
+
+Digests = tuple[bytes, ...]
 
 _LARGEST_ENTRY = 8 * 2**20
 
@@ -35,6 +40,21 @@ class Stats(Struct):
     location: str
     entries: int = 0
     bytes: int = 0
+
+
+class Lookup(Struct, gc=False):
+    """What a cache knows of one request."""
+
+    completion: Completion | None = None
+    rejected: Digests = ()  # Of the answers that were found to be wrong.
+
+
+def answer_digest(reply: Reply) -> bytes:
+    """Equal for replies that say the same, whatever their reasoning and their calls' ids."""
+    said = reply.text.strip()
+    for call in reply.tool_calls:
+        said += str(call.get("function") or call.get("custom"))
+    return sha256(said.encode(errors="replace")).digest()[:DIGEST_BYTES]
 
 
 def request_key(identity: bytes, request: Request, *, unseen: Json | None = None) -> bytes:

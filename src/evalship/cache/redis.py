@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from math import ceil
 from typing import TYPE_CHECKING, Any
 
-from evalship.cache.entries import Stats, pack, unpack
+from evalship.cache.entries import DIGEST_BYTES, REJECTED_SECONDS, Lookup, Stats, pack, unpack
 from evalship.cache.link import PREFIX, Link
 from evalship.core.reply import Completion
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from redis.asyncio import Redis
 
 _REPLY = PREFIX + b"reply:"
+_REJECTED = PREFIX + b"rejected:"  # The digests of a request's wrong answers, end to end.
 _TIMES = struct.Struct("!dd")  # When it was stored and when it expires, ahead of the reply.
 _LONGEST_TTL = 10 * 365 * 86400
 
@@ -23,21 +24,27 @@ class RedisCache:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._writing: dict[bytes, tuple[bytes, Future[Any]]] = {}
-        self._dropping: set[bytes] = set()  # Kept through an outage, until Redis has been told.
+        # Keys and their rejected answers, kept through an outage until Redis has been told.
+        self._dropping: set[tuple[bytes, bytes]] = set()
 
-    async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
+    async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
         if self._dropping:
             await self._send_drops()
-            if key in self._dropping:
-                return None
+            if unsent := tuple(digest for name, digest in self._dropping.copy() if name == key):
+                return Lookup(None, unsent)
+        names = (_name(key), _name(key, _REJECTED))
         writing = self._writing.get(key)
-        entry: Any = writing[0] if writing else await self._link.ask(lambda r: r.get(_name(key)))
-        if not entry or len(entry) < _TIMES.size:
-            return None
-        stored, expires = _TIMES.unpack_from(entry)
-        if time.time() >= (expires if ttl is None else min(expires, stored + ttl)):
-            return None
-        return unpack(entry[_TIMES.size :])
+        read: Any = [writing[0], b""] if writing else await self._link.ask(lambda r: r.mget(names))
+        if read is None:
+            return Lookup()
+        entry, digests = read
+        starts = range(0, len(digests or b""), DIGEST_BYTES)
+        found = Lookup(None, tuple(digests[at : at + DIGEST_BYTES] for at in starts))
+        if entry and len(entry) >= _TIMES.size:
+            stored, expires = _TIMES.unpack_from(entry)
+            if time.time() < (expires if ttl is None else min(expires, stored + ttl)):
+                found.completion = unpack(entry[_TIMES.size :])
+        return found
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
         if not self._link.up or (value := pack(completion)) is None:
@@ -48,28 +55,39 @@ class RedisCache:
             self._writing[key] = (entry, written)
             written.add_done_callback(lambda _: self._writing.pop(key, None))
 
-    async def drop(self, key: bytes) -> None:
+    async def drop(self, key: bytes, rejected: bytes) -> None:
         if writing := self._writing.pop(key, None):
             await asyncio.wait([asyncio.wrap_future(writing[1])], timeout=5)
-        self._dropping.add(key)
+        self._dropping.add((key, rejected))
         await self._send_drops()
 
     async def _send_drops(self) -> None:
-        keys = self._dropping.copy()
-        if await self._link.ask(lambda redis: redis.unlink(*map(_name, keys))) is not None:
-            self._dropping -= keys
+        drops = self._dropping.copy()
+
+        async def send(redis: "Redis") -> bool:
+            for key, rejected in drops:
+                name = _name(key, _REJECTED)
+                await redis.unlink(_name(key))
+                if rejected not in (await redis.get(name) or b""):
+                    await redis.append(name, rejected)
+                await redis.expire(name, REJECTED_SECONDS)
+            return True
+
+        if await self._link.ask(send):
+            self._dropping -= drops
 
     def stats(self) -> Stats:
-        return self._link.demand(lambda redis: self._sweep(redis, remove=False))
+        return self._link.demand(lambda redis: self._sweep(redis, _REPLY, remove=False))
 
     def clear(self) -> Stats:
         """Remove our replies, and nothing else that the server holds. Returns what they were."""
-        return self._link.demand(lambda redis: self._sweep(redis, remove=True))
+        self._link.demand(lambda redis: self._sweep(redis, _REJECTED, remove=True))
+        return self._link.demand(lambda redis: self._sweep(redis, _REPLY, remove=True))
 
-    async def _sweep(self, redis: "Redis", *, remove: bool) -> Stats:
+    async def _sweep(self, redis: "Redis", prefix: bytes, *, remove: bool) -> Stats:
         stats, cursor = Stats(self._link.location), None
         while cursor != 0:
-            cursor, names = await redis.scan(cursor or 0, match=_REPLY + b"*", count=1000)
+            cursor, names = await redis.scan(cursor or 0, match=prefix + b"*", count=1000)
             batch = redis.pipeline(transaction=False)
             for name in names:
                 batch.strlen(name)
@@ -80,5 +98,5 @@ class RedisCache:
         return stats
 
 
-def _name(key: bytes) -> bytes:
-    return _REPLY + key.hex().encode()
+def _name(key: bytes, prefix: bytes = _REPLY) -> bytes:
+    return prefix + key.hex().encode()

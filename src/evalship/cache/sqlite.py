@@ -5,7 +5,8 @@ import sqlite3
 import time
 from pathlib import Path
 
-from evalship.cache.entries import REMEDY, Stats, pack, unpack
+from evalship.cache.entries import REJECTED_SECONDS, REMEDY, Lookup, Stats, pack, unpack
+from evalship.cache.sweeper import Sweeper
 from evalship.core.batches import Batches
 from evalship.core.forks import reset_in_child
 from evalship.core.reply import Completion
@@ -34,6 +35,11 @@ _MIGRATIONS = [
     ]
 ]
 
+# A rejected answer is a blank row under the request's key and the answer's digest, so one search
+# of the index finds both the reply and the rejections.
+_LOOKUP = "SELECT * FROM replies WHERE key BETWEEN ? AND ?"
+_PAST_ANY_DIGEST = b"\xff" * 32
+
 Row = tuple[bytes, float, float, bytes]
 
 
@@ -42,6 +48,7 @@ class SqliteCache:
         self._path = home / "cache.db"
         self._reader = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=0)
         self._writer = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=3)
+        self._sweeper = Sweeper(self._writer, "replies")
         self._writes = Batches("cached replies", self._write)
         self._read_after = self._write_after = 0.0
         self._warn = WarnOnce()
@@ -52,15 +59,30 @@ class SqliteCache:
         # A parent writes its own queue. Copies left in a child would outlive a later drop.
         self._queued: dict[bytes, Row] = {}
 
-    async def get(self, key: bytes, ttl: float | None = None) -> Completion | None:
-        now = time.time()
-        row = self._queued.get(key)
+    async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
+        now, found = time.time(), Lookup()
+        queued = self._queued.get(key)  # First, since it may be written and leave meanwhile.
+        value = b""
+        for name, stored, expires, held in (*await self._read(key), *filter(None, [queued])):
+            try:
+                is_live = now < expires and (ttl is None or name != key or now < stored + ttl)
+            except TypeError:  # Its times are damaged.
+                continue
+            if name == key:
+                value = held if is_live else b""
+            elif is_live:
+                found.rejected += (name[len(key) :],)
+        found.completion = unpack(value) if value else None
+        return found
+
+    async def _read(self, key: bytes) -> list[Row]:
         tries = 0
-        while row is None and now >= self._read_after:
+        while time.time() >= self._read_after:
             try:
                 with self._reader as db:
-                    row = db.execute("SELECT * FROM replies WHERE key = ?", (key,)).fetchone()
-                break
+                    rows = db.execute(_LOOKUP, (key, key + _PAST_ANY_DIGEST)).fetchall()
+                self._sweeper.start()
+                return rows
             except StoreError as error:
                 # Another process locks the file for a moment as it creates or closes it.
                 # SQLite would wait for that on the event loop, so the waiting is done here.
@@ -70,12 +92,7 @@ class SqliteCache:
                     await asyncio.sleep(0.02)
                 else:
                     self._read_after = self._write_after = self._give_up(error)
-        try:
-            if row is None or row[2] <= now or (ttl is not None and row[1] + ttl <= now):
-                return None
-        except TypeError:  # Its times are damaged.
-            return None
-        return unpack(row[3])
+        return []
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
         now = time.time()
@@ -84,17 +101,19 @@ class SqliteCache:
             if not self._writes.add(row, len(value)):
                 self._queued.pop(key, None)
 
-    async def drop(self, key: bytes) -> None:
+    async def drop(self, key: bytes, rejected: bytes) -> None:
         now = time.time()
         # If the blank cannot be written it stays here, so that this process at least obeys it.
         blank = self._queued[key] = (key, now, now + _BLANK_SECONDS, b"")
-        if await asyncio.to_thread(self._save, [blank]):
+        rejection = (key + rejected, now, now + REJECTED_SECONDS, b"")
+        if await asyncio.to_thread(self._save, [blank, rejection]):
             self._unqueue([blank])
 
     def stats(self) -> Stats:
         self._writes.flush()
         if not self._path.exists():
             return Stats(str(self._path))
+        self._sweeper.sweep()
         with self._writer as db:
             live = "SELECT count(*) FROM replies WHERE expires > ? AND length(value)"
             entries = db.execute(live, (time.time(),)).fetchone()[0]
@@ -129,13 +148,16 @@ class SqliteCache:
     def _save(self, rows: list[Row]) -> bool:
         try:
             with self._writer as db:
+                db.execute("PRAGMA secure_delete = ON")  # For the rows that these replace.
                 db.execute("BEGIN IMMEDIATE")
                 insert_rows(db, "INSERT OR REPLACE INTO replies", rows)
-                _evict(db, len(rows))
+                _evict(db)
                 db.execute("COMMIT")
         except StoreError as error:
             self._write_after = self._give_up(error)
             return False
+        if rows:
+            self._sweeper.sweep_by(min(row[2] for row in rows))
         return True
 
     def _give_up(self, error: StoreError) -> float:
@@ -144,10 +166,9 @@ class SqliteCache:
         return time.time() + _REST_SECONDS
 
 
-def _evict(db: sqlite3.Connection, added: int) -> None:
-    """Remove expired entries, in slices so that the lock is held briefly, then the oldest."""
-    delete = "DELETE FROM replies WHERE rowid IN (SELECT rowid FROM replies {})"
-    db.execute(delete.format("WHERE expires <= ? LIMIT ?"), (time.time(), added + 2000))
+def _evict(db: sqlite3.Connection) -> None:
+    """Remove the oldest entries until the rest fit."""
+    oldest = "SELECT rowid FROM replies ORDER BY rowid LIMIT 32"
     while bytes_used(db) > MOST_BYTES:
-        if not db.execute(delete.format("ORDER BY rowid LIMIT 32")).rowcount:
+        if not db.execute(f"DELETE FROM replies WHERE rowid IN ({oldest})").rowcount:
             break

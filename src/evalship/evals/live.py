@@ -22,7 +22,7 @@ class Live:
         if self.suite and any(judge.sample for judge in self.suite.settings.judges):
             from evalship.evals.judges.sampling import Sampler
 
-            self._sampler = Sampler(self.suite, self.pipeline.tracer)
+            self._sampler = Sampler(self.suite, self.pipeline)
             self.send = self._send_and_sample
 
     @classmethod

@@ -5,12 +5,16 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from evalship.cache import open_cache, request_key
+from evalship.cache.entries import DIGEST_BYTES, Digests, answer_digest
+from evalship.checks.text import VISIBLE
 from evalship.core.reply import Attempt, Completion, Reply, total_cost
 from evalship.core.request import Request
 from evalship.pipeline.calls import describe, settle
 from evalship.pipeline.guards import guard
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder
+
+_KEY_BYTES = 32
 
 
 class Memory:
@@ -28,23 +32,32 @@ class Memory:
         mode = self._plan.cache.mode
         if request.fresh or mode == "off" or (mode == "auto" and not ladder.is_cold(request)):
             return None
+        # What a provider's search or tool finds is in no key, and a replay would not run it.
+        if ladder.uses_provider_tools(request):
+            return None
         return request_key(ladder.identity, request)
 
-    async def recall(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> bool:
-        """Settle the reply on an earlier one, if there is one that still passes the guards."""
-        completion, matched = await self.cache.get(key, self._plan.cache.ttl), None
-        semantic = self.semantic if completion is None and request.source == "production" else None
-        if semantic and (found := await semantic.find(ladder.identity, request)):
-            key, matched = found
-            completion = await self.cache.get(key, self._plan.cache.ttl)
-        if completion is not None:
-            await self.replay(completion, request, reply)
-            if reply.outcome == "ok":
+    async def recall(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> Digests:
+        """Settle the reply on an earlier one, if there is one that may still be served.
+
+        Returns the digests of the answers that were rejected for this request.
+        """
+        found, matched = await self.cache.get(key, self._plan.cache.ttl), None
+        rejected = found.rejected
+        semantic = None if found.completion or request.source != "production" else self.semantic
+        if semantic and (similar := await semantic.find(ladder.identity, request)):
+            key, matched = similar
+            found = await self.cache.get(key, self._plan.cache.ttl)
+            rejected += found.rejected
+        if found.completion is not None:
+            await self.replay(found.completion, request, reply)
+            if _is_reusable(reply, rejected):
                 reply.cache = "hit" if matched is None else "semantic"
                 reply.cache_key, reply.matched = key, matched
-                return True
-            reply.attempts.clear()
-        return False
+            else:
+                reply.attempts.clear()
+                settle(reply, Attempt("", "cancelled"), None)
+        return rejected
 
     async def replay(self, completion: Completion, request: Request, reply: Reply) -> None:
         """Settle the reply on a completion that another request paid for."""
@@ -57,13 +70,41 @@ class Memory:
         if self._plan.guards:
             await guard(self._plan, request, reply)
 
-    def keep(self, key: bytes, ladder: Ladder, request: Request, reply: Reply) -> None:
+    def keep(
+        self,
+        key: bytes,
+        ladder: Ladder,
+        request: Request,
+        reply: Reply,
+        rejected: Digests,
+    ) -> None:
         # A stand-in for a model that was down should not go on answering once it is back.
-        if reply.outcome != "ok" or reply.completion is None or reply.fallback:
+        if reply.fallback or not _is_reusable(reply, rejected):
             return
         self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl)
         if self.semantic and request.source == "production":
             self.semantic.add(ladder.identity, request, key)
+
+    def receipt(self, ladder: Ladder, request: Request, reply: Reply) -> bytes | None:
+        """What `reject` needs to know of a reply: its cache keys, then its answer's digest."""
+        if (keys := reply.cache_key) is None:
+            return None
+        if reply.cache == "semantic":  # That key is the earlier question's.
+            keys += request_key(ladder.identity, request)
+        return keys + answer_digest(reply)
+
+    async def reject(self, receipt: bytes) -> None:
+        """Drop a reply, and keep its answer out of the cache if the model gives it again."""
+        digest = receipt[-DIGEST_BYTES:]
+        for end in range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES):
+            await self.cache.drop(receipt[end - _KEY_BYTES : end], digest)
+
+
+def _is_reusable(reply: Reply, rejected: Digests) -> bool:
+    if reply.outcome != "ok" or reply.completion is None:
+        return False
+    says = VISIBLE.search(reply.text) or reply.tool_calls or reply.completion.wire == "embeddings"
+    return bool(says) and not (rejected and answer_digest(reply) in rejected)
 
 
 def with_whole_cost(reply: Reply) -> Completion:

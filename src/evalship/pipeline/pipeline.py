@@ -48,28 +48,41 @@ class Pipeline:
         if is_eval := request.source != "production":
             counted.set(True)
         valve = Valve(emit, self.plan, reply) if emit else None
+        receipt = None
         try:
             ladder = self.router.choose(request)
             reply.route = ladder.route
             key = self._memory.key(ladder, request)
             if key is None:
                 await self._climb(ladder, request, reply, valve)
-            elif not await self._memory.recall(key, ladder, request, reply):
-                reply.cache, reply.cache_key = "miss", key
-                if valve:  # A stream cannot wait for another's last word, so it never shares.
-                    await self._climb(ladder, request, reply, valve)
-                else:
-                    await self._climb_or_follow(key, ladder, request, reply)
+            else:
+                await self._recall_or_climb(key, ladder, request, reply, valve)
+                receipt = self._memory.receipt(ladder, request, reply)
             if valve and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
                 await valve.finish()
         except Undecided as error:
             reply.outcome, reply.reason = "crashed", str(error)
         finally:
             reply.latency = time.time() - reply.started
-            self.tracer.record(request, reply)
+            # The trace keeps the receipt, so that any process can flag this reply later.
+            self.tracer.record(request, replace(reply, cache_key=receipt) if receipt else reply)
             if is_eval:
                 counted.set(False)
         return reply
+
+    async def _recall_or_climb(
+        self, key: bytes, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None
+    ) -> None:
+        rejected = await self._memory.recall(key, ladder, request, reply)
+        if reply.cached:
+            return
+        reply.cache, reply.cache_key = "miss", key
+        if valve:  # A stream cannot wait for another's last word, so it never shares.
+            await self._climb(ladder, request, reply, valve)
+        else:
+            await self._climb_or_follow(key, ladder, request, reply)
+        if not reply.cached:
+            self._memory.keep(key, ladder, request, reply, rejected)
 
     async def _climb(
         self, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None = None
@@ -85,8 +98,6 @@ class Pipeline:
             # Only an eval has that outcome. It must not measure the next model in this one's place.
             if reply.outcome in ("ok", "model_not_found") or (valve and valve.opened):
                 break
-        if reply.cache_key:
-            self._memory.keep(reply.cache_key, ladder, request, reply)
         return reply
 
     async def _climb_or_follow(
@@ -121,9 +132,13 @@ class Pipeline:
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, and stop serving it from the cache."""
-        key = await asyncio.to_thread(self.tracer.flag, request_id, note)
-        if key is not None:
-            await self._memory.cache.drop(key)
+        if receipt := await asyncio.to_thread(self.tracer.flag, request_id, note):
+            await self._memory.reject(receipt)
+
+    async def reject(self, request: Request, reply: Reply) -> None:
+        """Stop serving a reply from the cache, because a judge has failed it."""
+        if receipt := self._memory.receipt(self.router.choose(request), request, reply):
+            await self._memory.reject(receipt)
 
 
 def _verifier(plan: Plan) -> Pipeline | None:

@@ -1,15 +1,22 @@
 """Which models a request goes to."""
 
+import re
 from collections.abc import Callable
 from hashlib import sha256
 
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, canonical
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
-from evalship.core.request import Request, estimate_tokens
+from evalship.core.request import Json, Request, estimate_tokens, listed
 from evalship.core.settings import When
 from evalship.pipeline.plan import Plan
 from evalship.providers import Model
+
+# The parameters that turn on a provider's own search or tools.
+_PROVIDER_TOOLS = frozenset(
+    ("web_search_options", "search_parameters", "search_settings", "enable_search")
+) | {"plugins", "mcp_servers", "data_sources"}
+_SEARCH_MODEL = re.compile(r"(?i)(?<![a-z])(search|deep-research|sonar|compound|online)(?![a-z])")
 
 
 class Undecided(UsageError):
@@ -26,6 +33,14 @@ class Ladder:
         guards = [guard.fingerprint for guard in plan.guards if len(models) > 1]
         rungs = [(model.identity, model.settings.params) for model in models]
         self.identity = sha256(canonical([rungs, guards])).digest()
+        self._searches = any(
+            _SEARCH_MODEL.search(model.id) or _offers_provider_tool(model.settings.params)
+            for model in models
+        )
+
+    def uses_provider_tools(self, request: Request) -> bool:
+        """Whether a provider may search, or run another tool itself, to answer this request."""
+        return self._searches or _offers_provider_tool(request.body)
 
     def is_cold(self, request: Request) -> bool:
         """Whether every model is asked for temperature 0."""
@@ -34,6 +49,23 @@ class Ladder:
             if model.settings.params.get("temperature", asked) != 0:
                 return False
         return True
+
+
+def _offers_provider_tool(body: Json) -> bool:
+    if "tools" not in body and _PROVIDER_TOOLS.isdisjoint(body):
+        return False
+    is_on = any(body.get(name) not in (None, False, []) for name in _PROVIDER_TOOLS)
+    return is_on or not all(map(_is_function, listed(body.get("tools"))))
+
+
+def _is_function(tool: object) -> bool:
+    """Whether the caller runs this tool, as OpenAI, Anthropic or Gemini writes that."""
+    return isinstance(tool, dict) and (
+        tool.get("type") in ("function", "custom")
+        or "function" in tool
+        or "input_schema" in tool
+        or tool.keys() <= {"functionDeclarations", "function_declarations"}
+    )
 
 
 class Router:

@@ -16,8 +16,8 @@ from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.warnings import WarnOnce
 from evalship.evals.judges.judge import Judges
+from evalship.pipeline.pipeline import Pipeline
 from evalship.suite.suite import Suite
-from evalship.tracing import Tracer
 
 _MOST_PENDING = 64  # While a judge is slow or down, further samples are skipped.
 _EXIT_SECONDS = 5
@@ -28,9 +28,9 @@ _random = SystemRandom().random  # An app that seeds `random` must not pick the 
 
 
 class Sampler:
-    def __init__(self, suite: Suite, tracer: Tracer) -> None:
+    def __init__(self, suite: Suite, pipeline: Pipeline) -> None:
         self._judges = Judges(suite)
-        self._tracer = tracer
+        self._pipeline = pipeline
         self._warn = WarnOnce()
 
     def offer(self, request: Request, reply: Reply) -> None:
@@ -54,11 +54,14 @@ class Sampler:
             if not (names := [name for name in names if name not in skipped]):
                 return
         try:
-            verdicts, spent = await self._judges.grade(subject, names)
+            verdicts, spent = await self._judges.grade(subject, names, fresh=request.fresh)
+            # A judge that could not be reached says nothing about the reply.
+            if any(not it.passed and it.outcome != "judge_error" for it in verdicts):
+                await self._pipeline.reject(request, reply)
         except EvalshipError as error:
             logging.getLogger("evalship").warning("evalship: cannot judge a reply: %s", error)
         else:
-            self._tracer.judged(request, reply, verdicts, spent, weight)
+            self._pipeline.tracer.judged(request, reply, verdicts, spent, weight)
 
 
 def wait_for_judges(seconds: float) -> None:

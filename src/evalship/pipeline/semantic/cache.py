@@ -51,8 +51,10 @@ class SemanticCache:
             await asyncio.wait([looking], timeout=self._patience())
             verified = 0
             for key, earlier in looking.result() if looking.done() else ():
+                if verified == _MOST_VERIFIED:
+                    break
                 # A reply that was flagged or evicted must not hide one that is still there.
-                if verified < _MOST_VERIFIED and await self._replies.get(key, self._ttl):
+                if (await self._replies.get(key, self._ttl)).completion:
                     verified += 1
                     if self._matcher.is_sure(await self._matcher.verify(earlier, question)):
                         return key, earlier
