@@ -14,6 +14,11 @@ def remember(secret: str) -> None:
         _known = tuple(sorted((*_known, secret), key=len, reverse=True))
 
 
+def forget(secret: str) -> None:
+    global _known
+    _known = tuple(known for known in _known if known != secret)
+
+
 def is_secret_name(variable: str) -> bool:
     return variable.upper().endswith(("_API_KEY", "_ACCESS_KEY", "_TOKEN", "_SECRET"))
 

@@ -48,6 +48,9 @@ class ModelSettings(Settings):
         Literal["chat", "responses"] | None,
         about("Which of OpenAI's APIs to call. Chat, unless the model needs Responses."),
     ] = None
+    token_function: Annotated[
+        Any, about("`file.py:function`, which returns a short-lived bearer token.")
+    ] = None
 
 
 class When(Settings):

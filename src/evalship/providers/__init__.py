@@ -33,4 +33,4 @@ def connect(settings: ModelSettings, folder: Path = Path()) -> Model:
         raise UsageError(unknown("provider", provider, [*PRESETS, "local"]))
     from evalship.providers.hosted import HostedModel
 
-    return HostedModel(settings, PRESETS[provider])
+    return HostedModel(settings, PRESETS[provider], folder)

@@ -4,12 +4,14 @@ import asyncio
 import atexit
 import os
 import ssl
+import sys
 from collections.abc import AsyncGenerator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
+from ipaddress import ip_address, ip_network
 from typing import Any
-from urllib.request import getproxies, proxy_bypass
+from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 
 import aiohttp
 from yarl import URL
@@ -26,9 +28,14 @@ def proxy_for(address: Address) -> URL | None:
     if address.is_loopback:
         return None
     scheme, _, server = address.origin.partition("://")
-    proxies = getproxies()
+    # Not the system's settings: on macOS, reading them can crash a process that was forked.
+    proxies = getproxies_environment()
     proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(server):
+    if (
+        not proxy
+        or proxy_bypass_environment(server)
+        or _in_ranges(address.host, proxies.get("no", ""))
+    ):
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     try:
@@ -41,6 +48,14 @@ def proxy_for(address: Address) -> URL | None:
     return URL(proxy)
 
 
+def _in_ranges(host: str, no_proxy: str) -> bool:
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):  # One of the two is a name.
+            if ip_address(host) in ip_network(entry.strip(), strict=False):
+                return True
+    return False
+
+
 def trust() -> ssl.SSLContext:
     """The system's authorities, and those in the files and folders that the environment names."""
     return _context(*map(os.environ.get, _AUTHORITIES))
@@ -48,14 +63,12 @@ def trust() -> ssl.SSLContext:
 
 @cache
 def _context(*authorities: str | None) -> ssl.SSLContext:
-    context = ssl.create_default_context()  # OpenSSL itself reads the first two variables.
-    context.set_alpn_protocols(["http/1.1"])
-    if not any(authorities):
-        import certifi  # Python from python.org finds no authorities on macOS.
+    import truststore
 
-        context.load_verify_locations(certifi.where())
+    context: ssl.SSLContext = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(["http/1.1"])
     for path, name in dict(zip(authorities, _AUTHORITIES, strict=True)).items():
-        if path and name != "SSL_CERT_DIR":
+        if path and name != "SSL_CERT_DIR":  # OpenSSL reads that one itself.
             try:
                 context.load_verify_locations(path)
             except OSError as error:
@@ -63,6 +76,10 @@ def _context(*authorities: str | None) -> ssl.SSLContext:
                     f"{name} is {path}, which holds no certificates ({error.strerror}). "
                     "Point it at a PEM file, or unset it."
                 ) from None
+    if sys.platform == "linux":
+        # Here truststore only loads files into OpenSSL, but does so for every connection, which
+        # holds up the loop for 30 ms. So keep the context that it has loaded once.
+        return context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="any").context
     return context
 
 

@@ -1,21 +1,25 @@
 """A model on a server."""
 
+import re
 from collections.abc import Mapping
 from contextlib import aclosing
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from evalship.core.errors import CallFailed, EvalshipError
 from evalship.core.jsontext import encode
 from evalship.core.reply import Completion, Emit, Usage
-from evalship.core.request import EVAL_HEADER, Json, Request, Wire
+from evalship.core.request import EVAL_HEADER, Json, Request, Wire, text_of
 from evalship.core.settings import ModelSettings
-from evalship.providers.access import find_access
+from evalship.core.usercode import load_function
+from evalship.providers.access import Tokens, find_access
 from evalship.providers.failures import Refused, broken, reported
 from evalship.providers.model import Model
 from evalship.providers.presets import PRESETS, Preset
-from evalship.providers.prices import Prices
+from evalship.providers.prices import ModelPrices
 from evalship.providers.quirks import Quirks
 from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
 from evalship.providers.wires.chatjson import UNLISTED
@@ -25,30 +29,41 @@ if TYPE_CHECKING:
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
 _BARE_ERRORS = (b"{", b"[", b"<", b"error:")  # Not events: Gemini's, a proxy's, llama.cpp's.
-_PRICED_TIERS = ("flex", "priority", "fast", "ultrafast")
+# Pieces of text that take at least one token each.
+_PIECE = re.compile(r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}")
 
 
 class HostedModel(Model):
-    def __init__(self, settings: ModelSettings, preset: Preset) -> None:
+    def __init__(self, settings: ModelSettings, preset: Preset, folder: Path) -> None:
         super().__init__(settings)
+        self._folder = folder
         self._access = access = find_access(settings, preset)
-        self._price_list = (access.vendor or preset).prices
-        self._prices = {"": Prices(settings.price, self._price_list, self.name)}
+        self._vendor = vendor = access.vendor or preset
+        if vendor is PRESETS["openai"] and not access.vendor:  # Any compatible server.
+            self._vendor = replace(vendor, fields=None)
+        self._prices = ModelPrices(settings.price, vendor.prices, self.name, vendor.deployments)
+        self._tokens: Tokens | None = None
         self._endpoints: dict[tuple[Wire, bool], http.Endpoint] = {}
         self.missing = access.missing
         self.enforces_schema = preset.enforces_schema
-        self.wire = settings.api if settings.api and preset.wire == "chat" else preset.wire
+        self.wire = settings.api if settings.api and access.wire == "chat" else access.wire
         self._speaks: set[Wire] = {self.wire}
-        if preset.wire == "chat":
+        if access.wire == "chat":
             self._speaks.add("embeddings")
-        at_openai = access.vendor in (PRESETS["openai"], PRESETS["azure"])
+        at_openai = access.wire == "chat" and access.vendor in (PRESETS["openai"], PRESETS["azure"])
         if at_openai and not settings.api:
             self._speaks.add("responses")
         address = access.address
         headers = address.headers if address else {}
-        self._quirks = Quirks(self.name, self.wire, preset, headers, at_openai, bool(settings.api))
+        self._quirks = Quirks(
+            self.name, self.wire, self._vendor, headers, at_openai, bool(settings.api)
+        )
         self.base_url = address.origin + address.path if address else ""
-        self._identify(self.wire, self.base_url, address and address.query, headers)
+        facts: list[object] = [self.wire, self.base_url, address and address.query, headers]
+        if (function := settings.token_function) is not None:  # Not its tokens, which change.
+            named = function if hasattr(function, "__qualname__") else type(function)
+            facts.append(function if isinstance(function, str) else named.__qualname__)
+        self._identify(*facts)
 
     def _load(self) -> None:
         global http
@@ -56,17 +71,12 @@ class HostedModel(Model):
 
         if not self.missing:
             self._endpoint(self.wire, False)
+        if self.settings.token_function is not None:
+            self._tokens = Tokens(load_function(self.settings.token_function, self._folder))
         self.cost(Usage())
 
     def cost(self, usage: Usage) -> float | None:
-        return self._prices[""].cost(usage)
-
-    def _cost_at(self, tier: object, usage: Usage) -> float | None:
-        if not isinstance(tier, str) or tier not in _PRICED_TIERS:
-            tier = ""
-        if tier not in self._prices:
-            self._prices[tier] = Prices(self.settings.price, self._price_list, self.name, tier)
-        return self._prices[tier].cost(usage)
+        return self._prices.cost(usage)
 
     async def complete(
         self, request: Request, emit: Emit | None = None, reuse: bool = True
@@ -90,24 +100,29 @@ class HostedModel(Model):
 
         quirks = self._quirks
         while True:
-            if native is not None:
-                wire, headers = native.wire, native.headers | (headers or {})
-                body: Json = native.body | {"model": self.name, "stream": True}
-                if not streams:
-                    body.pop("stream")
-                    body.pop("stream_options", None)
-            else:
-                body = self._body(request)
-                wire = quirks.apply(body, streams)
-            form = load(wire)
             try:
+                if native is not None:
+                    wire, headers = native.wire, native.headers | (headers or {})
+                    body: Json = native.body | {"model": self.name, "stream": True}
+                    if not streams:
+                        body.pop("stream")
+                        body.pop("stream_options", None)
+                    if wire == "chat" and self._vendor.fields is not None:
+                        quirks.drop_foreign_fields(body)
+                else:
+                    body = self._body(request)
+                    wire = quirks.apply(body, streams)
+                form = load(wire)
                 payload = encode(body if native else form.translate(body, self.name, streams))
             except MISSHAPEN as error:
                 reason = f"the request is malformed ({type(error).__name__}: {error})"
                 raise CallFailed("bad_request", reason) from None
             endpoint = self._endpoints.get((wire, streams)) or self._endpoint(wire, streams)
             try:
-                response = await endpoint.post(payload, headers, reuse=reuse)
+                if self._tokens:
+                    response = await _post_signed(endpoint, self._tokens, payload, headers, reuse)
+                else:
+                    response = await endpoint.post(payload, headers, reuse=reuse)
                 break
             except Refused as refusal:
                 adapted = None if native else quirks.after(refusal, body, wire)
@@ -125,6 +140,8 @@ class HostedModel(Model):
             completion = _parse(form, await http.read(response))
             if emit is not None:  # The server ignored `stream`.
                 await emit(as_delta(completion))
+        if remedy := self._vendor.cuts_prompts:
+            _refuse_cut_prompt(completion, body, remedy)
         self._describe(completion, body, response.headers)
         return completion
 
@@ -137,7 +154,7 @@ class HostedModel(Model):
                 completion.provider_request_id = headers[name]
                 break
         if completion.usage and (completion.cost_usd is None or self.settings.price):
-            completion.cost_usd = self._cost_at(body.get("service_tier"), completion.usage)
+            completion.cost_usd = self._prices.cost_of(completion, body)
         elif completion.cost_usd == UNLISTED:
             completion.cost_usd = None
 
@@ -155,6 +172,43 @@ class HostedModel(Model):
             return refusal
         reason = f"{refusal.reason.rstrip('.')}. {advice}"
         return CallFailed(refusal.outcome, reason, status=refusal.status)
+
+
+async def _post_signed(
+    endpoint: "http.Endpoint",
+    tokens: Tokens,
+    payload: bytes,
+    headers: dict[str, str] | None,
+    reuse: bool,
+) -> "http.Response":
+    """Post with the current token, and once more if it is refused and there is a newer one."""
+
+    async def post(token: str) -> "http.Response":
+        signed = {**(headers or {}), "authorization": f"Bearer {token}"}
+        return await endpoint.post(payload, signed, reuse=reuse)
+
+    token = await tokens.get()
+    try:
+        return await post(token)
+    except CallFailed as failure:
+        if failure.outcome != "auth" or (newer := await tokens.get(refused=token)) == token:
+            raise
+    return await post(newer)
+
+
+def _refuse_cut_prompt(completion: Completion, body: Json, remedy: str) -> None:
+    """A server that counts fewer tokens than the prompt has words has not read all of it."""
+    read = completion.usage.input_tokens if completion.usage else 0
+    if read < 1000:  # No context is this small, even when it is cut in half.
+        return
+    # Chat templates may leave out the reasoning in earlier replies.
+    asked = (turn for turn in body.get("messages", ()) if turn.get("role") != "assistant")
+    if read < (least := sum(len(_PIECE.findall(text_of(turn.get("content")))) for turn in asked)):
+        raise CallFailed(
+            "bad_request",
+            f"the prompt has at least {least} tokens, and the server cut it to {read} "
+            f"to fit its context. {remedy}",
+        )
 
 
 def _parse(form: Format, raw: bytes) -> Completion:

@@ -1,12 +1,26 @@
-"""The providers that run on a server: where each lives, and what it calls things."""
+"""What is known of each provider (`PRESETS`) and each family of models (`PROFILES`)."""
 
 import os
+import re
+from functools import partial
+from typing import Literal
 
 from msgspec import Struct
 
-from evalship.core.request import Wire
+from evalship.core.request import Json, Wire
 
 LOCAL_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Api(Struct, frozen=True):
+    """One of the APIs of a provider that serves different models at different paths."""
+
+    models: str  # A regex found in the names of the models that it serves.
+    path: str
+    wire: Wire = "chat"
+    key_header: str = "Authorization"
+    headers: dict[str, str] = {}
+    hosts: str = ""  # A regex for the start of the hosts that have it, if not all do.
 
 
 class Preset(Struct, frozen=True):
@@ -22,10 +36,33 @@ class Preset(Struct, frozen=True):
     headers: dict[str, str] = {}
     renames: dict[str, str | None] = {}  # Parameters under another name, or None: left out.
     enforces_schema: bool = False  # For every model that it serves, token by token.
+    takes_schema: bool = True  # If not, its Chat API has only `json_object`.
+    apis: tuple[Api, ...] = ()  # The first that serves the model wins.
+    # What it takes in an assistant message besides the text and the calls. None: see `Profile`.
+    fields: tuple[str, ...] | None = None
+    call_defaults: Json = {}  # Fields that it demands of a message with tool calls.
+    deployments: bool = False  # Users name the models, so only a reply says which one it is.
+    cuts_prompts: str = ""  # The remedy, if it shortens a long prompt without saying so.
+    drops_sampling: bool = False  # It leaves out the sampling parameters that a model refuses.
+
+
+class Profile(Struct, frozen=True):
+    """What a family of models accepts."""
+
+    names: str  # A regex for the start of the name, after any prefix such as "us.anthropic.".
+    efforts: str = ""  # The values of `reasoning_effort` that it takes. Empty if unknown.
+    instead: dict[str, Json] = {}  # For an effort, the parameters to send in its place.
+    # When it takes sampling parameters: with reasoning off, or with no `temperature` beside them.
+    sampling: Literal["always", "never", "ignored", "effort none", "no effort", "one"] = "always"
+    wires: tuple[Wire, ...] = ("chat", "responses")  # On others, the server does the translating.
+    # As in `Preset`, on a server that we do not know. Open models want their reasoning back.
+    fields: tuple[str, ...] = ("reasoning_content", "reasoning", "reasoning_details", "partial")
 
 
 # Some of these ignore the newer name in silence, and would then write without a cap.
 _OLD_CAP: dict[str, str | None] = {"max_completion_tokens": "max_tokens"}
+_OPENAI_FIELDS = ("refusal", "audio")
+_ANTHROPIC_VERSION = {"anthropic-version": "2026-10-21"}
 
 PRESETS = {
     "openai": Preset(
@@ -35,6 +72,7 @@ PRESETS = {
         hosts=r"(.+\.)?api\.openai\.com",
         prices="openai",
         cheap="gpt-6-luna",
+        fields=_OPENAI_FIELDS,
     ),
     "anthropic": Preset(
         "https://api.anthropic.com",
@@ -45,7 +83,8 @@ PRESETS = {
         cheap="claude-haiku-5-5",
         wire="messages",
         path="/v1",
-        headers={"anthropic-version": "2026-10-21"},
+        headers=_ANTHROPIC_VERSION,
+        fields=(),
     ),
     "gemini": Preset(
         "https://generativelanguage.googleapis.com",
@@ -57,6 +96,7 @@ PRESETS = {
         wire="gemini",
         path="/v1beta",
         key_header="x-goog-api-key",
+        fields=("extra_content",),
     ),
     "azure": Preset(
         "${AZURE_OPENAI_ENDPOINT}",
@@ -66,6 +106,9 @@ PRESETS = {
         prices="azure",
         path="/openai/v1",
         key_header="api-key",
+        apis=(Api("claude", "/anthropic/v1", "messages", "x-api-key", _ANTHROPIC_VERSION),),
+        fields=_OPENAI_FIELDS,
+        deployments=True,
     ),
     "bedrock": Preset(
         "https://bedrock-mantle.${AWS_REGION}.api.aws/openai/v1",
@@ -73,6 +116,11 @@ PRESETS = {
         ("AWS_BEARER_TOKEN_BEDROCK",),
         hosts=r"bedrock-(mantle|runtime)\.[a-z]+(-[a-z]+)+-\d+\.(api\.aws|amazonaws\.com)",
         prices="aws",
+        apis=(
+            Api("claude", "/anthropic/v1", "messages", headers=_ANTHROPIC_VERSION),
+            Api(r"gpt-\d|gemma-4|grok", "/openai/v1"),
+            Api("", "/v1", hosts="(?!bedrock-runtime)"),
+        ),
     ),
     "openrouter": Preset(
         "https://openrouter.ai/api/v1",
@@ -82,6 +130,8 @@ PRESETS = {
         prices="openrouter",
         cheap="openai/gpt-6-luna",
         renames=_OLD_CAP,
+        fields=("reasoning", "reasoning_details", "refusal", "annotations", "images"),
+        drops_sampling=True,
     ),
     "groq": Preset(
         "https://api.groq.com/openai/v1",
@@ -91,6 +141,7 @@ PRESETS = {
         prices="groq",
         cheap="openai/gpt-oss-20b",
         path="/openai/v1",
+        fields=("reasoning",),
     ),
     "deepseek": Preset(
         "https://api.deepseek.com",
@@ -100,6 +151,9 @@ PRESETS = {
         prices="deepseek",
         cheap="deepseek-flash",
         renames=_OLD_CAP,
+        takes_schema=False,
+        fields=("reasoning_content", "prefix"),
+        call_defaults={"reasoning_content": ""},
     ),
     "mistral": Preset(
         "https://api.mistral.ai/v1",
@@ -110,6 +164,7 @@ PRESETS = {
         cheap="mistral-small-latest",
         path="/v1",
         renames={**_OLD_CAP, "seed": "random_seed", "stream_options": None},
+        fields=("prefix",),
     ),
     "together": Preset(
         "https://api.together.ai/v1",
@@ -117,9 +172,10 @@ PRESETS = {
         ("TOGETHER_API_KEY",),
         hosts=r"api\.together\.(ai|xyz)",
         prices="together",
-        cheap="openai/gpt-oss-20b",
+        cheap="openai/gpt-oss-120b",
         path="/v1",
         renames=_OLD_CAP,
+        fields=("reasoning", "reasoning_content"),
     ),
     "ollama": Preset(
         "http://localhost:11434",
@@ -127,12 +183,15 @@ PRESETS = {
         ("OLLAMA_API_KEY",),
         path="/v1",
         renames=_OLD_CAP,
+        fields=("reasoning",),
+        cuts_prompts="Start Ollama with a larger OLLAMA_CONTEXT_LENGTH.",
         enforces_schema=True,
     ),
     "vllm": Preset(
         "http://localhost:8000",
         "VLLM_BASE_URL",
         ("VLLM_API_KEY",),
+        fields=("reasoning", "reasoning_content"),
         path="/v1",
         enforces_schema=True,
     ),
@@ -140,11 +199,59 @@ PRESETS = {
         "http://localhost:8080",
         "LLAMACPP_BASE_URL",
         ("LLAMA_API_KEY",),
+        fields=("reasoning_content",),
         path="/v1",
         renames=_OLD_CAP,
         enforces_schema=True,
     ),
 }
+
+_gpt = partial(Profile, fields=_OPENAI_FIELDS)
+_claude = partial(Profile, sampling="never", wires=("messages",), fields=("thinking_blocks",))
+_gemini = partial(Profile, wires=("gemini",), fields=("extra_content",))
+_LOW_TO_HIGH = "low medium high"
+_LOW_TO_MAX = "low medium high xhigh max"
+_BETWEEN_TOOLS = {"none": {"thinking": {"type": "between_tools"}}}
+_BUDGETS = {
+    effort: {"generationConfig": {"thinkingConfig": {"thinkingBudget": tokens}}}
+    for effort, tokens in {"minimal": 512, "low": 2048, "medium": 8192, "high": 24576}.items()
+}
+
+# The first match wins. A family's last line also stands for its next models.
+PROFILES = (
+    _gpt(r"gpt-5\.[1-3]-chat", "medium", sampling="never"),
+    _gpt(r"gpt-5\.[2-5]-pro", "medium high xhigh", sampling="never"),
+    _gpt(r"gpt-5\.1", f"none {_LOW_TO_HIGH}", sampling="no effort"),
+    _gpt(r"gpt-5\.[2-4]", f"none {_LOW_TO_HIGH} xhigh", sampling="no effort"),
+    _gpt(r"gpt-5\.5", f"none {_LOW_TO_HIGH} xhigh", sampling="effort none"),
+    _gpt(r"gpt-(5\.[6-9]|6-(luna|sol)|6\.1-terra)", f"none {_LOW_TO_MAX}", sampling="effort none"),
+    _gpt(r"gpt-6(\.\d)?-(sol|astra)", _LOW_TO_MAX, sampling="never"),
+    _gpt(r"gpt-[6-9]", sampling="effort none"),
+    _gpt(r"gpt-[345]"),
+    _gpt(r"o[1-9](-|$)", _LOW_TO_HIGH, sampling="never"),
+    Profile(r"gpt-oss-", _LOW_TO_HIGH),
+    _claude(r"claude-opus-4-5", f"none {_LOW_TO_HIGH}", sampling="one"),
+    _claude(r"claude-(opus|sonnet)-4-6", f"none {_LOW_TO_HIGH} max", sampling="one"),
+    _claude(r"claude-(3|\w+-4(?!-[78]))", "none", sampling="one"),
+    _claude(r"claude-(opus-4|(opus|sonnet)-5(?!-\d\b)|haiku-5-5)", f"none {_LOW_TO_MAX}"),
+    _claude(r"claude-sonnet-5-5", f"none {_LOW_TO_MAX}", _BETWEEN_TOOLS),
+    _claude(r"claude-", _LOW_TO_MAX),
+    _gemini(r"gemini-2\.5-flash-lite", f"none minimal {_LOW_TO_HIGH}", _BUDGETS),
+    _gemini(r"gemini-2\.5", f"minimal {_LOW_TO_HIGH}", _BUDGETS),
+    _gemini(r"gemini-3(\.1)?-pro", _LOW_TO_HIGH),
+    _gemini(r"gemini-3\.[56]", f"minimal {_LOW_TO_HIGH}", sampling="ignored"),
+    _gemini(r"gemini-4-(hydrogen|neon)", f"{_LOW_TO_HIGH} xhigh", sampling="ignored"),
+    _gemini(r"gemini-(3\.[7-9]|[4-9])", _LOW_TO_HIGH, sampling="ignored"),
+    _gemini(r"gemini-3", f"minimal {_LOW_TO_HIGH}"),
+    _gemini(r"gemini-", _LOW_TO_HIGH),
+    _gemini(r"gemma-4", "minimal high", fields=Profile("").fields),
+    Profile(""),
+)
+
+
+def profile_of(name: str) -> Profile:
+    bare = re.sub(r"^(ft:|models/|google/|(\w+\.)?(openai|anthropic)[/.])", "", name)
+    return next(profile for profile in PROFILES if re.match(profile.names, bare))
 
 
 def setting(*variables: str) -> str:

@@ -17,12 +17,14 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.core.files import replacing
-from evalship.core.reply import Usage
+from evalship.core.reply import Completion, Usage
+from evalship.core.request import Json
 from evalship.core.settings import Price
 from evalship.core.store import home
 
 _QUARTER_HOUR = 900  # Published prices change only on one.
-_FORMAT = 1
+_FORMAT = 2
+_STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand")
 
 
 class Rates(Struct, array_like=True):
@@ -49,6 +51,44 @@ class _Saved(Struct):
     quotes: dict[str, Quote] = {}
 
 
+class ModelPrices:
+    """The prices of the models that answer under one name, at each service tier."""
+
+    def __init__(
+        self, price: Price | None, provider: str | None, name: str, is_deployment: bool
+    ) -> None:
+        self._price, self._provider, self._name = price, provider, name
+        self._is_deployment = is_deployment
+        self._known: dict[tuple[str, str], Prices] = {}
+
+    def cost(self, usage: Usage) -> float | None:
+        """What a call is expected to cost."""
+        cost = self._at(self._name, "").cost(usage)
+        # Callers ask about no tokens to learn if there is a price, which a reply may yet bring.
+        return 0.0 if self._is_deployment and usage == Usage() else cost
+
+    def cost_of(self, completion: Completion, body: Json) -> float | None:
+        """What a call did cost. The reply's word on the model and the tier beats the request's."""
+        assert completion.usage is not None
+        fast = body.get("speed") == "fast"
+        tier = completion.tier or ("fast" if fast else str(body.get("service_tier") or ""))
+        if tier in _STANDARD_TIERS or tier.endswith("unspecified"):
+            if fast and not self._price:  # The reply may be stating its tier, and not its speed.
+                return None
+            tier = ""
+        name = completion.served_model or self._name
+        if not self._is_deployment and not self._at(name, "").rates():
+            name = self._name  # The list may lack the newest snapshot.
+        return self._at(name, tier).cost(completion.usage)
+
+    def _at(self, name: str, tier: str) -> "Prices":
+        if (prices := self._known.get((name, tier))) is None:
+            if len(self._known) > 64:  # The server chooses the names.
+                self._known.clear()
+            prices = self._known[name, tier] = Prices(self._price, self._provider, name, tier)
+        return prices
+
+
 class Prices:
     def __init__(
         self, price: Price | None, provider: str | None = None, name: str = "", tier: str = ""
@@ -61,10 +101,13 @@ class Prices:
         else:
             self._quote = Quote([], until=0 if provider else math.inf)
 
-    def cost(self, usage: Usage) -> float | None:
+    def rates(self) -> list[Rates]:
         if (now := time.time()) >= self._quote.until:
             self._quote = _quote(*self._model, now)
-        for rates in self._quote.tiers:
+        return self._quote.tiers
+
+    def cost(self, usage: Usage) -> float | None:
+        for rates in self.rates():
             if usage.input_tokens > rates.over:
                 fresh = usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens
                 return (
@@ -106,7 +149,9 @@ def _published(provider: str, name: str, tier: str, now: float) -> Quote:
         _, model = get_snapshot().find_provider_model(name, None, provider, None)
     except LookupError:
         return Quote([], start, until)
-    context: Any = {"service_tier": tier} if tier else None
+    context: Any = {"service_tier": tier, "speed": tier} if tier else None
+    if tier and not any(v.when.items() <= context.items() for v in model.price_variants or ()):
+        return Quote([], start, until)  # The list would give the standard rates.
 
     def at(moment: float) -> Any:
         return model.get_prices(datetime.fromtimestamp(moment, UTC), context)

@@ -3,13 +3,25 @@
 import re
 from copy import copy
 
+from evalship.core.errors import CallFailed
+from evalship.core.jsontext import as_text
 from evalship.core.request import Json, Wire
 from evalship.providers.failures import Refused
-from evalship.providers.presets import Preset
+from evalship.providers.presets import Preset, Profile, profile_of
 
-# These reason by default, and then take no temperature.
-_REASONS = re.compile(r"(ft:|(\w+\.)?openai[/.])?(gpt-(5\.[6-9]|[6-9])|o[1-9](-|$))")
-_IGNORES_TEMPERATURE = re.compile(r"(models/)?gemini-(3\.[5-9]|[4-9])")
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# Each with the value that asks for nothing.
+_SAMPLING: Json = {
+    "top_p": 1,
+    "top_k": None,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+}
+_PLAIN = frozenset({"role", "content"})
+_CHAT_FIELDS = frozenset({"role", "content", "name", "tool_calls", "function_call"})
+_CALL_FIELDS = frozenset({"id", "type", "function", "custom"})
 _REFUSAL = re.compile(
     r"(?i)unsupported|not support|n't support|deprecated|not permitted|not allowed"
     r"|unrecognized|unknown (name|field|param)|extra_forbidden|only .{0,30}(supported|allowed)"
@@ -39,29 +51,98 @@ class Quirks:
         self.changed: frozenset[str] = frozenset()  # What this call has already adapted.
         self._wire = self._wire_for_tools = wire
         self._may_move = wire == "chat" and not wire_is_fixed
-        self._reasons = bool(_REASONS.match(name))
+        self._name, self._preset = name, preset
+        profile = profile_of(name)
+        self._fields = frozenset(profile.fields if preset.fields is None else preset.fields)
+        self._profile = profile if wire in profile.wires else Profile("")
+        self._sampling = self._profile.sampling
+        # Anthropic's API has had no sampling parameters since this version, for any model.
+        if headers.get("anthropic-version", "") >= "2026-10-21":
+            self._sampling = "never"
         self._renames = dict(preset.renames)
         if at_openai:
             self._renames["max_tokens"] = "max_completion_tokens"
-        # Anthropic's API has had no temperature since this version, for any model.
-        if headers.get("anthropic-version", "") >= "2026-10-21" or (
-            wire == "gemini" and _IGNORES_TEMPERATURE.match(name)
-        ):
-            self._renames["temperature"] = None
 
     def apply(self, body: Json, streams: bool) -> Wire:
         """Change a Chat body into one that the model takes, and say which wire to send it on."""
         wire = self._wire_for_tools if "tools" in body else self._wire
-        if streams and wire == "chat":
-            body["stream_options"] = {"include_usage": True}
-        if self._reasons and body.get("reasoning_effort") != "none":
-            body.pop("temperature", None)
+        if wire == "chat":
+            if streams:
+                body["stream_options"] = {"include_usage": True}
+            self.drop_foreign_fields(body)
+            if not self._preset.takes_schema:
+                _describe_schema(body)
+        if "reasoning_effort" in body and self._profile.efforts:
+            self._fit_effort(body)
+        if self._sampling != "always":
+            self._fit_sampling(body)
         for old, new in self._renames.items():
             if old in body:
                 value = body.pop(old)
                 if new:
                     body.setdefault(new, value)
         return wire
+
+    def drop_foreign_fields(self, body: Json) -> None:
+        """An earlier turn may be another vendor's, with fields that this one would refuse."""
+        for message in body.get("messages", ()):
+            if message.get("role") == "assistant" and message.keys() != _PLAIN:
+                body["messages"] = list(map(self._own_turn, body["messages"]))
+                return
+
+    def _own_turn(self, message: Json) -> Json:
+        if message.get("role") != "assistant":
+            return message
+        turn = {
+            key: value
+            for key, value in message.items()
+            if (key in _CHAT_FIELDS or key in self._fields) and (value or value == "")
+        }
+        if "content" in message:  # Null beside calls. A refusal is text where it has no field.
+            turn.setdefault("content", None if "refusal" in turn else message.get("refusal"))
+        if "tool_calls" not in turn:
+            return turn
+        kept = _CALL_FIELDS | self._fields
+        calls = [{key: call[key] for key in call if key in kept} for call in turn["tool_calls"]]
+        return self._preset.call_defaults | turn | {"tool_calls": calls}
+
+    def _fit_effort(self, body: Json) -> None:
+        effort, taken = body["reasoning_effort"], self._profile.efforts.split()
+        if effort not in taken:
+            levels = [level for level in taken if level != "none"]
+            if effort not in _EFFORTS or not levels:
+                raise CallFailed(
+                    "bad_request",
+                    f'reasoning_effort "{effort}" cannot be sent to {self._name}, '
+                    f"which takes: {', '.join(taken)}.",
+                )
+            higher = (level for level in _EFFORTS[_EFFORTS.index(effort) :] if level in levels)
+            effort = body["reasoning_effort"] = next(higher, levels[-1])
+        if effort in self._profile.instead:
+            del body["reasoning_effort"]
+            for key, value in self._profile.instead[effort].items():
+                body[key] = value | body.get(key, {})
+
+    def _fit_sampling(self, body: Json) -> None:
+        rule, effort = self._sampling, body.get("reasoning_effort")
+        if (
+            (rule == "effort none" and effort == "none")
+            or (rule == "no effort" and effort in (None, "none"))
+            or (rule == "one" and "top_p" not in body)
+        ):
+            return
+        # Most requests have a temperature only by default. The others are always the user's own.
+        body.pop("temperature", None)
+        if rule in ("ignored", "one") or self._preset.drops_sampling:
+            return
+        for name, neutral in _SAMPLING.items():
+            if name in body and body.pop(name) != neutral:
+                when = "" if rule == "never" else " while it reasons"
+                raise CallFailed(
+                    "bad_request",
+                    f'"{name}" cannot be sent to {self._name}{when}. '
+                    f"Remove it, or put `{name}: null` in this model's params.",
+                )
 
     def after(self, refusal: Refused, body: Json, wire: Wire) -> "Quirks | None":
         """The quirks to send this body again with, if the refusal is one that we can meet."""
@@ -85,8 +166,24 @@ class Quirks:
                     adapted._renames = kept | {name: instead}
                     adapted.changed |= {name}
                     return adapted
+            # A field that a server's reasoning models take may be refused by its other models.
+            if named := self._fields.intersection(re.findall(r"\w+", refusal.reason)):
+                sent = {key for message in body["messages"] for key in message}
+                if "messages" in refusal.reason and named & sent:
+                    adapted._fields -= named
+                    adapted.changed |= named
+                    return adapted
         return None
 
     def settled(self) -> "Quirks":
         self.changed = frozenset()
         return self
+
+
+def _describe_schema(body: Json) -> None:
+    """Ask for JSON, and give the schema in words."""
+    if body.get("response_format", {}).get("type") == "json_schema":
+        schema = as_text(body["response_format"]["json_schema"]["schema"])
+        told = {"role": "system", "content": f"Answer in JSON that fits this schema: {schema}"}
+        body["messages"] = [told, *body["messages"]]
+        body["response_format"] = {"type": "json_object"}

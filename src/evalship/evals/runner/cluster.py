@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import socket
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +36,8 @@ class _Job(Struct, frozen=True):
     model: bytes  # As JSON, if the suite's own is overridden.
     fresh: bool
     environment: tuple[tuple[str, str], ...]
+    home: Path
+    host: str
 
 
 class Cluster:
@@ -45,9 +48,13 @@ class Cluster:
         suite = examiner.suite
         assert suite.path is not None
         environment = {name: os.environ.get(name, "") for name in _variables(suite)}
-        environment["EVALSHIP_HOME"] = str(home())
         self._job = _Job(
-            _portable(suite.path), encode(suite.chosen), examiner.fresh, tuple(environment.items())
+            _portable(suite.path),
+            encode(suite.chosen),
+            examiner.fresh,
+            tuple(environment.items()),
+            home(),
+            socket.gethostname(),
         )
 
     def connect(self) -> None:
@@ -115,7 +122,10 @@ def _portable(path: Path) -> str:
 
 @cache
 def _examiner(job: _Job) -> Examiner:
-    os.environ.update(job.environment)
+    # The home may be on a shared disk, and SQLite's log is only safe within one machine.
+    host = socket.gethostname()
+    own_home = job.home if host == job.host else job.home / "hosts" / host
+    os.environ.update(job.environment, EVALSHIP_HOME=str(own_home))
     suite = load_suite(job.path)
     models = msgspec.json.decode(job.model, type=list[ModelName])
     return Examiner(suite.with_model(models) if models else suite, fresh=job.fresh)
