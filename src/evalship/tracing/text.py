@@ -24,7 +24,7 @@ TO_CUT = "\uffff"
 _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
 # Looking for every chunk in every text is quadratic, so a trace may search this many characters.
 _MOST_SEARCHED = 100_000_000
-_SEARCH_OVERHEAD = 50  # What starting a search costs, in characters.
+_SEARCH_OVERHEAD = 250  # What starting a search costs, in characters.
 
 
 class Text(Struct, array_like=True, gc=False):
