@@ -217,6 +217,25 @@ def test_a_formula_that_was_never_calculated_is_refused_by_its_cell(refusal, val
     assert refusal("a.xlsx", content).startswith("a.xlsx:3: cell B3 holds a formula that was never")
 
 
+@pytest.mark.parametrize(
+    ("keys", "code"),
+    [
+        ({}, 0),
+        ({"prompt": "{{ input }} {{ note }}"}, 2),
+        ({"checks": [{"max_chars": "{{ note }}"}]}, 2),
+        ({"columns": {"tags": "Note"}}, 2),
+    ],
+)
+def test_such_a_formula_matters_only_in_a_column_that_is_read(
+    project, write, cli, server, keys, code
+):
+    server.reply = "b"
+    rows = [["input", "expect", "Note"], ["a", "b", "=LEN(A2)"]]
+    (project / "a.xlsx").write_bytes(excel({"S": rows}))
+    ran = cli("run", write("a.eval.yaml", {"model": "openai:m", "cases": "a.xlsx", **keys}))
+    assert (ran.code, "cell C2 holds a formula" in ran.err) == (code, bool(code))
+
+
 def test_such_a_formula_in_a_title_is_no_matter(load):
     rows = [["=TODAY()"], ["input", "expect"], ["a", "b"]]
     assert [case.input for case in load("a.xlsx", excel({"S": rows}))] == ["a"]

@@ -279,6 +279,12 @@ def test_a_refusal_names_its_cause(run, server, cases, keys, cause):
     assert cause in ran.err
 
 
+@pytest.mark.parametrize("rest", ["{% if input %}({{ input }}){% endif %}", "{{ input or '' }}"])
+def test_a_prompt_may_treat_the_input_as_optional(run, server, rest):
+    assert run("input,topic,expect\n,Norway,Oslo\n", prompt="{{ topic }}" + rest).code == 0
+    assert server.calls[-1].text == "Norway"
+
+
 def test_a_blank_input_is_fine_where_nothing_sends_it(run):
     assert run("input,city,expect\n,Bergen,Oslo\n", prompt="{{ city }}").code == 0
 

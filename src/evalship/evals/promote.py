@@ -26,7 +26,7 @@ from evalship.tracing.queries import FORMAT, Trace
 from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Text, snapshot
 
 _MARK = re.compile(
-    r"\[(?:secret|email|phone|card|iban|bank|id|ip|redacted|chunk [^\]]{1,80})\]|"
+    r"\[(?:secret|email|phone|card|iban|bank|id|ip|date|address|name|redacted|chunk [^\]]{1,80})\]|"
     + re.escape(WITHHELD)
 )
 

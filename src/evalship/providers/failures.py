@@ -65,6 +65,7 @@ _IMPLIED = {
 _OUR_FAULT = ("invalid_", "unsupported_", "image_")
 _NO_CREDIT = re.compile(r"You have reached your specified|credit balance is too low")
 _INPUT = re.compile(r"(?i)context|too (long|large|many)|exceed|image|vision|file|pdf|audio|tool")
+_NOT_ALLOWED = re.compile("API key (not valid|expired)|location is not supported")
 _DAILY = re.compile(r"PerDay|per day")
 _NO_MODEL_CODES = {
     *("model_not_found", "model_decommissioned", "model_deprecated", "model_not_available"),
@@ -198,9 +199,7 @@ def _outcome(
         return "quota"
     if status == 400 and _NO_CREDIT.search(message):
         return "quota"
-    if status == 400 and re.search(
-        "API key (not valid|expired)|location is not supported", message
-    ):
+    if status == 400 and _NOT_ALLOWED.search(message):
         return "auth"
     if status == 402 and wait is not None:  # OpenRouter, while other calls hold the credit.
         return "rate_limited"

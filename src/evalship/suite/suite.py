@@ -209,12 +209,22 @@ class Suite:
     def needs(self) -> Needs:
         preset = frozenset(self.settings.vars)
         if self.recorded:
-            return Needs(preset=preset, expect=self._needs_expect)
+            return Needs(preset=preset, expect=self._needs_expect, is_read=self._reads)
         if self.settings.target:
             return Needs("app", preset=preset, sends_input=True, expect=self._needs_expect)
         return Needs(
-            "model", self.prompt.names, preset, self.prompt.sends_input, self._needs_expect
+            "model",
+            self.prompt.names,
+            preset,
+            self.prompt.sends_input,
+            self._needs_expect,
+            self._reads,
+            tuple(text.source for _, text in self.prompt.turns if self.prompt.places_input),
         )
+
+    def _reads(self, variable: str) -> bool:
+        """A `python` check lists only the variables that it cannot do without."""
+        return variable in self.variable_names or any(it.kind == "python" for it in self.checks)
 
     @cached_property
     def _judges_need_expect(self) -> bool:

@@ -17,7 +17,8 @@ Keys = tuple[str | int, ...]
 _WORDS = {"yes": True, "on": True, "true": True, "no": False, "off": False, "false": False}
 _BELONGS_UNDER = {
     **dict.fromkeys(("temperature", "max_tokens", "tools", "response_format", "seed"), "params"),
-    **dict.fromkeys(("base_url", "api_key_env", "headers", "price", "limits"), "models"),
+    **dict.fromkeys(("base_url", "api_key_env", "token_function", "headers"), "models"),
+    **dict.fromkeys(("price", "limits"), "models"),
     "system": "prompt",
 }
 _EXAMPLES = {"target": '{python: "app.py:answer"}', "command": "[node, app.js]"}

@@ -13,6 +13,7 @@ from evalship.evals.gate.tally import Tally
 from evalship.evals.gate.verdict import Loss
 from evalship.suite.case import Case
 from evalship.suite.cases import case_files, read_cases
+from evalship.suite.cases.needs import Needs
 from evalship.suite.load import is_suite
 from evalship.suite.settings import GateSettings, SuiteSettings
 from evalship.suite.sources import Sources
@@ -95,6 +96,7 @@ class Commit:
                 columns=settings.columns,
                 document=sources.document("cases"),
                 recorded=settings.target.recorded if settings.target else None,
+                needs=Needs(is_read=lambda _: False),
             )
             return settings.gate, [case for case in cases if case.critical]
 

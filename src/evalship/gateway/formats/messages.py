@@ -11,6 +11,7 @@ from evalship.gateway.formats.format import Format, Lost, named_event, picked, s
 from evalship.gateway.formats.state import is_state, pack_state, restore_state
 from evalship.gateway.refusals import Refusal
 from evalship.providers.wires.chatjson import tool_call
+from evalship.providers.wires.messages import thinking_blocks
 
 _SAME = ("max_tokens", "temperature", "top_p", "top_k")
 # These change what a call costs or how it is filed, never what it answers.
@@ -73,6 +74,13 @@ def _turn(role: str, content: object, lost: Lost) -> list[Json]:
         return [*results, {"role": role, "content": simplest(parts)}] if parts else results
     message: Json = {"role": role, "content": simplest(parts) or None, "tool_calls": calls}
     if thoughts:
+        # Claude wants its blocks back in its own order. A guarded stream moves the text to the
+        # front, but then `render` has left the order on the first thought, if it was unusual.
+        blocks = [block for block in listed(content) if isinstance(block, dict)]
+        if "order" not in thoughts[0] and blocks[0] is thoughts[0] and not (states or lost):
+            thoughts = thinking_blocks(blocks)
+        if "order" in thoughts[0]:
+            message["content"] = "".join(part.get("text", "") for part in parts) or None
         message["thinking_blocks"] = thoughts
     restore_state([message], states)
     return [*results, message]
