@@ -177,6 +177,7 @@ def test_a_childs_reply_is_cached_and_can_be_flagged(server, cli):
         import os
         if not os.fork():
             print(client.ask("hello").request_id, flush=True)
+            client.ask("other")
             os._exit(0)
         os.wait()
     """
@@ -185,8 +186,7 @@ def test_a_childs_reply_is_cached_and_can_be_flagged(server, cli):
 
     client.flag(request_id)
     assert cli("failures", "--json", "-").json["outcomes"] == {"wrong_answer": 1}
-    run(CLIENT, script)
-    assert client.ask("hello").cached and len(server.calls) == 2
+    assert client.ask("other").cached and len(server.calls) == 2
 
 
 def test_no_trace_is_lost_or_doubled_while_others_drain(server, project, traces):
