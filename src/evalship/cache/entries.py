@@ -14,7 +14,7 @@ from evalship.core.secrets import scrub
 
 REMEDY = "Run `evalship cache clear` to start a new one."
 
-DIGEST_BYTES = 8
+DIGEST_BYTES = 4
 REJECTED_SECONDS = 30 * 86400
 
 Digests = tuple[bytes, ...]
@@ -54,7 +54,8 @@ def answer_digest(reply: Reply) -> bytes:
     said = reply.text.strip()
     for call in reply.tool_calls:
         said += str(call.get("function") or call.get("custom"))
-    return sha256(said.encode(errors="replace")).digest()[:DIGEST_BYTES]
+    # Every request pays for this, and a collision only keeps one good answer out of the cache.
+    return crc32(said.encode("utf-8", "replace")).to_bytes(DIGEST_BYTES)
 
 
 def request_key(identity: bytes, request: Request, *, unseen: Json | None = None) -> bytes:

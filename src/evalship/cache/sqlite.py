@@ -60,29 +60,15 @@ class SqliteCache:
         self._queued: dict[bytes, Row] = {}
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
-        now, found = time.time(), Lookup()
+        now, tries = time.time(), 0
         queued = self._queued.get(key)  # First, since it may be written and leave meanwhile.
-        value = b""
-        for name, stored, expires, held in (*await self._read(key), *filter(None, [queued])):
-            try:
-                is_live = now < expires and (ttl is None or name != key or now < stored + ttl)
-            except TypeError:  # Its times are damaged.
-                continue
-            if name == key:
-                value = held if is_live else b""
-            elif is_live:
-                found.rejected += (name[len(key) :],)
-        found.completion = unpack(value) if value else None
-        return found
-
-    async def _read(self, key: bytes) -> list[Row]:
-        tries = 0
-        while time.time() >= self._read_after:
+        rows: list[Row] = []
+        while now >= self._read_after:
             try:
                 with self._reader as db:
                     rows = db.execute(_LOOKUP, (key, key + _PAST_ANY_DIGEST)).fetchall()
                 self._sweeper.start()
-                return rows
+                break
             except StoreError as error:
                 # Another process locks the file for a moment as it creates or closes it.
                 # SQLite would wait for that on the event loop, so the waiting is done here.
@@ -92,7 +78,19 @@ class SqliteCache:
                     await asyncio.sleep(0.02)
                 else:
                     self._read_after = self._write_after = self._give_up(error)
-        return []
+        if queued:
+            rows.append(queued)
+        value, rejected = b"", []
+        for name, stored, expires, held in rows:
+            try:
+                if name == key:
+                    is_live = now < expires and (ttl is None or now < stored + ttl)
+                    value = held if is_live else b""
+                elif now < expires:
+                    rejected.append(name[len(key) :])
+            except TypeError:  # Its times are damaged.
+                continue
+        return Lookup(unpack(value) if value else None, tuple(rejected))
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
         now = time.time()

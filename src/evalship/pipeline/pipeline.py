@@ -56,7 +56,15 @@ class Pipeline:
             if key is None:
                 await self._climb(ladder, request, reply, valve)
             else:
-                await self._recall_or_climb(key, ladder, request, reply, valve)
+                rejected = await self._memory.recall(key, ladder, request, reply)
+                if reply.cache == "off":
+                    reply.cache, reply.cache_key = "miss", key
+                    if valve:  # A stream cannot wait for another's last word, so it never shares.
+                        await self._climb(ladder, request, reply, valve)
+                    else:
+                        await self._climb_or_follow(key, ladder, request, reply)
+                    if not reply.cached:
+                        self._memory.keep(key, ladder, request, reply, rejected)
                 receipt = self._memory.receipt(ladder, request, reply)
             if valve and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
                 await valve.finish()
@@ -69,20 +77,6 @@ class Pipeline:
             if is_eval:
                 counted.set(False)
         return reply
-
-    async def _recall_or_climb(
-        self, key: bytes, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None
-    ) -> None:
-        rejected = await self._memory.recall(key, ladder, request, reply)
-        if reply.cached:
-            return
-        reply.cache, reply.cache_key = "miss", key
-        if valve:  # A stream cannot wait for another's last word, so it never shares.
-            await self._climb(ladder, request, reply, valve)
-        else:
-            await self._climb_or_follow(key, ladder, request, reply)
-        if not reply.cached:
-            self._memory.keep(key, ladder, request, reply, rejected)
 
     async def _climb(
         self, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None = None
