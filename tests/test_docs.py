@@ -30,7 +30,7 @@ BLOCK = re.compile(r"^```(\w[^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 )
 def test_the_examples_run(page, server, write, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("OPENAI_API_KEY", "scripted")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-the-docs")
     monkeypatch.setenv("CLONE", str(ROOT))
     for info, text in BLOCK.findall(page.read_text(encoding="utf-8")):
         language, *words = shlex.split(info)
