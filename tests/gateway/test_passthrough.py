@@ -295,6 +295,8 @@ def test_the_id_in_any_body_flags_its_request(gateway, server, cli, monkeypatch,
     body = {"model": model, FIELDS[path]: HI, "temperature": 0}
     asked = []
     for *earlier, streams in [(False,), (True,), (False, False), (False, True), (True, False)]:
+        # A flagged answer is not cached again for its request, so each round asks another.
+        body[FIELDS[path]] = [{"role": "user", "content": f"Hi {len(asked)}"}]
         for each in (*earlier, streams):
             answer = door.post(f"/v1/{path}", {**body, "stream": each})
         assert answer["cache"] == ("hit" if earlier else "miss")

@@ -31,7 +31,7 @@ class Provider:
     """A model whose `wait(provider, request)` is 0 to serve, or the seconds until it would."""
 
     id, ready, missing, limits = "openai:m", True, None, None
-    settings = SimpleNamespace(id=id)
+    settings = SimpleNamespace(id=id, params={})
 
     def __init__(self, clock, wait, latency, hints):
         self.identity = random.randbytes(32) + str(id(self)).encode()

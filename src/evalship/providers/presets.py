@@ -56,7 +56,13 @@ class Profile(Struct, frozen=True):
     sampling: Literal["always", "never", "ignored", "effort none", "no effort", "one"] = "always"
     wires: tuple[Wire, ...] = ("chat", "responses")  # On others, the server does the translating.
     # As in `Preset`, on a server that we do not know. Open models want their reasoning back.
-    fields: tuple[str, ...] = ("reasoning_content", "reasoning", "reasoning_details", "partial")
+    fields: tuple[str, ...] = (
+        "reasoning_content",
+        "reasoning",
+        "reasoning_details",
+        "partial",
+        "prefix",
+    )
 
 
 # Some of these ignore the newer name in silence, and would then write without a cap.
