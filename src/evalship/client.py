@@ -104,7 +104,8 @@ class _Base:
         attached = [attach(path.name, path.parent) for path in paths] if files else ()
         chunks = None if context is None else to_chunks(context)
         request = self._suite.request(input, variables, chunks, attached)
-        obey(request, self._headers)
+        if self._headers:
+            obey(request, self._headers)
         return request
 
 

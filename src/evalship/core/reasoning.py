@@ -52,6 +52,8 @@ def split_reasoning(text: str) -> tuple[str, str]:
     `<think>Maybe Bern</think>Zurich` gives `("Maybe Bern", "Zurich")`. A tag that is never closed
     leaves no answer. A text without reasoning is returned unchanged, as the answer.
     """
+    if "<" not in text and "[" not in text and "◁" not in text and text[:8] != "analysis":
+        return "", text
     return _split_opened(text) if _OPENING.match(text) else _split_unopened(text)
 
 

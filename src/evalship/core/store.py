@@ -12,6 +12,7 @@ from pathlib import Path
 from evalship.core.errors import EvalshipError
 
 _ROWS_A_STATEMENT = 256
+_LOOK_SECONDS = 0.1
 
 
 class StoreError(EvalshipError):
@@ -57,6 +58,7 @@ class Store:
     ) -> None:
         self.path = path
         self._wait = wait  # Seconds, for another process's lock.
+        self._look_after = 0.0
         self._migrations = migrations
         self._remedy = remedy
         self._page_size = page_size  # Of a new file.
@@ -79,6 +81,8 @@ class Store:
         if error is not None:
             self.close()  # Rolls back, and lets the next use find a repaired file.
         self._lock.release()
+        if error is None:
+            return
         if has_code(error, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
             raise StoreDamaged(f"cannot use {self.path}: {error}. {self._remedy}") from error
         if isinstance(error, sqlite3.Error | OSError):
@@ -101,6 +105,10 @@ class Store:
 
     def _was_deleted(self) -> bool:
         # SQLite would go on writing to a file that nobody can find.
+        if not self._wait:  # A store that may not wait is on the request path, so it looks seldom.
+            if (now := time.monotonic()) < self._look_after:
+                return False
+            self._look_after = now + _LOOK_SECONDS
         try:
             return not os.path.samestat(self._opened, self.path.stat())
         except OSError:

@@ -70,6 +70,8 @@ _FIELDS = {
 }
 _FULL_NAME = rf"{_CAPITALISED}(?:\ {_CAPITALISED}){{1,3}}"
 
+NAME_HINT = re.compile(r"""name(?:['~:=]|\\?"|\ ?is|\ [:=])""", re.VERBOSE)
+
 
 @cache
 def _compiled(source: str) -> re.Pattern[str]:
@@ -77,8 +79,13 @@ def _compiled(source: str) -> re.Pattern[str]:
 
 
 @cache
-def _hints(has_digits: bool) -> dict[re.Pattern[str], str]:
-    words = {"[name]": [r"""name(?:['~:=]|\\?"|\ ?is|\ [:=])"""]}
+def hints(has_digits: bool) -> dict[re.Pattern[str], str]:
+    """What is found in the outline of any text that holds a detail, and that detail's mask.
+
+    The outline is in lower case, with every digit as 0. Each hint starts with a literal, which is
+    the fastest kind of pattern to search for.
+    """
+    words = {"[name]": [NAME_HINT.pattern]}
     if has_digits:
         # An outline has one ~ for an accented letter in a text, and two for one in JSON.
         endings = {re.sub("[ßä]", mark, word) for word in _STREET_ENDINGS for mark in ("~", "~~")}
@@ -90,17 +97,8 @@ def _hints(has_digits: bool) -> dict[re.Pattern[str], str]:
     return {re.compile(word, re.VERBOSE): mask for mask in words for word in words[mask]}
 
 
-def hints(outline: str) -> dict[re.Pattern[str], str]:
-    """What is found in the outline of any text that holds a detail, and that detail's mask.
-
-    The outline is in lower case, with every digit as 0. Each hint starts with a literal, which is
-    the fastest kind of pattern to search for.
-    """
-    return _hints("0" in outline)
-
-
 def mask_details(text: str, outline: str) -> str:
-    hinted = {mask for hint, mask in hints(outline).items() if hint.search(outline)}
+    hinted = {mask for hint, mask in hints("0" in outline).items() if hint.search(outline)}
     for mask, source in _RULES.items() if hinted else ():
         if mask in hinted:
             text = _compiled(source).sub(rf"\1{mask}", text)

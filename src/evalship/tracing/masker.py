@@ -67,6 +67,8 @@ class Masker:
 
     def _has_plain_fields(self, data: bytes) -> bool:
         """Whether no field of the input or the variables is private by its name."""
+        if data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
+            return True
         head = _HEAD.decode(data)
         if type(head.input) is dict and _private_fields(head.input):
             return False

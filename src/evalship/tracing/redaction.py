@@ -5,7 +5,7 @@ repeat is bounded, or possessive and anchored at the start of a token, so none c
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 
@@ -72,7 +72,7 @@ def may_be_sensitive(data: bytes) -> bool:
     for word in _WORD_HINTS:
         if word in plain:
             return True
-    for hint in details.hints(plain):
+    for hint in details.hints("0" in plain):
         if hint.search(plain):
             return True
     return _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
@@ -116,8 +116,12 @@ def _mask(text: str) -> str:
 
 def _passages(plain: str, tokens: str) -> list[list[int]]:
     """Where the patterns need to look in a long text: whole words around each hint."""
-    patterns = _NUMBER_HINT, _IPV6_HINT, *details.hints(plain)
-    hints = [found.span() for hint in patterns for found in hint.finditer(plain)]
+    hints = [
+        found.span() for hint in (_IPV6_HINT, details.NAME_HINT) for found in hint.finditer(plain)
+    ]
+    for near in _near_digits(plain):
+        patterns = _NUMBER_HINT, *details.hints(has_digits=True)
+        hints += [found.span() for hint in patterns for found in hint.finditer(plain, *near)]
     for outline, word in (*((plain, word) for word in _WORD_HINTS), (tokens, _LONG_TOKEN)):
         at = outline.find(word)
         while at >= 0:
@@ -133,6 +137,17 @@ def _passages(plain: str, tokens: str) -> list[list[int]]:
             space = plain.find(" ", end + _REACH)
             reached = passages[-1][1] = space if space >= 0 else len(plain)
     return passages
+
+
+def _near_digits(plain: str) -> Iterator[tuple[int, int]]:
+    """The stretches of a long text that are within reach of a digit. Most prose has few."""
+    first = plain.find("0")
+    while first >= 0:
+        last = first
+        while (further := plain.rfind("0", last + 1, last + 2 * _REACH)) >= 0:
+            last = further
+        yield max(0, first - _REACH), last + _REACH
+        first = plain.find("0", last + 1)
 
 
 def _mask_passage(text: str, plain: str, tokens: str) -> str:
