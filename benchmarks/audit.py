@@ -18,8 +18,8 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from evalship.evals.audit.agreement import Estimate
-from evalship.evals.audit.labels import FORMAT, Drawn, Label
+from evalship.evals.judges.agreement import Estimate
+from evalship.evals.judges.labels import FORMAT, Drawn, Label
 
 
 def read(path):

@@ -15,13 +15,13 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 from pathlib import Path
 
-from evalship.cache import request_key
+from evalship.cache.entries import request_key
 from evalship.cache.sqlite import SqliteCache
-from evalship.core.batches import flush_all
 from evalship.core.reply import Attempt, Completion, Usage
 from evalship.core.request import Request
+from evalship.core.runtime import flush_all
 from evalship.core.settings import Limits
-from evalship.pipeline.limits.limiter import Limiter
+from evalship.pipeline.limiter import Limiter
 
 SAMPLE = 20_000
 RAW = (

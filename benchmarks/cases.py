@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import yaml
 
-from evalship.suite.cases import read_cases
+from evalship.cases import read_cases
 
 
 def write(path, count):

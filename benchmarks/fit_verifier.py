@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evalship.pipeline.semantic.differences import difference
-from evalship.providers.semantic import verifier
+from evalship.semantic import verifier
+from evalship.semantic.matching import difference
 
 PAIRS = Path(__file__).with_name("pairs")
 

@@ -18,10 +18,10 @@ from random import Random
 
 from msgspec.structs import replace
 
-from evalship.evals.gate.baseline import Baseline, Fingerprint, Record, pooled, record
-from evalship.evals.gate.rules import Gate
-from evalship.evals.gate.tally import Run
-from evalship.evals.gate.verdict import GateResult
+from evalship.evals.result import GateResult
+from evalship.gating.baseline import Baseline, Fingerprint, Record, pooled, record
+from evalship.gating.rules import Gate
+from evalship.gating.tally import Run
 from evalship.suite.settings import GateSettings
 
 RUNS = Run(False, {"equals": False}), Run(True, {"equals": True})

@@ -16,12 +16,12 @@ from pathlib import Path
 import aiohttp
 import msgspec
 
-from evalship.core.loop import run
 from evalship.core.reply import Usage
 from evalship.core.request import Request
+from evalship.core.runtime import run
 from evalship.core.settings import ModelSettings
-from evalship.providers import connect
-from evalship.providers.wires import load
+from evalship.providers.model import connect
+from evalship.wires.wire import load
 
 AT_ONCE, PIECES = 16, 1000
 REPLIES = {

@@ -19,20 +19,19 @@ from pathlib import Path
 import numpy as np
 from fit_verifier import read, reworded
 
-from evalship.cache import open_cache
-from evalship.cache.semantic import open_questions
-from evalship.cache.semantic.index import pack
-from evalship.cache.semantic.questions import Entry
+from evalship.cache.cache import open_cache
 from evalship.checks.answers import SIMILAR_ENOUGH
-from evalship.core.batches import flush_all
 from evalship.core.intervals import wilson
 from evalship.core.reply import Completion
 from evalship.core.request import Request
+from evalship.core.runtime import flush_all
 from evalship.core.settings import CacheSettings
-from evalship.evals.cache_audit import Pair, audit_pairs, matcher_for
-from evalship.pipeline.semantic.cache import SemanticCache, scope_of
-from evalship.pipeline.semantic.worker import worker
-from evalship.providers.semantic.embedder import embed
+from evalship.providers.embedder import embed
+from evalship.semantic.audit import Pair, audit_pairs, matcher_for
+from evalship.semantic.cache import SemanticCache, scope_of
+from evalship.semantic.index import pack
+from evalship.semantic.matching import worker
+from evalship.semantic.store import Entry, open_questions
 
 SETTINGS = CacheSettings(semantic=True)
 

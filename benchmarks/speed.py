@@ -23,7 +23,7 @@ import floor
 import trustme
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 
 HERE = Path(__file__).resolve().parent
 EVALSHIP = [str(Path(sys.executable).with_name("evalship"))]

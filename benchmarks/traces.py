@@ -11,10 +11,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from evalship.core.batches import flush_all
-from evalship.core.ids import new_id
-from evalship.core.reply import Attempt, Completion, Reply, Usage
+from evalship.core.reply import Attempt, Completion, Reply, Usage, new_id
 from evalship.core.request import Request
+from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
 from evalship.tracing import Tracer
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from evalship.suite.document import read_document
+from evalship.core.documents import read_document
 from evalship.suite.settings import SuiteSettings
-from evalship.suite.validate import validate
+from evalship.suite.sources import validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from evalship.client import AsyncClient, Client
     from evalship.core.errors import CannotMeasure, EvalshipError, RequestFailed, UsageError
     from evalship.core.reply import Reply
-    from evalship.evals.result import CaseResult, Output, SuiteResult
+    from evalship.evals import CaseResult, Output, SuiteResult
 
 __all__ = [
     "AsyncClient",

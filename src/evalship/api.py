@@ -4,14 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-from evalship.core import loop
+from evalship.core import runtime
 from evalship.core.errors import UsageError
-from evalship.evals.result import SuiteResult
-from evalship.evals.runner import Options, Runner
-from evalship.evals.runner.budget import Budget
-from evalship.evals.runner.selection import check_names
-from evalship.suite.load import load_suite, make_suite
-from evalship.suite.suite import Suite
+from evalship.evals import Budget, Options, Runner, SuiteResult, check_names
+from evalship.suite import Suite, load_suite, make_suite
 
 
 def evaluate(
@@ -32,7 +28,7 @@ def evaluate(
         raise UsageError("evaluate takes a function, and then a list of cases.")
     keys = {"target": {"python": function}, "cases": _listed(cases), "checks": checks, **keys}
     suite = make_suite(keys, name or getattr(function, "__name__", "evaluate"))
-    return _held(loop.run(Runner(suite, Options(hold=True)).run(repeats=repeat)))
+    return _held(runtime.run(Runner(suite, Options(hold=True)).run(repeats=repeat)))
 
 
 def run(
@@ -51,7 +47,7 @@ def run(
     options = _options(concurrency, cache, max_cost, only=only, limit=limit)
     runner = Runner(_load(suite, model), options)
     check_names(only, [runner.cases])
-    return _held(loop.run(runner.run(repeats=repeat)))
+    return _held(runtime.run(runner.run(repeats=repeat)))
 
 
 def gate(
@@ -63,10 +59,10 @@ def gate(
     max_cost: float | None = None,
 ) -> SuiteResult:
     """What `evalship gate` does for one suite. The verdict is `result.gate.verdict`."""
-    from evalship.evals.gate import GateCheck
+    from evalship.gating import GateCheck
 
     runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))
-    return _held(loop.run(GateCheck(runner).run()))
+    return _held(runtime.run(GateCheck(runner).run()))
 
 
 def _listed(cases: Any) -> Any:

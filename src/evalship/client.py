@@ -10,18 +10,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from evalship.core import loop
-from evalship.core.batches import flush_all
+from evalship.cases import attach, to_chunks
+from evalship.core import runtime
+from evalship.core.documents import require_shallow
 from evalship.core.errors import RequestFailed, UsageError, unknown
-from evalship.core.forks import in_child, is_child, runs_jobs
+from evalship.core.jsontext import Json
 from evalship.core.reply import Delta, Reply, new_reply
-from evalship.core.request import Json, Request
-from evalship.evals.live import Live
-from evalship.pipeline.attribution import obey
-from evalship.suite.cases import attach, to_chunks
-from evalship.suite.depth import require_shallow
-from evalship.suite.load import load_suite, make_suite
-from evalship.suite.suite import Suite
+from evalship.core.request import Request
+from evalship.core.runtime import flush_all, in_child, is_child, runs_jobs
+from evalship.pipeline import obey
+from evalship.service import Service
+from evalship.suite import Suite, load_suite, make_suite
 
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
@@ -60,7 +59,7 @@ class _Base:
 
     def _serve(self, suite: Suite) -> None:
         self._suite = suite
-        self._live = Live(suite)
+        self._live = Service(suite)
         self._live.pipeline.tracer.spools = True
         self._has_judges = any(judge.sample for judge in suite.settings.judges)
 
@@ -68,7 +67,7 @@ class _Base:
         if self._has_judges:
             from evalship.evals.judges.sampling import wait_for_judges
 
-            with loop.Blocking():
+            with runtime.Blocking():
                 wait_for_judges(self._suite.settings.timeout)
         flush_all()
 
@@ -176,7 +175,7 @@ class Client(_Base):
     ) -> Reply:
         """The first reply that passes the guards. Raises RequestFailed if there is none."""
         request = self._request(input, context, files, vars, more)
-        return self._finish(loop.run(self._live.send(request)))
+        return self._finish(runtime.run(self._live.send(request)))
 
     def stream(
         self,
@@ -192,7 +191,7 @@ class Client(_Base):
 
     def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
-        loop.run(self._live.flag(request_id, note))
+        runtime.run(self._live.flag(request_id, note))
 
     def flush(self) -> None:
         """Wait until sampled judges have finished, and traces and cached replies are saved.
@@ -261,9 +260,9 @@ def _pieces_across_threads(
 ) -> Generator[str, None, None]:
     # The class is looked up now, since gevent may have replaced it after this import.
     pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    sending = loop.submit(_send(client._live, request, reply, pieces.put))
+    sending = runtime.submit(_send(client._live, request, reply, pieces.put))
     try:
-        with loop.Blocking():  # Only the first piece waits for a turn under the limits.
+        with runtime.Blocking():  # Only the first piece waits for a turn under the limits.
             piece = pieces.get()
         while piece is not None:
             yield piece
@@ -278,7 +277,7 @@ def _pieces_across_threads(
 
 
 async def _send(
-    live: Live, request: Request, reply: Reply, put: Callable[[str | None], None]
+    live: Service, request: Request, reply: Reply, put: Callable[[str | None], None]
 ) -> None:
     """Hand each piece of text to `put`, and then None."""
 

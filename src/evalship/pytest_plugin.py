@@ -22,8 +22,8 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.File | None:
     if not parent.config.getoption("evals"):
         return None
-    from evalship.evals.gate.file import is_baseline
-    from evalship.suite.load import is_suite
+    from evalship.gating import is_baseline
+    from evalship.suite import is_suite
 
     if is_baseline(file_path):
         return BaselineFile.from_parent(parent, path=file_path)
@@ -40,8 +40,8 @@ class BaselineFile(pytest.File):
 
     def collect(self) -> list[pytest.Item]:
         from evalship.core.errors import EvalshipError
-        from evalship.evals.gate.file import require_suite
-        from evalship.suite.load import is_suite
+        from evalship.gating import require_suite
+        from evalship.suite import is_suite
 
         try:
             require_suite(self.path, filter(is_suite, self.path.parent.iterdir()))
@@ -54,10 +54,10 @@ class SuiteItem(pytest.Item):
     def runtest(self) -> None:
         from evalship import api
         from evalship.core.errors import EvalshipError
-        from evalship.evals.gate import find_baseline
+        from evalship.gating import find_baseline
         from evalship.reports.terminal.gate import gate_report
         from evalship.reports.terminal.run import run_report
-        from evalship.suite.load import load_suite, load_to_run
+        from evalship.suite import load_suite, load_to_run
 
         try:
             suite = load_suite(self.path)

@@ -8,8 +8,8 @@ import pytest
 import evalship
 from evalship.cache import sqlite
 from evalship.cache.sqlite import SqliteCache
-from evalship.core.batches import flush_all
 from evalship.core.reply import Completion
+from evalship.core.runtime import flush_all
 from scripted import as_json
 
 

@@ -4,7 +4,7 @@ import logging
 import pytest
 
 import evalship
-from evalship.cache.link import link_for
+from evalship.cache.redis import redis_for
 from evalship.core.settings import CacheSettings
 from scripted import chat
 
@@ -64,7 +64,7 @@ def test_requests_go_on_without_redis_and_use_it_again(server, redis, caplog, un
     assert caplog.text.count("going on without Redis") == 1
     assert "correct-horse" not in caplog.text
     getattr(redis, start)()
-    until(lambda: link_for(CacheSettings()).up)
+    until(lambda: redis_for(CacheSettings()).up)
     stored, numbers = len(redis.client.keys("*reply*")), itertools.count()
     until(
         lambda: client.ask(f"after {next(numbers)}") and len(redis.client.keys("*reply*")) > stored
@@ -80,7 +80,7 @@ def test_a_reply_flagged_during_an_outage_stays_gone(server, redis, until):
     client.ask("this one finds it down")
     client.flag(reply.request_id)
     redis.thaw()
-    until(lambda: link_for(CacheSettings()).up)
+    until(lambda: redis_for(CacheSettings()).up)
     assert not client.ask("hello").cached
 
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from evalship.cases import read_cases
 from evalship.core.errors import UsageError
-from evalship.suite.cases import read_cases
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from evalship.cases import attach, case_files, read_cases
+from evalship.cases import case as attachments
 from evalship.core.errors import UsageError
 from evalship.core.request import Chunk
-from evalship.suite.cases import attach, attachments, case_files, read_cases
 
 PNG = b"\x89PNG\r\n\x1a\n"
 

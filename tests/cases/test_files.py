@@ -13,9 +13,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from evalship.cases import read_cases, workbook
+from evalship.core import files
 from evalship.core.errors import UsageError
-from evalship.suite import files
-from evalship.suite.cases import read_cases, workbook
 
 CLEAN = 'input,expect\n"Café, late",bad\nfine,good\n'
 LATE, FINE = '{"input": "Café, late", "expect": "bad"}', '{"input": "fine", "expect": "good"}'

@@ -8,7 +8,7 @@ import re
 import pytest
 
 import evalship
-from evalship.suite.cases.append import append_cases
+from evalship.suite.append import append_cases
 from evalship.suite.load import load_suite
 
 ASK, ANSWER = "Capital of Norway?", "Oslo"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship import UsageError
-from evalship.checks.difference import differences
 from evalship.checks.numbers import last_number
+from evalship.checks.values import differences
 from evalship.core.request import Chunk
 
 

@@ -15,14 +15,12 @@ from threading import Thread
 
 import pytest
 
-from evalship.core.batches import flush_all
-from evalship.core.loop import run
-from evalship.gateway.app import Gateway
+from evalship.core.runtime import flush_all, run
+from evalship.gateway.app import Gateway, Keys
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.keys import Keys
 from evalship.gateway.listener import Listener
 from evalship.gateway.metrics import Counts
-from evalship.gateway.service import accepting
+from evalship.gateway.server import accepting
 
 
 @dataclass

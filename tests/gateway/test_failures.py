@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from evalship.core.batches import flush_all
-from evalship.gateway import service
+from evalship.core.runtime import flush_all
+from evalship.gateway import server as service
 from scripted import CUT, Response, as_json, chat, end, error, event, stream
 
 HI = [{"role": "user", "content": "hi"}]

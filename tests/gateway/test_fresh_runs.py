@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import Server, as_json
 
 CASES = [{"id": f"c{at}", "input": f"c{at}", "expect": "ok"} for at in range(3)]

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 from msgspec.structs import replace
 
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from evalship.providers.presets import PRESETS
 from scripted import CUT, USAGE, Response, as_json, chat, end, event, stream
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from evalship.gateway import bodies, catalog, metrics
+from evalship.gateway import calls, catalog, metrics
 from scripted import error
 
 CHAT = "/v1/chat/completions"
@@ -132,13 +132,13 @@ def test_a_request_cannot_read_a_local_file(gateway, server, write):
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(gateway):
     door = gateway()
-    headers = {"Content-Length": str(bodies.MOST_BYTES + 1), "Expect": "100-continue"}
+    headers = {"Content-Length": str(calls.MOST_BYTES + 1), "Expect": "100-continue"}
     answer = door.post(CHAT, None, headers)
     assert (answer.status, answer.error["message"]) == (413, "The body is over 32 MiB.")
 
 
 def test_a_body_of_unstated_size_is_cut_off_at_the_limit(gateway, monkeypatch):
-    monkeypatch.setattr(bodies, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(calls, "MOST_BYTES", 2**20)
     assert gateway().post(CHAT, iter([b" " * 2**16] * 64)).status == 413
 
 

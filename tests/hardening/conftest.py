@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 
 SUITE = "evals/a.eval.yaml"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 
 SUITE = "evals/a.eval.yaml"
 READERS = {

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import Server, chat, end, error, stream
 
 SUITE = "evals/a.eval.yaml"

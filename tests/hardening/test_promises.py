@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import Response, chat
 
 SUITE = "evals/a.eval.yaml"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from evalship.suite.document import read_document
+from evalship.core.documents import read_document
 
 
 @pytest.fixture

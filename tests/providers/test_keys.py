@@ -7,8 +7,8 @@ import pytest
 
 import evalship
 from evalship.core.settings import ModelSettings
-from evalship.providers import connect, default_model
-from evalship.providers.presets import PRESETS
+from evalship.providers.model import connect
+from evalship.providers.presets import PRESETS, default_model
 from scripted import Response, chat, error
 
 

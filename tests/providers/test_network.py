@@ -121,7 +121,7 @@ def test_http_goes_through_the_proxy_but_loopback_does_not(server, client, ask, 
 
 
 def test_no_proxy_is_obeyed_and_socks_is_refused_by_name(monkeypatch):
-    from evalship.providers.address import Address
+    from evalship.providers.access import Address
     from evalship.providers.http import Endpoint
 
     monkeypatch.setenv("ALL_PROXY", "socks5://127.0.0.1:1080")

@@ -12,7 +12,8 @@ from genai_prices.data_snapshot import get_snapshot
 import evalship
 from evalship.core.reply import Usage
 from evalship.core.settings import ModelSettings
-from evalship.providers import connect, prices
+from evalship.providers import prices
+from evalship.providers.model import connect
 from evalship.providers.presets import PRESETS
 from providers.vendors import VENDORS
 from scripted import as_json, chat, error

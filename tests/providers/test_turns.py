@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalship.providers.wires import load
+from evalship.wires.wire import load
 from providers.claude import Claude, claude_says
 from providers.vendors import sse, streamed
 from scripted import as_json, end, event, stream

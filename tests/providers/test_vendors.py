@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from evalship.providers.address import Address
+from evalship.providers.access import Address
 from evalship.providers.http import Endpoint
 from evalship.providers.presets import PRESETS
 from providers.vendors import VENDORS
@@ -291,10 +291,10 @@ def test_no_proxy_takes_ranges(monkeypatch, host, direct):
 
 def test_a_worker_on_another_machine_opens_stores_of_its_own(server, write, monkeypatch):
     from evalship.core.store import home
-    from evalship.evals.runner import cluster
+    from evalship.evals import cluster
 
     write("a.eval.yaml", "{model: 'openai:m', cases: [{input: hi, expect: ok}]}")
     shared = home()
     monkeypatch.setenv("EVALSHIP_HOME", str(shared))
-    cluster._examiner(cluster._Job("a.eval.yaml", b"[]", False, (), shared, "another-machine"))
+    cluster._case_runner(cluster._Job("a.eval.yaml", b"[]", False, (), shared, "another-machine"))
     assert home() == Path(shared, "hosts", socket.gethostname())

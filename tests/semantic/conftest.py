@@ -1,8 +1,8 @@
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
-from evalship.pipeline.semantic.worker import worker
+from evalship.core.runtime import flush_all
+from evalship.semantic.matching import worker
 
 
 @pytest.fixture

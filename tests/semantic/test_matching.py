@@ -5,7 +5,7 @@ from threading import Event
 import pytest
 
 import evalship
-from evalship.pipeline.semantic.worker import worker
+from evalship.semantic.matching import worker
 from scripted import chat, error
 
 pytestmark = pytest.mark.real

@@ -7,7 +7,7 @@ from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import Response, Server, error
 
 

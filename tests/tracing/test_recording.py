@@ -11,7 +11,7 @@ import pytest
 
 import evalship
 from evalship import tracing
-from evalship.core import batches
+from evalship.core import runtime
 from scripted import chat, end, error, stream
 
 EMAIL = "pat@example.org"
@@ -225,7 +225,7 @@ def test_a_broken_store_fails_no_request_and_its_drops_are_counted(
     broken, before = write(".evalship/traces.db", b"not a database" * 99), tracing.dropped()
     app = client()
     assert [app.ask("hello").text for _ in range(3)] == ["ok"] * 3
-    batches.flush_all()
+    runtime.flush_all()
     assert tracing.dropped() - before == 3
     assert caplog.text.count("traces are not being saved") == 1
     assert "traces.db" in cli("failures").err
@@ -238,10 +238,10 @@ def test_a_broken_store_fails_no_request_and_its_drops_are_counted(
 
 
 def test_the_queue_is_bounded_while_the_store_is_locked(client, failures, monkeypatch):
-    monkeypatch.setattr(batches, "_MOST_BYTES", 5_000)
+    monkeypatch.setattr(runtime, "_MOST_BYTES", 5_000)
     app = client()
     app.ask("first")
-    batches.flush_all()
+    runtime.flush_all()
     other = sqlite3.connect(".evalship/traces.db", isolation_level=None)
     other.execute("BEGIN IMMEDIATE")
     for _ in range(99):

@@ -3,9 +3,9 @@ import re
 import time
 from pathlib import Path
 
-from evalship.core.batches import flush_all
 from evalship.core.reply import new_reply
 from evalship.core.request import Request
+from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
 from evalship.tracing import Tracer
 from scripted import error
@@ -65,8 +65,8 @@ def test_no_copy_of_erased_text_is_left_between_the_rows_that_stay(traces, disk,
 
 
 def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.retention._MOST_BYTES", 1_000_000)
-    monkeypatch.setattr("evalship.tracing.retention._ROWS_A_STEP", 10)
+    monkeypatch.setattr("evalship.tracing.store._MOST_BYTES", 1_000_000)
+    monkeypatch.setattr("evalship.tracing.store._ROWS_A_STEP", 10)
     tracer = Tracer("a", TraceSettings(), Path())
     record(tracer, "the first failure", "timeout")
     time.sleep(0.002)  # Ids sort by the millisecond.

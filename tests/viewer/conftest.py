@@ -11,7 +11,7 @@ import pytest
 
 import evalship
 from chromium import launched
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import chat, error
 
 

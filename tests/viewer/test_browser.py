@@ -5,7 +5,7 @@ import json
 import pytest
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from scripted import Response
 
 pytestmark = pytest.mark.real

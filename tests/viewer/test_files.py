@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalship
-from evalship.core.batches import flush_all
+from evalship.core.runtime import flush_all
 from evalship.reports.html import cases
 from evalship.reports.html.charts import Axis
 from evalship.reports.html.marks import MOST_CHARS, common, marked

@@ -1,43 +1,20 @@
 """The exact cache: whole replies under a hash of the whole request, in SQLite or in Redis."""
 
-from pathlib import Path
-from typing import Protocol
+from evalship.cache.cache import open_cache
+from evalship.cache.entries import DIGEST_BYTES, REMEDY, Digests, answer_digest, request_key
+from evalship.cache.redis import PREFIX, RedisConnection, Work, redis_for
+from evalship.cache.sqlite import Sweeper
 
-from evalship.cache.entries import Lookup, Stats, request_key
-from evalship.cache.link import Link, link_for
-from evalship.cache.redis import RedisCache
-from evalship.cache.sqlite import SqliteCache
-from evalship.core.reply import Completion
-from evalship.core.settings import CacheSettings
-from evalship.core.store import home
-
-__all__ = ["Cache", "Stats", "open_cache", "request_key"]
-
-
-class Cache(Protocol):
-    """Nothing here fails or stalls a request: a cache that is unusable is a warning and a miss."""
-
-    async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
-        """It has a copy of the reply, unless that has expired or is older than `ttl`."""
-
-    def put(self, key: bytes, completion: Completion, ttl: float) -> None:
-        """Keep a reply. It is written later, but this process can read it at once."""
-
-    async def drop(self, key: bytes, rejected: bytes) -> None:
-        """Forget a reply, even one that waits to be written, and note a wrong answer's digest."""
-
-    def stats(self) -> Stats:
-        """What it holds. This and `clear` are for commands: they block, and raise StoreError."""
-
-    def clear(self) -> Stats:
-        """Forget every reply. Returns what it held."""
-
-
-_caches: dict[Path | Link, Cache] = {}
-
-
-def open_cache(settings: CacheSettings) -> Cache:
-    """The one cache of this process for a home folder or a Redis server. It does no I/O."""
-    place = link_for(settings) or home()
-    made = RedisCache(place) if isinstance(place, Link) else SqliteCache(place)
-    return _caches.setdefault(place, made)
+__all__ = [
+    "DIGEST_BYTES",
+    "PREFIX",
+    "REMEDY",
+    "Digests",
+    "RedisConnection",
+    "Sweeper",
+    "Work",
+    "answer_digest",
+    "open_cache",
+    "redis_for",
+    "request_key",
+]

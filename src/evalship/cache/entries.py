@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from evalship.core.jsontext import canonical, encode
+from evalship.core.jsontext import Json, canonical, encode
 from evalship.core.reply import Completion, Reply
-from evalship.core.request import Json, Request
+from evalship.core.request import Request
 from evalship.core.secrets import scrub
 
 REMEDY = "Run `evalship cache clear` to start a new one."

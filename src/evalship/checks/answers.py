@@ -1,14 +1,23 @@
-"""Checks that compare a reply with the right answer."""
+"""Checks that compare a reply with the right answer, or with the shape that it should have."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import hypot
 from typing import Any
 
-from evalship.checks.difference import differences, summarise
 from evalship.checks.subject import Subject, Test
 from evalship.checks.text import normalise, unemphasised
-from evalship.checks.values import Excerpt, cell_json, listed, reply_json, shown, some, texts
+from evalship.checks.values import (
+    Excerpt,
+    cell_json,
+    differences,
+    listed,
+    reply_json,
+    shown,
+    some,
+    summarise,
+    texts,
+)
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
 
@@ -147,3 +156,39 @@ def _expected_call(call: Any) -> tuple[str, Any]:
             if isinstance(arguments, dict):
                 return name, arguments if "arguments" in call else None
     raise UsageError(f"has {shown(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
+
+
+def is_json(value: Any, _: Subject) -> None:
+    reply_json(value)
+
+
+def fields(argument: Any) -> Test:
+    names = [name.strip() for name in texts(argument, names=True)]
+
+    def test(value: Any, _: Subject) -> str | None:
+        data = reply_json(value)
+        if not isinstance(data, dict):
+            return f"{shown(data)} is not a JSON object"
+        absent = [shown(name) for name in names if not _has(data, name)]
+        return f"has no field {some(absent, most=6)}" if absent else None
+
+    return test
+
+
+def _has(data: Any, name: str) -> bool:
+    if not isinstance(data, dict):
+        return False
+    head, _, rest = name.partition(".")
+    return name in data or _has(data.get(head), rest)
+
+
+def schema(argument: Any) -> Test:
+    from evalship.checks.jsonschemas import faults, validator_for
+
+    validator = validator_for(argument)
+
+    def test(value: Any, subject: Subject) -> str | None:
+        is_text = value is subject.text or isinstance(value, Excerpt)
+        return faults(validator, reply_json(value) if is_text else value)
+
+    return test

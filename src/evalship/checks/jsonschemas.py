@@ -15,8 +15,8 @@ from referencing.jsonschema import lookup_recursive_ref, specification_with
 
 from evalship.checks.values import cell_json, shown
 from evalship.core.errors import UsageError
+from evalship.core.jsontext import Json
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
-from evalship.core.request import Json
 from evalship.core.secrets import scrub
 
 _compiled = lru_cache(maxsize=256)(compile_pattern)

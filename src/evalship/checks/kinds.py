@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from evalship.checks import answers, grounding, numbers, phrases, structure, text
+from evalship.checks import answers, grounding, numbers, phrases, text
 from evalship.checks.subject import Test
+from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
-from evalship.core.request import Json
 
 
 class Kind(Struct, frozen=True):
@@ -52,14 +52,14 @@ COMMON_OPTIONS = ("name", "at", "extract", "unless", "enforce")
 KINDS = {
     "json": Kind(
         "the reply is valid JSON, bare or in one code fence",
-        "invalid_output", lambda _: structure.is_json, "none", verbatim=True),
+        "invalid_output", lambda _: answers.is_json, "none", verbatim=True),
     "fields": Kind(
         "the reply is a JSON object with these fields",
-        "invalid_output", structure.fields, "needed", "[name, address.city]", is_list=True,
+        "invalid_output", answers.fields, "needed", "[name, address.city]", is_list=True,
         verbatim=True),
     "schema": Kind(
         "the reply is JSON that fits this JSON Schema",
-        "invalid_output", structure.schema, "needed", "invoice.schema.json", verbatim=True),
+        "invalid_output", answers.schema, "needed", "invoice.schema.json", verbatim=True),
     "one_of": Kind(
         "the reply is one of these labels",
         "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True),

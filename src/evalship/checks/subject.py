@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalship.core.request import Chunk, Json
+from evalship.core.jsontext import Json
+from evalship.core.request import Chunk
 
 
 class Subject(Struct):

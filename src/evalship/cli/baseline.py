@@ -12,7 +12,7 @@ Exit: 0 written, 1 refused, 2 bad usage, 3 could not measure, 130 interrupted.
 
 from argparse import ArgumentParser, Namespace
 
-from evalship.cli import options
+from evalship.commands import options
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -31,11 +31,11 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.cli.output import Reports
-    from evalship.core import loop
+    from evalship.commands.output import Reports
+    from evalship.core import runtime
     from evalship.core.errors import UsageError
-    from evalship.evals.gate import Recorder
-    from evalship.evals.result import gravest
+    from evalship.evals import gravest
+    from evalship.gating import Recorder
     from evalship.reports.terminal.baseline import baseline_report
 
     with Reports(args) as reports:
@@ -52,7 +52,7 @@ def main(args: Namespace) -> int:
         codes = []
         for recorder in recorders.values():
             try:
-                recording = loop.run(recorder.run())
+                recording = runtime.run(recorder.run())
             except KeyboardInterrupt:
                 reports.show([f"Interrupted. {recorder.path} was not written."])
                 codes.append(130)

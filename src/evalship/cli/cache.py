@@ -12,7 +12,7 @@ Exit: 0 done, 2 bad usage, or a cache that cannot be used.
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from typing import Any
 
-from evalship.cli import options
+from evalship.commands import options
 
 _STYLE: dict[str, Any] = {"formatter_class": RawDescriptionHelpFormatter, "allow_abbrev": False}
 _ACTIONS = {
@@ -22,7 +22,7 @@ _ACTIONS = {
 
 
 def arguments(parser: ArgumentParser) -> None:
-    from evalship.cli import cache_audit
+    from evalship.semantic import command
 
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     exits = "Exit: 0 done, 2 bad usage, or a cache that cannot be used."
@@ -32,28 +32,29 @@ def arguments(parser: ArgumentParser) -> None:
         action.add_argument("suite", nargs="?", metavar="SUITE", help="use this suite's cache.url")
         options.report_arguments(action)
     purpose = "measure the semantic cache's hits and false hits on pairs of questions"
-    audit = actions.add_parser("audit", help=purpose, description=cache_audit.__doc__, **_STYLE)
-    cache_audit.arguments(audit)
-    audit.set_defaults(main=cache_audit.main)
+    audit = actions.add_parser("audit", help=purpose, description=command.__doc__, **_STYLE)
+    command.arguments(audit)
+    audit.set_defaults(main=command.main)
 
 
 def main(args: Namespace) -> int:
     from msgspec.structs import asdict
 
-    from evalship.cache import open_cache, semantic
-    from evalship.cli.output import Reports
+    from evalship.cache import open_cache
+    from evalship.commands.output import Reports
     from evalship.core.settings import CacheSettings
     from evalship.reports.jsonfile import FORMAT
     from evalship.reports.numbers import count, size
     from evalship.reports.text import harmless
-    from evalship.suite.load import load_suite
+    from evalship.semantic import store
+    from evalship.suite import load_suite
 
     with Reports(args) as reports:
         settings = load_suite(args.suite).settings.cache if args.suite else CacheSettings()
         cache = open_cache(settings)
         clearing = args.action == "clear"
         stats = cache.clear() if clearing else cache.stats()
-        removed = {"questions": semantic.clear(settings)} if clearing else {}
+        removed = {"questions": store.clear(settings)} if clearing else {}
         held = f"{count(stats.entries, 'reply', 'replies')} ({size(stats.bytes)})"
         if questions := removed.get("questions"):
             held += f" and {count(questions, 'question')}"

@@ -12,7 +12,7 @@ Exit: 0 compared, 2 bad usage, 3 could not measure, 130 interrupted.
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from evalship.cli import options
+from evalship.commands import options
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -25,8 +25,8 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.cli.output import Reports
-    from evalship.core import loop
+    from evalship.commands.output import Reports
+    from evalship.core import runtime
     from evalship.core.errors import UsageError
     from evalship.evals.compare import compare, pair_up
     from evalship.reports.jsonfile import read_results
@@ -49,7 +49,7 @@ def main(args: Namespace) -> int:
         for runner in everyone:
             runner.prepare()
         sides = [
-            stored.get(path) or [loop.run(runner.run()) for runner in side]
+            stored.get(path) or [runtime.run(runner.run()) for runner in side]
             for path, side in zip(paths, runners, strict=True)
         ]
         pairs = pair_up(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)

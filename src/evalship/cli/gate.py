@@ -12,7 +12,7 @@ Exit: 0 passed, 1 regressed, 2 bad usage or no baseline, 3 could not measure, 13
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from evalship.cli import options
+from evalship.commands import options
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -26,10 +26,10 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.cli.output import Reports
-    from evalship.core import loop
-    from evalship.evals.gate import gates
-    from evalship.evals.result import exit_code
+    from evalship.commands.output import Reports
+    from evalship.core import runtime
+    from evalship.evals import exit_code
+    from evalship.gating import gates
     from evalship.reports.terminal.gate import gate_report, gates_table
 
     with Reports(args) as reports:
@@ -42,7 +42,7 @@ def main(args: Namespace) -> int:
         results = []
         for check in checks:
             with suppress(KeyboardInterrupt):
-                loop.run(check.run())
+                runtime.run(check.run())
             result = check.runner.last
             if result is None or (result.gate is None and result.stopped != "interrupted"):
                 raise KeyboardInterrupt

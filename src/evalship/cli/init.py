@@ -26,11 +26,10 @@ def main(args: Namespace) -> int:
     import shlex
     from importlib.util import find_spec
 
-    from evalship.core import install
+    from evalship.core import errors
     from evalship.core.files import read_text, replacing
     from evalship.core.settings import ModelSettings
-    from evalship.providers import connect, default_model
-    from evalship.providers.presets import PRESETS, setting
+    from evalship.providers import PRESETS, connect, default_model, setting
 
     model = connect(ModelSettings(args.model or default_model())).id
     preset = PRESETS.get(model.partition(":")[0])
@@ -41,7 +40,7 @@ def main(args: Namespace) -> int:
     if preset and (setting(preset.url_env) or not preset.hosts):
         addresses.append(preset.url_env)
     variables = {name: f"vars.{name} || secrets.{name}" for name in addresses}
-    url = install.source() or ""
+    url = errors.source() or ""
     is_fetchable = url.startswith("git+https://")  # CI can fetch from no other kind of source.
 
     folder = Path(args.folder).resolve()
@@ -76,7 +75,7 @@ def main(args: Namespace) -> int:
     why = "" if preset or args.model else ", which runs on this machine, since no API key is set"
     print(f"\nThe model is {model}{why}. Next:\n")
     if not preset and not find_spec("mistralrs"):
-        print(f"  {install.install_command('local')}")
+        print(f"  {errors.install_command('local')}")
     if Path(args.folder) != Path():
         print(f"  cd {shlex.quote(args.folder)}")
     print("  evalship run        # list the inputs that fail")

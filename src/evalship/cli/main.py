@@ -1,28 +1,29 @@
 """Picks the command, and turns errors into one line and an exit code."""
 
 import gc
-import io
 import os
 import sys
 from importlib import import_module
 
 from evalship import __version__
+from evalship.core.streams import discard, safe_stream
 
+# Each command's module, which is imported only when it is run, and its purpose.
 COMMANDS = {
-    "init": "Write a working suite, its cases and a CI workflow",
-    "run": "Run suites and list the inputs that fail",
-    "baseline": "Record how each case does, for the gate",
-    "gate": "Fail on a real regression, and stay quiet on noise",
-    "compare": "Compare two prompts, models or results, case by case",
-    "audit": "Measure how far a judge can be believed",
-    "route": "See whether a smaller model could take some requests",
-    "serve": "Serve suites over OpenAI's and Anthropic's APIs",
-    "traces": "List or show traces",
-    "failures": "Show what fails in production, and what to do",
-    "promote": "Turn traces into golden cases",
-    "cache": "Inspect, clear or audit the cache",
-    "view": "Browse runs, traces and audits",
-    "import": "Convert a promptfoo config into suites",
+    "init": ("cli.init", "Write a working suite, its cases and a CI workflow"),
+    "run": ("cli.run", "Run suites and list the inputs that fail"),
+    "baseline": ("cli.baseline", "Record how each case does, for the gate"),
+    "gate": ("cli.gate", "Fail on a real regression, and stay quiet on noise"),
+    "compare": ("cli.compare", "Compare two prompts, models or results, case by case"),
+    "audit": ("audit.command", "Measure how far a judge can be believed"),
+    "route": ("routing.command", "See whether a smaller model could take some requests"),
+    "serve": ("cli.serve", "Serve suites over OpenAI's and Anthropic's APIs"),
+    "traces": ("production.traces", "List or show traces"),
+    "failures": ("production.failures", "Show what fails in production, and what to do"),
+    "promote": ("production.promote", "Turn traces into golden cases"),
+    "cache": ("cli.cache", "Inspect, clear or audit the cache"),
+    "view": ("cli.view", "Browse runs, traces and audits"),
+    "import": ("promptfoo.command", "Convert a promptfoo config into suites"),
 }
 
 HELP = """\
@@ -38,24 +39,12 @@ Exit: 0 passed, 1 failed or regressed, 2 bad usage, 3 could not measure, 130 int
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from argparse import ArgumentParser
-    from typing import Any, TextIO
-
-
-class Pipe(io.FileIO):
-    """Drops output once its reader, such as `head`, has gone, so the command can still finish."""
-
-    def write(self, data: "Any", /) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            _discard(self.fileno())
-            return len(data)
 
 
 def parser_for(command: str) -> "ArgumentParser":
     import argparse
 
-    module = import_module(f"evalship.cli.{'import_' if command == 'import' else command}")
+    module = import_module(f"evalship.{COMMANDS[command][0]}")
     parser = argparse.ArgumentParser(
         prog=f"evalship {command}",
         description=module.__doc__,
@@ -71,7 +60,7 @@ def main(argv: list[str]) -> int:
     if len(argv) > 1 and argv[0] == "help":
         argv = [*argv[1:], "--help"]
     if not argv or argv[0] in ("-h", "--help", "help"):
-        rows = (f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+        rows = (f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items())
         print(HELP.format(commands="\n".join(rows)))
         return 0 if argv else 2
     if argv[0] in ("-V", "--version"):
@@ -92,8 +81,8 @@ def _command(name: str, argv: list[str]) -> int:
         parser = parser_for(name)
         args = (parser.parse_args if parser._subparsers else parser.parse_intermixed_args)(argv)
 
-    from evalship.core.batches import flush_all
     from evalship.core.errors import EvalshipError, UsageError, unknown
+    from evalship.core.runtime import flush_all
 
     try:
         if args is None:
@@ -112,7 +101,7 @@ def script() -> None:
     """The `evalship` program."""
     # Most of what a command allocates is modules and results that live until it exits.
     gc.set_threshold(50_000, 20, 20)
-    sys.stdout, sys.stderr = _stream(sys.stdout, 1), _stream(sys.stderr, 2)
+    sys.stdout, sys.stderr = safe_stream(sys.stdout, 1), safe_stream(sys.stderr, 2)
     try:
         code = main(sys.argv[1:])
     except Exception as error:  # Python would exit with 1, which CI reads as a regression.
@@ -124,7 +113,7 @@ def script() -> None:
         )
         code = 3
         # If it was stdout that failed, Python would try it again and exit with 120.
-        _discard(1)
+        discard(1)
     gc.freeze()
     sys.exit(code)
 
@@ -140,22 +129,3 @@ def _complain(message: str, hint: str = "") -> None:
     remember_environment()
     text = traceback.format_exc() + message if is_debugging else message + hint
     print(harmless(scrub(text)), file=sys.stderr)
-
-
-def _stream(given: "Any", descriptor: int) -> "TextIO":
-    """A standard stream that neither a closed pipe nor an unencodable character can break."""
-    if given is None:  # It was closed from the start, as by `>&-`.
-        _discard(descriptor)
-    elif given.isatty():
-        given.reconfigure(errors="replace")
-        return given  # type: ignore[no-any-return]
-    return io.TextIOWrapper(
-        io.BufferedWriter(Pipe(descriptor, "w", closefd=False)),
-        encoding=given and given.encoding,
-        errors="replace",
-        line_buffering=bool(given and (given.line_buffering or given.write_through)),
-    )
-
-
-def _discard(descriptor: int) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -10,7 +10,7 @@ Exit: 0 every case passed, 1 an answered case failed, 2 bad usage, 3 could not m
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 
-from evalship.cli import options
+from evalship.commands import options
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -28,10 +28,9 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.cli.output import Reports
-    from evalship.core import loop
-    from evalship.evals.result import exit_code
-    from evalship.evals.runner.selection import check_names
+    from evalship.commands.output import Reports
+    from evalship.core import runtime
+    from evalship.evals import check_names, exit_code
     from evalship.reports.terminal.run import run_report, runs_table
 
     with Reports(args) as reports:
@@ -48,7 +47,7 @@ def main(args: Namespace) -> int:
         results = []
         for runner in runners:
             with suppress(KeyboardInterrupt):
-                loop.run(runner.run(repeats=args.repeat))
+                runtime.run(runner.run(repeats=args.repeat))
             if runner.last is None:
                 raise KeyboardInterrupt
             results.append(runner.last)

@@ -12,7 +12,7 @@ Exit: 0 stopped, 2 bad usage or suite, 3 a provider's key is missing, 130 Ctrl-C
 
 from argparse import ArgumentParser, Namespace
 
-from evalship.cli.options import positive, suite_arguments
+from evalship.commands.options import positive, suite_arguments
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.gateway.start import start
+    from evalship.gateway.workers import start
 
     return start(
         args.suites,

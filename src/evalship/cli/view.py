@@ -12,7 +12,7 @@ Exit: 0 stopped, 2 bad usage.
 import sys
 from argparse import ArgumentParser, Namespace
 
-from evalship.cli.options import suite_arguments
+from evalship.commands.options import suite_arguments
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def main(args: Namespace) -> int:
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
-    from evalship.viewer.project import Project
+    from evalship.viewer.pages import Project
     from evalship.viewer.server import Viewer
 
     viewer = Viewer(Project(args.suites), args.port, any_user=args.any_user)

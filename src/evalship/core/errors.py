@@ -1,4 +1,4 @@
-"""Every error that evalship raises.
+"""Every error that evalship raises, and its warnings.
 
 EvalshipError
 ├── UsageError       a wrong command, suite or data file (exit 2)
@@ -7,14 +7,19 @@ EvalshipError
 └── CallFailed       one call failed; never leaves the pipeline or the runner
 """
 
+import logging
+import re
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
-from evalship.core.install import install_command
+import msgspec
+
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Reply
 from evalship.core.secrets import scrub
+
+log = logging.getLogger("evalship")
 
 
 class EvalshipError(Exception):
@@ -102,3 +107,37 @@ def require(module: str, extra: str) -> ModuleType:
         raise UsageError(
             f'this needs the "{extra}" extra ({error}). Run: {install_command(extra)}'
         ) from error
+
+
+def source() -> str | None:
+    """The git or wheel URL that it was installed from, without any login. None for a clone."""
+    from importlib.metadata import distributions
+
+    found = next(iter(distributions(name="evalship")), None)
+    origin = msgspec.json.decode((found and found.read_text("direct_url.json")) or "{}")
+    url = re.sub(r"^(https?://)[^/]*@", r"\1", origin.get("url", ""))
+    if "vcs_info" in origin:
+        return f"git+{url}@{origin['vcs_info']['commit_id']}"
+    return url if "archive_info" in origin else None
+
+
+def install_command(extra: str) -> str:
+    if url := source():
+        return f'pip install "evalship[{extra}] @ {url}"'
+    return f'pip install ".[{extra}]"   # in your clone of evalship'
+
+
+def warn(message: str) -> None:
+    log.warning("evalship: %s", scrub(message))
+
+
+class WarnOnce:
+    """For trouble that would otherwise be told of on every request."""
+
+    def __init__(self) -> None:
+        self.warned = False
+
+    def __call__(self, message: str) -> None:
+        if not self.warned:
+            self.warned = True
+            warn(message)

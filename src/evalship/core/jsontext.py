@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+Json = dict[str, Any]
+
 _PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"|(?P<unclosed>['"].*)""", re.S)
 # NumPy puts no commas between texts, and from version 2 writes one in a list as np.str_('a').
 _ONLY_TEXTS = re.compile(r"\[(?:[\s,]|'|np\.str_\('\))*+\]")

@@ -1,16 +1,16 @@
 """What comes back: one call's completion, and the reply that a whole request ends with."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from evalship.core.ids import new_id
-from evalship.core.jsontext import parse_json
+from evalship.core.jsontext import Json, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.core.reasoning import split_commentary, split_reasoning
-from evalship.core.request import Json, Wire
+from evalship.core.request import Wire
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -182,3 +182,8 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
             return None
         total += cost
     return total
+
+
+def new_id(now: float) -> str:
+    """24 hex digits that sort by time and cannot be guessed."""
+    return f"{int(now * 1000):012x}{os.urandom(6).hex()}"

@@ -17,8 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from evalship.core.errors import UsageError, unknown
-from evalship.core.forks import in_child
-from evalship.core.loop import LoopThread
+from evalship.core.runtime import LoopThread, in_child
 
 
 def load_function(reference: object, folder: Path) -> Callable[..., Any]:

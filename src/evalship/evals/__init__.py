@@ -1,8 +1,50 @@
-"""Running cases, and deciding what the results mean.
+"""Running cases: the runner, its targets and judges, and the runs that it stores."""
 
-runner, targets, judges       a run: what is called, and who grades it
-result, runs, journal         what it found, and how that is stored
-gate, compare                 a run beside its baseline, or beside another
-audit, route, cache_audit     whether to believe a judge, a router or the semantic cache
-live, promote                 a suite in production, and its failures as new cases
-"""
+from evalship.evals.cost import Budget, BudgetSpent, Estimate, estimate
+from evalship.evals.result import (
+    NAMED,
+    CaseResult,
+    Edit,
+    Failure,
+    Flips,
+    GateResult,
+    Kind,
+    Loss,
+    Output,
+    Rule,
+    Slice,
+    Spend,
+    SuiteResult,
+    Summary,
+    exit_code,
+    gravest,
+)
+from evalship.evals.runner import Options, Runner, Totals
+from evalship.evals.selection import check_names
+
+__all__ = [
+    "NAMED",
+    "Budget",
+    "BudgetSpent",
+    "CaseResult",
+    "Edit",
+    "Estimate",
+    "Failure",
+    "Flips",
+    "GateResult",
+    "Kind",
+    "Loss",
+    "Options",
+    "Output",
+    "Rule",
+    "Runner",
+    "Slice",
+    "Spend",
+    "SuiteResult",
+    "Summary",
+    "Totals",
+    "check_names",
+    "estimate",
+    "exit_code",
+    "gravest",
+]

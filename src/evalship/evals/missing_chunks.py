@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
+from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.request import Chunk
-from evalship.suite.case import Case
 
 PROMOTED_TAG = "promoted"
 

@@ -1,7 +1,10 @@
-"""The gateway's routes."""
+"""The gateway's routes, and who may call them."""
 
 import asyncio
+import os
 import traceback
+from collections.abc import Mapping
+from hashlib import sha256
 
 from aiohttp import web
 from msgspec import Struct
@@ -9,21 +12,20 @@ from msgspec import Struct
 from evalship import tracing
 from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
-from evalship.core.jsontext import encode
-from evalship.core.request import Json, estimate_tokens
-from evalship.gateway.bodies import read_body, shaped
-from evalship.gateway.calls import Call, read_call
+from evalship.core.jsontext import Json, encode
+from evalship.core.messages import estimate_tokens
+from evalship.core.secrets import remember
+from evalship.gateway.calls import Call, read_body, read_call
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.formats.chat import CHAT
-from evalship.gateway.formats.embeddings import EMBEDDINGS
-from evalship.gateway.formats.messages import MESSAGES
-from evalship.gateway.formats.responses import RESPONSES
 from evalship.gateway.ids import ProviderIds
-from evalship.gateway.keys import Keys
 from evalship.gateway.logs import log, say
 from evalship.gateway.metrics import Counts, exposition
-from evalship.gateway.refusals import Refusal, without_addresses
 from evalship.gateway.relay import Stream, refuse, whole
+from evalship.wires.bodies import Refusal, shaped, without_addresses
+from evalship.wires.chat.server import CHAT
+from evalship.wires.embeddings import EMBEDDINGS
+from evalship.wires.messages.server import MESSAGES
+from evalship.wires.responses.server import RESPONSES
 
 _FORMATS = {
     "/v1/chat/completions": CHAT,
@@ -33,6 +35,41 @@ _FORMATS = {
 }
 _TOKEN_COUNTS = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
 _POSTS = (*_FORMATS, *_TOKEN_COUNTS, "/v1/flag")
+
+
+class Keys:
+    """The keys in EVALSHIP_API_KEYS. With none, anyone may call."""
+
+    def __init__(self) -> None:
+        listed = os.environ.get("EVALSHIP_API_KEYS", "")
+        keys = [key.strip() for key in listed.split(",") if key.strip()]
+        if listed and not keys:
+            raise UsageError("EVALSHIP_API_KEYS is set but holds no key. Add one, or unset it.")
+        for key in keys:
+            remember(key)
+        # Hashes are compared, so the time that it takes says nothing about a key.
+        self._known = frozenset(map(_digest, keys))
+        self.required = bool(keys)
+
+    def caller(self, headers: Mapping[str, str]) -> str:
+        """A name for the key that a request bears. Even unchecked keys keep their caches apart."""
+        scheme, _, key = headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            key = headers.get("x-api-key", "")
+        caller = _digest(key.strip()) if key else ""
+        if self.required and caller not in self._known:
+            refusal = Refusal(
+                "This gateway needs one of its own keys, as `Authorization: Bearer KEY`.",
+                401,
+                "invalid_api_key",
+            )
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            raise refusal
+        return caller
+
+
+def _digest(key: str) -> str:
+    return sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
 class _Flag(Struct, forbid_unknown_fields=True):

@@ -1,21 +1,24 @@
 """From a caller's body to the request that the pipeline gets."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from msgspec import Struct, field
 
+from evalship.cases import to_chunks
 from evalship.core.errors import UsageError
+from evalship.core.jsontext import Json
 from evalship.core.reply import Reply, new_reply
-from evalship.core.request import Json, Native, Request, Wire
-from evalship.gateway.bodies import check_chat, shaped
+from evalship.core.request import Native, Request, Wire
 from evalship.gateway.catalog import Catalog, Served
-from evalship.gateway.formats.format import Format, Lost, picked
-from evalship.gateway.formats.responses import RESPONSES, RESPONSES_BY_REFERENCE
-from evalship.gateway.refusals import Refusal, remedy
-from evalship.pipeline.attribution import obey
-from evalship.suite.cases import to_chunks
-from evalship.suite.suite import Suite
+from evalship.pipeline import obey
+from evalship.suite import Suite
+from evalship.wires.bodies import Refusal, check_chat, decode, remedy, shaped
+from evalship.wires.responses.server import RESPONSES, RESPONSES_BY_REFERENCE
+from evalship.wires.serving import Format, Lost, picked
 
 _FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _CAPS = frozenset(("max_tokens", "max_completion_tokens", "max_output_tokens"))
@@ -123,3 +126,35 @@ def _for_suite(suite: Suite, chat: Json, lost: Lost, extras: _Extras) -> Request
         if "temperature" not in fixed:  # The suite's 0 is only a default.
             request.body |= picked(chat, "temperature")
     return request
+
+
+MOST_BYTES = 32 * 2**20
+
+
+MOST_SECONDS = 60
+
+
+async def read_body(http: web.BaseRequest) -> Json:
+    """The JSON object in a request's body."""
+    # A small body comes with its headers, and then there is nothing to wait for.
+    return decode(http.content.read_nowait() if http.content.is_eof() else await _receive(http))
+
+
+async def _receive(http: web.BaseRequest) -> bytearray:
+    too_large = Refusal(f"The body is over {MOST_BYTES // 2**20} MiB.", 413, "request_too_large")
+    if (http.content_length or 0) > MOST_BYTES:
+        raise too_large
+    if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    raw = bytearray()
+    try:
+        async with asyncio.timeout(MOST_SECONDS):
+            while part := await http.content.readany():
+                raw += part
+                if len(raw) > MOST_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise Refusal(f"The body took over {MOST_SECONDS} s to arrive.", 408) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise Refusal("The body's transfer or content encoding is broken.") from None
+    return raw

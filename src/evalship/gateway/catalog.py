@@ -4,26 +4,55 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from evalship.cache import redis_for
 from evalship.core.errors import UsageError, unknown
 from evalship.core.outcomes import Outcome
-from evalship.core.request import Wire
-from evalship.evals.live import Live
+from evalship.core.request import Wire, listed
+from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.listener import Listener
-from evalship.gateway.refusals import Refusal, without_addresses
-from evalship.gateway.shares import share_limits
-from evalship.suite.load import find_suites, is_suite, load_suite
-from evalship.suite.suite import Suite
+from evalship.service import Service
+from evalship.suite import Suite, find_suites, is_suite, load_suite
+from evalship.wires.bodies import Refusal, without_addresses
 
 # Some providers put the name in the URL's path, where "..", "?" or "#" would lead elsewhere.
 _MODEL_NAME = re.compile(r"(?!.*\.\.)[\w.:/@+~=-]{1,200}", re.ASCII)
 _MOST_MODELS = 256
 
 
+def share_limits(suite: Suite, workers: int) -> None:
+    """Cut each limit to one worker's share, rounded down so that the total holds."""
+    settings = suite.settings
+
+    def share(model: Any, *keys: str) -> Any:
+        if not isinstance(model, ModelSettings) or model.limits is None:
+            return model
+        if redis_for(settings.cache) and not model.id.startswith("local:"):
+            return model
+        limits = {name: most for name, most in asdict(model.limits).items() if most}
+        for name, most in limits.items():
+            if most < workers:
+                raise UsageError(
+                    f"{workers} workers cannot each have a share of {name}: {most}. Use "
+                    f"--workers {most}, raise the limit, or share it through Redis with "
+                    "EVALSHIP_CACHE_URL.",
+                    suite.where(*keys, "limits", name),
+                )
+        return replace(model, limits=Limits(**{name: limits[name] // workers for name in limits}))
+
+    suite.settings = replace(
+        settings,
+        model=[share(model, "model") for model in listed(settings.model)],
+        models={alias: share(model, "models", alias) for alias, model in settings.models.items()},
+    )
+
+
 class Served(Struct):
-    live: Live
+    live: Service
     suite: Suite | None = None
     answers: tuple[Outcome, ...] = ("ok",)  # The outcomes that are replies and not errors.
     exists: bool = True  # False until a provider has shown that it knows the name.
@@ -59,13 +88,13 @@ class Catalog:
             else:
                 share_limits(suite, workers)
                 with suite.blaming("model"):
-                    live = self._checked(Live(suite))
+                    live = self._checked(Service(suite))
                 live.pipeline.require_keys()
                 guarded = any(guard.enforce for guard in live.pipeline.plan.guards)
                 self.suites[suite.name] = Served(live, suite, guarded=guarded)
         if not (self.suites or allowed or self.is_open):
             raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
-        self.plain = Live.passthrough("openai:any")  # Stands for all that pass through.
+        self.plain = Service.passthrough("openai:any")  # Stands for all that pass through.
         if self.is_open:
             self._checked(self.plain)
 
@@ -104,7 +133,7 @@ class Catalog:
             message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
             raise Refusal(message, 404, "model_not_found")
         try:
-            live = self._checked(Live.passthrough(id))
+            live = self._checked(Service.passthrough(id))
         except UsageError as error:
             raise Refusal(without_addresses(error.message), 404, "model_not_found") from None
         if len(self._models) >= _MOST_MODELS:
@@ -112,7 +141,7 @@ class Catalog:
         self._models[id] = Served(live, None, ("ok", "truncated", "filtered"), exists=False)
         return self._models[id]
 
-    def _checked(self, live: Live) -> Live:
+    def _checked(self, live: Service) -> Service:
         for model in live.pipeline.models.values():
             if self._listener.is_at(model.base_url):
                 raise UsageError(

@@ -10,8 +10,8 @@ import time
 import msgspec
 from msgspec import Struct
 
-from evalship.core.batches import Batches
-from evalship.core.ids import new_id
+from evalship.core.reply import new_id
+from evalship.core.runtime import Batches
 from evalship.core.settings import TraceSettings
 from evalship.core.store import Store, home, insert_rows
 

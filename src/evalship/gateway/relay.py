@@ -13,10 +13,10 @@ from evalship.core.jsontext import encode
 from evalship.core.reply import Delta
 from evalship.core.request import FALLBACK_HEADER
 from evalship.gateway.calls import Call
-from evalship.gateway.formats.format import Format
 from evalship.gateway.ids import id_in, with_id
-from evalship.gateway.refusals import Refusal, failure
-from evalship.providers.wires import MISSHAPEN
+from evalship.wires.bodies import Refusal, failure
+from evalship.wires.serving import Format
+from evalship.wires.wire import MISSHAPEN
 
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream; charset=utf-8",

@@ -7,11 +7,11 @@ from typing import Any
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
-from evalship.pipeline.limits.limiter import limiter_for
+from evalship.pipeline.guards import StreamBuffer
+from evalship.pipeline.limiter import limiter_for
 from evalship.pipeline.plan import Plan
-from evalship.pipeline.valve import Valve
 from evalship.providers import Model
-from evalship.providers.failures import Dropped, ModelMissing
+from evalship.wires.errors import Dropped, ModelMissing
 
 _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
 
@@ -24,7 +24,9 @@ class Caller:
         self._timeout = plan.timeout
         self._limiter = limiter_for(model, plan.cache)
 
-    async def ask(self, request: Request, reply: Reply, valve: Valve | None, retries: int) -> int:
+    async def ask(
+        self, request: Request, reply: Reply, buffer: StreamBuffer | None, retries: int
+    ) -> int:
         """Call until the model answers or retrying is no use. Returns the retries left."""
         model, limiter, tries, ticket = self._model, self._limiter, 0, None
         if not model.ready and not model.missing:
@@ -38,14 +40,14 @@ class Caller:
             settle(reply, attempt, None)
             try:
                 try:
-                    completion = await self._complete(request, valve, reuse=tries == 1)
+                    completion = await self._complete(request, buffer, reuse=tries == 1)
                 except Dropped:
                     if time.time() - began > _STALE_SECONDS:
                         raise
                     # Most likely it had closed while idle, which must fail no request. But the
                     # server may have seen this one, so it takes a retry, if any is left.
                     retries = max(retries - 1, 0)
-                    completion = await self._complete(request, valve, reuse=False)
+                    completion = await self._complete(request, buffer, reuse=False)
             except CallFailed as error:
                 failure = error
                 self._describe_failure(attempt, failure)
@@ -68,7 +70,7 @@ class Caller:
             if (
                 not failure.retry
                 or attempt.outcome == "model_not_found"
-                or (valve and valve.opened)
+                or (buffer and buffer.opened)
             ):
                 return retries
             # A 429 that our own crowd caused says nothing about this request, so it is free.
@@ -79,7 +81,9 @@ class Caller:
             retries -= price
             await asyncio.sleep(wait)
 
-    async def _complete(self, request: Request, valve: Valve | None, reuse: bool) -> Completion:
+    async def _complete(
+        self, request: Request, buffer: StreamBuffer | None, reuse: bool
+    ) -> Completion:
         if self._model.missing:
             raise CallFailed("auth", self._model.missing)
         if self._parameter(request, "background"):
@@ -90,7 +94,7 @@ class Caller:
             raise CallFailed("bad_request", reason)
         try:
             async with asyncio.timeout(self._timeout) as deadline:
-                emit = self._watching(valve, deadline) if valve else None
+                emit = self._watching(buffer, deadline) if buffer else None
                 return await self._model.complete(request, emit, reuse)
         except TimeoutError:
             reason = f"no whole reply within {self._timeout:g} s"
@@ -107,14 +111,14 @@ class Caller:
         written = completion.usage.output_tokens if completion.usage else 0
         return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
 
-    def _watching(self, valve: Valve, deadline: asyncio.Timeout) -> Emit:
+    def _watching(self, buffer: StreamBuffer, deadline: asyncio.Timeout) -> Emit:
         """Where one attempt's stream goes. Its deadline moves on for as long as it brings text."""
         clock = asyncio.get_running_loop().time
         moved = clock()
 
         async def emit(delta: Delta) -> None:
             nonlocal moved
-            await valve.feed(delta)
+            await buffer.feed(delta)
             # Keep-alives and empty events do not count, or a dead stream would never end.
             alive = delta.text or delta.tool_calls or delta.reasoning
             # A new timer costs more than the rest of an event, so a burst moves it once.
@@ -122,7 +126,7 @@ class Caller:
                 moved = clock()
                 deadline.reschedule(moved + self._timeout)
 
-        valve.reset()
+        buffer.reset()
         return emit
 
     def _describe_failure(self, attempt: Attempt, failure: CallFailed) -> None:

@@ -1,8 +1,11 @@
-"""Running a suite's guards on a reply."""
+"""Running a suite's guards on a reply, and holding its stream back until they allow it."""
 
-from evalship.checks import Subject, grade, relabel
+import time
+
+from evalship.checks import Subject, grade, relabel, stream_guard
 from evalship.core.outcomes import OUTCOMES
-from evalship.core.reply import Reply
+from evalship.core.reasoning import ReasoningSplitter
+from evalship.core.reply import Delta, Emit, Reply
 from evalship.core.request import Request
 from evalship.pipeline.plan import Plan
 
@@ -24,3 +27,83 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
             reply.reason = reply.attempts[-1].reason = f"{verdict.name}: {verdict.reason}"
     if reply.outcome == "ok":
         reply.text = relabel(plan.guards, reply.text)
+
+
+class StreamBuffer:
+    """Stands between a provider's events and the caller's `emit`, for one request.
+
+    Until the first word it holds everything back, so that a failed attempt leaves no mark and
+    another can take its place. Once `opened`, the request cannot be retried. Reasoning that the
+    stream opens with is dropped, unless the reply only passes through.
+    """
+
+    def __init__(self, emit: Emit, plan: Plan, reply: Reply) -> None:
+        self.opened = False
+        self._emit = emit
+        self._plan = plan
+        self._reply = reply
+        self._guarded = any(guard.enforce for guard in plan.guards)
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin an attempt."""
+        self._held: list[Delta] = []
+        self._guard = stream_guard(self._plan.guards) if self._guarded else None
+        self._splitter = None if self._plan.passthrough else ReasoningSplitter()
+        self._rewriting = False  # The provider's own events hold reasoning, so none may go out.
+
+    async def feed(self, delta: Delta) -> None:
+        if splitter := self._splitter:
+            answer = splitter.feed(delta.text)[1] if delta.answer is None else delta.answer
+            if not self._rewriting and (splitter.tagged or delta.answer is not None):
+                self._rewriting, self._held = True, []
+            if self._rewriting or self._guarded:
+                if not (answer or delta.tool_calls):
+                    return
+                delta = Delta(answer, delta.tool_calls)
+            elif answer or delta.tool_calls:
+                self._splitter = None  # It opened without a tag.
+            else:  # The text so far may be the start of a tag.
+                self._held.append(delta)
+                return
+        if not self._guarded:
+            speaks = delta.text or delta.tool_calls or (delta.reasoning and self._plan.passthrough)
+            if self.opened or speaks:
+                await self._release(delta)
+            else:
+                self._held.append(delta)
+        elif self._guard is not None and (safe := self._guard.feed(delta.text)):
+            await self._release(Delta(safe))
+
+    async def finish(self) -> None:
+        """Let out the rest of a reply that passed: all of it, if none has gone yet."""
+        if self._splitter and self.opened and (last := self._splitter.finish()[1]):
+            await self.feed(Delta(last, answer=last))
+        if not self._guarded and (self.opened or self._held):
+            await self._release(None)
+            return
+        text = self._reply.text
+        if self._guard and self.opened:
+            rest = self._guard.rest()
+            # Reasoning with no opening tag streams as text, and only the answer has passed.
+            if len(rest) <= len(text) or await self._is_allowed(rest):
+                text = rest
+        calls = [{**call, "index": index} for index, call in enumerate(self._reply.tool_calls)]
+        if text or calls:
+            await self._release(Delta(text, calls or None))
+
+    async def _is_allowed(self, text: str) -> bool:
+        enforced = [guard for guard in self._plan.guards if guard.enforce]
+        verdicts = await grade(enforced, Subject(text), self._plan.timeout)
+        return all(verdict.passed for verdict in verdicts)
+
+    async def _release(self, delta: Delta | None) -> None:
+        self.opened = True
+        if self._held:
+            held, self._held = self._held, []
+            for earlier in held:
+                await self._emit(earlier)
+        if delta is not None:
+            if self._reply.first_word is None and (delta.text or delta.tool_calls):
+                self._reply.first_word = time.time() - self._reply.started
+            await self._emit(delta)

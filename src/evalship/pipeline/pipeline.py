@@ -11,17 +11,14 @@ from evalship.core.reply import Emit, Reply, new_reply
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, SemanticSettings
 from evalship.pipeline.attribution import attribute, counted
+from evalship.pipeline.caching import CachePolicy, Lease, share, with_whole_cost
 from evalship.pipeline.calls import Caller, settle
-from evalship.pipeline.flights import share
-from evalship.pipeline.guards import guard
-from evalship.pipeline.lease import Lease
-from evalship.pipeline.memory import Memory, with_whole_cost
+from evalship.pipeline.guards import StreamBuffer, guard
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
-from evalship.pipeline.valve import Valve
 from evalship.providers import connect
-from evalship.providers.failures import blames_the_input
 from evalship.tracing import Tracer
+from evalship.wires.errors import blames_the_input
 
 
 class Pipeline:
@@ -33,7 +30,7 @@ class Pipeline:
         self._callers = {model: Caller(model, plan) for model in self.models.values()}
         self._lease = Lease()
         verifier = _verifier(plan)
-        self._memory = Memory(plan, verifier.send if verifier else None)
+        self._memory = CachePolicy(plan, verifier.send if verifier else None)
 
     async def send(
         self, request: Request, emit: Emit | None = None, reply: Reply | None = None
@@ -47,27 +44,27 @@ class Pipeline:
         request.fresh = request.fresh or self._lease.is_held()
         if is_eval := request.source != "production":
             counted.set(True)
-        valve = Valve(emit, self.plan, reply) if emit else None
+        buffer = StreamBuffer(emit, self.plan, reply) if emit else None
         receipt = None
         try:
             ladder = self.router.choose(request)
             reply.route = ladder.route
             key = self._memory.key(ladder, request)
             if key is None:
-                await self._climb(ladder, request, reply, valve)
+                await self._climb(ladder, request, reply, buffer)
             else:
                 rejected = await self._memory.recall(key, ladder, request, reply)
                 if reply.cache == "off":
                     reply.cache, reply.cache_key = "miss", key
-                    if valve:  # A stream cannot wait for another's last word, so it never shares.
-                        await self._climb(ladder, request, reply, valve)
+                    if buffer:  # A stream cannot wait for another's last word, so it never shares.
+                        await self._climb(ladder, request, reply, buffer)
                     else:
                         await self._climb_or_follow(key, ladder, request, reply)
                     if not reply.cached:
                         self._memory.keep(key, ladder, request, reply, rejected)
                 receipt = self._memory.receipt(ladder, request, reply)
-            if valve and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
-                await valve.finish()
+            if buffer and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
+                await buffer.finish()
         except Undecided as error:
             reply.outcome, reply.reason = "crashed", str(error)
         finally:
@@ -79,18 +76,18 @@ class Pipeline:
         return reply
 
     async def _climb(
-        self, ladder: Ladder, request: Request, reply: Reply, valve: Valve | None = None
+        self, ladder: Ladder, request: Request, reply: Reply, buffer: StreamBuffer | None = None
     ) -> Reply:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
         retries = self.plan.retries
         for model in ladder.models:
             refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
             reply.fallback |= refused or reply.outcome in UNANSWERED
-            retries = await self._callers[model].ask(request, reply, valve, retries)
+            retries = await self._callers[model].ask(request, reply, buffer, retries)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
             # Only an eval has that outcome. It must not measure the next model in this one's place.
-            if reply.outcome in ("ok", "model_not_found") or (valve and valve.opened):
+            if reply.outcome in ("ok", "model_not_found") or (buffer and buffer.opened):
                 break
         return reply
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, canonical
+from evalship.core.jsontext import Json, as_text, canonical
+from evalship.core.messages import estimate_tokens
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
-from evalship.core.request import Json, Request, estimate_tokens, listed
+from evalship.core.request import Request, listed
 from evalship.core.settings import When
 from evalship.pipeline.plan import Plan
 from evalship.providers import Model

@@ -3,19 +3,27 @@
 import asyncio
 import re
 import time
+from base64 import b64encode
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from ipaddress import ip_address
+from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 
 from msgspec import Struct
 
+from evalship.core.environment import expand
 from evalship.core.errors import CallFailed, CannotMeasure, UsageError
 from evalship.core.request import Wire
 from evalship.core.secrets import forget, remember
 from evalship.core.settings import ModelSettings
 from evalship.core.usercode import Crashed, call
-from evalship.providers.address import Address
-from evalship.providers.failures import brief
 from evalship.providers.presets import PRESETS, Api, Preset, setting
+from evalship.wires.errors import brief
+
+_SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|pass|cookie|credential|^sig|^code$")
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
 
 _CALL_PATH = re.compile(r"/(chat/completions|responses|messages)$")
 _A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # What no variable's name looks like.
@@ -23,6 +31,76 @@ _API_PATH = re.compile(r"^(/v1)?$|(/openai|/anthropic){1,2}(/v1)?$")
 _TOKEN_LIFE = 60  # Seconds. Libraries renew a token some minutes before it expires.
 _TOKEN_TIMEOUT = 30
 _TOKENS_MASKED = 64  # Each one that is masked slows every trace a little.
+
+
+class Address:
+    """Raises UsageError if either is malformed, and CannotMeasure for an unset `${NAME}`."""
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        parts = split(expand(url).strip())
+        self.host = parts.hostname or ""
+        self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
+        self.path = parts.path
+        self.query = f"?{parts.query}" if parts.query else ""
+        self.headers: dict[str, str] = {}
+        for pair in parts.query.split("&"):
+            name, _, value = pair.partition("=")
+            _mask_if_secret(name, value)
+            _mask_if_secret(name, unquote_plus(value))
+        if login := basic_login(parts):
+            self.set("Authorization", login)
+        for name, value in headers.items():
+            self.set(name, expand(value, secret=True))
+
+    def set(self, name: str, value: str) -> None:
+        value = value.strip()
+        if not _HEADER_NAME.fullmatch(name):
+            raise UsageError(f'"{name}" cannot be a header\'s name. Use letters, digits and "-".')
+        if _CONTROL.search(value):
+            raise UsageError(f"the {name} header holds a line break or control character.")
+        _mask_if_secret(name, value.rpartition(" ")[2])  # Servers echo it without "Bearer".
+        self.headers[name.lower()] = value
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            address = ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost" or self.host.endswith(".localhost")
+        return address.is_loopback or address.is_unspecified
+
+
+def split(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        host = (parts.hostname or "").encode("idna")
+        if parts.scheme in ("http", "https") and host and parts.port != 0 and b" " not in host:
+            return parts
+    except ValueError:
+        pass
+    shown = re.sub(r"(?<=//).*@|^[^/]*@|\?.*", "", url, flags=re.DOTALL)
+    raise UsageError(f'"{shown}" is not an HTTP address. Write it as http://localhost:8000/v1.')
+
+
+def basic_login(parts: SplitResult) -> str | None:
+    """The header for the `user:password@` of a URL."""
+    if not parts.username and not parts.password:
+        return None
+    login = f"{unquote(parts.username or '')}:{unquote(parts.password or '')}"
+    token = b64encode(login.encode()).decode()
+    secret = parts.password or parts.username or ""
+    for form in (secret, unquote(secret), token):
+        remember(form)
+    return f"Basic {token}"
+
+
+def _mask_if_secret(name: str, value: str) -> None:
+    # Masking every value would blank words such as "production" wherever a trace holds them.
+    looks_random = len(value) >= 16 and not value.isalpha() and "://" not in value
+    if _SECRET_NAME.search(name) or (
+        looks_random and not re.search(r"(?i)version|type|beta", name)
+    ):
+        remember(value)
 
 
 class Access(Struct):

@@ -10,19 +10,20 @@ import msgspec
 from msgspec.structs import replace
 
 from evalship.core.errors import CallFailed, EvalshipError
-from evalship.core.jsontext import encode
+from evalship.core.jsontext import Json, encode
+from evalship.core.messages import text_of
 from evalship.core.reply import Completion, Emit, Usage
-from evalship.core.request import EVAL_HEADER, Json, Request, Wire, text_of
+from evalship.core.request import EVAL_HEADER, Request, Wire
 from evalship.core.settings import ModelSettings
 from evalship.core.usercode import load_function
 from evalship.providers.access import Tokens, find_access
-from evalship.providers.failures import Refused, broken, reported
 from evalship.providers.model import Model
 from evalship.providers.presets import PRESETS, Preset
 from evalship.providers.prices import ModelPrices
 from evalship.providers.quirks import Quirks
-from evalship.providers.wires import MISSHAPEN, Format, as_delta, load
-from evalship.providers.wires.chatjson import UNLISTED
+from evalship.wires.chatjson import UNLISTED
+from evalship.wires.errors import Refused, broken, reported
+from evalship.wires.wire import MISSHAPEN, Format, as_delta, load
 
 if TYPE_CHECKING:
     from evalship.providers import http

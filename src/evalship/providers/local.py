@@ -10,20 +10,27 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalship.core.errors import CallFailed, CannotMeasure, EvalshipError, UsageError, require
-from evalship.core.install import install_command
-from evalship.core.jsontext import encode
+from evalship.core.errors import (
+    CallFailed,
+    CannotMeasure,
+    EvalshipError,
+    UsageError,
+    install_command,
+    require,
+)
+from evalship.core.jsontext import Json, encode
+from evalship.core.messages import text_of
 from evalship.core.reply import Completion, Delta, Emit, Usage
-from evalship.core.request import Json, Request, text_of
+from evalship.core.request import Request
 from evalship.core.settings import Limits, ModelSettings
 from evalship.core.usercode import Crashed, call
-from evalship.providers.failures import brief
 from evalship.providers.hub import fetch, is_model
 from evalship.providers.model import Model
 from evalship.providers.prices import Prices
-from evalship.providers.wires import MISSHAPEN, cannot, meaning
-from evalship.providers.wires.chat import FINISHES
-from evalship.providers.wires.chatjson import parts, take_cap, take_stops, without_defaults
+from evalship.wires.chat.client import FINISHES
+from evalship.wires.chatjson import parts, take_cap, take_stops, without_defaults
+from evalship.wires.errors import brief
+from evalship.wires.wire import MISSHAPEN, cannot, meaning
 
 # A small model can ramble for minutes, and "truncated" says more about that than "timeout".
 DEFAULT_MAX_TOKENS = 1024

@@ -1,18 +1,20 @@
-"""What the rest of evalship knows of a model, on a server or in this process."""
+"""What the rest of evalship knows of a model, and `connect`, which makes one."""
 
 import os
 from abc import ABC, abstractmethod
 from hashlib import sha256
+from pathlib import Path
 from threading import Lock
 
-from evalship.core.errors import CannotMeasure, EvalshipError
-from evalship.core.jsontext import canonical
+from evalship.core.errors import CannotMeasure, EvalshipError, UsageError, unknown
+from evalship.core.jsontext import Json, canonical
 from evalship.core.reply import Completion, Emit, Usage
-from evalship.core.request import Json, Request, Wire
+from evalship.core.request import Request, Wire
 from evalship.core.settings import Limits, ModelSettings
 from evalship.core.usercode import Crashed, call
-from evalship.providers.failures import brief
-from evalship.providers.wires import cannot
+from evalship.providers.presets import PRESETS
+from evalship.wires.errors import brief
+from evalship.wires.wire import cannot
 
 _OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
@@ -80,3 +82,21 @@ class Model(ABC):
         if None in body.values():
             return {key: value for key, value in body.items() if value is not None}
         return body
+
+
+def connect(settings: ModelSettings, folder: Path = Path()) -> Model:
+    """The model that a suite in `folder` names. Nothing is loaded or sent yet."""
+    provider, _, name = settings.id.partition(":")
+    if not name.strip():
+        raise UsageError(
+            f'"{settings.id}" names no model. Write provider:name, as in openai:gpt-6-luna.'
+        )
+    if provider == "local":
+        from evalship.providers.local import LocalModel
+
+        return LocalModel(settings, folder)
+    if provider not in PRESETS:
+        raise UsageError(unknown("provider", provider, [*PRESETS, "local"]))
+    from evalship.providers.hosted import HostedModel
+
+    return HostedModel(settings, PRESETS[provider], folder)

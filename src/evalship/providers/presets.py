@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from evalship.core.request import Json, Wire
+from evalship.core.jsontext import Json
+from evalship.core.request import Wire
 
 LOCAL_MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -17,8 +17,8 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.core.files import replacing
+from evalship.core.jsontext import Json
 from evalship.core.reply import Completion, Usage
-from evalship.core.request import Json
 from evalship.core.settings import Price
 from evalship.core.store import home
 

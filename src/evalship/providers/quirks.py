@@ -4,10 +4,10 @@ import re
 from copy import copy
 
 from evalship.core.errors import CallFailed
-from evalship.core.jsontext import as_text
-from evalship.core.request import Json, Wire
-from evalship.providers.failures import Refused
+from evalship.core.jsontext import Json, as_text
+from evalship.core.request import Wire
 from evalship.providers.presets import Preset, Profile, profile_of
+from evalship.wires.errors import Refused
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Each with the value that asks for nothing.

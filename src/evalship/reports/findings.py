@@ -5,9 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from evalship.evals import CaseResult, GateResult, SuiteResult
 from evalship.evals.compare import Comparison
-from evalship.evals.gate.verdict import GateResult
-from evalship.evals.result import CaseResult, SuiteResult
 from evalship.reports import summary, verdicts
 from evalship.reports.terminal import compare
 from evalship.reports.terminal.run import case_lines, runs_table

@@ -7,7 +7,7 @@ from contextlib import suppress
 from evalship.checks import normalise
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.outcomes import Outcome
-from evalship.evals.result import CaseResult, Slice, SuiteResult
+from evalship.evals import CaseResult, Slice, SuiteResult
 
 OTHER = "(no label)"
 

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.core.jsontext import encode
-from evalship.evals.result import CaseResult, SuiteResult, Summary
+from evalship.evals import CaseResult, SuiteResult, Summary
 from evalship.reports.groups import pass_counts
 
 FORMAT = 1

@@ -1,7 +1,7 @@
 """What every report says about a run's judges, in plain text."""
 
-from evalship.evals.audit.agreement import Trust
-from evalship.evals.result import SuiteResult
+from evalship.evals import SuiteResult
+from evalship.evals.judges.agreement import Trust
 from evalship.reports.numbers import count, interval, money, percent
 
 

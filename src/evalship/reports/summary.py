@@ -1,6 +1,6 @@
 """What every report of a run says, in plain text."""
 
-from evalship.evals.result import CaseResult, SuiteResult, Summary
+from evalship.evals import CaseResult, SuiteResult, Summary
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from unicodedata import east_asian_width
 
 from evalship.core.jsontext import as_text
-from evalship.core.request import is_chat, last_user_text
+from evalship.core.messages import is_chat, last_user_text
 
 # Control characters, line separators, the marks that reverse text, and what XML cannot hold.
 _UNSAFE = re.compile(

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from evalship.core.outcomes import UNANSWERED
-from evalship.evals.gate.check import command_line
-from evalship.evals.gate.tally import tally
-from evalship.evals.gate.verdict import NAMED, Edit, Failure, GateResult, Kind, Loss, Rule, Spend
-from evalship.evals.result import CaseResult, SuiteResult
+from evalship.evals import (
+    NAMED,
+    CaseResult,
+    Edit,
+    Failure,
+    GateResult,
+    Kind,
+    Loss,
+    Rule,
+    Spend,
+    SuiteResult,
+)
+from evalship.gating import command_line, tally
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, money, percent, points
 from evalship.reports.text import input_text, line

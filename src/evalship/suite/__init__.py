@@ -1,10 +1,47 @@
-"""A suite file and its cases, read and validated.
+"""A suite file, read and validated: the one description of a feature, for evals and production."""
 
-load, suite                  finding a suite, and all that it says
-settings, validate, sources  its keys, their types, and the file that each came from
-prompt, case, cases          its messages and its golden cases
-document, spelling           YAML as it was typed, with the line of each part
-slips, yamltext              explaining YAML, and writing it
-files, depth                 the bounds on what is read
-promptfoo                    another tool's configs as suites
-"""
+from evalship.suite.load import (
+    files_under,
+    find_suites,
+    is_suite,
+    load_suite,
+    load_to_run,
+    make_suite,
+    one_suite,
+    places,
+)
+from evalship.suite.prompt import INSTRUCTIONS, ROLES, Context
+from evalship.suite.settings import (
+    GateSettings,
+    HttpTarget,
+    JudgeSettings,
+    ModelName,
+    SuiteSettings,
+    TargetSettings,
+)
+from evalship.suite.sources import Sources, validate
+from evalship.suite.suite import Suite, check_beside
+
+__all__ = [
+    "INSTRUCTIONS",
+    "ROLES",
+    "Context",
+    "GateSettings",
+    "HttpTarget",
+    "JudgeSettings",
+    "ModelName",
+    "Sources",
+    "Suite",
+    "SuiteSettings",
+    "TargetSettings",
+    "check_beside",
+    "files_under",
+    "find_suites",
+    "is_suite",
+    "load_suite",
+    "load_to_run",
+    "make_suite",
+    "one_suite",
+    "places",
+    "validate",
+]

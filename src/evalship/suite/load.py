@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from evalship.core.errors import UsageError
-from evalship.core.request import Json
+from evalship.core.jsontext import Json
 from evalship.suite.sources import Sources
 from evalship.suite.suite import Suite
 

@@ -6,13 +6,14 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from evalship.cases import Attachment
+from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import read_text, reading
-from evalship.core.jsontext import as_text
-from evalship.core.request import Chunk, Json, is_chat, text_of
+from evalship.core.jsontext import Json, as_text
+from evalship.core.messages import is_chat, text_of
+from evalship.core.request import Chunk
 from evalship.core.template import Template
-from evalship.suite.case import Attachment
-from evalship.suite.document import read_document
 
 INSTRUCTIONS = ("system", "developer")
 ROLES = (*INSTRUCTIONS, "user", "assistant")

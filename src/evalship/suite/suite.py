@@ -12,26 +12,30 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
+from evalship.cases import (
+    ALIASES,
+    ASKED,
+    NO_HEADER,
+    Attachment,
+    Case,
+    Needs,
+    diagnose,
+    lacks_header,
+    read_cases,
+    source_of_expect,
+)
 from evalship.checks import Check, build_check
+from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
-from evalship.core.jsontext import canonical
-from evalship.core.request import Chunk, Json, Request, listed
+from evalship.core.jsontext import Json, canonical
+from evalship.core.request import Chunk, Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.core.template import Template
-from evalship.pipeline.plan import Plan
-from evalship.pipeline.routes import matcher
+from evalship.pipeline import Plan, matcher
 from evalship.providers import connect
-from evalship.suite.case import Attachment, Case
-from evalship.suite.cases import read_cases
-from evalship.suite.cases.columns import ALIASES, ASKED
-from evalship.suite.cases.diagnosis import diagnose, lacks_header, source_of_expect
-from evalship.suite.cases.needs import Needs
-from evalship.suite.cases.tables import NO_HEADER
-from evalship.suite.document import read_document
 from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SuiteSettings
-from evalship.suite.sources import Sources
-from evalship.suite.validate import validate
+from evalship.suite.sources import Sources, validate
 
 
 class Suite:
@@ -337,6 +341,6 @@ def check_beside(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
 
 
 def _embed(texts: list[str]) -> Any:
-    from evalship.providers.semantic.embedder import embed
+    from evalship.providers.embedder import embed
 
     return embed(texts)

@@ -1,12 +1,18 @@
-"""One trace for each request: masked, stored off the request path, and queried later.
+"""One trace for each request: masked, stored off the request path, and found by `queries`."""
 
-Writing: the `tracer` copies a request's `text`, the `masker` applies `redaction` (numbers are in
-`digits`), and it goes to the `store`, under `retention`, and to `otlp`. A child process
-saves it in the `spool` first.
-Reading: `queries` finds traces, and `summary` adds them up.
-"""
-
+from evalship.tracing.masker import Masker
 from evalship.tracing.redaction import redact
+from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Text, snapshot
 from evalship.tracing.tracer import Tracer, dropped
 
-__all__ = ["Tracer", "dropped", "redact"]
+__all__ = [
+    "ATTACHMENT",
+    "CUT",
+    "WITHHELD",
+    "Masker",
+    "Text",
+    "Tracer",
+    "dropped",
+    "redact",
+    "snapshot",
+]

@@ -11,11 +11,10 @@ from typing import Any
 
 import msgspec
 
-from evalship.core.jsontext import encode
+from evalship.core.errors import WarnOnce
+from evalship.core.jsontext import Json, encode
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
-from evalship.core.request import Json
 from evalship.core.secrets import scrub
-from evalship.core.warnings import WarnOnce
 from evalship.tracing.details import field_mask
 from evalship.tracing.redaction import SECRET_NAME, may_be_sensitive, redact
 from evalship.tracing.text import CUT, LONGEST, MARGIN, TO_CUT, WITHHELD, blank
@@ -169,12 +168,12 @@ def _without(data: Any, masks: dict[str, str]) -> Any:
 def _build_rule(rule: Any, folder: Path) -> Callable[[str], str]:
     if isinstance(rule, str):
         return partial(compile_pattern(rule).sub, _mask_match, timeout=REGEX_SECONDS)
-    from evalship.core import loop, usercode
+    from evalship.core import runtime, usercode
 
     function = usercode.load_function(rule["python"], folder)
 
     def apply(text: str) -> str:
-        masked = loop.run(asyncio.wait_for(usercode.call(function, text), _FUNCTION_SECONDS))
+        masked = runtime.run(asyncio.wait_for(usercode.call(function, text), _FUNCTION_SECONDS))
         if not isinstance(masked, str):
             raise TypeError("a redaction function returns text")
         return masked

@@ -11,13 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from evalship import __version__
-from evalship.core.batches import Batches
-from evalship.core.errors import UsageError, require
-from evalship.core.jsontext import encode
+from evalship.core.errors import UsageError, require, warn
+from evalship.core.jsontext import Json, encode
+from evalship.core.messages import text_of
 from evalship.core.reply import Attempt, Reply
-from evalship.core.request import Json, Request, text_of
+from evalship.core.request import Request
+from evalship.core.runtime import Batches
 from evalship.core.secrets import scrub
-from evalship.core.warnings import warn
 from evalship.tracing.masker import Masker
 from evalship.tracing.text import Text, chunk_ids, max_tokens_of
 
@@ -171,7 +171,7 @@ def _attributes(request: Request, reply: Reply) -> Json:
         "evalship.source": request.source,
         "evalship.outcome": reply.outcome,
         "evalship.route": reply.route,
-        "evalship.cache": reply.cache,
+        "evalship.cache.cache": reply.cache,
         "evalship.cost_usd": reply.cost_usd,
         "evalship.chunk_ids": chunk_ids(request.context) or None,
     }

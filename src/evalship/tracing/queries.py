@@ -10,15 +10,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
-from evalship.core.ids import new_id
-from evalship.core.jsontext import encode
+from evalship.core.jsontext import Json, encode
 from evalship.core.outcomes import Outcome
-from evalship.core.reply import Attempt, Usage, Verdict
-from evalship.core.request import Json
+from evalship.core.reply import Attempt, Usage, Verdict, new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
-from evalship.tracing.retention import sweep
-from evalship.tracing.store import Detail, open_store, shelved
+from evalship.tracing.store import Detail, open_store, shelved, sweep
 from evalship.tracing.text import Text
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from evalship.core.jsontext import encode
+from evalship.core.jsontext import Json, encode
 from evalship.core.reply import Reply
-from evalship.core.request import Chunk, Json, Request
+from evalship.core.request import Chunk, Request
 from evalship.core.secrets import scrub
 from evalship.tracing.redaction import redact
 

@@ -16,20 +16,27 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalship.core.batches import Batches
 from evalship.core.errors import UsageError
-from evalship.core.forks import is_child
 from evalship.core.jsontext import encode
 from evalship.core.outcomes import Outcome, first
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
+from evalship.core.runtime import Batches, is_child
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.masker import Masker
-from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime, sweep
-from evalship.tracing.store import Detail, annotate, insert_traces, open_store, writing
+from evalship.tracing.store import (
+    OK_TEXT_DAYS,
+    Detail,
+    Lifetime,
+    annotate,
+    insert_traces,
+    open_store,
+    sweep,
+    writing,
+)
 from evalship.tracing.text import WITHHELD, blank, chunk_ids, max_tokens_of, snapshot
 
 _CANCEL = "UPDATE traces SET outcome = 'cancelled' WHERE id = ? AND outcome = 'ok'"

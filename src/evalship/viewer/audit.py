@@ -4,16 +4,16 @@ from shlex import quote
 from typing import Any
 from urllib.parse import urlencode
 
+from evalship.audit import report as words
+from evalship.audit.session import Audit
 from evalship.core.errors import EvalshipError, UsageError
-from evalship.evals.audit.labels import Grade, Label
-from evalship.evals.audit.session import Audit
-from evalship.reports.terminal import audit as words
-from evalship.viewer.visit import Answer, Visit, page
+from evalship.evals.judges.labels import Grade, Label
+from evalship.viewer.pages import Answer, PageRequest, page
 
 _GRADES: dict[str, Grade] = {"PASS": "PASS", "FAIL": "FAIL"}
 
 
-def show(visit: Visit) -> Answer:
+def show(visit: PageRequest) -> Answer:
     if "suite" not in visit.query:
         return _suites(visit)
     audit, here = _open(visit)
@@ -28,7 +28,7 @@ def show(visit: Visit) -> Answer:
     return page("audit.html", label=label, question=question, evidence=evidence, **values)
 
 
-def grade(visit: Visit) -> Answer:
+def grade(visit: PageRequest) -> Answer:
     audit, here = _open(visit)
     undo = visit.form.get("undo")
     key, given = undo or visit.form.get("key"), _GRADES.get(visit.form.get("grade", ""))
@@ -41,7 +41,7 @@ def grade(visit: Visit) -> Answer:
     return Answer(status=303, location=f"/audit?{urlencode(here)}")
 
 
-def _open(visit: Visit) -> tuple[Audit, dict[str, Any]]:
+def _open(visit: PageRequest) -> tuple[Audit, dict[str, Any]]:
     name, skip = visit.query.get("suite", ""), visit.query.get("skip", "")[:6]
     here = {"suite": name, "skip": int(skip) if skip.isdecimal() else 0}
     return Audit(visit.project.load(name)), here
@@ -59,7 +59,7 @@ def _scores(audit: Audit, labels: list[Label], **values: Any) -> Answer:
     return page("audited.html", scores=scores, labels=labels, **values)
 
 
-def _suites(visit: Visit) -> Answer:
+def _suites(visit: PageRequest) -> Answer:
     audits, errors = {}, []
     for name in visit.project.suites():
         try:

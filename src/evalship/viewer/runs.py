@@ -4,18 +4,16 @@ import os
 import time
 
 from evalship.core.errors import UsageError
-from evalship.evals import runs
+from evalship.evals import SuiteResult, Totals, runs
 from evalship.evals.compare import compare
-from evalship.evals.result import SuiteResult
-from evalship.evals.runner.totals import Totals
 from evalship.reports import html
 from evalship.reports.numbers import percent
-from evalship.viewer.visit import Answer, NotFound, Visit, page
+from evalship.viewer.pages import Answer, NotFound, PageRequest, page
 
 _LATEST = 5
 
 
-def history(visit: Visit) -> Answer:
+def history(visit: PageRequest) -> Answer:
     stored, errors = runs.history()
     name = visit.query.get("suite")
     suites: dict[object, list[SuiteResult]] = {}
@@ -25,11 +23,11 @@ def history(visit: Visit) -> Answer:
     return page("runs.html", suites=suites.values(), errors=errors, most=None if name else _LATEST)
 
 
-def one(visit: Visit) -> Answer:
+def one(visit: PageRequest) -> Answer:
     return Answer(html.suites([_load(visit.id)], served=True))
 
 
-def two(visit: Visit) -> Answer:
+def two(visit: PageRequest) -> Answer:
     """By default, B is the latest run and A the one before it of the same suite."""
     stored = runs.history()[0]
     b = visit.query.get("b") or next((x.run_id for x in stored if _before(x.run_id, stored)), "")

@@ -1,20 +1,17 @@
-"""The viewer's addresses, and the server behind them.
-
-Pages are made one at a time on the event loop: there is one user, and no two writes can meet.
-"""
+"""The viewer's addresses, who may use them, and the server behind them."""
 
 import os
+import secrets
 import socket
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
+from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.reports.html.page import POLICY
 from evalship.viewer import audit, runs, traces
-from evalship.viewer.access import Access
-from evalship.viewer.project import Project
-from evalship.viewer.visit import Answer, NotFound, Visit, page
+from evalship.viewer.pages import Answer, NotFound, PageRequest, Project, page
 
 HOST = "127.0.0.1"
 PORT = 8788
@@ -30,11 +27,44 @@ _HEADERS = {
 }
 
 
-def _nowhere(visit: Visit) -> Answer:
+class Access:
+    """The token comes in the first address, and in a cookie from then on."""
+
+    def __init__(self, port: int, *, any_user: bool) -> None:
+        self.token = None if any_user else secrets.token_hex(24)
+        self._cookie = f"evalship-{port}"  # A browser shares its cookies among a host's ports.
+
+    def refusal(self, request: web.Request) -> str | None:
+        headers = request.headers.copy()
+        reads = request.method in ("GET", "HEAD")
+        in_address = self._is_token(request.query.get("token", ""))
+        if reads and in_address:  # A browser counts the file that opens the viewer as another site.
+            headers.popall("Sec-Fetch-Site", None)
+        reason = foreign_page(headers)
+        if self.token and not (in_address or self._is_token(request.cookies.get(self._cookie, ""))):
+            reason = reason or "it lacks this viewer's token"
+        if reason:
+            return f"{reason}. Paste the address that `evalship view` printed into the address bar"
+        if not reads and "Origin" not in headers:
+            return "only the viewer's own pages may change anything"
+        return None
+
+    def remember(self, response: web.Response) -> web.Response:
+        """Give the cookie to a browser that was not refused."""
+        if self.token:
+            response.set_cookie(self._cookie, self.token, httponly=True, samesite="Strict")
+        return response
+
+    def _is_token(self, given: str) -> bool:
+        return bool(self.token and given.isascii() and secrets.compare_digest(given, self.token))
+
+
+# Pages are made one at a time on the event loop: there is one user, and no two writes can meet.
+def _nowhere(visit: PageRequest) -> Answer:
     raise NotFound("The viewer has no page at this address.")
 
 
-_PAGES: list[tuple[Callable[..., web.RouteDef], str, Callable[[Visit], Answer]]] = [
+_PAGES: list[tuple[Callable[..., web.RouteDef], str, Callable[[PageRequest], Answer]]] = [
     (web.get, "/", runs.history),
     (web.get, "/runs/{id}", runs.one),
     (web.get, "/compare", runs.two),
@@ -65,7 +95,7 @@ class Viewer:
         web.run_app(app, sock=self._socket, print=None, access_log=None, shutdown_timeout=1)
 
     def _handler(
-        self, make: Callable[[Visit], Answer]
+        self, make: Callable[[PageRequest], Answer]
     ) -> Callable[[web.Request], Awaitable[web.Response]]:
         async def handle(request: web.Request) -> web.Response:
             if reason := self._access.refusal(request):
@@ -76,7 +106,9 @@ class Viewer:
                 return web.Response(text="This is not a form.\n", status=400, headers=_HEADERS)
             query = {k: v for k, v in request.query.items() if k != "token"}
             try:
-                answer = make(Visit(self._project, request.match_info.get("id", ""), query, form))
+                answer = make(
+                    PageRequest(self._project, request.match_info.get("id", ""), query, form)
+                )
                 response = _response(answer)
             except EvalshipError as error:
                 lost = isinstance(error, NotFound)

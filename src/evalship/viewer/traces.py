@@ -5,16 +5,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
-from evalship.checks.values import cell_json
+from evalship.checks import cell_json
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.outcomes import OUTCOMES
-from evalship.evals.promote import promote
-from evalship.reports import html
-from evalship.reports.terminal import traces as words
+from evalship.production import traces_report as words
+from evalship.production.page import failures_page
+from evalship.production.promotion import promote
+from evalship.production.summary import By, summarise
 from evalship.reports.text import plain
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
-from evalship.tracing.summary import By, summarise
-from evalship.viewer.visit import Answer, NotFound, Visit, page
+from evalship.viewer.pages import Answer, NotFound, PageRequest, page
 
 _PAGE = 100
 _PERIODS = {
@@ -25,7 +25,7 @@ _PERIODS = {
 }
 
 
-def failures(visit: Visit) -> Answer:
+def failures(visit: PageRequest) -> Answer:
     query = {"since": "7d", **{name: value for name, value in visit.query.items() if value}}
     groups = get_args(By)
     by: Any = query["by"] if query.get("by") in groups else "model"
@@ -33,10 +33,10 @@ def failures(visit: Visit) -> Answer:
     menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
     period = f"in the last {_PERIODS[query['since']][0]}"
     found = summarise(chosen, by)
-    return Answer(html.failures(found, chosen, period, served=True, menus=menus, query=query))
+    return Answer(failures_page(found, chosen, period, served=True, menus=menus, query=query))
 
 
-def listing(visit: Visit) -> Answer:
+def listing(visit: PageRequest) -> Answer:
     query = visit.query
     found = list(islice(find_traces(_filter(query), before=query.get("before", "g")), _PAGE + 1))
     kinds = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
@@ -45,11 +45,11 @@ def listing(visit: Visit) -> Answer:
     return page("traces.html", traces=found[:_PAGE], older=found[_PAGE:], menus=menus, query=query)
 
 
-def one(visit: Visit) -> Answer:
+def one(visit: PageRequest) -> Answer:
     return _page(visit, _find(visit.id))
 
 
-def promoted(visit: Visit) -> Answer:
+def promoted(visit: PageRequest) -> Answer:
     trace, name = _find(visit.id), visit.form.get("suite", "")
     expect = visit.form.get("expect", "").replace("\r\n", "\n").strip()
     try:
@@ -60,7 +60,7 @@ def promoted(visit: Visit) -> Answer:
     return _page(visit, trace, promoted=lines, chosen=name)
 
 
-def _page(visit: Visit, trace: Trace, **more: Any) -> Answer:
+def _page(visit: PageRequest, trace: Trace, **more: Any) -> Answer:
     suites = visit.project.suites()
     own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}

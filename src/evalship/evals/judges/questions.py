@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from evalship.checks.text import fold
+from evalship.checks import fold
 from evalship.core.errors import UsageError, unknown
-from evalship.suite.settings import JudgeSettings
+from evalship.suite import JudgeSettings
 
 RUBRICS = {
     "faithful": "Is every factual claim in the output supported by the context?",

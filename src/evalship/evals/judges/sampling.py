@@ -8,16 +8,14 @@ from importlib import import_module
 from random import SystemRandom
 
 from evalship.checks import Subject
-from evalship.core import loop
-from evalship.core.batches import flush_all
-from evalship.core.errors import EvalshipError
-from evalship.core.forks import in_child
+from evalship.core import runtime
+from evalship.core.errors import EvalshipError, WarnOnce
 from evalship.core.reply import Reply
 from evalship.core.request import Request
-from evalship.core.warnings import WarnOnce
+from evalship.core.runtime import flush_all, in_child
 from evalship.evals.judges.judge import Judges
-from evalship.pipeline.pipeline import Pipeline
-from evalship.suite.suite import Suite
+from evalship.pipeline import Pipeline
+from evalship.suite import Suite
 
 _MOST_PENDING = 64  # While a judge is slow or down, further samples are skipped.
 _EXIT_SECONDS = 5
@@ -38,7 +36,7 @@ class Sampler:
         draw = _random()  # One for all judges, so that some replies are seen by every judge.
         names = [name for name, share in self._judges.sampled.items() if draw < share]
         if names and len(_pending) < _MOST_PENDING:
-            judging = loop.submit(self._judge(names, *deepcopy((request, reply))))
+            judging = runtime.submit(self._judge(names, *deepcopy((request, reply))))
             _pending.add(judging)
             judging.add_done_callback(_pending.discard)
 

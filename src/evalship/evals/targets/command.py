@@ -8,15 +8,15 @@ import time
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
+from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.store import home
-from evalship.evals.targets.answer import Answer, Target
-from evalship.pipeline.attribution import EVAL_VARIABLE, OUTAGE_PREFIX, Outage
-from evalship.providers.failures import brief
-from evalship.suite.case import Case
-from evalship.suite.suite import Suite
+from evalship.evals.targets.target import Answer, Target
+from evalship.pipeline import EVAL_VARIABLE, OUTAGE_PREFIX, Outage
+from evalship.suite import Suite
+from evalship.wires.errors import brief
 
 LARGEST_OUTPUT = 64 * 2**20
 TRY_AGAIN_LATER = 75  # EX_TEMPFAIL in sysexits.h.

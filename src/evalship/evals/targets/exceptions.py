@@ -9,8 +9,8 @@ from evalship.core.errors import CallFailed, RequestFailed
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.secrets import is_secret_name
 from evalship.core.usercode import Crashed, call, describe
-from evalship.evals.targets.answer import Answer, failed
-from evalship.providers.failures import brief, failure, reported
+from evalship.evals.targets.target import Answer, failed
+from evalship.wires.errors import brief, failure, reported
 
 # Classes are known by name, since importing their libraries would be slow, and SDKs made by one
 # generator share their names.

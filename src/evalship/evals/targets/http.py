@@ -12,21 +12,19 @@ from uuid import uuid4
 import jmespath
 import msgspec
 
+from evalship.cases import Case, plain_chunks, to_chunks
 from evalship.core.errors import CallFailed, UsageError
-from evalship.core.jsontext import as_text, encode
+from evalship.core.jsontext import Json, as_text, encode
+from evalship.core.messages import is_chat, last_user_text
 from evalship.core.outcomes import Outcome
-from evalship.core.request import EVAL_HEADER, FALLBACK_HEADER, Json, is_chat, last_user_text
+from evalship.core.request import EVAL_HEADER, FALLBACK_HEADER
 from evalship.core.template import Template
-from evalship.evals.targets.answer import Answer, Target, failed, to_tool_calls
-from evalship.pipeline.attribution import Outage
+from evalship.evals.targets.target import Answer, Target, failed, to_tool_calls
+from evalship.pipeline import Outage
 from evalship.providers import http
-from evalship.providers.address import Address
-from evalship.providers.failures import brief, broken, reported
-from evalship.suite.case import Case
-from evalship.suite.cases import plain_chunks, to_chunks
-from evalship.suite.prompt import Context
-from evalship.suite.settings import HttpTarget
-from evalship.suite.suite import Suite
+from evalship.providers.access import Address
+from evalship.suite import Context, HttpTarget, Suite
+from evalship.wires.errors import brief, broken, reported
 
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "filtered"}

@@ -1,18 +1,24 @@
 """A Python function as the system under test."""
 
 import asyncio
+import gc
 import inspect
+import os
+import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from evalship.cases import Case, plain_chunks, to_chunks
 from evalship.core.errors import CannotMeasure, UsageError, unknown
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import Json, as_text
 from evalship.core.reply import Reply
-from evalship.core.request import Json
+from evalship.core.secrets import is_secret_name
 from evalship.core.usercode import (
     Crashed,
     call,
@@ -21,14 +27,96 @@ from evalship.core.usercode import (
     prefer_folder_of,
 )
 from evalship.evals.result import Output
-from evalship.evals.targets.answer import Answer, Target, to_tool_calls
 from evalship.evals.targets.exceptions import classify
-from evalship.evals.targets.placeholders import placeholder_keys
-from evalship.evals.targets.traffic import Traffic
-from evalship.pipeline.attribution import Tally, tally
-from evalship.suite.case import Case
-from evalship.suite.cases import plain_chunks, to_chunks
-from evalship.suite.suite import Suite
+from evalship.evals.targets.target import Answer, Target, to_tool_calls
+from evalship.pipeline import Tally, counted, strays, tally
+from evalship.providers import PRESETS
+from evalship.suite import Suite
+
+_PLACEHOLDER = "placeholder"
+# Azure's client needs more than a key.
+_SETTINGS = {"AZURE_OPENAI_ENDPOINT": "https://example.invalid", "OPENAI_API_VERSION": _PLACEHOLDER}
+_KNOWN = {key: _PLACEHOLDER for preset in PRESETS.values() for key in preset.keys} | _SETTINGS
+
+
+_EVENTS = frozenset(
+    ("socket.connect", "http.client.send", "subprocess.Popen", "os.system", "os.fork")
+)
+_POOLED = ("HTTP11Connection", "AsyncHTTP11Connection", "HTTP2Connection", "AsyncHTTP2Connection")
+_seen = 0  # How many of those events were not evalship's own.
+
+
+@contextmanager
+def placeholder_keys() -> Iterator[dict[str, str]]:
+    """Inside, `os.environ` has a placeholder for any key that is not set. Yields those read."""
+    used: dict[str, str] = {}
+    real: Any = type(os.environ)
+
+    # A subclass answers for names that no list could foresee, and leaves nothing in the real
+    # environment for a child process to inherit.
+    class Placeholders(real):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> Any:
+            if not (name in _KNOWN or is_secret_name(name) or name.endswith("API_KEY")):
+                return super().__getitem__(name)
+            try:
+                if value := super().__getitem__(name):
+                    return value
+            except KeyError:
+                pass
+            return used.setdefault(name, _KNOWN.get(name, _PLACEHOLDER))
+
+        def __iter__(self) -> Iterator[str]:  # Settings libraries copy the whole environment.
+            return iter(dict.fromkeys([*super().__iter__(), *_KNOWN]))
+
+    os.environ.__class__ = Placeholders
+    try:
+        yield used
+    finally:
+        os.environ.__class__ = real
+
+
+class Traffic:
+    """All of the process is watched, since an app's own threads cannot be tied to a case, and a
+    connection that one case opens may be used by all that follow."""
+
+    def __init__(self) -> None:
+        _watch()
+        self._pooled = _pooled_connections()
+        self._start = self._activity()
+
+    def has_uncounted(self) -> bool:
+        # gRPC connects where no hook can see it.
+        return "grpc" in sys.modules or self._activity() != self._start
+
+    def _activity(self) -> object:
+        request_counts = [each.info().rpartition(",")[2] for each in self._pooled]
+        return _seen, strays[-1].request_id if strays else None, request_counts
+
+
+@cache
+def _watch() -> None:
+    sys.addaudithook(_notice)
+
+
+def _notice(event: str, arguments: tuple[Any, ...]) -> None:
+    global _seen
+    if event not in _EVENTS or counted.get():
+        return
+    if event == "socket.connect" and arguments[0].type != socket.SOCK_STREAM:
+        return  # Logs and metrics.
+    frame: Any = sys._getframe(1)
+    while frame:  # Traces are exported from a thread of their own.
+        if frame.f_globals.get("__package__") == "evalship.tracing":
+            return
+        frame = frame.f_back
+    _seen += 1
+
+
+def _pooled_connections() -> list[Any]:
+    """Those on which httpx, which the SDKs use, could make a request without connecting."""
+    if not any(name.startswith("httpcore") for name in list(sys.modules)):
+        return []
+    return [each for each in gc.get_objects() if type(each).__name__ in _POOLED]
 
 
 def python_target(suite: Suite, reference: object) -> Target:

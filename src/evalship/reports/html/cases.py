@@ -9,15 +9,12 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalship.checks import normalise
-from evalship.checks.difference import ABSENT, differences
-from evalship.checks.values import cell_json, shown
+from evalship.checks import ABSENT, cell_json, differences, normalise, shown
 from evalship.core.jsontext import as_text, encode, parse_json
-from evalship.core.request import is_chat
+from evalship.core.messages import is_chat
+from evalship.evals import CaseResult, GateResult, SuiteResult
 from evalship.evals.compare import Comparison
-from evalship.evals.gate.verdict import GateResult
-from evalship.evals.judges.prompt import transcript
-from evalship.evals.result import CaseResult, SuiteResult
+from evalship.evals.judges.judge import transcript
 from evalship.reports import summary
 from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money

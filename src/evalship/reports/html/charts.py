@@ -1,17 +1,12 @@
 """Where things go in a picture. Places are percentages, so it fits any width with text unscaled."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from math import ceil, floor, log10
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import NamedTuple
 
-from evalship.evals.result import SuiteResult
+from evalship.evals import SuiteResult
 from evalship.reports.groups import OTHER, confusions
-
-if TYPE_CHECKING:
-    from evalship.evals.route.result import Strategy
-    from evalship.tracing.summary import By, Failures, Totals
 
 _MOST_LABELS = 6  # Beyond that a matrix is mostly empty, and a list says it faster.
 _SHADES = 4
@@ -72,55 +67,3 @@ def confusion(run: SuiteResult) -> Confusions:
     labels = sorted({label for pair in pairs for label in pair}, key=lambda x: (x == OTHER, x))
     expected = [label for label in labels if label != OTHER]
     return Confusions(pairs, expected if len(expected) <= _MOST_LABELS else [], labels)
-
-
-class Scatter(NamedTuple):
-    priced: bool  # If not, the share of requests that go to the large model stands in for cost.
-    across: Axis
-    up: Axis
-    spots: dict[tuple[str, str], list[tuple[int, "Strategy"]]]  # Strategies often coincide.
-    ends: list[tuple[str, str]]  # The small model's spot, and the large one's.
-
-
-def scatter(strategies: Sequence["Strategy"]) -> Scatter:
-    costs = [one.cost_usd for one in strategies]
-    priced = None not in costs and any(costs)
-    spent = [1000 * (one.cost_usd or 0) if priced else one.large_share for one in strategies]
-    up = scores(*(bound for one in strategies for bound in one.score_interval))
-    found = Scatter(priced, Axis([0, *spent]), up, {}, [])
-    for number, (one, cost) in enumerate(zip(strategies, spent, strict=True), 1):
-        spot = found.across.x(cost), up.y(one.score)
-        found.spots.setdefault(spot, []).append((number, one))
-        if one.kind in ("small", "large"):
-            found.ends.append(spot)
-    return found
-
-
-class Bars(NamedTuple):
-    unit: str
-    start: float
-    end: float
-    parts: list[tuple[str, float, "Totals"]]  # A bar's place, its time and its requests.
-    width: str
-
-
-def over_time(found: "Failures", by: Callable[["By"], "Failures"]) -> Bars | None:
-    """By the hour, or by the day if the traces span more than three."""
-    parts = found.slices if found.by == "hour" else by("hour").slices
-    unit: Literal["hour", "day"] = "hour"
-    if parts and _moment(parts[-1]) - _moment(parts[0]) > 3 * _DAY:
-        unit, parts = "day", found.slices if found.by == "day" else by("day").slices
-    if not parts:
-        return None
-    step = _HOUR if unit == "hour" else _DAY
-    end = _moment(parts[-1]) + step
-    start = min(_moment(parts[0]), end - 12 * step)
-    placed = [
-        (share((_moment(part) + 0.1 * step - start) / (end - start)), _moment(part), part)
-        for part in parts
-    ]
-    return Bars(unit, start, end, placed, share(0.8 * step / (end - start)))
-
-
-def _moment(part: "Totals") -> float:
-    return datetime.fromisoformat(part.key or "").timestamp()

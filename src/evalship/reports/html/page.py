@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from evalship import __version__
 from evalship.core.jsontext import as_text
-from evalship.core.request import text_of
+from evalship.core.messages import text_of
 from evalship.reports import advice, findings, groups, numbers, summary, verdicts
 from evalship.reports.html import charts
 from evalship.reports.terminal import compare

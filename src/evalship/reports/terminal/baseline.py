@@ -1,6 +1,6 @@
 """What `baseline` wrote, or why it wrote nothing."""
 
-from evalship.evals.gate import Recording
+from evalship.gating import Recording
 from evalship.reports import summary
 from evalship.reports.advice import advice
 from evalship.reports.groups import by_outcome

@@ -1,8 +1,8 @@
 """A comparison, in a terminal and as JSON."""
 
-from evalship.core.request import Json
+from evalship.core.jsontext import Json
+from evalship.evals import SuiteResult
 from evalship.evals.compare import Change, Comparison
-from evalship.evals.result import SuiteResult
 from evalship.reports.numbers import count, points
 from evalship.reports.summary import got, note_lines
 from evalship.reports.terminal.run import full_cost, runs_table

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from evalship.evals.gate.verdict import GateResult
-from evalship.evals.result import SuiteResult
+from evalship.evals import GateResult, SuiteResult
 from evalship.reports import summary, verdicts
 from evalship.reports.numbers import percent
 from evalship.reports.terminal.run import case_lines, heading

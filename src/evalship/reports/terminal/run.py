@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from evalship.evals.result import CaseResult, SuiteResult
+from evalship.evals import CaseResult, SuiteResult
 from evalship.reports import summary
 from evalship.reports.groups import by_outcome, confusions, pass_counts, worst_first
 from evalship.reports.numbers import count, duration, interval, money, percent
@@ -21,7 +21,7 @@ from evalship.reports.text import (
 )
 
 if TYPE_CHECKING:
-    from evalship.evals.runner.estimate import Estimate
+    from evalship.evals import Estimate
 
 _SHOWN = 6  # Failing cases in all, which with the rest fills about a screen.
 _ROWS = 5

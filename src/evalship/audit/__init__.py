@@ -1,0 +1,1 @@
+"""`evalship audit`: people label outputs, to learn how far a judge can be believed."""

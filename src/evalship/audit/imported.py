@@ -1,0 +1,100 @@
+"""Labels made elsewhere, from a file of cases as people fill one in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from evalship.cases import FIELDS, plain, read_cases
+from evalship.checks import normalise, shown
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text
+from evalship.core.reasoning import split_reasoning
+from evalship.evals.judges.labels import FORMAT, Grade, Label
+from evalship.suite import Suite
+
+_PASSES = (
+    "pass|passed|p|yes|y|true|t|1|1.0|+1|good|ok|okay|correct|right|accept|accepted|acceptable"
+    "|approve|approved|up|thumbs up|👍|✓|✔|✅|ja|wahr|oui|vrai|sí|sim|verdadero|verdadeiro"
+)
+_FAILS = (
+    "fail|failed|f|no|n|false|0|0.0|-1|bad|not ok|incorrect|wrong|reject|rejected|unacceptable"
+    "|down|thumbs down|👎|✗|✘|❌|nein|falsch|non|faux|não|falso"
+)
+_NOT_YET = "|-|–|—|?|n/a|#n/a|na|nan|null|none|todo|tbd|pending|skip|unsure|unlabelled|unlabeled"
+_GRADES: dict[str, Grade | None] = {
+    **dict.fromkeys(_PASSES.split("|"), "PASS"),
+    **dict.fromkeys(_FAILS.split("|"), "FAIL"),
+    **dict.fromkeys(_NOT_YET.split("|")),
+}
+_EMOJI_STYLE = re.compile("[\ufe0f\U0001f3fb-\U0001f3ff]")  # Colour and skin tone.
+# The names that each column may have, the likeliest first.
+_LABEL = ("label", "human_label", "human", "grade", "verdict")
+_OUTPUT = ("actual_output", "response", "reply", "completion")
+
+
+def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[Label, str]]:
+    """A label for each row and judge, with the row's place. A row may have no grade yet."""
+    columns, output = _columns_in(path, suite)
+    # One case may have several outputs or judges, so its id is read as a variable, free to repeat.
+    id_column = plain(columns.get("id") or "id")
+    columns["id"] = ""
+    # For an app, a row with no input would get all its columns as one, even the label.
+    needs = replace(suite.needs, receiver="model" if suite.needs.receiver else None)
+    for case in read_cases([path], folder=Path(), columns=columns, recorded=output, needs=needs):
+        variables = {plain(name): value for name, value in case.vars.items()}
+        grade = _grade(as_text(variables.get("label")), case.where)
+        if grade and output not in case.vars:
+            raise UsageError(
+                f'this row has no "{output}". Add the text that was graded.', case.where
+            )
+        taken = plain(output), "label", plain(columns["label"]), id_column
+        own = as_text(variables.get("judge")).strip()
+        for name in (name for name in judges if own in ("", name)):
+            label = Label(
+                format=FORMAT,
+                judge=name,
+                id=as_text(variables.get(id_column)).strip() or case.id,
+                label=grade,
+                output=split_reasoning(as_text(case.vars.get(output)))[1],
+                input=case.input,
+                expect=case.expect,
+                vars={k: v for k, v in case.vars.items() if plain(k) not in taken},
+                context=case.context,
+                source=path.name,
+            )
+            yield label, case.where
+
+
+def _grade(written: str, where: str) -> Grade | None:
+    word = normalise(_EMOJI_STYLE.sub("", written).replace("_", " "))
+    if word not in _GRADES:
+        raise UsageError(
+            f'"label" is {shown(written.strip())}. Write PASS or FAIL, or leave it blank.', where
+        )
+    return _GRADES[word]
+
+
+def _columns_in(path: Path, suite: Suite) -> tuple[dict[str, str], str]:
+    """The suite's `columns` that this file has, with `label`; and the column of the outputs."""
+    rows = read_cases([path], folder=Path(), columns=dict.fromkeys(FIELDS, ""))
+    first = next(rows)
+    names = {plain(name) for row in (first, *rows) for name in row.vars}
+
+    def is_there(column: str) -> bool:
+        return bool(names & {plain(column), plain(column.partition(".")[0])})
+
+    columns = {k: v for k, v in suite.settings.columns.items() if not v or is_there(v)}
+    unmapped = names - set(map(plain, columns.values()))
+    # A suite may keep its right answers in "label". That is the grade only if no other column is.
+    labels = [columns.get("label"), *(name for name in _LABEL if name in unmapped)]
+    label = next(filter(None, labels), "label")
+    if not is_there(label):
+        message = 'this row has no "label". Add that column, and write PASS or FAIL in it.'
+        raise UsageError(message, first.where)
+    outputs = [columns.pop("output", None), "output", suite.recorded]
+    outputs += [name for name in _OUTPUT if name in unmapped]
+    output = next((name for name in outputs if name and is_there(name)), "output")
+    others = {field: column for field, column in columns.items() if plain(column) != plain(label)}
+    return others | {"label": label}, output

@@ -1,0 +1,149 @@
+"""One golden case, with its retrieved chunks and attached files."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.files import reading
+from evalship.core.jsontext import Json
+from evalship.core.request import Chunk
+
+_TEXT = ("text", "content", "page_content")
+_FIELDS = ("id", *_TEXT)
+
+
+MAX_BYTES = 32 * 2**20
+
+# Providers refuse a file whose stated type is not its real one, so content counts before the name.
+_TYPES = {
+    "image/png": (rb"\x89PNG", [".png"]),
+    "image/jpeg": (rb"\xff\xd8\xff", [".jpg", ".jpeg"]),
+    "image/gif": (rb"GIF8", [".gif"]),
+    "image/webp": (rb"(?s)RIFF....WEBP", [".webp"]),
+    "application/pdf": (rb"%PDF-", [".pdf"]),
+}
+
+
+class Attachment(Struct, frozen=True):
+    """An image or PDF that goes with a case. It is read only when the case runs."""
+
+    path: str
+    media_type: str
+    digest: str
+
+
+class Header(Struct, frozen=True):
+    """The columns of a case's row, for messages."""
+
+    names: tuple[str, ...] = ()
+    fields: dict[str, str] = {}  # The column that each field is read from.
+    is_table: bool = False
+
+
+_NO_HEADER = Header()
+
+
+class Case(Struct):
+    id: str
+    input: Any = None  # Text, chat messages or a mapping of variables.
+    expect: Any = None
+    vars: Json = {}  # Every other column.
+    context: tuple[Chunk, ...] = ()
+    files: tuple[Attachment, ...] = ()
+    tags: tuple[str, ...] = ()
+    critical: bool = False
+    checks: tuple[Any, ...] = ()  # As written.
+    where: str = ""  # "file:line", for messages.
+    semicolons: bool = False  # From a table that has them, so 1,250 may be one and a quarter.
+    # What was worked out and not read under its own name: "input", "expect" or "context" from
+    # another tool's column, and each variable out of a JSON `input` cell. No id depends on these.
+    inferred: tuple[str, ...] = ()
+    header: Header = _NO_HEADER
+
+    @property
+    def given(self) -> Any:
+        """The input, or the variables of a case that has none."""
+        return self.vars if self.input is None else self.input
+
+
+def to_chunks(value: object) -> tuple[Chunk, ...]:
+    """From a text, a list of texts or of `{id, text}`, or a mapping from ids to texts."""
+    if value is None:
+        return ()
+    if isinstance(value, str):
+        return (Chunk(value),) if value.strip() else ()
+    if isinstance(value, Mapping):
+        if any(name in value for name in _FIELDS):
+            return (_chunk(value),)
+        return tuple(_chunk({"id": name, "text": text}) for name, text in value.items())
+    if isinstance(value, Iterable) and not hasattr(value, "page_content"):
+        return tuple(map(_chunk, value))
+    return (_chunk(value),)
+
+
+def plain_chunks(context: Iterable[Chunk]) -> list[Any]:
+    """Chunks as a case gives them: texts, or {"id", "text"}."""
+    return [{"id": chunk.id, "text": chunk.text} if chunk.id else chunk.text for chunk in context]
+
+
+def _chunk(item: Any) -> Chunk:
+    if isinstance(item, Chunk):
+        return item
+    if isinstance(item, str | int | float):
+        return Chunk(str(item))
+    # A retriever's own objects, such as LangChain's documents, have these names as attributes.
+    fields = item if isinstance(item, Mapping) else {k: getattr(item, k, None) for k in _FIELDS}
+    for name in _TEXT:
+        if isinstance(text := fields.get(name), str):
+            return Chunk(text, None if fields.get("id") in (None, "") else str(fields["id"]))
+    raise UsageError(
+        "a chunk of the context has no text. Give each chunk as a text, or as {id, text}."
+    )
+
+
+def attach(path: str | os.PathLike[str], folder: Path) -> Attachment:
+    """Cases may come from anyone, so a path that leaves `folder`, by a link too, is refused."""
+    name = os.fspath(path)
+    if "://" in name or not name.isprintable():
+        raise UsageError(f"{name!r} is not a path. Save the file below the suite's folder.")
+    with reading(Path(name)):
+        found = Path(os.path.realpath(locate(name, folder)))
+        if not found.is_relative_to(folder.resolve()):
+            raise UsageError(f'"{name}" is outside the suite\'s folder. Move it below {folder}.')
+        if not found.is_file():
+            raise UsageError(f'there is no file "{name}". Paths start at {folder}.')
+        status = found.stat()
+        if not 0 < status.st_size <= MAX_BYTES:
+            raise UsageError(f'"{name}" is empty or over {MAX_BYTES // 2**20} MB. Replace it.')
+        return _attachment(found, (status.st_mtime_ns, status.st_size))
+
+
+def locate(name: str, folder: Path) -> Path:
+    """A path as typed on any system: Windows has backslashes, and macOS splits accents off."""
+    portable = name.replace("\\", "/")
+    forms = [name, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
+    paths = (folder / form for form in forms)
+    return next(filter(os.path.exists, paths), folder / portable)
+
+
+@lru_cache(maxsize=4096)  # Many cases often ask about one document.
+def _attachment(path: Path, version: tuple[int, int]) -> Attachment:
+    with path.open("rb") as file:
+        start = file.read(12)
+        kinds = [kind for kind, (magic, _) in _TYPES.items() if re.match(magic, start)]
+        kinds += [kind for kind, (_, ends) in _TYPES.items() if path.suffix.lower() in ends]
+        if not kinds:
+            raise UsageError(
+                f'"{path.name}" is not a PNG, JPEG, GIF, WebP or PDF file. '
+                "Convert it, or put its text in the case."
+            )
+        file.seek(0)
+        return Attachment(str(path), kinds[0], hashlib.file_digest(file, "sha256").hexdigest())

@@ -1,0 +1,109 @@
+"""Why a case has no input or no answer, when the cause is in its file's columns."""
+
+import re
+from collections.abc import Mapping
+
+from evalship.cases.case import Case
+from evalship.cases.cells import cell_data
+from evalship.cases.columns import Needs, plain
+from evalship.cases.tables import is_sentence
+from evalship.core.errors import UsageError
+from evalship.core.messages import is_chat
+
+_MOST_LISTED = 30
+# Words in a column's name, the most telling first.
+_HINTS = {
+    "input": (
+        "input|question|query|prompt|instruction|problem|request",
+        "message|text|sentence|utterance|review|ticket|body|content|document|article",
+    ),
+    "expect": (
+        "expect|gold|truth|correct|ideal|reference|target",
+        "answer|label|solution",
+        "output|response|reply|completion|categor|intent|class|sentiment|summary",
+    ),
+}
+_ASIDE = re.compile(r"(?:^|_)(?:id|idx|index|no|notes?|comments?|metadata|source|contexts?)$")
+
+
+def lacks_header(case: Case, needs: Needs) -> bool:
+    """Whether a table's first case was taken for its header."""
+    header = case.header
+    if not header.is_table or header.fields or not needs.shown.isdisjoint(case.vars):
+        return False
+    return any(map(is_sentence, header.names))
+
+
+def diagnose(
+    case: Case, columns: Mapping[str, str], needs: Needs, recorded: str | None
+) -> UsageError | None:
+    """The file's columns and the `columns` line to paste, if a needed field has no column."""
+    header = case.header
+    lacks = {"input": needs.lacks_input(case), "expect": case.expect is None and needs.expect(case)}
+    # A column that the prompt shows to the model is never taken for the answer.
+    known = {field for field, name in header.fields.items() if plain(name) not in needs.shown}
+    fields = [field for field in lacks if lacks[field] and field not in known]
+    if not fields or (fields == ["expect"] and _is_conversation(case)):
+        return None
+    names = [name for name in header.names if name]
+    listed = ", ".join(f'"{name[:60]}"' for name in names[:_MOST_LISTED])
+    listed += f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    wanted = " or ".join(f'"{field}"' for field in fields)
+    message = f"no column is named {wanted}. The columns are {listed}."
+    used = [header.fields[field] for field in known]
+    used += ["vars", *columns.values(), *needs.shown, (recorded or "").partition(".")[0]]
+    free = _free(case, {*map(plain, used)}, len(fields))
+    # An app would otherwise be given all the columns as one mapping.
+    if needs.receiver == "app" and case.input is None and not known and len(free) == 2:
+        fields = ["input", "expect"]
+    if header.is_table and len(names) == 1 and not known and len(fields) > 1:
+        remedy = "Put a comma, a semicolon or a tab between columns, and name them in a header."
+        return UsageError(f"{message} {remedy}", case.where)
+    if len(free) < len(fields):
+        remedy = "." if "input" in fields else ", or use checks that need no right answer."
+        return UsageError(f"{message} Add a column `{fields[-1]}`{remedy}", case.where)
+    from evalship.core.documents import to_yaml
+
+    line = to_yaml({**columns, **_guess(fields, free)}, flow=True).strip()
+    advice = "Say in the suite which to use, for example"
+    telling = "|".join(hint for hints in _HINTS.values() for hint in hints)
+    if header.is_table and not header.fields and not re.search(telling, plain(listed)):
+        advice = (
+            f"If those are values, the table has no header: add one. Otherwise {advice.lower()}"
+        )
+    return UsageError(f"{message} {advice}:\n  columns: {line}", case.where)
+
+
+def source_of_expect(case: Case, columns: Mapping[str, str]) -> str:
+    """A sentence on where a blank `expect` was looked for, if not in a column of that name."""
+    column = columns.get("expect") or case.header.fields.get("expect", "")
+    if not column and _is_conversation(case):
+        return " This conversation does not end with an assistant's answer."
+    return f' It is read from "{column}".' if plain(column) not in ("", "expect") else ""
+
+
+def _is_conversation(case: Case) -> bool:
+    return len(case.header.names) == 1 and is_chat(case.input)
+
+
+def _free(case: Case, used: set[str], needed: int) -> list[str]:
+    """The columns that nothing reads or, if those are too few, the paths into them."""
+    free = [name for name in case.header.names if name and plain(name) not in used]
+    if len(free) >= needed and len(case.header.names) > 1:
+        return free
+    paths: list[str] = []
+    for name in free:
+        inner = cell_data(case.vars.get(name))
+        paths += [f"{name}.{key}" for key in inner] if isinstance(inner, dict) else [name]
+    return paths
+
+
+def _guess(fields: list[str], free: list[str]) -> dict[str, str]:
+    """By a word in the name, or else by place: the input comes first and the answer last."""
+    found: dict[str, str] = {}
+    for field in reversed(fields):
+        left = [name for name in free if name not in found.values()]
+        likely = [name for name in left if not _ASIDE.search(plain(name))] or left
+        hinted = (name for hint in _HINTS[field] for name in likely if re.search(hint, plain(name)))
+        found[field] = next(hinted, likely[0 if field == "input" else -1])
+    return {field: found[field] for field in fields}

@@ -1,0 +1,1 @@
+"""What all commands share: their options, and where their reports go."""

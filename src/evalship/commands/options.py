@@ -1,0 +1,66 @@
+"""Options that several commands share, and the runners that they describe."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from evalship.evals import Runner
+
+_FORMATS = {
+    "json": "write the results as JSON; - is stdout",
+    "junit": "write a JUnit XML report",
+    "markdown": "write a report that fits a pull-request comment",
+    "html": "write a report as one page that works offline",
+}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f'"{text}" is not a whole number from 1')
+    return int(text)
+
+
+def dollars(text: str) -> float:
+    try:
+        if 0 <= (amount := float(text.removeprefix("$"))) < float("inf"):
+            return amount
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f'"{text}" is not an amount in USD, such as 0.50')
+
+
+def suite_arguments(parser: ArgumentParser) -> None:
+    help = "suite files or folders (default: every *.eval.yaml under evals/)"
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=help)
+
+
+def call_arguments(parser: ArgumentParser) -> None:
+    """For commands that run suites."""
+    add = parser.add_argument
+    add("--model", action="append", default=[], help="provider:name or alias to use instead")
+    add("--concurrency", type=positive, metavar="N", help="cases at once")
+    add("--max-cost", type=dollars, metavar="USD", help="stop before spending more than this")
+    add("--dry-run", action="store_true", help="validate and estimate; call nothing")
+    add("--ray", metavar="ADDRESS", help="spread the cases over a Ray cluster; local starts one")
+
+
+def report_arguments(parser: ArgumentParser, *formats: str) -> None:
+    """`--json`, and any of "junit", "markdown" and "html"."""
+    for name in ("json", *formats):
+        parser.add_argument(f"--{name}", metavar="PATH", help=_FORMATS[name])
+
+
+def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":
+    """A runner for each `--model` of each suite in turn, all validated before any is run."""
+    from evalship.evals import Budget, Options, Runner
+    from evalship.suite import load_to_run
+
+    budget = None if args.max_cost is None else Budget(args.max_cost)
+    shared = Options(
+        concurrency=args.concurrency, budget=budget, ray=args.ray, progress=True, **options
+    )
+    suites = load_to_run(paths)
+    if args.model:
+        suites = [suite.with_model(model) for suite in suites for model in args.model]
+    return [Runner(suite, shared) for suite in suites]

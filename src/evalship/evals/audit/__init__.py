@@ -1,1 +1,0 @@
-"""Whether to believe a judge: people's labels, and how far the judge agrees with them."""

@@ -1,0 +1,87 @@
+"""NAME.audit.jsonl: outputs that a person has graded, with what the judge made of each."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.files import read_text, refuse_newer, replacing
+from evalship.core.jsontext import Json, canonical, encode
+from evalship.core.reply import Verdict
+from evalship.core.request import Chunk
+from evalship.core.settings import Share
+from evalship.suite import Suite
+
+FORMAT = 1
+
+Grade = Literal["PASS", "FAIL"]
+
+
+class Drawn(Struct):
+    """How an output was sampled: from the judge's passes or fails, which were `share` of a run."""
+
+    among: Grade
+    share: Share
+
+
+class Label(Struct, kw_only=True, omit_defaults=True):
+    """It holds all that a judge is shown, so that a changed judge can be scored on it again."""
+
+    format: int
+    judge: str
+    id: str
+    label: Grade | None = None  # The person's. None while it waits for one.
+    output: str
+    input: Any = None
+    expect: Any = None
+    vars: Json = {}
+    context: tuple[Chunk, ...] = ()
+    tool_calls: list[Json] = []
+    drawn: Drawn | None = None
+    source: str = ""  # The file that it was imported from.
+    verdict: Literal["PASS", "FAIL", "unreadable"] | None = None  # The judge's.
+    reason: str = ""
+    judged_by: str = ""  # The fingerprint of the judge that gave `verdict`.
+
+    @property
+    def key(self) -> str:
+        return sha256(canonical([self.judge, self.id, self.output])).hexdigest()[:16]
+
+    @property
+    def disputed(self) -> bool:
+        return (self.verdict == "PASS") != (self.label == "PASS")
+
+    def record(self, verdict: Verdict, fingerprint: str) -> None:
+        unreadable = verdict.outcome == "judge_unreadable"
+        self.verdict = "PASS" if verdict.passed else "unreadable" if unreadable else "FAIL"
+        self.reason, self.judged_by = verdict.reason, fingerprint
+
+
+def labels_path(suite: Suite) -> Path | None:
+    return suite.path.with_name(f"{suite.name}.audit.jsonl") if suite.path else None
+
+
+def read_labels(path: Path | None) -> list[Label]:
+    if path is None or not path.exists():
+        return []
+    labels = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip():
+            continue
+        where = f"{path}:{number}"
+        try:
+            refuse_newer(line, FORMAT, "this label", where)
+            labels.append(msgspec.json.decode(line, type=Label))
+        except (msgspec.DecodeError, RecursionError) as error:
+            message = f"this is not a label ({error}). Correct the line, or delete it."
+            raise UsageError(message, where) from None
+    return [label for label in labels if label.label]
+
+
+def write_labels(path: Path, labels: Iterable[Label]) -> None:
+    with replacing(path) as file:
+        file.writelines(encode(label) + b"\n" for label in labels)

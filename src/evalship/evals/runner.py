@@ -1,0 +1,309 @@
+"""Running a suite's cases side by side, and adding up their results."""
+
+import asyncio
+import sys
+import time
+from array import array
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from hashlib import sha256
+
+from msgspec import Struct, field
+
+from evalship.cases import Case
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import canonical
+from evalship.core.reply import Usage, new_id, total_cost
+from evalship.core.runtime import side_by_side
+from evalship.evals import runs
+from evalship.evals.case_runner import CaseRunner
+from evalship.evals.cost import Budget, BudgetSpent, estimate, unpriced
+from evalship.evals.result import CaseResult, Slice, SuiteResult, Summary
+from evalship.evals.runs import Journal
+from evalship.evals.selection import Selection, passed_before, to_resume
+from evalship.pipeline import Lease, evaluating
+from evalship.providers import Model
+from evalship.suite import Suite
+
+_PARTIAL = (
+    "The cost is unknown: besides its calls through evalship.Client, the target opened "
+    "connections, started programs or called a model from a thread of its own."
+)
+
+
+class Totals:
+    def __init__(self, summary: Summary, judges: int) -> None:
+        self._summary = summary
+        self._judges = judges
+        self._latencies = array("d")
+        self._unpriced = False
+        summary.uncached_cost_usd = 0.0
+
+    def add(self, case: CaseResult) -> None:
+        summary = self._summary
+        summary.finished += 1
+        if case.passed:
+            summary.passed += 1
+        else:
+            summary.outcomes[case.outcome] = summary.outcomes.get(case.outcome, 0) + 1
+        summary.unanswered += not case.answered
+        summary.fallbacks += case.fallback
+        for tag in case.tags:
+            part = summary.tags.setdefault(tag, Slice())
+            part.total += 1
+            part.passed += case.passed
+        summary.calls += case.calls + case.judge_calls
+        summary.cached += case.cached
+        if case.latency and case.output is not None:
+            self._latencies.append(case.latency)
+        if case.cost_usd is None:
+            self._unpriced = True
+            summary.known_cost_usd += case.partial_cost_usd or 0
+        else:
+            summary.known_cost_usd += case.cost_usd
+        summary.uncached_cost_usd = total_cost((summary.uncached_cost_usd, case.uncached_cost_usd))
+        if case.partial_cost_usd is not None and _PARTIAL not in summary.notes:
+            summary.notes.append(_PARTIAL)
+        if self._judges:
+            self._add_judging(case)
+
+    def _add_judging(self, case: CaseResult) -> None:
+        summary = self._summary
+        summary.judge_calls += case.judge_calls
+        summary.judge_calls_saved += self._judges - len(case.judges)
+        if case.judge_cost_usd is None:
+            self._unpriced, summary.judge_cost_usd = True, None
+            return
+        summary.known_cost_usd += case.judge_cost_usd
+        if summary.judge_cost_usd is not None:
+            summary.judge_cost_usd += case.judge_cost_usd
+
+    def close(self) -> None:
+        summary = self._summary
+        summary.complete = summary.finished == summary.total and not summary.stopped
+        summary.cost_usd = None if self._unpriced else summary.known_cost_usd
+        if ranked := sorted(self._latencies):
+            summary.latency_p50 = ranked[len(ranked) // 2]
+            summary.latency_p95 = ranked[len(ranked) * 95 // 100]
+
+
+class Options(Struct, kw_only=True):
+    fresh: bool = False  # Never from a cache.
+    concurrency: int | None = None
+    budget: Budget | None = None  # One for all the suites of a command.
+    only: Sequence[str] = ()
+    failed: bool = False
+    limit: int | None = None
+    resume: bool = False
+    ray: str | None = None
+    progress: bool = False
+    hold: bool = False  # Keep the results in memory, with the very objects that were put in.
+    batch: str = field(default_factory=lambda: new_id(time.time()))
+
+    def __post_init__(self) -> None:
+        for name in ("concurrency", "limit"):
+            if getattr(self, name) is not None:
+                _require_count(name, getattr(self, name))
+
+    @property
+    def selection(self) -> str | None:
+        """Those that pick only some of the cases, as they are typed."""
+        picked = [f"--only {name}" for name in self.only]
+        if self.failed:
+            picked.append("--failed")
+        if self.limit:
+            picked.append(f"--limit {self.limit}")
+        return " ".join(picked) or None
+
+
+def _require_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise UsageError(f'"{name}" must be a whole number from 1, not {value!r}.')
+
+
+class Runner:
+    """Making one validates the suite and every case, and calls nothing."""
+
+    def __init__(self, suite: Suite, options: Options | None = None) -> None:
+        self.suite = suite
+        self.options = options = options or Options()
+        self.case_runner = CaseRunner(suite, fresh=options.fresh)
+        self.judges = self.case_runner.judges
+        skip = passed_before(suite, resuming=options.resume) if options.failed else set()
+        self.cases = Selection(self.case_runner, options.only, skip, options.limit)
+        self.case_runner.fresh |= self.cases.has_budget  # A cached reply is always quick and free.
+        self.concurrency = options.concurrency or suite.settings.concurrency
+        self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
+        self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.examine
+        self._validate()
+        if options.budget and self.cases:
+            self._guess = (estimate(self).cost_usd or 0) / len(self.cases)  # For one case.
+        if options.ray:
+            from evalship.evals.cluster import Cluster
+
+            self._cluster = Cluster(self.case_runner, options.ray)
+            self._examine = self._cluster.examine
+
+    def _validate(self) -> None:
+        suite = self.suite
+        reads_context = self.case_runner.pipeline and "context" in suite.prompt.names
+        if reads_context and not self.cases.has_context and "context" not in suite.settings.vars:
+            raise UsageError(
+                'the prompt reads {{ context }}, but no case has a "context". Add the chunks to '
+                'the cases, or test your retriever too with a "target".',
+                suite.where("prompt"),
+            )
+        if self.options.budget and self.cases:
+            for model in self.models():
+                if model.cost(Usage()) is None:
+                    raise UsageError(unpriced(model.id), suite.where("model"))
+
+    def models(self) -> list[Model]:
+        """Every model that the run calls itself, judges included."""
+        pipeline, judges = self.case_runner.pipeline, self.judges.models if self.judges else ()
+        return [*(pipeline.models.values() if pipeline else ()), *judges]
+
+    def prepare(self) -> None:
+        """Find the keys, load the embedder and join the cluster: all that a dry run leaves out."""
+        self.case_runner.prepare()
+        if self.options.ray:
+            self._cluster.connect()
+
+    async def _examine_within(self, budget: Budget, case: Case, repeat: int) -> CaseResult:
+        """Raises BudgetSpent if there is no money left for the case."""
+        await budget.admit(self._guess)
+        result = None
+        try:
+            result = await self._examine(case, repeat)
+            return result
+        finally:
+            budget.settle(result, self._guess)
+
+    async def run(self, cases: Sequence[Case] | None = None, repeats: int = 1) -> SuiteResult:
+        """Run the suite and store the run; or run just these cases, and store nothing."""
+        _require_count("repeat", repeats)
+        self.prepare()
+        began = time.time()
+        result = self._describe(len(self.cases if cases is None else cases), repeats, began)
+        if cases is None:
+            journal = self._open_journal(result)
+            self.last = result
+        else:
+            journal = Journal(None)
+        result.cases = journal
+        totals = Totals(result, len(self.suite.settings.judges))
+        for earlier in journal:
+            totals.add(earlier)
+        fresh = self.case_runner.fresh
+        try:
+            with evaluating(fresh=fresh), Lease().hold() if fresh else nullcontext():
+                jobs = _jobs(self.cases if cases is None else cases, repeats, journal)
+                await self._work(jobs, result, journal, totals)
+        except asyncio.CancelledError:
+            result.stopped = "interrupted"
+            raise
+        finally:
+            journal.close()
+            totals.close()
+            result.seconds = time.time() - began
+            if cases is None:
+                self._finish(result)
+        return result
+
+    async def _work(
+        self,
+        jobs: Iterator[tuple[int, Case, int]],
+        result: SuiteResult,
+        journal: Journal,
+        totals: Totals,
+    ) -> None:
+        bar = None
+        if self.options.progress and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            done = result.finished
+            bar = tqdm(desc=result.name, total=result.total, initial=done, unit="case", leave=False)
+        budget = self.options.budget
+        examine = partial(self._examine_within, budget) if budget else self._examine
+
+        def stop(cause: str, note: str) -> None:
+            if not result.stopped:
+                result.stopped = cause
+                result.notes.append(note)
+
+        async def worker() -> None:
+            for index, case, repeat in jobs:
+                try:
+                    found = await examine(case, repeat)
+                except BudgetSpent as error:
+                    stop("max_cost", str(error))
+                    return
+                journal.add(index, found)
+                totals.add(found)
+                if bar is not None:
+                    bar.update()
+                if found.outcome == "model_not_found":
+                    stop(found.outcome, f"Stopped: {found.reason}")
+                if result.stopped == "model_not_found":
+                    return
+                if index % 256 == 0:  # Cached cases never wait, and Ctrl-C needs its turn.
+                    await asyncio.sleep(0)
+
+        try:
+            await side_by_side(min(self.concurrency, result.total), worker)
+        finally:
+            if bar is not None:
+                bar.close()
+
+    def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
+        suite, options = self.suite, self.options
+        notes = list(self.judges.notes) if self.judges else []
+        target, shared = suite.settings.target, suite.settings.vars.keys() | {"context"}
+        if not target and suite.prompt.places_input and suite.prompt.names <= shared:
+            notes.append("The prompt does not read {{ input }}, so no input reaches the model.")
+        if options.budget and target and (target.http or target.command):
+            notes.append("--max-cost cannot see what the target itself spends.")
+        return SuiteResult(
+            name=suite.name,
+            run_id=new_id(now),
+            started=now,
+            path=str(suite.path) if suite.path else None,
+            model=suite.label,
+            chosen=suite.chosen_ids,
+            batch=options.batch,
+            selection=options.selection,
+            total=cases * repeats,
+            repeats=repeats,
+            labels=next((list(check.labels) for check in suite.checks if check.labels), []),
+            max_tokens=suite.max_tokens,
+            notes=notes,
+        )
+
+    def _open_journal(self, result: SuiteResult) -> Journal:
+        """A new run's journal, or that of the run to resume, whose id the result then takes."""
+        endpoints = [model.base_url for model in self.models()]
+        parts = [self.suite.fingerprint(), self.case_runner.target.version, endpoints]
+        digest = sha256(canonical([parts, self.cases.digest, result.repeats])).hexdigest()
+        if self.options.resume and (stopped := to_resume(self.suite, digest)):
+            summary, journal = stopped
+            result.run_id, result.started = summary.run_id, summary.started
+            result.batch = summary.batch
+            result.notes.append(f"Resumed, with {len(journal):,} results from before.")
+            return journal
+        return runs.begin(result, digest, hold=self.options.hold)
+
+    def _finish(self, result: SuiteResult) -> None:
+        if self.judges and result.complete:
+            from evalship.evals.judges.agreement import trust
+
+            result.trust = trust(self.judges, result)
+        runs.save(result)
+
+
+def _jobs(cases: Iterable[Case], repeats: int, journal: Journal) -> Iterator[tuple[int, Case, int]]:
+    # A case's repeats are kept apart in time, or one blip of the provider would fail them all.
+    for repeat in range(repeats):
+        for at, case in enumerate(cases):
+            if not journal.has(index := at * repeats + repeat):
+                yield index, case, repeat

@@ -1,1 +1,0 @@
-"""The APIs that callers speak. Each module turns its requests into Chat JSON and replies back."""

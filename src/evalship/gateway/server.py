@@ -1,0 +1,149 @@
+"""One process that serves: its start, its reloads and its graceful end."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+from aiohttp import web
+
+from evalship.core.runtime import flush_all, new_loop
+from evalship.gateway.app import Gateway
+from evalship.gateway.catalog import Catalog
+from evalship.gateway.listener import BACKLOG, Listener
+from evalship.gateway.logs import say
+
+GRACE_SECONDS = 600
+STALL_SECONDS = 30.0
+_STALL_CHECKS = 10
+
+
+def serve(
+    gateway: Gateway, listener: Listener, ready: Callable[[], None], orders: int | None = None
+) -> int:
+    """Serve until told to stop, and return the exit code.
+
+    A worker takes its orders from a pipe: a byte reloads, and its end, which also comes if the
+    supervisor is killed, stops.
+    """
+    try:
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            return runner.run(_Service(gateway).run(listener, ready, orders))
+    finally:
+        flush_all()
+
+
+@asynccontextmanager
+async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
+    """Take requests, and on leaving let those in progress finish."""
+    busy, leaving = 0, False
+
+    async def handle(http: web.BaseRequest) -> web.StreamResponse:
+        nonlocal busy
+        busy += 1
+        try:
+            response = await gateway.handle(http)
+        finally:
+            busy -= 1
+        if leaving:
+            response.force_close()
+        return response
+
+    # aiohttp logs a malformed request with its bytes, which may hold a key.
+    silent = logging.Logger("silent", logging.CRITICAL)
+    server = web.Server(handle, handler_cancellation=True, access_log=None, logger=silent)
+    loop = asyncio.get_running_loop()
+    door = await loop.create_server(server, sock=listener.socket, backlog=BACKLOG)
+    watch = asyncio.create_task(_drop_stalled(server))
+    yield
+    leaving, deadline = True, loop.time() + GRACE_SECONDS
+    door.close()
+    # aiohttp's own shutdown stops reading at once, which would strand a body on its way.
+    while busy and loop.time() < deadline:
+        await asyncio.sleep(0.02)
+    watch.cancel()
+    server.pre_shutdown()
+    await server.shutdown(1)
+
+
+async def _drop_stalled(server: web.Server) -> None:
+    """Hang up on callers that have stopped reading. One sweep is cheaper than a timer a write."""
+    waiting: dict[tuple[asyncio.Transport, int], int] = {}  # How often each backlog has been seen.
+    while True:
+        await asyncio.sleep(STALL_SECONDS / _STALL_CHECKS)
+        before, waiting = waiting, {}
+        for connection in server.connections:
+            transport = connection.transport
+            if transport and (unsent := transport.get_write_buffer_size()):
+                waiting[transport, unsent] = checks = before.get((transport, unsent), 0) + 1
+                if checks >= _STALL_CHECKS:
+                    transport.abort()
+
+
+def say_reloaded(catalog: Catalog) -> None:
+    say(f"Reloaded. Suites: {', '.join(catalog.suites) or 'none'}")
+
+
+@contextmanager
+def reloading() -> Iterator[None]:
+    """Whatever is wrong with an edit, it must not stop the gateway."""
+    try:
+        yield
+    except Exception as error:
+        say(f"Not reloaded, so the earlier suites go on serving: {error}")
+
+
+class _Service:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._orders: asyncio.Queue[int] = asyncio.Queue()  # Each is the number of a signal.
+
+    async def run(self, listener: Listener, ready: Callable[[], None], pipe: int | None) -> int:
+        loop = asyncio.get_running_loop()
+        await self._gateway.catalog.prepare()
+        self._hear(loop, pipe)
+        async with accepting(self._gateway, listener):
+            gc.freeze()  # Or each full collection walks every imported module again.
+            gc.set_threshold(5000, 2, 2)  # A failed call leaves cycles that hold its buffers.
+            ready()
+            while (order := await self._next_order()) not in (signal.SIGINT, signal.SIGTERM):
+                await self._reload(quietly=pipe is not None)
+            if pipe is None:  # From here on, Ctrl-C does not wait.
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+        return 130 if order == signal.SIGINT else 0
+
+    def _hear(self, loop: asyncio.AbstractEventLoop, pipe: int | None) -> None:
+        def on_signal(number: int, frame: object) -> None:
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(self._orders.put_nowait, number)
+
+        def on_pipe(pipe: int) -> None:
+            if os.read(pipe, 64):
+                self._orders.put_nowait(signal.SIGHUP)
+            else:
+                loop.remove_reader(pipe)
+                self._orders.put_nowait(signal.SIGTERM)
+
+        for name in ("SIGTERM", "SIGINT", "SIGHUP") if pipe is None else ("SIGTERM",):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), on_signal)
+        if pipe is not None:
+            loop.add_reader(pipe, on_pipe, pipe)
+
+    async def _next_order(self) -> int:
+        while True:
+            self._gateway.count_drops()  # For the other workers, which cannot ask.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.25):
+                    return await self._orders.get()
+
+    async def _reload(self, *, quietly: bool) -> None:
+        with reloading():
+            catalog = await asyncio.to_thread(self._gateway.catalog.reloaded)
+            await catalog.prepare()
+            self._gateway.catalog = catalog
+            if not quietly:
+                say_reloaded(catalog)

@@ -1,0 +1,338 @@
+"""`gate`: run a suite, rerun what looks broken, and compare with the baseline."""
+
+import asyncio
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from evalship.cases import Case
+from evalship.core.errors import UsageError
+from evalship.core.reply import total_cost
+from evalship.evals import (
+    NAMED,
+    BudgetSpent,
+    CaseResult,
+    Failure,
+    GateResult,
+    Loss,
+    Runner,
+    SuiteResult,
+    runs,
+)
+from evalship.gating.baseline import (
+    Baseline,
+    Damaged,
+    baseline_path,
+    find_baseline,
+    is_baseline,
+    namesakes,
+    read_baseline,
+    require_suite,
+    short_path,
+)
+from evalship.gating.history import Commit, loosened, losses, no_longer_critical
+from evalship.gating.inventory import Inventory, edits
+from evalship.gating.rules import Gate, Reruns
+from evalship.gating.tally import LEAST_RUNS, Run
+from evalship.suite import GateSettings, Suite, files_under, places
+
+NOT_RUN = Run(passed=False, known=False)
+
+
+class Evidence:
+    """Each case's runs, in order. Reruns are paid for by `result`, and never change its score."""
+
+    def __init__(self, runner: Runner, result: SuiteResult) -> None:
+        self.result = result
+        self.runs: dict[str, list[Run]] = {}
+        self.unanswered: dict[str, CaseResult] = {}  # The latest such run of each case.
+        self._runner = runner
+        self._cases: dict[str, Case] = {}
+        self._failed_reruns: dict[str, CaseResult] = {}
+        self._patterns: dict[tuple[tuple[str, bool], ...], dict[str, bool]] = {}
+        self._take(result.cases)
+
+    def _take(self, cases: Iterable[CaseResult]) -> None:
+        for case in cases:
+            known = case.answered
+            if not known:
+                self.unanswered[case.id] = case
+            # Runs share the few patterns of passed and failed checks that there are.
+            pattern = tuple([(each.name, each.passed) for each in case.checks + case.judges])
+            if (checks := self._patterns.get(pattern)) is None:
+                checks = self._patterns[pattern] = dict(pattern)
+            run = Run(case.passed and known, checks, known, case.cost_usd, case.latency)
+            self.runs.setdefault(case.id, []).append(run)
+
+    async def rerun(self, ids: Collection[str], times: int = 1) -> None:
+        """Run these cases again, never from a cache. Raises BudgetSpent if it cannot finish."""
+        runner = self._runner
+        if not runner.case_runner.fresh:
+            runner = self._runner = Runner(runner.suite, replace(runner.options, fresh=True))
+        if missing := set(ids) - self._cases.keys():
+            self._cases.update({case.id: case for case in runner.cases if case.id in missing})
+        more = await runner.run([self._cases[id] for id in ids], times)
+        self._take(more.cases)
+        for case in more.cases:
+            if case.answered and not case.passed:
+                self._failed_reruns.setdefault(case.id, case)
+        result = self.result
+        result.calls += more.calls
+        result.judge_calls += more.judge_calls
+        result.cost_usd = total_cost((result.cost_usd, more.cost_usd))
+        result.uncached_cost_usd = total_cost((result.uncached_cost_usd, more.uncached_cost_usd))
+        result.judge_cost_usd = total_cost((result.judge_cost_usd, more.judge_cost_usd))
+        result.known_cost_usd += more.known_cost_usd
+        result.seconds += more.seconds
+        if not more.complete:
+            result.complete, result.stopped = False, more.stopped
+            result.notes += [note for note in more.notes if note not in result.notes]
+            raise BudgetSpent
+
+    def inputs(self, ids: Collection[str]) -> dict[str, Any]:
+        return {case.id: case.input for case in self._runner.cases if case.id in ids} if ids else {}
+
+    def name(self, losses: list[Loss]) -> list[Loss]:
+        """These losses with their inputs, where the suite still has the case."""
+        inputs = self.inputs({loss.id for loss in losses})
+        return [replace(loss, input=inputs.get(loss.id)) for loss in losses]
+
+    def describe(self, failures: list[Failure]) -> None:
+        """Fill in each failure from the first answered run in which it failed."""
+        waiting = {failure.id: failure for failure in failures}
+        for case in chain(self.result.cases if waiting else (), self._failed_reruns.values()):
+            if case.id in waiting and case.answered and not case.passed:
+                failure = waiting.pop(case.id)
+                failure.input, failure.expect, failure.output = case.input, case.expect, case.output
+                failure.tool_calls = case.tool_calls
+                failure.outcome, failure.reason = case.outcome, case.reason
+                if failure.counted:  # What was always wrong with it would hide what is new.
+                    lost = [v for v in case.checks + case.judges if v.name in failure.checks]
+                    reasons = [f"{v.name}: {v.reason}" for v in lost if not v.passed]
+                    failure.reason = "; ".join(reasons) or case.reason
+
+
+class GateCheck:
+    """Making one finds all that would keep the gate from deciding, and calls nothing."""
+
+    def __init__(
+        self, runner: Runner, *, base: str | None = None, removed_suites: Sequence[str] = ()
+    ) -> None:
+        self.runner = runner
+        self.inventory = Inventory(runner)
+        self.path, self.baseline = require_baseline(runner.suite, self.inventory)
+        self._validate()
+        self.base = Commit(base, runner.suite.folder) if base else None
+        self.earlier = self.base.baseline(runner.suite) if self.base else None
+        self.removed_suites = list(removed_suites)
+
+    def _validate(self) -> None:
+        suite, where = self.runner.suite, str(self.path)
+        settings, record = suite.settings.gate, command(suite, "baseline")
+        shared, total = self.baseline.shared(self.inventory.digests), len(self.baseline.cases)
+        if 2 * len(shared) < total:
+            raise UsageError(
+                f"only {len(shared):,} of this baseline's {total:,} cases are still in the suite "
+                f"unedited, which is too few to compare. If that is meant, run: {record}",
+                where,
+            )
+        fewest = min(case.passed.runs for case in shared)
+        if settings.tolerance is None and fewest < LEAST_RUNS:
+            raise UsageError(
+                f"noise cannot be measured from {fewest} of the {LEAST_RUNS} runs that it takes. "
+                f'Write a "tolerance" under "gate", or run: {record}',
+                where,
+            )
+        for name in "cost", "latency":
+            key = f"max_{name}_increase"
+            if getattr(settings, key) is None:
+                continue
+            if not all(getattr(case, name) for case in shared):
+                message = f'this baseline has no {name} for "{key}" to compare. Run: {record}'
+                raise UsageError(message, where)
+            if not self.runner.options.fresh:
+                message = f'a cached reply has no {name} for "{key}" to compare. Leave out --cache.'
+                raise UsageError(message, suite.where("gate", key))
+
+    async def run(self) -> SuiteResult:
+        result = await self.runner.run()
+        with saving(result):
+            evidence, settings = Evidence(self.runner, result), self.runner.suite.settings.gate
+            gate = result.gate = await compare(self.baseline, self.inventory, evidence, settings)
+            if self.base:
+                self._add_history(gate, self.base, evidence)
+        return result
+
+    def _add_history(self, gate: GateResult, base: Commit, evidence: Evidence) -> None:
+        gate.base, gate.removed_suites = base.ref, self.removed_suites
+        if self.earlier:
+            earlier = self.inventory.match(self.earlier)
+            gate.given_up = evidence.name(losses(earlier, self.baseline))
+            was, now = earlier.fingerprint, self.baseline.fingerprint
+            found = edits(was.checks | was.judges, now.checks | now.judges)
+            gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
+        try:
+            rules = base.rules(self.runner.suite)
+        except UsageError as error:  # This change may be the one that mends the suite.
+            evidence.result.notes.append(
+                f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
+                f"were not compared: {error.message}"
+            )
+            return
+        if rules:
+            settings, critical = rules
+            gate.loosened = loosened(settings, self.runner.suite.settings.gate)
+            removed = no_longer_critical(critical, self.runner.cases)
+            gate.removed_critical = list(removed)
+            gate.inputs |= {id: case.given for id, case in removed.items()}
+
+
+def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateCheck]:
+    """A gate for each suite that was found under these paths, with none left out by mistake."""
+    folders = [path for path in places(paths) if path.is_dir()]
+    suites = [runner.suite.path for runner in runners if runner.suite.path]
+    for folder in folders:
+        for baseline in sorted(filter(is_baseline, files_under(folder))):
+            require_suite(baseline, suites)
+    removed = [name for at in folders if base for name in Commit(base, at).removed_suites(at)]
+    return [
+        GateCheck(runner, base=base, removed_suites=() if at else removed)
+        for at, runner in enumerate(runners)
+    ]
+
+
+def require_baseline(suite: Suite, inventory: Inventory) -> tuple[Path, Baseline]:
+    """The suite's baseline and its file, with each record matched to today's case."""
+    path, own, short = find_baseline(suite), baseline_path(suite), short_path(suite)
+    if path is None:
+        remedy = f"Record one, and commit it: {command(suite, 'baseline')}"
+        if short.exists():
+            remedy = f"If {short.name} is this suite's, rename it. Otherwise: {remedy}"
+        raise UsageError(f"this suite has no baseline ({own}). {remedy}", str(suite.path or ""))
+    baseline = read_baseline(path)
+    others = namesakes(suite) if baseline.columns is None and path == short else []
+    if others and baseline.fingerprint.feature != inventory.fingerprint.feature:
+        raise Damaged(
+            f"this baseline may be that of {others[0].name}, which once shared its name. Record "
+            f"one for {suite.path}: {command(suite, 'baseline')} --accept",
+            str(path),
+        )
+    return path, inventory.match(baseline)
+
+
+def command(suite: Suite, name: str) -> str:
+    return command_line(name, str(suite.path), suite.chosen_ids)
+
+
+def command_line(name: str, path: str, models: Sequence[str]) -> str:
+    """A command to suggest. Without the same `--model`, it would measure another feature."""
+    return shlex.join(["evalship", name, path, *(f"--model={model}" for model in models)])
+
+
+@contextmanager
+def saving(result: SuiteResult) -> Iterator[None]:
+    """Store a run with what its reruns added. Ctrl-C among them leaves it marked as partial."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        result.complete, result.stopped = False, "interrupted"
+        raise
+    finally:
+        runs.save(result)
+
+
+async def compare(
+    baseline: Baseline,
+    inventory: Inventory,
+    evidence: Evidence,
+    settings: GateSettings,
+    *,
+    reports_a_pass: bool = True,
+) -> GateResult:
+    """The verdict on each case's first run. Any later runs that it has count as its reruns."""
+    result = evidence.result
+    before, now = baseline.fingerprint, inventory.fingerprint
+    judges = edits(before.judges, now.judges)
+
+    def seen(id: str) -> list[Run]:
+        made = evidence.runs.get(id, [NOT_RUN])
+        return [_without(judges, run) for run in made] if judges else made
+
+    first = {id: seen(id)[0] for id in inventory.digests}
+    gate = Gate(baseline, inventory.digests, first, settings, inventory.critical)
+    watched = [*gate.suspects, *gate.critical, *gate.timed_again, *(c.id for c in gate.rising)]
+    reruns = {id: later for id in watched if (later := seen(id)[1:])}
+
+    async def rerun(wanted: Callable[[Reruns], list[str]]) -> None:
+        with suppress(BudgetSpent):
+            while result.complete and (ids := wanted(reruns)):
+                await evidence.rerun(ids)
+                reruns.update({id: seen(id)[1:] for id in ids})
+
+    await rerun(gate.wanted)
+    verdict = gate.verdict(reruns)
+    if result.complete and (reports_a_pass or verdict.verdict != "pass"):
+        await rerun(gate.wanted_for_fixes)
+        result.complete, result.stopped = True, None  # A stop here only leaves fixes unconfirmed.
+        confirmed = gate.verdict(reruns)
+        verdict.fixed, verdict.reruns = confirmed.fixed, confirmed.reruns
+    verdict.has_target = "target" in now.feature
+    verdict.changed = list(edits(before.feature, now.feature))
+    verdict.changed_checks, verdict.changed_judges = edits(before.checks, now.checks), judges
+    if judges:
+        _set_apart(verdict, gate, evidence)
+    _add_uncompared(verdict, gate, inventory)
+    if not result.complete:
+        verdict.verdict = "unmeasured"
+    evidence.describe(verdict.failures)
+    lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
+    verdict.inputs = evidence.inputs({id for ids in lists for id in ids[:NAMED]})
+    return verdict
+
+
+def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> None:
+    """Added and edited cases that fail are no regression, but a pass must not hide them."""
+    new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
+    runs = {id: gate.first[id] for id in new if id not in listed}
+    verdict.failing = [id for id, run in runs.items() if run.known and not run.passed]
+    verdict.failures += [Failure(id=id, kind="failing") for id in verdict.failing]
+    before = gate.baseline
+    lost = [id for id in verdict.removed + verdict.edited if before.cases[id].passed.passes]
+    if before.columns is None and lost and verdict.verdict == "pass":
+        verdict.unmatched = inventory.with_notes(set(verdict.failing))
+        verdict.verdict = "unmeasured" if verdict.unmatched else "pass"
+
+
+def _without(judges: Collection[str], run: Run) -> Run:
+    """A changed judge is another ruler: a case that fails only by it has not been compared."""
+    checks = {name: passed for name, passed in run.checks.items() if name not in judges}
+    by_judge = all(checks.values()) and not all(run.checks.values())
+    return replace(run, checks=checks, known=run.known and not by_judge)
+
+
+def _set_apart(verdict: GateResult, gate: Gate, evidence: Evidence) -> None:
+    """Keep what changed judges did out of the fixed and the unanswered cases."""
+    judges = verdict.changed_judges
+
+    def failed_them(id: str) -> bool:
+        return any(n in judges and not t.always for n, t in gate.baseline.cases[id].checks.items())
+
+    verdict.fixed = [id for id in verdict.fixed if not failed_them(id)]
+    judged = {id for id in verdict.unanswered if id in evidence.runs} - evidence.unanswered.keys()
+    listed = {failure.id for failure in verdict.failures}
+    verdict.rejudged = [
+        id
+        for id in verdict.unanswered
+        if id in judged and id not in listed and (id in gate.suspects or id in gate.critical)
+    ]
+    verdict.unanswered = [id for id in verdict.unanswered if id not in judged]
+    for id in verdict.rejudged:
+        made, before = evidence.runs[id], gate.baseline.cases.get(id)
+        now = sum(run.passed for run in made), len(made)
+        total = before.passed.total if before else None
+        verdict.failures.append(Failure(id=id, kind="rejudged", before=total, now=now))

@@ -1,0 +1,245 @@
+"""`baseline`: measure a suite, and write the result unless that would hide a loss."""
+
+import os
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from statistics import median_low
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from evalship.core.errors import UsageError
+from evalship.core.reply import Usage
+from evalship.evals import BudgetSpent, CaseResult, GateResult, Loss, Runner, SuiteResult
+from evalship.gating.baseline import (
+    Baseline,
+    Damaged,
+    Record,
+    baseline_path,
+    find_baseline,
+    pooled,
+    record,
+    write_baseline,
+)
+from evalship.gating.check import Evidence, command, compare, require_baseline, saving
+from evalship.gating.history import losses
+from evalship.gating.inventory import Inventory
+from evalship.gating.rules import Gate
+from evalship.gating.tally import LEAST_RUNS, Run, Tally
+
+Mode = Literal["record", "update", "add"]
+Refusal = Literal["partial", "unanswered", "unpriced", "zero", "gate"]
+_LIMITS = (
+    *("baseline", "tolerance", "floor", "compared", "written_tolerance", "max_broke"),
+    *("protected", "detectable", "runs", "days"),
+)
+
+
+class Recording(Struct, kw_only=True):
+    """What `baseline` did. For the refusal "gate", `result.gate` has the reason."""
+
+    result: SuiteResult
+    path: Path
+    mode: Mode
+    refusal: Refusal | None = None
+    unanswered: list[CaseResult] = []
+    baseline: Baseline | None = None  # As written.
+    outlook: GateResult | None = None  # The score, tolerance and reach that gates will have.
+    measured: int = 0  # Cases that were run in full.
+    given_up: list[Loss] = []
+    failing_critical: list[str] = []
+
+    @property
+    def exit_code(self) -> int:
+        if self.result.stopped == "interrupted":
+            return 130
+        return {None: 0, "zero": 1, "gate": 1}.get(self.refusal, 3)
+
+
+class Recorder:
+    """Making one finds all that would keep a baseline from being written, and calls nothing."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        *,
+        runs: int | None = None,
+        mode: Mode = "record",
+        accept: bool = False,
+    ) -> None:
+        assert runner.case_runner.fresh, "replayed answers would measure the noise as zero"
+        self.runner, self.mode, self.accept = runner, mode, accept
+        self.settings = runner.suite.settings.gate
+        self.runs = runs or self.settings.runs
+        self.first_runs = 1 if mode == "update" else self.runs
+        self.path = baseline_path(runner.suite)
+        self.inventory = Inventory(runner)
+        self.present: Baseline | None = None
+        self.found = find_baseline(runner.suite)
+        if mode != "record" or self.found:
+            try:
+                _, self.present = require_baseline(runner.suite, self.inventory)
+            except Damaged:
+                if not (accept and mode == "record"):
+                    raise
+        shared = self.present.shared(self.inventory.digests) if self.present else []
+        self.kept = {case.id: case for case in shared if mode != "record"}
+        self._validate()
+
+    def _validate(self) -> None:
+        suite, settings = self.runner.suite, self.settings
+        only_adds = self.mode == "add" and len(self.kept) == len(self.inventory.digests)
+        if self.runs < LEAST_RUNS and settings.tolerance is None and not only_adds:
+            raise UsageError(
+                f"noise cannot be measured from fewer than {LEAST_RUNS} runs. Make more, or write "
+                'the drop to allow, as in "gate: {tolerance: 0.02}".',
+                suite.where("gate", "runs"),
+            )
+        present = self.present
+        if self.mode == "add" and present and present.fingerprint != self.inventory.fingerprint:
+            raise UsageError(
+                "--add pools runs of one feature, but the prompt, models or checks have changed "
+                f"since this baseline. Run: {command(suite, 'baseline')}",
+                str(self.path),
+            )
+        pipeline = self.runner.case_runner.pipeline
+        for model in pipeline.models.values() if pipeline else ():
+            if settings.max_cost_increase is not None and model.cost(Usage()) is None:
+                raise UsageError(
+                    f"cost cannot be gated, because the price of {model.id} is unknown. Give it "
+                    'one under "models", as in price: {input: 0.10, output: 0.50}.',
+                    suite.where("gate", "max_cost_increase"),
+                )
+        if not os.access(self.path.parent, os.W_OK):
+            raise UsageError(f"cannot write {self.path}: its folder is read-only.")
+
+    async def run(self) -> Recording:
+        result = await self.runner.run(repeats=self.first_runs)
+        recording = Recording(result=result, path=self.path, mode=self.mode, refusal="partial")
+        if result.complete:
+            with saving(result), suppress(BudgetSpent):
+                recording.refusal = await self._record(recording, Evidence(self.runner, result))
+        return recording
+
+    async def _record(self, recording: Recording, evidence: Evidence) -> Refusal | None:
+        result, present, full = recording.result, self.present, list(self.inventory.digests)
+        missing = await _answer(evidence, full, self.first_runs)
+        if self.mode == "update" and not missing:
+            full = self._stale(evidence)
+            if full and self.runs > 1:
+                await evidence.rerun(full, self.runs - 1)
+            missing = await _answer(evidence, full, self.runs)
+        if missing:
+            recording.unanswered = [evidence.unanswered[id] for id in missing]
+            return "unanswered"
+        costs = (run.cost for made in evidence.runs.values() for run in made)
+        if self.settings.max_cost_increase is not None and None in costs:
+            return "unpriced"
+
+        baseline = self._build(evidence, set(full))
+        if present and not self.accept:
+            _lead_with_median(evidence, self.first_runs)
+            gate = await compare(
+                present, self.inventory, evidence, self.settings, reports_a_pass=False
+            )
+            if gate.verdict != "pass":
+                result.gate = gate
+                is_loss = gate.verdict == "regression" or gate.rejudged or gate.unmatched
+                return "gate" if is_loss else "partial"
+        if not self.accept and not any(case.passed.passes for case in baseline.cases.values()):
+            return "zero"
+
+        write_baseline(self.path, baseline)
+        if self.found and self.found != self.path:
+            self.found.unlink()
+            result.notes.append(f"{self.found} is replaced by a file with the suite's whole name.")
+        recording.baseline, recording.measured = baseline, len(full)
+        recording.outlook = self._outlook(baseline, evidence)
+        recording.given_up = evidence.name(losses(present, baseline)) if present else []
+        critical = self.inventory.critical
+        recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
+        return None
+
+    def _first_look(self, baseline: Baseline, evidence: Evidence) -> Gate:
+        first = {id: made[0] for id, made in evidence.runs.items()}
+        return Gate(baseline, self.inventory.digests, first, self.settings)
+
+    def _outlook(self, baseline: Baseline, evidence: Evidence) -> GateResult:
+        """The limits alone: a verdict on a run that is part of its own baseline says nothing."""
+        gate = self._first_look(baseline, evidence).verdict({})
+        limits = {name: getattr(gate, name) for name in _LIMITS}
+        return GateResult(verdict="pass", score=gate.baseline, **limits)
+
+    def _stale(self, evidence: Evidence) -> list[str]:
+        """For `--update`: the cases whose record one run has shown to be out of date."""
+        assert self.present is not None
+        gate, settings = self._first_look(self.present, evidence), self.settings
+        if "cost" in gate.failed or gate.timed_again:
+            return list(self.inventory.digests)
+
+        def is_current(old: Record, run: Run) -> bool:
+            return not (
+                _flipped(old.passed, run.passed)
+                or run.checks.keys() - old.checks.keys()
+                or any(_flipped(was, run.result(name)) for name, was in old.checks.items())
+                or (old.passed.flaky and "floor" in gate.failed)
+                or (settings.tolerance is None and old.passed.runs < LEAST_RUNS)
+                or (settings.max_cost_increase is not None and not old.cost)
+                or (settings.max_latency_increase is not None and not old.latency)
+            )
+
+        current = {id for id, old in self.kept.items() if is_current(old, gate.first[id])}
+        return [id for id in self.inventory.digests if id not in current]
+
+    def _build(self, evidence: Evidence, full: set[str]) -> Baseline:
+        cost = self.settings.max_cost_increase is not None
+        latency = self.settings.max_latency_increase is not None
+        now = self.inventory.fingerprint
+        was = self.present.fingerprint if self.present else now
+        gone = {*was.checks, *was.judges} - {*now.checks, *now.judges}
+        cases = {}
+        for id, digest in self.inventory.digests.items():
+            old = self.kept.get(id)
+            if old and id not in full:
+                cases[id] = replace(
+                    old,
+                    checks={name: t for name, t in old.checks.items() if name not in gone},
+                    cost=old.cost if cost else None,
+                    latency=old.latency if latency else None,
+                )
+            else:
+                new = record(id, digest, evidence.runs[id], cost=cost, latency=latency)
+                cases[id] = pooled(old, new) if old and self.mode == "add" else new
+        return Baseline(now, cases, self.inventory.columns)
+
+
+def _lead_with_median(evidence: Evidence, runs: int) -> None:
+    """The gate judges one run. The middle one neither hides nor feigns a loss by luck."""
+    scores = [sum(made[at].passed for made in evidence.runs.values()) for at in range(runs)]
+    middle = scores.index(median_low(scores))
+    for made in evidence.runs.values():
+        made.insert(0, made.pop(middle))
+
+
+def _flipped(was: Tally, passed: bool | None) -> bool:
+    if passed is None:
+        return False
+    return not was.passes if passed else was.steady or was.always
+
+
+async def _answer(evidence: Evidence, ids: list[str], runs: int) -> list[str]:
+    """Make up for unanswered runs for as long as that helps. Returns the cases left short."""
+    lacked = len(ids) * runs + 1
+    while True:
+        lacking = Counter[str]()
+        for id in evidence.unanswered.keys() & ids:
+            evidence.runs[id] = [run for run in evidence.runs[id] if run.known]
+            lacking[id] = runs - len(evidence.runs[id])
+        short = [id for id in ids if lacking[id] > 0]
+        if not short or lacking.total() >= lacked:
+            return short
+        lacked = lacking.total()
+        for times in {lacking[id] for id in short}:
+            await evidence.rerun([id for id in short if lacking[id] == times], times)

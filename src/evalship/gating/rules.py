@@ -1,0 +1,328 @@
+"""The verdict, and the reruns that it needs: pure functions of the baseline and the runs."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal
+
+from evalship.evals import Failure, GateResult, Kind, Rule, Spend
+from evalship.gating.baseline import Baseline, Record
+from evalship.gating.noise import (
+    FALSE_ALARMS,
+    Scores,
+    chance_of_collapse,
+    compare_cost,
+    compare_latency,
+    failures_to_confirm,
+    is_over,
+    often_passes,
+)
+from evalship.gating.tally import LEAST_RUNS, OUTPUT, Run, Tally, tally
+from evalship.suite import GateSettings
+
+CRITICAL_RUNS = 5
+AT_ONCE = 4  # Cases rerun side by side while one more break would decide the verdict.
+SPARE_RERUNS = 20  # Shared by the suspects once the verdict is certain,
+MOST_RERUN = 100  # or one each for this many of them.
+TIMED_AGAIN = 20  # Cases run again before a slow run is believed.
+SUSPICIOUS = 0.05  # Flaky cases are rerun if noise makes so many fail at once less often than this,
+COLLAPSE_RUNS = 12  # and are cleared if this many runs of each could not settle it.
+
+Reruns = Mapping[str, Sequence[Run]]
+State = Literal["confirmed", "cleared", "open", "unknown"]
+
+
+class Gate:
+    """A first run of every case, beside the baseline. `wanted` names the cases to run again;
+    when it names none, the verdict is final, and `wanted_for_fixes` completes the list of fixed
+    cases. None of them changes anything."""
+
+    def __init__(
+        self,
+        baseline: Baseline,
+        digests: Mapping[str, str],
+        first: Mapping[str, Run],
+        settings: GateSettings,
+        critical: Collection[str] = (),
+    ) -> None:
+        self.baseline = baseline
+        self.digests = digests
+        self.first = first
+        self.settings = settings
+        self.critical = critical
+        self.shared = baseline.shared(digests)
+        self.known = [case for case in self.shared if first[case.id].known]
+
+        # Unanswered cases count as failures. If the rules hold without them, they alone decide.
+        self.scores = self._score(self.shared)
+        self.failed = self.scores.failed()
+        self.undecided: list[Rule] = []
+        if len(self.known) < len(self.shared):
+            without = self._score(self.known).failed()
+            self.undecided = [rule for rule in self.failed if rule not in without]
+            self.failed = [rule for rule in self.failed if rule in without]
+
+        self.confirming = settings.tolerance is None
+        self.suspects = {case.id: lost for case in self.shared if (lost := self._lost(case))}
+        self.rising = [c for c in self.known if not c.passed.passes and first[c.id].passed]
+        self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects or self.rising else 0
+        self.collapsing = self._collapsing() if self.confirming else []
+        self.suspects.update({id: {None: baseline.cases[id].passed} for id in self.collapsing})
+        self.cost = self._cost()
+        if is_over(self.cost):
+            self.failed.append("cost")
+        elif self.cost and self.cost.now is None:
+            self.undecided.append("cost")
+        self.latency = self._latency({case.id: first[case.id] for case in self.known})
+        step = len(self.known) // (TIMED_AGAIN + 1) + 1
+        self.timed_again = [case.id for case in self.known[::step]] if is_over(self.latency) else []
+
+    def wanted(self, reruns: Reruns) -> list[str]:
+        """The cases to run once more, never from cache."""
+        breaks, critical = self._states(reruns)
+        suspects = _having(breaks, "open") if self.confirming else []
+        if self._failed(breaks, critical):
+            allowed = max(1, SPARE_RERUNS // max(1, len(breaks) - len(_having(breaks, "cleared"))))
+            few = set(list(breaks)[:MOST_RERUN])
+            suspects = [id for id in suspects if id in few and self._runs(id, reruns)[-1].known]
+            return [id for id in suspects if len(reruns.get(id, ())) < allowed]
+        pending = [*suspects, *_having(critical, "open")]
+        if {"floor", "flips"} & set(self.undecided):  # An outage: no rerun can make this a pass.
+            pending = [id for id in pending if self.first[id].known]
+        # Most noise clears on the first rerun. After it, the longest failing go first, so that
+        # many real breaks cost little more than a few.
+        together = {*critical, *self.collapsing}
+        fresh = [id for id in pending if id not in reruns or id in together]
+        longest = sorted(set(pending) - set(fresh), key=lambda id: (-len(reruns[id]), id))
+        slow = [id for id in self.timed_again if id not in reruns]
+        return list(dict.fromkeys(fresh + longest[: self.settings.max_broke + AT_ONCE] + slow))
+
+    def wanted_for_fixes(self, reruns: Reruns) -> list[str]:
+        return _having(self._fixes(reruns), "open")
+
+    def verdict(self, reruns: Reruns) -> GateResult:
+        breaks, critical = self._states(reruns)
+        failed, undecided = self._failed(breaks, critical), list(self.undecided)
+        doubtful = _having(breaks, "confirmed", "unknown")
+        if self.confirming and "broke" not in failed and len(doubtful) > self.settings.max_broke:
+            undecided.append("broke")
+        if "critical" not in failed and "unknown" in critical.values():
+            undecided.append("critical")
+        if self.shared and not self.known and "floor" not in undecided:
+            undecided.append("floor")
+        second = {id: reruns[id][0] for id in self.timed_again if id in reruns}
+        latency = self._latency(second) or self.latency
+        if second and is_over(latency):
+            (failed if any(run.known for run in second.values()) else undecided).append("latency")
+
+        def seen_failing(id: str) -> bool:
+            return any(run.known and not run.passed for run in self._runs(id, reruns))
+
+        collapsing = set(self.collapsing)  # They are known to be flaky, so that is no news.
+        listed: dict[Kind, list[str]] = {
+            "critical": _having(critical, "confirmed"),
+            "broke": list(filter(seen_failing, _having(breaks, "confirmed", "open"))),
+            "flaky": [
+                id
+                for id in _having(breaks, "cleared")
+                if seen_failing(id) and critical.get(id) != "confirmed" and id not in collapsing
+            ],
+        }
+        kinds = {}
+        for kind, ids in listed.items():
+            kinds.update({id: kind for id in ids if id not in kinds})
+        scores, before = self.scores, self.baseline.cases
+        compared = {case.id for case in self.shared}
+        longest = max((case.passed for case in before.values()), key=lambda tally: tally.runs)
+        return GateResult(
+            verdict="regression" if failed else "unmeasured" if undecided else "pass",
+            baseline=scores.share(scores.expected),
+            tolerance=scores.share(scores.tolerance),
+            floor=max(0.0, scores.share(scores.expected - scores.tolerance)),
+            score=scores.share(scores.passed),
+            compared=scores.cases,
+            failed_rules=failed,
+            undecided_rules=undecided,
+            broke=listed["broke"],
+            flaky=listed["flaky"],
+            critical=listed["critical"],
+            fixed=_having(self._fixes(reruns), "confirmed"),
+            added=[id for id in self.digests if id not in before],
+            removed=[id for id in before if id not in self.digests],
+            edited=[id for id in self.digests if id in before and id not in compared],
+            unanswered=[
+                id
+                for id, run in self.first.items()
+                if not run.known or "unknown" in (breaks.get(id), critical.get(id))
+            ],
+            unconfirmed=[id for id in listed["broke"] if breaks[id] == "open"],
+            failures=[self._failure(id, kind, reruns) for id, kind in kinds.items()],
+            flips=scores.flips,
+            cost=self.cost,
+            latency=latency,
+            written_tolerance=not self.confirming,
+            max_broke=self.settings.max_broke,
+            protected=sum([case.passed.steady for case in self.shared]) if self.confirming else 0,
+            detectable=scores.detectable(),
+            reruns=sum(map(len, reruns.values())),
+            runs=longest.runs,
+            days=len(longest.days),
+        )
+
+    def _score(self, cases: Sequence[Record]) -> Scores:
+        pairs = [(case.passed, self.first[case.id]) for case in cases]
+        return Scores(pairs, self.settings.tolerance)
+
+    def _lost(self, case: Record) -> dict[str | None, Tally]:
+        """What a case had steadily and has failed in the first run: itself (None), or checks."""
+        run = self.first[case.id]
+        if run.passed:
+            return {}
+        lost: dict[str | None, Tally] = {None: case.passed}
+        lost.update({name: t for name, t in case.checks.items() if run.result(name) is False})
+        short = case.passed.runs < LEAST_RUNS  # Only under a written tolerance, for the report.
+        lost = {name: t for name, t in lost.items() if t.steady or (short and t.always)}
+        if run.crashed and case.passed.passes and not lost and not case.crashes:
+            return {OUTPUT: tally((case.passed.runs, case.passed.runs))}
+        return lost
+
+    def _collapsing(self) -> list[str]:
+        """Flaky cases that fail in such numbers that they are suspects together."""
+        flaky = [c for c in self.shared if c.passed.flaky and c.id not in self.suspects]
+        if not self.scores.passed:
+            return [case.id for case in flaky]
+        ids = [c.id for c in flaky if often_passes(c.passed) and not self.first[c.id].passed]
+        return ids if ids and self._chance(len(ids), 1) < SUSPICIOUS else []
+
+    def _chance(self, cases: int, failures: int) -> float:
+        flaky = Counter(case.passed.runs for case in self.shared if case.passed.flaky)
+        return max(chance_of_collapse(cases, failures, flaky.total(), runs) for runs in flaky)
+
+    def _runs(self, id: str, reruns: Reruns) -> list[Run]:
+        return [self.first[id], *reruns.get(id, ())]
+
+    def _states(self, reruns: Reruns) -> tuple[dict[str, State], dict[str, State]]:
+        together = self._collapse(reruns)
+        breaks = {
+            id: together.get(id) or self._break(id, self._runs(id, reruns)) for id in self.suspects
+        }
+        return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
+
+    def _break(self, id: str, runs: list[Run]) -> State:
+        """Rule 2, for one case."""
+        state: State = "cleared"
+        for name, before in self.suspects[id].items():
+            seen = _results(name, runs)
+            if True in seen:
+                continue
+            if not self.confirming:
+                return "open"
+            needed = failures_to_confirm(*before.total, self.flaky)
+            if len(seen) >= needed:
+                return "confirmed"
+            # A judge is skipped whenever a free check fails, which could go on for ever.
+            if name is None or len(runs) < 3 * needed:
+                state = "unknown" if _unreachable(runs) else "open"
+        return state
+
+    def _collapse(self, reruns: Reruns) -> dict[str, State]:
+        """Rule 2, for the flaky cases that are suspects together."""
+        states: dict[str, State] = dict.fromkeys(self.collapsing, "cleared")
+        runs = {id: self._runs(id, reruns) for id in self.collapsing}
+        failing = {id: seen for id in runs if True not in (seen := _results(None, runs[id]))}
+        lost = {id for id in failing if _unreachable(runs[id])}
+        often = {id for id in failing if often_passes(self.baseline.cases[id].passed)}
+        # Where nothing passes any more, even cases that seldom did are worth the runs.
+        nothing_passes = not self.scores.passed and len(failing) == len(runs)
+        failures = min((len(failing[id]) for id in failing.keys() - lost), default=0)
+        counted = len(often - lost)
+        state: State = "open"
+        if failures >= LEAST_RUNS and self._chance(counted, failures) <= FALSE_ALARMS / 2:
+            state = "confirmed"
+        elif nothing_passes:
+            state = "confirmed" if failures >= COLLAPSE_RUNS else "open"
+        elif not often or self._chance(len(often), COLLAPSE_RUNS) > FALSE_ALARMS / 2:
+            return states
+        elif failures >= COLLAPSE_RUNS:
+            state = "cleared"
+        return states | {id: "unknown" if id in lost else state for id in failing}
+
+    def _fixes(self, reruns: Reruns) -> dict[str, State]:
+        """A case that never passed is fixed once it has passed too often for noise to explain."""
+        runs = {case.id: self._runs(case.id, reruns) for case in self.rising}
+        passing = [case for case in self.rising if False not in _results(None, runs[case.id])]
+        states: dict[str, State] = {}
+        for case in passing:
+            before = case.passed.runs
+            needed = failures_to_confirm(before, before, self.flaky, len(passing))
+            if not self.confirming or len(_results(None, runs[case.id])) >= needed:
+                states[case.id] = "confirmed"
+            elif not _unreachable(runs[case.id]):
+                states[case.id] = "open"
+        return states
+
+    def _failed(self, breaks: dict[str, State], critical: dict[str, State]) -> list[Rule]:
+        failed = list(self.failed)
+        if len(_having(breaks, "confirmed")) > self.settings.max_broke:
+            failed.append("broke")
+        if "confirmed" in critical.values():
+            failed.append("critical")
+        return failed
+
+    def _failure(self, id: str, kind: Kind, reruns: Reruns) -> Failure:
+        runs, lost = self._runs(id, reruns), self.suspects.get(id, {})
+        if kind == "broke":
+            lost = {name: t for name, t in lost.items() if True not in _results(name, runs)}
+        # The counts are of the case, or of its first lost check if it was failing already.
+        name = None if kind == "critical" else next(iter(lost))
+        name = None if name == OUTPUT and kind == "broke" else name
+        seen, before = _results(name, runs), self.baseline.cases.get(id)
+        return Failure(
+            id=id,
+            kind=kind,
+            checks=[name for name in lost if name and name != OUTPUT],
+            counted=name,
+            before=lost.get(name, before.passed).total if before else None,
+            now=(sum(seen), len(seen)),
+        )
+
+    def _cost(self) -> Spend | None:
+        limit = self.settings.max_cost_increase
+        if limit is None:
+            return None
+        pairs = [(case.cost, self.first[case.id].cost) for case in self.known if case.cost]
+        return compare_cost(pairs, limit) if pairs else None
+
+    def _latency(self, runs: Mapping[str, Run]) -> Spend | None:
+        limit = self.settings.max_latency_increase
+        if limit is None:
+            return None
+        timed = [(self.baseline.cases[id].latency, run) for id, run in runs.items() if run.known]
+        pairs = [(usual, run.latency) for usual, run in timed if usual]
+        return compare_latency(pairs, limit) if pairs else None
+
+
+def _critical(runs: list[Run]) -> State:
+    """Rule 4, for one case."""
+    seen = _results(None, runs)[:CRITICAL_RUNS]
+    if False in seen:
+        return "confirmed"
+    if len(seen) == CRITICAL_RUNS:
+        return "cleared"
+    return "unknown" if _unreachable(runs) else "open"
+
+
+def _results(check: str | None, runs: list[Run]) -> list[bool]:
+    return [seen for run in runs if run.known and (seen := run.result(check)) is not None]
+
+
+def _unreachable(runs: list[Run]) -> bool:
+    return len(runs) > 1 and not runs[-1].known and not runs[-2].known
+
+
+def _flaky_parts(case: Record) -> int:
+    """How many chances of a false break a case stands for."""
+    return max(case.passed.flaky, sum([tally.flaky for tally in case.checks.values()]))
+
+
+def _having(states: dict[str, State], *wanted: State) -> list[str]:
+    return [id for id, state in states.items() if state in wanted]

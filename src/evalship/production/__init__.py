@@ -1,0 +1,1 @@
+"""`evalship traces`, `failures` and `promote`: from a bad reply to a golden case."""

@@ -1,0 +1,55 @@
+"""Turn traces into golden cases, in the suite's own cases file.
+
+  evalship promote 01a3f09c27d4e81b5c90f2aa --to evals/refunds.eval.yaml --expect "5 days"
+  evalship promote --from flagged.json --to evals/refunds.eval.yaml
+
+Exit: 0 the suite has the cases; 2 bad usage, and nothing was changed.
+"""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from evalship.commands import options
+
+if TYPE_CHECKING:
+    from evalship.tracing.queries import Trace
+
+
+def arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("ids", nargs="*", metavar="ID", help="request ids (default with --from: all in the file)")
+    add("--to", required=True, metavar="SUITE", help="the suite that gets the cases")
+    add("--expect", metavar="ANSWER", help="the right answer: text, or a JSON object or list")
+    help = "read the traces from the output of `traces --json` on another machine"
+    add("--from", dest="source", metavar="FILE", help=help)
+    options.report_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    from evalship.checks import cell_json
+    from evalship.commands.output import Reports
+    from evalship.production.promotion import promote
+    from evalship.production.traces_report import promoted_report
+    from evalship.suite import one_suite
+    from evalship.tracing.queries import FORMAT
+
+    with Reports(args) as reports:
+        suite = one_suite(args.to)
+        promoted = promote(suite, _traces(args), cell_json(args.expect))
+        reports.show(promoted_report(promoted, str(suite.path)))
+        reports.json({"format": FORMAT, "cases": promoted})
+        return 0
+
+
+def _traces(args: Namespace) -> "list[Trace]":
+    from pathlib import Path
+
+    from evalship.core.errors import UsageError
+    from evalship.production.promotion import read_traces
+    from evalship.tracing.queries import get_trace
+
+    if args.source:
+        return read_traces(Path(args.source), args.ids)
+    if not args.ids:
+        raise UsageError("name the traces to promote. `evalship traces --failed` lists some.")
+    return [get_trace(request_id) for request_id in args.ids]

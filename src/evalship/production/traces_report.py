@@ -1,0 +1,147 @@
+"""Traces, in a terminal and as JSON."""
+
+import shlex
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from textwrap import indent
+from typing import TYPE_CHECKING
+
+from evalship.core.jsontext import as_text, encode
+from evalship.core.messages import is_chat, text_of
+from evalship.core.reply import Attempt, Verdict
+from evalship.reports.numbers import duration, money
+from evalship.reports.text import columns, harmless, input_text, line, opening, paint, plain, table
+from evalship.tracing.queries import FORMAT, Trace
+
+if TYPE_CHECKING:
+    from evalship.production.promotion import Promoted
+
+NO_TEXT = "It has no text: the suite keeps none, or it is expired or damaged."
+
+
+def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
+    yield b'{"format":%d,"traces":[' % FORMAT
+    for number, trace in enumerate(traces):
+        yield (b",\n" if number else b"\n") + encode(trace)
+    yield b"]}\n"
+
+
+def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
+    """A row for each trace, in the order given or under a heading for each value of `by`."""
+    rows = [["id", "time", "outcome", "model", "latency", "input"]]
+    rows += [
+        [
+            trace.request_id,
+            _local(trace, "%m-%d %H:%M:%S"),
+            _outcome(trace),
+            line(trace.model, 32),
+            duration(trace.latency),
+            "",
+        ]
+        for trace in traces
+    ]
+    head, *starts = table(rows, "<<<<>", indent="")
+    room = max(24, columns() - len(plain(head)) + len("input"))
+    groups: dict[str, list[str]] = {}
+    for trace, start in zip(traces, starts, strict=True):
+        said = opening(input_text(trace.messages if trace.input is None else trace.input), room)
+        groups.setdefault(_group(trace, by), []).append(f"{start}  {said}".rstrip())
+    lines = [paint(head, "bold")]
+    for name, listed in groups.items():
+        lines += [*(["", paint(line(name or "(none)"), "bold")] if by else []), *listed]
+    return lines
+
+
+def trace_facts(trace: Trace) -> dict[str, str]:
+    usage = trace.usage
+    facts = {
+        "why": trace.reason if trace.reason != trace.note else "",
+        "flagged": (trace.note or "yes") if trace.flagged else "",
+        "time": _local(trace, "%Y-%m-%d %H:%M:%S %Z"),
+        "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
+        "model": trace.model,
+        "served model": trace.served_model,
+        "temperature": "not sent" if trace.temperature is None else f"{trace.temperature:g}",
+        "route": trace.route,
+        "cache": trace.cache + (f", matched: {trace.matched}" if trace.matched else ""),
+        "finish": trace.finish_reason,
+        "tokens": f"{usage.input_tokens:,} in, {usage.output_tokens:,} out" if usage else "",
+        "cost": money(trace.cost_usd),
+        "latency": duration(trace.latency),
+        "first word": "" if trace.first_word is None else duration(trace.first_word),
+        "chunks": ", ".join(trace.chunk_ids),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def trace_report(trace: Trace) -> list[str]:
+    """All that is known of one request."""
+    rows = [[paint(name, "dim"), line(value, 2000)] for name, value in trace_facts(trace).items()]
+    lines = [f"{paint(trace.request_id, 'bold')}  {_outcome(trace)}", *table(rows)]
+    lines += _section("Attempts", table(list(map(_attempt, trace.attempts)), "><<>"))
+    lines += _section("Guards", table(list(map(_verdict, trace.guards))))
+    lines += _section("Judges", table(list(map(_verdict, trace.judges))))
+    if not trace.has_text:
+        return [*lines, "", NO_TEXT]
+    if not is_chat(trace.input):
+        lines += _section("Input", _quoted(trace.input))
+    variables = [[line(name, 30), line(value)] for name, value in trace.vars.items()]
+    lines += _section("Variables", table(variables))
+    turns = []
+    for turn in trace.messages:
+        turns.append(paint(f"  {line(turn.get('role'), 30)}", "dim"))
+        turns += _quoted(text_of(turn.get("content")), turn.get("tool_calls"))
+    lines += _section("Messages", turns)
+    return lines + _section("Reply", _quoted(trace.output, trace.tool_calls))
+
+
+def promoted_report(promoted: "Sequence[Promoted]", suite_path: str) -> list[str]:
+    lines = []
+    for one in promoted:
+        did = f"Added case {one.case_id}" if one.added else f"Already there as case {one.case_id}"
+        lines.append(line(f"{did}, at {one.where}.", 2000))
+        lines += [paint(f"  {line(note, 2000)}", "yellow") for note in one.notes]
+    if added := [f"--only {shlex.quote(one.case_id)}" for one in promoted if one.added]:
+        only = f" {' '.join(added)}" if len(added) <= 3 else ""
+        lines.append(line(f"Next: evalship run {shlex.quote(suite_path)}{only}", 2000))
+    return lines
+
+
+def _group(trace: Trace, by: str | None) -> str:
+    if by in ("hour", "day"):
+        return _local(trace, "%Y-%m-%d %H:00" if by == "hour" else "%Y-%m-%d")
+    return getattr(trace, by) if by else ""
+
+
+def _local(trace: Trace, form: str) -> str:
+    return time.strftime(form, time.localtime(trace.started))
+
+
+def _outcome(trace: Trace) -> str:
+    return paint(trace.outcome, "green" if trace.outcome == "ok" else "red")
+
+
+def _attempt(attempt: Attempt) -> list[str]:
+    status = f" ({attempt.status})" if attempt.status and attempt.status != 200 else ""
+    return [
+        f"+{duration(attempt.start)}",
+        line(attempt.model, 50),
+        attempt.outcome + status,
+        "cached" if attempt.cached else duration(attempt.latency),
+        line(attempt.reason, 200),
+    ]
+
+
+def _verdict(verdict: Verdict) -> list[str]:
+    mark = paint("✓", "green") if verdict.passed else paint("✗", "red")
+    return [f"{mark} {line(verdict.name, 40)}", line(verdict.reason, 2000)]
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return ["", paint(title, "bold"), *lines] if lines else []
+
+
+def _quoted(*values: object) -> list[str]:
+    # The bar keeps a model's text from passing for a line of this report.
+    texts = (harmless(as_text(value)) for value in values if value)
+    return [indent(text, "  │ ", lambda _: True) for text in texts]

@@ -1,0 +1,158 @@
+"""The parts of a config, each with its line, and notes on those that do not carry over."""
+
+import glob
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.documents import MAX_BYTES, Document, Node, read_document
+from evalship.core.errors import UsageError
+from evalship.core.files import check_size, read_text, shown
+from evalship.core.secrets import scrub
+
+DATA = (".json", ".yaml", ".yml")
+_CODE = re.compile(r"(?i)\.(py|[cm]?[jt]s|rb|go|sh)(:[\w.:]+)?$|^(package|exec|python):")
+_MAX_REFERENCES = 20
+
+
+class Note(Struct, frozen=True):
+    where: str
+    what: str
+    why: str
+
+
+class Part(Struct):
+    """A value in the config. One that is absent has the value None and its parent's line."""
+
+    config: "Config"
+    value: Any
+    where: str
+    node: Node | None = None
+    document: Document | None = None
+
+    def __getitem__(self, key: str | int) -> "Part":
+        return self.config.follow(self.child(key))
+
+    def child(self, key: Any) -> "Part":
+        try:
+            value = self.value[key] if isinstance(self.value, dict | list) else None
+            if self.node is None or self.document is None:
+                return Part(self.config, value, self.where)
+            node = self.node.parts[key]  # type: ignore[index]
+        except (LookupError, TypeError):
+            return Part(self.config, None, self.where)
+        return Part(self.config, value, f"{self.document.name}:{node.line}", node, self.document)
+
+    def listed(self) -> list["Part"]:
+        """The items of a list, or this one value."""
+        if isinstance(self.value, list):
+            return [self[index] for index in range(len(self.value))]
+        return [] if self.value is None else [self]
+
+    def entries(self) -> dict[str, "Part"]:
+        if not isinstance(self.value, dict | None):
+            raise UsageError(f"it should be a mapping, and is {self.value!r:.40}.", self.where)
+        return {key: self[key] for key in self.value or ()}
+
+    def names_file(self) -> bool:
+        return isinstance(self.value, str) and self.value.startswith("file://")
+
+    def loaded(self) -> "Part":
+        """The content of the file that this names with file://, or else this."""
+        if not self.names_file():
+            return self
+        first, *more = self.config.files(self.value)
+        if more:
+            raise UsageError(f"{self.value} matches several files.")
+        return self.config.read(first)
+
+
+class Config:
+    def __init__(self, path: Path) -> None:
+        if _CODE.search(path.name):
+            raise UsageError("this config is code, which is never run. Save it as YAML.", str(path))
+        self.folder = path.parent
+        self.left_out: dict[Note, None] = {}
+        self.changed: dict[Note, None] = {}
+        self.read = cache(self._read)
+        self.root = self._data(path)
+        known = {"prompts", "providers", "targets", "tests", "scenarios"}
+        if not isinstance(self.root.value, dict) or not known & self.root.value.keys():
+            raise UsageError(
+                "this is not a promptfoo config: it has no prompts, providers or tests.", str(path)
+            )
+
+    def leave_out(self, part: Part, what: str, why: str) -> None:
+        self.left_out[Note(part.where, scrub(what), scrub(why))] = None
+
+    def change(self, part: Part, what: str, why: str) -> None:
+        self.changed[Note(part.where, what, why)] = None
+
+    @contextmanager
+    def or_leave_out(self, part: Part, what: str) -> Iterator[None]:
+        """A UsageError raised inside becomes a note, and the import goes on."""
+        try:
+            yield
+        except UsageError as error:
+            self.leave_out(part, what, error.message if error.where == part.where else str(error))
+
+    def leave_out_others(self, part: Part, handled: Collection[str], kind: str) -> None:
+        for key, entry in part.entries().items():
+            if key not in handled and entry.value not in (None, [], {}):
+                self.leave_out(entry, f"{kind} {key}", "it has no counterpart.")
+
+    def files(self, reference: str) -> list[Path]:
+        name = reference.removeprefix("file://").replace("\\", "/")
+        if _CODE.search(name):
+            raise UsageError("it is code, which is never run.")
+        if "://" in name or "\0" in name:
+            raise UsageError("it is not a local file. Download it, and import again.")
+        matches = glob.glob(name, root_dir=self.folder, recursive=True)  # noqa: PTH207
+        paths = [path for match in sorted(matches) if (path := self.folder / match).is_file()]
+        if not paths:
+            raise UsageError(f"there is no file {shown(self.folder / name)}.")
+        # What is read gets copied into suites, which are committed and sent to models.
+        roots = (self.folder.resolve(), Path.cwd())
+        if not all(any(map(path.resolve().is_relative_to, roots)) for path in paths):
+            raise UsageError(f"{name} is outside the project. Import from a folder above it.")
+        if any(_CODE.search(path.name) for path in paths):
+            raise UsageError("it matches code, which is never run.")
+        return paths
+
+    def follow(self, part: Part) -> Part:
+        """What a `$ref` points to."""
+        start = part
+        for _ in range(_MAX_REFERENCES):
+            if not isinstance(part.value, dict) or not isinstance(part.value.get("$ref"), str):
+                return part
+            beside = {key: value for key, value in part.value.items() if key != "$ref"}
+            name, _, pointer = part.value["$ref"].partition("#")
+            part = self.read(self.files(name)[0]) if name else self.root
+            for key in filter(None, pointer.split("/")):
+                key = key.replace("~1", "/").replace("~0", "~")
+                part = part.child(
+                    int(key) if isinstance(part.value, list) and key.isdecimal() else key
+                )
+            if part.value is None:
+                break
+            if beside and isinstance(part.value, dict):
+                part = Part(self, part.value | beside, start.where)
+        raise UsageError(f'$ref "{start.value["$ref"]}" leads nowhere. Correct it.', start.where)
+
+    def _read(self, path: Path) -> Part:
+        if path.suffix.lower() in DATA:
+            return self._data(path)
+        return Part(self, self.text(path), str(path))
+
+    def _data(self, path: Path) -> Part:
+        document = read_document(path)
+        return Part(self, document.data, document.where(), document.root, document)
+
+    def text(self, path: Path) -> str:
+        check_size(path, MAX_BYTES, "Shorten it.")
+        return read_text(path)

@@ -1,0 +1,243 @@
+"""New cases at the end of a suite's own, leaving every byte that was there."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from msgspec import Struct, to_builtins
+from msgspec.structs import replace
+
+from evalship.cases import (
+    READERS,
+    Case,
+    Columns,
+    Row,
+    case_files,
+    plain_chunks,
+    source_rows,
+    to_cases,
+    to_chunks,
+)
+from evalship.cases.inserts import INSERTS, into_yaml_list, named
+from evalship.core.documents import Document
+from evalship.core.errors import UsageError
+from evalship.core.files import locked, reading, replacing, shown
+from evalship.core.jsontext import Json, as_text, canonical
+from evalship.suite.suite import Suite
+
+
+class Appended(Struct):
+    case: Case  # As the suite now reads it. `where` is its file and line.
+    is_new: bool  # If not, `case` is the one that was there, with its own `expect`,
+    is_filled: bool = False  # unless that was blank, and now is the one that was given.
+
+
+def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
+    """Add cases to the last entry of the suite's `cases`: all of them, or on an error none.
+
+    Each is a mapping of `input`, `expect`, `vars`, `context`, `tags`, `id` and `output`, all
+    optional. A table takes the last three only if it has their columns, and `output` is only for a
+    suite whose target is `recorded`. One result comes back for each case, in order.
+    """
+    home = _Home(suite)
+    wanted = [_tidy(case, suite) for case in cases]
+    with locked(home.path):
+        with reading(home.path):
+            before = after = home.path.read_bytes()
+        known = _Known(wanted, home.cases(before))
+        new: dict[int, Json] = {}
+        filled: set[int] = set()
+        for index, case in enumerate(wanted):
+            found = known.find(case)
+            if found is None:
+                new[index] = case
+                known.add(_as_case(case))
+            elif found.expect is None and (changed := home.filled(after, case, found)):
+                after = changed
+                filled.add(index)
+        if new:
+            after = home.extended(after, [*new.values()])
+        if after != before:
+            with replacing(home.path) as file:
+                file.write(after)
+                if home.path.read_bytes() != before:
+                    raise UsageError("this file has just changed. Try again.", shown(home.path))
+            known = _Known(wanted, home.cases(after))
+    return [
+        Appended(known.find(case) or _as_case(case), index in new, index in filled)
+        for index, case in enumerate(wanted)
+    ]
+
+
+def _tidy(case: Json, suite: Suite) -> Json:
+    """Plain data, without what is blank or what the suite and the input already say."""
+    input = case.get("input")
+    given = suite.settings.vars | (input if isinstance(input, dict) else {})
+    own = {k: v for k, v in (case.get("vars") or {}).items() if k not in given or given[k] != v}
+    context = plain_chunks(to_chunks(case.get("context")))
+    tidy = {**case, "vars": own or None, "context": context or None}
+    tidy["tags"] = list(case.get("tags") or ()) or None
+    return {key: to_builtins(value) for key, value in tidy.items() if value is not None}
+
+
+def _as_case(case: Json) -> Case:
+    context = to_chunks(case.get("context"))
+    return Case(
+        case.get("id", ""), case.get("input"), case.get("expect"), case.get("vars", {}), context
+    )
+
+
+def _asked(case: Case) -> tuple[str, dict[str, str]]:
+    """A case's input and variables as text, which is all that a table keeps of them."""
+
+    def text(value: Any) -> str:
+        value = canonical(value).decode() if isinstance(value, dict | list) else as_text(value)
+        return str(value).replace("\r\n", "\n")
+
+    spread = isinstance(case.input, dict)
+    variables = case.vars | case.input if spread else case.vars
+    return "" if spread else text(case.input), {k: text(v) for k, v in variables.items()}
+
+
+def _covers(case: Case, other: Case) -> bool:
+    """Whether `case` asks all that `other` does. It may have more columns, such as notes."""
+    (input, variables), (other_input, other_variables) = _asked(case), _asked(other)
+    return (
+        input == other_input
+        and all(variables.get(name, "") == value for name, value in other_variables.items())
+        and other.context in ((), case.context)
+    )
+
+
+def _reads_back(case: Case, wanted: Json) -> bool:
+    meant = _as_case(wanted)
+    return _covers(case, meant) and as_text(case.expect) == as_text(meant.expect)
+
+
+class _Known:
+    """Those of a suite's cases that one of the wanted cases may repeat."""
+
+    def __init__(self, wanted: list[Json], cases: Iterable[Case]) -> None:
+        self._by_input: dict[str, list[Case]] = {_asked(_as_case(it))[0]: [] for it in wanted}
+        self._by_id: dict[str, Case] = {}
+        for case in cases:
+            self.add(case)
+
+    def add(self, case: Case) -> None:
+        self._by_input.get(_asked(case)[0], []).append(case)
+        self._by_id[case.id] = case
+
+    def find(self, wanted: Json) -> Case | None:
+        case = _as_case(wanted)
+        same = (it for it in self._by_input[_asked(case)[0]] if _covers(it, case))
+        return next(same, self._by_id.get(case.id) if case.id else None)
+
+
+class _Home:
+    """The file that takes new cases: the last that `cases` names, or the suite that lists them."""
+
+    def __init__(self, suite: Suite) -> None:
+        settings = suite.settings
+        self.folder = suite.sources.folder("cases")
+        self.columns = Columns(settings.columns, suite.recorded, lambda _: False)
+        self.needs = suite.needs
+        self.source = settings.cases
+        self.document = document = suite.sources.document("cases")
+        last = self.source[-1:] if isinstance(self.source, list) else [self.source]
+        with suite.blaming("cases"):
+            files = case_files(last, self.folder)
+            self.is_inline = not files
+            if files:
+                self.path = files[-1]
+            elif document and isinstance(self.source, list):
+                self.path = document.path
+            else:
+                raise UsageError(
+                    'there is nowhere to add a case. Write "cases: []" or name a file.'
+                )
+        if files and self.path.suffix.lower() not in READERS:
+            raise UsageError(
+                "a workbook cannot be changed without rewriting all of it. Create an empty "
+                "promoted.jsonl, and list it last in the suite's `cases`.",
+                shown(self.path),
+            )
+
+    def cases(self, content: bytes) -> Iterator[Case]:
+        """All the suite's cases. `content` is what this file holds now."""
+        rows = self._inline_rows(content) if self.is_inline else self._rows(self.source)
+        return to_cases(rows, self.folder, self.needs)
+
+    def extended(self, content: bytes, cases: list[Json]) -> bytes:
+        rest, insert = self._insert(content, cases)
+        after = content.removesuffix(rest) + insert + rest
+        self._verify(content, after, cases)
+        return after
+
+    def filled(self, content: bytes, case: Json, found: Case) -> bytes | None:
+        """With the `expect` of a case that was added without one, if that is still as it was."""
+        if "expect" not in case:
+            return None
+        if "id" in case:
+            case = case | {"id": found.id}  # Another trace may have asked the same.
+        blank = {key: value for key, value in case.items() if key != "expect"}
+        with suppress(UsageError, OSError):
+            old, new = (self._insert(content, [it])[1].rstrip(b"\r\n") for it in (blank, case))
+            # What joins a case to the one before it depends on its place.
+            head, there, tail = content.rpartition(old.lstrip(b", \r\n"))
+            after = head + new.lstrip(b", \r\n") + tail
+            was, now = self._read(content), self._read(after if there else content)
+            changed = [it for it, before in zip(now, was, strict=False) if it != before]
+            if len(now) == len(was) and len(changed) == 1 and _reads_back(changed[0], case):
+                return after
+        return None
+
+    def _insert(self, content: bytes, cases: list[Json]) -> tuple[bytes, bytes]:
+        """The end of the file, and what must go before it."""
+        with reading(self.path):
+            text = content.decode("utf-8-sig")
+        try:
+            if self.is_inline:
+                records = named(cases, self._inline_rows(content), self.columns)
+                at, insert = into_yaml_list(text, Document(text, self.path).node("cases"), records)
+            else:
+                reader = READERS[self.path.suffix.lower()]
+                at, insert = INSERTS[reader](self.path, text, cases, self.columns)
+        except UsageError as error:
+            raise error.at(shown(self.path)) from None
+        return text[at:].encode(), insert.encode()
+
+    def _verify(self, before: bytes, after: bytes, wanted: list[Json]) -> None:
+        failure = UsageError(
+            "the new cases would not read back as they are, so nothing was changed. End this "
+            "file with a new line, or list an empty promoted.jsonl last in the suite's `cases`.",
+            shown(self.path),
+        )
+        try:
+            old, new = self._read(before), self._read(after)
+        except UsageError as error:
+            raise failure from error
+        except OSError as error:
+            message = f"no room for a trial copy, so nothing was changed: {error.strerror}."
+            raise UsageError(message, shown(self.path)) from error
+        kept, added = new[: len(old)], new[len(old) :]
+        if kept != old or len(added) != len(wanted) or not all(map(_reads_back, added, wanted)):
+            raise failure
+
+    def _read(self, content: bytes) -> list[Case]:
+        """This file's cases, if it held that. Without their places, which an edit moves."""
+        if self.is_inline:
+            return [replace(case, where="") for case in self.cases(content)]
+        with TemporaryDirectory() as scratch:
+            copy = Path(scratch, self.path.name)
+            copy.write_bytes(content)
+            cases = to_cases(self._rows(copy), self.folder, self.needs)
+            return [replace(case, where="") for case in cases]
+
+    def _rows(self, source: Any) -> Iterator[Row]:
+        return source_rows(source, self.folder, self.columns, self.document)
+
+    def _inline_rows(self, content: bytes) -> Iterator[Row]:
+        document = Document(content.decode("utf-8-sig"), self.path)
+        return source_rows(document.node("cases").value, self.folder, self.columns, document)

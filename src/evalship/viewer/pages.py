@@ -1,0 +1,55 @@
+"""What a page is asked, and the suites that it may name."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from evalship.core.errors import EvalshipError, UsageError
+from evalship.evals import runs
+from evalship.reports.html.page import render
+from evalship.suite import Suite, find_suites, is_suite, load_suite
+
+
+class Project:
+    def __init__(self, named: Sequence[str]) -> None:
+        self._named = find_suites(named) if named else []
+
+    def suites(self) -> list[str]:
+        """Those named; or else those under evals/, and any other here that has been run."""
+        if self._named:
+            return list(map(str, self._named))
+        here = Path.cwd().resolve()
+        ran = {Path(run.path).resolve() for run in runs.history()[0] if run.path}
+        found = [path.relative_to(here) for path in sorted(ran) if path.is_relative_to(here)]
+        found = [*sorted(Path("evals").rglob("*.*")), *found]
+        return list(dict.fromkeys(str(path) for path in found if is_suite(path) and path.is_file()))
+
+    def load(self, name: str) -> Suite:
+        if name not in self.suites():
+            raise UsageError(
+                "that is not one of this project's suites. Name it: `evalship view SUITE`"
+            )
+        return load_suite(name)
+
+
+class PageRequest(Struct):
+    project: Project
+    id: str  # The last part of the path, for a run or a trace.
+    query: dict[str, str]
+    form: dict[str, str]
+
+
+class Answer(Struct):
+    pieces: Iterable[str] = ()
+    status: int = 200
+    location: str | None = None
+
+
+class NotFound(EvalshipError):
+    """An address that names nothing in the store."""
+
+
+def page(template: str, status: int = 200, **values: Any) -> Answer:
+    return Answer(render(template, served=True, **values), status)

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: `client` calls a provider, and `server` answers a caller."""

@@ -1,0 +1,208 @@
+"""OpenAI's Responses API."""
+
+import re
+from typing import Any
+
+from msgspec.json import decode
+
+from evalship.core.jsontext import Json, encode
+from evalship.core.outcomes import Outcome
+from evalship.core.reply import Completion, Delta, Usage
+from evalship.wires import chatjson
+from evalship.wires.chatjson import count, given, label, string
+from evalship.wires.errors import reported
+from evalship.wires.sse import Event
+from evalship.wires.wire import cannot, meaning
+
+TARGET = "OpenAI's Responses API"
+_PAID_TOOLS = (
+    "web_search_call",
+    "file_search_call",
+    "code_interpreter_call",
+    "image_generation_call",
+    "shell_call",
+)
+_MODELS_OWN = ("reasoning", "_call")  # How the types of the items that a model writes end.
+# Models that can encrypt their reasoning. Others refuse a request that asks for it.
+_REASONS = re.compile(r"\b(gpt-[5-9]|o[1-9]\b)(?!.*-chat)")
+FINISHES: dict[str, Outcome] = {
+    "completed": "ok",
+    "max_output_tokens": "truncated",
+    "max_messages": "truncated",
+    "reasoning_deadline_exceeded": "truncated",
+    "content_filter": "filtered",
+}
+
+
+def path(model: str, streams: bool) -> str:
+    return "/responses"
+
+
+def translate(body: Json, model: str, streams: bool) -> Json:
+    rest = chatjson.without_defaults(body, bookkeeping=())
+    messages = rest.pop("messages")
+    opens = bool(messages) and messages[0]["role"] == "system"
+    text = given(
+        format=_flat(rest.pop("response_format", None)), verbosity=rest.pop("verbosity", None)
+    )
+    reasoning = given(effort=rest.pop("reasoning_effort", None))
+    wants_reasoning = "tools" in rest and _REASONS.search(model)
+    sent = given(
+        model=model,
+        stream=streams or None,
+        store=False,  # As in Chat. Responses would keep the conversation.
+        instructions=chatjson.only_text(messages[0], TARGET) if opens else None,
+        input=[item for message in messages[opens:] for item in _items(message)],
+        max_output_tokens=chatjson.take_cap(rest),
+        tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
+        include=["reasoning.encrypted_content"] if wants_reasoning else None,
+        tool_choice=_flat(rest.pop("tool_choice", None)),
+        text=text | rest.pop("text", {}) or None,
+        reasoning=reasoning | rest.pop("reasoning", {}) or None,
+    )
+    return sent | chatjson.own_parameters(rest, TARGET, has=("parallel_tool_calls",))
+
+
+def _flat(value: Any) -> Any:
+    """Chat nests a thing's fields under its type's name, and Responses does not."""
+    if isinstance(value, dict) and isinstance(value.get(value["type"]), dict):
+        return {"type": value["type"], **value[value["type"]]}
+    return value
+
+
+def _tool(tool: Json) -> Any:
+    # Strict unless told otherwise, where Chat is the reverse.
+    return {"strict": False} | _flat(tool) if tool["type"] == "function" else _flat(tool)
+
+
+def _items(message: Json) -> list[Json]:
+    role, content = message["role"], message.get("content")
+    if role == "assistant":
+        calls = [
+            {"type": "function_call", "call_id": call["id"], **call["function"]}
+            for call in message.get("tool_calls") or ()
+        ]
+        thoughts, text = message.get("reasoning_items") or [], chatjson.only_text(message, TARGET)
+        items = chatjson.in_order(thoughts, text, calls, lambda t: {"role": role, "content": t})
+        # The reasoning comes from the caller, who must not be able to slip instructions in with it.
+        return [i for i in items if i.get("role") == role or i["type"].endswith(_MODELS_OWN)]
+    if not isinstance(content, str):
+        content = [_part(part) for part in chatjson.parts(message)]
+    if role == "tool":
+        id = message["tool_call_id"]
+        return [{"type": "function_call_output", "call_id": id, "output": content}]
+    return [{"role": role, "content": content}]
+
+
+def _part(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    if part["type"] == "image_url":
+        url, detail = part["image_url"]["url"], part["image_url"].get("detail", "auto")
+        return {"type": "input_image", "image_url": url, "detail": detail}
+    if part["type"] == "file":
+        return {"type": "input_file", **part["file"]}
+    raise cannot(f'"{part["type"]}" content', TARGET)
+
+
+def parse(raw: bytes) -> Completion:
+    return _completion(decode(raw), raw)
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.finished = self.closed = False
+        self._calls: dict[int, int] = {}  # From an item's index to its place among the calls.
+        self._call_count = 0  # Some servers give every item the same index.
+        self._items: list[Json] = []
+        self._in_commentary = False
+
+    def feed(self, event: Event) -> Delta:
+        delta = Delta(wire="responses", raw=event.raw)
+        if not event.data or event.data == b"[DONE]":
+            return delta
+        data = decode(event.data)
+        kind = data.get("type", "").removeprefix("response.")
+        if kind == "output_text.delta":
+            delta.text = string(data["delta"])
+            delta.answer = "" if self._in_commentary else None
+        elif kind in ("reasoning_text.delta", "reasoning_summary_text.delta"):
+            delta.reasoning = string(data["delta"])
+        elif kind == "function_call_arguments.delta":
+            function = {"arguments": string(data["delta"])}
+            delta.tool_calls = [{"index": self._calls[data["output_index"]], "function": function}]
+        elif kind == "output_item.added" and data["item"]["type"] == "function_call":
+            index = self._calls[data["output_index"]] = self._call_count
+            self._call_count += 1
+            delta.tool_calls = [{"index": index, **_call(data["item"])}]
+        elif kind == "output_item.added" and data["item"]["type"] == "message":
+            self._in_commentary = data["item"].get("phase") == "commentary"
+        elif kind == "output_item.done":
+            self._items.append(data["item"])
+        elif kind in ("completed", "incomplete", "failed"):
+            # The last event holds the whole reply, though some servers leave out its items.
+            body = data["response"] | {"output": data["response"].get("output") or self._items}
+            self._result = _completion(body, encode(body))
+            self.finished = self.closed = True
+        elif kind == "error" or data.get("error"):
+            raise reported(data)
+        return delta
+
+    def result(self) -> Completion:
+        return self._result
+
+
+def _call(item: Json) -> Json:
+    return chatjson.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
+
+
+def _reasoning_items(items: list[Json]) -> list[Json]:
+    """What the model needs back with a tool's result, to go on from where its reasoning was."""
+    thoughts: list[Json] = []
+    order: list[str | int | Json] = []
+    for item in items:
+        if item["type"] == "message":
+            order.append(sum(len(part.get("text", "")) for part in item["content"]))
+        elif item["type"] != "reasoning":
+            order.append("call" if item["type"] == "function_call" else item)
+        # An id alone would be refused, since the provider is told to store nothing.
+        elif item.get("encrypted_content") or item.get("content"):
+            thoughts.append(given(**item))
+            order.append("thought")
+    return chatjson.with_order(thoughts, order) if "call" in order else []
+
+
+def _completion(body: Json, raw: bytes) -> Completion:
+    if body.get("error"):
+        raise reported(body["error"])
+    items, usage = body["output"], body.get("usage")
+    reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
+    outcome = meaning(reason, FINISHES)
+    parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+    refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
+    message = chatjson.assistant(
+        (part["text"] for part in parts if part["type"] == "output_text"),
+        [_call(item) for item in items if item["type"] == "function_call"],
+        refusal=refusal or None,
+        reasoning_items=_reasoning_items(items) or None,
+    )
+    return Completion(
+        message,
+        "filtered" if refusal else outcome,
+        string(reason),
+        Usage(
+            count(usage, "input_tokens"),
+            count(usage, "output_tokens"),
+            count(usage.get("input_tokens_details"), "cached_tokens"),
+            count(usage.get("input_tokens_details"), "cache_write_tokens"),
+            count(usage.get("output_tokens_details"), "reasoning_tokens"),
+        )
+        if usage
+        else None,
+        cost_usd=chatjson.cost_of(usage, any(item["type"] in _PAID_TOOLS for item in items)),
+        provider_request_id=label(body.get("id")),
+        wire="responses",
+        raw=raw,
+        served_model=label(body.get("model")),
+        tier=label(body.get("service_tier")),
+    )

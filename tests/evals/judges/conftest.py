@@ -1,0 +1,3 @@
+from judged import suite
+
+__all__ = ["suite"]

@@ -1,0 +1,172 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import evalship
+from evalship.core import runtime
+from evalship.core.request import Request
+from evalship.core.runtime import flush_all
+from evalship.service import Service
+
+FILES = {
+    "cases.csv": b'\xef\xbb\xbfinput;expect\r\n"old; one";ok',
+    "cases.tsv": b"question\tideal\nold\tok\n",
+    "cases.jsonl": b'{"input":   "old", "expect": "ok"}\n',
+    "cases.yaml": b"# Ours.\n- input: old  # The first.\n  expect: ok\n",
+}
+QUESTION = 'Is "007", {{ 7*7 }}\nlate?'
+
+
+@pytest.fixture
+def suite(server, write):
+    def suite(cases="cases.jsonl", **keys):
+        write(cases, FILES[cases])
+        write("a.eval.yaml", {"model": "openai:small", "cases": cases, **keys})
+        return evalship.Client.from_suite("a.eval.yaml")
+
+    return suite
+
+
+@pytest.fixture
+def promote(cli):
+    def promote(*arguments):
+        flush_all()
+        return cli("promote", *arguments, "--to", "a.eval.yaml")
+
+    return promote
+
+
+def last_case(project):
+    return json.loads((project / "cases.jsonl").read_text().splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_incident_becomes_a_failing_case_once(suite, promote, cli, project, name):
+    app = suite(name, prompt="Answer: {{ input }}", vars={"desk": "help@example.org"})
+    first, second = (app.ask(QUESTION).request_id for _ in range(2))
+
+    ran = promote(first, "--expect", "yes")
+    assert ran.code == 0 and "Added" in ran.out and "redacted" not in ran.out
+    after = (project / name).read_bytes()
+    assert after.startswith(FILES[name])
+    assert promote(first, second, "--expect", "yes").out.count("Already there") == 2
+    assert (project / name).read_bytes() == after
+
+    old, new = cli("run", "a.eval.yaml", "--json", "-").suite["cases"]
+    assert old["passed"] and (new["input"], new["expect"], new["passed"]) == (
+        QUESTION,
+        "yes",
+        False,
+    )
+
+
+def test_the_reply_never_becomes_the_right_answer(suite, promote, project):
+    ran = promote(suite().ask("hello").request_id)
+
+    assert "expect" not in last_case(project)
+    assert "fill in expect" in ran.out
+
+
+def test_a_case_replays_the_request_that_was_served(server, suite, promote, cli):
+    app = suite(prompt=[{"system": "Be {{ tone }}."}], vars={"tone": "kind"}, cache={"mode": "off"})
+    chat = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello"},
+        {"role": "user", "content": "Help"},
+    ]
+    request_id = app.ask(chat, tone="brief").request_id
+    promote(request_id, "--expect", '{"a": 1}')
+
+    [case] = cli("run", "a.eval.yaml", "--only", "promoted", "--json", "-").suite["cases"]
+    assert case["expect"] == {"a": 1}
+    assert server.calls[-1].body == server.calls[0].body
+
+
+@pytest.mark.parametrize(
+    ("input", "said"),
+    [("I am pat@example.org", "redacted, and holds [email]"), ("word " * 9_000, "was cut")],
+    ids=["masked", "long"],
+)
+def test_it_says_when_the_input_is_not_what_was_sent(suite, promote, input, said):
+    assert said in promote(suite().ask(input).request_id, "--expect", "ok").out
+
+
+def test_chunks_come_from_other_cases_or_are_said_to_be_missing(suite, promote, write, project):
+    known, new = (
+        {"id": "faq", "text": "Refunds take five days."},
+        {"id": "law", "text": "Section 9."},
+    )
+    app = suite(prompt="{{ context }} {{ input }}")
+    write("cases.jsonl", [{"input": "old", "expect": "ok", "context": [known]}])
+
+    ran = promote(app.ask("new", context=[known, new]).request_id, "--expect", "ok")
+    assert "chunks are missing, as traces keep only their ids: law." in ran.out
+    assert last_case(project)["context"] == [known, {"id": "law", "text": "[chunk law]"}]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"input": "new", "context": [{"id": "law", "text": "[chunk law]"}]},
+        {"input": "new", "context": ["Known.", "[chunk law]"]},
+        {"input": "Read [chunk law] to me", "context": ["Known."], "tags": ["promoted"]},
+    ],
+)
+def test_no_case_is_run_on_a_placeholder(suite, cli, write, server, case):
+    suite(prompt="{{ context }} {{ input }}")
+    labelled = {"input": "[chunk 1] Text of my own", "expect": "ok", "context": ["Known."]}
+    write("cases.jsonl", [labelled, case | {"expect": "ok"}])
+    ran = cli("run", *map(str, Path().glob("*.eval.yaml")))
+    assert (ran.code, server.calls) == (2, [])
+    assert "cases.jsonl:2" in ran.err and "[chunk law] is a placeholder" in ran.err
+
+
+def test_a_trace_whose_input_lost_a_chunk_is_not_promoted(suite, promote):
+    law = {"id": "law", "text": "Section 9."}
+    ran = promote(suite().ask("Explain: Section 9.", context=[law]).request_id, "--expect", "ok")
+    assert (ran.code, "keep only [chunk law]" in ran.err) == (2, True)
+
+
+def test_traces_from_another_machine_can_be_promoted(suite, promote, cli, project, monkeypatch):
+    app = suite()
+    app.ask("fine")
+    app.flag(app.ask("wrong").request_id)
+    cli("traces", "--flagged", "--json", "flagged.json")
+    monkeypatch.setenv("EVALSHIP_HOME", "laptop")
+
+    assert promote("--from", "flagged.json", "--expect", "right").code == 0
+    assert last_case(project)["input"] == "wrong"
+    assert "no trace with the id" in promote("abc", "--from", "flagged.json").err
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [('{"suites": []}', "traces --json"), ("[", "traces --json"), ('{"format": 9}', "newer")],
+)
+def test_a_file_that_is_not_an_export_is_refused(suite, promote, write, content, message):
+    suite()
+    ran = promote("--from", write("export.json", content))
+    assert ran.code == 2 and message in ran.err
+
+
+def test_one_trace_that_cannot_be_a_case_changes_nothing(suite, client, promote, project):
+    good = suite(prompt="{{ tone }} {{ input }}").ask("hello", tone="kind").request_id
+    textless = client(trace={"text": "none"}).ask("hello").request_id
+    unfit = client().ask("hello").request_id
+
+    for bad, message in ((textless, "no input"), (unfit, "does not fit"), ("f" * 24, "no trace")):
+        ran = promote(good, bad, "--expect", "ok")
+        assert ran.code == 2 and message in ran.err
+    assert (project / "cases.jsonl").read_bytes() == FILES["cases.jsonl"]
+
+
+def test_a_request_that_passed_through_the_gateway_is_promoted_by_its_messages(
+    suite, promote, project
+):
+    suite(prompt=[{"system": "Be kind."}])
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Help"}]
+    reply = runtime.run(Service.passthrough("openai:small").send(Request({"messages": messages})))
+
+    assert promote(reply.request_id, "--expect", "ok").code == 0
+    assert last_case(project)["input"] == "Help"

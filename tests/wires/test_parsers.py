@@ -1,0 +1,109 @@
+"""Whatever a server sends, and however it is cut, the result is a sound reply or a failure."""
+
+import json
+import re
+from contextlib import suppress
+from itertools import pairwise
+
+import msgspec
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from evalship.core.errors import CallFailed
+from evalship.core.reply import Completion, Delta
+from evalship.wires.errors import failure
+from evalship.wires.sse import Event, Parser
+from evalship.wires.wire import MISSHAPEN, load
+from providers.vendors import VENDORS
+
+WORDS = [b"data:", b"data: ", b"data", b"event: ", b":", b" ", b"x", b"\n", b"\r", b"\r\n", b"\n\n"]
+JUNK = st.sampled_from(
+    [None, True, 0, -1, 1e308, 2**70, "", "x", "7", [], [None], ["x"], [{}], {}, {"x": 1}]
+)
+
+
+def by_the_standard(stream):
+    """The data of each event, line by line as the HTML standard reads them."""
+    events, data = [], []
+    for line in [*re.split(rb"\r\n|\r|\n", stream), b""]:
+        field, _, value = line.partition(b":")
+        if field == b"data":
+            data.append(value.removeprefix(b" "))
+        elif not line:
+            events.append(b"\n".join(data))
+            data = []
+    return list(filter(None, events))
+
+
+@given(st.lists(st.sampled_from(WORDS), max_size=30), st.lists(st.integers(0, 60), max_size=12))
+@example([b"data: x", b"\r\n", b"\r\n", b"data: x"], [8, 9, 10])
+def test_events_do_not_depend_on_where_the_bytes_were_cut(words, cuts):
+    stream, parser = b"".join(words), Parser()
+    chunks = [stream[a:b] for a, b in pairwise([0, *sorted(cuts), None])]
+    events = [event for chunk in chunks for event in parser.feed(chunk)] + parser.end()
+    assert [event.data for event in events if event.data] == by_the_standard(stream)
+
+
+def places(value):
+    """Each container in some JSON, with each of its keys."""
+    keys = (
+        range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+def damaged(value, draw):
+    value = json.loads(json.dumps(value))
+    for _ in range(draw(st.integers(1, 3))):
+        if found := list(places(value)):
+            container, key = found[draw(st.integers(0, len(found) - 1))]
+            container[key] = json.loads(json.dumps(draw(JUNK)))
+            if draw(st.booleans()):
+                del container[key]
+    return value
+
+
+def assert_sound(result):
+    """It has the types that it declares, which the cache and the traces rely on."""
+    msgspec.json.decode(msgspec.json.encode(result), type=type(result))
+    if isinstance(result, Completion):
+        assert isinstance(result.text, str)
+        for call in result.message.get("tool_calls") or ():
+            assert isinstance(call["function"]["name"], str)
+            assert isinstance(call["function"]["arguments"], str)
+
+
+@given(st.sampled_from(list(VENDORS)), st.data())
+def test_a_damaged_reply_is_sound_or_a_failure(wire, data):
+    raw = json.dumps(damaged(VENDORS[wire].writes.body(), data.draw)).encode()
+    try:
+        completion = load(wire).parse(raw)
+    except (CallFailed, *MISSHAPEN):
+        return
+    assert_sound(completion)
+
+
+@given(st.sampled_from(list(VENDORS)), st.data())
+def test_a_damaged_stream_is_sound_or_a_failure(wire, data):
+    events = Parser().feed(b"".join(VENDORS[wire].writes.events()))
+    bodies = [json.loads(event.data) for event in events if event.data != b"[DONE]"]
+    stream, results = load(wire).Stream(), [Delta()]
+    with suppress(CallFailed, *MISSHAPEN):
+        for body in damaged(bodies, data.draw):
+            results.append(stream.feed(Event(json.dumps(body).encode(), b"")))
+        if stream.finished:
+            results.append(stream.result())
+    for result in results:
+        assert_sound(result)
+
+
+@given(st.sampled_from([400, 402, 403, 429, 500]), st.data())
+def test_any_error_body_becomes_a_failure(status, data):
+    details = [{"retryDelay": "3s", "violations": [{"quotaId": "a"}]}]
+    error = {"message": "m", "code": "c", "type": "t", "param": "p", "details": details}
+    body = damaged([{"error": {**error, "metadata": {"reasons": ["r"]}}}], data.draw)
+    found = failure(status, {}, json.dumps(body).encode())
+    assert found.reason.startswith(f"HTTP {status}")
+    assert found.retry_after is None or found.retry_after >= 0
