@@ -11,8 +11,9 @@ import sys
 import time
 from pathlib import Path
 
-from evalship.checks import Subject, build_check, grade
+from evalship.checks import build_check, grade
 from evalship.core.request import Chunk
+from evalship.core.transcript import Transcript
 
 SENTENCE = 'Refunds take "five days" and cost $1,200.50 at the café [1]. '
 CONTEXT = (Chunk("Refunds take five days."),)
@@ -50,7 +51,7 @@ async def microseconds(specs, subject, times):
 
 
 async def main():
-    label = Subject("Positive.", expect="positive")
+    label = Transcript("Positive.", expect="positive")
     both = await microseconds([{"one_of": ["positive", "negative"]}, "equals"], label, 20_000)
     print(f"one_of and equals on a label: {both:.1f} µs\n")
     print(f"{'check':<10}{'2 kB of prose':>15}  most growth, 20 kB to 200 kB")
@@ -58,7 +59,7 @@ async def main():
     for spec in CHECKS:
 
         async def cost(text, times, spec=spec):
-            return await microseconds([spec], Subject(text, context=CONTEXT), times)
+            return await microseconds([spec], Transcript(text, context=CONTEXT), times)
 
         usual = await cost(TEXTS["prose"](2000), 100)
         growth, name = max(

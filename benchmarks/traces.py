@@ -11,10 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from evalship.core.reply import Attempt, Completion, Reply, Usage, new_id
+from evalship.core.reply import Attempt, Completion, Reply, Usage
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
+from evalship.core.steps import new_id
 from evalship.tracing import Tracer
 
 SYSTEM = "Classify the review. Answer with one word, positive or negative."
@@ -28,7 +29,9 @@ def exchange(text, started, outcome="ok", model="openai:small"):
     latency = chance.lognormvariate(-0.5, 0.6)
     attempt = Attempt(model, outcome, latency=latency, finish_reason="stop", temperature=0)
     attempt.usage, attempt.cost_usd = Usage(40, 2), 2e-5
-    reply = Reply(new_id(started), started, "negative", model, outcome, attempts=[attempt])
+    reply = Reply(
+        new_id(started), started, name=model, outcome=outcome, text="negative", attempts=[attempt]
+    )
     reply.latency, reply.cache, reply.cache_key = latency, "miss", chance.randbytes(16)
     reply.first_word = latency / 3 if chance.random() < 0.3 else None
     reply.completion = Completion({"role": "assistant", "content": "negative"})

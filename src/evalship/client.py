@@ -15,10 +15,9 @@ from evalship.core import runtime
 from evalship.core.documents import require_shallow
 from evalship.core.errors import RequestFailed, UsageError, unknown
 from evalship.core.jsontext import Json
-from evalship.core.reply import Delta, Reply, new_reply
+from evalship.core.reply import Delta, Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all, in_child, is_child, runs_jobs
-from evalship.pipeline import obey
 from evalship.service import Service
 from evalship.suite import Suite, load_suite, make_suite
 
@@ -59,8 +58,8 @@ class _Base:
 
     def _serve(self, suite: Suite) -> None:
         self._suite = suite
-        self._live = Service(suite)
-        self._live.pipeline.tracer.spools = True
+        self._service = Service(suite)
+        self._service.pipeline.tracer.spools = True
         self._has_judges = any(judge.sample for judge in suite.settings.judges)
 
     def _flush(self) -> None:
@@ -77,7 +76,7 @@ class _Base:
             return
         if self._has_judges and runs_jobs():  # A web server's reply must not wait for a judge.
             yield self._flush
-        if (tracer := self._live.pipeline.tracer).has_unsaved:
+        if (tracer := self._service.pipeline.tracer).has_unsaved:
             yield tracer.save
         if reply.cache == "miss" and len(_misses) < _MISSES_SAVED_AT_ONCE:
             _misses.add(reply.request_id)
@@ -104,7 +103,7 @@ class _Base:
         chunks = None if context is None else to_chunks(context)
         request = self._suite.request(input, variables, chunks, attached)
         if self._headers:
-            obey(request, self._headers)
+            request.scope = request.scope.with_headers(self._headers)
         return request
 
 
@@ -133,7 +132,7 @@ class AsyncClient(_Base):
         `input` is text, chat messages or a mapping. `vars`, and any other keyword, are variables.
         """
         request = self._request(input, context, files, vars, more)
-        return await self._finish(await self._live.send(request))
+        return await self._finish(await self._service.send(request))
 
     def stream(
         self,
@@ -149,7 +148,7 @@ class AsyncClient(_Base):
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
-        await self._live.flag(request_id, note)
+        await self._service.flag(request_id, note)
 
     async def flush(self) -> None:
         """Wait until sampled judges have finished, and traces and cached replies are saved."""
@@ -175,7 +174,7 @@ class Client(_Base):
     ) -> Reply:
         """The first reply that passes the guards. Raises RequestFailed if there is none."""
         request = self._request(input, context, files, vars, more)
-        return self._finish(runtime.run(self._live.send(request)))
+        return self._finish(runtime.run(self._service.send(request)))
 
     def stream(
         self,
@@ -191,7 +190,7 @@ class Client(_Base):
 
     def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
-        runtime.run(self._live.flag(request_id, note))
+        runtime.run(self._service.flag(request_id, note))
 
     def flush(self) -> None:
         """Wait until sampled judges have finished, and traces and cached replies are saved.
@@ -216,7 +215,7 @@ class AsyncStream:
     """Pieces of text. Dropping it, or `aclose()`, cancels the call."""
 
     def __init__(self, client: AsyncClient, request: Request) -> None:
-        self.reply = new_reply()
+        self.reply = Reply.begin()
         self._pieces = _pieces(client, request, self.reply)
         self.aclose = self._pieces.aclose
 
@@ -229,7 +228,7 @@ class AsyncStream:
 
 async def _pieces(client: AsyncClient, request: Request, reply: Reply) -> AsyncGenerator[str, None]:
     pieces: asyncio.Queue[str | None] = asyncio.Queue()
-    sending = asyncio.create_task(_send(client._live, request, reply, pieces.put_nowait))
+    sending = asyncio.create_task(_send(client._service, request, reply, pieces.put_nowait))
     try:
         while (piece := await pieces.get()) is not None:
             yield piece
@@ -244,7 +243,7 @@ class Stream:
     """Pieces of text. Dropping it, or `close()`, cancels the call."""
 
     def __init__(self, client: Client, request: Request) -> None:
-        self.reply = new_reply()
+        self.reply = Reply.begin()
         self._pieces = _pieces_across_threads(client, request, self.reply)
         self.close = self._pieces.close
 
@@ -260,7 +259,7 @@ def _pieces_across_threads(
 ) -> Generator[str, None, None]:
     # The class is looked up now, since gevent may have replaced it after this import.
     pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    sending = runtime.submit(_send(client._live, request, reply, pieces.put))
+    sending = runtime.submit(_send(client._service, request, reply, pieces.put))
     try:
         with runtime.Blocking():  # Only the first piece waits for a turn under the limits.
             piece = pieces.get()
@@ -277,7 +276,7 @@ def _pieces_across_threads(
 
 
 async def _send(
-    live: Service, request: Request, reply: Reply, put: Callable[[str | None], None]
+    service: Service, request: Request, reply: Reply, put: Callable[[str | None], None]
 ) -> None:
     """Hand each piece of text to `put`, and then None."""
 
@@ -286,6 +285,6 @@ async def _send(
             put(delta.text)
 
     try:
-        await live.send(request, emit, reply)
+        await service.send(request, emit, reply)
     finally:
         put(None)

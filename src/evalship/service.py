@@ -1,12 +1,14 @@
-"""A suite in production: its pipeline, and the judges that grade a sample of its replies."""
+"""A suite in production: its pipeline, its semantic cache, and the judges that sample it."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from msgspec.structs import replace
+
 from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
-from evalship.core.settings import ModelSettings
-from evalship.pipeline import Pipeline, Plan
+from evalship.core.settings import CacheSettings, ModelSettings, SemanticSettings
+from evalship.pipeline import Plan, SimilarQuestions, assemble
 from evalship.suite import Suite
 
 
@@ -15,7 +17,8 @@ class Service:
 
     def __init__(self, served: Suite | Plan) -> None:
         self.suite = served if isinstance(served, Suite) else None
-        self.pipeline = Pipeline(served.plan() if isinstance(served, Suite) else served)
+        plan = served.plan() if isinstance(served, Suite) else served
+        self.pipeline = assemble(plan, _semantic_cache(plan) if plan.cache.semantic else None)
         self.flag = self.pipeline.flag
         self.send: Callable[..., Coroutine[Any, Any, Reply]] = self.pipeline.send
         if self.suite and any(judge.sample for judge in self.suite.settings.judges):
@@ -34,6 +37,17 @@ class Service:
         self, request: Request, emit: Emit | None = None, reply: Reply | None = None
     ) -> Reply:
         reply = await self.pipeline.send(request, emit, reply)
-        if reply.outcome == "ok" and request.source == "production":
+        if reply.outcome == "ok" and request.scope.source == "production":
             self._sampler.offer(request, reply)
         return reply
+
+
+def _semantic_cache(plan: Plan) -> SimilarQuestions:
+    from evalship.semantic.cache import SemanticCache
+
+    settings = plan.cache.semantic
+    if not isinstance(settings, SemanticSettings) or settings.verifier is None:
+        return SemanticCache(plan.cache, None)
+    uncached = CacheSettings(mode="off", url=plan.cache.url)
+    verifier = replace(plan, ladder=[settings.verifier], routes=[], guards=[], cache=uncached)
+    return SemanticCache(plan.cache, assemble(verifier).send)

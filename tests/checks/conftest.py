@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
-from evalship.checks import Subject, build_check, grade
+from evalship.checks import build_check, grade
+from evalship.core.reply import Attempt, Reply
+from evalship.core.transcript import Transcript
 
 
 @pytest.fixture
@@ -10,7 +12,12 @@ def verdict(project):
     """Grades one output with one check, as written in a suite."""
 
     def verdict(spec, output, *, embed=None, timeout=30, **case):
-        check, subject = build_check(spec, folder=project, embed=embed), Subject(output, **case)
+        if "cost_usd" in case:
+            case["steps"] = [
+                Reply.begin(attempts=[Attempt("m", "ok", cost_usd=case.pop("cost_usd"))])
+            ]
+        check = build_check(spec, folder=project, embed=embed)
+        subject = Transcript.of_answer(output, **case)
         check.validate(subject)
         return asyncio.run(grade([check], subject, timeout))[0]
 

@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship import UsageError
-from evalship.checks import Subject, build_check, grade, relabel, stream_guard
+from evalship.checks import build_check, grade, relabel, stream_guard
 from evalship.core.request import Chunk
+from evalship.core.transcript import Transcript
 
 CHUNKS = (Chunk("Refunds take five\ndays, at most.", "refunds"), Chunk("It’s free.", "faq-2"))
 TOOL_CALL = [{"function": {"name": "find", "arguments": "{}"}}]
@@ -109,7 +110,7 @@ def test_unless_excuses_a_reply(verdict):
 
 @given(st.lists(st.integers(0, 4), min_size=1), st.sampled_from([", ", "][", "] and [", ";"]))
 def test_citations_pass_exactly_when_every_number_is_a_chunk(numbers, between):
-    subject = Subject(f"So [{between.join(map(str, numbers))}].", context=CHUNKS)
+    subject = Transcript(f"So [{between.join(map(str, numbers))}].", context=CHUNKS)
     (found,) = asyncio.run(grade(built("citations"), subject, 1))
     assert found.passed is (set(numbers) <= {1, 2})
 
@@ -118,7 +119,7 @@ def test_citations_pass_exactly_when_every_number_is_a_chunk(numbers, between):
     st.text(st.sampled_from('[]【】()`"“”«>.,-^ \n12²٣a')), st.sampled_from(["citations", "quotes"])
 )
 def test_no_text_crashes_a_grounding_check(text, kind):
-    (found,) = asyncio.run(grade(built(kind), Subject(text, context=CHUNKS), 1))
+    (found,) = asyncio.run(grade(built(kind), Transcript(text, context=CHUNKS), 1))
     assert found.outcome in ("ok", "ungrounded")
 
 
@@ -158,7 +159,7 @@ def test_the_json_schema_suite_passes(data):
         # From a file, since to a suite a bare `true` is not an argument.
         check = build_check({"schema": "s.json"}, folder=Path(), load=lambda _: group["schema"])
         for test in group["tests"]:
-            (found,) = await grade([check], Subject(json.dumps(test["data"])), 1)
+            (found,) = await grade([check], Transcript(json.dumps(test["data"])), 1)
             if found.outcome != ("ok" if test["valid"] else "invalid_output"):
                 wrong.append((group["description"], test["description"], found.reason))
 
@@ -223,7 +224,7 @@ def test_however_a_stream_is_cut_no_part_of_a_forbidden_phrase_shows(pieces, phr
     checks = built({"forbid": phrase})
 
     def passes(text):
-        return asyncio.run(grade(checks, Subject(text), 1))[0].passed or not text.strip()
+        return asyncio.run(grade(checks, Transcript(text), 1))[0].passed or not text.strip()
 
     guard = stream_guard(checks)
     shown = "".join(map(guard.feed, pieces))
@@ -238,7 +239,7 @@ def test_a_forbidden_phrase_in_json_escapes_is_caught_and_never_streamed(before,
     checks = built({"forbid": "Łódź 🚢"})
     start = '{"a": "' + "x\\n" * before
     text = start + json.dumps(f"Łódź{space}🚢 {'y' * 99}")[1:] + "}"
-    assert not asyncio.run(grade(checks, Subject(text), 1))[0].passed
+    assert not asyncio.run(grade(checks, Transcript(text), 1))[0].passed
     guard = stream_guard(checks)
     shown = "".join(guard.feed(text[at : at + size]) for at in range(0, len(text), size))
     assert start.startswith(shown)

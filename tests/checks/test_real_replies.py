@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from evalship.checks import Subject, build_check, grade, normalise, stream_guard
+from evalship.checks import build_check, grade, normalise, stream_guard
 from evalship.core.request import Chunk
+from evalship.core.transcript import Transcript
 
 # A reply, the values that it passes for, and the values that it must not.
 AMOUNTS = [
@@ -119,7 +120,7 @@ UNWORKED = [
 
 def passes(spec, text, **case):
     check = build_check(spec, folder=Path())
-    return asyncio.run(grade([check], Subject(text, **case), 1))[0].passed
+    return asyncio.run(grade([check], Transcript(text, **case), 1))[0].passed
 
 
 @pytest.mark.parametrize(("output", "right", "wrong"), AMOUNTS)
@@ -162,7 +163,7 @@ def test_a_reply_passes_for_one_value_only_but_for_its_scale():
     checks = [build_check({"number": str(figure)}, folder=Path()) for figure in figures]
 
     async def passed(text):
-        verdicts = await grade(checks, Subject(text), 1)
+        verdicts = await grade(checks, Transcript(text), 1)
         assert {verdict.outcome for verdict in verdicts} <= {"ok", "wrong_answer"}, text
         return [figure for figure, verdict in zip(figures, verdicts, strict=True) if verdict.passed]
 
@@ -324,7 +325,7 @@ def test_a_stream_shows_a_reply_only_as_far_as_the_whole_check_allows(phrase):
         cuts = sorted({0, len(text), *rng.sample(range(len(text)), rng.choice([3, 60]))})
         guard = stream_guard(checks)
         shown = "".join(guard.feed(text[a:b]) for a, b in pairwise(cuts))
-        verdicts.add(allowed := asyncio.run(grade(checks, Subject(text), 1))[0].passed)
+        verdicts.add(allowed := asyncio.run(grade(checks, Transcript(text), 1))[0].passed)
         assert shown + guard.rest() == text
         assert allowed or start.startswith(shown), text
     assert verdicts == {True, False}

@@ -9,7 +9,8 @@ import pytest
 import yaml
 
 import evalship
-from evalship.checks import KINDS, Subject, build_check, check_schema, grade
+from evalship.checks import KINDS, build_check, check_schema, grade
+from evalship.core.transcript import Transcript
 
 BIG_BENCH_HARD = {
     "boolean_expressions": (221, 232),
@@ -139,7 +140,7 @@ def test_a_check_that_reads_the_answer_never_guards(spec, is_guard):
 
 @pytest.mark.parametrize("spec", [{"forbid": "{{ rival }}"}, lambda output, rival: True])
 def test_a_guard_whose_variable_is_absent_lets_nothing_through(spec):
-    (found,) = asyncio.run(grade([build_check(spec, folder=Path())], Subject("a"), 1))
+    (found,) = asyncio.run(grade([build_check(spec, folder=Path())], Transcript("a"), 1))
     assert not found.passed
     assert 'unknown variable "rival"' in found.reason
 

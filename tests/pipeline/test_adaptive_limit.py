@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from evalship.core.errors import CallFailed
-from evalship.core.reply import Completion, new_reply
+from evalship.core.reply import Completion, Reply
 from evalship.core.request import Request
+from evalship.core.scope import Scope
 from evalship.pipeline import limiter
 from evalship.pipeline.calls import Caller
 from evalship.pipeline.plan import Plan
@@ -76,8 +77,8 @@ def run(monkeypatch, wait, *, latency, hints=False, cases=300, workers=16, sourc
 
     async def worker(numbers):
         for number in numbers:
-            reply = new_reply()
-            await caller.ask(Request({}, input=number, source=source), reply, None, 2)
+            reply = Reply.begin()
+            await caller.ask(Request({}, input=number, scope=Scope(source)), reply, None, 2)
             outcomes[reply.outcome] += 1
 
     async def main():

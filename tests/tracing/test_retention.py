@@ -3,7 +3,7 @@ import re
 import time
 from pathlib import Path
 
-from evalship.core.reply import new_reply
+from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
@@ -12,7 +12,7 @@ from scripted import error
 
 
 def record(tracer, text, outcome="ok"):
-    reply = new_reply()
+    reply = Reply.begin()
     reply.outcome = outcome
     tracer.record(Request({}, text), reply)
 

@@ -6,11 +6,11 @@ from heapq import nsmallest
 from pathlib import Path
 
 from evalship.audit.imported import imported
-from evalship.checks import Subject
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.files import locked
 from evalship.core.messages import is_chat, text_of
 from evalship.core.runtime import side_by_side
+from evalship.core.transcript import Transcript
 from evalship.evals import SuiteResult, runs
 from evalship.evals.judges.agreement import Agreement, Estimate
 from evalship.evals.judges.judge import Judge, Judges
@@ -125,11 +125,11 @@ class Audit:
             label.input = cases[label.id].input
             label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
             self._drop_unseen(label)
-        return [x for x in queue if not self._judges[x.judge].lacks_context(self._subject(x))]
+        return [x for x in queue if not self._judges[x.judge].lacks_context(self._transcript(x))]
 
     def question(self, label: Label) -> tuple[str, dict[str, str]]:
         """The question, and the evidence by its headings, just as the judge is shown them."""
-        return self._judges[label.judge].ask(self._subject(label))
+        return self._judges[label.judge].ask(self._transcript(label))
 
     def save(self, label: Label, grade: Grade | None) -> None:
         """Keep a person's grade at once. None takes it back."""
@@ -189,7 +189,7 @@ class Audit:
         async def worker() -> None:
             while not errors and (label := next(waiting, None)):
                 judge = self._judges[label.judge]
-                verdict, _ = await judge.grade(self._subject(label))
+                verdict, _ = await judge.grade(self._transcript(label))
                 if verdict.outcome == "judge_error":
                     errors.append(f'judge "{judge.name}" gave no verdict: {verdict.reason}')
                 else:
@@ -207,10 +207,15 @@ class Audit:
             turns = ((turn["role"], text_of(turn.get("content"))) for turn in label.input)
             label.input = [{"role": role, "content": text} for role, text in turns]
 
-    def _subject(self, label: Label) -> Subject:
+    def _transcript(self, label: Label) -> Transcript:
         variables = self.suite.variables(label.input, label.vars)
-        return Subject(
-            label.output, label.tool_calls, label.context, label.input, label.expect, variables
+        return Transcript.of_answer(
+            label.output,
+            label.tool_calls,
+            input=label.input,
+            vars=variables,
+            context=label.context,
+            expect=label.expect,
         )
 
     def _merge(self, labels: Sequence[Label], instead_of: Container[tuple[str, str]] = ()) -> None:

@@ -1,6 +1,6 @@
 """The exact cache: whole replies under a hash of the whole request, in SQLite or in Redis."""
 
-from evalship.cache.cache import open_cache
+from evalship.cache.cache import Cache, open_cache
 from evalship.cache.entries import DIGEST_BYTES, REMEDY, Digests, answer_digest, request_key
 from evalship.cache.redis import PREFIX, RedisConnection, Work, redis_for
 from evalship.cache.sqlite import Sweeper
@@ -9,6 +9,7 @@ __all__ = [
     "DIGEST_BYTES",
     "PREFIX",
     "REMEDY",
+    "Cache",
     "Digests",
     "RedisConnection",
     "Sweeper",

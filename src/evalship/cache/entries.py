@@ -60,7 +60,8 @@ def answer_digest(reply: Reply) -> bytes:
 
 def request_key(identity: bytes, request: Request, *, unseen: Json | None = None) -> bytes:
     """A hash of all that can change the reply, of whose reply it is, and of anything `unseen`."""
-    parts = (unseen or {}, request.body, request.native, request.caller, request.repeat)
+    scope = request.scope
+    parts = (unseen or {}, request.body, request.native, scope.caller, scope.repeat)
     try:
         whole = canonical(parts)
     except (TypeError, ValueError):  # Numbers as keys, as in logit_bias, or half a surrogate pair.

@@ -7,11 +7,12 @@ from typing import Any
 from evalship.cases.case import Case
 from evalship.cases.cells import cell_data, dig
 from evalship.cases.columns import CHATS, Layout, Needs
-from evalship.checks import Subject, find_phrase, fold, number, ungrouped
+from evalship.checks import find_phrase, fold, number, ungrouped
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.messages import is_chat, last_user_text, text_of
 from evalship.core.request import listed
+from evalship.core.transcript import Transcript
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "tool", "function")},
@@ -166,7 +167,7 @@ def _gives_away(said: str, own: Any) -> bool:
         if find_phrase(ungrouped(fold(said)), ungrouped(fold(wanted))) >= 0:
             return True
         with suppress(UsageError):  # It is not a number.
-            if number(wanted)(said, Subject(said)) is None:
+            if number(wanted)(said, Transcript(said)) is None:
                 return True
     return False
 

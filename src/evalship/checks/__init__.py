@@ -6,7 +6,6 @@ from evalship.checks.check import Check, grade, relabel, stream_guard
 from evalship.checks.kinds import KINDS, OPTIONS, check_schema
 from evalship.checks.numbers import number
 from evalship.checks.phrases import find_phrase
-from evalship.checks.subject import Subject
 from evalship.checks.text import VISIBLE, fold, normalise
 from evalship.checks.values import ABSENT, cell_json, differences, shown
 
@@ -16,7 +15,6 @@ __all__ = [
     "OPTIONS",
     "VISIBLE",
     "Check",
-    "Subject",
     "build_check",
     "cell_json",
     "check_schema",

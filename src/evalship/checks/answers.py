@@ -5,10 +5,10 @@ from contextlib import suppress
 from math import hypot
 from typing import Any
 
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import normalise, unemphasised
 from evalship.checks.values import (
     Excerpt,
+    Test,
     cell_json,
     differences,
     listed,
@@ -20,6 +20,7 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
+from evalship.core.transcript import Transcript
 
 Embed = Callable[[list[str]], Sequence[Sequence[float]]]
 
@@ -37,7 +38,7 @@ def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:
     if answer is None or (isinstance(answer, str) and not answer.strip()):
         raise UsageError("is blank. Fill it in.")
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         if _same(answer, value, prepare):
             return None
         return f"expected {shown(answer)}, got {shown(value)}"
@@ -51,7 +52,7 @@ def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Te
         # A cell such as [1, 2, 3] is the answer itself, and 2 is not that answer.
         is_choice = prepare is normalise and all(isinstance(item, str) for item in answer)
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         got = value
         if isinstance(value, str):
             with suppress(ValueError):
@@ -88,7 +89,7 @@ def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUG
         raise UsageError('needs an embedding model. Install the "semantic" extra.')
     answers = texts(argument)
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         if not as_text(value).strip():
             return "the text is blank"
         got, *wanted = embed([as_text(value), *answers])
@@ -108,8 +109,8 @@ def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
 def tool_calls(argument: Any, exact: bool = False) -> Test:
     wanted = [_expected_call(call) for call in listed(argument, names=True)]
 
-    def test(_: Any, subject: Subject) -> str | None:
-        made = [_name_and_arguments(call) for call in subject.tool_calls]
+    def test(_: Any, transcript: Transcript) -> str | None:
+        made = [_name_and_arguments(call) for call in transcript.tool_calls]
         names = some([name[:60] for name, _ in made], most=5) or "no tool"
         if (exact or not wanted) and len(made) > len(wanted):
             return f"called {names}; expected {some([name for name, _ in wanted]) or 'no tool'}"
@@ -158,14 +159,14 @@ def _expected_call(call: Any) -> tuple[str, Any]:
     raise UsageError(f"has {shown(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
 
 
-def is_json(value: Any, _: Subject) -> None:
+def is_json(value: Any, _: Transcript) -> None:
     reply_json(value)
 
 
 def fields(argument: Any) -> Test:
     names = [name.strip() for name in texts(argument, names=True)]
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         data = reply_json(value)
         if not isinstance(data, dict):
             return f"{shown(data)} is not a JSON object"
@@ -187,8 +188,8 @@ def schema(argument: Any) -> Test:
 
     validator = validator_for(argument)
 
-    def test(value: Any, subject: Subject) -> str | None:
-        is_text = value is subject.text or isinstance(value, Excerpt)
+    def test(value: Any, transcript: Transcript) -> str | None:
+        is_text = value is transcript.text or isinstance(value, Excerpt)
         return faults(validator, reply_json(value) if is_text else value)
 
     return test

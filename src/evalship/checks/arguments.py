@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalship.checks.subject import Subject
 from evalship.checks.text import plain, plain_pattern, unemphasised
 from evalship.checks.values import Excerpt, Fails, reply_json
 from evalship.core.errors import UsageError, unknown
@@ -14,6 +13,7 @@ from evalship.core.files import read_text
 from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.template import Template
+from evalship.core.transcript import Transcript
 
 if TYPE_CHECKING:
     from regex import Pattern
@@ -48,9 +48,9 @@ class Templated:
         self.names: set[str] = set()
         self._render = self._compile(argument)
 
-    def __call__(self, subject: Subject) -> Any:
-        variables = subject.variables()
-        variables["context"] = "\n\n".join(chunk.text for chunk in subject.context)
+    def __call__(self, transcript: Transcript) -> Any:
+        variables = transcript.variables()
+        variables["context"] = "\n\n".join(chunk.text for chunk in transcript.context)
         return self._render(variables)
 
     def _compile(self, value: Any) -> Callable[[Json], Any]:

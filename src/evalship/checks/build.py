@@ -13,12 +13,12 @@ from evalship.checks.answers import Embed
 from evalship.checks.arguments import At, Extract, Load, Templated, from_file, load_json
 from evalship.checks.check import Check, excuse
 from evalship.checks.kinds import KINDS, OPTIONS, options_of
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import normalise
-from evalship.checks.values import Fails, cell_json, shown, texts
+from evalship.checks.values import Fails, Test, cell_json, shown, texts
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import Json
 from evalship.core.reasoning import names_a_tag
+from evalship.core.transcript import Transcript
 from evalship.core.usercode import call, load_function
 
 
@@ -47,14 +47,14 @@ class Function:
             return inspect.getsource(self._function)
         return self.name
 
-    def arguments(self, subject: Subject) -> Json:
-        known = subject.variables() if self.names else {}
+    def arguments(self, transcript: Transcript) -> Json:
+        known = transcript.variables() if self.names else {}
         for name in sorted(self.required - known.keys()):
             raise UsageError(unknown("variable", name, known))
         return {name: known[name] for name in self.names & known.keys()}
 
-    async def test(self, value: Any, subject: Subject) -> str | None:
-        result = await call(self._function, value, **self.arguments(subject))
+    async def test(self, value: Any, transcript: Transcript) -> str | None:
+        result = await call(self._function, value, **self.arguments(transcript))
         passed, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         # Truthiness would pass "FAIL" and a score of 0.1. NumPy has a bool of its own.
         if type(passed).__name__ not in ("bool", "bool_"):
@@ -174,7 +174,7 @@ def _use_value(check: Check, make: Callable[..., Test], argument: Any) -> None:
 def _use_template(check: Check, make: Callable[..., Test], templated: Templated) -> None:
     check.variables = frozenset(templated.names)
     what = " with ".join(f'"{name}"' for name in sorted(check.variables))
-    check.test_for = lambda subject: _made(make, what, templated(subject))
+    check.test_for = lambda transcript: _made(make, what, templated(transcript))
 
 
 def _use_expect(check: Check, make: Callable[..., Test], at: At | None) -> None:
@@ -183,9 +183,9 @@ def _use_expect(check: Check, make: Callable[..., Test], at: At | None) -> None:
         make = partial(make, is_answer=True)
     in_field = {"is_field": True} if check.kind == "equals" else {}
 
-    def test_for(subject: Subject) -> Test:
-        if at is None or not isinstance(expect := cell_json(subject.expect), dict):
-            return _made(make, '"expect"', subject.expect)
+    def test_for(transcript: Transcript) -> Test:
+        if at is None or not isinstance(expect := cell_json(transcript.expect), dict):
+            return _made(make, '"expect"', transcript.expect)
         try:
             return _made(make, f'"expect" at "{at.path}"', at(expect), **in_field)
         except Fails as error:
@@ -199,8 +199,8 @@ def _use_function(check: Check, function: Function) -> None:
     if "expect" in function.names:
         check.outcome = "wrong_answer"
 
-    def test_for(subject: Subject) -> Any:
-        function.arguments(subject)
+    def test_for(transcript: Transcript) -> Any:
+        function.arguments(transcript)
         return function.test
 
     check.test_for = test_for

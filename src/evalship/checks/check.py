@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import (
     VISIBLE,
     normalise,
@@ -17,11 +16,12 @@ from evalship.checks.text import (
     spellings,
     unemphasised,
 )
-from evalship.checks.values import Fails, NotJson
+from evalship.checks.values import Fails, NotJson, Test
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.reply import Verdict
+from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed, describe
 
 # An escape, a tag or a group of digits reads longer once it is cut in half, by up to _HALVES.
@@ -39,7 +39,7 @@ class Check(Struct, kw_only=True, eq=False):
     reads: frozenset[str] = frozenset()  # Those, and a function's parameters with a default.
     fingerprint: Any = None
     # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
-    test_for: Callable[[Subject], Test | Callable[[Any, Subject], Awaitable[str | None]]]
+    test_for: Callable[[Transcript], Test | Callable[[Any, Transcript], Awaitable[str | None]]]
     selectors: tuple[Callable[[Any], Any], ...] = ()
     unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False
@@ -49,10 +49,10 @@ class Check(Struct, kw_only=True, eq=False):
     spellings: dict[str, str] = {}  # Those labels by what matches them, if the whole reply is one.
     phrases: list[str] | None = None  # Of a `forbid` that can watch a stream.
 
-    def validate(self, subject: Subject) -> None:
+    def validate(self, transcript: Transcript) -> None:
         """Raise UsageError if this case cannot be checked, whatever the reply."""
         try:
-            self.test_for(subject)
+            self.test_for(transcript)
         except UsageError as error:
             raise UsageError(f'check "{self.name}": {error.message}') from None
 
@@ -74,7 +74,7 @@ def excuse(source: str) -> Callable[[str], bool]:
 
 async def grade(
     checks: Sequence[Check],
-    subject: Subject,
+    transcript: Transcript,
     timeout: float,
     outcome_of: Callable[[Crashed], Awaitable[Outcome]] | None = None,
 ) -> list[Verdict]:
@@ -83,22 +83,22 @@ async def grade(
     `timeout` is for each function or embedding. `outcome_of` tells a function's outage from a bug.
     """
     verdicts = []
-    is_blank = VISIBLE.search(subject.text) is None
+    is_blank = VISIBLE.search(transcript.text) is None
     for check in checks:
         outcome = check.outcome
         reason: Any
         try:
-            if (is_blank and subject.tool_calls and check.skips_tool_replies) or (
-                check.unless and check.unless(subject.text)
+            if (is_blank and transcript.tool_calls and check.skips_tool_replies) or (
+                check.unless and check.unless(transcript.text)
             ):
                 reason = None
             elif is_blank and check.needs_text:
                 reason = "the reply is blank"
             else:
-                value = (check.reads_reasoning and subject.written) or subject.text
+                value = (check.reads_reasoning and transcript.written) or transcript.text
                 for select in check.selectors:
                     value = select(value)
-                reason = check.test_for(subject)(value, subject)
+                reason = check.test_for(transcript)(value, transcript)
                 if reason and not isinstance(reason, str):
                     async with asyncio.timeout(timeout):
                         reason = await reason

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from evalship.checks.phrases import find_phrase
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import fold, plain, unemphasised
-from evalship.checks.values import shown, some, texts
+from evalship.checks.values import Test, shown, some, texts
 from evalship.core.jsontext import as_text, parse_json
+from evalship.core.transcript import Transcript
 
 _CODE = re.compile(r"(?s)```(?!json).*?```|(?<!`)`[^`\n]+`")
 _BRACKETS = re.compile(r"[\[【]([^\[\]【】]{1,400})[\]】](\()?")
@@ -33,9 +33,9 @@ _OMISSION = re.compile(r"\[(?!(?:no|not|never)\])[^\[\]]{0,40}\]|【[^【】]{0,
 _CHANGED_INITIAL = re.compile(r"\[([^\W\d])\](?=\w)")  # As in "[r]efunds take five days".
 
 
-def citations(value: Any, subject: Subject) -> str | None:
-    count = len(subject.context)
-    ids = {fold(chunk.id) for chunk in subject.context if chunk.id}
+def citations(value: Any, transcript: Transcript) -> str | None:
+    count = len(transcript.context)
+    ids = {fold(chunk.id) for chunk in transcript.context if chunk.id}
 
     def exists(mark: str) -> bool:
         if fold(mark) in ids:
@@ -43,7 +43,7 @@ def citations(value: Any, subject: Subject) -> str | None:
         span = _POSITIONS.fullmatch(mark)
         return span is not None and 1 <= int(span[1]) <= int(span[2] or span[1]) <= count
 
-    if value is subject.text or (isinstance(value, str) and _BRACKETS.search(value)):
+    if value is transcript.text or (isinstance(value, str) and _BRACKETS.search(value)):
         cited = list(_cited(value, ids))
     else:  # `at` selected the citations themselves.
         items = value if isinstance(value, list) else [value]
@@ -71,9 +71,9 @@ def _cited(text: str, ids: set[str]) -> Iterator[str]:
                 yield mark
 
 
-def quotes(value: Any, subject: Subject) -> str | None:
+def quotes(value: Any, transcript: Transcript) -> str | None:
     passages: list[str] = []
-    is_selected = value is not subject.text
+    is_selected = value is not transcript.text
     if not is_selected and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
             value = parse_json(value)
@@ -81,7 +81,7 @@ def quotes(value: Any, subject: Subject) -> str | None:
         quoted = ["".join(groups) for groups in _QUOTED.findall(text)]
         # What `at` selects is a passage itself, if it holds no quotation.
         passages += quoted or ([text] if is_selected else [])
-    chunks = [fold(unemphasised(chunk.text)) for chunk in subject.context] if passages else []
+    chunks = [fold(unemphasised(chunk.text)) for chunk in transcript.context] if passages else []
     invented = [
         shown(passage.strip())
         for passage in dict.fromkeys(passages)
@@ -113,8 +113,8 @@ def _is_from(chunk: str, passage: str) -> bool:
 def retrieved(argument: Any) -> Test:
     wanted = [name.strip() for name in texts(argument, names=True)]
 
-    def test(_: Any, subject: Subject) -> str | None:
-        ids = [chunk.id for chunk in subject.context if chunk.id is not None]
+    def test(_: Any, transcript: Transcript) -> str | None:
+        ids = [chunk.id for chunk in transcript.context if chunk.id is not None]
         absent = [shown(name) for name in wanted if name not in ids]
         if not absent:
             return None

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from evalship.checks import answers, grounding, numbers, phrases, text
-from evalship.checks.subject import Test
+from evalship.checks.values import Test
 from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
 

@@ -5,11 +5,11 @@ from decimal import Decimal
 from typing import Any
 
 from evalship.checks.amounts import ARITHMETIC, Amount, last_amount, only_amount
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import count_words
-from evalship.checks.values import Fails, shown, some, texts
+from evalship.checks.values import Fails, Test, shown, some, texts
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
+from evalship.core.transcript import Transcript
 
 
 def last_number(text: str) -> Decimal | None:
@@ -49,7 +49,7 @@ def number(argument: Any, within: float | str = 0) -> Test:
             return False
         return near(ARITHMETIC.divide(got.value, right.scale))
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         try:
             got = last_amount("" if isinstance(value, dict | list) else as_text(value))
         except Fails as error:
@@ -64,7 +64,7 @@ def number(argument: Any, within: float | str = 0) -> Test:
     return test
 
 
-def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Callable[[Any], Test]:
+def at_most(measure: Callable[[Any, Transcript], float | None], unit: str) -> Callable[[Any], Test]:
     """A check that a measure stays within its argument."""
 
     def make(argument: Any) -> Test:
@@ -74,8 +74,8 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
             raise UsageError(f"is {shown(argument)}. Give a plain number of {unit}.")
         limit = float(written.figure)
 
-        def test(value: Any, subject: Subject) -> str | None:
-            amount = measure(value, subject)
+        def test(value: Any, transcript: Transcript) -> str | None:
+            amount = measure(value, transcript)
             if amount is None:
                 return "the cost is unknown: give the model a `price`"
             if amount <= limit:
@@ -89,5 +89,5 @@ def at_most(measure: Callable[[Any, Subject], float | None], unit: str) -> Calla
 
 max_words = at_most(lambda value, _: count_words(as_text(value)), "words")
 max_chars = at_most(lambda value, _: len(as_text(value)), "characters")
-max_latency = at_most(lambda _, subject: round(subject.latency, 4), "seconds")
-max_cost = at_most(lambda _, subject: subject.cost_usd, "USD")
+max_latency = at_most(lambda _, transcript: round(transcript.latency, 4), "seconds")
+max_cost = at_most(lambda _, transcript: transcript.cost_usd, "USD")

@@ -6,10 +6,10 @@ from typing import Any
 from unicodedata import category
 
 from evalship.checks.amounts import SIGN, ungrouped, without_latex
-from evalship.checks.subject import Subject, Test
 from evalship.checks.text import UNSPACED, compiled, fold, plain, unemphasised, with_unescaped
-from evalship.checks.values import shown, some, texts
+from evalship.checks.values import Test, shown, some, texts
 from evalship.core.jsontext import as_text
+from evalship.core.transcript import Transcript
 
 _REACH = 32  # How many characters beside a phrase can change its meaning.
 # Korean has spaces, but joins its particles to the word before them.
@@ -91,7 +91,7 @@ def contains(
         wanted = ungrouped(wanted) if has_digits else wanted
         return any(find_phrase(it, wanted, is_answer=is_answer) >= 0 for it in folded[form])
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         text = as_text(value)
         folded: dict[tuple[bool, bool], list[str]] = {}
         absent = [phrase for phrase in phrases if not holds(text, phrase, folded)]

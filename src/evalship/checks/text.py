@@ -7,11 +7,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 from unicodedata import normalize
 
-from evalship.checks.subject import Subject, Test
-from evalship.checks.values import shown, some, texts
+from evalship.checks.values import Test, shown, some, texts
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.transcript import Transcript
 
 if TYPE_CHECKING:
     from regex import Pattern
@@ -162,7 +162,7 @@ def one_of(argument: Any, exact: bool = False) -> Test:
     allowed = set(labels if exact else map(normalise, labels))
     choices = some([shown(label, 30) for label in labels], most=6)
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         text = as_text(value)
         if (text if exact else normalise(text)) in allowed:
             return None
@@ -181,7 +181,7 @@ def forbid(argument: Any) -> Test:
             'Write it as a list, as in ["a, b"] or ["a", "b"].'
         )
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         said = "\0".join(readings(f" {as_text(value)} ")).__contains__
         found = [shown(phrase) for phrase, ways in phrases.items() if any(map(said, ways))]
         return f"says {some(found)}, which is forbidden" if found else None
@@ -195,7 +195,7 @@ def regex(argument: Any) -> Test:
     source = _composed("NFC", as_text(argument))
     pattern = compile_pattern(source)
 
-    def test(value: Any, _: Subject) -> str | None:
+    def test(value: Any, _: Transcript) -> str | None:
         if pattern.search(_composed("NFC", as_text(value)), timeout=REGEX_SECONDS):
             return None
         return f"does not match /{source}/"

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json, parse_list
 from evalship.core.secrets import scrub
+from evalship.core.transcript import Transcript
 
 ABSENT: Any = object()
+
+# Takes the reply, or the part that `at` and `extract` select. Says what is wrong, if anything.
+Test = Callable[[Any, Transcript], str | None]
 
 
 class Fails(Exception):

@@ -1,7 +1,5 @@
 """What comes back: one call's completion, and the reply that a whole request ends with."""
 
-import os
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Literal
 
@@ -11,6 +9,7 @@ from evalship.core.jsontext import Json, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.core.reasoning import split_commentary, split_reasoning
 from evalship.core.request import Wire
+from evalship.core.steps import Step
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -102,25 +101,30 @@ class Attempt(Struct, omit_defaults=True):
     served_model: str | None = None
 
 
-class Reply(Struct):
-    """How a request ended. Its text and model are those of the last attempt."""
+class Reply(Step):
+    """How a request to a model ended. Its text and model are those of the last attempt.
 
-    request_id: str
-    started: float  # Unix time.
+    reply = client.ask("When is my refund due?")
+    print(reply.text, reply.model, reply.cost_usd)
+    """
+
     text: str = ""
-    model: str = ""
-    outcome: Outcome = "cancelled"
-    reason: str = ""
     route: str = "default"
     cache: Literal["hit", "semantic", "miss", "off"] = "off"
     matched: str | None = None  # The earlier question that a semantic hit matched.
     attempts: list[Attempt] = []
-    fallback: bool = False  # The ladder moved on because a provider failed, not a reply.
     verdicts: list[Verdict] = []  # Of the guards.
-    latency: float = 0.0
     first_word: float | None = None  # Seconds until a stream's first text reached the caller.
     completion: Completion | None = None
     cache_key: bytes | None = None
+
+    @property
+    def request_id(self) -> str:
+        return self.id
+
+    @property
+    def model(self) -> str:
+        return self.name
 
     @property
     def json(self) -> Any:
@@ -169,11 +173,6 @@ class Reply(Struct):
         return f"Reply(text={self.text!r}, model={self.model!r}, outcome={self.outcome!r})"
 
 
-def new_reply() -> Reply:
-    now = time.time()
-    return Reply(new_id(now), now)
-
-
 def total_cost(costs: Iterable[float | None]) -> float | None:
     """A sum that is unknown if any part is."""
     total = 0.0
@@ -182,8 +181,3 @@ def total_cost(costs: Iterable[float | None]) -> float | None:
             return None
         total += cost
     return total
-
-
-def new_id(now: float) -> str:
-    """24 hex digits that sort by time and cannot be guessed."""
-    return f"{int(now * 1000):012x}{os.urandom(6).hex()}"

@@ -2,15 +2,13 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from evalship.core.jsontext import Json
 from evalship.core.messages import is_chat, last_user_text
+from evalship.core.scope import Scope, current_scope
 
 Wire = Literal["chat", "responses", "messages", "gemini", "embeddings"]
-
-EVAL_HEADER = "x-evalship-eval"  # Marks an HTTP request as an eval's.
-FALLBACK_HEADER = "x-evalship-fallback"  # Marks a reply that another model gave in an outage.
 
 
 class Chunk(Struct, frozen=True):
@@ -39,10 +37,7 @@ class Request(Struct):
     vars: Json = {}
     context: tuple[Chunk, ...] = ()
     native: Native | None = None
-    source: Literal["production", "eval", "judge"] = "production"
-    caller: str = ""  # Each caller has a cache of its own.
-    repeat: int = 0  # So has each repeat of a case.
-    fresh: bool = False  # No cache may answer or keep it: ours, or one further upstream.
+    scope: Scope = field(default_factory=current_scope)
 
     @property
     def user_text(self) -> str:

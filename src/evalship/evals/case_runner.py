@@ -3,20 +3,24 @@
 import re
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from evalship.cases import Case
-from evalship.checks import Check, Subject, grade
+from evalship.checks import Check, grade
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
 from evalship.core.outcomes import OUTCOMES, UNANSWERED, Outcome
-from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, Verdict, total_cost
+from evalship.core.scope import InScope, Scope, find_outage
 from evalship.core.secrets import remember_environment, scrub, scrub_data
+from evalship.core.steps import Step
+from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed
 from evalship.evals.missing_chunks import require_no_placeholder
 from evalship.evals.result import CaseResult
 from evalship.evals.targets.exceptions import classify
-from evalship.evals.targets.target import Answer, app_target, prompt_target
-from evalship.pipeline import Outage, Pipeline, Tally, counted, outage_in, tally
+from evalship.evals.targets.target import app_target, prompt_target
+from evalship.pipeline import Pipeline, assemble
 from evalship.providers import embedder
 from evalship.suite import Suite, check_beside
 
@@ -38,7 +42,7 @@ class CaseRunner:
             remember_environment()  # The app's keys, which its errors may quote.
         else:
             with suite.blaming("trace"):
-                self.pipeline = Pipeline(suite.plan())
+                self.pipeline = assemble(suite.plan())
             self.target = prompt_target(suite, self.pipeline)
         if settings.judges:
             from evalship.evals.judges import judge
@@ -75,95 +79,109 @@ class CaseRunner:
         try:
             require_no_placeholder(case)
             self.target.validate(case)
-            subject = self._subject(case, Answer(""))
+            transcript = Transcript()
+            self._add_case(transcript, case)
             for check in self.checks_for(case):
                 if check.kind == "similar" and not self._embeds:
                     embedder.require_embedder()  # Only now, since production never runs it.
                     self._embeds = True
                 if check.kind == "number" and case.semicolons and case.expect:
                     _require_one_reading(case.expect)
-                check.validate(subject)
+                check.validate(transcript)
             if self.judges:
                 self.judges.validate(case)
         except UsageError as error:
             raise self.suite.explain(case, error) from None
 
-    async def examine(self, case: Case, repeat: int = 0) -> CaseResult:
-        answer = await self.target.answer(case, repeat, self.fresh)
-        written = answer.text or ""
-        if written and not self.pipeline:  # A pipeline has split its own replies.
-            answer.text = split_reasoning(written)[1]
-        elif answer.replies and (completion := answer.replies[-1].completion):
-            written = completion.content
-        result = CaseResult(
-            id=case.id,
-            input=case.given,
-            expect=case.expect,
-            output=None if answer.text is None else scrub(answer.text),
-            passed=False,
-            outcome=answer.outcome,
-            reason=answer.reason,
-            tags=case.tags,
-            critical=case.critical,
-            context=case.context if answer.context is None else answer.context,
-            tool_calls=scrub_data(answer.tool_calls) if answer.tool_calls else [],
-            latency=answer.latency,
-            repeat=repeat,
-            where=case.where,
-        )
-        if answer.replies:
-            _account(result, answer)
-        by_checks = Tally(repeat)
-        if answer.text is not None:
-            subject = self._subject(case, answer)
-            subject.cost_usd, subject.written = result.cost_usd, written
+    async def run(self, case: Case, repeat: int = 0) -> CaseResult:
+        scope = Scope("eval", self.fresh, repeat)
+        with InScope(scope):
+            transcript = await self.target.answer(case)
+            self._add_case(transcript, case)
+            result = _result(case, transcript, repeat)
             # A check that asks a model may meet an outage too, but is no part of the target's cost.
-            tokens = tally.set(by_checks), counted.set(True)
-            result.checks = await self._check(case, answer, subject)
-            tally.reset(tokens[0])
-            counted.reset(tokens[1])
-            if answer.tool_calls and not answer.text.strip():
-                _require_text(self.checks_for(case), result.checks)
-            _conclude(result, result.checks)
-            if self.judges and result.outcome == "ok":
-                result.judges, replies = await self.judges.grade(
-                    subject, fresh=self.fresh, repeat=repeat
-                )
-                result.judge_calls = sum(not a.cached for r in replies for a in r.attempts)
-                result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)
-                costs = (result.uncached_cost_usd, *map(_uncached_cost, replies))
-                result.uncached_cost_usd = total_cost(costs)
-                _conclude(result, result.judges)
-                for reply in replies:
-                    if reply.outcome == "model_not_found":
-                        result.outcome, result.reason = reply.outcome, f"the judge {reply.reason}"
-        if outage := answer.outage or outage_in(answer.replies) or outage_in(by_checks.replies):
-            _excuse(result, outage)
+            by_checks: list[Step] = []
+            if transcript.messages:
+                with InScope(replace(scope, steps=by_checks)):
+                    result.checks = await self._check(case, transcript)
+                _conclude(result, result.checks)
+                if self.judges and result.outcome == "ok":
+                    _add_judging(result, *await self.judges.grade(transcript))
+        if outage := find_outage(transcript.steps) or (by_checks and find_outage(by_checks)):
+            _mark_unanswered(result, outage)
         result.passed = result.outcome == "ok"
         if not result.passed:
             result.reason = scrub(result.reason).encode(errors="replace").decode()
         return result
 
-    def _subject(self, case: Case, answer: Answer) -> Subject:
-        return Subject(
-            answer.text or "",
-            answer.tool_calls,
-            case.context if answer.context is None else answer.context,
-            case.input,
-            case.expect,
-            self.suite.variables(case.input, case.vars),
-            answer.latency,
-        )
+    def _add_case(self, transcript: Transcript, case: Case) -> None:
+        """Add what the checks need from the case. Chunks that the app retrieved replace its own."""
+        transcript.input, transcript.expect = case.input, case.expect
+        transcript.vars = self.suite.variables(case.input, case.vars)
+        transcript.context = case.context
+        for step in transcript.steps:
+            if step.kind == "retrieval":
+                transcript.context = step.output
 
-    async def _check(self, case: Case, answer: Answer, subject: Subject) -> list[Verdict]:
+    async def _check(self, case: Case, transcript: Transcript) -> list[Verdict]:
         checks, timeout = self.checks_for(case), self.suite.settings.timeout
-        if not answer.guarded:
-            return await grade(checks, subject, timeout, _outcome_of)
-        # A guard that crashed is run again, since the pipeline cannot tell if it met an outage.
-        known = {v.name: v for v in answer.guarded if v.outcome != "crashed"}
-        left = [check for check in checks if check.name not in known]
-        rest = iter(await grade(left, subject, timeout, _outcome_of))
-        return [known.get(check.name) or next(rest) for check in checks]
+        guarded = transcript.replies[0].verdicts if self.pipeline else ()
+        if guarded:
+            # A guard that crashed is run again, since the pipeline cannot tell if it met an outage.
+            known = {v.name: v for v in guarded if v.outcome != "crashed"}
+            left = [check for check in checks if check.name not in known]
+            rest = iter(await grade(left, transcript, timeout, _outcome_of))
+            verdicts = [known.get(check.name) or next(rest) for check in checks]
+        else:
+            verdicts = await grade(checks, transcript, timeout, _outcome_of)
+        if transcript.tool_calls and not transcript.text.strip():
+            _require_text(checks, verdicts)
+        return verdicts
+
+
+def _result(case: Case, transcript: Transcript, repeat: int) -> CaseResult:
+    """The stored form of a transcript, before it is graded."""
+    calls = transcript.tool_calls
+    result = CaseResult(
+        id=case.id,
+        input=case.given,
+        expect=case.expect,
+        output=scrub(transcript.text) if transcript.messages else None,
+        passed=False,
+        outcome=transcript.outcome,
+        reason=transcript.reason,
+        tags=case.tags,
+        critical=case.critical,
+        context=transcript.context,
+        tool_calls=scrub_data(calls) if calls else [],
+        latency=transcript.latency,
+        repeat=repeat,
+        where=case.where,
+    )
+    if replies := transcript.replies:
+        last = replies[-1]
+        result.model, result.request_id, result.route = last.name, last.id, last.route
+        if transcript.steps[0].unpriced:
+            result.partial_cost_usd = sum(reply.cost_usd or 0.0 for reply in replies)
+        else:
+            result.cost_usd = total_cost([reply.cost_usd for reply in replies])
+            result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
+        for reply in replies:
+            for attempt in reply.attempts:
+                result.calls += not attempt.cached
+                result.cached += attempt.cached
+    return result
+
+
+def _add_judging(result: CaseResult, verdicts: list[Verdict], replies: list[Reply]) -> None:
+    result.judges = verdicts
+    result.judge_calls = sum(not attempt.cached for reply in replies for attempt in reply.attempts)
+    result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)
+    result.uncached_cost_usd = total_cost((result.uncached_cost_usd, *map(_uncached_cost, replies)))
+    _conclude(result, verdicts)
+    for reply in replies:
+        if reply.outcome == "model_not_found":
+            result.outcome, result.reason = reply.outcome, f"the judge {reply.reason}"
 
 
 async def _outcome_of(crash: Crashed) -> Outcome:
@@ -192,29 +210,13 @@ def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
             verdicts[at] = Verdict(check.name, False, check.outcome, reason)
 
 
-def _excuse(result: CaseResult, outage: Outage) -> None:
+def _mark_unanswered(result: CaseResult, outage: Step) -> None:
     """Leave a case unanswered if it met an outage, whatever the app made of that."""
     hides_failure = outage.outcome in UNANSWERED and result.outcome != "ok"
     if hides_failure or outage.outcome == "model_not_found":
-        result.outcome, result.reason = outage
+        result.outcome, result.reason = outage.outcome, outage.reason
     elif result.outcome not in UNANSWERED:
         result.fallback = True
-
-
-def _account(result: CaseResult, answer: Answer) -> None:
-    """Charge a case for its requests."""
-    replies = answer.replies
-    last = replies[-1]
-    result.model, result.request_id, result.route = last.model, last.request_id, last.route
-    if answer.uncounted:
-        result.partial_cost_usd = sum(reply.cost_usd or 0.0 for reply in replies)
-    else:
-        result.cost_usd = total_cost(reply.cost_usd for reply in replies)
-        result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
-    for reply in replies:
-        for attempt in reply.attempts:
-            result.calls += not attempt.cached
-            result.cached += attempt.cached
 
 
 def _uncached_cost(reply: Reply) -> float | None:

@@ -1,10 +1,11 @@
-"""`--ray`: workers on a cluster examine the cases. All else stays on this machine."""
+"""`--ray`: workers on a cluster run the cases. All else stays on this machine."""
 
 import asyncio
 import logging
 import os
 import re
 import socket
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.store import home
 from evalship.evals.case_runner import CaseRunner
 from evalship.evals.result import CaseResult
-from evalship.pipeline import evaluating
+from evalship.pipeline import Lease
 from evalship.providers import PRESETS
 from evalship.suite import ModelName, Suite, load_suite
 
@@ -42,7 +43,7 @@ class Cluster:
     def __init__(self, case_runner: CaseRunner, address: str) -> None:
         self._ray = require("ray", "ray")
         self._address = address
-        self._task = self._ray.remote(max_retries=_RETRIES)(_examine)
+        self._task = self._ray.remote(max_retries=_RETRIES)(_run_case)
         suite = case_runner.suite
         assert suite.path is not None
         environment = {name: os.environ.get(name, "") for name in _variables(suite)}
@@ -67,7 +68,7 @@ class Cluster:
                 cause = str(error).strip().partition("\n")[0]
                 raise CannotMeasure(f"cannot use Ray at {self._address}: {cause}") from error
 
-    async def examine(self, case: Case, repeat: int) -> CaseResult:
+    async def run(self, case: Case, repeat: int) -> CaseResult:
         files = tuple(replace(file, path=_portable(Path(file.path))) for file in case.files)
         task = self._task.remote(self._job, replace(case, files=files), repeat)
         try:
@@ -129,9 +130,9 @@ def _case_runner(job: _Job) -> CaseRunner:
     return CaseRunner(suite.with_model(models) if models else suite, fresh=job.fresh)
 
 
-def _examine(job: _Job, case: Case, repeat: int) -> CaseResult | EvalshipError:
+def _run_case(job: _Job, case: Case, repeat: int) -> CaseResult | EvalshipError:
     try:
-        with evaluating(fresh=job.fresh):
-            return runtime.run(_case_runner(job).examine(case, repeat))
+        with Lease().hold() if job.fresh else nullcontext():
+            return runtime.run(_case_runner(job).run(case, repeat))
     except EvalshipError as error:
         return error

@@ -14,15 +14,16 @@ from msgspec import Struct, field
 from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
-from evalship.core.reply import Usage, new_id, total_cost
+from evalship.core.reply import Usage, total_cost
 from evalship.core.runtime import side_by_side
+from evalship.core.steps import new_id
 from evalship.evals import runs
 from evalship.evals.case_runner import CaseRunner
 from evalship.evals.cost import Budget, BudgetSpent, estimate, unpriced
 from evalship.evals.result import CaseResult, Slice, SuiteResult, Summary
 from evalship.evals.runs import Journal
 from evalship.evals.selection import Selection, passed_before, to_resume
-from evalship.pipeline import Lease, evaluating
+from evalship.pipeline import Lease
 from evalship.providers import Model
 from evalship.suite import Suite
 
@@ -135,7 +136,7 @@ class Runner:
         self.case_runner.fresh |= self.cases.has_budget  # A cached reply is always quick and free.
         self.concurrency = options.concurrency or suite.settings.concurrency
         self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
-        self._examine: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.examine
+        self._run_case: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.run
         self._validate()
         if options.budget and self.cases:
             self._guess = (estimate(self).cost_usd or 0) / len(self.cases)  # For one case.
@@ -143,7 +144,7 @@ class Runner:
             from evalship.evals.cluster import Cluster
 
             self._cluster = Cluster(self.case_runner, options.ray)
-            self._examine = self._cluster.examine
+            self._run_case = self._cluster.run
 
     def _validate(self) -> None:
         suite = self.suite
@@ -170,12 +171,12 @@ class Runner:
         if self.options.ray:
             self._cluster.connect()
 
-    async def _examine_within(self, budget: Budget, case: Case, repeat: int) -> CaseResult:
+    async def _run_within(self, budget: Budget, case: Case, repeat: int) -> CaseResult:
         """Raises BudgetSpent if there is no money left for the case."""
         await budget.admit(self._guess)
         result = None
         try:
-            result = await self._examine(case, repeat)
+            result = await self._run_case(case, repeat)
             return result
         finally:
             budget.settle(result, self._guess)
@@ -197,7 +198,7 @@ class Runner:
             totals.add(earlier)
         fresh = self.case_runner.fresh
         try:
-            with evaluating(fresh=fresh), Lease().hold() if fresh else nullcontext():
+            with Lease().hold() if fresh else nullcontext():
                 jobs = _jobs(self.cases if cases is None else cases, repeats, journal)
                 await self._work(jobs, result, journal, totals)
         except asyncio.CancelledError:
@@ -225,7 +226,7 @@ class Runner:
             done = result.finished
             bar = tqdm(desc=result.name, total=result.total, initial=done, unit="case", leave=False)
         budget = self.options.budget
-        examine = partial(self._examine_within, budget) if budget else self._examine
+        run_case = partial(self._run_within, budget) if budget else self._run_case
 
         def stop(cause: str, note: str) -> None:
             if not result.stopped:
@@ -235,7 +236,7 @@ class Runner:
         async def worker() -> None:
             for index, case, repeat in jobs:
                 try:
-                    found = await examine(case, repeat)
+                    found = await run_case(case, repeat)
                 except BudgetSpent as error:
                     stop("max_cost", str(error))
                     return

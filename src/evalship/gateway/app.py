@@ -8,6 +8,7 @@ from hashlib import sha256
 
 from aiohttp import web
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evalship import tracing
 from evalship.core.browsers import foreign_page
@@ -103,7 +104,8 @@ class Gateway:
             if format is None or http.method != "POST":
                 return await self._other(http)
             call = read_call(format, await read_body(http), headers, self.catalog)
-            call.request.caller = caller
+            if caller:
+                call.request.scope = replace(call.request.scope, caller=caller)
             return await self._answer(http, call)
         except Refusal as error:
             refusal = error

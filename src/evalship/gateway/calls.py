@@ -7,14 +7,14 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from evalship.cases import to_chunks
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
-from evalship.core.reply import Reply, new_reply
+from evalship.core.reply import Reply
 from evalship.core.request import Native, Request, Wire
 from evalship.gateway.catalog import Catalog, Served
-from evalship.pipeline import obey
 from evalship.suite import Suite
 from evalship.wires.bodies import Refusal, check_chat, decode, remedy, shaped
 from evalship.wires.responses.server import RESPONSES, RESPONSES_BY_REFERENCE
@@ -49,7 +49,7 @@ class Call(Struct):
     stream: bool
     stream_options: Json
     params: Json  # Those that the caller sent to a suite.
-    reply: Reply = field(default_factory=new_reply)  # The pipeline fills it in as it goes.
+    reply: Reply = field(default_factory=Reply.begin)  # The pipeline fills it in as it goes.
     provider_id: str = ""  # The id in the provider's own reply, once that is on its way out.
 
     def speaks(self, wire: Wire) -> bool:
@@ -104,8 +104,9 @@ def read_call(format: Format, body: Json, headers: Mapping[str, str], catalog: C
     # What Chat cannot say may rest on the provider's state, as a conversation or a search does.
     # And a stream is stored as one plain message, which would lose the rest on a replay.
     too_rich = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
-    request.fresh = bool(too_rich)
-    obey(request, headers)
+    if too_rich:
+        request.scope = replace(request.scope, fresh=True)
+    request.scope = request.scope.with_headers(headers)
     params = chat if served.suite else {}
     options = envelope.stream_options or {}
     return Call(format, served, request, bool(envelope.stream), options, params)

@@ -10,9 +10,9 @@ import time
 import msgspec
 from msgspec import Struct
 
-from evalship.core.reply import new_id
 from evalship.core.runtime import Batches
 from evalship.core.settings import TraceSettings
+from evalship.core.steps import new_id
 from evalship.core.store import Store, home, insert_rows
 
 _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")

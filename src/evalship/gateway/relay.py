@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from evalship.core.jsontext import encode
 from evalship.core.reply import Delta
-from evalship.core.request import FALLBACK_HEADER
+from evalship.core.scope import FALLBACK_HEADER
 from evalship.gateway.calls import Call
 from evalship.gateway.ids import id_in, with_id
 from evalship.wires.bodies import Refusal, failure

@@ -17,7 +17,7 @@ _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner tha
 
 
 class Caller:
-    """Calls one model. Each call adds an attempt to the reply and settles the reply on it."""
+    """Calls one model. Each call adds an attempt to the reply and updates the reply from it."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
         self._model = model
@@ -37,7 +37,7 @@ class Caller:
             began = time.time()
             attempt = Attempt(model.id, "cancelled", start=began - reply.started)
             reply.attempts.append(attempt)
-            settle(reply, attempt, None)
+            adopt(reply, attempt, None)
             try:
                 try:
                     completion = await self._complete(request, buffer, reuse=tries == 1)
@@ -53,16 +53,16 @@ class Caller:
                 self._describe_failure(attempt, failure)
                 if _lacks_the_model(failure):
                     reply.fallback = True  # So that no later model's reply is cached in its place.
-                    if request.source != "production":
+                    if request.scope.source != "production":
                         attempt.outcome = "model_not_found"
                         attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
-                settle(reply, attempt, None)
+                adopt(reply, attempt, None)
             else:
                 completion.model = model.id
                 if not completion.finish_reason and self._reached_cap(request, completion):
                     completion.outcome, completion.finish_reason = "truncated", "length"
                 describe(attempt, completion)
-                settle(reply, attempt, completion)
+                adopt(reply, attempt, completion)
                 return retries
             finally:
                 attempt.latency = time.time() - began
@@ -157,9 +157,9 @@ def describe(attempt: Attempt, completion: Completion) -> None:
         attempt.reason = f"the reply {what or 'failed'} (finish reason: {completion.finish_reason})"
 
 
-def settle(reply: Reply, attempt: Attempt, completion: Completion | None) -> None:
-    """Make an attempt the one that the reply stands on."""
-    reply.model = attempt.model
+def adopt(reply: Reply, attempt: Attempt, completion: Completion | None) -> None:
+    """Copy an attempt's model, outcome and text to the reply."""
+    reply.name = attempt.model
     reply.outcome = attempt.outcome
     reply.reason = attempt.reason
     reply.completion = completion

@@ -2,23 +2,21 @@
 
 import time
 
-from evalship.checks import Subject, grade, relabel, stream_guard
+from evalship.checks import grade, relabel, stream_guard
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.reasoning import ReasoningSplitter
 from evalship.core.reply import Delta, Emit, Reply
 from evalship.core.request import Request
+from evalship.core.transcript import Transcript
 from evalship.pipeline.plan import Plan
 
 
 async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     """Give the reply its verdicts, and the outcome of the first enforced guard that it fails."""
-    subject = Subject(
-        reply.text, reply.tool_calls, request.context, input=request.input, vars=request.vars
-    )
-    subject.written = reply.completion.content if reply.completion else ""
+    transcript = Transcript.of_reply(request, reply)
     finished = reply.outcome
     reply.outcome = "cancelled"  # In case the request ends while a slow guard runs.
-    reply.verdicts = await grade(plan.guards, subject, plan.timeout)
+    reply.verdicts = await grade(plan.guards, transcript, plan.timeout)
     reply.outcome = finished
     for check, verdict in zip(plan.guards, reply.verdicts, strict=True):
         blocks = check.enforce and not verdict.passed
@@ -94,7 +92,7 @@ class StreamBuffer:
 
     async def _is_allowed(self, text: str) -> bool:
         enforced = [guard for guard in self._plan.guards if guard.enforce]
-        verdicts = await grade(enforced, Subject(text), self._plan.timeout)
+        verdicts = await grade(enforced, Transcript(text), self._plan.timeout)
         return all(verdict.passed for verdict in verdicts)
 
     async def _release(self, delta: Delta | None) -> None:

@@ -45,7 +45,7 @@ class Limiter:
     async def acquire(self, request: Request, ticket: Ticket | None = None) -> Ticket:
         """Wait for a call's turn. A retry passes the ticket of the call before."""
         if ticket is None:
-            ticket = Ticket(request.source != "production")
+            ticket = Ticket(request.scope.source != "production")
         # A user's first call is never held back on a guess: it may be served, or fall back.
         if self._crowding.wary and (ticket.patient or ticket.refusals):
             await self._hold_back(ticket)

@@ -2,80 +2,108 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from evalship.cache import open_cache
 from evalship.core.errors import CannotMeasure
 from evalship.core.outcomes import UNANSWERED
-from evalship.core.reply import Emit, Reply, new_reply
+from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
-from evalship.core.settings import CacheSettings, SemanticSettings
-from evalship.pipeline.attribution import attribute, counted
-from evalship.pipeline.caching import CachePolicy, Lease, share, with_whole_cost
-from evalship.pipeline.calls import Caller, settle
+from evalship.core.scope import InScope
+from evalship.pipeline.caching import CachePolicy, SimilarQuestions, singleflight, with_whole_cost
+from evalship.pipeline.calls import Caller, adopt
 from evalship.pipeline.guards import StreamBuffer, guard
+from evalship.pipeline.lease import Lease
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
-from evalship.providers import connect
+from evalship.providers import Model, connect
 from evalship.tracing import Tracer
 from evalship.wires.errors import blames_the_input
 
+_production_requests = 0
+
 
 class Pipeline:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(
+        self, plan: Plan, models: Mapping[str, Model], cache: CachePolicy, tracer: Tracer
+    ) -> None:
         self.plan = plan
-        self.models = {name: connect(model, plan.folder) for name, model in plan.models.items()}
-        self.router = Router(plan, self.models)
-        self.tracer = Tracer(plan.name, plan.trace, plan.folder)
-        self._callers = {model: Caller(model, plan) for model in self.models.values()}
+        self.models = models
+        self.tracer = tracer
+        self.router = Router(plan, models)
+        self._cache = cache
+        self._callers = {model: Caller(model, plan) for model in models.values()}
         self._lease = Lease()
-        verifier = _verifier(plan)
-        self._memory = CachePolicy(plan, verifier.send if verifier else None)
 
     async def send(
         self, request: Request, emit: Emit | None = None, reply: Reply | None = None
     ) -> Reply:
-        """Route, recall or ask, and trace. A failure is a reply whose outcome is not `ok`.
+        """Route, try the cache, ask the models, and trace.
 
-        A caller that must see the reply while it streams hands in a `new_reply()` to fill.
+        A failure is a reply whose outcome is not `ok`. A caller that must see the reply while it
+        streams hands in a `Reply.begin()` to fill.
         """
-        reply = reply or new_reply()
-        attribute(request, reply)
-        request.fresh = request.fresh or self._lease.is_held()
-        if is_eval := request.source != "production":
-            counted.set(True)
+        reply = reply or Reply.begin()
+        self._join_scope(request, reply)
         buffer = StreamBuffer(emit, self.plan, reply) if emit else None
         receipt = None
         try:
-            ladder = self.router.choose(request)
-            reply.route = ladder.route
-            key = self._memory.key(ladder, request)
-            if key is None:
-                await self._climb(ladder, request, reply, buffer)
-            else:
-                rejected = await self._memory.recall(key, ladder, request, reply)
-                if reply.cache == "off":
-                    reply.cache, reply.cache_key = "miss", key
-                    if buffer:  # A stream cannot wait for another's last word, so it never shares.
-                        await self._climb(ladder, request, reply, buffer)
-                    else:
-                        await self._climb_or_follow(key, ladder, request, reply)
-                    if not reply.cached:
-                        self._memory.keep(key, ladder, request, reply, rejected)
-                receipt = self._memory.receipt(ladder, request, reply)
-            if buffer and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
-                await buffer.finish()
+            with InScope(replace(request.scope, step=reply)):
+                ladder = self.router.choose(request)
+                reply.route = ladder.route
+                key = self._cache.key(ladder, request)
+                if key is None:
+                    await self._escalate(ladder, request, reply, buffer)
+                else:
+                    await self._through_cache(key, ladder, request, reply, buffer)
+                    receipt = self._cache.receipt(ladder, request, reply)
+                if buffer and (
+                    reply.outcome == "ok" or (self.plan.passthrough and reply.completion)
+                ):
+                    await buffer.finish()
         except Undecided as error:
             reply.outcome, reply.reason = "crashed", str(error)
         finally:
             reply.latency = time.time() - reply.started
             # The trace keeps the receipt, so that any process can flag this reply later.
             self.tracer.record(request, replace(reply, cache_key=receipt) if receipt else reply)
-            if is_eval:
-                counted.set(False)
         return reply
 
-    async def _climb(
+    def _join_scope(self, request: Request, reply: Reply) -> None:
+        """Make the reply a step of whatever made the request."""
+        global _production_requests
+        scope = request.scope
+        _production_requests += scope.source == "production"
+        if scope.step is not None:
+            reply.parent = scope.step.id
+        if scope.steps is not None:
+            scope.steps.append(reply)
+        # An app's own threads and other processes have no scope, but a gate must see no cache.
+        if not scope.fresh and self._lease.is_held():
+            request.scope = replace(scope, fresh=True)
+
+    async def _through_cache(
+        self,
+        key: bytes,
+        ladder: Ladder,
+        request: Request,
+        reply: Reply,
+        buffer: StreamBuffer | None,
+    ) -> None:
+        rejected = await self._cache.get(key, ladder, request, reply)
+        if reply.cached:
+            return
+        reply.cache, reply.cache_key = "miss", key
+        if buffer:  # A stream cannot wait for another request to finish, so it never shares one.
+            await self._escalate(ladder, request, reply, buffer)
+        else:
+            await self._escalate_once(key, ladder, request, reply)
+        if not reply.cached:
+            self._cache.put(key, ladder, request, reply, rejected)
+
+    async def _escalate(
         self, ladder: Ladder, request: Request, reply: Reply, buffer: StreamBuffer | None = None
     ) -> Reply:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
@@ -86,27 +114,27 @@ class Pipeline:
             retries = await self._callers[model].ask(request, reply, buffer, retries)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
-            # Only an eval has that outcome. It must not measure the next model in this one's place.
+            # Only an eval gets `model_not_found`. It must not measure the next model instead.
             if reply.outcome in ("ok", "model_not_found") or (buffer and buffer.opened):
                 break
         return reply
 
-    async def _climb_or_follow(
+    async def _escalate_once(
         self, key: bytes, ladder: Ladder, request: Request, reply: Reply
     ) -> None:
-        """Equal requests in flight share one climb, and each runs its own guards on the result."""
-        # Production never follows an eval, which waits longer and does not always fall back.
-        key += request.source.encode()
-        leader, followed = await share(key, lambda: self._climb(ladder, request, reply))
-        if not followed:
+        """Equal requests in flight share their calls. Each runs its own guards on the result."""
+        # Production never shares with an eval, which waits longer and does not always fall back.
+        key += request.scope.source.encode()
+        first, is_shared = await singleflight(key, lambda: self._escalate(ladder, request, reply))
+        if not is_shared:
             return
-        reply.fallback = leader.fallback
-        if leader.completion:
-            await self._memory.replay(with_whole_cost(leader), request, reply)
+        reply.fallback = first.fallback
+        if first.completion:
+            await self._cache.replay(with_whole_cost(first), request, reply)
             reply.cache = "hit"
         else:
-            reply.attempts.append(replace(leader.attempts[-1], cached=True, start=0.0))
-            settle(reply, reply.attempts[-1], None)
+            reply.attempts.append(replace(first.attempts[-1], cached=True, start=0.0))
+            adopt(reply, reply.attempts[-1], None)
 
     def require_keys(self) -> None:
         for model in self.models.values():
@@ -118,24 +146,27 @@ class Pipeline:
         for model in self.models.values():
             if not model.ready and not model.missing:
                 await model.prepare()
-        if self._memory.semantic:
-            await self._memory.semantic.prepare()
+        if self._cache.semantic:
+            await self._cache.semantic.prepare()
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a reply as wrong, and stop serving it from the cache."""
         if receipt := await asyncio.to_thread(self.tracer.flag, request_id, note):
-            await self._memory.reject(receipt)
+            await self._cache.reject(receipt)
 
     async def reject(self, request: Request, reply: Reply) -> None:
         """Stop serving a reply from the cache, because a judge has failed it."""
-        if receipt := self._memory.receipt(self.router.choose(request), request, reply):
-            await self._memory.reject(receipt)
+        if receipt := self._cache.receipt(self.router.choose(request), request, reply):
+            await self._cache.reject(receipt)
 
 
-def _verifier(plan: Plan) -> Pipeline | None:
-    """The way to the model that checks semantic matches, if the suite names one."""
-    semantic = plan.cache.semantic
-    if not isinstance(semantic, SemanticSettings) or semantic.verifier is None:
-        return None
-    cache = CacheSettings(mode="off", url=plan.cache.url)
-    return Pipeline(replace(plan, ladder=[semantic.verifier], routes=[], guards=[], cache=cache))
+def assemble(plan: Plan, semantic: SimilarQuestions | None = None) -> Pipeline:
+    """A pipeline with the models, cache and tracer that its plan names."""
+    models = {name: connect(model, plan.folder) for name, model in plan.models.items()}
+    cache = CachePolicy(plan, open_cache(plan.cache), semantic)
+    return Pipeline(plan, models, cache, Tracer(plan.name, plan.trace, plan.folder))
+
+
+def production_requests() -> int:
+    """How many requests this process has made outside any eval's scope."""
+    return _production_requests

@@ -1,7 +1,7 @@
 """Which models a request goes to."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 
 from evalship.core.errors import UsageError
@@ -70,7 +70,7 @@ def _is_function(tool: object) -> bool:
 
 
 class Router:
-    def __init__(self, plan: Plan, models: dict[str, Model]) -> None:
+    def __init__(self, plan: Plan, models: Mapping[str, Model]) -> None:
         def ladder(route: str, use: str | list[str]) -> Ladder:
             names = [use] if isinstance(use, str) else use
             return Ladder(route, [models[name] for name in names], plan)

@@ -9,13 +9,13 @@ import msgspec
 from msgspec import Struct
 
 from evalship.cases import Case, to_chunks
-from evalship.checks import Subject
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text, refuse_newer
 from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import is_chat
-from evalship.core.reply import new_reply
+from evalship.core.reply import Reply
 from evalship.core.request import Chunk, Request
+from evalship.core.transcript import Transcript
 from evalship.evals.missing_chunks import PROMOTED_TAG
 from evalship.suite import INSTRUCTIONS, Suite
 from evalship.suite.append import append_cases
@@ -63,7 +63,7 @@ def promote(suite: Suite, traces: Sequence[Trace], expect: Any = None) -> list[P
     """
     masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
     # A trace holds the suite's own variables too, as they look once masked.
-    shared = snapshot(Request({}, vars=suite.settings.vars), new_reply())
+    shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
     defaults = msgspec.json.decode(masker.snapshot(shared), type=Text)
     chunks = _known_chunks(suite, traces)
     cases = [_case(suite, trace, defaults.vars, chunks) | {"expect": expect} for trace in traces]
@@ -148,11 +148,11 @@ def _about_expect(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
     if expect is not None and as_text(case.expect) != as_text(expect):
         yield f"It expects {as_text(case.expect) or 'nothing'}. Edit it there if that is wrong."
         return
-    subject = Subject("", context=case.context, input=case.input, expect=case.expect)
-    subject.vars = suite.variables(case.input, case.vars)
+    transcript = Transcript("", context=case.context, input=case.input, expect=case.expect)
+    transcript.vars = suite.variables(case.input, case.vars)
     try:
         for check in suite.checks:
-            check.validate(subject)
+            check.validate(transcript)
     except UsageError as error:
         why = "It has no right answer yet: fill in expect." if not case.expect else error.message
         yield f"{why} The suite will not run until then."

@@ -13,7 +13,8 @@ from evalship.core.errors import CallFailed, EvalshipError
 from evalship.core.jsontext import Json, encode
 from evalship.core.messages import text_of
 from evalship.core.reply import Completion, Emit, Usage
-from evalship.core.request import EVAL_HEADER, Request, Wire
+from evalship.core.request import Request, Wire
+from evalship.core.scope import EVAL_HEADER
 from evalship.core.settings import ModelSettings
 from evalship.core.usercode import load_function
 from evalship.providers.access import Tokens, find_access
@@ -90,8 +91,8 @@ class HostedModel(Model):
             except EvalshipError as error:
                 raise CallFailed("bad_request", str(error)) from None
         streams = emit is not None
-        headers = {"cache-control": "no-store"} if request.fresh else None
-        if request.source == "eval":
+        headers = {"cache-control": "no-store"} if request.scope.fresh else None
+        if request.scope.source == "eval":
             headers = {EVAL_HEADER: "1", **(headers or {})}
         native = request.native
         if native is not None and native.wire not in self._speaks:
@@ -130,7 +131,7 @@ class HostedModel(Model):
                 if adapted is None:
                     raise self._advised(refusal) from None
                 quirks = adapted
-        if request.fresh and request.source != "production":
+        if request.scope.fresh and request.scope.source != "production":
             http.refuse_cached(response)
         if quirks.changed:  # Only now is it known that the change was what the server wanted.
             self._quirks = quirks.settled()

@@ -14,7 +14,7 @@ from evalship.core.intervals import wilson
 from evalship.core.jsontext import Json, as_text
 from evalship.core.runtime import side_by_side
 from evalship.core.settings import CacheSettings, SemanticSettings, TraceSettings
-from evalship.pipeline import Pipeline, Plan
+from evalship.pipeline import Plan, assemble
 from evalship.reports.jsonfile import FORMAT
 from evalship.reports.numbers import count, interval, percent
 from evalship.reports.text import and_more, line, paint, table
@@ -102,7 +102,7 @@ def matcher_for(suite_path: str | None, threshold: float | None, verifier: str |
         cache=CacheSettings(mode="off"),
         trace=TraceSettings(text="none"),
     )
-    pipeline = Pipeline(plan)
+    pipeline = assemble(plan)
     pipeline.require_keys()
     return Matcher(semantic, pipeline.send)
 

@@ -16,6 +16,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.runtime import in_child
+from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
 from evalship.core.settings import SemanticSettings
 from evalship.providers import embedder
@@ -206,7 +207,7 @@ class Matcher:
         try:
             async with asyncio.timeout(_VERIFIER_SECONDS):
                 reply = await self._ask(
-                    Request({"messages": turns, "temperature": 0}, source="judge")
+                    Request({"messages": turns, "temperature": 0}, scope=Scope("judge"))
                 )
         except TimeoutError:
             raise CannotMeasure(f"the verifier took over {_VERIFIER_SECONDS} s.") from None

@@ -168,7 +168,7 @@ def _attributes(request: Request, reply: Reply) -> Json:
         "gen_ai.response.time_to_first_chunk": reply.first_word,
         "error.type": None if reply.outcome == "ok" else reply.outcome,
         "evalship.request_id": reply.request_id,
-        "evalship.source": request.source,
+        "evalship.source": request.scope.source,
         "evalship.outcome": reply.outcome,
         "evalship.route": reply.route,
         "evalship.cache.cache": reply.cache,

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, encode
 from evalship.core.outcomes import Outcome
-from evalship.core.reply import Attempt, Usage, Verdict, new_id
+from evalship.core.reply import Attempt, Usage, Verdict
+from evalship.core.steps import new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.store import Detail, open_store, shelved, sweep

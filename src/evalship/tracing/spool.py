@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from evalship.core.reply import new_id
+from evalship.core.steps import new_id
 from evalship.core.store import Store, StoreError, make_private
 from evalship.tracing.store import Row, insert_traces, writing
 

@@ -115,7 +115,7 @@ class Tracer:
             if not (self.spools and is_child() and self._spool(row, text)):
                 size = _ROW_BYTES + len(text or b"")
                 self._batches.add(_Entry(reply.request_id, text, row), size)
-            if request.source == "judge" and Tracer.on_judge_call:
+            if request.scope.source == "judge" and Tracer.on_judge_call:
                 Tracer.on_judge_call(self._suite, reply)
             if self._exporter is not None:
                 wanted = self._text == "all" or reply.outcome != "ok"
@@ -231,7 +231,7 @@ class Tracer:
         return (
             reply.request_id,
             started,
-            request.source,
+            request.scope.source,
             reply.outcome,
             int(reply.latency * 1e6),
             nan if reply.first_word is None else int(reply.first_word * 1e6),

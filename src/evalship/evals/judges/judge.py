@@ -8,18 +8,20 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from evalship.cases import Case
-from evalship.checks import Check, Subject
+from evalship.checks import Check
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Chunk, Request
+from evalship.core.scope import current_scope
 from evalship.core.secrets import scrub
 from evalship.core.template import Template
+from evalship.core.transcript import Transcript
 from evalship.evals.judges.labels import Label, labels_path, read_labels
 from evalship.evals.judges.questions import RUBRICS, is_about_context, question_for
 from evalship.evals.judges.ruling import read_ruling
-from evalship.pipeline import Pipeline, Plan
+from evalship.pipeline import Plan, assemble
 from evalship.suite import Context, JudgeSettings, Suite
 
 INSTRUCTIONS = """\
@@ -53,31 +55,31 @@ _SCHEMA = {
 _LONGEST_REASON = 4000
 
 
-def context_of(subject: Subject) -> str:
+def context_of(transcript: Transcript) -> str:
     """The chunks, or else a variable named `context`, which a prompt reads in their place."""
-    if any(chunk.text.strip() for chunk in subject.context):
-        return str(Context(subject.context))
-    return as_text(subject.vars.get("context") or "").strip()
+    if any(chunk.text.strip() for chunk in transcript.context):
+        return str(Context(transcript.context))
+    return as_text(transcript.vars.get("context") or "").strip()
 
 
-def evidence(subject: Subject, variables: Json, context: str) -> dict[str, str]:
+def evidence(transcript: Transcript, variables: Json, context: str) -> dict[str, str]:
     """The parts of a case by their headings. `variables` are its inputs besides `input`."""
-    shown = {"input": transcript(subject.input)}
+    shown = {"input": as_dialogue(transcript.input)}
     if variables:
         shown["variables"] = "\n".join(f"{k}: {as_text(v)}" for k, v in sorted(variables.items()))
     shown["context"] = context
-    expect = subject.expect
+    expect = transcript.expect
     if isinstance(expect, list) and expect and all(isinstance(item, str) for item in expect):
         expect = expect[0] if len(expect) == 1 else "\n- ".join(["Any one of:", *expect])
     shown["expected answer"] = as_text(expect)
-    calls = (call.get("function") or call for call in subject.tool_calls)
+    calls = (call.get("function") or call for call in transcript.tool_calls)
     shown["tool calls"] = "\n".join(
         f"{c.get('name')}({as_text(c.get('arguments'))})" for c in calls
     )
-    return {**{heading: text for heading, text in shown.items() if text}, "output": subject.text}
+    return {**{heading: text for heading, text in shown.items() if text}, "output": transcript.text}
 
 
-def transcript(value: object) -> str:
+def as_dialogue(value: object) -> str:
     """An input as text, with a line for each turn of a conversation."""
     if isinstance(value, list) and is_chat(value):
         return "\n".join(f"{turn['role']}: {text_of(turn.get('content'))}" for turn in value)
@@ -98,7 +100,7 @@ def request_body(question: str, shown: dict[str, str], with_schema: bool) -> Jso
     return body
 
 
-def _is_readable(text: str, reply: Subject) -> str | None:
+def _is_readable(text: str, reply: Transcript) -> str | None:
     return None if read_ruling(text, reply.input) else "no clear PASS or FAIL"
 
 
@@ -135,7 +137,7 @@ class Judge:
         if self.needs_context:
             self.reads |= {"context"}
         model = suite.model_settings(settings.model)
-        self.pipeline = Pipeline(
+        self.pipeline = assemble(
             Plan(
                 name=suite.name,
                 models={settings.model: model},
@@ -153,48 +155,48 @@ class Judge:
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
         self.fingerprint = sha256(canonical(asked)).hexdigest()[:16]
 
-    def lacks_context(self, subject: Subject) -> bool:
-        return self.needs_context and not context_of(subject)
+    def lacks_context(self, transcript: Transcript) -> bool:
+        return self.needs_context and not context_of(transcript)
 
-    def ask(self, subject: Subject) -> tuple[str, dict[str, str]]:
+    def ask(self, transcript: Transcript) -> tuple[str, dict[str, str]]:
         """The question for this case, and the evidence by its headings."""
-        if self.needs_expect and (subject.expect == [] or not as_text(subject.expect).strip()):
+        if self.needs_expect and (
+            transcript.expect == [] or not as_text(transcript.expect).strip()
+        ):
             raise UsageError(f'judge "{self.name}" needs "expect", which is blank. Fill it in.')
-        if self.lacks_context(subject):
+        if self.lacks_context(transcript):
             raise UsageError(
                 f'judge "{self.name}" compares the output with "context", which is blank. '
                 "Fill it in, or name its column with `columns: {context: COLUMN}`."
             )
-        within = subject.input if isinstance(subject.input, dict) else {}
-        inputs = {k: v for k, v in subject.vars.items() if k in self._inputs and k not in within}
-        context = context_of(subject) if self.needs_context else str(Context(subject.context))
-        shown = evidence(subject, inputs, context)
+        within = transcript.input if isinstance(transcript.input, dict) else {}
+        inputs = {k: v for k, v in transcript.vars.items() if k in self._inputs and k not in within}
+        context = context_of(transcript) if self.needs_context else str(Context(transcript.context))
+        shown = evidence(transcript, inputs, context)
         try:
-            variables = {**subject.variables(), "context": context}
+            variables = {**transcript.variables(), "context": context}
             return self._template.render(variables), shown
         except UsageError as error:
             raise UsageError(f'judge "{self.name}": {error.message}') from None
 
-    async def grade(
-        self, subject: Subject, fresh: bool = False, repeat: int = 0
-    ) -> tuple[Verdict, list[Reply]]:
+    async def grade(self, transcript: Transcript) -> tuple[Verdict, list[Reply]]:
         """The verdict, and the replies that it cost."""
-        if self.lacks_context(subject):
+        if self.lacks_context(transcript):
             reason = "the app returned no context, so there is nothing to judge the output against"
             return Verdict(self.name, False, "ungrounded", reason), []
-        reply = await self._send(subject, fresh, repeat, with_schema=False)
+        reply = await self._send(transcript, with_schema=False)
         # The schema comes second, since a small model passes more wrong answers under one.
         if reply.outcome != "invalid_output" or not self.model.enforces_schema:
-            return self._verdict(reply, subject.text), [reply]
-        again = await self._send(subject, fresh, repeat, with_schema=True)
+            return self._verdict(reply, transcript.text), [reply]
+        again = await self._send(transcript, with_schema=True)
         best = again if again.outcome == "ok" else reply
-        return self._verdict(best, subject.text), [reply, again]
+        return self._verdict(best, transcript.text), [reply, again]
 
-    async def _send(self, subject: Subject, fresh: bool, repeat: int, with_schema: bool) -> Reply:
-        body = request_body(*self.ask(subject), with_schema)
-        # The graded output rides as `input`, so that the guard can tell a quotation of it.
+    async def _send(self, transcript: Transcript, with_schema: bool) -> Reply:
+        body = request_body(*self.ask(transcript), with_schema)
+        # The graded output is passed as `input`, so that the guard can recognise a quotation of it.
         request = Request(
-            body, subject.text, context=subject.context, source="judge", fresh=fresh, repeat=repeat
+            body, transcript.text, context=transcript.context, scope=current_scope().for_judge()
         )
         return await self.pipeline.send(request)
 
@@ -253,7 +255,9 @@ class Judges:
         retrieves = target and (target.python or (target.http and target.http.context))
         context = (Chunk("what the app will return"),) if retrieves else case.context
         for judge in self.by_name.values():
-            judge.ask(Subject("", [], context, case.input, case.expect, variables))
+            judge.ask(
+                Transcript(input=case.input, vars=variables, context=context, expect=case.expect)
+            )
         note = "Judges are not shown the files that cases attach."
         if case.files and note not in self.notes:
             self.notes.append(note)
@@ -263,14 +267,9 @@ class Judges:
             judge.pipeline.require_keys()
 
     async def grade(
-        self,
-        subject: Subject,
-        names: Iterable[str] = (),
-        *,
-        fresh: bool = False,
-        repeat: int = 0,
+        self, transcript: Transcript, names: Iterable[str] = ()
     ) -> tuple[list[Verdict], list[Reply]]:
         """The verdicts of these judges, or else of all, and the replies that they cost."""
-        asked = (self.by_name[name].grade(subject, fresh, repeat) for name in names or self.by_name)
+        asked = (self.by_name[name].grade(transcript) for name in names or self.by_name)
         graded = await asyncio.gather(*asked)
         return [verdict for verdict, _ in graded], [reply for _, spent in graded for reply in spent]

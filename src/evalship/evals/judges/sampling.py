@@ -7,12 +7,13 @@ from copy import deepcopy
 from importlib import import_module
 from random import SystemRandom
 
-from evalship.checks import Subject
 from evalship.core import runtime
 from evalship.core.errors import EvalshipError, WarnOnce
 from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all, in_child
+from evalship.core.scope import InScope
+from evalship.core.transcript import Transcript
 from evalship.evals.judges.judge import Judges
 from evalship.pipeline import Pipeline
 from evalship.suite import Suite
@@ -44,15 +45,16 @@ class Sampler:
         shares = self._judges.sampled
         # A reply that only some judges saw would make the estimate of wrong answers too low.
         weight = 1 / min(shares.values()) if len(names) == len(shares) else 0.0
-        subject = Subject(
-            reply.text, reply.tool_calls, request.context, request.input, vars=request.vars
-        )
-        if skipped := [name for name in names if self._judges.by_name[name].lacks_context(subject)]:
+        transcript = Transcript.of_reply(request, reply)
+        if skipped := [
+            name for name in names if self._judges.by_name[name].lacks_context(transcript)
+        ]:
             self._warn(f'judge "{skipped[0]}" skips replies whose request has no context.')
             if not (names := [name for name in names if name not in skipped]):
                 return
         try:
-            verdicts, spent = await self._judges.grade(subject, names, fresh=request.fresh)
+            with InScope(request.scope):
+                verdicts, spent = await self._judges.grade(transcript, names)
             # A judge that could not be reached says nothing about the reply.
             if any(not it.passed and it.outcome != "judge_error" for it in verdicts):
                 await self._pipeline.reject(request, reply)

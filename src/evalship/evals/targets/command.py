@@ -12,9 +12,11 @@ from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.outcomes import OUTCOMES
+from evalship.core.scope import EVAL_VARIABLE, OUTAGE_PREFIX, current_scope
+from evalship.core.steps import Step
 from evalship.core.store import home
-from evalship.evals.targets.target import Answer, Target
-from evalship.pipeline import EVAL_VARIABLE, OUTAGE_PREFIX, Outage
+from evalship.core.transcript import Transcript
+from evalship.evals.targets.target import Target, no_answer
 from evalship.suite import Suite
 from evalship.wires.errors import brief
 
@@ -32,8 +34,8 @@ def command_target(suite: Suite, command: list[str]) -> Target:
             "Give the program and each argument as an item, as in [node, app.js]."
         )
 
-    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        began, mode = time.perf_counter(), "fresh" if fresh else "cached"
+    async def answer(case: Case) -> Transcript:
+        began, mode = time.perf_counter(), "fresh" if current_scope().fresh else "cached"
         # The home is passed on because the program starts in another folder.
         ours = {EVAL_VARIABLE: mode, "EVALSHIP_HOME": str(home())}
         try:
@@ -48,12 +50,12 @@ def command_target(suite: Suite, command: list[str]) -> Target:
                 start_new_session=True,
             )
         except OSError as error:
-            return Answer(None, "crashed", f'cannot run "{name}": {error.strerror}')
+            return no_answer("crashed", f'cannot run "{name}": {error.strerror}')
         try:
             async with asyncio.timeout(timeout):
                 result = await _talk(process, case.given)
         except TimeoutError:
-            result = Answer(None, "timeout", f"the command did not end within {timeout:g} s")
+            result = no_answer("timeout", f"the command did not end within {timeout:g} s")
         finally:
             _kill(process)
         result.latency = time.perf_counter() - began
@@ -62,7 +64,7 @@ def command_target(suite: Suite, command: list[str]) -> Target:
     return Target(answer, takes_input=True)
 
 
-async def _talk(process: Process, input: object) -> Answer:
+async def _talk(process: Process, input: object) -> Transcript:
     assert process.stdin and process.stdout and process.stderr
     with suppress(OSError, RuntimeError):  # It may end without reading.
         process.stdin.write(as_text(input).encode())
@@ -77,28 +79,30 @@ async def _talk(process: Process, input: object) -> Answer:
         while chunk := await process.stdout.read(2**16):
             output += chunk
             if len(output) > LARGEST_OUTPUT:
-                return Answer(None, "crashed", f"it printed over {LARGEST_OUTPUT >> 20} MiB")
+                return no_answer("crashed", f"it printed over {LARGEST_OUTPUT >> 20} MiB")
         code = await ended
         # A daemon that it started in a session of its own may never close stderr.
         await asyncio.wait([complaints], timeout=1)
     finally:
         complaints.cancel()
     lines = stderr.decode(errors="replace").strip().splitlines()
+    outages = _outages(lines)
     if not code:
-        return Answer(output.decode(errors="replace").rstrip("\r\n"), outage=_outage(lines))
+        return Transcript.of_answer(output.decode(errors="replace").rstrip("\r\n"), steps=outages)
     reason = brief(f"exit code {code}: {' '.join(lines[-3:])}".strip(": "))
-    if (outage := _outage(lines)) or code != TRY_AGAIN_LATER:
-        return Answer(None, "crashed", reason, outage=outage)
-    return Answer(None, "provider_error", reason)
+    if outages or code != TRY_AGAIN_LATER:
+        return Transcript(steps=outages, outcome="crashed", reason=reason)
+    return no_answer("provider_error", reason)
 
 
-def _outage(stderr: list[str]) -> Outage | None:
+def _outages(stderr: list[str]) -> list[Step]:
     """The outage that a Client in the program reported as it exited."""
     for line in stderr:
         for outcome in OUTCOMES if line.startswith(OUTAGE_PREFIX) else ():
             if reported := line.partition(f"{OUTAGE_PREFIX}{outcome}:")[1]:
-                return Outage(outcome, brief(line.removeprefix(reported)))
-    return None
+                reason = brief(line.removeprefix(reported))
+                return [Step.begin(outcome=outcome, reason=reason, fallback=True)]
+    return []
 
 
 async def _keep_tail(stream: asyncio.StreamReader, kept: bytearray) -> None:

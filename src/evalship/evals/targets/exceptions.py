@@ -8,8 +8,9 @@ from typing import Any
 from evalship.core.errors import CallFailed, RequestFailed
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.secrets import is_secret_name
+from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed, call, describe
-from evalship.evals.targets.target import Answer, failed
+from evalship.evals.targets.target import failed, no_answer
 from evalship.wires.errors import brief, failure, reported
 
 # Classes are known by name, since importing their libraries would be slow, and SDKs made by one
@@ -25,26 +26,26 @@ _UNREACHABLE = {
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
-async def classify(crash: Crashed) -> Answer:
+async def classify(crash: Crashed) -> Transcript:
     """What an exception in a user's function makes of its case."""
     try:  # On another thread, since reading an error's body may block.
-        answer: Answer = await call(_classify, crash.error)
+        answer: Transcript = await call(_classify, crash.error)
     except Crashed:  # An exception whose own attributes raise.
-        return Answer(None, "crashed", str(crash))
+        return no_answer("crashed", str(crash))
     return answer
 
 
-def _classify(error: BaseException) -> Answer:
+def _classify(error: BaseException) -> Transcript:
     own = _recognise(error)
     if own and own.outcome in UNANSWERED:
         return own
-    return _outage_behind(error, {id(error)}) or own or Answer(None, "crashed", describe(error))
+    return _outage_behind(error, {id(error)}) or own or no_answer("crashed", describe(error))
 
 
-def _outage_behind(error: BaseException, seen: set[int]) -> Answer | None:
+def _outage_behind(error: BaseException, seen: set[int]) -> Transcript | None:
     """The outage that led to this exception. A group is one only if it holds nothing else."""
 
-    def outage(inner: BaseException | None) -> Answer | None:
+    def outage(inner: BaseException | None) -> Transcript | None:
         if inner is None or id(inner) in seen:
             return None
         own = _recognise(inner)
@@ -58,9 +59,9 @@ def _outage_behind(error: BaseException, seen: set[int]) -> Answer | None:
     return outage(error.__cause__ or error.__context__)
 
 
-def _recognise(error: BaseException) -> Answer | None:
+def _recognise(error: BaseException) -> Transcript | None:
     if isinstance(error, RequestFailed):
-        return Answer(None, error.outcome, error.reason)
+        return no_answer(error.outcome, error.reason)
     if refusal := _refusal(error):
         return failed(refusal)
     names = {kind.__name__ for kind in type(error).__mro__}
@@ -73,7 +74,7 @@ def _recognise(error: BaseException) -> Answer | None:
         outcome = "auth"  # That SDK raises its base class when it is given no key.
     else:
         return None
-    return Answer(None, outcome, brief(describe(error)))
+    return no_answer(outcome, brief(describe(error)))
 
 
 def _lacks_a_key(error: BaseException) -> bool:

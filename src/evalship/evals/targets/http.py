@@ -12,15 +12,16 @@ from uuid import uuid4
 import jmespath
 import msgspec
 
-from evalship.cases import Case, plain_chunks, to_chunks
+from evalship.cases import Case, plain_chunks
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.messages import is_chat, last_user_text
 from evalship.core.outcomes import Outcome
-from evalship.core.request import EVAL_HEADER, FALLBACK_HEADER
+from evalship.core.scope import EVAL_HEADER, FALLBACK_HEADER, current_scope
+from evalship.core.steps import Step
 from evalship.core.template import Template
-from evalship.evals.targets.target import Answer, Target, failed, to_tool_calls
-from evalship.pipeline import Outage
+from evalship.core.transcript import Transcript
+from evalship.evals.targets.target import Target, failed, no_answer, retrieval, to_tool_calls
 from evalship.providers import http
 from evalship.providers.access import Address
 from evalship.suite import Context, HttpTarget, Suite
@@ -56,7 +57,8 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
             }
         )
 
-    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
+    async def answer(case: Case) -> Transcript:
+        fresh = current_scope().fresh
         headers = {EVAL_HEADER: "1", **({"cache-control": "no-store"} if fresh else {})}
         reading, began = _Reading(paths), time.perf_counter()
         try:
@@ -70,13 +72,13 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
                     reading.take(await http.read(response))
             result = reading.answer()
             if FALLBACK_HEADER in response.headers:
-                result.outage = Outage("ok", "")
+                result.steps.append(Step.begin(outcome="ok", fallback=True))
         except TimeoutError:
-            result = Answer(None, "timeout", f"no whole reply within {timeout:g} s")
+            result = no_answer("timeout", f"no whole reply within {timeout:g} s")
         except CallFailed as failure:
             result = failed(failure)
         except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
-            result = Answer(None, "crashed", f"cannot read what the app returned: {error}")
+            result = no_answer("crashed", f"cannot read what the app returned: {error}")
         result.latency = time.perf_counter() - began
         return result
 
@@ -127,17 +129,19 @@ class _Reading:
                     if is_content and self.take(event.data, streamed=True):
                         deadline.reschedule(asyncio.get_running_loop().time() + wait)
 
-    def answer(self) -> Answer:
+    def answer(self) -> Transcript:
         output, context, calls = self._found.values()
         if not output and not calls:
             path = self._paths["output"]
             place = f' at "{path.expression}"' if path else ""
             shown = self._last[:2000].decode(errors="replace")
-            return Answer(None, "invalid_output", brief(f"the reply has nothing{place}: {shown}"))
-        chunks = None if self._paths["context"] is None else to_chunks(_joined(context))
+            return no_answer("invalid_output", brief(f"the reply has nothing{place}: {shown}"))
+        steps = [] if self._paths["context"] is None else [retrieval(_joined(context))]
         text = "".join(map(as_text, output))
         reason = "" if self._finished == "ok" else f"the app says that it was {self._finished}"
-        return Answer(text, self._finished, reason, chunks, to_tool_calls(_joined(calls)))
+        return Transcript.of_answer(
+            text, to_tool_calls(_joined(calls)), steps=steps, outcome=self._finished, reason=reason
+        )
 
 
 def _joined(values: list[Any]) -> list[Any]:

@@ -1,11 +1,8 @@
 """A Python function as the system under test."""
 
 import asyncio
-import gc
 import inspect
 import os
-import socket
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -14,11 +11,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from evalship.cases import Case, plain_chunks, to_chunks
+from msgspec.structs import replace
+
+from evalship.cases import Case, plain_chunks
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.jsontext import Json, as_text
 from evalship.core.reply import Reply
+from evalship.core.scope import InScope, current_scope
 from evalship.core.secrets import is_secret_name
+from evalship.core.steps import Step
+from evalship.core.transcript import Transcript
 from evalship.core.usercode import (
     Crashed,
     call,
@@ -28,8 +30,8 @@ from evalship.core.usercode import (
 )
 from evalship.evals.result import Output
 from evalship.evals.targets.exceptions import classify
-from evalship.evals.targets.target import Answer, Target, to_tool_calls
-from evalship.pipeline import Tally, counted, strays, tally
+from evalship.evals.targets.target import Target, no_answer, retrieval, to_tool_calls
+from evalship.evals.targets.traffic import Traffic
 from evalship.providers import PRESETS
 from evalship.suite import Suite
 
@@ -37,13 +39,6 @@ _PLACEHOLDER = "placeholder"
 # Azure's client needs more than a key.
 _SETTINGS = {"AZURE_OPENAI_ENDPOINT": "https://example.invalid", "OPENAI_API_VERSION": _PLACEHOLDER}
 _KNOWN = {key: _PLACEHOLDER for preset in PRESETS.values() for key in preset.keys} | _SETTINGS
-
-
-_EVENTS = frozenset(
-    ("socket.connect", "http.client.send", "subprocess.Popen", "os.system", "os.fork")
-)
-_POOLED = ("HTTP11Connection", "AsyncHTTP11Connection", "HTTP2Connection", "AsyncHTTP2Connection")
-_seen = 0  # How many of those events were not evalship's own.
 
 
 @contextmanager
@@ -75,56 +70,12 @@ def placeholder_keys() -> Iterator[dict[str, str]]:
         os.environ.__class__ = real
 
 
-class Traffic:
-    """All of the process is watched, since an app's own threads cannot be tied to a case, and a
-    connection that one case opens may be used by all that follow."""
-
-    def __init__(self) -> None:
-        _watch()
-        self._pooled = _pooled_connections()
-        self._start = self._activity()
-
-    def has_uncounted(self) -> bool:
-        # gRPC connects where no hook can see it.
-        return "grpc" in sys.modules or self._activity() != self._start
-
-    def _activity(self) -> object:
-        request_counts = [each.info().rpartition(",")[2] for each in self._pooled]
-        return _seen, strays[-1].request_id if strays else None, request_counts
-
-
-@cache
-def _watch() -> None:
-    sys.addaudithook(_notice)
-
-
-def _notice(event: str, arguments: tuple[Any, ...]) -> None:
-    global _seen
-    if event not in _EVENTS or counted.get():
-        return
-    if event == "socket.connect" and arguments[0].type != socket.SOCK_STREAM:
-        return  # Logs and metrics.
-    frame: Any = sys._getframe(1)
-    while frame:  # Traces are exported from a thread of their own.
-        if frame.f_globals.get("__package__") == "evalship.tracing":
-            return
-        frame = frame.f_back
-    _seen += 1
-
-
-def _pooled_connections() -> list[Any]:
-    """Those on which httpx, which the SDKs use, could make a request without connecting."""
-    if not any(name.startswith("httpcore") for name in list(sys.modules)):
-        return []
-    return [each for each in gc.get_objects() if type(each).__name__ in _POOLED]
-
-
 def python_target(suite: Suite, reference: object) -> Target:
     function, missing = _load(reference, suite.sources.folder("target"))
     source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
     home = (suite.sources.folder("target") / str(reference).rpartition(":")[0]).resolve()
     wanted = _named_parameters(function)
-    timeout = suite.settings.timeout
+    name, timeout = suite.label, suite.settings.timeout
     watch = cache(Traffic)  # From the first case on, since other suites may run before this one.
 
     def require_keys() -> None:
@@ -146,27 +97,31 @@ def python_target(suite: Suite, reference: object) -> Target:
                 raise UsageError(f"the target takes an {unknown('field', name, fields)}")
         return {name: _own_copy(fields[name]) for name in wanted if name in fields}
 
-    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        made, traffic = Tally(repeat), watch()
-        token = tally.set(made)
+    async def answer(case: Case) -> Transcript:
+        traffic = watch()
         if not callable(reference):
             prefer_folder_of(home)
-        began = time.perf_counter()
+        app = Step.begin(kind="app", name=name)
+        steps, began = [app], time.perf_counter()
         try:
             async with asyncio.timeout(timeout):
                 try:
-                    result = _read(await call(function, _own_copy(case.given), **arguments(case)))
+                    with InScope(replace(current_scope(), step=app, steps=steps)):
+                        returned = await call(function, _own_copy(case.given), **arguments(case))
+                    result = _read(returned)
                 except Crashed as crash:
                     result = await classify(crash)
         except TimeoutError:
-            result = Answer(None, "timeout", f"the target did not return within {timeout:g} s")
+            result = no_answer("timeout", f"the target did not return within {timeout:g} s")
         except RecursionError:
-            result = Answer(None, "crashed", "the input is nested too deeply")
-        finally:
-            tally.reset(token)
-        result.latency = time.perf_counter() - began
-        result.replies = list(made.replies)
-        result.uncounted = traffic.has_uncounted()
+            result = no_answer("crashed", "the input is nested too deeply")
+        app.latency = result.latency = time.perf_counter() - began
+        app.outcome, app.reason, app.unpriced = (
+            result.outcome,
+            result.reason,
+            traffic.has_uncounted(),
+        )
+        result.steps[:0] = steps
         return result
 
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
@@ -217,19 +172,19 @@ def _own_copy(value: Any) -> Any:
     return [_own_copy(item) for item in value] if type(value) is list else value
 
 
-def _read(returned: Any) -> Answer:
-    answer = Answer()
+def _read(returned: Any) -> Transcript:
+    calls: list[Json] = []
+    steps: list[Step] = []
     try:
         if isinstance(returned, Output):
-            answer.tool_calls = to_tool_calls(returned.tool_calls)
-            answer.context = None if returned.context is None else to_chunks(returned.context)
+            calls = to_tool_calls(returned.tool_calls)
+            steps = [] if returned.context is None else [retrieval(returned.context)]
             returned = returned.value
         if isinstance(returned, Reply):
-            answer.tool_calls = answer.tool_calls or returned.tool_calls
-            returned = returned.text
+            calls, returned = calls or returned.tool_calls, returned.text
         if isinstance(returned, Iterator | AsyncIterator):
             raise TypeError("an iterator is no answer: join its pieces and return the text")
-        answer.text = as_text(returned).encode(errors="replace").decode()
+        text = as_text(returned).encode(errors="replace").decode()
     except Exception as error:
-        return Answer(None, "crashed", f"cannot read what the target returned: {error}")
-    return answer
+        return no_answer("crashed", f"cannot read what the target returned: {error}")
+    return Transcript.of_answer(text, calls, steps=steps)

@@ -5,32 +5,20 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalship.cases import Case
+from evalship.cases import Case, to_chunks
 from evalship.core.errors import CallFailed, UsageError, unknown
 from evalship.core.jsontext import Json, as_text
 from evalship.core.outcomes import Outcome
-from evalship.core.reply import Reply, Verdict
-from evalship.core.request import Chunk, Request
-from evalship.pipeline import Outage, Pipeline
+from evalship.core.request import Request
+from evalship.core.steps import Step
+from evalship.core.transcript import Transcript
+from evalship.pipeline import Pipeline
 from evalship.suite import Suite, TargetSettings
 from evalship.wires.errors import ModelMissing
 
 
-class Answer(Struct):
-    text: str | None = None  # None when nothing came back.
-    outcome: Outcome = "ok"
-    reason: str = ""
-    context: tuple[Chunk, ...] | None = None  # None leaves the case's own.
-    tool_calls: list[Json] = []
-    replies: list[Reply] = []  # Of the requests that it made through a pipeline.
-    guarded: list[Verdict] = []  # Verdicts that the pipeline has reached already.
-    latency: float = 0.0
-    outage: Outage | None = None  # One that it met in another process.
-    uncounted: bool = False  # It may have paid for more than `replies`.
-
-
 class Target(Struct):
-    answer: Callable[[Case, int, bool], Awaitable[Answer]]  # Of a case, a repeat and `fresh`.
+    answer: Callable[[Case], Awaitable[Transcript]]  # It runs in the scope of that case.
     validate: Callable[[Case], object] = lambda case: None  # Raises UsageError for a bad case.
     require_keys: Callable[[], object] = lambda: None  # Raises CannotMeasure for a missing one.
     version: str = ""  # Changes with the app's code, as far as that can be seen.
@@ -38,9 +26,18 @@ class Target(Struct):
     takes_input: bool = False  # It is handed `case.given` whole.
 
 
-def failed(failure: CallFailed) -> Answer:
+def no_answer(outcome: Outcome, reason: str) -> Transcript:
+    return Transcript(outcome=outcome, reason=reason)
+
+
+def retrieval(chunks: Any) -> Step:
+    """The step for the chunks that an app says it retrieved."""
+    return Step.begin(kind="retrieval", output=to_chunks(chunks), outcome="ok")
+
+
+def failed(failure: CallFailed) -> Transcript:
     outcome = "model_not_found" if isinstance(failure, ModelMissing) else failure.outcome
-    return Answer(None, outcome, failure.reason)
+    return no_answer(outcome, failure.reason)
 
 
 def to_tool_calls(calls: Any) -> list[Json]:
@@ -64,29 +61,23 @@ def _fields(value: Any) -> Json:
 def case_request(suite: Suite, case: Case, *, attach: bool = True) -> Request:
     files = case.files if attach else ()
     input = "" if case.input is None and case.files else case.input
-    request = suite.request(input, case.vars, case.context, files, is_case=True)
-    request.source = "eval"
-    return request
+    return suite.request(input, case.vars, case.context, files, is_case=True)
 
 
 def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
-    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
+    async def answer(case: Case) -> Transcript:
         try:
             request = case_request(suite, case)
         except UsageError as error:  # An attachment has gone since it was validated.
-            return Answer(None, "crashed", str(error))
-        request.repeat, request.fresh = repeat, fresh
+            return no_answer("crashed", str(error))
         reply = await pipeline.send(request)
-        latency = 0.0  # Not the reply's, which counts waiting in line behind other cases.
-        for attempt in reply.attempts:
-            latency += attempt.latency
-        if reply.completion is None:
-            return Answer(None, reply.outcome, reply.reason, replies=[reply], latency=latency)
-        finished = reply.completion.outcome
-        reason = "" if finished == "ok" else reply.reason
-        return Answer(
-            reply.text, finished, reason, None, reply.tool_calls, [reply], reply.verdicts, latency
-        )
+        transcript = Transcript.of_reply(request, reply)
+        # A failed guard is left to the checks, which report it beside their own verdicts.
+        transcript.outcome = reply.completion.outcome if reply.completion else reply.outcome
+        transcript.reason = "" if transcript.outcome == "ok" else reply.reason
+        for attempt in reply.attempts:  # The reply's own latency includes waiting for a turn.
+            transcript.latency += attempt.latency
+        return transcript
 
     return Target(
         answer,
@@ -106,8 +97,8 @@ def recorded_target(column: str) -> Target:
             found = found[name]
         return found
 
-    async def answer(case: Case, repeat: int, fresh: bool) -> Answer:
-        return Answer(as_text(output(case)))
+    async def answer(case: Case) -> Transcript:
+        return Transcript.of_answer(as_text(output(case)))
 
     return Target(answer, output)
 

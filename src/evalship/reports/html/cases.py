@@ -14,7 +14,7 @@ from evalship.core.jsontext import as_text, encode, parse_json
 from evalship.core.messages import is_chat
 from evalship.evals import CaseResult, GateResult, SuiteResult
 from evalship.evals.compare import Comparison
-from evalship.evals.judges.judge import transcript
+from evalship.evals.judges.judge import as_dialogue
 from evalship.reports import summary
 from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
@@ -158,7 +158,7 @@ def _row(item: _Item) -> Row:
     case, title = item.case, input_text(item.case.input)
     texts = []
     if is_chat(case.input):
-        texts.append(("Input", "", clipped(transcript(case.input))))
+        texts.append(("Input", "", clipped(as_dialogue(case.input))))
     elif len(title) > _TITLE or "\n" in title:
         texts.append(("Input", "", clipped(title)))
     wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))

@@ -1,0 +1,90 @@
+"""The one context variable: on whose behalf the present code runs, and inside which step.
+
+A request takes the scope that it is made in. An eval sets one for each case, so the calls that an
+app makes at any depth are charged to that case, while real traffic beside it stays production.
+"""
+
+import atexit
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Mapping, MutableSequence
+from contextvars import ContextVar, Token
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from evalship.core.outcomes import UNANSWERED
+from evalship.core.steps import Step
+
+# How a scope reaches an app in another process, and how that app reports an outage back.
+EVAL_HEADER = "x-evalship-eval"
+EVAL_VARIABLE = "EVALSHIP_EVAL"
+FALLBACK_HEADER = "x-evalship-fallback"
+OUTAGE_PREFIX = "evalship: a model was unavailable: "  # On a command's stderr.
+
+
+class Scope(Struct, frozen=True):
+    source: Literal["production", "eval", "judge"] = "production"
+    fresh: bool = False  # No cache may answer or keep a reply: ours, or one further upstream.
+    repeat: int = 0  # Each repeat of a case has a cache of its own.
+    caller: str = ""  # So has each caller of a gateway.
+    step: Step | None = None  # The parent of the steps that begin here.
+    steps: MutableSequence[Step] | None = None  # Where those steps are collected, if anywhere.
+
+    def with_headers(self, headers: Mapping[str, str]) -> "Scope":
+        """This scope, obeying the headers of an HTTP request. Their names are in lower case."""
+        scope = self
+        if "no-store" in headers.get("cache-control", "").lower():
+            scope = replace(scope, fresh=True)
+        return replace(scope, source="eval") if EVAL_HEADER in headers else scope
+
+    def for_judge(self) -> "Scope":
+        """A judge's calls are no part of the run that it grades."""
+        return Scope("judge", self.fresh, self.repeat)
+
+
+def find_outage(steps: Iterable[Step]) -> Step | None:
+    """A step that met an outage, unless the same model answered a later one."""
+    for step in {step.name: step for step in steps if step.kind == "model"}.values():
+        if step.fallback or step.outcome in UNANSWERED:
+            return step
+    return None
+
+
+def _process_scope() -> Scope:
+    """Production, unless this process is an eval's `command` target."""
+    if EVAL_VARIABLE not in os.environ:
+        return Scope()
+    steps = deque[Step](maxlen=100)
+
+    @atexit.register
+    def report_outage() -> None:
+        if outage := find_outage(steps):
+            print(f"\n{OUTAGE_PREFIX}{outage.outcome}: {outage.reason}", file=sys.stderr)
+
+    return Scope("eval", fresh=os.environ[EVAL_VARIABLE] == "fresh", steps=steps)
+
+
+_scope = ContextVar("evalship.scope", default=_process_scope())  # noqa: B039 - it is frozen.
+current_scope = _scope.get
+
+
+class InScope:
+    """`with InScope(scope):` makes it the present one. A class, since every request pays for it."""
+
+    __slots__ = ("_scope", "_token")
+    _token: Token[Scope]
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = _scope.set(self._scope)
+
+    def __exit__(self, *error: object) -> None:
+        try:  # noqa: SIM105 - `suppress` is slower.
+            _scope.reset(self._token)
+        except ValueError:  # A coroutine that was abandoned is closed from another context.
+            pass

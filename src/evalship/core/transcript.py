@@ -1,0 +1,79 @@
+"""The transcript of one run: what every target returns, and what checks and judges read."""
+
+from typing import Any, Self
+
+from msgspec import Struct
+
+from evalship.core.jsontext import Json
+from evalship.core.outcomes import Outcome
+from evalship.core.reasoning import split_reasoning
+from evalship.core.reply import Reply, total_cost
+from evalship.core.request import Chunk, Request
+from evalship.core.steps import Step
+
+
+class Transcript(Struct):
+    text: str = ""  # The answer, without reasoning.
+    # The turns that followed the input. The last is the answer as it was written, and there are
+    # none if nothing came back.
+    messages: list[Json] = []
+    steps: list[Step] = []  # In the order that they began.
+    outcome: Outcome = "ok"  # How the run ended, before any check.
+    reason: str = ""
+    latency: float = 0.0
+    input: Any = None
+    vars: Json = {}
+    context: tuple[Chunk, ...] = ()
+    expect: Any = None  # Set by an eval once the target has answered. Production has none.
+
+    @classmethod
+    def of_answer(cls, written: str, tool_calls: list[Json] | None = None, **fields: Any) -> Self:
+        """The transcript of a run that ended with this text and these calls."""
+        message: Json = {"role": "assistant", "content": written}
+        if tool_calls:
+            message["tool_calls"] = tool_calls
+        return cls(split_reasoning(written)[1], [message], **fields)
+
+    @classmethod
+    def of_reply(cls, request: Request, reply: Reply) -> Self:
+        """The transcript of a lone request."""
+        messages = [reply.completion.message] if reply.completion else []
+        return cls(
+            reply.text,
+            messages,
+            [reply],
+            input=request.input,
+            vars=request.vars,
+            context=request.context,
+        )
+
+    @property
+    def written(self) -> str:
+        """The answer with any reasoning before it."""
+        return self.messages[-1].get("content") or "" if self.messages else ""
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        """Those of the answer, in OpenAI's shape."""
+        return self.messages[-1].get("tool_calls") or [] if self.messages else []
+
+    @property
+    def replies(self) -> list[Reply]:
+        return [step for step in self.steps if isinstance(step, Reply)]
+
+    @property
+    def cost_usd(self) -> float | None:
+        """None if any part is unknown, or if no call to a model was seen."""
+        return total_cost(step.cost_usd for step in self.steps) if self.replies else None
+
+    def variables(self) -> Json:
+        """What a template or a user's function can ask for by name."""
+        from_input = self.input if isinstance(self.input, dict) else {}
+        return {
+            "input": self.input,
+            **self.vars,
+            **from_input,
+            "expect": self.expect,
+            "context": self.context,
+            "tool_calls": self.tool_calls,
+        }
