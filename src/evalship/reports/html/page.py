@@ -48,7 +48,8 @@ def _when(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
 @cache
 def _environment() -> Environment:
     environment = Environment(
-        loader=FileSystemLoader(_FOLDER / "templates"),
+        # A feature names its own template by its path in the package: "routing/page.html".
+        loader=FileSystemLoader([_FOLDER / "templates", _FOLDER.parents[1]]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
