@@ -55,8 +55,9 @@ class SuiteItem(pytest.Item):
         from evalship import api
         from evalship.core.errors import EvalshipError
         from evalship.gating import find_baseline
-        from evalship.reports.terminal.gate import gate_report
-        from evalship.reports.terminal.run import run_report
+        from evalship.reports.build.gate import gate_report
+        from evalship.reports.build.run import run_report
+        from evalship.reports.terminal import report_lines
         from evalship.suite import load_suite, load_to_run
 
         try:
@@ -66,12 +67,11 @@ class SuiteItem(pytest.Item):
                 if self.path not in [other.path for other in load_to_run(paths)]:
                     pytest.skip("it has no cases, and other suites extend it")
             gated = find_baseline(suite) is not None
-            result = api.gate(self.path) if gated else api.run(self.path)
+            report = gate_report(api.gate(self.path)) if gated else run_report(api.run(self.path))
         except EvalshipError as error:
             problem = str(error)
         else:
-            report = gate_report if gated else run_report
-            problem = "\n".join(report(result)) if result.exit_code else ""
+            problem = "\n".join(report_lines(report)) if report.exit_code else ""
         if problem:
             pytest.fail(problem, pytrace=False)
 

@@ -31,34 +31,28 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.commands.output import Reports
+    from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
     from evalship.core.errors import UsageError
-    from evalship.evals import gravest
     from evalship.gating import Recorder
-    from evalship.reports.terminal.baseline import baseline_report
+    from evalship.reports.build.baseline import baseline_report, interrupted_report
 
-    with Reports(args) as reports:
-        runners = options.runners(args, args.suites, fresh=True)
-        how = {"runs": args.runs, "mode": args.mode or "record", "accept": args.accept}
-        recorders = {runner: Recorder(runner, **how) for runner in runners}
-        paths = [recorder.path for recorder in recorders.values()]
+    def plan() -> list[Job]:
+        recorders = [
+            Recorder(runner, runs=args.runs, mode=args.mode or "record", accept=args.accept)
+            for runner in options.runners(args, args.suites, fresh=True)
+        ]
+        paths = [recorder.path for recorder in recorders]
         if twice := [path for path in paths if paths.count(path) > 1]:
             raise UsageError(f"{twice[0]} would be written twice. Name one suite and one --model.")
-        if args.dry_run:
-            return reports.estimates(runners, lambda runner: recorders[runner].first_runs)
-        for runner in runners:
-            runner.prepare()
-        codes = []
-        for recorder in recorders.values():
-            try:
-                recording = runtime.run(recorder.run())
-            except KeyboardInterrupt:
-                reports.show([f"Interrupted. {recorder.path} was not written."])
-                codes.append(130)
-                break
-            reports.show([*baseline_report(recording), *[""] * (len(runners) > 1)])
-            codes.append(recording.exit_code)
-            recording.result.gate = recording.result.gate or recording.outlook
-        reports.suites([runner.last for runner in runners if runner.last])
-        return gravest(codes)
+        return list(map(job, recorders))
+
+    def job(recorder: Recorder) -> Job:
+        return Job(
+            [recorder.runner],
+            lambda: [baseline_report(runtime.run(recorder.run()))],
+            if_interrupted=lambda result: interrupted_report(recorder.path, result),
+            repeats=recorder.first_runs,
+        )
+
+    return run_jobs(args, plan)

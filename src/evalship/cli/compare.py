@@ -13,6 +13,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from evalship.commands import options
+from evalship.reports import FORMATS
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -21,20 +22,22 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--no-cache", action="store_true", help="ask the models again")
     parser.add_argument("--all", action="store_true", help="print every change, in full")
     options.call_arguments(parser)
-    options.report_arguments(parser, "junit", "markdown", "html")
+    options.report_arguments(parser, *FORMATS)
 
 
 def main(args: Namespace) -> int:
-    from evalship.commands.output import Reports
+    from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
     from evalship.core.errors import UsageError
     from evalship.evals.compare import compare, pair_up
+    from evalship.reports.build.compare import comparison_report
     from evalship.reports.jsonfile import read_results
-    from evalship.reports.terminal.compare import compare_report
+    from evalship.reports.report import Report
 
     if len(args.model) not in ((0, 1) if args.b else (2,)):
         raise UsageError("compare takes two suites or result files, or one suite and two --model.")
-    with Reports(args) as reports:
+
+    def plan() -> list[Job]:
         paths = [args.a, args.b] if args.b else [args.a]
         stored = {path: read_results(Path(path)) for path in paths if path.endswith(".json")}
         if stored and not args.b:
@@ -43,18 +46,15 @@ def main(args: Namespace) -> int:
             [] if path in stored else options.runners(args, [path], fresh=args.no_cache)
             for path in paths
         ]
-        everyone = [runner for side in runners for runner in side]
-        if args.dry_run:
-            return reports.estimates(everyone, lambda runner: 1)
-        for runner in everyone:
-            runner.prepare()
-        sides = [
-            stored.get(path) or [runtime.run(runner.run()) for runner in side]
-            for path, side in zip(paths, runners, strict=True)
-        ]
-        pairs = pair_up(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
-        comparisons = [compare(a, b) for a, b in pairs]
-        for comparison in comparisons:
-            reports.show(compare_report(comparison, everything=args.all))
-        reports.comparisons(comparisons)
-        return 3 if any(comparison.verdict == "unmeasured" for comparison in comparisons) else 0
+
+        def work() -> list[Report]:
+            sides = [
+                stored.get(path) or [runtime.run(runner.run()) for runner in side]
+                for path, side in zip(paths, runners, strict=True)
+            ]
+            pairs = pair_up(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
+            return [comparison_report(compare(a, b)) for a, b in pairs]
+
+        return [Job([runner for side in runners for runner in side], work)]
+
+    return run_jobs(args, plan)

@@ -10,9 +10,9 @@ Exit: 0 passed, 1 regressed, 2 bad usage or no baseline, 3 could not measure, 13
 """
 
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
 
 from evalship.commands import options
+from evalship.reports import FORMATS
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -22,35 +22,24 @@ def arguments(parser: ArgumentParser) -> None:
     add("--cache", action="store_true", help="reuse cached replies, except to confirm a break")
     add("--all", action="store_true", help="print every case that changed, in full")
     options.call_arguments(parser)
-    options.report_arguments(parser, "junit", "markdown", "html")
+    options.report_arguments(parser, *FORMATS)
 
 
 def main(args: Namespace) -> int:
-    from evalship.commands.output import Reports
+    from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
-    from evalship.evals import exit_code
-    from evalship.gating import gates
-    from evalship.reports.terminal.gate import gate_report, gates_table
+    from evalship.gating import GateCheck, gates
+    from evalship.reports.build.gate import gate_report, gates_table
 
-    with Reports(args) as reports:
+    def plan() -> list[Job]:
         runners = options.runners(args, args.suites, fresh=not args.cache)
-        checks = gates(runners, args.suites, args.base)
-        if args.dry_run:
-            return reports.estimates(runners, lambda runner: 1)
-        for runner in runners:
-            runner.prepare()
-        results = []
-        for check in checks:
-            with suppress(KeyboardInterrupt):
-                runtime.run(check.run())
-            result = check.runner.last
-            if result is None or (result.gate is None and result.stopped != "interrupted"):
-                raise KeyboardInterrupt
-            results.append(result)
-            reports.show([*gate_report(result, everything=args.all), *[""] * (len(checks) > 1)])
-            if result.stopped == "interrupted":
-                break
-        if len(results) > 1:
-            reports.show(gates_table(results))
-        reports.suites(results)
-        return exit_code(results)
+        return [job(check) for check in gates(runners, args.suites, args.base)]
+
+    def job(check: GateCheck) -> Job:
+        return Job(
+            [check.runner],
+            lambda: [gate_report(runtime.run(check.run()))],
+            if_interrupted=gate_report,
+        )
+
+    return run_jobs(args, plan, overview=gates_table)

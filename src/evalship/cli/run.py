@@ -8,9 +8,9 @@ Exit: 0 every case passed, 1 an answered case failed, 2 bad usage, 3 could not m
 """
 
 from argparse import ArgumentParser, Namespace
-from contextlib import suppress
 
 from evalship.commands import options
+from evalship.reports import FORMATS
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -24,41 +24,30 @@ def arguments(parser: ArgumentParser) -> None:
     add("--resume", action="store_true", help="finish the last run, if it was cut short")
     add("--all", action="store_true", help="print every failure, in full")
     options.call_arguments(parser)
-    options.report_arguments(parser, "junit", "markdown", "html")
+    options.report_arguments(parser, *FORMATS)
 
 
 def main(args: Namespace) -> int:
-    from evalship.commands.output import Reports
+    from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
-    from evalship.evals import check_names, exit_code
-    from evalship.reports.terminal.run import run_report, runs_table
+    from evalship.evals import Runner, check_names
+    from evalship.reports.build.run import run_report, runs_table
 
-    with Reports(args) as reports:
+    def plan() -> list[Job]:
         picks = {"only": args.only, "failed": args.failed, "limit": args.limit}
         runners = options.runners(
             args, args.suites, fresh=args.no_cache, resume=args.resume, **picks
         )
         check_names(args.only, [runner.cases for runner in runners])
-        runners = [runner for runner in runners if runner.cases]
-        if args.dry_run:
-            return reports.estimates(runners, lambda runner: args.repeat)
-        for runner in runners:
-            runner.prepare()
-        results = []
-        for runner in runners:
-            with suppress(KeyboardInterrupt):
-                runtime.run(runner.run(repeats=args.repeat))
-            if runner.last is None:
-                raise KeyboardInterrupt
-            results.append(runner.last)
-            reports.show(
-                [*run_report(runner.last, everything=args.all), *[""] * (len(runners) > 1)]
-            )
-            if runner.last.stopped == "interrupted":
-                break
-        if len(results) > 1:
-            reports.show(runs_table(results))
-        elif not results:
-            reports.show(["Nothing to run: each of these cases passed when it was last run."])
-        reports.suites(results)
-        return exit_code(results)
+        return [job(runner) for runner in runners if runner.cases]
+
+    def job(runner: Runner) -> Job:
+        return Job(
+            [runner],
+            lambda: [run_report(runtime.run(runner.run(repeats=args.repeat)))],
+            if_interrupted=run_report,
+            repeats=args.repeat,
+        )
+
+    nothing = "Nothing to run: each of these cases passed when it was last run."
+    return run_jobs(args, plan, overview=runs_table, if_empty=nothing)

@@ -1,1 +1,6 @@
-"""What all commands share: their options, and where their reports go."""
+"""What commands share.
+
+options    their common options
+output     where their reports go
+loop       the steps of `run`, `gate`, `baseline` and `compare`
+"""

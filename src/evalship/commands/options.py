@@ -4,15 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from evalship.reports import FORMATS
+
 if TYPE_CHECKING:
     from evalship.evals import Runner
-
-_FORMATS = {
-    "json": "write the results as JSON; - is stdout",
-    "junit": "write a JUnit XML report",
-    "markdown": "write a report that fits a pull-request comment",
-    "html": "write a report as one page that works offline",
-}
 
 
 def positive(text: str) -> int:
@@ -46,9 +41,10 @@ def call_arguments(parser: ArgumentParser) -> None:
 
 
 def report_arguments(parser: ArgumentParser, *formats: str) -> None:
-    """`--json`, and any of "junit", "markdown" and "html"."""
-    for name in ("json", *formats):
-        parser.add_argument(f"--{name}", metavar="PATH", help=_FORMATS[name])
+    """`--json`, and an option for each of these names in FORMATS."""
+    for name, (_, help) in FORMATS.items():
+        if name == "json" or name in formats:
+            parser.add_argument(f"--{name}", metavar="PATH", help=help)
 
 
 def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":

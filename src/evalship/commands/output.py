@@ -7,6 +7,8 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, redirect_stdout
+from functools import partial
+from importlib import import_module
 from io import BufferedWriter
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,15 +18,16 @@ from evalship.core.errors import UsageError
 from evalship.core.files import replacing
 from evalship.core.jsontext import encode
 from evalship.core.streams import Pipe
+from evalship.reports import FORMATS
 
 if TYPE_CHECKING:
-    from evalship.evals import Runner, SuiteResult
-    from evalship.evals.compare import Comparison
-    from evalship.reports.findings import Finding
+    from evalship.evals import Runner
+    from evalship.reports.report import Report
 
 Content = str | bytes | Iterable[str] | Iterable[bytes]
 
-# `run --json evals/a.eval.yaml` is easy to type for anyone who takes the option for a switch.
+# Someone who thinks that --json takes no value may type `run --json evals/a.eval.yaml`.
+# These files are never overwritten.
 _USERS_FILES = (".yaml", ".yml", ".csv", ".tsv", ".jsonl", ".xlsx", ".py", ".baseline.json")
 
 
@@ -37,12 +40,8 @@ class Reports(ExitStack):
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
-        formats = ("json", "junit", "markdown", "html")
-        given = {name: path for name in formats if (path := getattr(args, name, None))}
+        given = {name: path for name in FORMATS if (path := getattr(args, name, None))}
         self._paths = {name: "-" if path == "/dev/stdout" else path for name, path in given.items()}
-        # A baseline has neither option, and its failing cases are no errors of the job.
-        self._in_actions = os.environ.get("GITHUB_ACTIONS") == "true" and hasattr(args, "junit")
-        self._for_ci = self._in_actions or bool(self._paths.keys() & {"junit", "markdown"})
         if len(set(map(os.path.abspath, self._paths.values()))) < len(self._paths):
             raise UsageError("two reports would go to the same place. Give each its own path.")
         for path in self._paths.values():
@@ -91,49 +90,34 @@ class Reports(ExitStack):
         if "html" in self._paths:
             self.write("html", lambda: resolve_name(f"evalship.{page}")(*content))
 
-    def suites(self, results: "Sequence[SuiteResult]") -> None:
-        """Every report of `run`, `baseline` or `gate` that was asked for."""
-        from evalship.reports.jsonfile import suites_json
+    def write_all(self, reports: "Sequence[Report]") -> None:
+        """Write each format that was asked for, and what GitHub Actions shows if it is running."""
+        for format in self._paths:
+            self.write(format, partial(_render, format, reports))
+        # The failing cases in a baseline are not errors of the job.
+        shown = [report for report in reports if report.kind != "baseline"]
+        if shown and os.environ.get("GITHUB_ACTIONS") == "true":
+            from evalship.reports import github, markdown
 
-        self.write("json", lambda: suites_json(results))
-        self.html("reports.html:suites", results)
-        if self._for_ci:
-            from evalship.reports.findings import of_result
-
-            self._findings([of_result(result) for result in results], annotate=True)
-
-    def comparisons(self, comparisons: "Sequence[Comparison]") -> None:
-        from evalship.reports.findings import of_comparison
-        from evalship.reports.jsonfile import FORMAT
-        from evalship.reports.terminal.compare import comparison_json
-
-        self.json({"format": FORMAT, "comparisons": list(map(comparison_json, comparisons))})
-        self.html("reports.html:comparisons", comparisons)
-        if self._for_ci:
-            self._findings(list(map(of_comparison, comparisons)), annotate=False)
-
-    def _findings(self, findings: "list[Finding]", *, annotate: bool) -> None:
-        from evalship.reports import github
-        from evalship.reports.junit import junit
-        from evalship.reports.markdown import markdown
-
-        self.write("junit", lambda: junit(findings))
-        self.write("markdown", lambda: markdown(findings))
-        if self._in_actions:
-            github.add_summary(findings)
-            if annotate and (errors := github.annotations(findings)):
+            github.add_summary(markdown.render(shown))
+            if errors := github.annotations(shown):
                 self.show(errors)
 
     def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
         """All that `--dry-run` does."""
         from evalship.evals import estimate
         from evalship.reports.jsonfile import FORMAT
-        from evalship.reports.terminal.run import estimate_report
+        from evalship.reports.terminal import estimate_lines
 
         found = [estimate(runner, repeats(runner)) for runner in runners]
-        self.show(["\n\n".join("\n".join(estimate_report(one)) for one in found)])
+        self.show(["\n\n".join("\n".join(estimate_lines(one)) for one in found)])
         self.json({"format": FORMAT, "dry_run": True, "suites": found})
         return 0
+
+
+def _render(format: str, reports: "Sequence[Report]") -> Content:
+    content: Content = import_module(f"evalship.reports.{FORMATS[format][0]}").render(reports)
+    return content
 
 
 def _check_writable(path: Path) -> None:

@@ -1,7 +1,19 @@
 """Results as people and CI systems read them.
 
-terminal, jsonfile, junit, markdown, github, html    a format each
-summary, verdicts, judges, advice    what they all say of a run, a gate, its judges and a failure
-findings, groups                     which cases they list
-numbers, text                        how they write it
+report                       the Report, which every format reads
+build/                       makes the Report of a run, a gate, a baseline or a comparison
+terminal, github, FORMATS    one module for each format
+advice, judges               sentences that other commands' reports use too
+numbers, text                how figures and users' text are written
+
+This file imports none of them, because `--help` reads FORMATS.
 """
+
+# Each option that writes a report to a file, with its module and its help. The module has a
+# function `render(reports)`, which returns text or bytes, whole or in pieces.
+FORMATS = {
+    "json": ("jsonfile", "write the results as JSON; - is stdout"),
+    "junit": ("junit", "write a JUnit XML report"),
+    "markdown": ("markdown", "write a report that fits a pull-request comment"),
+    "html": ("html", "write a report as one page that works offline"),
+}

@@ -6,35 +6,35 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from evalship.reports.findings import Finding
-from evalship.reports.markdown import markdown
+from evalship.reports.report import Report
 from evalship.reports.text import harmless
 
 _MOST_ANNOTATIONS = 10  # GitHub drops the rest.
-_MOST_SUMMARY_BYTES = 2**20  # And the whole of a larger summary.
+_MOST_SUMMARY_BYTES = 2**20  # GitHub shows nothing of a larger summary.
 
 
-def annotations(findings: Sequence[Finding]) -> list[str]:
-    failed = [finding for finding in findings if finding.status != "passed"]
+def annotations(reports: Sequence[Report]) -> list[str]:
+    """Only a run or a gate can fail the job, so only they are annotated."""
+    failed = [one for one in reports if one.status != "passed" and one.kind in ("run", "gate")]
     verdicts = [
-        _error(f.run.path or "", f"{f.run.name}: {f.headline}", "\n".join(f.sentences[:3]))
-        for f in failed
+        _error(r.run.path or "", f"{r.run.name}: {r.headline.text}", "\n".join(r.summary()[:3]))
+        for r in failed
     ]
     cases = islice(_case_errors(failed), _MOST_ANNOTATIONS)
     return [*verdicts, *cases][:_MOST_ANNOTATIONS]
 
 
-def add_summary(findings: Sequence[Finding]) -> None:
-    text = markdown(findings).encode()
+def add_summary(markdown: str) -> None:
+    text = markdown.encode()
     with suppress(KeyError, OSError), Path(os.environ["GITHUB_STEP_SUMMARY"]).open("ab") as file:
         if file.tell() + len(text) < _MOST_SUMMARY_BYTES:
             file.write(text)
 
 
-def _case_errors(findings: Sequence[Finding]) -> Iterator[str]:
-    for finding in findings:
-        for entry in finding.failures():
-            yield _error(entry.case.where, f"{finding.run.name}: {entry.label}", entry.text)
+def _case_errors(reports: Sequence[Report]) -> Iterator[str]:
+    for report in reports:
+        for entry in report.failures():
+            yield _error(entry.case.where, f"{report.run.name}: {entry.label}", entry.text)
 
 
 def _error(where: str, title: str, text: str) -> str:

@@ -1,6 +1,6 @@
-"""Result files: the `--json` of `run`, `baseline` and `gate`, written a case at a time."""
+"""Reports as JSON, written a case at a time, and read back for `compare`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,25 +10,19 @@ from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.core.jsontext import encode
 from evalship.evals import CaseResult, SuiteResult, Summary
-from evalship.reports.groups import pass_counts
+from evalship.reports.report import Report
 
 FORMAT = 1
 
 
-def suites_json(results: Iterable[SuiteResult]) -> Iterator[bytes]:
+def render(reports: Sequence[Report]) -> Iterator[bytes]:
+    if reports and reports[0].kind == "comparison":
+        yield encode({"format": FORMAT, "comparisons": [one.data() for one in reports]}) + b"\n"
+        return
     yield b'{"format":%d,"suites":[' % FORMAT
-    for at, result in enumerate(results):
-        head = asdict(result)
-        del head["cases"]
-        if result.gate is None:
-            del head["gate"]
-        head.update(
-            score=result.score, interval=result.interval, failure_shares=result.failure_shares
-        )
-        if result.repeats > 1:
-            head["pass_rates"] = {id: n / result.repeats for id, n in pass_counts(result).items()}
-        yield b'%b\n%b,\n"cases":[' % (b"," if at else b"", encode(head)[:-1])
-        for number, case in enumerate(result.cases):
+    for at, report in enumerate(reports):
+        yield b'%b\n%b,\n"cases":[' % (b"," if at else b"", encode(report.data())[:-1])
+        for number, case in enumerate(report.run.cases):
             yield (b",\n" if number else b"\n") + encode(case)
         yield b"]}"
     yield b"]}\n"

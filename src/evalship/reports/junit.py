@@ -4,36 +4,37 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from html import escape
 
-from evalship.reports.findings import Finding, Status
+from evalship.reports.report import Report, Status
 from evalship.reports.text import harmless, input_text, line
 
 _ELEMENTS = {"failed": "failure", "error": "error", "excused": "skipped"}
 
 
-def junit(findings: Iterable[Finding]) -> Iterator[str]:
+def render(reports: Iterable[Report]) -> Iterator[str]:
     yield '<?xml version="1.0" encoding="UTF-8"?>\n<testsuites name="evalship">\n'
-    for finding in findings:
-        run, suite = finding.run, escape(line(finding.run.name, 200))
-        counts = Counter(entry.status for entry in finding.entries())
-        overall = run.gate is not None or not run.complete or bool(finding.table)
-        if overall:
-            counts[finding.status] += 1
+    for report in reports:
+        run, suite = report.run, escape(line(report.run.name, 200))
+        counts = Counter(entry.status for entry in report.entries())
+        has_verdict = report.kind != "run" or not run.complete
+        if has_verdict:
+            counts[report.status] += 1
         yield (
             f'<testsuite name="{suite}" tests="{counts.total()}" failures="{counts["failed"]}" '
             f'errors="{counts["error"]}" skipped="{counts["excused"]}" time="{run.seconds:.3f}">\n'
         )
-        if overall:
-            text = "\n".join(finding.sentences)
-            yield _test(suite, "verdict", 0, finding.status, finding.headline, text)
-        for entry in finding.entries():
+        if has_verdict:
+            text = "\n".join(report.summary())
+            yield _test(suite, "verdict", 0, report.status, report.headline.text, text)
+        for entry in report.entries():
             case = entry.case
             repeat = f" #{case.repeat + 1}" if run.repeats > 1 else ""
             name = line(f"{case.id}{repeat}: {input_text(case.input)[:200]}", 120)
+            seconds = case.latency if entry.seconds is None else entry.seconds
             if entry.status == "passed":
-                yield _test(suite, name, case.latency, "passed", "", "")
+                yield _test(suite, name, seconds, "passed", "", "")
             else:
                 message = line(f"{entry.label}: {case.reason}", 400)
-                yield _test(suite, name, case.latency, entry.status, message, entry.text)
+                yield _test(suite, name, seconds, entry.status, message, entry.text)
         yield "</testsuite>\n"
     yield "</testsuites>\n"
 

@@ -6,22 +6,22 @@ Whatever users or models wrote is inside code, where no link, image, tag or @men
 import re
 from collections.abc import Sequence
 
-from evalship.reports.findings import Finding
-from evalship.reports.text import line
+from evalship.reports.report import Report
+from evalship.reports.text import line, table
 
-MARK = "<!-- evalship -->"  # How a workflow finds its own comment again.
-MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
+_MARK = "<!-- evalship -->"  # How a workflow finds its own comment again.
+_MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
 _MOST_CASES = 25
 _SIGNS = {"passed": "✅", "failed": "❌", "error": "⚠️", "excused": ""}
 
 
-def markdown(findings: Sequence[Finding]) -> str:
-    """Suites that did not pass come first, and share the room."""
-    ranked = sorted(findings, key=lambda finding: finding.status == "passed")
-    parts, room = [MARK], MOST_BYTES
-    for at, finding in enumerate(ranked):
+def render(reports: Sequence[Report]) -> str:
+    """Suites that did not pass come first. Each lists the cases that fit in its share of bytes."""
+    ranked = sorted(reports, key=lambda report: report.status == "passed")
+    parts, room = [_MARK], _MOST_BYTES
+    for at, report in enumerate(ranked):
         failing = sum(later.status != "passed" for later in ranked[at:]) or len(ranked) - at
-        section = _section(finding, room // max(failing, 1) // 2)
+        section = _section(report, room // max(failing, 1) // 2)
         room -= len(section.encode()) + 2
         if room < 0:
             parts.append(f"… and {len(ranked) - at:,} more suites. The log has them all.")
@@ -30,14 +30,15 @@ def markdown(findings: Sequence[Finding]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _section(finding: Finding, room: int) -> str:
-    name = line(finding.run.name, 80).replace("`", "'")
-    parts = [f"### {_SIGNS[finding.status]} `{name}` {finding.headline}"]
-    if finding.table:
-        parts.append(_code(finding.table))
+def _section(report: Report, room: int) -> str:
+    name = line(report.run.name, 80).replace("`", "'")
+    parts = [f"### {_SIGNS[report.status]} `{name}` {report.headline.text}"]
+    if report.table:
+        rows = [report.table.header, *([*map(str, row)] for row in report.table.rows)]
+        parts.append(_code(table(rows, report.table.align, indent="")))
     shown: list[str] = []
     more = 0
-    for entry in finding.to_review():
+    for entry in report.to_review():
         if not more and len(shown) < _MOST_CASES and len(entry.text.encode()) < room:
             shown.append(entry.text)
             room -= len(shown[-1].encode())
@@ -47,7 +48,7 @@ def _section(finding: Finding, room: int) -> str:
         shown.append(f"… and {more:,} more")
     if shown:
         parts.append(_code(shown))
-    parts.append(_code([line(sentence, 400) for sentence in finding.sentences[:50]]))
+    parts.append(_code([line(sentence, 400) for sentence in report.summary()[:50]]))
     return "\n\n".join(parts)
 
 

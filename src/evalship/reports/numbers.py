@@ -17,10 +17,14 @@ def interval(bounds: tuple[float, float]) -> str:
 
 
 def points(share: float) -> str:
-    """A difference between two shares."""
-    text = f"{share * 100:.2g}" if 0 < abs(share) < 0.01 else f"{share * 100:.1f}"
-    text = text.removesuffix(".0")
+    """A difference between two shares, as in "8.3 points"."""
+    text = points_figure(share)
     return f"{text} point{'' if text.lstrip('-') == '1' else 's'}"
+
+
+def points_figure(share: float) -> str:
+    text = f"{share * 100:.2g}" if 0 < abs(share) < 0.01 else f"{share * 100:.1f}"
+    return text.removesuffix(".0")
 
 
 def money(usd: float | None) -> str:
@@ -28,7 +32,7 @@ def money(usd: float | None) -> str:
         return "unknown"
     if not usd:
         return "$0"
-    rounded = float(f"{abs(usd):.2g}")  # First, since that may carry into another place.
+    rounded = float(f"{abs(usd):.2g}")  # Rounding may add a digit, as 0.0999 becomes 0.10.
     return f"${usd:,.{max(2, 1 - floor(log10(rounded)))}f}"
 
 

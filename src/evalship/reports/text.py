@@ -100,10 +100,5 @@ def and_more(hidden: int, hint: str = "") -> list[str]:
     return [paint(f"  … and {hidden:,} more{hint}", "dim")] if hidden > 0 else []
 
 
-def detail(name: str, value: object, width: int | None) -> str:
-    """A line under a case's title."""
-    return f"    {paint(f'{name:<8}', 'dim')}  {line(value, width)}"
-
-
 def _width(text: str) -> int:
     return sum(2 if east_asian_width(char) in ("W", "F") else 1 for char in plain(text))

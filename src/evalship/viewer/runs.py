@@ -7,6 +7,8 @@ from evalship.core.errors import UsageError
 from evalship.evals import SuiteResult, Totals, runs
 from evalship.evals.compare import compare
 from evalship.reports import html
+from evalship.reports.build.compare import comparison_report
+from evalship.reports.build.gate import stored_report
 from evalship.reports.numbers import percent
 from evalship.viewer.pages import Answer, NotFound, PageRequest, page
 
@@ -24,7 +26,7 @@ def history(visit: PageRequest) -> Answer:
 
 
 def one(visit: PageRequest) -> Answer:
-    return Answer(html.suites([_load(visit.id)], served=True))
+    return Answer(html.suites([stored_report(_load(visit.id))], served=True))
 
 
 def two(visit: PageRequest) -> Answer:
@@ -34,7 +36,7 @@ def two(visit: PageRequest) -> Answer:
     a = visit.query.get("a") or _before(b, stored)
     found, problem = [], None
     try:
-        found = [compare(_load(a), _load(b))] if a and b else []
+        found = [comparison_report(compare(_load(a), _load(b)))] if a and b else []
     except UsageError as error:
         problem = str(error)
     choices = {run.run_id: _choice(run) for run in stored} if len(stored) > 1 else {}

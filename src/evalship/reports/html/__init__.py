@@ -3,18 +3,20 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from evalship.evals import SuiteResult
-from evalship.evals.compare import Comparison
-from evalship.reports import findings
-from evalship.reports.html import cases
-from evalship.reports.html.page import render
+from evalship.reports.html import cases, page
+from evalship.reports.report import Report
 
 
-def suites(results: Sequence[SuiteResult], **more: Any) -> Iterator[str]:
+def render(reports: Sequence[Report]) -> Iterator[str]:
+    is_comparison = bool(reports) and reports[0].kind == "comparison"
+    return comparisons(reports) if is_comparison else suites(reports)
+
+
+def suites(reports: Sequence[Report], **more: Any) -> Iterator[str]:
     """Suites that did not pass come first. Each one's cases are read when its turn comes."""
-    ranked = sorted(map(findings.of_result, results), key=lambda one: one.status == "passed")
-    return render("run.html", findings=ranked, listing=cases.of_run, **more)
+    ranked = sorted(reports, key=lambda report: report.status == "passed")
+    return page.render("run.html", reports=ranked, listing=cases.listing, **more)
 
 
-def comparisons(found: Sequence[Comparison], **more: Any) -> Iterator[str]:
-    return render("compare.html", comparisons=found, listing=cases.of_comparison, **more)
+def comparisons(reports: Sequence[Report], **more: Any) -> Iterator[str]:
+    return page.render("compare.html", reports=reports, listing=cases.listing, **more)

@@ -1,20 +1,19 @@
-"""Where things go in a picture. Places are percentages, so it fits any width with text unscaled."""
+"""Positions in charts. They are percentages, so a chart fits any width without scaling its text."""
 
 from collections import Counter
 from collections.abc import Sequence
 from math import ceil, floor, log10
 from typing import NamedTuple
 
-from evalship.evals import SuiteResult
-from evalship.reports.groups import OTHER, confusions
+from evalship.reports.report import NO_LABEL
 
-_MOST_LABELS = 6  # Beyond that a matrix is mostly empty, and a list says it faster.
+_MOST_LABELS = 6  # With more labels a matrix is mostly empty, so a list is shown instead.
 _SHADES = 4
 _HOUR, _DAY = 3600, 86400
 
 
 class Axis:
-    """A range with round ends, that holds these values."""
+    """A range with round ends that holds these values, and is at least `least` long."""
 
     def __init__(self, values: Sequence[float], least: float = 0.0) -> None:
         low, high = min(values), max(values)
@@ -54,7 +53,7 @@ class Confusions(NamedTuple):
     given: list[str]
 
     def shade(self, expected: str, given: str) -> int:
-        """From 0, by the cell's share of its row."""
+        """How dark a cell is, from 0 to _SHADES, by its share of its row."""
         row = sum(self.pairs[expected, label] for label in self.given)
         return ceil(_SHADES * self.pairs[expected, given] / (row or 1))
 
@@ -62,8 +61,7 @@ class Confusions(NamedTuple):
         return [(a, b, number) for (a, b), number in self.pairs.most_common() if a != b]
 
 
-def confusion(run: SuiteResult) -> Confusions:
-    pairs = confusions(run) if run.outcomes else Counter()
-    labels = sorted({label for pair in pairs for label in pair}, key=lambda x: (x == OTHER, x))
-    expected = [label for label in labels if label != OTHER]
+def confusion(pairs: Counter[tuple[str, str]]) -> Confusions:
+    labels = sorted({label for pair in pairs for label in pair}, key=lambda x: (x == NO_LABEL, x))
+    expected = [label for label in labels if label != NO_LABEL]
     return Confusions(pairs, expected if len(expected) <= _MOST_LABELS else [], labels)

@@ -38,7 +38,7 @@ def marked(left: str, right: str) -> tuple[Pieces, Pieces]:
     a, b = _WORD.findall(left[start:end]), _WORD.findall(right[start:end])
     in_a, in_b = common([word.strip() for word in a], [word.strip() for word in b])
     longest = max(len(a), len(b))
-    if not start and longest > _FEW and 4 * len(in_a) < longest:  # All would be marked.
+    if not start and longest > _FEW and 4 * len(in_a) < longest:  # Nearly all words differ.
         return clipped(left), clipped(right)
     return (
         [*_cut(start), *_pieces(a, in_a), *_cut(len(left) - end)],

@@ -14,9 +14,9 @@ from markupsafe import Markup
 from evalship import __version__
 from evalship.core.jsontext import as_text
 from evalship.core.messages import text_of
-from evalship.reports import advice, findings, groups, numbers, summary, verdicts
+from evalship.reports import advice, numbers
+from evalship.reports.build.gate import stored_report
 from evalship.reports.html import charts
-from evalship.reports.terminal import compare
 from evalship.reports.text import input_text, line, visible
 
 _FOLDER = Path(__file__).parent
@@ -59,15 +59,12 @@ def _environment() -> Environment:
     environment.globals.update(
         advice=advice.advice,
         charts=charts,
-        compare_words=compare,
-        summary=summary,
-        finding_of=findings.of_result,
-        verdicts=verdicts,
-        groups=groups,
+        report_of=stored_report,
         policy=POLICY,
         script=Markup(_SCRIPT),
         style=Markup(_STYLE),
         version=__version__,
+        zip=zip,
     )
     environment.filters.update(
         as_text=as_text,

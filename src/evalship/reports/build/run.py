@@ -1,0 +1,277 @@
+"""The Report of a run. Those of a gate and a baseline start from it."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache, partial
+
+from msgspec.structs import asdict
+
+from evalship.checks import normalise
+from evalship.core.jsontext import Json, as_text, parse_json
+from evalship.core.outcomes import Outcome
+from evalship.evals import CaseResult, SuiteResult
+from evalship.reports.advice import advice
+from evalship.reports.numbers import count, duration, interval, money, percent
+from evalship.reports.report import (
+    NO_LABEL,
+    CaseEntry,
+    Example,
+    Headline,
+    Report,
+    Section,
+    Sentence,
+    Share,
+    Status,
+    TextTable,
+    Tone,
+    status_of,
+)
+from evalship.reports.text import input_text, line
+
+_MOST_CASES = 6  # Across all outcomes. With the rest of the report, they fill about a screen.
+_MOST_CONFUSIONS = 5
+_MOST_ROWS = 10
+_PARTIAL = "This run is partial. To finish it, repeat the command with --resume."
+
+
+def run_report(result: SuiteResult) -> Report:
+    code = result.exit_code
+    can_resume = not result.complete and result.path
+    report: Report = Report(
+        kind="run",
+        run=result,
+        exit_code=code,
+        status=status_of(code),
+        subtitle="  ".join(filter(None, [result.model, result.selection])),
+        headline=_headline(result, "good" if code == 0 else "bad"),
+        warnings=[Sentence(text, "warn") for text in warnings(result)],
+        cost=[Sentence(_cost(result), "muted")],
+        next_steps=[Sentence(_PARTIAL, is_minor=True)] if can_resume else [],
+        shares=list(_shares(result)),
+        tags=sorted(result.tags.items(), key=lambda item: item[1].passed / item[1].total),
+        confusions=cache(partial(_confusions, result)),
+        sections=lambda everything: _sections(report, everything),
+        entries=partial(_entries, result),
+        data=partial(run_data, result),
+    )
+    return report
+
+
+def runs_table(results: Sequence[SuiteResult]) -> TextTable:
+    """Several suites or models, a row each."""
+    header = ["suite", "model", "passed", "score", "95% interval", "cost", "p50", "p95"]
+    rows = [
+        [
+            line(result.name, 30),
+            line(result.model, 50),
+            f"{result.passed:,}/{result.total:,}",
+            percent(result.score),
+            interval(result.interval),
+            money(full_cost(result)),
+            duration(result.latency_p50),
+            duration(result.latency_p95),
+        ]
+        for result in results
+    ]
+    return TextTable(rows, "<<>>>>>>", header)
+
+
+def full_cost(result: SuiteResult) -> float | None:
+    """The cost with cached replies at their first price, so that two runs compare fairly."""
+    if result.uncached_cost_usd is None and not result.cached:  # Format 1 has only cost_usd.
+        return result.cost_usd
+    return result.uncached_cost_usd
+
+
+def run_data(result: SuiteResult) -> Json:
+    data = asdict(result)
+    del data["cases"]
+    if result.gate is None:
+        del data["gate"]
+    data.update(score=result.score, interval=result.interval, failure_shares=result.failure_shares)
+    if result.repeats > 1:
+        data["pass_rates"] = {id: n / result.repeats for id, n in _pass_counts(result).items()}
+    return data
+
+
+# Sentences
+
+
+def _headline(result: SuiteResult, tone: Tone) -> Headline:
+    total = f"{result.total:,} runs of cases" if result.repeats > 1 else count(result.total, "case")
+    title = f"{result.passed:,} of {total} passed: {percent(result.score)}"
+    errors = result.unanswered - result.fallbacks
+    detail = f"{count(errors, 'case')} went unanswered, and count as failed." if errors else ""
+    if result.finished < result.total:
+        text = title = f"{title} so far, with {result.total - result.finished:,} not run"
+    else:
+        text = f"{title} (95% interval {interval(result.interval)})"
+        text += f", with {errors:,} unanswered" if errors else ""
+    return Headline(text, tone, title, detail)
+
+
+def _shares(result: SuiteResult) -> Iterator[Share]:
+    for outcome, share in result.failure_shares.items():
+        remedy = advice(outcome, result.max_tokens)
+        yield Share(outcome, share, remedy, f"{percent(share, 0)} {outcome}: {remedy}")
+
+
+def _cost(run: SuiteResult) -> str:
+    parts = []
+    if run.calls or run.cached:
+        parts.append(count(run.calls, "call") + (f", {run.cached:,} cached" if run.cached else ""))
+        known = f" (at least {money(run.known_cost_usd)})" if run.known_cost_usd else ""
+        parts.append(f"cost {money(run.cost_usd)}{known if run.cost_usd is None else ''}")
+    if run.latency_p50 is not None:
+        parts.append(f"latency p50 {duration(run.latency_p50)}, p95 {duration(run.latency_p95)}")
+    return " · ".join([*parts, f"took {duration(run.seconds)}"])
+
+
+def warnings(result: SuiteResult) -> list[str]:
+    """What a reader must know before believing the score."""
+    notes = list(result.notes)
+    if result.fallbacks:
+        fell = count(result.fallbacks, "case")
+        notes.append(f"{fell} went to another model, because the provider of the first failed.")
+    if result.trust:
+        from evalship.reports.judges import trust_lines
+
+        notes += trust_lines(result)
+    return notes
+
+
+def more(hidden: int, hint: str = "") -> str:
+    """The end of a list that was cut short, if it was."""
+    return f"… and {hidden:,} more{hint}" if hidden > 0 else ""
+
+
+# Sections
+
+
+def _sections(report: Report, everything: bool) -> Iterator[Section]:
+    result, failures = report.run, sum(report.run.outcomes.values())
+    if failures:
+        yield from _failures(result, everything)
+    if failures > 1:
+        pairs = report.confusions().most_common()
+        rows = [[f"{n:,}×", f"{line(a, 40)} → {line(b, 40)}"] for (a, b), n in pairs if a != b]
+        if shown := rows[: None if everything else _MOST_CONFUSIONS]:
+            yield Section("Confusions (expected → got)", [TextTable(shown, ">")])
+    if report.tags and (failures or everything):
+        rows = [
+            [line(tag, 40), f"{part.passed:,}/{part.total:,}", percent(part.passed / part.total, 0)]
+            for tag, part in report.tags
+        ]
+        yield _table("By tag, worst first", rows, "<>>", everything)
+    if result.repeats > 1:
+        yield _pass_rates(result, everything)
+    if failures:
+        shares = [Sentence(share.text) for share in report.shares]
+        yield Section(f"Of {count(failures, 'failure')}", shares)
+
+
+def _failures(result: SuiteResult, everything: bool) -> Iterator[Section]:
+    most = None if everything else max(1, _MOST_CASES // len(result.outcomes))
+    groups, is_cut = by_outcome(result.cases, most), False
+    for outcome in result.failure_shares:
+        cases, total = groups[outcome], result.outcomes[outcome]
+        if not everything and len({case.reason for case in cases}) == 1 and cases[0].output is None:
+            cases = cases[:1]  # They all had the same error.
+        hidden = 0 if everything else total - len(cases)
+        is_cut |= hidden > 0
+        yield Section(f"{outcome} ({total:,})", list(map(Example, cases)), more(hidden))
+    if is_cut:
+        again = f"evalship run {line(shlex.quote(result.path or ''), 500)} --failed --all"
+        yield Section("", [Sentence(f"To see every failure: evalship view, or {again}")])
+
+
+def _pass_rates(result: SuiteResult, everything: bool) -> Section:
+    passes = _pass_counts(result)
+    listed = {case.id: case for case in result.cases if everything or not case.passed}
+    rows = [
+        [f"{passes[id]}/{result.repeats}", line(id, 40), line(input_text(case.input), 60)]
+        for id, case in sorted(listed.items(), key=lambda item: passes[item[0]])
+    ]
+    steady = sum(number == result.repeats for number in passes.values())
+    title = f"Pass rates ({count(steady, 'case')} passed {result.repeats}/{result.repeats})"
+    return _table(title, rows, ">", everything)
+
+
+def _table(title: str, rows: list[list[str]], align: str, everything: bool) -> Section:
+    shown = rows if everything else rows[:_MOST_ROWS]
+    return Section(title, [TextTable(shown, align)], more(len(rows) - len(shown)))
+
+
+# Cases
+
+
+def _entries(result: SuiteResult) -> Iterator[CaseEntry]:
+    for case in result.cases:
+        status: Status = "passed" if case.passed else "failed" if case.answered else "error"
+        entry = case_entry(case, status, case.outcome, "bad")
+        if case.critical and not case.passed:
+            entry.kind = "critical"
+        if result.repeats > 1:
+            entry.note = f"run {case.repeat + 1} of {result.repeats}"
+        yield entry
+
+
+def case_entry(case: CaseResult, status: Status, label: str, if_wrong: Tone) -> CaseEntry:
+    """A case that is filed under its own outcome."""
+    if case.passed:
+        return CaseEntry(case, status, label, "passed", "good")
+    return CaseEntry(case, status, label, case.outcome, if_wrong if case.answered else "warn")
+
+
+def by_outcome(cases: Iterable[CaseResult], most: int | None) -> dict[Outcome, list[CaseResult]]:
+    """The first failures of each outcome, with critical cases before them and no repeats."""
+    groups: dict[Outcome, dict[str, CaseResult]] = {}
+    for case in cases:
+        if not case.passed:
+            group = groups.setdefault(case.outcome, {})
+            if most is None or len(group) < most or case.critical:
+                group.setdefault(case.id, case)
+    return {
+        outcome: sorted(group.values(), key=lambda case: not case.critical)[:most]
+        for outcome, group in groups.items()
+    }
+
+
+def _pass_counts(result: SuiteResult) -> dict[str, int]:
+    """For each case, how many of its repeats passed."""
+    passes: dict[str, int] = {}
+    for case in result.cases:
+        passes[case.id] = passes.get(case.id, 0) + case.passed
+    return passes
+
+
+def _confusions(result: SuiteResult) -> Counter[tuple[str, str]]:
+    """How often each label was expected and each given, right answers included.
+
+    Empty if nothing failed, or if the answers are not labels: those of `one_of`, or a few values
+    that `expect` repeats.
+    """
+    pairs: Counter[tuple[str, str]] = Counter()
+    for case in result.cases if result.outcomes else ():
+        if case.output is not None and isinstance(case.expect, str | int):
+            expected = as_text(case.expect)
+            pairs[expected[:200], expected[:200] if case.passed else case.output[:1000]] += 1
+    labels = {normalise(label): label for label in result.labels or (pair[0] for pair in pairs)}
+    if not result.labels and not 1 < len(labels) <= pairs.total() / result.repeats / 4:
+        return Counter()
+    tidy: Counter[tuple[str, str]] = Counter()
+    for (expected, given), number in pairs.items():
+        if normalise(expected) in labels:
+            tidy[labels[normalise(expected)], _label_in(given, labels)] += number
+    return tidy
+
+
+def _label_in(output: str, labels: dict[str, str]) -> str:
+    """The label that an output is, or that just one field of its JSON is."""
+    values = [output]
+    with suppress(ValueError, AttributeError):
+        values += map(as_text, parse_json(output).values())
+    found = {labels[text] for text in map(normalise, values) if text in labels}
+    return found.pop() if len(found) == 1 else NO_LABEL

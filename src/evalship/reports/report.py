@@ -1,0 +1,181 @@
+"""The Report that every format reads, and the blocks that it is made of.
+
+All of its text is plain, and may quote users and models, so each format must escape it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from evalship.core.jsontext import Json
+from evalship.evals import CaseResult, Slice, SuiteResult
+from evalship.reports.text import columns, input_text, line
+
+Status = Literal["passed", "failed", "error", "excused"]
+Tone = Literal["plain", "good", "bad", "warn", "even", "muted"]
+
+NO_LABEL = "(no label)"  # In `confusions`, for an output that is none of the labels.
+_CI_WIDTH = 400
+
+
+class Sentence(Struct):
+    text: str
+    tone: Tone = "plain"
+    command: str = ""  # What to type. It follows the text, after a colon.
+    is_minor: bool = False  # Whether a CI system's summary leaves it out.
+
+    def __str__(self) -> str:
+        return f"{self.text}: {self.command}" if self.command else self.text
+
+
+class Headline(Struct):
+    """The verdict on one line, and the same as a title and a detail for a page."""
+
+    text: str
+    tone: Tone
+    title: str
+    detail: str = ""
+
+
+class TextTable(Struct):
+    rows: Sequence[Sequence[str | Sentence]]
+    align: str  # "<" or ">" for each column.
+    header: Sequence[str] = ()
+
+
+class Example(Struct):
+    """A case as text: its input, then what was expected, what came back and why that is wrong."""
+
+    case: CaseResult
+    label: str = ""
+    before: CaseResult | None = None  # The same case on side A of a comparison.
+
+    def lines(
+        self, width: int | None, paint: Callable[[str, Tone], str] = lambda text, tone: text
+    ) -> list[str]:
+        """Each value is cut to `width`, or else to fit the terminal."""
+        case = self.case
+        critical = "critical" if case.critical and not self.before else ""
+        label = " ".join(filter(None, [f"[{line(case.id, 40)}]", critical, self.label]))
+        title = line(input_text(case.input), width or max(30, columns() - len(label) - 6))
+        sign = "" if self.before else f"{paint('✗', 'bad')} "
+        lines = [f"{sign}{title}  {paint(label, 'muted')}"]
+        for name, value in self._values():
+            room = width or (2 * columns() - 14 if name == "why" else None)
+            lines.append(f"  {paint(f'{name:<8}', 'muted')}  {line(value, room)}")
+        return lines
+
+    def _values(self) -> list[tuple[str, object]]:
+        case, before = self.case, self.before
+        expected = [] if case.expect is None else [("expected", case.expect)]
+        if before:
+            sides = [("A", answer_text(before)), ("B", answer_text(case))]
+            return [*expected, *sides, ("why", case.reason or before.reason)]
+        if case.output is None:
+            return [("why", case.reason)]
+        return [*expected, ("got", answer_text(case).strip() or "(nothing)"), ("why", case.reason)]
+
+
+class Section(Struct):
+    title: str
+    blocks: Sequence[Sentence | TextTable | Example]
+    more: str = ""  # What was left out, as in "… and 3 more".
+
+
+class Share(Struct):
+    """One way of failing, its share of the failures, and what to do about it."""
+
+    outcome: str
+    share: float
+    advice: str
+    text: str
+
+
+class CaseEntry(Struct):
+    """A case in the list of all cases."""
+
+    case: CaseResult
+    status: Status  # A case that fails is "excused" if it does not count against the verdict.
+    label: str  # Why it has that status.
+    kind: str  # What it is filed under: a gate's kind of failure, "fixed", "passed" or an outcome.
+    tone: Tone  # "muted" is for a failure that is no news.
+    note: str = ""  # What to show beside its kind.
+    before: CaseResult | None = None  # The same case on side A of a comparison.
+    seconds: float | None = None  # The first run's latency, if `case` is a rerun.
+
+    @property
+    def text(self) -> str:
+        return "\n".join(Example(self.case, line(self.label, 80)).lines(_CI_WIDTH))
+
+
+class Report(Struct, kw_only=True):
+    """What a command found for one suite.
+
+    The fields that are functions read cases from disk when they are called, so a Report is small
+    and quick to make however many cases it has.
+    """
+
+    kind: Literal["run", "gate", "baseline", "comparison"]
+    run: SuiteResult  # For a comparison, side B.
+    before: SuiteResult | None = None  # Side A.
+    exit_code: int
+    status: Status
+    subtitle: str = ""  # The model, and the options that picked the cases.
+    headline: Headline
+
+    reasons: list[Sentence] = []  # Why it did not pass.
+    figures: list[Sentence] = []
+    changes: list[Sentence] = []  # What is not as it was in the baseline.
+    history: Section | None = None  # What the baseline gave up since `--base`.
+    notes: list[Sentence] = []  # How to read the verdict.
+    warnings: list[Sentence] = []  # What to know before believing the score.
+    cost: list[Sentence] = []
+    next_steps: list[Sentence] = []
+
+    table: TextTable | None = None  # A row for A and a row for B.
+    shares: Sequence[Share] = ()
+    tags: Sequence[tuple[str, Slice]] = ()  # The worst first.
+    confusions: Callable[[], Counter[tuple[str, str]]] = Counter  # By expected and given label.
+
+    # The evidence for the verdict: about a screen of it, or all of it if called with True.
+    sections: Callable[[bool], Iterable[Section]]
+    entries: Callable[[], Iterable[CaseEntry]]  # Each run of each case, in the order of the file.
+    pairs: Callable[[], Iterable[CaseEntry]] | None = None  # Each case once, with its result in A.
+    data: Callable[[], Json]  # For programs: the figures, without the cases.
+
+    def summary(self) -> list[str]:
+        """The sentences that a CI system shows under the headline."""
+        shares = [Sentence(share.text) for share in self.shares if self.kind == "run"]
+        history = [Sentence(self.history.title), *self.history.blocks] if self.history else []
+        blocks = [
+            *(*shares, *self.reasons, *self.figures, *self.changes, *history),
+            *(*self.notes, *self.warnings, *self.cost, *self.next_steps),
+        ]
+        return [str(one) for one in blocks if isinstance(one, Sentence) and not one.is_minor]
+
+    def failures(self) -> Iterator[CaseEntry]:
+        """The cases that count against the verdict, with the answered ones first."""
+        if self.status != "passed":
+            for wanted in "failed", "error":
+                yield from (entry for entry in self.entries() if entry.status == wanted)
+
+    def to_review(self) -> Iterator[CaseEntry]:
+        """The failures, and then those that the gate let through, such as an allowed break."""
+        yield from self.failures()
+        if self.kind == "gate" and self.run.gate and self.run.gate.failures:
+            kinds = ("critical", "broke", "rejudged", "failing")
+            excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
+            yield from sorted(excused, key=lambda entry: entry.kind == "failing")
+
+
+def status_of(exit_code: int) -> Status:
+    return "passed" if exit_code == 0 else "failed" if exit_code == 1 else "error"
+
+
+def answer_text(case: CaseResult) -> str:
+    """What came back, tool calls included."""
+    calls = [call.get("function") or {} for call in case.tool_calls]
+    called = [f"{call.get('name')}({call.get('arguments') or ''})" for call in calls]
+    return " ".join([case.output, *called] if case.output else called)

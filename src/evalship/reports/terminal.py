@@ -1,0 +1,79 @@
+"""Reports in a terminal. The cases come first, so that the verdict stays on the screen."""
+
+from evalship.evals import Estimate
+from evalship.reports.numbers import count, money
+from evalship.reports.report import Example, Report, Section, Sentence, TextTable, Tone
+from evalship.reports.text import harmless, headed_table, line, paint, table
+
+_STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
+_FULL_WIDTH = 2000  # Of a value, under --all.
+
+
+def report_lines(report: Report, *, everything: bool = False) -> list[str]:
+    lines = []
+    if report.subtitle:
+        name = paint(line(report.run.name), "bold")
+        lines += [name + paint(f"  {line(report.subtitle)}", "dim"), ""]
+    for section in report.sections(everything):
+        lines += _section(section, _FULL_WIDTH if everything else None)
+    if report.table:
+        sides = zip(("   ", "A  ", "B  "), table_lines(report.table), strict=True)
+        lines += [*map("".join, sides), ""]
+    if report.headline.text:
+        lines.append(_paint(report.headline.text, report.headline.tone))
+    lines += [f"  {_text(reason)}" for reason in report.reasons]
+    closing = [*report.warnings, *report.cost]
+    if report.kind == "run":
+        closing = [*report.cost, *report.warnings]
+    return [*lines, *map(_text, [*report.figures, *report.notes, *closing, *report.next_steps])]
+
+
+def table_lines(block: TextTable) -> list[str]:
+    """A table with a header is set at the margin, and any other is indented."""
+    rows = [list(map(_text, row)) for row in block.rows]
+    if block.header:
+        return headed_table([block.header, *rows], block.align)
+    return table(rows, block.align)
+
+
+def estimate_lines(estimate: Estimate) -> list[str]:
+    """What `--dry-run` prints for one suite."""
+    judges = f" ({estimate.judge_calls:,} to judges)" if estimate.judge_calls else ""
+    text = f"A run would make {count(estimate.calls, 'call')}{judges}"
+    if estimate.input_tokens:
+        text += f", of about {estimate.input_tokens:,} tokens in and {estimate.output_tokens:,} out"
+    if estimate.cost_usd is None:
+        cost = "for an unknown cost"
+    else:
+        cost = f"for about {money(estimate.cost_usd)}" if estimate.cost_usd else "at no cost"
+    lines = [
+        f"{paint(line(estimate.name), 'bold')} is valid. Nothing was called.",
+        f"{text}, {cost}.",
+    ]
+    if estimate.input_tokens:
+        lines.append(paint("Retries, escalation and a model's reasoning come on top.", "dim"))
+    return lines + [
+        paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing
+    ]
+
+
+def _section(section: Section, width: int | None) -> list[str]:
+    lines = [paint(line(section.title, 200), "bold")] if section.title else []
+    for block in section.blocks:
+        if isinstance(block, Example):
+            lines += [f"  {row}" for row in block.lines(width, _paint)]
+        elif isinstance(block, TextTable):
+            lines += table_lines(block)
+        else:
+            lines.append(("  " if section.title else "") + _text(block))
+    if section.more:
+        lines.append(paint(f"  {section.more}", "dim"))
+    return [*lines, ""]
+
+
+def _text(value: str | Sentence) -> str:
+    return value if isinstance(value, str) else _paint(harmless(str(value)), value.tone)
+
+
+def _paint(text: str, tone: Tone) -> str:
+    return text if tone == "plain" else paint(text, _STYLES[tone])

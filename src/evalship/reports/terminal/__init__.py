@@ -1,1 +1,0 @@
-"""What each command prints. A page reuses the sentences, which are plain text."""
