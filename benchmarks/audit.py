@@ -18,7 +18,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
-from evalship.evals.judges.agreement import Estimate
+from evalship.evals.judges.agreement import ErrorRates
 from evalship.evals.judges.labels import FORMAT, Drawn, Label
 
 
@@ -31,7 +31,7 @@ def read(path):
 
 def audit(run, rng):
     pools = {side: [x for x in run if x.verdict == side] for side in ("PASS", "FAIL")}
-    return Estimate(
+    return ErrorRates(
         [
             replace(label, drawn=Drawn(side, len(pool) / len(run)))
             for side, pool in pools.items()
@@ -55,7 +55,7 @@ def main():
     parser.add_argument("--trials", type=int, default=2000)
     args = parser.parse_args()
     run, rng = list(read(args.file)), Random(0)
-    truth = Estimate(run).agreement()
+    truth = ErrorRates(run).agreement()
     later = {"audited": run, "better": thinned(run, "FAIL"), "worse": thinned(run, "PASS")}
     shares = {name: rates(labels) for name, labels in later.items()}
     trials = defaultdict(list)

@@ -21,8 +21,11 @@ def evaluate(
 ) -> SuiteResult:
     """Call a function, sync or async, on each case, and grade what it returns.
 
-    `cases` is a list of dicts, a file or a DataFrame. `checks` and the other keywords are a
-    suite's keys. A check may also be a function.
+    Example:
+        result = evalship.evaluate(classify, [{"input": "It broke", "expect": "negative"}])
+
+    `cases` is a list of dicts, a file or a DataFrame. `checks` and the other keywords are a suite's
+    keys. A check may also be a function.
     """
     if not callable(function) or not isinstance(cases, Iterable | PathLike):
         raise UsageError("evaluate takes a function, and then a list of cases.")
@@ -42,7 +45,11 @@ def run(
     cache: bool = True,
     max_cost: float | None = None,
 ) -> SuiteResult:
-    """What `evalship run` does for one suite."""
+    """Run one suite, as `evalship run` does.
+
+    Example:
+        assert evalship.run("evals/refunds.eval.yaml", only="urgent").score > 0.9
+    """
     only = [only] if isinstance(only, str) else only
     options = _options(concurrency, cache, max_cost, only=only, limit=limit)
     runner = Runner(_load(suite, model), options)
@@ -58,7 +65,11 @@ def gate(
     cache: bool = False,
     max_cost: float | None = None,
 ) -> SuiteResult:
-    """What `evalship gate` does for one suite. The verdict is `result.gate.verdict`."""
+    """Compare one suite with its baseline, as `evalship gate` does.
+
+    Example:
+        assert evalship.gate("evals/refunds.eval.yaml").gate.verdict == "pass"
+    """
     from evalship.gating import GateCheck
 
     runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))

@@ -2,13 +2,21 @@
 
 import asyncio
 import queue
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from contextlib import suppress
 from copy import copy
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 from evalship.cases import attach, to_chunks
 from evalship.core import runtime
@@ -21,9 +29,10 @@ from evalship.core.runtime import flush_all, in_child, is_child, runs_jobs
 from evalship.service import Service
 from evalship.suite import Suite, load_suite, make_suite
 
+Models = str | Json | Sequence[str | Json]
 Files = str | PathLike[str] | Iterable[str | PathLike[str]]
 
-# A child that asks more than this can afford to lose its last few cached replies.
+# A forked child waits for its first cached replies to be saved. Later ones are batched as usual.
 _MISSES_SAVED_AT_ONCE = 20
 _CACHE_SECONDS = 0.5
 _CANCEL_SECONDS = 0.5
@@ -32,18 +41,45 @@ _misses: set[str] = set()
 in_child(_misses.clear)
 
 
+class SuiteKeys(TypedDict, total=False):
+    """The keys of a suite that production reads. docs/reference.md describes each."""
+
+    models: Mapping[str, str | Json]
+    routes: Sequence[Json]
+    prompt: str | Sequence[Json] | Json
+    params: Json
+    vars: Json
+    checks: Sequence[str | Json | Callable[..., Any]]
+    judges: Sequence[Json]
+    cache: str | bool | Json
+    trace: Json
+    timeout: float
+    retries: int
+    extends: str
+
+
+class _Overrides(SuiteKeys, total=False):
+    model: Models
+
+
 class _Base:
     _headers: Mapping[str, str] = {}
 
-    def __init__(self, model: Any = None, *, name: str = "client", **keys: Any) -> None:
-        """A client for a model, or a ladder of them. Any key of a suite is a keyword."""
-        self._serve(make_suite(keys if model is None else {"model": model, **keys}, name))
+    def __init__(
+        self, model: Models | None = None, *, name: str = "client", **keys: Unpack[SuiteKeys]
+    ) -> None:
+        """A client for a model, or a ladder of them, with no suite file.
+
+        Example:
+            evalship.Client("openai:gpt-6-luna", prompt="Translate: {{ input }}")
+        """
+        self._serve(make_suite({**keys} if model is None else {"model": model, **keys}, name))
 
     @classmethod
-    def from_suite(cls, path: str | PathLike[str], **keys: Any) -> Self:
+    def from_suite(cls, path: str | PathLike[str], **keys: Unpack[_Overrides]) -> Self:
         """A client for a suite file. Keywords override its keys."""
         client = cls.__new__(cls)
-        client._serve(load_suite(path, keys))
+        client._serve(load_suite(path, {**keys}))
         return client
 
     def for_request(self, headers: Mapping[str, str]) -> Self:
@@ -116,7 +152,12 @@ def _turns(items: Iterable[Any]) -> list[Any]:
 
 
 class AsyncClient(_Base):
-    """Asks on the caller's event loop."""
+    """`Client` for async code. It runs on your own event loop.
+
+    Example:
+        client = evalship.AsyncClient.from_suite("evals/refunds.eval.yaml")
+        reply = await client.ask("When is my refund due?")
+    """
 
     async def ask(
         self,
@@ -161,7 +202,12 @@ class AsyncClient(_Base):
 
 
 class Client(_Base):
-    """AsyncClient's methods for code that is not async. Threads may share one."""
+    """Calls a suite from production code. Make one and keep it: threads may share it.
+
+    Example:
+        client = evalship.Client.from_suite("evals/refunds.eval.yaml")
+        print(client.ask("When is my refund due?").text)
+    """
 
     def ask(
         self,

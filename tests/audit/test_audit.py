@@ -7,7 +7,7 @@ import pexpect
 import pytest
 from msgspec.structs import replace
 
-from evalship.evals.judges.agreement import Estimate
+from evalship.evals.judges.agreement import ErrorRates
 from evalship.evals.judges.labels import Drawn, Label
 from scripted import error
 
@@ -74,7 +74,7 @@ def test_the_corrected_rate_of_a_small_audit_covers_the_human_rate(natural_quest
             for verdict, pool in pools.items()
             for label in random.sample(pool, 25)
         ]
-        _, (low, high) = Estimate(labels).corrected(762 / 1489)
+        _, (low, high) = ErrorRates(labels).corrected(762 / 1489)
         covered += low <= 816 / 1489 <= high
         assert high - low < 0.35
     assert covered >= 90

@@ -66,7 +66,7 @@ def test_one_flaky_case_alone_never_fails(passes):
 @given(counts, st.randoms(use_true_random=True), st.integers(0, 2))
 def test_reruns_end_and_only_answered_failures_make_a_regression(passes, rng, max_broke):
     records = {case.id: case for case in bench.baseline_of(passes, 5)}
-    kinds = [*bench.RUNS, Run(False, known=False)]
+    kinds = [*bench.RUNS, Run(False, answered=False)]
     chances = {id: rng.sample(kinds, rng.randint(1, 3)) for id in records}
     first = {id: rng.choice(runs) for id, runs in chances.items()}
     settings = GateSettings(max_broke=max_broke)
@@ -80,7 +80,7 @@ def test_reruns_end_and_only_answered_failures_make_a_regression(passes, rng, ma
     runs = {id: [first[id], *reruns.get(id, [])] for id in first}
     assert not any(run.passed for id in result.broke for run in runs[id])
     if result.verdict == "regression":
-        assert any(run.known and not run.passed for made in runs.values() for run in made)
+        assert any(run.answered and not run.passed for made in runs.values() for run in made)
     if result.verdict == "pass":
         assert result.score >= result.floor and len(result.broke) <= max_broke
         assert sum(run.passed for run in runs["0"]) >= 5

@@ -12,7 +12,7 @@ from evalship.core.messages import is_chat, text_of
 from evalship.core.runtime import side_by_side
 from evalship.core.transcript import Transcript
 from evalship.evals import SuiteResult, runs
-from evalship.evals.judges.agreement import Agreement, Estimate
+from evalship.evals.judges.agreement import Agreement, ErrorRates
 from evalship.evals.judges.judge import Judge, Judges
 from evalship.evals.judges.labels import (
     FORMAT,
@@ -174,7 +174,7 @@ class Audit:
     def agreements(self, labels: Sequence[Label]) -> list[Agreement]:
         """From the verdicts that these labels hold, with no call to a judge."""
         by_judge = ([label for label in labels if label.judge == name] for name in self.names)
-        return [Estimate(own).agreement() for own in by_judge if own]
+        return [ErrorRates(own).agreement() for own in by_judge if own]
 
     async def _judge(self, labels: list[Label]) -> None:
         for label in labels:

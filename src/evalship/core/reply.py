@@ -104,8 +104,9 @@ class Attempt(Struct, omit_defaults=True):
 class Reply(Step):
     """How a request to a model ended. Its text and model are those of the last attempt.
 
-    reply = client.ask("When is my refund due?")
-    print(reply.text, reply.model, reply.cost_usd)
+    Example:
+        reply = client.ask("When is my refund due?")
+        print(reply.text, reply.model, reply.cost_usd)
     """
 
     text: str = ""

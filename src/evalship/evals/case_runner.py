@@ -62,7 +62,7 @@ class CaseRunner:
         suite = self.suite
         if not case.checks:
             return suite.checks
-        # The default `equals` has nothing to say of a case that brings checks and no answer.
+        # The default `equals` does not apply to a case with checks of its own and no `expect`.
         shared = suite.checks if suite.settings.checks or case.expect is not None else []
         key = canonical([case.checks, len(shared)])
         if key not in self._own_checks:
@@ -211,7 +211,7 @@ def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
 
 
 def _mark_unanswered(result: CaseResult, outage: Step) -> None:
-    """Leave a case unanswered if it met an outage, whatever the app made of that."""
+    """Mark a case that met an outage, even if the app caught the error and answered."""
     hides_failure = outage.outcome in UNANSWERED and result.outcome != "ok"
     if hides_failure or outage.outcome == "model_not_found":
         result.outcome, result.reason = outage.outcome, outage.reason

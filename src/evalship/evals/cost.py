@@ -73,9 +73,10 @@ class BudgetSpent(CannotMeasure):
 
 
 class Budget:
-    """Each case under way is expected to cost as much as the dearest so far.
+    """Admits a case only if the money left covers the cases under way.
 
-    Until one has been answered there is only the caller's `guess`, so they run one at a time.
+    Each is expected to cost as much as the most expensive so far. Until one has been answered there
+    is only an estimate, so they run one at a time.
     """
 
     def __init__(self, limit: float) -> None:

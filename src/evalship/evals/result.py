@@ -23,7 +23,11 @@ EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
 
 
 class Output(Struct):
-    """What a Python target returns when it has more to show than its answer."""
+    """What a Python target returns when it has more to show than its answer.
+
+    Example:
+        return evalship.Output("Five days [1].", context=[{"id": "faq-3", "text": note}])
+    """
 
     value: Any
     context: Any = None  # The chunks that it retrieved: texts, or {"id", "text"}.
@@ -31,6 +35,13 @@ class Output(Struct):
 
 
 class CaseResult(Struct, kw_only=True):
+    """How one case went.
+
+    Example:
+        for case in result.failures:
+            print(case.input, case.output, case.reason)
+    """
+
     id: str
     input: Any
     expect: Any
@@ -48,7 +59,7 @@ class CaseResult(Struct, kw_only=True):
     tool_calls: list[Json] = []
     route: str | None = None
     fallback: bool = False  # Another model, or the app, answered after a provider had failed.
-    calls: int = 0  # To models, judges apart.
+    calls: int = 0  # Calls to models, not counting judges.
     cached: int = 0
     cost_usd: float | None = None
     partial_cost_usd: float | None = None  # Of its calls through Client, if it made others too.
@@ -123,7 +134,12 @@ class Summary(Struct, kw_only=True):
 
 
 class SuiteResult(Summary, kw_only=True):
-    """A run. `cases` is in the order of the file, and may be read from disk as it is iterated."""
+    """A run of a suite. `cases` is in the order of the file.
+
+    Example:
+        result = evalship.run("evals/refunds.eval.yaml")
+        print(result.score, [case.input for case in result.failures])
+    """
 
     cases: Sequence[CaseResult] = ()
     trust: "list[Trust]" = []  # How far each judge can be believed.
@@ -155,12 +171,12 @@ def exit_code(results: Iterable[SuiteResult]) -> int:
 
 
 def gravest(exit_codes: Iterable[int]) -> int:
-    """A failure that was measured matters more than one that could not be."""
+    """The exit code for several suites. A measured failure (1) wins over an outage (3)."""
     return min(exit_codes, key=(130, 1, 3, 0).index, default=0)
 
 
 class Failure(Struct, kw_only=True):
-    """A case that the gate holds against this run, as it was when it failed."""
+    """A failing case that the gate reports, from the first run in which it failed."""
 
     id: str
     kind: Kind
@@ -181,7 +197,7 @@ class Flips(Struct, kw_only=True):
 
     down: int
     up: int
-    allowed: int  # Of down less up.
+    allowed: int  # The most that `down` may exceed `up`.
 
 
 class Spend(Struct, kw_only=True):
@@ -221,7 +237,7 @@ class GateResult(Struct, kw_only=True):
     removed: list[str] = []
     edited: list[str] = []
     failing: list[str] = []  # Added or edited cases that fail.
-    # Those of `failing` that a format 1 baseline may have had passing, beside another note.
+    # Those of `failing` that may be in a format 1 baseline, under a note that was since edited.
     unmatched: list[str] = []
     critical: list[str] = []  # Critical cases that failed.
     unanswered: list[str] = []

@@ -99,7 +99,7 @@ class Options(Struct, kw_only=True):
     resume: bool = False
     ray: str | None = None
     progress: bool = False
-    hold: bool = False  # Keep the results in memory, with the very objects that were put in.
+    hold: bool = False  # Keep the results in memory, so that they hold the caller's own objects.
     batch: str = field(default_factory=lambda: new_id(time.time()))
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ class Options(Struct, kw_only=True):
 
     @property
     def selection(self) -> str | None:
-        """Those that pick only some of the cases, as they are typed."""
+        """The options that select cases, as they are typed on the command line."""
         picked = [f"--only {name}" for name in self.only]
         if self.failed:
             picked.append("--failed")
@@ -124,7 +124,7 @@ def _require_count(name: str, value: object) -> None:
 
 
 class Runner:
-    """Making one validates the suite and every case, and calls nothing."""
+    """Runs one suite. Creating it validates the suite and every case, and calls no model."""
 
     def __init__(self, suite: Suite, options: Options | None = None) -> None:
         self.suite = suite
@@ -133,7 +133,8 @@ class Runner:
         self.judges = self.case_runner.judges
         skip = passed_before(suite, resuming=options.resume) if options.failed else set()
         self.cases = Selection(self.case_runner, options.only, skip, options.limit)
-        self.case_runner.fresh |= self.cases.has_budget  # A cached reply is always quick and free.
+        # A cached reply would pass any limit on cost or latency.
+        self.case_runner.fresh |= self.cases.has_budget
         self.concurrency = options.concurrency or suite.settings.concurrency
         self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
         self._run_case: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.run
@@ -248,7 +249,8 @@ class Runner:
                     stop(found.outcome, f"Stopped: {found.reason}")
                 if result.stopped == "model_not_found":
                     return
-                if index % 256 == 0:  # Cached cases never wait, and Ctrl-C needs its turn.
+                # Cached cases never yield to the loop, which must run to handle Ctrl-C.
+                if index % 256 == 0:
                     await asyncio.sleep(0)
 
         try:

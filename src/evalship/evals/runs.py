@@ -39,7 +39,7 @@ class Journal(Sequence[CaseResult]):
         self._hold = hold
         self._file: BinaryIO | None = None
         self._is_torn = False  # Whether a crash left the last line without its end.
-        self._places: dict[int, int | CaseResult] = {}  # A result itself, if it is not on disk.
+        self._places: dict[int, int | CaseResult] = {}  # Results that could not be written to disk.
 
     def recover(self) -> "Journal":
         """Take in the lines already in the file, less any that is damaged or cut short."""
@@ -54,7 +54,7 @@ class Journal(Sequence[CaseResult]):
         return self
 
     def forget_unanswered(self) -> None:
-        """An outage is a usual reason to stop a run, so resuming asks those cases again."""
+        """Drop the unanswered results, so that resuming runs those cases again."""
         for index, case in zip(sorted(self._places), self, strict=True):
             if not case.answered:
                 del self._places[index]
@@ -84,7 +84,8 @@ class Journal(Sequence[CaseResult]):
             self._path = None
             warn_unsaved(error)
             return
-        if not self._hold:  # By asking the file, since another process may be resuming it too.
+        # The offset comes from the file, since another process may be appending to it.
+        if not self._hold:
             self._places[index] = self._file.tell() - len(line)
 
     def close(self) -> None:

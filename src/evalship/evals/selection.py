@@ -83,7 +83,7 @@ def _content(case: Case) -> bytes:
 
 
 def check_names(only: Sequence[str], selections: Sequence[Selection]) -> None:
-    """A mistyped filter must not look like a suite that passed."""
+    """Refuse an `--only` that matches nothing, which would otherwise look like a pass."""
     names = set[str]().union(*(selection.names for selection in selections))
     for name in only:
         if name not in names:
@@ -112,7 +112,7 @@ def passed_before(suite: Suite, *, resuming: bool) -> set[str]:
 
 
 def to_resume(suite: Suite, digest: str) -> tuple[Summary, Journal] | None:
-    """The suite's part in a command that was cut short, if it had begun."""
+    """This suite's stored run in the command that was interrupted, if it had started."""
     for summary, earlier, journal in _runs(suite):
         if summary.complete:
             unfinished = (run.batch for run in runs.history()[0] if not run.complete)

@@ -32,7 +32,7 @@ class Record(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
     """One case, and one line of the file."""
 
     id: str
-    digest: str  # Tells an edited case from the one that was measured.
+    digest: str  # A hash of the case, to tell whether it has been edited.
     passed: Tally
     checks: dict[str, Tally] = {}
     crashes: int = 0  # Runs that gave no output to check.
@@ -69,7 +69,7 @@ def record(id: str, digest: str, runs: Sequence[Run], *, cost: bool, latency: bo
 
 
 def pooled(old: Record, new: Record) -> Record:
-    """A case with one more day of runs."""
+    """A case's record with today's runs added."""
     checks = dict(old.checks)
     for name, today in new.checks.items():
         passes, runs = checks[name].total if name in checks else (0, 0)
@@ -144,7 +144,7 @@ def find_baseline(suite: Suite) -> Path | None:
 
 
 def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
-    """A baseline with no suite means that a feature has dropped out of the gate."""
+    """Refuse a baseline with no suite, since that means a feature has dropped out of the gate."""
     stem = baseline.name.removesuffix(SUFFIX)
     for suite in suites:
         own = suite.with_name(f"{_stem(suite)}{SUFFIX}")

@@ -41,11 +41,11 @@ from evalship.gating.rules import Gate, Reruns
 from evalship.gating.tally import LEAST_RUNS, Run
 from evalship.suite import GateSettings, Suite, files_under, places
 
-NOT_RUN = Run(passed=False, known=False)
+NOT_RUN = Run(passed=False, answered=False)
 
 
 class Evidence:
-    """Each case's runs, in order. Reruns are paid for by `result`, and never change its score."""
+    """Each case's runs, in order. Reruns add to the cost of `result`, but not to its score."""
 
     def __init__(self, runner: Runner, result: SuiteResult) -> None:
         self.result = result
@@ -62,7 +62,7 @@ class Evidence:
             known = case.answered
             if not known:
                 self.unanswered[case.id] = case
-            # Runs share the few patterns of passed and failed checks that there are.
+            # To save memory, runs with the same passed and failed checks share one dict.
             pattern = tuple([(each.name, each.passed) for each in case.checks + case.judges])
             if (checks := self._patterns.get(pattern)) is None:
                 checks = self._patterns[pattern] = dict(pattern)
@@ -111,14 +111,14 @@ class Evidence:
                 failure.input, failure.expect, failure.output = case.input, case.expect, case.output
                 failure.tool_calls = case.tool_calls
                 failure.outcome, failure.reason = case.outcome, case.reason
-                if failure.counted:  # What was always wrong with it would hide what is new.
+                if failure.counted:  # Give only the newly failing checks as the reason.
                     lost = [v for v in case.checks + case.judges if v.name in failure.checks]
                     reasons = [f"{v.name}: {v.reason}" for v in lost if not v.passed]
                     failure.reason = "; ".join(reasons) or case.reason
 
 
 class GateCheck:
-    """Making one finds all that would keep the gate from deciding, and calls nothing."""
+    """The gate of one suite. Creating it checks the baseline, and calls no model."""
 
     def __init__(
         self, runner: Runner, *, base: str | None = None, removed_suites: Sequence[str] = ()
@@ -163,7 +163,7 @@ class GateCheck:
         result = await self.runner.run()
         with saving(result):
             evidence, settings = Evidence(self.runner, result), self.runner.suite.settings.gate
-            gate = result.gate = await compare(self.baseline, self.inventory, evidence, settings)
+            gate = result.gate = await decide(self.baseline, self.inventory, evidence, settings)
             if self.base:
                 self._add_history(gate, self.base, evidence)
         return result
@@ -178,7 +178,8 @@ class GateCheck:
             gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
         try:
             rules = base.rules(self.runner.suite)
-        except UsageError as error:  # This change may be the one that mends the suite.
+        # Not an error, since this change may be the one that fixes the suite.
+        except UsageError as error:
             evidence.result.notes.append(
                 f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
                 f"were not compared: {error.message}"
@@ -193,7 +194,7 @@ class GateCheck:
 
 
 def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateCheck]:
-    """A gate for each suite that was found under these paths, with none left out by mistake."""
+    """A gate for each suite. Raises UsageError if these paths hold a baseline with no suite."""
     folders = [path for path in places(paths) if path.is_dir()]
     suites = [runner.suite.path for runner in runners if runner.suite.path]
     for folder in folders:
@@ -230,13 +231,13 @@ def command(suite: Suite, name: str) -> str:
 
 
 def command_line(name: str, path: str, models: Sequence[str]) -> str:
-    """A command to suggest. Without the same `--model`, it would measure another feature."""
+    """A command to suggest, with the same `--model` options as this run."""
     return shlex.join(["evalship", name, path, *(f"--model={model}" for model in models)])
 
 
 @contextmanager
 def saving(result: SuiteResult) -> Iterator[None]:
-    """Store a run with what its reruns added. Ctrl-C among them leaves it marked as partial."""
+    """Save the run once its reruns end. If they are interrupted, it is saved as partial."""
     try:
         yield
     except asyncio.CancelledError:
@@ -246,7 +247,7 @@ def saving(result: SuiteResult) -> Iterator[None]:
         runs.save(result)
 
 
-async def compare(
+async def decide(
     baseline: Baseline,
     inventory: Inventory,
     evidence: Evidence,
@@ -278,7 +279,8 @@ async def compare(
     verdict = gate.verdict(reruns)
     if result.complete and (reports_a_pass or verdict.verdict != "pass"):
         await rerun(gate.wanted_for_fixes)
-        result.complete, result.stopped = True, None  # A stop here only leaves fixes unconfirmed.
+        # The verdict is final already, so running out of money here does not change it.
+        result.complete, result.stopped = True, None
         confirmed = gate.verdict(reruns)
         verdict.fixed, verdict.reruns = confirmed.fixed, confirmed.reruns
     verdict.has_target = "target" in now.feature
@@ -299,7 +301,7 @@ def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> No
     """Added and edited cases that fail are no regression, but a pass must not hide them."""
     new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
     runs = {id: gate.first[id] for id in new if id not in listed}
-    verdict.failing = [id for id, run in runs.items() if run.known and not run.passed]
+    verdict.failing = [id for id, run in runs.items() if run.answered and not run.passed]
     verdict.failures += [Failure(id=id, kind="failing") for id in verdict.failing]
     before = gate.baseline
     lost = [id for id in verdict.removed + verdict.edited if before.cases[id].passed.passes]
@@ -309,14 +311,14 @@ def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> No
 
 
 def _without(judges: Collection[str], run: Run) -> Run:
-    """A changed judge is another ruler: a case that fails only by it has not been compared."""
+    """A run without these judges' verdicts. If it fails only those, it cannot be compared."""
     checks = {name: passed for name, passed in run.checks.items() if name not in judges}
     by_judge = all(checks.values()) and not all(run.checks.values())
-    return replace(run, checks=checks, known=run.known and not by_judge)
+    return replace(run, checks=checks, answered=run.answered and not by_judge)
 
 
 def _set_apart(verdict: GateResult, gate: Gate, evidence: Evidence) -> None:
-    """Keep what changed judges did out of the fixed and the unanswered cases."""
+    """Move the cases that only a changed judge decides out of `fixed` and `unanswered`."""
     judges = verdict.changed_judges
 
     def failed_them(id: str) -> bool:

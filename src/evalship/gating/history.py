@@ -137,7 +137,7 @@ def _loss(old: Record, new: Record | None) -> Loss | None:
 
 
 def _is_worse(was: Tally, now: Tally) -> bool:
-    """A flaky case's count moves at every recording, so that alone is no loss."""
+    """Whether a tally is clearly worse. A flaky case's count changes at every recording anyway."""
     if not now.passes:
         return was.steady or 2 * was.passes > was.runs
     return was.always and not now.steady and not now.always

@@ -65,7 +65,7 @@ class Inventory:
             cells["context"] = case.context
         if own := self._own_checks(case):
             columns = {*columns, *map(_plain, _read_by(own))}
-        # Without their names, so that a column can be renamed.
+        # The names are left out of the hash, so that a column can be renamed.
         values = sorted(filter(None, [_spelling(cells.get(name)) for name in columns]))
         checks = sorted(_hash(check.fingerprint) for check in own)
         files = [file.digest for file in case.files]
@@ -82,11 +82,12 @@ class Inventory:
             if then != self.columns:  # So that no edit to a prompt or check changes a case.
                 pairs.add(self._keyed(lambda case: [self._digest(case, then)], pairs))
             pairs.add({id: [digest] for id, digest in self.digests.items()})
-            if not set(then) <= set(self.columns):  # A column that is out of use may have gone.
+            # A column that is no longer read may have been deleted or renamed.
+            if not set(then) <= set(self.columns):
                 inputs = {id: [_first_half(digest)] for id, digest in self.digests.items()}
                 pairs.add(inputs, _first_half, only_if_unique=True)
         cases = {}
-        for id, record in pairs.left.items():  # Its id may have passed to another case.
+        for id, record in pairs.left.items():  # Another case may have this id by now.
             id = f"{id} (old)" if id in pairs.found else id
             cases[id] = replace(record, id=id)
         for id, record in pairs.found.items():
@@ -124,7 +125,7 @@ class Inventory:
         return _hash((case.input, expect, vars, context, [f.digest for f in case.files], own))
 
     def _format_1_guesses(self, case: Case) -> Iterator[str]:
-        """Its digests if one of its notes, or the last few, were blank or absent at that time."""
+        """The digests that a case had if one of its notes, or its last few, were added later."""
         notes = self._notes(case)
         for at, note in enumerate(notes):
             for new in {note}, set(notes[at:]):
@@ -165,7 +166,7 @@ class _Pairs:
 
 
 def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, Edit]:
-    """What became of each name whose hash is not what it was."""
+    """For each name whose hash has changed: whether it was added, removed or edited."""
     return {
         name: "added" if name not in before else "removed" if name not in now else "edited"
         for name in {**before, **now}

@@ -41,8 +41,9 @@ def run_variance(tallies: Tallies) -> float:
 
 
 def day_variance(tallies: Tallies) -> float:
-    """What shifts between days add to that. Days move many cases at once, which no sum over
-    single cases can show."""
+    """The extra variance between days. A bad day moves many cases together, which the variances of
+    single cases do not show.
+    """
     cases = tallies.total()
 
     def reaching(days: int) -> dict[Tally, int]:
@@ -59,7 +60,7 @@ def day_variance(tallies: Tallies) -> float:
             scores[day] += count * passes / runs
             chance += count * case_variance(t) / runs / days
     shift = max(0.0, variance(scores) - chance) * (cases / sum(reaching(days).values())) ** 2
-    # A spread seen on few days is itself a guess, so it is widened by as much as it may be off.
+    # An estimate from few days is rough, so its own uncertainty is added.
     return shift * (1 + 1 / days) * (1 + 2 * sqrt(2 / (days - 1)))
 
 
@@ -153,12 +154,12 @@ class Scores:
         self._always = sum(n for t, n in tallies.items() if t.always)
         self.flips: Flips | None = None
         if written is not None:
-            # By way of the text, so that 0.1 is a tenth and 14 of 20 meets 0.8 − 0.1.
+            # Converted through text, so that 0.1 is exactly a tenth and 14 of 20 meets 0.8 − 0.1.
             self.tolerance = Fraction(str(written)) * self.cases
             self._allowance = float(self.tolerance)
             return
         self._allowance = allowance(self._variance)
-        # In a tiny suite that may be more than there is to lose.
+        # In a tiny suite, the allowance may exceed the whole score.
         self.tolerance = min(Fraction(self._allowance), Fraction(self.expected))
 
         # Any of a case's runs is as likely as any other to be the odd one out. So each case
@@ -200,7 +201,7 @@ def typical(values: list[float], centre: Callable[[list[float]], float] = fmean)
 
 
 def pool(old: Typical | None, new: Typical | None, weight: float) -> Typical | None:
-    """Two days as one, the first with this weight. The step between them counts as spread."""
+    """Merge two days' values, giving the first this weight. Their difference adds to the spread."""
     if old is None or new is None:
         return new
     rest = 1 - weight

@@ -23,7 +23,7 @@ from evalship.gating.baseline import (
     record,
     write_baseline,
 )
-from evalship.gating.check import Evidence, command, compare, require_baseline, saving
+from evalship.gating.check import Evidence, command, decide, require_baseline, saving
 from evalship.gating.history import losses
 from evalship.gating.inventory import Inventory
 from evalship.gating.rules import Gate
@@ -59,7 +59,7 @@ class Recording(Struct, kw_only=True):
 
 
 class Recorder:
-    """Making one finds all that would keep a baseline from being written, and calls nothing."""
+    """Records one suite's baseline. Creating it checks the settings, and calls no model."""
 
     def __init__(
         self,
@@ -141,7 +141,7 @@ class Recorder:
         baseline = self._build(evidence, set(full))
         if present and not self.accept:
             _lead_with_median(evidence, self.first_runs)
-            gate = await compare(
+            gate = await decide(
                 present, self.inventory, evidence, self.settings, reports_a_pass=False
             )
             if gate.verdict != "pass":
@@ -167,7 +167,7 @@ class Recorder:
         return Gate(baseline, self.inventory.digests, first, self.settings)
 
     def _outlook(self, baseline: Baseline, evidence: Evidence) -> GateResult:
-        """The limits alone: a verdict on a run that is part of its own baseline says nothing."""
+        """The floor and tolerance that later gates will have, without a verdict on this run."""
         gate = self._first_look(baseline, evidence).verdict({})
         limits = {name: getattr(gate, name) for name in _LIMITS}
         return GateResult(verdict="pass", score=gate.baseline, **limits)
@@ -216,7 +216,7 @@ class Recorder:
 
 
 def _lead_with_median(evidence: Evidence, runs: int) -> None:
-    """The gate judges one run. The middle one neither hides nor feigns a loss by luck."""
+    """Put the run with the median score first, since the gate judges only the first."""
     scores = [sum(made[at].passed for made in evidence.runs.values()) for at in range(runs)]
     middle = scores.index(median_low(scores))
     for made in evidence.runs.values():
@@ -230,12 +230,12 @@ def _flipped(was: Tally, passed: bool | None) -> bool:
 
 
 async def _answer(evidence: Evidence, ids: list[str], runs: int) -> list[str]:
-    """Make up for unanswered runs for as long as that helps. Returns the cases left short."""
+    """Rerun unanswered cases while that helps. Returns those that still lack answered runs."""
     lacked = len(ids) * runs + 1
     while True:
         lacking = Counter[str]()
         for id in evidence.unanswered.keys() & ids:
-            evidence.runs[id] = [run for run in evidence.runs[id] if run.known]
+            evidence.runs[id] = [run for run in evidence.runs[id] if run.answered]
             lacking[id] = runs - len(evidence.runs[id])
         short = [id for id in ids if lacking[id] > 0]
         if not short or lacking.total() >= lacked:

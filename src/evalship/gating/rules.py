@@ -50,20 +50,20 @@ class Gate:
         self.settings = settings
         self.critical = critical
         self.shared = baseline.shared(digests)
-        self.known = [case for case in self.shared if first[case.id].known]
+        self.answered = [case for case in self.shared if first[case.id].answered]
 
-        # Unanswered cases count as failures. If the rules hold without them, they alone decide.
+        # Unanswered cases count as failures. A rule that fails only because of them is undecided.
         self.scores = self._score(self.shared)
         self.failed = self.scores.failed()
         self.undecided: list[Rule] = []
-        if len(self.known) < len(self.shared):
-            without = self._score(self.known).failed()
+        if len(self.answered) < len(self.shared):
+            without = self._score(self.answered).failed()
             self.undecided = [rule for rule in self.failed if rule not in without]
             self.failed = [rule for rule in self.failed if rule in without]
 
         self.confirming = settings.tolerance is None
         self.suspects = {case.id: lost for case in self.shared if (lost := self._lost(case))}
-        self.rising = [c for c in self.known if not c.passed.passes and first[c.id].passed]
+        self.rising = [c for c in self.answered if not c.passed.passes and first[c.id].passed]
         self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects or self.rising else 0
         self.collapsing = self._collapsing() if self.confirming else []
         self.suspects.update({id: {None: baseline.cases[id].passed} for id in self.collapsing})
@@ -72,9 +72,11 @@ class Gate:
             self.failed.append("cost")
         elif self.cost and self.cost.now is None:
             self.undecided.append("cost")
-        self.latency = self._latency({case.id: first[case.id] for case in self.known})
-        step = len(self.known) // (TIMED_AGAIN + 1) + 1
-        self.timed_again = [case.id for case in self.known[::step]] if is_over(self.latency) else []
+        self.latency = self._latency({case.id: first[case.id] for case in self.answered})
+        step = len(self.answered) // (TIMED_AGAIN + 1) + 1
+        self.timed_again = (
+            [case.id for case in self.answered[::step]] if is_over(self.latency) else []
+        )
 
     def wanted(self, reruns: Reruns) -> list[str]:
         """The cases to run once more, never from cache."""
@@ -83,13 +85,13 @@ class Gate:
         if self._failed(breaks, critical):
             allowed = max(1, SPARE_RERUNS // max(1, len(breaks) - len(_having(breaks, "cleared"))))
             few = set(list(breaks)[:MOST_RERUN])
-            suspects = [id for id in suspects if id in few and self._runs(id, reruns)[-1].known]
+            suspects = [id for id in suspects if id in few and self._runs(id, reruns)[-1].answered]
             return [id for id in suspects if len(reruns.get(id, ())) < allowed]
         pending = [*suspects, *_having(critical, "open")]
         if {"floor", "flips"} & set(self.undecided):  # An outage: no rerun can make this a pass.
-            pending = [id for id in pending if self.first[id].known]
-        # Most noise clears on the first rerun. After it, the longest failing go first, so that
-        # many real breaks cost little more than a few.
+            pending = [id for id in pending if self.first[id].answered]
+        # Most flaky cases pass their first rerun. After that, rerun only the few that have failed
+        # most often: one confirmed break decides the verdict, however many there are.
         together = {*critical, *self.collapsing}
         fresh = [id for id in pending if id not in reruns or id in together]
         longest = sorted(set(pending) - set(fresh), key=lambda id: (-len(reruns[id]), id))
@@ -107,17 +109,20 @@ class Gate:
             undecided.append("broke")
         if "critical" not in failed and "unknown" in critical.values():
             undecided.append("critical")
-        if self.shared and not self.known and "floor" not in undecided:
+        if self.shared and not self.answered and "floor" not in undecided:
             undecided.append("floor")
         second = {id: reruns[id][0] for id in self.timed_again if id in reruns}
         latency = self._latency(second) or self.latency
         if second and is_over(latency):
-            (failed if any(run.known for run in second.values()) else undecided).append("latency")
+            (failed if any(run.answered for run in second.values()) else undecided).append(
+                "latency"
+            )
 
         def seen_failing(id: str) -> bool:
-            return any(run.known and not run.passed for run in self._runs(id, reruns))
+            return any(run.answered and not run.passed for run in self._runs(id, reruns))
 
-        collapsing = set(self.collapsing)  # They are known to be flaky, so that is no news.
+        # These were flaky in the baseline too, so they are not listed as flaky.
+        collapsing = set(self.collapsing)
         listed: dict[Kind, list[str]] = {
             "critical": _having(critical, "confirmed"),
             "broke": list(filter(seen_failing, _having(breaks, "confirmed", "open"))),
@@ -152,7 +157,7 @@ class Gate:
             unanswered=[
                 id
                 for id, run in self.first.items()
-                if not run.known or "unknown" in (breaks.get(id), critical.get(id))
+                if not run.answered or "unknown" in (breaks.get(id), critical.get(id))
             ],
             unconfirmed=[id for id in listed["broke"] if breaks[id] == "open"],
             failures=[self._failure(id, kind, reruns) for id, kind in kinds.items()],
@@ -173,7 +178,7 @@ class Gate:
         return Scores(pairs, self.settings.tolerance)
 
     def _lost(self, case: Record) -> dict[str | None, Tally]:
-        """What a case had steadily and has failed in the first run: itself (None), or checks."""
+        """What was steady and failed the first run: the case itself (None), or its checks."""
         run = self.first[case.id]
         if run.passed:
             return {}
@@ -186,7 +191,7 @@ class Gate:
         return lost
 
     def _collapsing(self) -> list[str]:
-        """Flaky cases that fail in such numbers that they are suspects together."""
+        """The flaky cases to rerun together, because too many of them failed at once."""
         flaky = [c for c in self.shared if c.passed.flaky and c.id not in self.suspects]
         if not self.scores.passed:
             return [case.id for case in flaky]
@@ -219,7 +224,7 @@ class Gate:
             needed = failures_to_confirm(*before.total, self.flaky)
             if len(seen) >= needed:
                 return "confirmed"
-            # A judge is skipped whenever a free check fails, which could go on for ever.
+            # A judge is skipped whenever a free check fails, so its reruns need a limit.
             if name is None or len(runs) < 3 * needed:
                 state = "unknown" if _unreachable(runs) else "open"
         return state
@@ -289,14 +294,14 @@ class Gate:
         limit = self.settings.max_cost_increase
         if limit is None:
             return None
-        pairs = [(case.cost, self.first[case.id].cost) for case in self.known if case.cost]
+        pairs = [(case.cost, self.first[case.id].cost) for case in self.answered if case.cost]
         return compare_cost(pairs, limit) if pairs else None
 
     def _latency(self, runs: Mapping[str, Run]) -> Spend | None:
         limit = self.settings.max_latency_increase
         if limit is None:
             return None
-        timed = [(self.baseline.cases[id].latency, run) for id, run in runs.items() if run.known]
+        timed = [(self.baseline.cases[id].latency, run) for id, run in runs.items() if run.answered]
         pairs = [(usual, run.latency) for usual, run in timed if usual]
         return compare_latency(pairs, limit) if pairs else None
 
@@ -312,15 +317,15 @@ def _critical(runs: list[Run]) -> State:
 
 
 def _results(check: str | None, runs: list[Run]) -> list[bool]:
-    return [seen for run in runs if run.known and (seen := run.result(check)) is not None]
+    return [seen for run in runs if run.answered and (seen := run.result(check)) is not None]
 
 
 def _unreachable(runs: list[Run]) -> bool:
-    return len(runs) > 1 and not runs[-1].known and not runs[-2].known
+    return len(runs) > 1 and not runs[-1].answered and not runs[-2].answered
 
 
 def _flaky_parts(case: Record) -> int:
-    """How many chances of a false break a case stands for."""
+    """How many flaky results a case has: each is one chance of a false break."""
     return max(case.passed.flaky, sum([tally.flaky for tally in case.checks.values()]))
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 # With fewer runs than this, a baseline cannot tell a steady case from a flaky one.
 LEAST_RUNS = 5
 
-OUTPUT = "(output)"  # Stands for giving any output at all, where a check's name is expected.
+OUTPUT = "(output)"  # Used in place of a check's name, for whether the case gave any output at all.
 
 
 class Run(Struct, frozen=True, gc=False):
@@ -17,22 +17,22 @@ class Run(Struct, frozen=True, gc=False):
 
     passed: bool
     checks: dict[str, bool] = {}  # Judges too. One that did not run is absent.
-    known: bool = True  # False if it says nothing of the feature. It has then not passed.
+    answered: bool = True  # False after an outage. `passed` is then false too.
     cost: float | None = None
     latency: float = 0.0
 
     @property
     def crashed(self) -> bool:
-        return self.known and not self.passed and not self.checks
+        return self.answered and not self.passed and not self.checks
 
     def result(self, check: str | None) -> bool | None:
         """Whether the case (None), or one of its checks, passed, if this run can tell."""
         if check is None:
             return self.passed
-        # With no output to check, as after a crash, all that the case had right is lost.
+        # A run with no output, as after a crash, fails every check.
         if self.crashed:
             return False
-        return True if check == OUTPUT and self.known else self.checks.get(check)
+        return True if check == OUTPUT and self.answered else self.checks.get(check)
 
 
 class Tally:
@@ -44,7 +44,7 @@ class Tally:
         self.days = tuple(days)
         self.passes = sum(passes for passes, _ in days)
         self.runs = sum(runs for _, runs in days)
-        # A judge runs only after the free checks pass, so its "all but one" could be one of two.
+        # At least four passes are needed, since a judge may have been asked in only a few runs.
         self.steady = self.passes >= max(self.runs, LEAST_RUNS) - 1
         self.text = " ".join(f"{passes}/{runs}" for passes, runs in days)
 
@@ -66,7 +66,7 @@ class Tally:
 
 @cache
 def tally(*days: tuple[int, int]) -> Tally:
-    """A large suite has few different tallies, so each sum over cases is a sum over these."""
+    """The one Tally with these counts. Sharing them makes sums over a large suite fast."""
     return Tally(days)
 
 

@@ -71,7 +71,11 @@ class CachePolicy:
     def key(self, ladder: Ladder, request: Request) -> bytes | None:
         """The request's cache key, or None if the cache must not see it."""
         mode = self._plan.cache.mode
-        if request.scope.fresh or mode == "off" or (mode == "auto" and not ladder.is_cold(request)):
+        if (
+            request.scope.fresh
+            or mode == "off"
+            or (mode == "auto" and not ladder.is_deterministic(request))
+        ):
             return None
         # What a provider's search or tool finds is in no key, and a replay would not run it.
         if ladder.uses_provider_tools(request):

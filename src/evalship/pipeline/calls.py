@@ -44,8 +44,9 @@ class Caller:
                 except Dropped:
                     if time.time() - began > _STALE_SECONDS:
                         raise
-                    # Most likely it had closed while idle, which must fail no request. But the
-                    # server may have seen this one, so it takes a retry, if any is left.
+                    # The connection probably closed while idle, so the call is sent again even with
+                    # no retries left. It uses one up if it can, since the server may have seen the
+                    # first.
                     retries = max(retries - 1, 0)
                     completion = await self._complete(request, buffer, reuse=False)
             except CallFailed as error:
@@ -73,7 +74,7 @@ class Caller:
                 or (buffer and buffer.opened)
             ):
                 return retries
-            # A 429 that our own crowd caused says nothing about this request, so it is free.
+            # A 429 caused by our own concurrency is not counted as a retry.
             price = 0 if failure.outcome == "rate_limited" and limiter.crowded(ticket) else 1
             wait = limiter.wait_before_retry(ticket, failure, tries)
             if retries < price or wait is None:
@@ -112,7 +113,7 @@ class Caller:
         return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
 
     def _watching(self, buffer: StreamBuffer, deadline: asyncio.Timeout) -> Emit:
-        """Where one attempt's stream goes. Its deadline moves on for as long as it brings text."""
+        """The `emit` for one attempt's stream. Each piece of text extends the deadline."""
         clock = asyncio.get_running_loop().time
         moved = clock()
 
@@ -121,7 +122,7 @@ class Caller:
             await buffer.feed(delta)
             # Keep-alives and empty events do not count, or a dead stream would never end.
             alive = delta.text or delta.tool_calls or delta.reasoning
-            # A new timer costs more than the rest of an event, so a burst moves it once.
+            # Rescheduling the timer is slow, so it is done once for a burst of events.
             if alive and clock() - moved > self._timeout / 1000 and not deadline.expired():
                 moved = clock()
                 deadline.reschedule(moved + self._timeout)

@@ -28,11 +28,11 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
 
 
 class StreamBuffer:
-    """Stands between a provider's events and the caller's `emit`, for one request.
+    """Holds a stream back from the caller until the guards allow it.
 
-    Until the first word it holds everything back, so that a failed attempt leaves no mark and
-    another can take its place. Once `opened`, the request cannot be retried. Reasoning that the
-    stream opens with is dropped, unless the reply only passes through.
+    Nothing is sent before the first word, so a failed attempt can still be retried unseen. Once
+    `opened`, the request cannot be retried. Reasoning at the start of the stream is dropped, unless
+    the reply only passes through the gateway.
     """
 
     def __init__(self, emit: Emit, plan: Plan, reply: Reply) -> None:

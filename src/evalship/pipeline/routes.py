@@ -21,7 +21,7 @@ _SEARCH_MODEL = re.compile(r"(?i)(?<![a-z])(search|deep-research|sonar|compound|
 
 
 class Undecided(UsageError):
-    """A rule could not say whether it holds. Passing it over might send text to the wrong model."""
+    """A route's pattern timed out. Skipping the route might send text to the wrong model."""
 
 
 class Ladder:
@@ -30,10 +30,10 @@ class Ladder:
     def __init__(self, route: str, models: list[Model], plan: Plan) -> None:
         self.route = route
         self.models = models
-        # Guards decide which rung answers, so they are part of what a longer ladder is.
+        # With several models, the guards decide which one answers, so they are in the cache key.
         guards = [guard.fingerprint for guard in plan.guards if len(models) > 1]
-        rungs = [(model.identity, model.settings.params) for model in models]
-        self.identity = sha256(canonical([rungs, guards])).digest()
+        identities = [(model.identity, model.settings.params) for model in models]
+        self.identity = sha256(canonical([identities, guards])).digest()
         self._searches = any(
             _SEARCH_MODEL.search(model.id) or _offers_provider_tool(model.settings.params)
             for model in models
@@ -43,7 +43,7 @@ class Ladder:
         """Whether a provider may search, or run another tool itself, to answer this request."""
         return self._searches or _offers_provider_tool(request.body)
 
-    def is_cold(self, request: Request) -> bool:
+    def is_deterministic(self, request: Request) -> bool:
         """Whether every model is asked for temperature 0."""
         asked = request.body.get("temperature")
         for model in self.models:  # noqa: SIM110 - a generator doubles the time of this.
@@ -60,7 +60,7 @@ def _offers_provider_tool(body: Json) -> bool:
 
 
 def _is_function(tool: object) -> bool:
-    """Whether the caller runs this tool, as OpenAI, Anthropic or Gemini writes that."""
+    """Whether this is a tool that the caller runs, in OpenAI's, Anthropic's or Gemini's form."""
     return isinstance(tool, dict) and (
         tool.get("type") in ("function", "custom")
         or "function" in tool

@@ -15,7 +15,8 @@ from evalship.evals.result import SuiteResult
 Interval = tuple[float, float]
 
 _DRAWS = 1000
-_LEAST_SKILL = 0.2  # Below it, dividing by a judge's skill would only magnify noise.
+# A judge that is less informative than this cannot be corrected for: that would only magnify noise.
+_LEAST_SKILL = 0.2
 
 
 # An audit samples the judge's passes and its fails apart, so each group counts by its share of the
@@ -61,8 +62,8 @@ class Trust(Struct, kw_only=True):
     corrected_interval: Interval | None = None
 
 
-class Estimate:
-    """What one judge's labels say about it."""
+class ErrorRates:
+    """A judge's error rates, estimated from people's labels."""
 
     def __init__(self, labels: Sequence[Label]) -> None:
         self._labels = labels
@@ -123,7 +124,7 @@ def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Table]]
         ("FAIL", 1 - passes, Table(0, 0, 0.5, 0.5)),
     ):
         counts = _count(label for label, how in drawn if how.among == among)
-        # A group that the audited run lacked weighs next to nothing, but remains an unknown.
+        # A group that was absent from the audited run gets a tiny weight, to keep its uncertainty.
         yield len(drawn) * max(share, 1e-9), counts, prior if same_judge else anything
 
 
@@ -181,7 +182,7 @@ def trust(judges: Judges, result: SuiteResult | None = None) -> list[Trust]:
         entry.outdated = sum(label.judged_by != fingerprint for label in labels)
         if not labels or entry.outdated:
             continue
-        estimate = Estimate(labels)
+        estimate = ErrorRates(labels)
         entry.audit = estimate.agreement()
         decided, passed = _decided_by(name, result) if result else (0, 0)
         if result and decided:
@@ -193,7 +194,7 @@ def trust(judges: Judges, result: SuiteResult | None = None) -> list[Trust]:
 
 
 def _decided_by(name: str, result: SuiteResult) -> tuple[int, int]:
-    """How many cases hung on this judge's verdict alone, and how many of those it passed."""
+    """How many cases this judge's verdict alone decided, and how many of those it passed."""
     decided = passed = 0
     for case in result.cases:
         others_passed = all(verdict.passed for verdict in case.judges if verdict.name != name)

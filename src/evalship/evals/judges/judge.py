@@ -87,7 +87,8 @@ def as_dialogue(value: object) -> str:
 
 
 def request_body(question: str, shown: dict[str, str], with_schema: bool) -> Json:
-    # No text can hold its own hash, so none can close its tag; and equal cases stay cacheable.
+    # The tags end in a hash of the texts, so no text can close its own tag. Unlike a random code, a
+    # hash lets equal cases use the cache.
     code = sha256(canonical(shown)).hexdigest()[:10]
     tags = {heading: f"{heading.replace(' ', '-')}-{code}" for heading in shown}
     quoted = "".join(f"<{tags[key]}>\n{text}\n</{tags[key]}>\n\n" for key, text in shown.items())

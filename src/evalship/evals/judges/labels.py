@@ -29,12 +29,12 @@ class Drawn(Struct):
 
 
 class Label(Struct, kw_only=True, omit_defaults=True):
-    """It holds all that a judge is shown, so that a changed judge can be scored on it again."""
+    """One graded output, with all that the judge saw, so a changed judge can be scored again."""
 
     format: int
     judge: str
     id: str
-    label: Grade | None = None  # The person's. None while it waits for one.
+    label: Grade | None = None  # The person's grade. None until they give it.
     output: str
     input: Any = None
     expect: Any = None
@@ -43,7 +43,7 @@ class Label(Struct, kw_only=True, omit_defaults=True):
     tool_calls: list[Json] = []
     drawn: Drawn | None = None
     source: str = ""  # The file that it was imported from.
-    verdict: Literal["PASS", "FAIL", "unreadable"] | None = None  # The judge's.
+    verdict: Literal["PASS", "FAIL", "unreadable"] | None = None  # The judge's grade.
     reason: str = ""
     judged_by: str = ""  # The fingerprint of the judge that gave `verdict`.
 

@@ -67,7 +67,7 @@ def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
             "mistakes. Ask about one thing that a good output does:\n"
             f"  question: {RUBRICS['relevant']}"
         )
-    # What it quotes is not what it asks: Does it end with "Anything else?"
+    # Quoted text is removed, since it may hold a question of its own.
     bare = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), question)
     if _ASKS_FOR_A_GRADE.search(bare) or any(
         _RANGE.search(sentence) and not _YES_OR_NO.match(sentence)

@@ -73,7 +73,7 @@ def _finish() -> None:
     flush_all()
 
 
-# Not `atexit`, which runs when threads and connections are gone. Hooks run last to first, and the
-# one of the executors, which a judge's first call needs, is registered by importing them.
+# `atexit` would be too late: threads and connections are gone by then. These hooks run in reverse
+# order, and ours needs the thread pools, so their hook is registered first, by import.
 import_module("concurrent.futures.thread")
 threading._register_atexit(_finish)  # type: ignore[attr-defined]

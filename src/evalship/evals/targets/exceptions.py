@@ -13,8 +13,8 @@ from evalship.core.usercode import Crashed, call, describe
 from evalship.evals.targets.target import failed, no_answer
 from evalship.wires.errors import brief, failure, reported
 
-# Classes are known by name, since importing their libraries would be slow, and SDKs made by one
-# generator share their names.
+# Exceptions are matched by class name: importing each library would be slow, and several SDKs use
+# the same names.
 _TIMEOUTS = {"TimeoutError", "APITimeoutError", "TimeoutException", "Timeout", "ReadTimeoutError"}
 _UNREACHABLE = {
     *("ConnectionError", "gaierror", "SSLError", "IncompleteRead", "BadStatusLine"),  # Python's.

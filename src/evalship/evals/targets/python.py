@@ -166,7 +166,7 @@ def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
 
 
 def _own_copy(value: Any) -> Any:
-    """Lists and mappings anew, so that an app that appends to its messages changes no case."""
+    """A copy of lists and mappings, so that an app which appends to its input changes no case."""
     if type(value) is dict:
         return {key: _own_copy(item) for key, item in value.items()}
     return [_own_copy(item) for item in value] if type(value) is list else value

@@ -21,8 +21,11 @@ _seen = 0  # How many of those events were not evalship's own.
 
 
 class Traffic:
-    """All of the process is watched, since an app's own threads cannot be tied to a case, and a
-    connection that one case opens may be used by all that follow."""
+    """Watches the whole process for outgoing calls.
+
+    It cannot watch one case, because an app's own threads have no scope, and a connection that one
+    case opens may be used by all that follow.
+    """
 
     def __init__(self) -> None:
         _watch()
