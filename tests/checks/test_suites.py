@@ -185,4 +185,4 @@ def test_each_example_in_the_reference_is_a_check(name, write):
     write("checks.py", "def is_polite(output): return True")
     spec = yaml.safe_load(f"{name}: {KINDS[name].example}")
     jsonschema.validate(spec, check_schema())
-    assert build_check(spec, folder=Path(), embed=list).kind == name
+    assert build_check(spec, folder=Path(), embed=list).kind is KINDS[name]

@@ -27,11 +27,8 @@ Embed = Callable[[list[str]], Sequence[Sequence[float]]]
 SIMILAR_ENOUGH = 0.75  # Passes nine paraphrases in ten, and next to nothing off the topic.
 
 
-def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:
-    """`is_field`: the answer is part of a JSON `expect`, so null, blank and lists are just data."""
+def equals(argument: Any, exact: bool = False) -> Test:
     prepare: Callable[[str], str] = str if exact else normalise
-    if is_field:
-        return lambda value, _: summarise(differences(argument, value, prepare=prepare))
     answer = cell_json(argument)
     if isinstance(answer, list | dict):
         return _equals_json(answer, argument, prepare)
@@ -44,6 +41,12 @@ def equals(argument: Any, exact: bool = False, is_field: bool = False) -> Test:
         return f"expected {shown(answer)}, got {shown(value)}"
 
     return test
+
+
+def equals_field(argument: Any, exact: bool = False) -> Test:
+    """`equals` for a field of a JSON `expect`, where null, blank text and lists are plain data."""
+    prepare: Callable[[str], str] = str if exact else normalise
+    return lambda value, _: summarise(differences(argument, value, prepare=prepare))
 
 
 def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Test:

@@ -11,8 +11,8 @@ import msgspec
 
 from evalship.checks.answers import Embed
 from evalship.checks.arguments import At, Extract, Load, Templated, from_file, load_json
-from evalship.checks.check import Check, excuse
-from evalship.checks.kinds import KINDS, OPTIONS, options_of
+from evalship.checks.check import AnyTest, Check, excuse
+from evalship.checks.kinds import KINDS, OPTIONS, Kind, options_of
 from evalship.checks.text import normalise
 from evalship.checks.values import Fails, Test, cell_json, shown, texts
 from evalship.core.errors import UsageError, unknown
@@ -20,6 +20,8 @@ from evalship.core.jsontext import Json
 from evalship.core.reasoning import names_a_tag
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import call, load_function
+
+Make = Callable[[Any], AnyTest]  # Makes a test from a check's argument.
 
 
 class Function:
@@ -71,16 +73,17 @@ def build_check(
     at = At(options["at"]) if "at" in options else None
     verbatim = kind.verbatim or options.get("exact", False)
     extract = Extract(options["extract"], verbatim=verbatim) if "extract" in options else None
+    reads_text = "text" in kind.needs
     check = Check(
         name=options.get("name") or (f"{name} at {at.path}" if at else name),
-        kind=name,
+        kind=kind,
         outcome=kind.outcome,
         is_guard=False,
         enforce=options.get("enforce", True),
         test_for=NotImplemented,
-        selectors=tuple(select for select in (at, extract) if select and kind.reads_text),
+        selectors=tuple(select for select in (at, extract) if select and reads_text),
         unless=excuse(options["unless"]) if "unless" in options else None,
-        needs_text=kind.reads_text and name not in ("regex", "python"),
+        fails_blank=reads_text and not kind.allows_blank,
     )
     if kind.make is None:
         function = Function(load_function(argument, folder))
@@ -88,24 +91,24 @@ def build_check(
         check.name = options.get("name", function.name)
         argument, reads = function.source, function.names
     else:
-        make = partial(kind.make, **{key: options[key] for key in kind.options if key in options})
-        if name == "similar":
-            make = partial(_off_the_loop, partial(make, embed=embed))
-        if path := _path(name, argument):
+        bind = partial(_bind, kind, options, embed)
+        make = bind(kind.make)
+        if path := _path(kind, argument):
             argument = from_file(folder / path, load, as_lines=kind.is_list)
-            _use_value(check, make, argument)
+            _use_value(check, make, name, argument)
         elif argument is None and kind.argument == "expect":
-            _use_expect(check, make, at)
+            whole = kind.make_for_expect or kind.make
+            _use_expect(check, bind(whole), bind(kind.make_for_field or whole), at)
         elif (templated := Templated(argument)).names:
             _use_template(check, make, templated)
         else:
-            _use_value(check, make, argument)
+            _use_value(check, make, name, argument)
         reads = check.variables
     check.reads = reads
     check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
     check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
     check.fingerprint = {name: argument, **options}
-    asked = [options.get("extract"), argument if name in ("regex", "contains") else None]
+    asked = [options.get("extract"), argument if kind.is_searched_for else None]
     check.reads_reasoning = any(asked) and names_a_tag(str(asked))
     return check
 
@@ -145,49 +148,54 @@ def _option(name: str, key: str, value: Any) -> Any:
         raise UsageError(f'"{key}" cannot be {shown(value)}. {OPTIONS[key].description}') from None
 
 
-def _path(name: str, argument: Any) -> str | None:
+def _bind(kind: Kind, options: Json, embed: Embed | None, make: Callable[..., Test]) -> Make:
+    """`make` with the check's own options filled in, so that only the argument is missing."""
+    make = partial(make, **{key: options[key] for key in kind.options if key in options})
+    if "embedder" in kind.needs:  # Embedding is slow, so the test runs off the event loop.
+        return lambda argument: partial(call, make(argument, embed=embed))
+    return make
+
+
+def _path(kind: Kind, argument: Any) -> str | None:
     if isinstance(argument, dict) and argument.keys() == {"file"}:
         return str(argument["file"])
-    is_path = name == "schema" and isinstance(argument, str) and "{" not in argument
+    is_path = kind.is_path and isinstance(argument, str) and "{" not in argument
     return argument if is_path else None
 
 
-def _made(make: Callable[..., Test], what: str, argument: Any, **options: Any) -> Test:
+def _made(make: Make, what: str, argument: Any) -> AnyTest:
     """The makers' messages have no subject, since only here is it known where a value is from."""
     try:
-        return make(argument, **options)
+        return make(argument)
     except UsageError as error:
         raise UsageError(f"{what} {error.message}") from None
 
 
-def _use_value(check: Check, make: Callable[..., Test], argument: Any) -> None:
-    test = _made(make, f'"{check.kind}"', argument)
+def _use_value(check: Check, make: Make, name: str, argument: Any) -> None:
+    test = _made(make, f'"{name}"', argument)
     check.test_for = lambda _: test
-    if check.kind == "one_of":
+    if check.kind.is_labels:
         check.labels = texts(argument)
         if check.enforce and not check.selectors:
             check.spellings = {normalise(label): label for label in reversed(check.labels)}
-    elif check.kind == "forbid" and not check.selectors and not check.unless:
+    elif check.kind.is_forbidden and not check.selectors and not check.unless:
         check.phrases = texts(argument)
 
 
-def _use_template(check: Check, make: Callable[..., Test], templated: Templated) -> None:
+def _use_template(check: Check, make: Make, templated: Templated) -> None:
     check.variables = frozenset(templated.names)
     what = " with ".join(f'"{name}"' for name in sorted(check.variables))
     check.test_for = lambda transcript: _made(make, what, templated(transcript))
 
 
-def _use_expect(check: Check, make: Callable[..., Test], at: At | None) -> None:
+def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -> None:
     check.variables = frozenset(("expect",))
-    if check.kind == "contains":
-        make = partial(make, is_answer=True)
-    in_field = {"is_field": True} if check.kind == "equals" else {}
 
-    def test_for(transcript: Transcript) -> Test:
+    def test_for(transcript: Transcript) -> AnyTest:
         if at is None or not isinstance(expect := cell_json(transcript.expect), dict):
             return _made(make, '"expect"', transcript.expect)
         try:
-            return _made(make, f'"expect" at "{at.path}"', at(expect), **in_field)
+            return _made(make_for_field, f'"expect" at "{at.path}"', at(expect))
         except Fails as error:
             raise UsageError(f'"expect" {error}. Add it, or correct `at`.') from None
 
@@ -204,7 +212,3 @@ def _use_function(check: Check, function: Function) -> None:
         return function.test
 
     check.test_for = test_for
-
-
-def _off_the_loop(make: Callable[[Any], Test], argument: Any) -> Any:
-    return partial(call, make(argument))

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from evalship.checks.kinds import Kind
 from evalship.checks.text import (
     VISIBLE,
     normalise,
@@ -28,23 +29,25 @@ from evalship.core.usercode import Crashed, describe
 _CUTTABLE = re.compile(r"[\\<＜_＿\d]")
 _HALVES = 24
 
+# A slow test, such as a user's function, returns an awaitable.
+AnyTest = Test | Callable[[Any, Transcript], Awaitable[str | None]]
+
 
 class Check(Struct, kw_only=True, eq=False):
     name: str
-    kind: str
+    kind: Kind
     outcome: Outcome  # If it fails.
     is_guard: bool  # It needs no right answer, so it also runs in production.
     enforce: bool = True
     variables: frozenset[str] = frozenset()  # What it asks of a case, by name.
     reads: frozenset[str] = frozenset()  # Those, and a function's parameters with a default.
     fingerprint: Any = None
-    # Gives the test for one case, or raises UsageError. A slow test returns an awaitable.
-    test_for: Callable[[Transcript], Test | Callable[[Any, Transcript], Awaitable[str | None]]]
+    test_for: Callable[[Transcript], AnyTest]  # The test for one case. May raise UsageError.
     selectors: tuple[Callable[[Any], Any], ...] = ()
     unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False
     reads_reasoning: bool = False
-    needs_text: bool = False  # A blank reply breaks no limit and says nothing forbidden, yet fails.
+    fails_blank: bool = False  # Otherwise a blank reply would pass `max_words` and `forbid`.
     labels: list[str] = []  # Of `one_of`, if they are fixed.
     spellings: dict[str, str] = {}  # Those labels by what matches them, if the whole reply is one.
     phrases: list[str] | None = None  # Of a `forbid` that can watch a stream.
@@ -92,7 +95,7 @@ async def grade(
                 check.unless and check.unless(transcript.text)
             ):
                 reason = None
-            elif is_blank and check.needs_text:
+            elif is_blank and check.fails_blank:
                 reason = "the reply is blank"
             else:
                 value = (check.reads_reasoning and transcript.written) or transcript.text

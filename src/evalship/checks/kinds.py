@@ -1,6 +1,7 @@
 """Every check and option. The reference and the suite's JSON Schema are generated from this."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,17 +12,39 @@ from evalship.checks.values import Test
 from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
 
+# "usage" is the latency and the cost. "embedder" is the local embedding model.
+Need = Literal["text", "context", "tool_calls", "usage", "embedder"]
+
 
 class Kind(Struct, frozen=True):
+    """All that the rest of the code knows about a kind of check. Nothing branches on its name."""
+
     description: str  # Ends the sentence "It passes when".
-    outcome: Outcome
-    make: Callable[..., Test] | None  # From the argument and its options. None: a user's function.
-    argument: Literal["none", "needed", "expect"]  # "expect": it stands in for a missing one.
+    outcome: Outcome  # Of a reply that fails it.
+    # Makes the test from the argument and the options. None if the argument is a user's function.
+    make: Callable[..., Test] | None
+    argument: Literal["none", "needed", "expect"]  # "expect": it defaults to the case's `expect`.
     example: str = ""
     options: tuple[str, ...] = ()  # Besides the common ones.
-    is_list: bool = False  # So a text file gives one item a line.
-    reads_text: bool = True
-    verbatim: bool = False  # So `extract` gives it the reply's own characters, not normalised.
+    needs: tuple[Need, ...] = ("text",)
+    allows_blank: bool = False  # The test decides about a blank reply, which otherwise fails.
+    verbatim: bool = False  # `extract` gives it the reply's own characters, not normalised ones.
+
+    # What the argument is.
+    is_list: bool = False  # A text file gives one item a line.
+    is_path: bool = False  # Plain text is the path of a file that holds the argument.
+    is_number: bool = False  # An `expect` such as 1,250 is refused where it is ambiguous.
+    is_labels: bool = False  # Reports group by them, and production returns their spelling.
+    is_forbidden: bool = False  # Phrases that a stream can be checked for as it arrives.
+    is_searched_for: bool = False  # If it names a tag such as <think>, reasoning is searched too.
+
+    # These replace `make` when the argument is the case's `expect`, or the field of it at `at`.
+    make_for_expect: Callable[..., Test] | None = None
+    make_for_field: Callable[..., Test] | None = None
+
+    @property
+    def is_function(self) -> bool:
+        return self.make is None
 
 
 class Option(Struct, frozen=True):
@@ -59,16 +82,20 @@ KINDS = {
         verbatim=True),
     "schema": Kind(
         "the reply is JSON that fits this JSON Schema",
-        "invalid_output", answers.schema, "needed", "invoice.schema.json", verbatim=True),
+        "invalid_output", answers.schema, "needed", "invoice.schema.json", verbatim=True,
+        is_path=True),
     "one_of": Kind(
         "the reply is one of these labels",
-        "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True),
+        "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True,
+        is_labels=True),
     "forbid": Kind(
         "none of these phrases appears, in any letter case",
-        "invalid_output", text.forbid, "needed", "[as an AI, guaranteed]", is_list=True),
+        "invalid_output", text.forbid, "needed", "[as an AI, guaranteed]", is_list=True,
+        is_forbidden=True),
     "regex": Kind(
         "the regular expression matches anywhere",
-        "invalid_output", text.regex, "needed", r"'ORD-\d+'", verbatim=True),
+        "invalid_output", text.regex, "needed", r"'ORD-\d+'", verbatim=True, allows_blank=True,
+        is_searched_for=True),
     "max_words": Kind(
         "the reply has at most so many words",
         "invalid_output", numbers.max_words, "needed", "80"),
@@ -77,46 +104,51 @@ KINDS = {
         "invalid_output", numbers.max_chars, "needed", "280", verbatim=True),
     "citations": Kind(
         "the reply cites a chunk, as `[2]` or by id, and each cited chunk exists",
-        "ungrounded", lambda _: grounding.citations, "none"),
+        "ungrounded", lambda _: grounding.citations, "none", needs=("text", "context")),
     "quotes": Kind(
         "each quoted passage appears in the context",
-        "ungrounded", lambda _: grounding.quotes, "none"),
+        "ungrounded", lambda _: grounding.quotes, "none", needs=("text", "context")),
     "equals": Kind(
         "the reply is the answer, but for outer space, letter case and a final full stop",
-        "wrong_answer", answers.equals, "expect", "Lisbon", ("exact",)),
+        "wrong_answer", answers.equals, "expect", "Lisbon", ("exact",),
+        make_for_field=answers.equals_field),
     "contains": Kind(
         "the answer's words appear in the reply, in any letter case",
         "wrong_answer", phrases.contains, "expect", "30 days", ("exact", "substring"),
-        is_list=True),
+        is_list=True, is_searched_for=True,
+        make_for_expect=partial(phrases.contains, is_answer=True)),
     "number": Kind(
         "the last amount in the reply has the answer's value",
-        "wrong_answer", numbers.number, "expect", "1200", ("within",)),
+        "wrong_answer", numbers.number, "expect", "1200", ("within",), is_number=True),
     "similar": Kind(
         "the reply means much the same as the answer, by a local embedding model",
-        "wrong_answer", answers.similar, "expect", "It ships today.", ("threshold",)),
+        "wrong_answer", answers.similar, "expect", "It ships today.", ("threshold",),
+        needs=("text", "embedder")),
     "tool_calls": Kind(
         "these tools were called in this order, with at least these arguments",
         "wrong_answer", answers.tool_calls, "expect", "[find_order, refund]", ("exact",),
-        is_list=True, reads_text=False),
+        needs=("tool_calls",), is_list=True),
     "retrieved": Kind(
         "the chunks with these ids are in the context",
-        "wrong_answer", grounding.retrieved, "expect", "[faq-12]", is_list=True, reads_text=False),
+        "wrong_answer", grounding.retrieved, "expect", "[faq-12]", needs=("context",),
+        is_list=True),
     "max_latency": Kind(
         "the reply took at most so many seconds",
-        "over_budget", numbers.max_latency, "needed", "2.5", reads_text=False),
+        "over_budget", numbers.max_latency, "needed", "2.5", needs=("usage",)),
     "max_cost": Kind(
         "the reply is known to have cost at most so many USD",
-        "over_budget", numbers.max_cost, "needed", "0.002", reads_text=False),
+        "over_budget", numbers.max_cost, "needed", "0.002", needs=("usage",)),
     "python": Kind(
         "the function returns `True` or `(True, reason)`",
-        "invalid_output", None, "needed", '"checks.py:is_polite"', verbatim=True),
+        "invalid_output", None, "needed", '"checks.py:is_polite"', verbatim=True,
+        allows_blank=True),
 }
 # fmt: on
 
 
 def options_of(kind: Kind) -> tuple[str, ...]:
     return (
-        *(name for name in COMMON_OPTIONS if kind.reads_text or name != "extract"),
+        *(name for name in COMMON_OPTIONS if "text" in kind.needs or name != "extract"),
         *kind.options,
     )
 

@@ -82,10 +82,10 @@ class CaseRunner:
             transcript = Transcript()
             self._add_case(transcript, case)
             for check in self.checks_for(case):
-                if check.kind == "similar" and not self._embeds:
+                if "embedder" in check.kind.needs and not self._embeds:
                     embedder.require_embedder()  # Only now, since production never runs it.
                     self._embeds = True
-                if check.kind == "number" and case.semicolons and case.expect:
+                if check.kind.is_number and case.semicolons and case.expect:
                     _require_one_reading(case.expect)
                 check.validate(transcript)
             if self.judges:
@@ -201,7 +201,7 @@ def _require_one_reading(expect: str) -> None:
 def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
     """Guards let a bare tool call through. In an eval that holds only if the case expects one."""
     for check in checks:
-        reads_calls = check.kind == "tool_calls" or "tool_calls" in check.variables
+        reads_calls = "tool_calls" in check.kind.needs or "tool_calls" in check.variables
         if reads_calls or (check.is_guard and not check.skips_tool_replies):
             return
     reason = "the reply only calls a tool, and no check expects a call"

@@ -34,8 +34,8 @@ class Selection:
             case_runner.validate(case)
             self.has_context = self.has_context or bool(case.context) or "context" in case.vars
             if case.checks or not self._count:
-                kinds = {check.kind for check in case_runner.checks_for(case)}
-                self.has_budget = self.has_budget or bool(kinds & {"max_latency", "max_cost"})
+                checks = case_runner.checks_for(case)
+                self.has_budget |= any("usage" in check.kind.needs for check in checks)
             if only:
                 self.names.update((case.id, *case.tags))
             if self._takes(case, self._count):

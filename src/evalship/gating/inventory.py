@@ -177,7 +177,7 @@ def edits(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, Edit]:
 def _read_by(checks: Iterable[Check]) -> Iterator[str]:
     for check in checks:
         yield from check.variables
-        if check.outcome == "ungrounded" or check.kind == "retrieved":
+        if "context" in check.kind.needs:
             yield "context"
 
 

@@ -228,7 +228,7 @@ class Suite:
 
     def _reads(self, variable: str) -> bool:
         """A `python` check lists only the variables that it cannot do without."""
-        return variable in self.variable_names or any(it.kind == "python" for it in self.checks)
+        return variable in self.variable_names or any(it.kind.is_function for it in self.checks)
 
     @cached_property
     def _judges_need_expect(self) -> bool:
