@@ -6,8 +6,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalship.cases import FIELDS, plain, read_cases
-from evalship.checks import normalise, shown
+from evalship.cases import FIELDS, read_cases, snake_case
+from evalship.checks import normalise, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.reasoning import split_reasoning
@@ -38,18 +38,18 @@ def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[
     """A label for each row and judge, with the row's place. A row may have no grade yet."""
     columns, output = _columns_in(path, suite)
     # One case may have several outputs or judges, so its id is read as a variable, free to repeat.
-    id_column = plain(columns.get("id") or "id")
+    id_column = snake_case(columns.get("id") or "id")
     columns["id"] = ""
     # For an app, a row with no input would get all its columns as one, even the label.
     needs = replace(suite.needs, receiver="model" if suite.needs.receiver else None)
     for case in read_cases([path], folder=Path(), columns=columns, recorded=output, needs=needs):
-        variables = {plain(name): value for name, value in case.vars.items()}
+        variables = {snake_case(name): value for name, value in case.vars.items()}
         grade = _grade(as_text(variables.get("label")), case.where)
         if grade and output not in case.vars:
             raise UsageError(
                 f'this row has no "{output}". Add the text that was graded.', case.where
             )
-        taken = plain(output), "label", plain(columns["label"]), id_column
+        taken = snake_case(output), "label", snake_case(columns["label"]), id_column
         own = as_text(variables.get("judge")).strip()
         for name in (name for name in judges if own in ("", name)):
             label = Label(
@@ -60,7 +60,7 @@ def imported(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[
                 output=split_reasoning(as_text(case.vars.get(output)))[1],
                 input=case.input,
                 expect=case.expect,
-                vars={k: v for k, v in case.vars.items() if plain(k) not in taken},
+                vars={k: v for k, v in case.vars.items() if snake_case(k) not in taken},
                 context=case.context,
                 source=path.name,
             )
@@ -71,7 +71,7 @@ def _grade(written: str, where: str) -> Grade | None:
     word = normalise(_EMOJI_STYLE.sub("", written).replace("_", " "))
     if word not in _GRADES:
         raise UsageError(
-            f'"label" is {shown(written.strip())}. Write PASS or FAIL, or leave it blank.', where
+            f'"label" is {preview(written.strip())}. Write PASS or FAIL, or leave it blank.', where
         )
     return _GRADES[word]
 
@@ -80,13 +80,13 @@ def _columns_in(path: Path, suite: Suite) -> tuple[dict[str, str], str]:
     """The suite's `columns` that this file has, with `label`; and the column of the outputs."""
     rows = read_cases([path], folder=Path(), columns=dict.fromkeys(FIELDS, ""))
     first = next(rows)
-    names = {plain(name) for row in (first, *rows) for name in row.vars}
+    names = {snake_case(name) for row in (first, *rows) for name in row.vars}
 
     def is_there(column: str) -> bool:
-        return bool(names & {plain(column), plain(column.partition(".")[0])})
+        return bool(names & {snake_case(column), snake_case(column.partition(".")[0])})
 
     columns = {k: v for k, v in suite.settings.columns.items() if not v or is_there(v)}
-    unmapped = names - set(map(plain, columns.values()))
+    unmapped = names - set(map(snake_case, columns.values()))
     # A suite may keep its right answers in "label". That is the grade only if no other column is.
     labels = [columns.get("label"), *(name for name in _LABEL if name in unmapped)]
     label = next(filter(None, labels), "label")
@@ -96,5 +96,9 @@ def _columns_in(path: Path, suite: Suite) -> tuple[dict[str, str], str]:
     outputs = [columns.pop("output", None), "output", suite.recorded]
     outputs += [name for name in _OUTPUT if name in unmapped]
     output = next((name for name in outputs if name and is_there(name)), "output")
-    others = {field: column for field, column in columns.items() if plain(column) != plain(label)}
+    others = {
+        field: column
+        for field, column in columns.items()
+        if snake_case(column) != snake_case(label)
+    }
     return others | {"label": label}, output

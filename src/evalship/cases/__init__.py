@@ -1,7 +1,7 @@
 """Golden cases, from files as people keep them."""
 
-from evalship.cases.case import Attachment, Case, attach, plain_chunks, to_chunks
-from evalship.cases.columns import ALIASES, ASKED, FIELDS, Columns, Needs, Row, plain
+from evalship.cases.case import Attachment, Case, attach, chunks_as_data, to_chunks
+from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Needs, Row, snake_case
 from evalship.cases.diagnosis import diagnose, lacks_header, source_of_expect
 from evalship.cases.fields import to_cases
 from evalship.cases.records import JsonText
@@ -10,8 +10,8 @@ from evalship.cases.tables import NO_HEADER
 
 __all__ = [
     "ALIASES",
-    "ASKED",
     "FIELDS",
+    "INPUT_NAMES",
     "NO_HEADER",
     "READERS",
     "Attachment",
@@ -22,11 +22,11 @@ __all__ = [
     "Row",
     "attach",
     "case_files",
+    "chunks_as_data",
     "diagnose",
     "lacks_header",
-    "plain",
-    "plain_chunks",
     "read_cases",
+    "snake_case",
     "source_of_expect",
     "source_rows",
     "to_cases",

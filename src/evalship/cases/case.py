@@ -48,7 +48,7 @@ class Header(Struct, frozen=True):
     is_table: bool = False
 
 
-_NO_HEADER = Header()
+_EMPTY_HEADER = Header()
 
 
 class Case(Struct):
@@ -66,7 +66,7 @@ class Case(Struct):
     # What was worked out and not read under its own name: "input", "expect" or "context" from
     # another tool's column, and each variable out of a JSON `input` cell. No id depends on these.
     inferred: tuple[str, ...] = ()
-    header: Header = _NO_HEADER
+    header: Header = _EMPTY_HEADER
 
     @property
     def given(self) -> Any:
@@ -89,7 +89,7 @@ def to_chunks(value: object) -> tuple[Chunk, ...]:
     return (_chunk(value),)
 
 
-def plain_chunks(context: Iterable[Chunk]) -> list[Any]:
+def chunks_as_data(context: Iterable[Chunk]) -> list[Any]:
     """Chunks as a case gives them: texts, or {"id", "text"}."""
     return [{"id": chunk.id, "text": chunk.text} if chunk.id else chunk.text for chunk in context]
 

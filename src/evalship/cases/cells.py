@@ -9,7 +9,7 @@ from evalship.core.documents import is_too_deep
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import parse_json, parse_list
 
-LIST = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
+LIST_START = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
 
 
 _DATA = re.compile(r"""\s*(\[\s*)?\{\s*["']""")

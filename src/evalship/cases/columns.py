@@ -15,13 +15,13 @@ ALIASES = {
     "input": ("question", "user_input", "inputs"),
     "expect": ("expected", "expected_output", "ideal", "target", "reference"),
 }
-CHATS = ("messages", "conversations", "conversation", "contents")
+CHAT_NAMES = ("messages", "conversations", "conversation", "contents")
 # Other tools' names, which people also give to variables. Without underscores, so that they match
 # in camel case too. Of each field's groups, the first that a file has a name from decides.
-GUESSES = {
+_GUESSES = {
     "input": (
         "query userquery prompt request questions inputquestion inputsquestion inputtext",
-        " ".join(CHATS),
+        " ".join(CHAT_NAMES),
     ),
     "expect": (
         "groundtruth groundtruths groundtruthanswer groundtruthanswers expectedoutput "
@@ -37,8 +37,8 @@ GUESSES = {
         "referencecontexts referencecontext",
     ),
 }
-GUESSED = {name for groups in GUESSES.values() for group in groups for name in group.split()}
-ASKED = {"input", *ALIASES["input"]}
+GUESSED_NAMES = {name for groups in _GUESSES.values() for group in groups for name in group.split()}
+INPUT_NAMES = {"input", *ALIASES["input"]}
 _FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
 # As variables these would pass unnoticed, and the case would be held to less than its author meant.
 _MISSPELT = re.compile(r"check|cheks?|chekcs|assert|critcal|critial|criticial|is_critical")
@@ -78,7 +78,7 @@ class Layout(Struct):
 Row = tuple[Layout, list[Any], str]  # The last is "file:line".
 
 
-def plain(name: str) -> str:
+def snake_case(name: str) -> str:
     """A name without its letter case, spaces and punctuation: "Order No." is `order_no`."""
     words = re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).lower())
     lead = "_" if name.startswith("_") else ""  # `_id` is some database's, not `id`.
@@ -98,7 +98,7 @@ class Columns:
         self.recorded = recorded
         self.is_read = is_read
         named = [*self.mapping.values(), recorded or ""]
-        self.known = {*_FIELD_OF, *map(plain, named)} - {""}
+        self.known = {*_FIELD_OF, *map(snake_case, named)} - {""}
         self._unseen = {field: column for field, column in self.mapping.items() if column}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._names: tuple[str, ...] = ()
@@ -135,13 +135,13 @@ class Columns:
             elif self.mapping.get(field) != "" and (at := names.usual(field, taken)) is not None:
                 fields[field] = at
         holder = names.holder(fields.get("expect", -1))
-        if holder != fields.get("expect", -1) and names.plain[holder] in CHATS:
+        if holder != fields.get("expect", -1) and names.snake[holder] in CHAT_NAMES:
             fields.setdefault("input", holder)  # The turns that lead up to the answer.
         # What holds the right answer is never a variable, so that no prompt or target can read it.
         hidden = {*fields.values(), holder, *renamed.values()}
-        hashed = {plain(name) or name: index for name, index in renamed.items()}
+        hashed = {snake_case(name) or name: index for name, index in renamed.items()}
         variables: dict[str, int] = {}
-        for index, (name, simple) in enumerate(zip(names.typed, names.plain, strict=True)):
+        for index, (name, simple) in enumerate(zip(names.typed, names.snake, strict=True)):
             if not name or simple in fields or (index in hidden and index != fields.get("input")):
                 continue
             variables[name] = index
@@ -158,7 +158,7 @@ class Columns:
         free = {index for index in variables.values() if index < len(names.typed)} - taken
         guesses = {
             field: found
-            for field in GUESSES
+            for field in _GUESSES
             if field not in self.mapping and (field == "context" or field not in fields)
             if (found := names.guess(field, free))
         }
@@ -169,7 +169,7 @@ class Columns:
         chats = {
             index
             for index in variables.values()
-            if names.holder(index) in holders or names.plain[names.holder(index)] in CHATS
+            if names.holder(index) in holders or names.snake[names.holder(index)] in CHAT_NAMES
         }
         return Layout(
             names.typed,
@@ -198,7 +198,7 @@ class Columns:
                 found[field] = index
                 self._unseen.pop(field, None)
             # One of several files may use the field's own name.
-            elif column and field in needed and field not in names.plain:
+            elif column and field in needed and field not in names.snake:
                 raise self._missing(field)
         return found
 
@@ -212,7 +212,7 @@ class _Names:
 
     def __init__(self, typed: tuple[str, ...]) -> None:
         self.typed = typed
-        self.plain = [plain(name) for name in typed]
+        self.snake = [snake_case(name) for name in typed]
         self.nested: list[tuple[int, list[str]]] = []
 
     def find(self, column: str) -> int | None:
@@ -236,7 +236,7 @@ class _Names:
     def usual(self, field: str, taken: set[int | None]) -> int | None:
         """The column with a field's own name, or else with one of the names other tools use."""
         for wanted in ((field,), ALIASES.get(field, ())):
-            found = [i for i, name in enumerate(self.plain) if name in wanted and i not in taken]
+            found = [i for i, name in enumerate(self.snake) if name in wanted and i not in taken]
             if len(found) > 1:
                 first, second = (self.typed[index] for index in found[:2])
                 raise UsageError(
@@ -249,8 +249,8 @@ class _Names:
 
     def guess(self, field: str, free: set[int]) -> list[str] | None:
         """The one column with another tool's name for a field, and the path into it."""
-        for group in GUESSES[field]:
-            found = [i for i in free if self.plain[i].replace("_", "") in group.split()]
+        for group in _GUESSES[field]:
+            found = [i for i in free if self.snake[i].replace("_", "") in group.split()]
             if len(found) > 1:
                 return None
             if found:
@@ -261,12 +261,12 @@ class _Names:
     def _column(self, name: str) -> int | None:
         if name in self.typed:
             return self.typed.index(name)
-        simple = plain(name)
-        return self.plain.index(simple) if simple and simple in self.plain else None
+        simple = snake_case(name)
+        return self.snake.index(simple) if simple and simple in self.snake else None
 
 
 def _refuse_misspelt(name: str) -> None:
-    if _MISSPELT.fullmatch(plain(name)):
+    if _MISSPELT.fullmatch(snake_case(name)):
         raise UsageError(
             f"{unknown('field', name, FIELDS)} If it is a variable, say so with "
             f"`columns: {{{name}: {name}}}`."
@@ -275,7 +275,7 @@ def _refuse_misspelt(name: str) -> None:
 
 def _field(name: str, columns: Mapping[str, str]) -> str:
     """The field that a key of `columns` means. Any other key names a variable."""
-    field = _FIELD_OF.get(plain(name), name)
+    field = _FIELD_OF.get(snake_case(name), name)
     return name if field != name and field in columns else field
 
 
@@ -284,7 +284,7 @@ class Needs(Struct, frozen=True):
     is depends on the suite. The defaults are for reading a file without one."""
 
     receiver: Literal["model", "app"] | None = None  # None if the outputs are recorded.
-    shown: frozenset[str] = frozenset()  # The variables that the prompt reads.
+    in_prompt: frozenset[str] = frozenset()  # The variables that the prompt reads.
     preset: frozenset[str] = frozenset()  # The suite's own variables.
     sends_input: bool = False  # Whether the app or the model is given a case's input.
     expect: Callable[[Case], bool] = lambda _: True  # Whether a check or judge compares with it.
@@ -303,8 +303,8 @@ class Needs(Struct, frozen=True):
         """Whether the prompt needs an input that the case does not have."""
         if self.receiver != "model" or case.input is not None or case.files:
             return False
-        if asked := self.shown & ASKED:
+        if asked := self.in_prompt & INPUT_NAMES:
             return bool(asked - self.preset - case.vars.keys())
         # A prompt that reads none of the case is followed by the input.
-        fixed = self.shown <= self.preset | {"context"} and self.shown.isdisjoint(case.vars)
+        fixed = self.in_prompt <= self.preset | {"context"} and self.in_prompt.isdisjoint(case.vars)
         return fixed and self.sends_input

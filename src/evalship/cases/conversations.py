@@ -6,7 +6,7 @@ from typing import Any
 
 from evalship.cases.case import Case
 from evalship.cases.cells import cell_data, dig
-from evalship.cases.columns import CHATS, Layout, Needs
+from evalship.cases.columns import CHAT_NAMES, Layout, Needs
 from evalship.checks import find_phrase, fold, number, ungrouped
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
@@ -66,7 +66,7 @@ def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs)
     asked, own = case.input, case.expect
     for index in (layout.input, *layout.chats):
         data = cell_data(values[index])
-        key = next((key for key in CHATS if key in data), None) if type(data) is dict else None
+        key = next((key for key in CHAT_NAMES if key in data), None) if type(data) is dict else None
         turns = data[key] if key else data
         if not (chat := as_chat(turns)):
             continue
@@ -78,7 +78,7 @@ def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs)
         if at is None:
             if "expect" in layout.disabled or (layout.recorded or "").startswith(f"{place[0]}."):
                 continue
-            as_turns = needs.receiver == "model" and needs.shown.isdisjoint(names)
+            as_turns = needs.receiver == "model" and needs.in_prompt.isdisjoint(names)
             # Beside an input, it may be the earlier turns, or a log that the model never gets.
             is_aside = index != layout.input and asked is not None
             if is_aside and (not _asks(chat, asked) or (as_turns and own is not None)):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from evalship.cases.case import Case
 from evalship.cases.cells import cell_data
-from evalship.cases.columns import Needs, plain
+from evalship.cases.columns import Needs, snake_case
 from evalship.cases.tables import is_sentence
 from evalship.core.errors import UsageError
 from evalship.core.messages import is_chat
@@ -29,7 +29,7 @@ _ASIDE = re.compile(r"(?:^|_)(?:id|idx|index|no|notes?|comments?|metadata|source
 def lacks_header(case: Case, needs: Needs) -> bool:
     """Whether a table's first case was taken for its header."""
     header = case.header
-    if not header.is_table or header.fields or not needs.shown.isdisjoint(case.vars):
+    if not header.is_table or header.fields or not needs.in_prompt.isdisjoint(case.vars):
         return False
     return any(map(is_sentence, header.names))
 
@@ -41,7 +41,9 @@ def diagnose(
     header = case.header
     lacks = {"input": needs.lacks_input(case), "expect": case.expect is None and needs.expect(case)}
     # A column that the prompt shows to the model is never taken for the answer.
-    known = {field for field, name in header.fields.items() if plain(name) not in needs.shown}
+    known = {
+        field for field, name in header.fields.items() if snake_case(name) not in needs.in_prompt
+    }
     fields = [field for field in lacks if lacks[field] and field not in known]
     if not fields or (fields == ["expect"] and _is_conversation(case)):
         return None
@@ -51,8 +53,8 @@ def diagnose(
     wanted = " or ".join(f'"{field}"' for field in fields)
     message = f"no column is named {wanted}. The columns are {listed}."
     used = [header.fields[field] for field in known]
-    used += ["vars", *columns.values(), *needs.shown, (recorded or "").partition(".")[0]]
-    free = _free(case, {*map(plain, used)}, len(fields))
+    used += ["vars", *columns.values(), *needs.in_prompt, (recorded or "").partition(".")[0]]
+    free = _free(case, {*map(snake_case, used)}, len(fields))
     # An app would otherwise be given all the columns as one mapping.
     if needs.receiver == "app" and case.input is None and not known and len(free) == 2:
         fields = ["input", "expect"]
@@ -67,7 +69,7 @@ def diagnose(
     line = to_yaml({**columns, **_guess(fields, free)}, flow=True).strip()
     advice = "Say in the suite which to use, for example"
     telling = "|".join(hint for hints in _HINTS.values() for hint in hints)
-    if header.is_table and not header.fields and not re.search(telling, plain(listed)):
+    if header.is_table and not header.fields and not re.search(telling, snake_case(listed)):
         advice = (
             f"If those are values, the table has no header: add one. Otherwise {advice.lower()}"
         )
@@ -79,7 +81,7 @@ def source_of_expect(case: Case, columns: Mapping[str, str]) -> str:
     column = columns.get("expect") or case.header.fields.get("expect", "")
     if not column and _is_conversation(case):
         return " This conversation does not end with an assistant's answer."
-    return f' It is read from "{column}".' if plain(column) not in ("", "expect") else ""
+    return f' It is read from "{column}".' if snake_case(column) not in ("", "expect") else ""
 
 
 def _is_conversation(case: Case) -> bool:
@@ -88,7 +90,7 @@ def _is_conversation(case: Case) -> bool:
 
 def _free(case: Case, used: set[str], needed: int) -> list[str]:
     """The columns that nothing reads or, if those are too few, the paths into them."""
-    free = [name for name in case.header.names if name and plain(name) not in used]
+    free = [name for name in case.header.names if name and snake_case(name) not in used]
     if len(free) >= needed and len(case.header.names) > 1:
         return free
     paths: list[str] = []
@@ -103,7 +105,9 @@ def _guess(fields: list[str], free: list[str]) -> dict[str, str]:
     found: dict[str, str] = {}
     for field in reversed(fields):
         left = [name for name in free if name not in found.values()]
-        likely = [name for name in left if not _ASIDE.search(plain(name))] or left
-        hinted = (name for hint in _HINTS[field] for name in likely if re.search(hint, plain(name)))
+        likely = [name for name in left if not _ASIDE.search(snake_case(name))] or left
+        hinted = (
+            name for hint in _HINTS[field] for name in likely if re.search(hint, snake_case(name))
+        )
         found[field] = next(hinted, likely[0 if field == "input" else -1])
     return {field: found[field] for field in fields}

@@ -12,7 +12,7 @@ from unicodedata import normalize
 import msgspec
 
 from evalship.cases.case import Case, attach, locate, to_chunks
-from evalship.cases.cells import LIST, cell_list, dig
+from evalship.cases.cells import LIST_START, cell_list, dig
 from evalship.cases.columns import Layout, Needs, Row
 from evalship.cases.conversations import withhold_answer
 from evalship.cases.inference import infer
@@ -133,7 +133,7 @@ def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> N
     if isinstance(case.vars.get("vars"), Mapping):
         case.vars |= case.vars.pop("vars")
     if (context := fields.get("context")) is not None:
-        listed = layout.is_table and isinstance(context, str) and LIST.match(context)
+        listed = layout.is_table and isinstance(context, str) and LIST_START.match(context)
         case.context = to_chunks(cell_list(context) if listed else context)
     if files := fields.get("files"):
         one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # "a, b.pdf"
@@ -158,7 +158,7 @@ def _names(value: Any) -> tuple[str, ...]:
     """Tags or paths, from a list or from one text with separators."""
     if isinstance(value, str):
         text = value.strip()
-        if LIST.match(text):
+        if LIST_START.match(text):
             value = cell_list(text)
         else:
             value = re.split("[,;|\n]", text[1:-1] if text[:1] + text[-1:] == "[]" else text)

@@ -3,10 +3,10 @@
 from typing import Any
 
 from evalship.cases.case import Case, to_chunks
-from evalship.cases.cells import LIST, cell_data, cell_list, dig
-from evalship.cases.columns import ASKED, Layout, Needs, plain
+from evalship.cases.cells import LIST_START, cell_data, cell_list, dig
+from evalship.cases.columns import INPUT_NAMES, Layout, Needs, snake_case
 from evalship.cases.conversations import answer_in, as_chat, as_input
-from evalship.core.documents import Spelled
+from evalship.core.documents import SpelledFloat
 from evalship.core.errors import UsageError
 from evalship.core.messages import is_chat
 
@@ -22,7 +22,7 @@ def infer(case: Case, layout: Layout, needs: Needs) -> None:
     if case.input is None and (needs.lacks_input(case) or _had_no_answer(case, needs)):
         if "input" in layout.guesses:
             [name] = layout.guesses["input"]
-            if not is_blank(value := case.vars.get(name)):
+            if not _is_blank(value := case.vars.get(name)):
                 case.input = as_input(value, case.vars)
                 case.inferred += ("input",)
             elif needs.receiver:
@@ -34,7 +34,7 @@ def infer(case: Case, layout: Layout, needs: Needs) -> None:
         _drop_answer_from_input(case, layout)
 
 
-def is_blank(value: Any) -> bool:
+def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
@@ -44,10 +44,10 @@ def _had_no_answer(case: Case, needs: Needs) -> bool:
 
 
 def _read_input_cell(case: Case, needs: Needs) -> None:
-    if is_blank(case.input):
+    if _is_blank(case.input):
         column = case.header.fields["input"]
-        others = (value for value in case.vars.values() if not is_blank(value))
-        shown = needs.shown & {"input", column, plain(column)}
+        others = (value for value in case.vars.values() if not _is_blank(value))
+        shown = needs.in_prompt & {"input", column, snake_case(column)}
         is_needed = needs.sends_input and not any(map(needs.allows_blank, shown))
         if not case.files and (is_needed or not (any(others) or case.context)):
             raise _blank(column, case)
@@ -60,8 +60,8 @@ def _read_input_cell(case: Case, needs: Needs) -> None:
         case.vars |= found
         case.inferred += tuple(found)
     elif data is not case.input and (chat := as_chat(data)):
-        names = (*ASKED, plain(case.header.fields["input"]))
-        if needs.receiver == "model" and needs.shown.isdisjoint(names):
+        names = (*INPUT_NAMES, snake_case(case.header.fields["input"]))
+        if needs.receiver == "model" and needs.in_prompt.isdisjoint(names):
             case.input = chat
             case.inferred += ("input",)
 
@@ -81,29 +81,29 @@ def _infer_context(case: Case, layout: Layout, needs: Needs) -> None:
     [name] = layout.guesses["context"]
     value = case.vars.get(name)
     try:
-        if isinstance(value, str) and LIST.match(value):
+        if isinstance(value, str) and LIST_START.match(value):
             value = cell_list(value)
-        elif layout.is_table and plain(name) == "retrieval_context":  # As DeepEval joins them.
+        elif layout.is_table and snake_case(name) == "retrieval_context":  # As DeepEval joins them.
             value = [chunk for chunk in str(value).split("|") if chunk.strip()]
         if chunks := to_chunks(value):
             case.context = chunks
             case.inferred += ("context",)
     except UsageError as error:  # Unless the prompt needs it, it stays a variable only.
-        if "context" in needs.shown:
+        if "context" in needs.in_prompt:
             raise error.at(case.where) from None
 
 
 def _infer_expect(case: Case, layout: Layout, needs: Needs) -> set[str]:
     """Returns the variables that hold the answer."""
     name, *path = layout.guesses["expect"]
-    holders = {name, plain(name)}
-    if case.expect is not None or holders & needs.shown or not needs.expect(case):
+    holders = {name, snake_case(name)}
+    if case.expect is not None or holders & needs.in_prompt or not needs.expect(case):
         return set()
     value = dig(case.vars.get(name), path)
     if is_chat(turns := cell_data(value)):  # A completion, as messages.
         value = answer_in(turns[-1])
-    if not is_blank(value):
-        case.expect = value.text if isinstance(value, Spelled) else value
+    if not _is_blank(value):
+        case.expect = value.text if isinstance(value, SpelledFloat) else value
         case.inferred += ("expect",)
     return holders
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from evalship.cases.columns import FIELDS, Columns, Row, plain
+from evalship.cases.columns import FIELDS, Columns, Row, snake_case
 from evalship.cases.records import (
     JsonText,
     is_json_lines,
@@ -19,7 +19,7 @@ from evalship.cases.records import (
 )
 from evalship.cases.tables import (
     FORMULA,
-    INERT,
+    FORMULA_ESCAPE,
     Dialect,
     find_dialect,
     header_layout,
@@ -34,7 +34,7 @@ Insert = tuple[int, str]
 _ELSEWHERE = "list an empty promoted.jsonl last in the suite's `cases`."
 
 
-def named(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list[Json]:
+def as_records(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list[Json]:
     """Cases as records with the keys that the file's own rows use."""
     paths = {field: column.split(".") for field, column in columns.mapping.items() if column}
     for layout, _, _ in rows:
@@ -57,7 +57,7 @@ def named(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list[Json
                 name not in record or record[name] != value
             ):  # Not the input under its column's name.
                 # A variable called "target" would otherwise be read as a field.
-                _put(record, ["vars", name] if plain(name) in columns.known else [name], value)
+                _put(record, ["vars", name] if snake_case(name) in columns.known else [name], value)
         records.append(record)
     return records
 
@@ -90,17 +90,17 @@ def _json(record: Json, indent: int = 0) -> str:
     return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def into_json_lines(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
+def _into_json_lines(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
     if not is_json_lines(path):
-        return into_json(path, text, cases, columns)
-    records = named(cases, read_json_lines(path, columns), columns)
+        return _into_json(path, text, cases, columns)
+    records = as_records(cases, read_json_lines(path, columns), columns)
     return _lines_at(text, len(text), map(_json, records))
 
 
-def into_json(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
+def _into_json(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
     scanner = JsonText(text, "")
     rows = (columns.row(it, "") for it, _ in scanner.cases(columns) if isinstance(it, dict))
-    records = named(cases, rows, columns)
+    records = as_records(cases, rows, columns)
     start, end = scanner.last
     if not text.strip():
         return 0, "[\n" + ",\n".join(f"  {_json(record)}" for record in records) + "\n]\n"
@@ -114,8 +114,8 @@ def into_json(path: Path, text: str, cases: list[Json], columns: Columns) -> Ins
     return end, items[1:].lstrip() if last == "[" else items
 
 
-def into_yaml(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
-    records = named(cases, read_yaml(path, columns), columns)
+def _into_yaml(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
+    records = as_records(cases, read_yaml(path, columns), columns)
     node = yaml_cases(Document(text, path), columns)
     if node.value is None:
         return _lines_at(text, len(text), to_yaml(records).splitlines())
@@ -136,7 +136,7 @@ def into_yaml_list(text: str, node: Node, records: list[Json]) -> Insert:
     return _lines_at(text, end.end() if end else node.end, lines)
 
 
-def into_table(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
+def _into_table(path: Path, text: str, cases: list[Json], columns: Columns) -> Insert:
     dialect, lines = find_dialect(path, columns), []
     if not text.strip():
         used = {"expect"}.union(*cases)  # A blank one is there to be filled in.
@@ -181,15 +181,15 @@ def _cells(case: Json, header: list[str], columns: Columns) -> list[str]:
 
 def _quoted(cell: str, always: bool) -> str:
     if FORMULA.match(cell) and not re.fullmatch(r"[-+]?[0-9]+([.,][0-9]+)*", cell):
-        cell = INERT + cell
+        cell = FORMULA_ESCAPE + cell
     if always or re.search(r'[,;|"\0-\x1f]|^ | $', cell):
         return '"' + cell.replace('"', '""') + '"'
     return cell
 
 
 INSERTS: dict[Any, Callable[[Path, str, list[Json], Columns], Insert]] = {
-    read_delimited: into_table,
-    read_json: into_json,
-    read_json_lines: into_json_lines,
-    read_yaml: into_yaml,
+    read_delimited: _into_table,
+    read_json: _into_json,
+    read_json_lines: _into_json_lines,
+    read_yaml: _into_yaml,
 }

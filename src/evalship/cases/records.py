@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from evalship.cases.columns import ASKED, Columns, Row, plain
+from evalship.cases.columns import INPUT_NAMES, Columns, Row, snake_case
 from evalship.core.documents import (
     Document,
     Node,
@@ -22,7 +22,7 @@ from evalship.core.documents import (
     require_shallow,
 )
 from evalship.core.errors import UsageError
-from evalship.core.files import check_size, read_lines, read_text, shown
+from evalship.core.files import check_size, display_path, read_lines, read_text
 from evalship.core.jsontext import as_text
 from evalship.core.messages import is_chat
 from evalship.core.yaml_errors import MAX_DEPTH, TOO_DEEP
@@ -72,12 +72,12 @@ def _height(column: object) -> int:
     return len(column) if isinstance(column, list) and not is_chat(column) else 0
 
 
-def cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | None:
+def _cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | None:
     """The key under which a file holds its cases, as in {"examples": [...]}. None if it is one."""
     if isinstance(data.get("cases"), list):
         return "cases"
-    fields = {*ASKED, "expect", plain(columns.mapping.get("input", "input"))}
-    if fields & {*map(plain, data)}:
+    fields = {*INPUT_NAMES, "expect", snake_case(columns.mapping.get("input", "input"))}
+    if fields & {*map(snake_case, data)}:
         return None
     if data and all(isinstance(it, dict) and fields & it.keys() for it in data.values()):
         raise UsageError("these cases are in a mapping. List them, each with its `id`.", where)
@@ -85,7 +85,7 @@ def cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | No
         key
         for key, value in data.items()
         if isinstance(value, list) and value and isinstance(value[0], dict)
-        if "role" not in value[0] and plain(key) not in columns.known
+        if "role" not in value[0] and snake_case(key) not in columns.known
     ]
     if len(lists) > 1:
         raise UsageError(
@@ -96,7 +96,7 @@ def cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | No
 
 def yaml_cases(document: Document, columns: Columns) -> Node:
     node = document.root
-    if isinstance(node.parts, dict) and (key := cases_key(node.value, columns, document.where())):
+    if isinstance(node.parts, dict) and (key := _cases_key(node.value, columns, document.where())):
         node = node.parts[key]
     refuse_columns(node.value, document.where())
     if node.parts is None and node.value is not None:
@@ -123,7 +123,7 @@ def node_row(node: Node, columns: Columns, name: str) -> Row:
 def _value(node: Node, key: str, columns: Columns) -> Any:
     if isinstance(node.value, str):
         return node.value
-    name = plain(key)
+    name = snake_case(key)
     if node.parts is None:
         return as_typed(node) if name in columns.known else as_variable(node)
     if name == "checks":
@@ -137,14 +137,14 @@ def _value(node: Node, key: str, columns: Columns) -> Any:
                 turn["content"] = as_text(turn["content"])
         return turns
     # Any other list or mapping may be an answer in JSON, where 1.10 is 1.1.
-    return as_variables(node) if name in ASKED or name == "vars" else node.value
+    return as_variables(node) if name in INPUT_NAMES or name == "vars" else node.value
 
 
 def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
     if not is_json_lines(path):
         yield from read_json(path, columns)
         return
-    name, decode = shown(path), msgspec.json.Decoder(dict).decode
+    name, decode = display_path(path), msgspec.json.Decoder(dict).decode
     for number, line in enumerate(read_lines(path), 1):
         try:
             record = decode(line)
@@ -167,7 +167,7 @@ def is_json_lines(path: Path) -> bool:
 
 def read_json(path: Path, columns: Columns) -> Iterator[Row]:
     check_size(path, MAX_BYTES, "Save it as JSONL, which has no such limit.")
-    for value, where in JsonText(read_text(path), shown(path)).cases(columns):
+    for value, where in JsonText(read_text(path), display_path(path)).cases(columns):
         yield record_row(value, columns, where)
 
 
@@ -187,7 +187,7 @@ class JsonText:
         if self._peek() == "{":
             start = self.at
             data, where = self._value(), self._where(start)
-            key, alone = cases_key(data, columns, where), not self._peek()
+            key, alone = _cases_key(data, columns, where), not self._peek()
             self.at = start
             if key is not None and alone:
                 self._enter(key)

@@ -23,7 +23,7 @@ from evalship.cases.records import (
 from evalship.cases.tables import read_delimited
 from evalship.core.documents import Document
 from evalship.core.errors import UsageError, unknown
-from evalship.core.files import shown
+from evalship.core.files import display_path
 
 READERS = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], read_delimited),
@@ -31,9 +31,9 @@ READERS = {
     **dict.fromkeys([".yaml", ".yml"], read_yaml),
     ".json": read_json,
 }
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
-_SHEET = re.compile(rf"(.+(?:{'|'.join(map(re.escape, WORKBOOKS))}))#(.+)", re.I)
+_SHEET = re.compile(rf"(.+(?:{'|'.join(map(re.escape, _WORKBOOKS))}))#(.+)", re.I)
 # What lies beside cases and is not cases: evalship's own files, and Excel's lock files.
 _NOT_CASES = re.compile(r"~\$.*|.*\.(eval\.ya?ml|baseline\.json|audit\.jsonl)")
 
@@ -58,7 +58,7 @@ def read_cases(
     for case in to_cases(source_rows(source, folder, names, document), folder, needs):
         yield case
     if case is None:
-        files = ", ".join(map(shown, case_files(source, folder))) or "this suite"
+        files = ", ".join(map(display_path, case_files(source, folder))) or "this suite"
         raise UsageError(
             f"there are no cases in {files}. Add one, with an `input` and an `expect`. "
             "A table needs a header with those names above its cases.",
@@ -125,16 +125,16 @@ def _files(entry: str | os.PathLike[str], folder: Path) -> list[tuple[Path, str]
     if re.search(r"[*?]", name):
         raise UsageError(f'no file matches "{name}" in {folder}. Check the pattern.')
     beside = glob.glob("*", root_dir=path.parent)  # noqa: PTH207
-    near = [it for it in beside if it.lower().endswith((*READERS, *WORKBOOKS))]
+    near = [it for it in beside if it.lower().endswith((*READERS, *_WORKBOOKS))]
     raise UsageError(
-        f"there is no {shown(path)}: "
+        f"there is no {display_path(path)}: "
         + unknown("file", path.name, [it for it in near if not _NOT_CASES.fullmatch(it)][:20])
     )
 
 
 def _file_rows(path: Path, sheet: str, columns: Columns) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    if suffix in WORKBOOKS:
+    if suffix in _WORKBOOKS:
         from evalship.cases.workbook import read_workbook
 
         return read_workbook(path, columns, sheet)
@@ -142,6 +142,6 @@ def _file_rows(path: Path, sheet: str, columns: Columns) -> Iterator[Row]:
         raise UsageError(
             "cases are read from .csv, .tsv, .json, .jsonl, .yaml and .xlsx files. "
             "Save this one as one of those.",
-            shown(path),
+            display_path(path),
         )
     return READERS[suffix](path, columns)

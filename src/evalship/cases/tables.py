@@ -9,15 +9,15 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from evalship.cases.columns import ASKED, GUESSED, Columns, Layout, Row, plain
+from evalship.cases.columns import GUESSED_NAMES, INPUT_NAMES, Columns, Layout, Row, snake_case
 from evalship.core.errors import UsageError
-from evalship.core.files import MAX_LINE, read_lines, shown
+from evalship.core.files import MAX_LINE, display_path, read_lines
 
-SAMPLE = 40  # The header is among this many first rows that are not blank.
+HEADER_SEARCH_ROWS = 40  # The header is among this many first rows that are not blank.
 # A spreadsheet runs a cell that starts with = as a formula. `promote` puts this invisible mark
 # before such text. An apostrophe could not be taken off again: real texts start with '-' too.
-INERT = "\u2060"
-FORMULA = re.compile(rf"{INERT}*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
+FORMULA_ESCAPE = "\u2060"
+FORMULA = re.compile(rf"{FORMULA_ESCAPE}*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
 
 NO_HEADER = (
     "this table has no header: its first row looks like a case. Add a row above it that names "
@@ -28,13 +28,13 @@ _SENTENCE = re.compile(r"[?!。？！]$|\s\S+\s\S*\.$|(?:\s\S+){7}")
 Cells = tuple[int, list[str]]  # A row's line and its cells.
 
 
-NO_SEPARATOR = "\x1f"  # With one column, a comma in a text needs no quotes.
+_NO_SEPARATOR = "\x1f"  # With one column, a comma in a text needs no quotes.
 
 
 def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
     """The header's place below any title rows, and how many known names it has."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    hits = [known & {plain(cell) for cell in row if len(cell) < 200} for row in rows]
+    hits = [known & {snake_case(cell) for cell in row if len(cell) < 200} for row in rows]
     for index, names in enumerate(hits):
         if len(names) > 1:
             while hits[index + 1 : index + 2] == [names]:  # Its cells are merged down two rows.
@@ -44,11 +44,19 @@ def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
         # One known word below a row as wide as this one is data, such as the label "question".
         may_be = (names and wider > 0) or ("input" in names and wider == 0 and index < 5)
         # And one above a fuller header is part of a title, such as "Target: the support bot".
-        is_title = not names & ASKED and any(len(it) > 1 and it & ASKED for it in hits[index:])
+        is_title = not names & INPUT_NAMES and any(
+            len(it) > 1 and it & INPUT_NAMES for it in hits[index:]
+        )
         if may_be and not is_title:
             return index, 1
     for index, row in enumerate(rows):
-        if len(GUESSED & {plain(cell).replace("_", "") for cell in row if len(cell) < 200}) > 1:
+        if (
+            len(
+                GUESSED_NAMES
+                & {snake_case(cell).replace("_", "") for cell in row if len(cell) < 200}
+            )
+            > 1
+        ):
             return index, 0
     usual = Counter(filter(None, widths)).most_common(1)
     wanted = min(usual[0][0], 2) if usual else 0
@@ -64,7 +72,7 @@ def header_layout(header: list[str], columns: Columns, where: str) -> Layout:
     names = [cell.strip().strip("\ufeff\u200b") for cell in header]
     if re.fullmatch(r"Unnamed: \d+", names[0]):  # The row numbers that pandas adds.
         names[0] = ""
-    for name, count in Counter(plain(name) or name for name in names if name).items():
+    for name, count in Counter(snake_case(name) or name for name in names if name).items():
         if count > 1:
             raise UsageError(f'{count} columns are named "{name}". Rename all but one.', where)
     return columns.layout(tuple(names), where, is_table=True)
@@ -77,7 +85,7 @@ def table_rows(
     try:
         layout = header_layout(titles, columns, f"{name}:{line}")
     except UsageError as error:
-        if any(map(is_sentence, titles)) and columns.known.isdisjoint(map(plain, titles)):
+        if any(map(is_sentence, titles)) and columns.known.isdisjoint(map(snake_case, titles)):
             raise UsageError(
                 f"{NO_HEADER} If it is the header: {error.message}", error.where
             ) from None
@@ -105,8 +113,8 @@ def table_rows(
                     "the header, or put quotes around a text that holds the separator.",
                     where,
                 )
-        if INERT in text:
-            cells = [it.removeprefix(INERT) if FORMULA.match(it) else it for it in cells]
+        if FORMULA_ESCAPE in text:
+            cells = [it.removeprefix(FORMULA_ESCAPE) if FORMULA.match(it) else it for it in cells]
         yield layout, [*cells, None], where
 
 
@@ -140,26 +148,28 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Row]:
     header = next(rows, None)
     if header is None or not header[1]:
         return iter(())
-    return table_rows(header, rows, columns, shown(path), dialect.separator)
+    return table_rows(header, rows, columns, display_path(path), dialect.separator)
 
 
 def find_dialect(path: Path, columns: Columns) -> Dialect:
     """Go by the header. csv.Sniffer goes by the data, and prose is full of commas."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = list(islice(read_lines(path), 2 * SAMPLE))
+    lines = list(islice(read_lines(path), 2 * HEADER_SEARCH_ROWS))
     if lines and "\0" in lines[0]:
-        raise UsageError('this is not UTF-8 text. Save it as "CSV UTF-8".', shown(path))
+        raise UsageError('this is not UTF-8 text. Save it as "CSV UTF-8".', display_path(path))
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     if lines and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.I)):
         separators, lines[0] = hint[1], "\n"
-    tried = [_try(lines, separator, columns) for separator in separators]
+    tried = [_score_separator(lines, separator, columns) for separator in separators]
     dialect = max(tried, key=lambda trial: trial[0])[1]
     if len(dialect.header) == 1 and not hint:
-        dialect.separator = NO_SEPARATOR
+        dialect.separator = _NO_SEPARATOR
     return dialect
 
 
-def _try(lines: list[str], separator: str, columns: Columns) -> tuple[tuple[int, ...], Dialect]:
+def _score_separator(
+    lines: list[str], separator: str, columns: Columns
+) -> tuple[tuple[int, ...], Dialect]:
     """How well a separator explains the first lines."""
     reader = csv.reader((line[:65536] for line in lines), delimiter=separator)
     rows, ends = [], [0]
@@ -190,5 +200,5 @@ def _cells(path: Path, dialect: Dialect) -> Iterator[Cells]:
         raise UsageError(
             "a cell in this row opens with a quote, and does not end with one. Put the whole "
             'cell in double quotes and double each quote inside it: "say ""hi"" twice".',
-            f"{shown(path)}:{line}",
+            f"{display_path(path)}:{line}",
         ) from None

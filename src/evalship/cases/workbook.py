@@ -22,9 +22,9 @@ from python_calamine import (
 )
 
 from evalship.cases.columns import Columns, Row
-from evalship.cases.tables import SAMPLE, Cells, find_header, header_layout, table_rows
+from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_header, header_layout, table_rows
 from evalship.core.errors import UsageError, unknown
-from evalship.core.files import reading, shown
+from evalship.core.files import display_path, reading
 
 MAX_BLANKS = 4_000_000  # In a sheet's rectangle, beyond ten for each cell that is filled.
 
@@ -38,7 +38,7 @@ MAX_UNPACKED = 256 * 2**20
 
 # calamine allocates the whole rectangle around a sheet's cells, and reads a formula that has no
 # stored value as a blank.
-def uncalculated_cells(path: Path, wanted: str) -> dict[str, list[Place]]:
+def _scan_sheets(path: Path, wanted: str) -> dict[str, list[Place]]:
     """The formulas without a value in each sheet that may be read. Refuses a stray cell."""
     if not is_zipfile(path):
         return {}
@@ -51,8 +51,7 @@ def uncalculated_cells(path: Path, wanted: str) -> dict[str, list[Place]]:
     return {sheet.title: sheet.uncalculated for sheet in sheets if sheet.uncalculated}
 
 
-def address(place: Place) -> str:
-    row, column = place
+def _cell_name(row: int, column: int) -> str:
     letters = ""
     while column:
         column, rest = divmod(column - 1, 26)
@@ -76,7 +75,7 @@ class _Sheet:
         area = (self._bottom - self._top + 1) * (self._right - self._left + 1)
         if area > MAX_BLANKS + 10 * self._filled:
             raise UsageError(
-                f'cell {address((row, column))} of sheet "{self.title}" is far from the rest. '
+                f'cell {_cell_name(row, column)} of sheet "{self.title}" is far from the rest. '
                 "Delete the stray cells, or save the cases as CSV."
             )
 
@@ -194,7 +193,7 @@ class _OpenDocument(_Scanner):
 
 
 def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row]:
-    name = shown(path)
+    name = display_path(path)
     try:
         with reading(path):
             if _unpacked_size(path) > MAX_UNPACKED:
@@ -206,7 +205,7 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
             with CalamineWorkbook.from_path(path) as book:
                 chosen = _choose(book, sheet, columns, name, uncalculated)
         rows = _rows(chosen, name)
-        first = list(islice(rows, SAMPLE))
+        first = list(islice(rows, HEADER_SEARCH_ROWS))
         index, known = find_header([cells for _, cells in first], columns.known)
         if places := uncalculated.get(chosen.name):
             top = first[index][0] if first else 0
@@ -215,9 +214,9 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
                 is_title = known and row < top  # Without a known name, it may be the header.
                 if not is_title and (row <= top or column not in unread):
                     raise UsageError(
-                        f"cell {address((row, column))} holds a formula that was never calculated. "
-                        "Open the workbook in Excel or LibreOffice and save it, or write values "
-                        "and not formulas.",
+                        f"cell {_cell_name(row, column)} holds a formula that was never "
+                        "calculated. Open the workbook in Excel or LibreOffice and save it, or "
+                        "write values and not formulas.",
                         f"{name}:{row}",
                     )
         if first:
@@ -243,9 +242,9 @@ def _unread(header: Cells, sheet: Any, columns: Columns, name: str) -> set[int]:
 
 def _uncalculated(path: Path, sheet: str) -> dict[str, list[Place]]:
     try:
-        return uncalculated_cells(path, sheet)
+        return _scan_sheets(path, sheet)
     except UsageError as error:
-        raise error.at(shown(path)) from None
+        raise error.at(display_path(path)) from None
     except (ExpatError, ParseError, KeyError, ValueError, zlib.error, RuntimeError) as error:
         raise zipfile.BadZipFile(error) from error
 
@@ -286,7 +285,7 @@ def _sheet(book: CalamineWorkbook, title: str) -> Any:
 
 
 def _has_known_names(sheet: Any, columns: Columns) -> bool:
-    rows = [list(map(_text, row)) for row in sheet.to_python(nrows=SAMPLE)]
+    rows = [list(map(_text, row)) for row in sheet.to_python(nrows=HEADER_SEARCH_ROWS)]
     return find_header(rows, columns.known)[1] > 0
 
 

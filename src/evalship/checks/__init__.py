@@ -7,7 +7,7 @@ from evalship.checks.kinds import KINDS, OPTIONS, check_schema
 from evalship.checks.numbers import number
 from evalship.checks.phrases import find_phrase
 from evalship.checks.text import VISIBLE, fold, normalise
-from evalship.checks.values import ABSENT, cell_json, differences, shown
+from evalship.checks.values import ABSENT, cell_json, differences, preview
 
 __all__ = [
     "ABSENT",
@@ -24,8 +24,8 @@ __all__ = [
     "grade",
     "normalise",
     "number",
+    "preview",
     "relabel",
-    "shown",
     "stream_guard",
     "ungrouped",
 ]

@@ -12,8 +12,8 @@ from enum import Enum, auto
 from itertools import pairwise
 from typing import NamedTuple
 
-from evalship.checks.text import UNSPACED, compiled, plain, unemphasised
-from evalship.checks.values import Fails, shown
+from evalship.checks.text import UNSPACED, compiled, unemphasised, unify_characters
+from evalship.checks.values import CheckFailed, preview
 
 ARITHMETIC = Context(prec=60, traps=[])
 _MOST_NUMBERS = 200  # How far back from the end of a reply its answer is looked for.
@@ -100,7 +100,7 @@ _LEAD = rf"[(\[{{]* -? (?: {_CURRENCY} [ ]? )? -? ⟦"
 _OPERAND = r"(?: [\d)}%π²³] | (?<![\w']) [a-z] )"
 _VARIABLE = r"(?: (?!a[ ]\w) (?-i:[abcknxyz]) (?![\w']) | [(\\√π] )"
 _UNIT = rf"(?: % | [ ]? (?:[mb]illion|thousand) | [{UNSPACED}]{{1,2}} )"
-_UNWORKED = {
+_NOT_ONE_NUMBER = {
     "a range": rf"""
         \d {_UNIT}? (?: [-~〜到至] | [ ][~〜][ ] ) (?: {_CURRENCY} )? ⟦
         | \b between [ ] \S*\d\S* (?: [ ] \w+ )? [ ] and [ ] {_LEAD}
@@ -262,7 +262,7 @@ class _Mention:
     def amount(self, earlier: "_Mention | None" = None) -> Amount:
         """Raises Fails unless it is one number. `earlier` may be the same one, said another way."""
         amount = Amount(self._figure(), self.scale)
-        for what, pattern in _UNWORKED.items():
+        for what, pattern in _NOT_ONE_NUMBER.items():
             if self.stands_in(pattern):
                 if "choice" in what and earlier and earlier.amount().value == amount.value:
                     continue
@@ -291,11 +291,11 @@ class _Mention:
         )
         return figure.copy_negate() if is_negative and not head else figure
 
-    def _unreadable(self, what: str) -> Fails:
+    def _unreadable(self, what: str) -> CheckFailed:
         before = self.before.rpartition("\n")[2]
         before = before if len(before) <= 20 else before[-20:].split(" ", 1)[-1]
         after = self.after.partition(" ")[0].partition("\n")[0]
-        return Fails(f"{shown(before + self.match[0][:40] + after)}, which is {what}")
+        return CheckFailed(f"{preview(before + self.match[0][:40] + after)}, which is {what}")
 
 
 def _whole(power: str) -> int:
@@ -324,7 +324,7 @@ def without_latex(text: str) -> str:
 
 def _mentions(text: str) -> Iterator[_Mention]:
     """A text's numbers, from the last one back."""
-    text = without_latex(unemphasised(plain(text))).replace("⟦", "[").replace("⟧", "]")
+    text = without_latex(unemphasised(unify_characters(text))).replace("⟦", "[").replace("⟧", "]")
     return map(_Mention, reversed(deque(compiled(_NUMBER).finditer(text), maxlen=_MOST_NUMBERS)))
 
 
@@ -334,7 +334,7 @@ def _unboxed(text: str) -> str:
         if compiled(_CORRECTED, re.IGNORECASE).search(text, box.end()):
             return text[box.end() :]
         if compiled(_LIST).search(ungrouped(without_latex(box[1]))):
-            raise Fails(f"{shown(box[1])}, which is a list of numbers")
+            raise CheckFailed(f"{preview(box[1])}, which is a list of numbers")
         return box[1]
     return text
 
@@ -348,7 +348,7 @@ def _require_clear(count: _Mention, asides: list[_Mention]) -> None:
             and not aside.stands_in(_CITED)
             and not compiled(_ATTACHED, re.IGNORECASE).fullmatch(earlier.up_to(aside)[:200])
         ):
-            raise Fails(
+            raise CheckFailed(
                 f"{count.match[0][:40]} and then {aside.match[0][:40]}, and either could be the "
                 "answer; pick one with `extract`"
             )
@@ -379,7 +379,7 @@ def last_amount(text: str) -> Amount:
         return aside.amount()
     if asides and re.fullmatch(r"\[\d+\]", text.strip()):
         return asides[_Role.NO_AMOUNT].amount()
-    raise Fails("no number")
+    raise CheckFailed("no number")
 
 
 def only_amount(text: str) -> Amount | None:
@@ -391,5 +391,5 @@ def only_amount(text: str) -> Amount | None:
         return None
     try:
         return found[0].amount()
-    except Fails:
+    except CheckFailed:
         return None

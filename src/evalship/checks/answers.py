@@ -9,14 +9,14 @@ from evalship.checks.text import normalise, unemphasised
 from evalship.checks.values import (
     Excerpt,
     Test,
+    as_list,
+    as_texts,
     cell_json,
     differences,
-    listed,
+    join_first,
+    preview,
     reply_json,
-    shown,
-    some,
     summarise,
-    texts,
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
@@ -38,7 +38,7 @@ def equals(argument: Any, exact: bool = False) -> Test:
     def test(value: Any, _: Transcript) -> str | None:
         if _same(answer, value, prepare):
             return None
-        return f"expected {shown(answer)}, got {shown(value)}"
+        return f"expected {preview(answer)}, got {preview(value)}"
 
     return test
 
@@ -67,7 +67,8 @@ def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Te
             choices = [choice for choice in answer if as_text(choice).strip()]
             if any(_same(choice, value, prepare) for choice in choices):
                 return None
-            return f"expected {some(list(map(shown, answer)), between=' or ')}, got {shown(value)}"
+            expected = join_first(list(map(preview, answer)), between=" or ")
+            return f"expected {expected}, got {preview(value)}"
         return summarise(differences(answer, reply_json(got), prepare=prepare))
 
     return test
@@ -90,7 +91,7 @@ def _same(answer: Any, value: Any, prepare: Callable[[str], str]) -> bool:
 def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUGH) -> Test:
     if embed is None:
         raise UsageError('needs an embedding model. Install the "semantic" extra.')
-    answers = texts(argument)
+    answers = as_texts(argument)
 
     def test(value: Any, _: Transcript) -> str | None:
         if not as_text(value).strip():
@@ -99,7 +100,7 @@ def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUG
         score = max(_cosine(got, vector) for vector in wanted)
         if round(score, 5) >= threshold:
             return None
-        return f"similarity to {shown(answers[0])} is {score:.2f}, needs {threshold:g}"
+        return f"similarity to {preview(answers[0])} is {score:.2f}, needs {threshold:g}"
 
     return test
 
@@ -110,20 +111,22 @@ def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 def tool_calls(argument: Any, exact: bool = False) -> Test:
-    wanted = [_expected_call(call) for call in listed(argument, names=True)]
+    wanted = [_expected_call(call) for call in as_list(argument, names=True)]
 
     def test(_: Any, transcript: Transcript) -> str | None:
         made = [_name_and_arguments(call) for call in transcript.tool_calls]
-        names = some([name[:60] for name, _ in made], most=5) or "no tool"
+        names = join_first([name[:60] for name, _ in made], most=5) or "no tool"
         if (exact or not wanted) and len(made) > len(wanted):
-            return f"called {names}; expected {some([name for name, _ in wanted]) or 'no tool'}"
+            return (
+                f"called {names}; expected {join_first([name for name, _ in wanted]) or 'no tool'}"
+            )
         remaining = iter(made)
         for name, arguments in wanted:
             wrong = ""
             for called, given in remaining:
                 if called == name:
                     if not isinstance(given, dict):
-                        wrong = f"its arguments are not a JSON object: {shown(given)}"
+                        wrong = f"its arguments are not a JSON object: {preview(given)}"
                         continue
                     if arguments is None:
                         break
@@ -159,7 +162,7 @@ def _expected_call(call: Any) -> tuple[str, Any]:
             name, arguments = _name_and_arguments(call)
             if isinstance(arguments, dict):
                 return name, arguments if "arguments" in call else None
-    raise UsageError(f"has {shown(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
+    raise UsageError(f"has {preview(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
 
 
 def is_json(value: Any, _: Transcript) -> None:
@@ -167,14 +170,14 @@ def is_json(value: Any, _: Transcript) -> None:
 
 
 def fields(argument: Any) -> Test:
-    names = [name.strip() for name in texts(argument, names=True)]
+    names = [name.strip() for name in as_texts(argument, names=True)]
 
     def test(value: Any, _: Transcript) -> str | None:
         data = reply_json(value)
         if not isinstance(data, dict):
-            return f"{shown(data)} is not a JSON object"
-        absent = [shown(name) for name in names if not _has(data, name)]
-        return f"has no field {some(absent, most=6)}" if absent else None
+            return f"{preview(data)} is not a JSON object"
+        absent = [preview(name) for name in names if not _has(data, name)]
+        return f"has no field {join_first(absent, most=6)}" if absent else None
 
     return test
 
@@ -187,12 +190,12 @@ def _has(data: Any, name: str) -> bool:
 
 
 def schema(argument: Any) -> Test:
-    from evalship.checks.jsonschemas import faults, validator_for
+    from evalship.checks.jsonschemas import schema_errors, validator_for
 
     validator = validator_for(argument)
 
     def test(value: Any, transcript: Transcript) -> str | None:
         is_text = value is transcript.text or isinstance(value, Excerpt)
-        return faults(validator, reply_json(value) if is_text else value)
+        return schema_errors(validator, reply_json(value) if is_text else value)
 
     return test

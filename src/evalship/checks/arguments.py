@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalship.checks.text import plain, plain_pattern, unemphasised
-from evalship.checks.values import Excerpt, Fails, reply_json
+from evalship.checks.text import unemphasised, unify_characters, unify_pattern
+from evalship.checks.values import CheckFailed, Excerpt, reply_json
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import read_text
 from evalship.core.jsontext import Json, as_text, parse_json
@@ -93,9 +93,9 @@ class At:
             value = self._expression.search(data := reply_json(reply))
             # JMESPath gives null for a missing field too, and a mistyped path must not pass.
             if value is None and self._expression.search(_mark_nulls(data)) != _NULL:
-                raise Fails(f'has nothing at "{self.path}"')
+                raise CheckFailed(f'has nothing at "{self.path}"')
         except (ValueError, TypeError) as error:
-            raise Fails(f'has nothing at "{self.path}": {str(error)[:100]}') from None
+            raise CheckFailed(f'has nothing at "{self.path}": {str(error)[:100]}') from None
         return value
 
 
@@ -112,18 +112,18 @@ class Extract:
 
     def __init__(self, source: str, *, verbatim: bool) -> None:
         self._pattern = compile_pattern(source)
-        self._plain = None if verbatim else plain_pattern(source)
+        self._plain = None if verbatim else unify_pattern(source)
 
     def __call__(self, value: Any) -> str:
         text = as_text(value)
         found = _last_group(self._pattern, text)
         # Straightening the quotes in JSON would break it, or mend it.
         if self._plain and not (found or "").lstrip().startswith(("{", "[")):
-            bare = unemphasised(plain(text))
+            bare = unemphasised(unify_characters(text))
             if bare != text or self._plain.pattern != self._pattern.pattern:
                 found = _last_group(self._plain, bare) or (found and unemphasised(found))
         if found is None:
-            raise Fails(f"nothing matches /{self._pattern.pattern}/")
+            raise CheckFailed(f"nothing matches /{self._pattern.pattern}/")
         return Excerpt(found)
 
 

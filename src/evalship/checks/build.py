@@ -11,10 +11,10 @@ import msgspec
 
 from evalship.checks.answers import Embed
 from evalship.checks.arguments import At, Extract, Load, Templated, from_file, load_json
-from evalship.checks.check import AnyTest, Check, excuse
+from evalship.checks.check import AnyTest, Check, compile_unless
 from evalship.checks.kinds import KINDS, OPTIONS, Kind, options_of
 from evalship.checks.text import normalise
-from evalship.checks.values import Fails, Test, cell_json, shown, texts
+from evalship.checks.values import CheckFailed, Test, as_texts, cell_json, preview
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import Json
 from evalship.core.reasoning import names_a_tag
@@ -24,7 +24,7 @@ from evalship.core.usercode import call, load_function
 Make = Callable[[Any], AnyTest]  # Makes a test from a check's argument.
 
 
-class Function:
+class _UserFunction:
     """`names` are what it asks for after the output, and `required` those with no default."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -60,7 +60,7 @@ class Function:
         passed, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         # Truthiness would pass "FAIL" and a score of 0.1. NumPy has a bool of its own.
         if type(passed).__name__ not in ("bool", "bool_"):
-            raise UsageError(f"returned {shown(result)}. Return True, False or (passed, reason).")
+            raise UsageError(f"returned {preview(result)}. Return True, False or (passed, reason).")
         return None if passed else str(reason or f"{self.name}() returned False")
 
 
@@ -82,11 +82,11 @@ def build_check(
         enforce=options.get("enforce", True),
         test_for=NotImplemented,
         selectors=tuple(select for select in (at, extract) if select and reads_text),
-        unless=excuse(options["unless"]) if "unless" in options else None,
+        unless=compile_unless(options["unless"]) if "unless" in options else None,
         fails_blank=reads_text and not kind.allows_blank,
     )
     if kind.make is None:
-        function = Function(load_function(argument, folder))
+        function = _UserFunction(load_function(argument, folder))
         _use_function(check, function)
         check.name = options.get("name", function.name)
         argument, reads = function.source, function.names
@@ -119,7 +119,7 @@ def _parse(spec: Any) -> tuple[str, Any, Json]:
     elif isinstance(spec, str):
         spec = {spec.strip(): None}
     if not isinstance(spec, dict) or not spec:
-        raise UsageError(f"{shown(spec)} is not a check. Write `equals` or `max_words: 80`.")
+        raise UsageError(f"{preview(spec)} is not a check. Write `equals` or `max_words: 80`.")
     names = [key for key in spec if key in KINDS]
     if len(names) > 1:
         raise UsageError(f'"{names[0]}" and "{names[1]}" are two checks. Start each with "- ".')
@@ -145,7 +145,9 @@ def _option(name: str, key: str, value: Any) -> Any:
     try:
         return msgspec.convert(value, OPTIONS[key].type)
     except msgspec.ValidationError:
-        raise UsageError(f'"{key}" cannot be {shown(value)}. {OPTIONS[key].description}') from None
+        raise UsageError(
+            f'"{key}" cannot be {preview(value)}. {OPTIONS[key].description}'
+        ) from None
 
 
 def _bind(kind: Kind, options: Json, embed: Embed | None, make: Callable[..., Test]) -> Make:
@@ -163,7 +165,7 @@ def _path(kind: Kind, argument: Any) -> str | None:
     return argument if is_path else None
 
 
-def _made(make: Make, what: str, argument: Any) -> AnyTest:
+def _make_test(make: Make, what: str, argument: Any) -> AnyTest:
     """The makers' messages have no subject, since only here is it known where a value is from."""
     try:
         return make(argument)
@@ -172,20 +174,20 @@ def _made(make: Make, what: str, argument: Any) -> AnyTest:
 
 
 def _use_value(check: Check, make: Make, name: str, argument: Any) -> None:
-    test = _made(make, f'"{name}"', argument)
+    test = _make_test(make, f'"{name}"', argument)
     check.test_for = lambda _: test
     if check.kind.is_labels:
-        check.labels = texts(argument)
+        check.labels = as_texts(argument)
         if check.enforce and not check.selectors:
             check.spellings = {normalise(label): label for label in reversed(check.labels)}
     elif check.kind.is_forbidden and not check.selectors and not check.unless:
-        check.phrases = texts(argument)
+        check.phrases = as_texts(argument)
 
 
 def _use_template(check: Check, make: Make, templated: Templated) -> None:
     check.variables = frozenset(templated.names)
     what = " with ".join(f'"{name}"' for name in sorted(check.variables))
-    check.test_for = lambda transcript: _made(make, what, templated(transcript))
+    check.test_for = lambda transcript: _make_test(make, what, templated(transcript))
 
 
 def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -> None:
@@ -193,16 +195,16 @@ def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -
 
     def test_for(transcript: Transcript) -> AnyTest:
         if at is None or not isinstance(expect := cell_json(transcript.expect), dict):
-            return _made(make, '"expect"', transcript.expect)
+            return _make_test(make, '"expect"', transcript.expect)
         try:
-            return _made(make_for_field, f'"expect" at "{at.path}"', at(expect))
-        except Fails as error:
+            return _make_test(make_for_field, f'"expect" at "{at.path}"', at(expect))
+        except CheckFailed as error:
             raise UsageError(f'"expect" {error}. Add it, or correct `at`.') from None
 
     check.test_for = test_for
 
 
-def _use_function(check: Check, function: Function) -> None:
+def _use_function(check: Check, function: _UserFunction) -> None:
     check.variables = function.required
     if "expect" in function.names:
         check.outcome = "wrong_answer"

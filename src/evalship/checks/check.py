@@ -11,13 +11,13 @@ from evalship.checks.kinds import Kind
 from evalship.checks.text import (
     VISIBLE,
     normalise,
-    plain,
-    plain_pattern,
     readings,
     spellings,
     unemphasised,
+    unify_characters,
+    unify_pattern,
 )
-from evalship.checks.values import Fails, NotJson, Test
+from evalship.checks.values import CheckFailed, NotJson, Test
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
@@ -60,14 +60,14 @@ class Check(Struct, kw_only=True, eq=False):
             raise UsageError(f'check "{self.name}": {error.message}') from None
 
 
-def excuse(source: str) -> Callable[[str], bool]:
+def compile_unless(source: str) -> Callable[[str], bool]:
     """The `unless` option: whether a reply matches, as it is written or once normalised."""
-    as_written, for_plain = compile_pattern(source), plain_pattern(source)
+    as_written, for_plain = compile_pattern(source), unify_pattern(source)
 
     def excuses(text: str) -> bool:
         return bool(
             as_written.search(text, timeout=REGEX_SECONDS)
-            or for_plain.search(unemphasised(plain(text)), timeout=REGEX_SECONDS)
+            or for_plain.search(unemphasised(unify_characters(text)), timeout=REGEX_SECONDS)
         )
 
     if excuses("") and excuses("\0"):
@@ -118,7 +118,7 @@ async def grade(
 def _failure(check: Check, error: Exception) -> tuple[Outcome, str]:
     if isinstance(error, NotJson) and check.outcome == "ungrounded":
         return "invalid_output", str(error)
-    if isinstance(error, Fails):
+    if isinstance(error, CheckFailed):
         return check.outcome, str(error)
     if isinstance(error, RecursionError):
         return check.outcome, "the reply is nested too deeply to check"

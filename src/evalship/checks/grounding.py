@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from evalship.checks.phrases import find_phrase
-from evalship.checks.text import fold, plain, unemphasised
-from evalship.checks.values import Test, shown, some, texts
+from evalship.checks.text import fold, unemphasised, unify_characters
+from evalship.checks.values import Test, as_texts, join_first, preview
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.transcript import Transcript
 
@@ -47,19 +47,23 @@ def citations(value: Any, transcript: Transcript) -> str | None:
         cited = list(_cited(value, ids))
     else:  # `at` selected the citations themselves.
         items = value if isinstance(value, list) else [value]
-        cited = [plain(as_text(item)).strip("[]【】 ") for item in items if item is not None]
+        cited = [
+            unify_characters(as_text(item)).strip("[]【】 ") for item in items if item is not None
+        ]
     if not cited:
         return "cites no chunk"
     invented = [f"[{mark[:40]}]" for mark in dict.fromkeys(cited) if not exists(mark)]
     if invented:
-        return f"cites {some(invented)}, not in the context of {count} chunk{'s' * (count != 1)}"
+        return (
+            f"cites {join_first(invented)}, not in the context of {count} chunk{'s' * (count != 1)}"
+        )
     return None
 
 
 def _cited(text: str, ids: set[str]) -> Iterator[str]:
     """Whatever in square brackets is, or passes for, a chunk's number or id."""
     ids_have_spaces = any(" " in name for name in ids)
-    for inside, is_link in _BRACKETS.findall(plain(_CODE.sub(" ", text))):
+    for inside, is_link in _BRACKETS.findall(unify_characters(_CODE.sub(" ", text))):
         for part in [inside] if fold(inside) in ids else re.split("[,;、]| and ", inside):
             part = part.strip().strip("\"'")
             mark = part if fold(part) in ids else _AROUND_MARK.sub("", part)
@@ -83,11 +87,11 @@ def quotes(value: Any, transcript: Transcript) -> str | None:
         passages += quoted or ([text] if is_selected else [])
     chunks = [fold(unemphasised(chunk.text)) for chunk in transcript.context] if passages else []
     invented = [
-        shown(passage.strip())
+        preview(passage.strip())
         for passage in dict.fromkeys(passages)
         if passage.strip() and not any(_is_from(chunk, passage) for chunk in chunks)
     ]
-    return f"quotes {some(invented, most=2)}, not in the context" if invented else None
+    return f"quotes {join_first(invented, most=2)}, not in the context" if invented else None
 
 
 def _strings(data: Any) -> Iterator[str]:
@@ -111,14 +115,14 @@ def _is_from(chunk: str, passage: str) -> bool:
 
 
 def retrieved(argument: Any) -> Test:
-    wanted = [name.strip() for name in texts(argument, names=True)]
+    wanted = [name.strip() for name in as_texts(argument, names=True)]
 
     def test(_: Any, transcript: Transcript) -> str | None:
         ids = [chunk.id for chunk in transcript.context if chunk.id is not None]
-        absent = [shown(name) for name in wanted if name not in ids]
+        absent = [preview(name) for name in wanted if name not in ids]
         if not absent:
             return None
-        got = some([shown(name) for name in ids], most=5) or "no chunk with an id"
-        return f"did not retrieve {some(absent)}; got {got}"
+        got = join_first([preview(name) for name in ids], most=5) or "no chunk with an id"
+        return f"did not retrieve {join_first(absent)}; got {got}"
 
     return test

@@ -13,7 +13,7 @@ from jsonschema_specifications import REGISTRY  # type: ignore[import-untyped]
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import lookup_recursive_ref, specification_with
 
-from evalship.checks.values import cell_json, shown
+from evalship.checks.values import cell_json, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
@@ -24,15 +24,15 @@ _PATTERNS = FormatChecker(())
 _PATTERNS.checks("regex")(lambda text: not isinstance(text, str) or bool(_compiled(text)))
 
 # The keywords that a validator does not list, because another one reads them or none does.
-_PASSIVE = """$schema $id $defs $anchor $dynamicAnchor $comment $vocabulary definitions title
-description default examples example deprecated readOnly writeOnly then else minContains maxContains
-contentEncoding contentMediaType contentSchema exclusiveMinimum exclusiveMaximum"""
+_UNLISTED_KEYWORDS = """$schema $id $defs $anchor $dynamicAnchor $comment $vocabulary definitions
+title description default examples example deprecated readOnly writeOnly then else minContains
+maxContains contentEncoding contentMediaType contentSchema exclusiveMinimum exclusiveMaximum"""
 
 
 def validator_for(schema: Any) -> Any:
     schema = cell_json(schema)
     if not isinstance(schema, dict | bool):
-        raise UsageError(f"is {shown(schema)}. Give a JSON Schema, or the path of its file.")
+        raise UsageError(f"is {preview(schema)}. Give a JSON Schema, or the path of its file.")
     names_draft = isinstance(schema, dict) and isinstance(schema.get("$schema"), str)
     draft: Any = Draft202012Validator
     if names_draft:
@@ -42,7 +42,7 @@ def validator_for(schema: Any) -> Any:
     except SchemaError as error:
         raise UsageError(f"is not a valid JSON Schema: {_explain(error)}.") from None
     if isinstance(schema, dict):
-        known = {*draft.VALIDATORS, *_PASSIVE.split()}
+        known = {*draft.VALIDATORS, *_UNLISTED_KEYWORDS.split()}
         if schema and known.isdisjoint(schema):
             raise UsageError(
                 "has no JSON Schema keyword, so every reply would pass. "
@@ -64,14 +64,14 @@ def _inspect(resource: Any, resolver: Any, known: set[str]) -> None:
             resolver.lookup(contents["$ref"])
         except Unresolvable:
             raise UsageError(
-                f"refers to {shown(contents['$ref'])}, which is not in it. "
+                f"refers to {preview(contents['$ref'])}, which is not in it. "
                 "Nothing is fetched: copy that schema under $defs."
             ) from None
     for part in resource.subresources():
         _inspect(part, resolver.in_subresource(part), known)
 
 
-def faults(validator: Any, data: Any) -> str:
+def schema_errors(validator: Any, data: Any) -> str:
     errors = islice(validator.iter_errors(data), 3)
     return "; ".join(_explain(best_match([error])) for error in errors)
 
@@ -90,7 +90,7 @@ def _bounded(draft: Any) -> Any:
 
     def pattern(validator: Any, source: str, value: Any, _: Any) -> Iterator[Any]:
         if isinstance(value, str) and not _matches(source, value):
-            yield ValidationError(f"{shown(value)} does not match /{source}/")
+            yield ValidationError(f"{preview(value)} does not match /{source}/")
 
     def by_pattern(validator: Any, schemas: Any, value: Any, _: Any) -> Iterator[Any]:
         for key in value if isinstance(value, dict) else ():
@@ -122,7 +122,7 @@ def _bounded(draft: Any) -> Any:
         return _bounded(kind)(**{field.alias: getattr(new, field.name) for field in fields})
 
     def unique(validator: Any, wanted: bool, value: Any, _: Any) -> Iterator[Any]:
-        if wanted and isinstance(value, list) and len(set(map(_frozen, value))) < len(value):
+        if wanted and isinstance(value, list) and len(set(map(_hashable, value))) < len(value):
             yield ValidationError("has the same item twice")
 
     keywords = {
@@ -169,9 +169,9 @@ def _matches(source: str, text: str) -> bool:
     return bool(_compiled(source).search(text, timeout=REGEX_SECONDS))
 
 
-def _frozen(value: Any) -> Any:
+def _hashable(value: Any) -> Any:
     if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
+        return frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list):
-        return ("list", *map(_frozen, value))
+        return ("list", *map(_hashable, value))
     return isinstance(value, bool), value

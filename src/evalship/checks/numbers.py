@@ -6,7 +6,7 @@ from typing import Any
 
 from evalship.checks.amounts import ARITHMETIC, Amount, last_amount, only_amount
 from evalship.checks.text import count_words
-from evalship.checks.values import Fails, Test, shown, some, texts
+from evalship.checks.values import CheckFailed, Test, as_texts, join_first, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.transcript import Transcript
@@ -16,7 +16,7 @@ def last_number(text: str) -> Decimal | None:
     """The number that `number` would compare, without its scale word. None if there is none."""
     try:
         return last_amount(text).figure
-    except Fails:
+    except CheckFailed:
         return None
 
 
@@ -24,12 +24,12 @@ def _written(text: str) -> Amount:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
     amount = only_amount(text.strip().rpartition("\n")[2])
     if amount is None:
-        raise UsageError(f"is {shown(text)}, which is not one number. Write it as in 1200.50.")
+        raise UsageError(f"is {preview(text)}, which is not one number. Write it as in 1200.50.")
     return amount
 
 
 def number(argument: Any, within: float | str = 0) -> Test:
-    wanted = [_written(text) for text in texts(argument)]
+    wanted = [_written(text) for text in as_texts(argument)]
     margin = _written(str(within)).figure if within else Decimal(0)
     is_share = str(within).rstrip().endswith("%")
 
@@ -52,13 +52,13 @@ def number(argument: Any, within: float | str = 0) -> Test:
     def test(value: Any, _: Transcript) -> str | None:
         try:
             got = last_amount("" if isinstance(value, dict | list) else as_text(value))
-        except Fails as error:
+        except CheckFailed as error:
             found = str(error)
         else:
             if any(matches(got, right) for right in wanted):
                 return None
-            found = shown(str(got), 30).strip('"')
-        expected = some([str(right) for right in wanted], between=" or ")
+            found = preview(str(got), 30).strip('"')
+        expected = join_first([str(right) for right in wanted], between=" or ")
         return f"expected {expected}{f' ± {within}' if within else ''}, got {found}"
 
     return test
@@ -71,7 +71,7 @@ def at_most(measure: Callable[[Any, Transcript], float | None], unit: str) -> Ca
         text = as_text(argument).strip()
         written = only_amount(text) if text[-1:].isdecimal() else None
         if written is None or written.figure < 0 or text[0] not in "$.0123456789":
-            raise UsageError(f"is {shown(argument)}. Give a plain number of {unit}.")
+            raise UsageError(f"is {preview(argument)}. Give a plain number of {unit}.")
         limit = float(written.figure)
 
         def test(value: Any, transcript: Transcript) -> str | None:

@@ -6,8 +6,15 @@ from typing import Any
 from unicodedata import category
 
 from evalship.checks.amounts import SIGN, ungrouped, without_latex
-from evalship.checks.text import UNSPACED, compiled, fold, plain, unemphasised, with_unescaped
-from evalship.checks.values import Test, shown, some, texts
+from evalship.checks.text import (
+    UNSPACED,
+    compiled,
+    fold,
+    unemphasised,
+    unify_characters,
+    with_unescaped,
+)
+from evalship.checks.values import Test, as_texts, join_first, preview
 from evalship.core.jsontext import as_text
 from evalship.core.transcript import Transcript
 
@@ -71,7 +78,7 @@ def contains(
     argument: Any, exact: bool = False, substring: bool = False, is_answer: bool = False
 ) -> Test:
     """`is_answer`: it is the case's `expect`, so a list means any of its items."""
-    phrases = [phrase.strip() for phrase in texts(argument)]
+    phrases = [phrase.strip() for phrase in as_texts(argument)]
     is_choice = is_answer or len(phrases) == 1
 
     def holds(text: str, phrase: str, folded: dict[tuple[bool, bool], list[str]]) -> bool:
@@ -79,7 +86,7 @@ def contains(
             return phrase in text if exact else fold(phrase) in fold(text)
         if exact:
             return find_phrase(text, phrase, in_words=not is_answer, is_answer=is_answer) >= 0
-        if is_choice and (option := _OPTION.fullmatch(plain(phrase))):
+        if is_choice and (option := _OPTION.fullmatch(unify_characters(phrase))):
             return _chosen_letter(text, option[1]) == option[1].upper()
         wanted = fold(phrase)
         has_digits = bool(re.search(r"\d", wanted))
@@ -97,10 +104,12 @@ def contains(
         absent = [phrase for phrase in phrases if not holds(text, phrase, folded)]
         if not absent or (is_answer and len(absent) < len(phrases)):
             return None
-        names = some([shown(phrase) for phrase in absent], between=" or ")
+        names = join_first([preview(phrase) for phrase in absent], between=" or ")
         if is_choice and not (substring or exact) and (option := _OPTION.fullmatch(absent[0])):
             chosen = _chosen_letter(text, option[1])
-            return f"expected option {names}, got {shown(chosen) if chosen else 'no single option'}"
+            return (
+                f"expected option {names}, got {preview(chosen) if chosen else 'no single option'}"
+            )
         is_inside = not exact and absent[0].lower() in text.lower()
         return f"does not contain {names}{', except as a part of something else' * is_inside}"
 
@@ -195,7 +204,9 @@ def _may_say(text: str, word: str) -> bool:
 
 def _chosen_letter(text: str, wanted: str) -> str | None:
     """The option that a reply picks. A reply that goes through the options names them all."""
-    text = unemphasised(plain(with_unescaped(text)[-1] if text.startswith("{") else text))
+    text = unemphasised(
+        unify_characters(with_unescaped(text)[-1] if text.startswith("{") else text)
+    )
     text = without_latex(text.replace("\\boxed{", "\\boxed{☐"))
     text = compiled(_DENIED).sub(r"\1;", text)
     if stated := _stated(text, _CHOICE):

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 from unicodedata import normalize
 
-from evalship.checks.values import Test, shown, some, texts
+from evalship.checks.values import Test, as_texts, join_first, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
@@ -68,7 +68,7 @@ def _usual_form(variant: re.Match[str]) -> str:
     return str(int(variant[0])) if variant[0].isdecimal() else _TYPOGRAPHY.get(variant[0], "")
 
 
-def plain(text: str) -> str:
+def unify_characters(text: str) -> str:
     """One spelling for each quote, dash, space, digit, accent and width of letter."""
     if text.isascii():
         return text
@@ -84,7 +84,7 @@ def fold(text: str) -> str:
     """What a search for a phrase compares: `plain`, without letter case or line wrapping."""
     if not text.isascii():
         # The capital İ of Turkish folds to an i with a second dot.
-        text = _composed("NFC", _SECOND_DOT.sub("i", plain(text).casefold()))
+        text = _composed("NFC", _SECOND_DOT.sub("i", unify_characters(text).casefold()))
     # The sentinels keep a space at either end, which is how a phrase asks for a whole word.
     return " ".join(map(" ".join, _words(f"|{text.lower()}|")))[1:-1]
 
@@ -142,14 +142,14 @@ def count_words(text: str) -> int:
     """Where a script has no spaces, a word is one Chinese or Japanese character, or four others."""
     if text.isascii() or not compiled(rf"[^\0-\x7f](?<=[{UNSPACED}])").search(text):
         return sum(map(len, _words(text)))
-    return sum(1 for _ in compiled(_WORD).finditer(plain(text)))
+    return sum(1 for _ in compiled(_WORD).finditer(unify_characters(text)))
 
 
-def plain_pattern(source: str) -> "Pattern[str]":
+def unify_pattern(source: str) -> "Pattern[str]":
     """A user's regex, made to match text that is `plain`."""
 
     def escaped(found: re.Match[str]) -> str:
-        return re.escape(plain(found[1])) if found[1] else found[0]
+        return re.escape(unify_characters(found[1])) if found[1] else found[0]
 
     try:
         return compile_pattern(re.sub(r"\\?([^\0-\x7f]+)|\\.", escaped, source))
@@ -158,40 +158,40 @@ def plain_pattern(source: str) -> "Pattern[str]":
 
 
 def one_of(argument: Any, exact: bool = False) -> Test:
-    labels = texts(argument)
+    labels = as_texts(argument)
     allowed = set(labels if exact else map(normalise, labels))
-    choices = some([shown(label, 30) for label in labels], most=6)
+    choices = join_first([preview(label, 30) for label in labels], most=6)
 
     def test(value: Any, _: Transcript) -> str | None:
         text = as_text(value)
         if (text if exact else normalise(text)) in allowed:
             return None
-        return f"{shown(value)} is not one of {choices}"
+        return f"{preview(value)} is not one of {choices}"
 
     return test
 
 
 def forbid(argument: Any) -> Test:
-    phrases = {phrase: spellings(phrase) for phrase in texts(argument, may_be_empty=True)}
+    phrases = {phrase: spellings(phrase) for phrase in as_texts(argument, may_be_empty=True)}
     if not all(map(VISIBLE.search, phrases)):
         raise UsageError("is blank. Fill it in.")
     if list(phrases) == [argument] and re.search("[,;|\n]", argument):
         raise UsageError(
-            f"is {shown(argument)}, which may be one phrase or several. "
+            f"is {preview(argument)}, which may be one phrase or several. "
             'Write it as a list, as in ["a, b"] or ["a", "b"].'
         )
 
     def test(value: Any, _: Transcript) -> str | None:
         said = "\0".join(readings(f" {as_text(value)} ")).__contains__
-        found = [shown(phrase) for phrase, ways in phrases.items() if any(map(said, ways))]
-        return f"says {some(found)}, which is forbidden" if found else None
+        found = [preview(phrase) for phrase, ways in phrases.items() if any(map(said, ways))]
+        return f"says {join_first(found)}, which is forbidden" if found else None
 
     return test
 
 
 def regex(argument: Any) -> Test:
     if isinstance(argument, list | dict) or not as_text(argument):
-        raise UsageError(f"is {shown(argument)}. Give one regular expression, in single quotes.")
+        raise UsageError(f"is {preview(argument)}. Give one regular expression, in single quotes.")
     source = _composed("NFC", as_text(argument))
     pattern = compile_pattern(source)
 

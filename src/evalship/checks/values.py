@@ -16,11 +16,11 @@ ABSENT: Any = object()
 Test = Callable[[Any, Transcript], str | None]
 
 
-class Fails(Exception):
+class CheckFailed(Exception):
     """The reply fails, for the reason given, before there is anything to compare."""
 
 
-class NotJson(Fails):
+class NotJson(CheckFailed):
     """A check needs JSON, and the reply is something else."""
 
 
@@ -52,7 +52,7 @@ def cell_json(value: Any) -> Any:
     return parse_json(as_text(value))  # From Python it may be a tuple, a dataclass or a date.
 
 
-def listed(value: Any, *, names: bool = False) -> list[Any]:
+def as_list(value: Any, *, names: bool = False) -> list[Any]:
     """One value or several, as a list. Blank text would match anything, so it is refused.
 
     A cell may hold several `names` with commas or semicolons between them.
@@ -66,16 +66,16 @@ def listed(value: Any, *, names: bool = False) -> list[Any]:
     return items
 
 
-def texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> list[str]:
-    items = listed(value, names=names)
+def as_texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> list[str]:
+    items = as_list(value, names=names)
     if not items and not may_be_empty:
         raise UsageError("is an empty list. Fill it in.")
     if any(isinstance(item, dict | list) for item in items):
-        raise UsageError(f"is {shown(value)}. Give text, or a list of texts.")
+        raise UsageError(f"is {preview(value)}. Give text, or a list of texts.")
     return [as_text(item) for item in items]
 
 
-def shown(value: Any, width: int = 60) -> str:
+def preview(value: Any, width: int = 60) -> str:
     """A value on one short line. Keys are masked first, since half of one would go unnoticed."""
     if isinstance(value, str):
         value = scrub(value)[: width + 1].encode(errors="replace").decode()
@@ -83,7 +83,7 @@ def shown(value: Any, width: int = 60) -> str:
     return text if len(text) <= width + 2 else text[:width] + "…"
 
 
-def some(items: list[str], most: int = 3, between: str = ", ") -> str:
+def join_first(items: list[str], most: int = 3, between: str = ", ") -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return between.join(items[:most]) + more
 
@@ -95,11 +95,11 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         if self.got is ABSENT:
-            what = f"missing, expected {shown(self.expected, 40)}"
+            what = f"missing, expected {preview(self.expected, 40)}"
         elif self.expected is ABSENT:
-            what = f"not expected, got {shown(self.got, 40)}"
+            what = f"not expected, got {preview(self.got, 40)}"
         else:
-            what = f"expected {shown(self.expected, 40)}, got {shown(self.got, 40)}"
+            what = f"expected {preview(self.expected, 40)}, got {preview(self.got, 40)}"
         return f"{self.path[:80]}: {what}" if self.path else what
 
 
@@ -134,4 +134,4 @@ def differences(
 
 def summarise(found: Iterator[Difference]) -> str:
     """The first few differences on one line, or blank if there are none."""
-    return some([str(difference) for difference in found], between="; ")
+    return join_first([str(difference) for difference in found], between="; ")

@@ -10,9 +10,9 @@ import msgspec
 import yaml
 
 from evalship.core.errors import UsageError
-from evalship.core.files import check_size, read_text, shown
+from evalship.core.files import check_size, display_path, read_text
 from evalship.core.jsontext import as_text
-from evalship.core.yaml_errors import BRACES, MAX_DEPTH, QUOTE, TOO_DEEP, explain
+from evalship.core.yaml_errors import BRACES, MAX_DEPTH, QUOTE, TOO_DEEP, explain_yaml_error
 
 _NESTS = (dict, list, tuple)
 
@@ -21,7 +21,7 @@ MAX_BYTES = 32 * 2**20
 MAX_VALUES = 500_000  # Each takes about 200 bytes, however short it is.
 MAX_REPEATED = 64 * 2**20  # Characters that aliases may stand for, in all.
 
-_TOO_MUCH = "Keep many cases in JSONL or CSV, which have no such limit."
+_USE_JSONL = "Keep many cases in JSONL or CSV, which have no such limit."
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
@@ -82,7 +82,7 @@ class Document:
 
     def __init__(self, text: str, path: Path) -> None:
         self.path = path
-        self.name = shown(path)
+        self.name = display_path(path)
         self.root = _Builder(text, self.name).document()
         self.data: Any = self.root.value
 
@@ -103,7 +103,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    check_size(path, MAX_BYTES, _TOO_MUCH)
+    check_size(path, MAX_BYTES, _USE_JSONL)
     text = read_text(path)
     if path.suffix.lower() == ".json":  # JSON spells an emoji as two escapes, which YAML refuses.
         text = _SURROGATES.sub(_joined, text)
@@ -114,7 +114,7 @@ def _joined(escape: re.Match[str]) -> str:
     return escape[0] if len(escape[0]) == 2 else msgspec.json.decode(f'"{escape[0]}"', type=str)
 
 
-def plain_value(text: str) -> Any:
+def _scalar_value(text: str) -> Any:
     """What a scalar without quotes stands for."""
     if text in _WORDS:
         return _WORDS[text]
@@ -142,7 +142,7 @@ class _Builder:
                     elif node.value is not None:
                         raise self.error("--- starts a second document. Remove it.", event)
         except yaml.MarkedYAMLError as error:
-            raise explain(error, self.text, self.name) from None
+            raise explain_yaml_error(error, self.text, self.name) from None
         except yaml.reader.ReaderError as error:
             line = self.text.count("\n", 0, self.text.find(chr(error.character))) + 1
             raise UsageError(
@@ -155,7 +155,7 @@ class _Builder:
     def node(self, event: Any, depth: int) -> Node:
         self.values += 1
         if self.values > MAX_VALUES:
-            raise self.error(f"this file has over {MAX_VALUES:,} values. {_TOO_MUCH}", event)
+            raise self.error(f"this file has over {MAX_VALUES:,} values. {_USE_JSONL}", event)
         if type(event) is yaml.AliasEvent:
             return self.alias(event, depth)
         if event.tag not in _TAGS:
@@ -176,7 +176,7 @@ class _Builder:
         node.value, node.size = event.value, len(event.value) + 8
         if event.style or (event.tag and not event.tag.endswith(("int", "float"))):
             return
-        node.value, node.spelling = plain_value(event.value), event.value
+        node.value, node.spelling = _scalar_value(event.value), event.value
         if isinstance(node.value, str | None) and (cut := _NUMBER_SIGN.match(self.text, node.end)):
             raise self.error(
                 f'YAML would drop "{cut[0].strip()}" and all after it as a comment. {QUOTE} '
@@ -252,7 +252,7 @@ class _Builder:
         return UsageError(message, f"{self.name}:{event.start_mark.line + 1}")
 
 
-class Spelled(float):
+class SpelledFloat(float):
     """A variable such as 12.50, which a template may print as well as multiply."""
 
     text: str
@@ -293,7 +293,7 @@ def as_variable(node: Node) -> Any:
     if isinstance(node.parts, list):
         return [as_variable(part) for part in node.parts]
     if isinstance(node.value, float) and node.spelling and _is_respelled(node):
-        return Spelled.of(node.spelling)
+        return SpelledFloat.of(node.spelling)
     return node.value
 
 
@@ -324,7 +324,7 @@ class _Dumper(yaml.SafeDumper):
             style = '"'
         elif "\n" in text:
             style = "|"  # In braces, PyYAML turns this into double quotes.
-        elif not isinstance(plain_value(text), str):
+        elif not isinstance(_scalar_value(text), str):
             style = "'"
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 

@@ -73,7 +73,7 @@ def locked(path: Path) -> Iterator[None]:
 def check_size(path: Path, limit: int, remedy: str) -> None:
     with reading(path):
         if path.stat().st_size > limit:
-            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", shown(path))
+            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", display_path(path))
 
 
 class _Versioned(msgspec.Struct):
@@ -86,7 +86,7 @@ def refuse_newer(text: str, newest: int, what: str, where: str) -> None:
         raise UsageError(f"a newer evalship wrote {what}. Upgrade evalship.", where)
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """A path for a message: from the working directory, if it is below that."""
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
@@ -99,6 +99,6 @@ def read_lines(path: Path) -> Iterator[str]:
                 raise UsageError(
                     f"a line is over {MAX_LINE // 2**20} million characters long. Put each case "
                     "on its own line, and attach documents with `files`.",
-                    f"{shown(path)}:{number}",
+                    f"{display_path(path)}:{number}",
                 )
             yield line

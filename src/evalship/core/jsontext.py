@@ -14,15 +14,17 @@ _PYTHON_TEXT = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"|(?P<unclose
 _ONLY_TEXTS = re.compile(r"\[(?:[\s,]|'|np\.str_\('\))*+\]")
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin(value: Any) -> Any:
     """A user's function may take or return any object. Its `str` is the last resort."""
     if hasattr(value, "model_dump"):  # Pydantic's models, and so the SDKs' messages.
         return value.model_dump(mode="json")
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-encode = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode
-canonical = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number", order="sorted").encode
+encode = msgspec.json.Encoder(enc_hook=_to_builtin, decimal_format="number").encode
+canonical = msgspec.json.Encoder(
+    enc_hook=_to_builtin, decimal_format="number", order="sorted"
+).encode
 
 
 def parse_json(text: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
-Amount = Annotated[float, Meta(ge=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
@@ -21,9 +21,11 @@ def about(text: str) -> Meta:
 class Price(Settings):
     """USD for a million tokens."""
 
-    input: Annotated[Amount, about("Prompt tokens.")]
-    output: Annotated[Amount, about("Reply tokens, reasoning included.")]
-    cached: Annotated[Amount | None, about("Prompt tokens that the provider had cached.")] = None
+    input: Annotated[NonNegative, about("Prompt tokens.")]
+    output: Annotated[NonNegative, about("Reply tokens, reasoning included.")]
+    cached: Annotated[NonNegative | None, about("Prompt tokens that the provider had cached.")] = (
+        None
+    )
 
 
 class Limits(Settings):

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 _PLAIN_VARIABLE = re.compile(r"\{\{\s*(?!(?:true|false|none)\b)([a-z_]\w*)\s*\}\}", re.I)
 _JINJA = re.compile(r"\{[{%#]")
-_MOST_CHARACTERS = 64 * 2**20
-_MOST_SECONDS = 5  # Of the processor's time, so that a busy machine fails no template.
+_MAX_CHARACTERS = 64 * 2**20
+_MAX_SECONDS = 5  # Of the processor's time, so that a busy machine fails no template.
 _DEADLINE = "the deadline"  # With a space, so that no template can name it.
 
 
@@ -46,10 +46,10 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
             if self._jinja is not None:
-                deadline = {_DEADLINE: time.thread_time() + _MOST_SECONDS}
+                deadline = {_DEADLINE: time.thread_time() + _MAX_SECONDS}
                 return "".join(_bounded(self._jinja.generate(variables, **deadline)))
             parts = self._parts.copy()
-            parts[1::2] = [_shown(variables[name]) for name in parts[1::2]]
+            parts[1::2] = [_format_value(variables[name]) for name in parts[1::2]]
             return "".join(parts)
         except Exception as error:  # A template can raise whatever its expressions can.
             for name in sorted(self.names - variables.keys()):
@@ -66,11 +66,11 @@ def _bounded(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _require_fit(size: float) -> None:
-    if size > _MOST_CHARACTERS:
-        raise OverflowError(f"it makes over {_MOST_CHARACTERS >> 20} million characters")
+    if size > _MAX_CHARACTERS:
+        raise OverflowError(f"it makes over {_MAX_CHARACTERS >> 20} million characters")
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     if isinstance(value, str):
         return value
     return as_text(value) if value is None or type(value) in (dict, list, bool) else str(value)
@@ -96,10 +96,10 @@ def _sandbox() -> "Environment":
 
         def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if time.thread_time() > context[_DEADLINE]:
-                raise TimeoutError(f"it ran for over {_MOST_SECONDS} seconds")
+                raise TimeoutError(f"it ran for over {_MAX_SECONDS} seconds")
             return super().call(context, function, *args, **kwargs)
 
-    sandbox = Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_shown)
+    sandbox = Sandbox(undefined=StrictUndefined, keep_trailing_newline=True, finalize=_format_value)
     sandbox.filters["tojson"] = _to_json
     return sandbox
 

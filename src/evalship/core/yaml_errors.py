@@ -17,7 +17,7 @@ _PASTED = [
     (r"^[ -]*(?:\w+:|-)\xa0", "this line has a no-break space. Type a plain one."),
 ]
 # A part of what the parser says, and what that nearly always means.
-_SLIPS = {
+_ADVICE = {
     "mapping values are not allowed": 'a ": " stands where no key can. If it is part of a text, '
     "put the text in quotes. If it ends a key, check the indentation and the line above.",
     "could not find expected ':'": 'this is not "key: value". Put a colon and a space after the '
@@ -39,7 +39,7 @@ _SLIPS = {
 }
 
 
-def explain(error: yaml.MarkedYAMLError, text: str, name: str) -> UsageError:
+def explain_yaml_error(error: yaml.MarkedYAMLError, text: str, name: str) -> UsageError:
     said, mark = f"{error.context} {error.problem}", error.problem_mark
     assert mark is not None
     start = text.rfind("\n", 0, mark.index) + 1
@@ -54,7 +54,7 @@ def explain(error: yaml.MarkedYAMLError, text: str, name: str) -> UsageError:
         message = BRACES
     else:
         message = next(
-            (slip for sign, slip in _SLIPS.items() if sign in said),
+            (slip for sign, slip in _ADVICE.items() if sign in said),
             f"this is not valid YAML: {error.problem}.",
         )
         if "opens here" in message or "expected ':'" in said:

@@ -39,7 +39,7 @@ from evalship.gating.history import Commit, loosened, losses, no_longer_critical
 from evalship.gating.inventory import Inventory, edits
 from evalship.gating.rules import Gate, Reruns
 from evalship.gating.tally import LEAST_RUNS, Run
-from evalship.suite import GateSettings, Suite, files_under, places
+from evalship.suite import GateSettings, Suite, files_under, search_paths
 
 NOT_RUN = Run(passed=False, answered=False)
 
@@ -195,7 +195,7 @@ class GateCheck:
 
 def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateCheck]:
     """A gate for each suite. Raises UsageError if these paths hold a baseline with no suite."""
-    folders = [path for path in places(paths) if path.is_dir()]
+    folders = [path for path in search_paths(paths) if path.is_dir()]
     suites = [runner.suite.path for runner in runners if runner.suite.path]
     for folder in folders:
         for baseline in sorted(filter(is_baseline, files_under(folder))):

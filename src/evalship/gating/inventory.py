@@ -13,13 +13,13 @@ from unicodedata import normalize
 
 from msgspec.structs import replace
 
-from evalship.cases import Case, plain
+from evalship.cases import Case, snake_case
 from evalship.checks import Check
 from evalship.core.jsontext import Json, as_text, canonical, parse_json
 from evalship.evals import Edit, Runner
 from evalship.gating.baseline import Baseline, Fingerprint, Record
 
-_plain = lru_cache(maxsize=1024)(plain)
+_plain = lru_cache(maxsize=1024)(snake_case)
 
 
 class Inventory:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from evalship.core.documents import MAX_BYTES, Document, Node, read_document
 from evalship.core.errors import UsageError
-from evalship.core.files import check_size, read_text, shown
+from evalship.core.files import check_size, display_path, read_text
 from evalship.core.secrets import scrub
 
 DATA = (".json", ".yaml", ".yml")
@@ -115,7 +115,7 @@ class Config:
         matches = glob.glob(name, root_dir=self.folder, recursive=True)  # noqa: PTH207
         paths = [path for match in sorted(matches) if (path := self.folder / match).is_file()]
         if not paths:
-            raise UsageError(f"there is no file {shown(self.folder / name)}.")
+            raise UsageError(f"there is no file {display_path(self.folder / name)}.")
         # What is read gets copied into suites, which are committed and sent to models.
         roots = (self.folder.resolve(), Path.cwd())
         if not all(any(map(path.resolve().is_relative_to, roots)) for path in paths):

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalship.cases import plain
+from evalship.cases import snake_case
 from evalship.core.documents import to_yaml
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
@@ -97,7 +97,7 @@ def _supply(config: Config, prompt: Prompt, group: list[Graded]) -> None:
 
 
 def _slug(text: str) -> str:
-    return plain(text).strip("_").replace("_", "-")[:60]
+    return snake_case(text).strip("_").replace("_", "-")[:60]
 
 
 def _names(items: list[Prompt] | list[Provider], word: str) -> list[str]:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from evalship.cases import FIELDS, Columns, JsonText, source_rows
 from evalship.core.errors import UsageError
-from evalship.core.files import shown
+from evalship.core.files import display_path
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.promptfoo.config import DATA, Config, Part
 from evalship.promptfoo.templates import RENAMED, is_template, rendered, template, to_jinja
@@ -79,7 +79,10 @@ def _in_file(config: Config, path: Path) -> list[Part]:
     if path.suffix.lower() in DATA:
         return config.read(path).listed()
     if path.suffix.lower() == ".jsonl":
-        return [Part(config, *found) for found in JsonText(config.text(path), shown(path)).values()]
+        return [
+            Part(config, *found)
+            for found in JsonText(config.text(path), display_path(path)).values()
+        ]
     rows = source_rows(path, Path(), Columns(dict.fromkeys(FIELDS, "")), None)
     return [
         Part(config, _from_row(dict(zip(layout.names, cells, strict=False))), where)

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from evalship.cases import Columns, plain, source_rows
+from evalship.cases import Columns, snake_case, source_rows
 from evalship.core.errors import UsageError
 from evalship.core.intervals import wilson
 from evalship.core.jsontext import Json, as_text
@@ -69,7 +69,8 @@ def read_pairs(path: str) -> list[Pair]:
     columns.known |= {"a", "b", "same"}
     for layout, values, where in source_rows(path, Path(), columns, None):
         row = {
-            plain(name): as_text(value) for name, value in zip(layout.names, values, strict=False)
+            snake_case(name): as_text(value)
+            for name, value in zip(layout.names, values, strict=False)
         }
         for name in ("a", "b", "same"):
             if not row.get(name, "").strip():

@@ -8,7 +8,7 @@ from evalship.suite.load import (
     load_to_run,
     make_suite,
     one_suite,
-    places,
+    search_paths,
 )
 from evalship.suite.prompt import INSTRUCTIONS, ROLES, Context
 from evalship.suite.settings import (
@@ -42,6 +42,6 @@ __all__ = [
     "load_to_run",
     "make_suite",
     "one_suite",
-    "places",
+    "search_paths",
     "validate",
 ]

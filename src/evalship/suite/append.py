@@ -15,15 +15,15 @@ from evalship.cases import (
     Columns,
     Row,
     case_files,
-    plain_chunks,
+    chunks_as_data,
     source_rows,
     to_cases,
     to_chunks,
 )
-from evalship.cases.inserts import INSERTS, into_yaml_list, named
+from evalship.cases.inserts import INSERTS, as_records, into_yaml_list
 from evalship.core.documents import Document
 from evalship.core.errors import UsageError
-from evalship.core.files import locked, reading, replacing, shown
+from evalship.core.files import display_path, locked, reading, replacing
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.suite.suite import Suite
 
@@ -41,12 +41,12 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
     optional. A table takes the last three only if it has their columns, and `output` is only for a
     suite whose target is `recorded`. One result comes back for each case, in order.
     """
-    home = _Home(suite)
+    home = _Destination(suite)
     wanted = [_tidy(case, suite) for case in cases]
     with locked(home.path):
         with reading(home.path):
             before = after = home.path.read_bytes()
-        known = _Known(wanted, home.cases(before))
+        known = _ExistingCases(wanted, home.cases(before))
         new: dict[int, Json] = {}
         filled: set[int] = set()
         for index, case in enumerate(wanted):
@@ -63,8 +63,10 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
             with replacing(home.path) as file:
                 file.write(after)
                 if home.path.read_bytes() != before:
-                    raise UsageError("this file has just changed. Try again.", shown(home.path))
-            known = _Known(wanted, home.cases(after))
+                    raise UsageError(
+                        "this file has just changed. Try again.", display_path(home.path)
+                    )
+            known = _ExistingCases(wanted, home.cases(after))
     return [
         Appended(known.find(case) or _as_case(case), index in new, index in filled)
         for index, case in enumerate(wanted)
@@ -76,7 +78,7 @@ def _tidy(case: Json, suite: Suite) -> Json:
     input = case.get("input")
     given = suite.settings.vars | (input if isinstance(input, dict) else {})
     own = {k: v for k, v in (case.get("vars") or {}).items() if k not in given or given[k] != v}
-    context = plain_chunks(to_chunks(case.get("context")))
+    context = chunks_as_data(to_chunks(case.get("context")))
     tidy = {**case, "vars": own or None, "context": context or None}
     tidy["tags"] = list(case.get("tags") or ()) or None
     return {key: to_builtins(value) for key, value in tidy.items() if value is not None}
@@ -89,7 +91,7 @@ def _as_case(case: Json) -> Case:
     )
 
 
-def _asked(case: Case) -> tuple[str, dict[str, str]]:
+def _inputs_as_text(case: Case) -> tuple[str, dict[str, str]]:
     """A case's input and variables as text, which is all that a table keeps of them."""
 
     def text(value: Any) -> str:
@@ -103,7 +105,10 @@ def _asked(case: Case) -> tuple[str, dict[str, str]]:
 
 def _covers(case: Case, other: Case) -> bool:
     """Whether `case` asks all that `other` does. It may have more columns, such as notes."""
-    (input, variables), (other_input, other_variables) = _asked(case), _asked(other)
+    (input, variables), (other_input, other_variables) = (
+        _inputs_as_text(case),
+        _inputs_as_text(other),
+    )
     return (
         input == other_input
         and all(variables.get(name, "") == value for name, value in other_variables.items())
@@ -116,26 +121,28 @@ def _reads_back(case: Case, wanted: Json) -> bool:
     return _covers(case, meant) and as_text(case.expect) == as_text(meant.expect)
 
 
-class _Known:
+class _ExistingCases:
     """Those of a suite's cases that one of the wanted cases may repeat."""
 
     def __init__(self, wanted: list[Json], cases: Iterable[Case]) -> None:
-        self._by_input: dict[str, list[Case]] = {_asked(_as_case(it))[0]: [] for it in wanted}
+        self._by_input: dict[str, list[Case]] = {
+            _inputs_as_text(_as_case(it))[0]: [] for it in wanted
+        }
         self._by_id: dict[str, Case] = {}
         for case in cases:
             self.add(case)
 
     def add(self, case: Case) -> None:
-        self._by_input.get(_asked(case)[0], []).append(case)
+        self._by_input.get(_inputs_as_text(case)[0], []).append(case)
         self._by_id[case.id] = case
 
     def find(self, wanted: Json) -> Case | None:
         case = _as_case(wanted)
-        same = (it for it in self._by_input[_asked(case)[0]] if _covers(it, case))
+        same = (it for it in self._by_input[_inputs_as_text(case)[0]] if _covers(it, case))
         return next(same, self._by_id.get(case.id) if case.id else None)
 
 
-class _Home:
+class _Destination:
     """The file that takes new cases: the last that `cases` names, or the suite that lists them."""
 
     def __init__(self, suite: Suite) -> None:
@@ -161,7 +168,7 @@ class _Home:
             raise UsageError(
                 "a workbook cannot be changed without rewriting all of it. Create an empty "
                 "promoted.jsonl, and list it last in the suite's `cases`.",
-                shown(self.path),
+                display_path(self.path),
             )
 
     def cases(self, content: bytes) -> Iterator[Case]:
@@ -199,20 +206,20 @@ class _Home:
             text = content.decode("utf-8-sig")
         try:
             if self.is_inline:
-                records = named(cases, self._inline_rows(content), self.columns)
+                records = as_records(cases, self._inline_rows(content), self.columns)
                 at, insert = into_yaml_list(text, Document(text, self.path).node("cases"), records)
             else:
                 reader = READERS[self.path.suffix.lower()]
                 at, insert = INSERTS[reader](self.path, text, cases, self.columns)
         except UsageError as error:
-            raise error.at(shown(self.path)) from None
+            raise error.at(display_path(self.path)) from None
         return text[at:].encode(), insert.encode()
 
     def _verify(self, before: bytes, after: bytes, wanted: list[Json]) -> None:
         failure = UsageError(
             "the new cases would not read back as they are, so nothing was changed. End this "
             "file with a new line, or list an empty promoted.jsonl last in the suite's `cases`.",
-            shown(self.path),
+            display_path(self.path),
         )
         try:
             old, new = self._read(before), self._read(after)
@@ -220,7 +227,7 @@ class _Home:
             raise failure from error
         except OSError as error:
             message = f"no room for a trial copy, so nothing was changed: {error.strerror}."
-            raise UsageError(message, shown(self.path)) from error
+            raise UsageError(message, display_path(self.path)) from error
         kept, added = new[: len(old)], new[len(old) :]
         if kept != old or len(added) != len(wanted) or not all(map(_reads_back, added, wanted)):
             raise failure

@@ -10,7 +10,7 @@ from evalship.core.jsontext import Json
 from evalship.suite.sources import Sources
 from evalship.suite.suite import Suite
 
-SUFFIXES = (".eval.yaml", ".eval.yml")
+_SUFFIXES = (".eval.yaml", ".eval.yml")
 
 
 def load_suite(path: str | PathLike[str], overrides: Json | None = None) -> Suite:
@@ -25,7 +25,7 @@ def make_suite(keys: Json, name: str = "client") -> Suite:
 def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """The files named, and the suites under the folders named; by default, under evals/."""
     found: dict[Path, Path] = {}
-    for path in places(paths):
+    for path in search_paths(paths):
         inside = sorted(filter(is_suite, files_under(path)))
         if not inside and not path.is_file():
             cause = f'there is no file or folder "{path}"'
@@ -37,7 +37,7 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     return list(found.values())
 
 
-def places(paths: Iterable[str | PathLike[str]]) -> list[Path]:
+def search_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     return [Path(path) for path in paths] or [Path("evals")]
 
 
@@ -63,4 +63,4 @@ def one_suite(path: str | None) -> Suite:
 
 
 def is_suite(path: Path) -> bool:
-    return path.name.lower().endswith(SUFFIXES) and not path.name.startswith(".")
+    return path.name.lower().endswith(_SUFFIXES) and not path.name.startswith(".")

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from msgspec import Meta, field
 
 from evalship.core.settings import (
-    Amount,
     CacheSettings,
     Count,
     ModelSettings,
+    NonNegative,
     Route,
     Seconds,
     Settings,
@@ -64,8 +64,10 @@ class GateSettings(Settings):
         Share | None, about("The drop in score to allow, as a share. Measured unless given.")
     ] = None
     max_broke: Annotated[Whole, about("Confirmed breaks to allow.")] = 0
-    max_cost_increase: Annotated[Amount | None, about("As a share: 0.2 allows 20% more.")] = None
-    max_latency_increase: Annotated[Amount | None, about("As a share.")] = None
+    max_cost_increase: Annotated[NonNegative | None, about("As a share: 0.2 allows 20% more.")] = (
+        None
+    )
+    max_latency_increase: Annotated[NonNegative | None, about("As a share.")] = None
 
 
 class SuiteSettings(Settings):

@@ -23,21 +23,21 @@ _BELONGS_UNDER = {
     "system": "prompt",
 }
 _EXAMPLES = {"target": '{python: "app.py:answer"}', "command": "[node, app.js]"}
-_KINDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
-def spelled(key: object) -> str:
+def key_name(key: object) -> str:
     """A key as the settings spell it, however it was capitalised or joined."""
     return str(key).strip().lower().replace("-", "_").replace(" ", "_")
 
 
 def validate(data: object, kind: type[T], where: Callable[..., str]) -> T:
     """`where(*keys)` gives the file and line of a key."""
-    settings: T = _Reader(where).read(data, kind, ())
+    settings: T = _SettingsReader(where).read(data, kind, ())
     return settings
 
 
-class _Reader:
+class _SettingsReader:
     def __init__(self, where: Callable[..., str]) -> None:
         self._where = where
 
@@ -68,7 +68,7 @@ class _Reader:
     def _settings(self, data: Mapping[Any, Any], kind: type[Settings], keys: Keys) -> Settings:
         hints, values, seen = kind.__annotations__, {}, set()
         for key, value in data.items():
-            name, where = spelled(key), self._where(*keys, key)
+            name, where = key_name(key), self._where(*keys, key)
             if name not in hints:
                 place = _BELONGS_UNDER.get(name) if not keys else None
                 hint = f'"{key}" belongs under "{place}".' if place else unknown("key", key, hints)
@@ -91,9 +91,9 @@ class _Reader:
                 return as_text(value)
             if option is bool and str(value).lower() in _WORDS:
                 return _WORDS[str(value).lower()]
-            if get_origin(option) is Literal and spelled(value) in get_args(option):
-                return spelled(value)
-            if _bare(option) in _KINDS and (option is bool or not isinstance(value, bool)):
+            if get_origin(option) is Literal and key_name(value) in get_args(option):
+                return key_name(value)
+            if _bare(option) in _TYPE_NAMES and (option is bool or not isinstance(value, bool)):
                 try:
                     return msgspec.convert(value, option, strict=False)
                 except msgspec.ValidationError:
@@ -122,9 +122,9 @@ def _bare(hint: Any) -> Any:
 def _describe(option: Any) -> str:
     if get_origin(option) is Literal:
         return " or ".join(f'"{word}"' for word in get_args(option))
-    if _bare(option) not in _KINDS:
+    if _bare(option) not in _TYPE_NAMES:
         return "a list" if list in (option, get_origin(option)) else "a mapping"
-    text = _KINDS[_bare(option)]
+    text = _TYPE_NAMES[_bare(option)]
     for meta in get_args(option)[1:]:
         for bound, words in ((meta.ge, "from"), (meta.gt, "above"), (meta.le, "to")):
             text += "" if bound is None else f" {words} {bound}"
@@ -149,10 +149,10 @@ class Sources:
         elif overrides.get("extends"):
             self._read(Path(overrides["extends"]), ())
         for key, value in overrides.items():
-            if spelled(key) != "cases":  # Each of those is looked at as it is read.
+            if key_name(key) != "cases":  # Each of those is looked at as it is read.
                 require_shallow(value, key)
-            self.data[spelled(key)] = value
-            self._origins.pop(spelled(key), None)
+            self.data[key_name(key)] = value
+            self._origins.pop(key_name(key), None)
 
     def _read(self, path: Path, children: tuple[Path, ...]) -> None:
         document = read_document(path)
@@ -165,7 +165,7 @@ class Sources:
             )
         keys: dict[str, Any] = {}
         for key in document.data:
-            if keys.setdefault(spelled(key), key) != key:
+            if keys.setdefault(key_name(key), key) != key:
                 raise UsageError(f'"{key}" is given twice. Remove one.', document.where(key))
         if "extends" in keys and isinstance(name := document.data[keys["extends"]], str):
             children += (path.resolve(),)

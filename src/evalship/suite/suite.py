@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 
 from evalship.cases import (
     ALIASES,
-    ASKED,
+    INPUT_NAMES,
     NO_HEADER,
     Attachment,
     Case,
@@ -191,7 +191,7 @@ class Suite:
                 if lacks_header(case, self.needs):
                     raise UsageError(NO_HEADER, case.where.rpartition(":")[0])
                 # A prompt that names the input refuses this itself. Any other would be sent alone.
-                if self.needs.lacks_input(case) and self.prompt.names.isdisjoint(ASKED):
+                if self.needs.lacks_input(case) and self.prompt.names.isdisjoint(INPUT_NAMES):
                     raise self.explain(case, UsageError('there is no "input" to send. Add one.'))
             yield case
 
@@ -248,7 +248,9 @@ class Suite:
     def explain(self, case: Case, error: UsageError) -> UsageError:
         """The error to show for a case that cannot be run or graded."""
         message, columns = f'case "{case.id}": {error.message}', self.settings.columns
-        if not error.where and any(f'"{name}"' in error.message for name in ("expect", *ASKED)):
+        if not error.where and any(
+            f'"{name}"' in error.message for name in ("expect", *INPUT_NAMES)
+        ):
             found = diagnose(case, columns, self.needs, self.recorded)
             if found and not self._others_have_more(case):
                 return found

@@ -12,7 +12,7 @@ from uuid import uuid4
 import jmespath
 import msgspec
 
-from evalship.cases import Case, plain_chunks
+from evalship.cases import Case, chunks_as_data
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.messages import is_chat, last_user_text
@@ -176,7 +176,7 @@ def _filler(spec: Any, names: set[str]) -> Callable[[Json], Any]:
     def fill(variables: Json) -> Any:
         if whole and whole[1] in variables:  # A lone variable keeps its type.
             value = variables[whole[1]]
-            return plain_chunks(value) if isinstance(value, Context) else value
+            return chunks_as_data(value) if isinstance(value, Context) else value
         return template.render(variables)
 
     return fill

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from evalship.cases import Case, plain_chunks
+from evalship.cases import Case, chunks_as_data
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.jsontext import Json, as_text
 from evalship.core.reply import Reply
@@ -89,7 +89,7 @@ def python_target(suite: Suite, reference: object) -> Target:
             "id": case.id,
             "tags": list(case.tags),
             "files": [file.path for file in case.files],
-            "context": plain_chunks(case.context),
+            "context": chunks_as_data(case.context),
             **suite.variables(case.input, case.vars),
         }
         for name, required in wanted.items():

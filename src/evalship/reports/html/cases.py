@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalship.checks import ABSENT, cell_json, differences, normalise, shown
+from evalship.checks import ABSENT, cell_json, differences, normalise, preview
 from evalship.core.jsontext import as_text, encode, parse_json
 from evalship.core.messages import is_chat
 from evalship.evals import CaseResult
@@ -165,4 +165,4 @@ def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
 
 
 def _value(value: Any) -> str | None:
-    return None if value is ABSENT else shown(value, _TITLE)
+    return None if value is ABSENT else preview(value, _TITLE)
