@@ -18,7 +18,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from evalship.cases import attach, to_chunks
+from evalship.cases import Attachment, attach, to_chunks
 from evalship.core import runtime
 from evalship.core.documents import require_shallow
 from evalship.core.errors import RequestFailed, UsageError, unknown
@@ -107,9 +107,7 @@ class _Base:
         flush_all()
 
     def _unsaved(self, reply: Reply) -> Iterator[Callable[[], None]]:
-        """Blocking calls to make before a reply is returned, if the process may then just end."""
-        if not is_child():
-            return
+        """Blocking calls to make before a child process returns a reply, since it may then exit."""
         if self._has_judges and runs_jobs():  # A web server's reply must not wait for a judge.
             yield self._flush
         if (tracer := self._service.pipeline.tracer).has_unsaved:
@@ -132,15 +130,19 @@ class _Base:
             require_shallow(variables)
         if type(input) is not str:
             require_shallow(input)
-        if isinstance(input, list | tuple):
-            input = _turns(input)
-        paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
-        attached = [attach(path.name, path.parent) for path in paths] if files else ()
+            if isinstance(input, list | tuple):
+                input = _turns(input)
+        attached = _attachments(files) if files else ()
         chunks = None if context is None else to_chunks(context)
         request = self._suite.request(input, variables, chunks, attached)
         if self._headers:
             request.scope = request.scope.with_headers(self._headers)
         return request
+
+
+def _attachments(files: Files) -> list[Attachment]:
+    paths = map(Path, [files] if isinstance(files, str | PathLike) else files)
+    return [attach(path.name, path.parent) for path in paths]
 
 
 def _turns(items: Iterable[Any]) -> list[Any]:
@@ -173,7 +175,10 @@ class AsyncClient(_Base):
         `input` is text, chat messages or a mapping. `vars`, and any other keyword, are variables.
         """
         request = self._request(input, context, files, vars, more)
-        return await self._finish(await self._service.send(request))
+        reply = await self._service.send(request)
+        if is_child():
+            await self._save(reply)
+        return _passed(reply)
 
     def stream(
         self,
@@ -195,10 +200,9 @@ class AsyncClient(_Base):
         """Wait until sampled judges have finished, and traces and cached replies are saved."""
         await asyncio.to_thread(self._flush)
 
-    async def _finish(self, reply: Reply) -> Reply:
+    async def _save(self, reply: Reply) -> None:
         for save in self._unsaved(reply):
             await asyncio.to_thread(save)
-        return _passed(reply)
 
 
 class Client(_Base):
@@ -246,7 +250,7 @@ class Client(_Base):
         self._flush()
 
     def _finish(self, reply: Reply) -> Reply:
-        for save in self._unsaved(reply):
+        for save in self._unsaved(reply) if is_child() else ():
             save()
         return _passed(reply)
 
@@ -279,7 +283,9 @@ async def _pieces(client: AsyncClient, request: Request, reply: Reply) -> AsyncG
         while (piece := await pieces.get()) is not None:
             yield piece
         await sending
-        await client._finish(reply)
+        if is_child():
+            await client._save(reply)
+        _passed(reply)
     finally:
         if sending.cancel() and is_child():  # It has no trace until it has ended.
             await asyncio.wait([sending], timeout=_CANCEL_SECONDS)

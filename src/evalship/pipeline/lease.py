@@ -1,7 +1,7 @@
 """The lease that tells every process in a home to skip the cache while a fresh run goes on.
 
 Each run has a file of its own in one folder, and keeps touching it. The folder exists only while
-there are such files, so that the usual answer costs a request one system call.
+there are such files, so that the usual answer costs at most one system call.
 """
 
 import os
@@ -19,6 +19,8 @@ LAPSE_SECONDS = 10
 
 
 _RENEW_SECONDS = 1
+# A busy process looks for a lease only this often, so a run waits this long after taking one.
+_NOTICE_SECONDS = 0.001
 
 
 _held_here: set[Path] = set()  # These count even if they could not be written.
@@ -27,12 +29,16 @@ _held_here: set[Path] = set()  # These count even if they could not be written.
 class Lease:
     def __init__(self) -> None:
         self._folder = str(home() / "leases")
+        self._free_until = 0.0
         self._warn = WarnOnce()
 
     def is_held(self) -> bool:
         if _held_here:
             return True
+        if (now := time.monotonic()) < self._free_until:
+            return False
         if not os.access(self._folder, os.F_OK):
+            self._free_until = now + _NOTICE_SECONDS
             return False
         try:
             return any(map(_is_live, Path(self._folder).iterdir()))
@@ -52,6 +58,7 @@ class Lease:
         renewer = threading.Thread(target=keep_renewing, name="evalship", daemon=True)
         renewer.start()
         _held_here.add(file)
+        time.sleep(_NOTICE_SECONDS)
         try:
             yield
         finally:
