@@ -1,1 +1,11 @@
-"""`evalship traces`, `failures` and `promote`: from a bad reply to a golden case."""
+"""`evalship failures`, `traces` and `promote`: from a bad reply in production to a golden case.
+
+failures, traces, promote          the commands
+filters                            the options that `failures` and `traces` share
+summary                            adds up the traces of a period
+promotion                          turns traces into cases
+failures_report, failures_page     a summary in the terminal and in HTML
+traces_report                      traces in the terminal and in JSON
+
+This file imports none of them, so that a command's `--help` stays quick.
+"""

@@ -8,7 +8,7 @@ Exit: 0 shown, whatever has failed; 2 bad usage.
 
 from argparse import ArgumentParser, Namespace
 
-from evalship.production.traces import filter_arguments, filter_from, nothing_found
+from evalship.production.filters import filter_arguments, filter_from, nothing_found
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -22,9 +22,9 @@ def main(args: Namespace) -> int:
 
     with Reports(args) as reports:
         chosen = filter_from(args)
-        found = summarise(chosen, args.by)
-        opening = [] if found.requests else [nothing_found(args)]
-        reports.show(opening + failures_report(found, args.since.words))
-        reports.json(found)
-        reports.html("production.page:failures_page", found, chosen, args.since.words)
+        summary = summarise(chosen, args.by)
+        opening = [] if summary.requests else [nothing_found(args)]
+        reports.show(opening + failures_report(summary, args.since.phrase))
+        reports.json(summary)
+        reports.html("production.failures_page:failures_page", summary, chosen, args.since.phrase)
         return 0

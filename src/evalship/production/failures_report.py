@@ -1,63 +1,75 @@
-"""Production's failures, in a terminal: the shares first, each with what to do about it."""
+"""The report of `evalship failures` in a terminal. The HTML page uses its public parts."""
 
 from collections.abc import Callable
 
 from evalship.core.outcomes import Outcome
-from evalship.production.summary import Change, Failures, Totals
+from evalship.production.summary import FailureSummary, FigureChange, TraceTotals
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
-_SLICES = 48
+_MAX_SLICES = 48
+# How to write each figure that can change. Any other name is an outcome, whose figure is a rate.
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "failure_rate": ("failure rate", percent),
+    "cache_rate": ("cache rate", percent),
+    "escalation_rate": ("escalation rate", percent),
+    "latency_p50": ("latency p50", duration),
+    "latency_p95": ("latency p95", duration),
+    "first_word_p95": ("first word p95", duration),
+    "cost_per_request": ("cost per request", money),
+}
 
 
-def failures_report(found: Failures, period: str) -> list[str]:
+def failures_report(summary: FailureSummary, period: str) -> list[str]:
+    """The lines to print. `period` is a phrase such as "in the last 7d"."""
     lines = []
-    if found.failures:
-        lines += [paint(f"Of {count(found.failures, 'failure')} {period}", "bold")]
-        lines += [*_shares(found), ""]
-    if found.requests:
-        verdict = paint(verdict_line(found, period), "bold" if found.failures else "green")
-        lines += [verdict, *table(figures(found))]
-    if found.before and found.requests:
-        rows = [[name, old, "→", new] for name, old, new in map(change_row, found.changes)]
-        lines += ["", paint(change_title(found, found.before), "bold"), *table(rows, "<><>")]
-    if found.slices:
-        lines += ["", *_slices(found)]
-    if found.dropped:
-        lines += ["", paint(dropped_line(found), "yellow")]
+    if summary.failures:
+        lines += [paint(f"Of {count(summary.failures, 'failure')} {period}", "bold")]
+        lines += [*_shares(summary), ""]
+    if summary.requests:
+        verdict = paint(f"{headline(summary, period)}.", "bold" if summary.failures else "green")
+        lines += [verdict, *table(figures(summary))]
+    if summary.before and summary.requests:
+        rows = [[name, old, "→", new] for name, old, new in map(change_row, summary.changes)]
+        title = change_title(summary, summary.before) + ("" if rows else ".")
+        lines += ["", paint(title, "bold"), *table(rows, "<><>")]
+    if summary.slices:
+        lines += ["", *_slices(summary)]
+    if summary.dropped:
+        lines += ["", paint(dropped_line(summary), "yellow")]
     return lines
 
 
-def verdict_line(found: Failures, period: str) -> str:
-    ending = f"({percent(found.failure_rate)})" if found.failures else period
-    return f"{found.failures:,} of {count(found.requests, 'request')} failed {ending}."
+def headline(summary: FailureSummary, period: str) -> str:
+    ending = f"({percent(summary.failure_rate)})" if summary.failures else period
+    return f"{summary.failures:,} of {count(summary.requests, 'request')} failed {ending}"
 
 
-def change_title(found: Failures, before: Totals) -> str:
+def change_title(summary: FailureSummary, before: TraceTotals) -> str:
     since = f"since the period before ({count(before.requests, 'request')})"
-    return f"Changed {since}" if found.changes else f"No clear change {since}."
+    return f"Changed {since}" if summary.changes else f"No clear change {since}"
 
 
-def dropped_line(found: Failures) -> str:
-    return f"{count(found.dropped, 'trace')} could not be saved, and no figure counts them."
+def dropped_line(summary: FailureSummary) -> str:
+    return f"{count(summary.dropped, 'trace')} could not be saved, and no figure counts them."
 
 
-def action(found: Failures, outcome: Outcome) -> str:
-    """What to do about one way of failing, in production."""
-    if outcome == "wrong_answer":  # There is no `expect` to correct: someone flagged these.
+def remedy(summary: FailureSummary, outcome: Outcome) -> str:
+    """What to do about one kind of failure in production."""
+    if outcome == "wrong_answer":  # These were flagged by someone, and have no `expect` to correct.
         return "turn them into cases with evalship promote, then improve the prompt or the model"
-    return advice(outcome, found.latest[outcome].max_tokens)
+    return advice(outcome, summary.latest[outcome].max_tokens)
 
 
-def figures(totals: Totals) -> list[list[str]]:
+def figures(totals: TraceTotals) -> list[list[str]]:
     """A name and a value for each figure that these requests have."""
     rows = [["latency", f"p50 {duration(totals.latency_p50)}, p95 {duration(totals.latency_p95)}"]]
     if totals.first_word_p50 is not None:
         waits = f"p50 {duration(totals.first_word_p50)}, p95 {duration(totals.first_word_p95)}"
         rows.append(["first word", waits])
     rows += [
-        ["cost", _cost(totals) + _judges_part(totals)],
+        ["cost", _cost(totals) + _judge_cost(totals)],
         ["cached", percent(totals.cache_rate)],
         ["escalated", percent(totals.escalation_rate)],
     ]
@@ -65,10 +77,11 @@ def figures(totals: Totals) -> list[list[str]]:
         rows.append(["flagged", f"{totals.flagged:,}"])
     if totals.judged:
         sample = f"{totals.judged_wrong:,} of {totals.judged:,} sampled replies failed"
-        # Only a sample is judged, so the failure rate holds few of the wrong answers.
-        if found := totals.estimate:
-            replies = f"the {found.replies:,} in {line(', '.join(found.suites), 60)}"
-            sample += f", so probably {interval((found.low, found.high))} of {replies} would"
+        # Only a sample is judged, so the failure rate misses most of the wrong answers.
+        if estimate := totals.estimate:
+            replies = f"the {estimate.replies:,} in {line(', '.join(estimate.suites), 60)}"
+            bounds = interval((estimate.low, estimate.high))
+            sample += f", so probably {bounds} of {replies} would"
         rows.append(["judges", sample])
         rows.append(
             ["", "not audited on these replies: `evalship audit` scores a judge on its suite"]
@@ -78,44 +91,20 @@ def figures(totals: Totals) -> list[list[str]]:
     return rows
 
 
-def change_row(change: Change) -> list[str]:
+def change_row(change: FigureChange) -> list[str]:
     """A change's name, its value before and its value now."""
-    name = change.name
-    if name.endswith(("_p50", "_p95", "_rate", "_request")):
-        name = name.replace("_", " ")
-    show: Callable[[float], str] = percent
-    if name.endswith(("p50", "p95", "request")):
-        show = money if name.startswith("cost") else duration
+    name, show = _FIGURES.get(change.name, (change.name, percent))
     return [name, show(change.before), show(change.now)]
 
 
-def _cost(totals: Totals) -> str:
-    if totals.cost_usd is None and totals.known_cost_usd:
-        return f"over {money(totals.known_cost_usd)}"
-    return money(totals.cost_usd)
-
-
-def _judges_part(totals: Totals) -> str:
-    if totals.judge_cost_usd is None:
-        return " (a judge's model has no price)"
-    return f", of which judges {money(totals.judge_cost_usd)}" if totals.judge_cost_usd else ""
-
-
-def _shares(found: Failures) -> list[str]:
-    lines = []
-    for outcome, share in found.shares.items():
-        latest = found.latest[outcome]
-        lines += [
-            f"  {percent(share, 0):>4} {outcome}: {action(found, outcome)}",
-            paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
-        ]
-    return lines
-
-
-def slice_rows(found: Failures) -> list[list[str]]:
+def slice_rows(summary: FailureSummary) -> list[list[str]]:
     """A header, and then the latest or the worst slices."""
-    shown = found.slices[-_SLICES:] if found.by in ("hour", "day") else found.slices[:_SLICES]
-    rows = [[str(found.by), "requests", "failed", "p50", "p95", "cost", "cached", "failures"]]
+    shown = (
+        summary.slices[-_MAX_SLICES:]
+        if summary.by in ("hour", "day")
+        else summary.slices[:_MAX_SLICES]
+    )
+    rows = [[str(summary.by), "requests", "failed", "p50", "p95", "cost", "cached", "failures"]]
     rows += [
         [
             line(part.key or "(none)", 40),
@@ -132,6 +121,29 @@ def slice_rows(found: Failures) -> list[list[str]]:
     return rows
 
 
-def _slices(found: Failures) -> list[str]:
-    head, *body = headed_table(slice_rows(found), "<>>>>>>")
-    return [head, *body, *and_more(len(found.slices) - len(body), ", which --json lists")]
+def _cost(totals: TraceTotals) -> str:
+    if totals.cost_usd is None and totals.known_cost_usd:
+        return f"over {money(totals.known_cost_usd)}"
+    return money(totals.cost_usd)
+
+
+def _judge_cost(totals: TraceTotals) -> str:
+    if totals.judge_cost_usd is None:
+        return " (a judge's model has no price)"
+    return f", of which judges {money(totals.judge_cost_usd)}" if totals.judge_cost_usd else ""
+
+
+def _shares(summary: FailureSummary) -> list[str]:
+    lines = []
+    for outcome, share in summary.shares.items():
+        latest = summary.latest[outcome]
+        lines += [
+            f"  {percent(share, 0):>4} {outcome}: {remedy(summary, outcome)}",
+            paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
+        ]
+    return lines
+
+
+def _slices(summary: FailureSummary) -> list[str]:
+    head, *body = headed_table(slice_rows(summary), "<>>>>>>")
+    return [head, *body, *and_more(len(summary.slices) - len(body), ", which --json lists")]

@@ -28,15 +28,18 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.checks import cell_json
     from evalship.commands.output import Reports
-    from evalship.production.promotion import promote
-    from evalship.production.traces_report import promoted_report
+    from evalship.production.promotion import describe, promote
+    from evalship.reports.text import paint
     from evalship.suite import one_suite
     from evalship.tracing.queries import FORMAT
 
     with Reports(args) as reports:
         suite = one_suite(args.to)
         promoted = promote(suite, _traces(args), cell_json(args.expect))
-        reports.show(promoted_report(promoted, str(suite.path)))
+        reports.show(
+            paint(f"  {one}", "yellow") if one.tone == "warn" else str(one)
+            for one in describe(promoted, str(suite.path))
+        )
         reports.json({"format": FORMAT, "cases": promoted})
         return 0
 

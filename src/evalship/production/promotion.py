@@ -1,6 +1,7 @@
-"""From an incident to a golden case: a trace's input goes into the suite's own cases."""
+"""Turns traces into golden cases, and says what the user still has to do to each."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,23 @@ from evalship.core.reply import Reply
 from evalship.core.request import Chunk, Request
 from evalship.core.transcript import Transcript
 from evalship.evals.missing_chunks import PROMOTED_TAG
+from evalship.reports.report import Sentence
+from evalship.reports.text import line
 from evalship.suite import INSTRUCTIONS, Suite
 from evalship.suite.append import append_cases
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
 from evalship.tracing.queries import FORMAT, Trace
 
-_MARK = re.compile(
+# What masking leaves in place of the text that it removed.
+_PLACEHOLDER = re.compile(
     r"\[(?:secret|email|phone|card|iban|bank|id|ip|date|address|name|redacted|chunk [^\]]{1,80})\]|"
     + re.escape(WITHHELD)
 )
 
 
 class Promoted(Struct):
+    """What became of one trace."""
+
     request_id: str
     case_id: str
     where: str  # "file:line".
@@ -57,26 +63,42 @@ def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
 
 
 def promote(suite: Suite, traces: Sequence[Trace], expect: Any = None) -> list[Promoted]:
-    """Add a case for each trace: all of them, or on an error none.
+    """Add a case for each trace: `promote(suite, [trace], expect="5 days")`.
 
-    A trace's reply never becomes `expect`, since it is usually what went wrong.
+    If any trace cannot become a case, none is added. A trace's reply never becomes `expect`,
+    since it is usually what went wrong.
     """
     masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
-    # A trace holds the suite's own variables too, as they look once masked.
+    # A trace also holds the suite's default variables, masked. Mask the defaults in the same way,
+    # so that they can be recognised and left out of the case.
     shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
     defaults = msgspec.json.decode(masker.snapshot(shared), type=Text)
     chunks = _known_chunks(suite, traces)
     cases = [_case(suite, trace, defaults.vars, chunks) | {"expect": expect} for trace in traces]
     promoted = []
     for trace, case, result in zip(traces, cases, append_cases(suite, cases), strict=True):
-        notes = list(_about_expect(suite, result.case, expect))
+        notes = list(_expect_notes(suite, result.case, expect))
         if result.is_filled:
             notes.append("Its expect was blank, and is now filled in.")
         if result.is_new:
-            notes += _about_input(suite, trace, case, trace.masked and not defaults.masked)
+            notes += _input_notes(suite, trace, case, trace.masked and not defaults.masked)
         found = result.case
         promoted.append(Promoted(trace.request_id, found.id, found.where, result.is_new, notes))
     return promoted
+
+
+def describe(promoted: Sequence[Promoted], suite_path: str) -> list[Sentence]:
+    """What was added, each case's notes as warnings, and the command to run next."""
+    sentences = []
+    for one in promoted:
+        did = f"Added case {one.case_id}" if one.added else f"Already there as case {one.case_id}"
+        sentences.append(Sentence(line(f"{did}, at {one.where}.", 2000)))
+        sentences += [Sentence(line(note, 2000), "warn") for note in one.notes]
+    if added := [f"--only {shlex.quote(one.case_id)}" for one in promoted if one.added]:
+        only = f" {' '.join(added)}" if len(added) <= 3 else ""
+        command = line(f"evalship run {shlex.quote(suite_path)}{only}", 2000)
+        sentences.append(Sentence("Next", command=command))
+    return sentences
 
 
 def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, Chunk]) -> Json:
@@ -93,7 +115,8 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
     case = {"id": trace.request_id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
     if suite.recorded:
         case["output"] = trace.output
-    # A file with no column for the id or the tag could not tell these from the user's own words.
+    # A placeholder outside `context` would later be taken for the user's own words, because some
+    # cases files have no column for the id or tag that marks a case as promoted.
     text = as_text(case)
     if held := next((id for id in trace.chunk_ids if f"[chunk {id}]" in text), None):
         raise UsageError(
@@ -133,7 +156,10 @@ def _needs_chunks(suite: Suite) -> bool:
 
 
 def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str | None, Chunk]:
-    """Chunks that other cases hold under the same ids. A number may be only a position."""
+    """The text of the traces' chunks, where the suite's cases have it under the same id.
+
+    Numeric ids are skipped, since they may be only a position in one request's list.
+    """
     wanted = {id for trace in traces for id in trace.chunk_ids if not id.isdecimal()}
     if not wanted or not _needs_chunks(suite):
         return {}
@@ -144,7 +170,7 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str | None, Chu
         return {}
 
 
-def _about_expect(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
+def _expect_notes(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
     if expect is not None and as_text(case.expect) != as_text(expect):
         yield f"It expects {as_text(case.expect) or 'nothing'}. Edit it there if that is wrong."
         return
@@ -158,10 +184,10 @@ def _about_expect(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
         yield f"{why} The suite will not run until then."
 
 
-def _about_input(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
+def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
     text = as_text([case["input"], case["vars"]])
-    marks = ", ".join(dict.fromkeys(_MARK.findall(text)))
-    # A user's own function may have changed it without leaving one of our marks.
+    marks = ", ".join(dict.fromkeys(_PLACEHOLDER.findall(text)))
+    # A user's own redaction function may have changed the input without leaving a placeholder.
     if (trace.masked and marks) or (masked and CUT not in text):
         held = f", and holds {marks}" if marks else ""
         yield f"Its input was redacted{held}. Put in made-up values if they matter."

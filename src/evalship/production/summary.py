@@ -1,4 +1,4 @@
-"""What a period of traces adds up to, and how it differs from the period before."""
+"""The figures behind `evalship failures`: totals for a period, and what changed since the last."""
 
 import time
 from collections import Counter, defaultdict
@@ -16,26 +16,27 @@ from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
 
 By = Literal["model", "route", "suite", "hour", "day"]
 
-_SECONDS = {"hour": 3600, "day": 86400}
+SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
+
 # Fewer requests than this say little about a 95th percentile or a mean cost.
-_ENOUGH = 40
-_NOTABLE_RATIO = 1.25
+_MIN_REQUESTS = 40
+_NOTABLE_RATIO = 1.25  # A figure that moves by a smaller factor is not reported as a change.
 
 
-class Estimate(Struct):
+class JudgeEstimate(Struct):
     """The share of replies that judges would fail, in the suites whose replies they sampled."""
 
     rate: float
-    low: float  # Of the 95% interval.
+    low: float  # `low` and `high` are its 95% interval.
     high: float
     replies: int
     suites: list[str]
 
 
-class Totals(Struct, kw_only=True):
-    """Some requests, added up. Rates are of requests, and `shares` are of failures."""
+class TraceTotals(Struct, kw_only=True):
+    """Figures for a set of requests. Rates are fractions of all requests; `shares`, of failures."""
 
-    key: str | None = None  # The model, route, suite, or start of the hour or day, of a slice.
+    key: str | None = None  # For a slice: its model, route or suite, or when it starts.
     requests: int
     failures: int
     failure_rate: float
@@ -43,10 +44,10 @@ class Totals(Struct, kw_only=True):
     outcomes: dict[Outcome, int]
     latency_p50: float | None
     latency_p95: float | None
-    first_word_p50: float | None  # Of streams.
+    first_word_p50: float | None  # Only streamed requests have one.
     first_word_p95: float | None
-    cost_usd: float | None  # With that of sampled judges.
-    known_cost_usd: float  # The part that has a price, when the whole is unknown.
+    cost_usd: float | None  # Includes sampled judges. None if any call has no price.
+    known_cost_usd: float  # The cost of the calls that do have a price.
     judge_cost_usd: float | None
     cache_rate: float
     escalation_rate: float
@@ -54,31 +55,33 @@ class Totals(Struct, kw_only=True):
     judged: int  # Replies that sampled judges gave a verdict on.
     judged_wrong: int
     judge_errors: int
-    estimate: Estimate | None
+    estimate: JudgeEstimate | None
 
 
-class Change(Struct):
-    """A figure that has moved by more than chance. An outcome's figure is its rate."""
+class FigureChange(Struct):
+    """A figure that moved by more than chance would explain."""
 
-    name: str
+    name: str  # A figure such as "latency_p95", or an outcome, in which case it is that one's rate.
     before: float
     now: float
 
 
-class Failures(Totals, kw_only=True):
+class FailureSummary(TraceTotals, kw_only=True):
+    """The totals of a period, with its slices and changes. This is also the JSON report."""
+
     format: int = FORMAT
     since: float | None
     until: float
     dropped: int  # Traces that could not be saved, and so are in no figure here.
-    latest: dict[Outcome, Trace]  # An example of each failure.
+    latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
     by: By | None
-    slices: list[Totals]
-    before: Totals | None  # The equally long period that ends at `since`, if it has traces.
-    changes: list[Change]
+    slices: list[TraceTotals]
+    before: TraceTotals | None  # The equally long period that ends at `since`, if it has traces.
+    changes: list[FigureChange]
 
 
 class _Sample(Struct):
-    """One suite's replies, and sums of the weights of those that were judged."""
+    """How many replies a suite gave, and sums of the sampling weights of the judged ones."""
 
     suite: str
     replies: int
@@ -88,7 +91,7 @@ class _Sample(Struct):
 
 
 class _Group(Struct):
-    """One row of the query. SQLite has no percentile, so it hands over each timing."""
+    """One row of the query. SQLite cannot compute percentiles, so the row lists every timing."""
 
     key: Any
     latencies: list[int]
@@ -99,10 +102,10 @@ class _Group(Struct):
     samples: list[_Sample] = []
 
 
-def summarise(chosen: Filter, by: By | None = None) -> Failures:
-    """Everything that `evalship failures` shows, from one pass over the traces.
+def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
+    """Add up the chosen traces: `summarise(Filter(since=time.time() - 3600), by="model")`.
 
-    `chosen.outcomes` narrows what counts as a failure, and leaves the other requests in.
+    `chosen.outcomes` narrows what counts as a failure. Other requests still count as requests.
     """
     until = chosen.until or time.time()
     groups = _groups(chosen, by)
@@ -112,10 +115,10 @@ def summarise(chosen: Filter, by: By | None = None) -> Failures:
         earlier = replace(chosen, since=2 * chosen.since - until, until=chosen.since)
         before = _totals(found) if (found := _groups(earlier, None)) else None
     slices = [_totals([group], _label(group.key, by)) for group in groups] if by else []
-    if by not in _SECONDS:
+    if by not in SECONDS:
         slices.sort(key=lambda part: (-part.failures, -part.requests))
     lasts = [dict(zip(group.failures, group.failed_ids, strict=True)) for group in groups]
-    return Failures(
+    return FailureSummary(
         **msgspec.structs.asdict(now),
         since=chosen.since,
         until=until,
@@ -133,7 +136,7 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
     failed = "outcome != 'ok'"
     if chosen.outcomes:
         failed += f" AND outcome IN ({','.join('?' * len(chosen.outcomes))})"
-    slicer = f"CAST(started AS INTEGER) / {_SECONDS[by]}" if by in _SECONDS else by or "NULL"
+    slicer = f"CAST(started AS INTEGER) / {SECONDS[by]}" if by in SECONDS else by or "NULL"
     rows = select(
         f"""SELECT {slicer}, group_concat(latency), group_concat(first_word),
             group_concat(outcome || ',' || id) FILTER (WHERE {failed}),
@@ -171,8 +174,8 @@ def _samples(slicer: str, where: str, values: list[object]) -> defaultdict[Any, 
     return samples
 
 
-def _estimate(groups: Sequence[_Group]) -> Estimate | None:
-    """Each suite counts by its number of replies, however many of them were judged."""
+def _estimate(groups: Sequence[_Group]) -> JudgeEstimate | None:
+    """Weight each suite by its number of replies, since suites are sampled at different rates."""
     suites: dict[str, _Sample] = {}
     for part in chain.from_iterable(group.samples for group in groups):
         whole = suites.setdefault(part.suite, _Sample(part.suite, 0, 0, 0, 0))
@@ -185,16 +188,18 @@ def _estimate(groups: Sequence[_Group]) -> Estimate | None:
         return None
     replies = sum(one.replies for one in samples)
     rate = sum(one.replies * (one.wrong / one.weight) for one in samples) / replies
-    # Kish's effective sample size: unequal weights say less than their number would.
+    # Kish's effective sample size: a sample with unequal weights is worth fewer replies.
     size = replies**2 / sum(one.squares * (one.replies / one.weight) ** 2 for one in samples)
-    return Estimate(rate, *wilson(rate * size, size), replies, sorted(one.suite for one in samples))
+    return JudgeEstimate(
+        rate, *wilson(rate * size, size), replies, sorted(one.suite for one in samples)
+    )
 
 
 def _numbers(listed: str | None) -> list[int]:
     return sorted(msgspec.json.decode(f"[{listed or ''}]"))
 
 
-def _totals(groups: Sequence[_Group], key: str | None = None) -> Totals:
+def _totals(groups: Sequence[_Group], key: str | None = None) -> TraceTotals:
     latencies = sorted(chain.from_iterable(group.latencies for group in groups))
     first_words = sorted(chain.from_iterable(group.first_words for group in groups))
     outcomes = Counter(chain.from_iterable(group.failures for group in groups))
@@ -202,7 +207,7 @@ def _totals(groups: Sequence[_Group], key: str | None = None) -> Totals:
     cost, priced, cached, escalated, flagged, judge_cost, judge_unpriced = sums[:7]
     judged_right, judged_wrong, judge_errors = sums[7:]
     requests, failures = len(latencies), outcomes.total()
-    return Totals(
+    return TraceTotals(
         key=key,
         requests=requests,
         failures=failures,
@@ -231,8 +236,8 @@ def _percentile(microseconds: list[int], share: float) -> float | None:
 
 
 def _label(key: Any, by: By) -> str:
-    if by in _SECONDS:
-        return time.strftime("%Y-%m-%dT%H:00Z", time.gmtime(key * _SECONDS[by]))
+    if by in SECONDS:
+        return time.strftime("%Y-%m-%dT%H:00Z", time.gmtime(key * SECONDS[by]))
     return str(key)
 
 
@@ -241,7 +246,7 @@ def _dropped(chosen: Filter, until: float) -> int:
     return sum(row[0] for row in select(query, [chosen.since or 0, until, chosen.suite]))
 
 
-def _changes(before: Totals, now: Totals) -> Iterator[Change]:
+def _changes(before: TraceTotals, now: TraceTotals) -> Iterator[FigureChange]:
     old, new = _rates(before), _rates(now)
     for name in new | old:
         a, b = old.get(name, 0.0), new.get(name, 0.0)
@@ -249,15 +254,15 @@ def _changes(before: Totals, now: Totals) -> Iterator[Change]:
         low_b, high_b = wilson(b * now.requests, now.requests)
         # With many requests any difference is more than chance, so it must be sizeable too.
         if (high_a < low_b or high_b < low_a) and _is_notable(a, b):
-            yield Change(name, a, b)
-    if min(before.requests, now.requests) >= _ENOUGH:
+            yield FigureChange(name, a, b)
+    if min(before.requests, now.requests) >= _MIN_REQUESTS:
         old, new = _amounts(before), _amounts(now)
         for name in new:
             if name in old and _is_notable(old[name], new[name]):
-                yield Change(name, old[name], new[name])
+                yield FigureChange(name, old[name], new[name])
 
 
-def _rates(totals: Totals) -> dict[str, float]:
+def _rates(totals: TraceTotals) -> dict[str, float]:
     return {
         "failure_rate": totals.failure_rate,
         **{outcome: count / totals.requests for outcome, count in totals.outcomes.items()},
@@ -266,7 +271,7 @@ def _rates(totals: Totals) -> dict[str, float]:
     }
 
 
-def _amounts(totals: Totals) -> dict[str, float]:
+def _amounts(totals: TraceTotals) -> dict[str, float]:
     amounts = {
         "latency_p50": totals.latency_p50,
         "latency_p95": totals.latency_p95,

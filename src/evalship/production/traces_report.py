@@ -1,25 +1,21 @@
-"""Traces, in a terminal and as JSON."""
+"""The reports of `evalship traces`: a table of traces, one trace in full, and JSON."""
 
-import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
-from typing import TYPE_CHECKING
 
 from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
 from evalship.reports.numbers import duration, money
-from evalship.reports.text import columns, harmless, input_text, line, opening, paint, plain, table
+from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
 from evalship.tracing.queries import FORMAT, Trace
-
-if TYPE_CHECKING:
-    from evalship.production.promotion import Promoted
 
 NO_TEXT = "It has no text: the suite keeps none, or it is expired or damaged."
 
 
 def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
+    """One JSON document, in pieces, so that a large export is never in memory at once."""
     yield b'{"format":%d,"traces":[' % FORMAT
     for number, trace in enumerate(traces):
         yield (b",\n" if number else b"\n") + encode(trace)
@@ -32,7 +28,7 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     rows += [
         [
             trace.request_id,
-            _local(trace, "%m-%d %H:%M:%S"),
+            _local_time(trace, "%m-%d %H:%M:%S"),
             _outcome(trace),
             line(trace.model, 32),
             duration(trace.latency),
@@ -41,11 +37,11 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
         for trace in traces
     ]
     head, *starts = table(rows, "<<<<>", indent="")
-    room = max(24, columns() - len(plain(head)) + len("input"))
+    room = max(24, columns() - len(head) + len("input"))
     groups: dict[str, list[str]] = {}
     for trace, start in zip(traces, starts, strict=True):
-        said = opening(input_text(trace.messages if trace.input is None else trace.input), room)
-        groups.setdefault(_group(trace, by), []).append(f"{start}  {said}".rstrip())
+        input = opening(input_text(trace.messages if trace.input is None else trace.input), room)
+        groups.setdefault(_group(trace, by), []).append(f"{start}  {input}".rstrip())
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
         lines += [*(["", paint(line(name or "(none)"), "bold")] if by else []), *listed]
@@ -53,11 +49,11 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
 
 
 def trace_facts(trace: Trace) -> dict[str, str]:
+    """A name and a value for each fact that this trace has. The viewer shows them too."""
     usage = trace.usage
     facts = {
-        "why": trace.reason if trace.reason != trace.note else "",
         "flagged": (trace.note or "yes") if trace.flagged else "",
-        "time": _local(trace, "%Y-%m-%d %H:%M:%S %Z"),
+        "time": _local_time(trace, "%Y-%m-%d %H:%M:%S %Z"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
         "model": trace.model,
         "served model": trace.served_model,
@@ -75,8 +71,11 @@ def trace_facts(trace: Trace) -> dict[str, str]:
 
 
 def trace_report(trace: Trace) -> list[str]:
-    """All that is known of one request."""
-    rows = [[paint(name, "dim"), line(value, 2000)] for name, value in trace_facts(trace).items()]
+    """The lines that show one request in full."""
+    facts = trace_facts(trace)
+    if trace.reason and trace.reason != trace.note:
+        facts = {"why": trace.reason, **facts}
+    rows = [[paint(name, "dim"), line(value, 2000)] for name, value in facts.items()]
     lines = [f"{paint(trace.request_id, 'bold')}  {_outcome(trace)}", *table(rows)]
     lines += _section("Attempts", table(list(map(_attempt, trace.attempts)), "><<>"))
     lines += _section("Guards", table(list(map(_verdict, trace.guards))))
@@ -95,25 +94,13 @@ def trace_report(trace: Trace) -> list[str]:
     return lines + _section("Reply", _quoted(trace.output, trace.tool_calls))
 
 
-def promoted_report(promoted: "Sequence[Promoted]", suite_path: str) -> list[str]:
-    lines = []
-    for one in promoted:
-        did = f"Added case {one.case_id}" if one.added else f"Already there as case {one.case_id}"
-        lines.append(line(f"{did}, at {one.where}.", 2000))
-        lines += [paint(f"  {line(note, 2000)}", "yellow") for note in one.notes]
-    if added := [f"--only {shlex.quote(one.case_id)}" for one in promoted if one.added]:
-        only = f" {' '.join(added)}" if len(added) <= 3 else ""
-        lines.append(line(f"Next: evalship run {shlex.quote(suite_path)}{only}", 2000))
-    return lines
-
-
 def _group(trace: Trace, by: str | None) -> str:
     if by in ("hour", "day"):
-        return _local(trace, "%Y-%m-%d %H:00" if by == "hour" else "%Y-%m-%d")
+        return _local_time(trace, "%Y-%m-%d %H:00" if by == "hour" else "%Y-%m-%d")
     return getattr(trace, by) if by else ""
 
 
-def _local(trace: Trace, form: str) -> str:
+def _local_time(trace: Trace, form: str) -> str:
     return time.strftime(form, time.localtime(trace.started))
 
 
@@ -142,6 +129,6 @@ def _section(title: str, lines: list[str]) -> list[str]:
 
 
 def _quoted(*values: object) -> list[str]:
-    # The bar keeps a model's text from passing for a line of this report.
+    # The bar shows which lines are quoted, so a model's text cannot pose as part of the report.
     texts = (harmless(as_text(value)) for value in values if value)
     return [indent(text, "  │ ", lambda _: True) for text in texts]

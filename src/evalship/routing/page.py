@@ -32,4 +32,4 @@ def scatter(strategies: Sequence[Strategy]) -> Scatter:
 
 
 def routing_page(found: Routing) -> Iterator[str]:
-    return render("route.html", routing=found, words=report, scatter=scatter)
+    return render("routing/page.html", routing=found, words=report, scatter=scatter)

@@ -25,7 +25,7 @@ def show(visit: PageRequest) -> Answer:
     label = queue[here["skip"]]
     question, evidence = audit.question(label)
     values |= {"done": len(labels) + here["skip"], "total": len(labels) + len(queue)}
-    return page("audit.html", label=label, question=question, evidence=evidence, **values)
+    return page("audit_grade.html", label=label, question=question, evidence=evidence, **values)
 
 
 def grade(visit: PageRequest) -> Answer:
@@ -56,7 +56,7 @@ def _scores(audit: Audit, labels: list[Label], **values: Any) -> Answer:
     outdated = {label.judge for label in audit.stale(labels)}
     scores = audit.agreements([label for label in labels if label.judge not in outdated])
     values |= {"outdated": outdated, "quoted": quote(str(audit.suite.path)), "words": words}
-    return page("audited.html", scores=scores, labels=labels, **values)
+    return page("audit_scores.html", scores=scores, labels=labels, **values)
 
 
 def _suites(visit: PageRequest) -> Answer:
@@ -69,4 +69,4 @@ def _suites(visit: PageRequest) -> Answer:
                 audits[name] = audit.names, len(audit.labels())
         except EvalshipError as error:
             errors.append(str(error))
-    return page("audits.html", audits=audits, errors=errors)
+    return page("audit_suites.html", audits=audits, errors=errors)

@@ -52,4 +52,4 @@ class NotFound(EvalshipError):
 
 
 def page(template: str, status: int = 200, **values: Any) -> Answer:
-    return Answer(render(template, served=True, **values), status)
+    return Answer(render(f"viewer/templates/{template}", served=True, **values), status)

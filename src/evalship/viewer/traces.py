@@ -9,10 +9,9 @@ from evalship.checks import cell_json
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.outcomes import OUTCOMES
 from evalship.production import traces_report as words
-from evalship.production.page import failures_page
-from evalship.production.promotion import promote
+from evalship.production.failures_page import failures_page
+from evalship.production.promotion import describe, promote
 from evalship.production.summary import By, summarise
-from evalship.reports.text import plain
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
 from evalship.viewer.pages import Answer, NotFound, PageRequest, page
 
@@ -56,8 +55,7 @@ def promoted(visit: PageRequest) -> Answer:
         added = promote(visit.project.load(name), [trace], cell_json(expect or None))
     except EvalshipError as error:
         return _page(visit, trace, status=400, problem=str(error), expect=expect, chosen=name)
-    lines = [plain(text).strip() for text in words.promoted_report(added, name)]
-    return _page(visit, trace, promoted=lines, chosen=name)
+    return _page(visit, trace, promoted=describe(added, name), chosen=name)
 
 
 def _page(visit: PageRequest, trace: Trace, **more: Any) -> Answer:
