@@ -20,6 +20,7 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
+from evalship.core.messages import function_of
 from evalship.core.transcript import Transcript
 
 Embed = Callable[[list[str]], Sequence[Sequence[float]]]
@@ -144,7 +145,7 @@ def tool_calls(argument: Any, exact: bool = False) -> Test:
 
 
 def _name_and_arguments(call: Any) -> tuple[str, Any]:
-    call = call.get("function") or call
+    call = function_of(call)
     arguments = as_text(call.get("arguments")).strip() or "{}"
     with suppress(ValueError):
         if arguments.startswith("{"):  # The app that runs the tool would not strip a code fence.

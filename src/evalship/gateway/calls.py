@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from evalship.cases import to_chunks
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
+from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Reply
 from evalship.core.request import Native, Request, Wire
 from evalship.gateway.catalog import Catalog, Served
@@ -21,7 +22,7 @@ from evalship.wires.responses.server import RESPONSES, RESPONSES_BY_REFERENCE
 from evalship.wires.serving import Format, Lost, picked
 
 _FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
-_CAPS = frozenset(("max_tokens", "max_completion_tokens", "max_output_tokens"))
+_CAPS = frozenset((*TOKEN_CAPS, "max_output_tokens"))
 # Some provider or other would read each of these in place of the suite's prompt.
 _PROMPTS = frozenset(
     ("system", "instructions", "systemInstruction", "input", "contents", "prompt", "chat_template")

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from evalship.core.errors import CallFailed
+from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
 from evalship.pipeline.guards import StreamBuffer
@@ -108,7 +109,7 @@ class Caller:
 
     def _reached_cap(self, request: Request, completion: Completion) -> bool:
         """Without a finish reason, this is the only sign that a reply was cut off."""
-        caps = [self._parameter(request, name) for name in ("max_tokens", "max_completion_tokens")]
+        caps = [self._parameter(request, name) for name in TOKEN_CAPS]
         written = completion.usage.output_tokens if completion.usage else 0
         return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
 

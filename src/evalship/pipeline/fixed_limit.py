@@ -11,7 +11,7 @@ from math import inf
 from typing import Any
 
 from evalship.cache import PREFIX, RedisConnection, Work
-from evalship.core.messages import estimate_tokens
+from evalship.core.messages import estimate_tokens, token_cap
 from evalship.core.reply import Usage
 from evalship.core.request import Request
 from evalship.core.runtime import blocked
@@ -23,8 +23,6 @@ _GLANCE_SECONDS = 1.0
 
 # Timers fire late, so a call may make up this much lost time. The minute is longer to match.
 _SLACK_SECONDS = 0.02
-
-_CAPS = ("max_tokens", "max_completion_tokens")
 
 
 class WaitQueue:
@@ -85,8 +83,10 @@ class FixedLimit:
 
     async def acquire(self, request: Request, ticket: Ticket) -> None:
         if self._token_seconds:
-            caps = [cap for name in _CAPS if isinstance(cap := request.body.get(name), int)]
-            ticket.tokens = estimate_tokens(request.body) + min([round(self._usual_output), *caps])
+            usual = round(self._usual_output)
+            ticket.tokens = estimate_tokens(request.body) + min(
+                usual, token_cap(request.body) or usual
+            )
         await self._line.wait(lambda: self._enter(ticket))
 
     def release(self, ticket: Ticket, usage: Usage | None, refused: bool) -> float:

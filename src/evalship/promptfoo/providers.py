@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
+from evalship.core.messages import TOKEN_CAPS
 from evalship.core.settings import ModelSettings
 from evalship.promptfoo.config import Config, Part
 from evalship.promptfoo.templates import (
@@ -47,7 +48,7 @@ _NOT_CHAT = re.compile(
 )
 _HOST_PATHS = {"openai": "/v1", "mistral": "/v1", "azure": "/openai/v1", "gemini": "/v1beta"}
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
-_LENGTH = ("stop", "max_tokens", "max_completion_tokens", "reasoning_effort", "verbosity")
+_LENGTH = ("stop", *TOKEN_CAPS, "reasoning_effort", "verbosity")
 _PARAMS = {
     **{name: name for name in (*_SAMPLING, *_LENGTH, "response_format", "tools", "tool_choice")},
     **dict.fromkeys(["max_output_tokens", "maxOutputTokens", "num_predict"], "max_tokens"),

@@ -19,7 +19,13 @@ from evalship.core.errors import (
     require,
 )
 from evalship.core.jsontext import Json, encode
-from evalship.core.messages import text_of
+from evalship.core.messages import (
+    content_parts,
+    pop_stops,
+    pop_token_cap,
+    text_of,
+    without_defaults,
+)
 from evalship.core.reply import Completion, Delta, Emit, Usage
 from evalship.core.request import Request
 from evalship.core.settings import Limits, ModelSettings
@@ -28,7 +34,6 @@ from evalship.providers.hub import fetch, is_model
 from evalship.providers.model import Model
 from evalship.providers.prices import Prices
 from evalship.wires.chat.client import FINISHES
-from evalship.wires.chatjson import parts, take_cap, take_stops, without_defaults
 from evalship.wires.errors import brief
 from evalship.wires.wire import MISSHAPEN, cannot, meaning
 
@@ -137,7 +142,7 @@ class LocalModel(Model):
 
 def _translate(body: Json) -> Json:
     body = without_defaults(body)
-    cap = take_cap(body)
+    cap = pop_token_cap(body)
     for name in body.keys() - _KNOWN:
         if not (name == "seed" and body.get("temperature") == 0):  # Then nothing is random.
             raise cannot(f'"{name}"', "a local model")
@@ -146,7 +151,7 @@ def _translate(body: Json) -> Json:
         "stream": True,
         "messages": [_turn(message) for message in body["messages"]],
         "max_tokens": cap or DEFAULT_MAX_TOKENS,
-        "stop_seqs": take_stops(body),
+        "stop_seqs": pop_stops(body),
     }
     wanted = body.get("response_format", {"type": "text"})
     if wanted["type"] != "text":
@@ -162,7 +167,7 @@ def _translate(body: Json) -> Json:
 def _turn(message: Json) -> dict[str, str]:
     if message.get("tool_calls") or message["role"] == "tool":
         raise cannot("tool calls", "a local model")
-    for part in parts(message):
+    for part in content_parts(message):
         if part["type"] != "text":
             raise cannot(f'"{part["type"]}" content', "a local model")
     role = "system" if message["role"] == "developer" else message["role"]

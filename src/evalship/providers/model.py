@@ -8,6 +8,7 @@ from threading import Lock
 
 from evalship.core.errors import CannotMeasure, EvalshipError, UsageError, unknown
 from evalship.core.jsontext import Json, canonical
+from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Completion, Emit, Usage
 from evalship.core.request import Request, Wire
 from evalship.core.settings import Limits, ModelSettings
@@ -15,8 +16,6 @@ from evalship.core.usercode import Crashed, call
 from evalship.providers.presets import PRESETS
 from evalship.wires.errors import brief
 from evalship.wires.wire import cannot
-
-_OTHER_CAP = {"max_tokens": "max_completion_tokens", "max_completion_tokens": "max_tokens"}
 
 
 class Model(ABC):
@@ -32,9 +31,9 @@ class Model(ABC):
         self.id = settings.id
         self.name = settings.id.partition(":")[2].strip()
         self.limits: Limits | None = settings.limits
-        # A cap under one of its two names replaces the request's under the other.
-        replaced = {_OTHER_CAP[key]: None for key in settings.params if key in _OTHER_CAP}
-        self._params = replaced | settings.params
+        self._params = settings.params
+        if settings.params.keys() & TOKEN_CAPS:  # It replaces the request's cap, under either name.
+            self._params = dict.fromkeys(TOKEN_CAPS) | settings.params
         self._loading: dict[int, Lock] = {}  # By process, since a fork may copy one that is held.
 
     async def prepare(self) -> None:

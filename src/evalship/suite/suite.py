@@ -28,6 +28,7 @@ from evalship.checks import Check, build_check
 from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import Json, canonical
+from evalship.core.messages import token_cap
 from evalship.core.request import Chunk, Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.core.template import Template
@@ -279,8 +280,7 @@ class Suite:
 
     @property
     def max_tokens(self) -> int | None:
-        caps = map(self.settings.params.get, ("max_tokens", "max_completion_tokens"))
-        return next((cap for cap in caps if isinstance(cap, int)), None)
+        return token_cap(self.settings.params)
 
     @cached_property
     def variable_names(self) -> frozenset[str]:

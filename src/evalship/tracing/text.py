@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from evalship.core.jsontext import Json, encode
+from evalship.core.messages import token_cap
 from evalship.core.reply import Reply
 from evalship.core.request import Chunk, Request
 from evalship.core.secrets import scrub
@@ -84,8 +85,8 @@ def chunk_ids(context: Sequence[Chunk]) -> list[str]:
 
 
 def max_tokens_of(request: Request) -> int | None:
-    most = request.body.get("max_tokens") or request.body.get("max_completion_tokens")
-    return most if isinstance(most, int) and 0 < most < 2**63 else None
+    most = token_cap(request.body)
+    return most if most and most < 2**63 else None
 
 
 def _chunk_marks(context: Sequence[Chunk]) -> list[tuple[str, str]]:

@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 import msgspec
 
 from evalship.core.jsontext import Json
+from evalship.core.messages import assistant_message
 from evalship.core.reply import Completion, Usage
 from evalship.wires.bodies import Refusal
 from evalship.wires.chat.server import error
-from evalship.wires.chatjson import assistant, count
+from evalship.wires.chatjson import count
 from evalship.wires.errors import reported
 from evalship.wires.serving import Format, Lost
 from evalship.wires.wire import cannot
@@ -32,7 +33,7 @@ def parse(raw: bytes) -> Completion:
         raise ValueError("no vectors")
     tokens = count(body.usage, "prompt_tokens") or count(body.usage, "total_tokens")
     usage = Usage(tokens) if tokens else None
-    return Completion(assistant((), []), usage=usage, wire="embeddings", raw=raw)
+    return Completion(assistant_message((), []), usage=usage, wire="embeddings", raw=raw)
 
 
 def Stream() -> NoReturn:

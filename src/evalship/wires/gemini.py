@@ -7,10 +7,21 @@ from urllib.parse import quote, urlsplit
 from msgspec.json import decode
 
 from evalship.core.jsontext import Json, as_text
+from evalship.core.messages import (
+    assistant_message,
+    content_parts,
+    parse_arguments,
+    pop_stops,
+    pop_token_cap,
+    split_data_url,
+    tool_call,
+    without_defaults,
+    without_nulls,
+)
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires import chatjson
-from evalship.wires.chatjson import UNLISTED, count, given, label, string
+from evalship.wires.chatjson import UNLISTED, count, label, string
 from evalship.wires.errors import reported
 from evalship.wires.sse import Event
 from evalship.wires.wire import cannot, meaning
@@ -56,10 +67,10 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chatjson.without_defaults(body)
+    rest = without_defaults(body)
     rest.pop("safety_identifier", rest.pop("user", None))  # Bookkeeping too, with no place here.
     system, contents = _turns(rest.pop("messages"))
-    sent = given(
+    sent = without_nulls(
         contents=contents,
         systemInstruction={"parts": system} if system else None,
         tools=_tools(rest.pop("tools", ())) or None,
@@ -81,7 +92,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
             result = {"id": id, "name": names[id], "response": {"output": output}}
             role, parts = "user", [{"functionResponse": result}]
         else:
-            parts = [_part(part) for part in chatjson.parts(message)]
+            parts = [_part(part) for part in content_parts(message)]
         if role in ("system", "developer"):
             system += parts
             continue
@@ -101,12 +112,12 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
 
 def _part(part: Json) -> Json:
     if part["type"] == "text":
-        return given(text=part["text"])
+        return without_nulls(text=part["text"])
     if part["type"] == "image_url":
         url = part["image_url"]["url"]
-        if not (data := chatjson.inline(url)):
+        if not (data := split_data_url(url)):
             media_type = mimetypes.guess_type(urlsplit(url).path)[0]
-            return {"fileData": given(fileUri=url, mimeType=media_type)}
+            return {"fileData": without_nulls(fileUri=url, mimeType=media_type)}
     elif part["type"] == "file":
         data = chatjson.inline_file(part, TARGET)
     elif part["type"] == "input_audio":
@@ -118,16 +129,16 @@ def _part(part: Json) -> Json:
 
 def _function_call(call: Json, first: bool) -> Json:
     signature = call.get("extra_content", {}).get("google", {}).get("thought_signature")
-    return given(
+    return without_nulls(
         functionCall={"id": call["id"], "name": call["function"]["name"]}
-        | {"args": chatjson.arguments(call)},
+        | {"args": parse_arguments(call)},
         thoughtSignature=signature or (_UNSIGNED if first else None),
     )
 
 
 def _tools(tools: list[Json]) -> list[Json]:
     declared = [
-        given(
+        without_nulls(
             name=function["name"],
             description=function.get("description"),
             parametersJsonSchema=function.get("parameters"),
@@ -150,9 +161,7 @@ def _tool_config(choice: str | Json) -> Json:
 
 def _config(rest: Json) -> Json:
     config = {theirs: rest.pop(ours) for ours, theirs in _CONFIG.items() if ours in rest}
-    config |= given(
-        maxOutputTokens=chatjson.take_cap(rest), stopSequences=chatjson.take_stops(rest)
-    )
+    config |= without_nulls(maxOutputTokens=pop_token_cap(rest), stopSequences=pop_stops(rest))
     wanted = rest.pop("response_format", {"type": "text"})
     if wanted["type"] != "text":
         config["responseMimeType"] = "application/json"
@@ -213,7 +222,7 @@ class Stream:
 
     def _add(self, part: Json, delta: Delta) -> None:
         if asked := part.get("functionCall"):
-            call = chatjson.tool_call(asked.get("id"), asked["name"], asked.get("args"))
+            call = tool_call(asked.get("id"), asked["name"], asked.get("args"))
             if signature := part.get("thoughtSignature"):  # Where Google's Chat API puts it.
                 call["extra_content"] = {"google": {"thought_signature": signature}}
             delta.tool_calls = [*(delta.tool_calls or ()), {"index": len(self._calls), **call}]
@@ -232,7 +241,7 @@ class Stream:
         written = (usage or {}).get("candidatesTokensDetails") or ()
         drew = any(detail.get("modality") in ("IMAGE", "VIDEO") for detail in written)
         return Completion(
-            chatjson.assistant(self._text, self._calls),
+            assistant_message(self._text, self._calls),
             self._outcome,
             self._reason,
             Usage(

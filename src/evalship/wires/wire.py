@@ -7,6 +7,7 @@ from typing import Protocol, cast
 
 from evalship.core.errors import CallFailed
 from evalship.core.jsontext import Json
+from evalship.core.messages import indexed_calls
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta
 from evalship.core.request import Wire
@@ -67,6 +68,5 @@ def cannot(feature: str, target: str) -> CallFailed:
 
 def as_delta(completion: Completion) -> Delta:
     """A whole reply as the only event of a stream."""
-    calls = completion.message.get("tool_calls") or ()
-    indexed = [{"index": index, **call} for index, call in enumerate(calls)]
-    return Delta(completion.content, indexed or None, answer=completion.text)
+    calls = indexed_calls(completion.message.get("tool_calls") or ())
+    return Delta(completion.content, calls or None, answer=completion.text)

@@ -11,7 +11,7 @@ from evalship.cases import Case
 from evalship.checks import Check
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
-from evalship.core.messages import is_chat, text_of
+from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Chunk, Request
 from evalship.core.scope import current_scope
@@ -72,7 +72,7 @@ def evidence(transcript: Transcript, variables: Json, context: str) -> dict[str,
     if isinstance(expect, list) and expect and all(isinstance(item, str) for item in expect):
         expect = expect[0] if len(expect) == 1 else "\n- ".join(["Any one of:", *expect])
     shown["expected answer"] = as_text(expect)
-    calls = (call.get("function") or call for call in transcript.tool_calls)
+    calls = map(function_of, transcript.tool_calls)
     shown["tool calls"] = "\n".join(
         f"{c.get('name')}({as_text(c.get('arguments'))})" for c in calls
     )

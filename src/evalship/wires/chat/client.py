@@ -6,9 +6,10 @@ from msgspec import UNSET, DecodeError, Meta, Struct, UnsetType
 from msgspec.json import Decoder, decode
 
 from evalship.core.jsontext import Json, as_text, encode
+from evalship.core.messages import tool_call
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
-from evalship.wires.chatjson import UNLISTED, label, stated_cost, string, tool_call
+from evalship.wires.chatjson import UNLISTED, label, stated_cost, string
 from evalship.wires.errors import broken, reported
 from evalship.wires.sse import Event
 from evalship.wires.wire import meaning

@@ -3,6 +3,7 @@
 import re
 
 from evalship.core.jsontext import Json, encode
+from evalship.core.messages import indexed_calls
 from evalship.core.reply import Delta, Reply, Usage
 from evalship.wires.bodies import Refusal
 from evalship.wires.serving import Format
@@ -86,7 +87,7 @@ class Events:
         for index, choice in enumerate(whole["choices"]):
             message = {"role": "assistant", **choice["message"]}
             if calls := message.get("tool_calls"):
-                message["tool_calls"] = [{**call, "index": n} for n, call in enumerate(calls)]
+                message["tool_calls"] = indexed_calls(calls)
             if rest := {key: value for key, value in message.items() if key not in self._sent}:
                 first = {"index": index, "delta": rest, "logprobs": choice.get("logprobs")}
                 chunks.append(self._chunk(choices=[{**first, "finish_reason": None}]))

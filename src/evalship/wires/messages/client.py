@@ -6,10 +6,21 @@ from msgspec.json import decode
 
 from evalship.core.errors import CallFailed
 from evalship.core.jsontext import Json, as_text
+from evalship.core.messages import (
+    assistant_message,
+    content_parts,
+    parse_arguments,
+    pop_stops,
+    pop_token_cap,
+    split_data_url,
+    tool_call,
+    without_defaults,
+    without_nulls,
+)
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires import chatjson
-from evalship.wires.chatjson import count, given, label, string
+from evalship.wires.chatjson import count, label, string
 from evalship.wires.errors import reported
 from evalship.wires.sse import Event
 from evalship.wires.wire import cannot, meaning
@@ -38,16 +49,16 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chatjson.without_defaults(body)
+    rest = without_defaults(body)
     system, turns = _turns(rest.pop("messages"))
     user = rest.pop("safety_identifier", rest.pop("user", None))
-    sent = given(
+    sent = without_nulls(
         model=model,
         stream=streams or None,
-        max_tokens=chatjson.take_cap(rest) or DEFAULT_MAX_TOKENS,
+        max_tokens=pop_token_cap(rest) or DEFAULT_MAX_TOKENS,
         system=_plain(system) or None,
         messages=turns,
-        stop_sequences=chatjson.take_stops(rest),
+        stop_sequences=pop_stops(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
         tool_choice=_tool_choice(rest) if body.get("tools") else None,
         output_config=_output_config(rest) or None,
@@ -63,13 +74,13 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     turns: list[Json] = []
     present = _present_turn(messages)
     for at, message in enumerate(messages):
-        role, blocks = message["role"], [_block(part) for part in chatjson.parts(message)]
+        role, blocks = message["role"], [_block(part) for part in content_parts(message)]
         if role in ("system", "developer"):
             system += blocks
             continue
         if role == "tool":
             result = {"type": "tool_result", "tool_use_id": message["tool_call_id"]}
-            role, blocks = "user", [result | given(content=_plain(blocks) or None)]
+            role, blocks = "user", [result | without_nulls(content=_plain(blocks) or None)]
         elif role == "assistant":
             calls = [_tool_use(call) for call in message.get("tool_calls") or ()]
             thoughts = (at > present and message.get("thinking_blocks")) or []
@@ -118,13 +129,13 @@ def _block(part: Json) -> Json:
         block = _text_block(part["text"])
     elif part["type"] == "image_url":
         url = part["image_url"]["url"]
-        data = chatjson.inline(url)
+        data = split_data_url(url)
         block = {"type": "image", "source": _source(*data) if data else {"type": "url", "url": url}}
     elif part["type"] == "file":
         block = {"type": "document", "source": _source(*chatjson.inline_file(part, TARGET))}
     else:
         raise cannot(f'"{part["type"]}" content', TARGET)
-    return block | given(cache_control=part.get("cache_control"))
+    return block | without_nulls(cache_control=part.get("cache_control"))
 
 
 def _source(media_type: str, data: str) -> Json:
@@ -133,14 +144,14 @@ def _source(media_type: str, data: str) -> Json:
 
 def _tool_use(call: Json) -> Json:
     name = call["function"]["name"]
-    return {"type": "tool_use", "id": call["id"], "name": name, "input": chatjson.arguments(call)}
+    return {"type": "tool_use", "id": call["id"], "name": name, "input": parse_arguments(call)}
 
 
 def _tool(tool: Json) -> Json:
     if "function" not in tool:
         return tool  # One of Anthropic's own, such as web search.
     function = tool["function"]
-    return given(
+    return without_nulls(
         name=function["name"],
         description=function.get("description"),
         input_schema=function.get("parameters") or {"type": "object", "properties": {}},
@@ -158,7 +169,7 @@ def _tool_choice(rest: Json) -> Json | None:
         choice = {"type": "any" if choice == "required" else choice or "auto"}
     elif "function" in choice:
         choice = {"type": "tool", "name": choice["function"]["name"]}
-    return choice | given(disable_parallel_tool_use=single or None)
+    return choice | without_nulls(disable_parallel_tool_use=single or None)
 
 
 def _output_config(rest: Json) -> Json:
@@ -257,8 +268,8 @@ class Stream:
         elif kind == "message_start":
             self._message = data["message"]
         elif kind == "message_delta":
-            usage = (self._message.get("usage") or {}) | given(**data.get("usage") or {})
-            self._message |= given(**data["delta"], usage=usage)
+            usage = (self._message.get("usage") or {}) | without_nulls(**data.get("usage") or {})
+            self._message |= without_nulls(**data["delta"], usage=usage)
         elif kind == "message_stop":
             meaning(self._message.get("stop_reason"), FINISHES)
             self.finished = self.closed = True
@@ -270,7 +281,7 @@ class Stream:
         self._blocks.append(block)
         if block["type"] == "tool_use":
             self._calls[index] = len(self._calls)
-            call = chatjson.tool_call(block["id"], block["name"], "")
+            call = tool_call(block["id"], block["name"], "")
             delta.tool_calls = [{"index": self._calls[index], **call}]
         elif block["type"] == "text":
             self._grow(index, block, delta)
@@ -309,10 +320,10 @@ def _completion(body: Json, raw: bytes) -> Completion:
     blocks, usage = body["content"], body.get("usage")
     text = [block["text"] for block in blocks if block["type"] == "text"]
     uses = [block for block in blocks if block["type"] == "tool_use"]
-    calls = [chatjson.tool_call(use["id"], use["name"], use["input"]) for use in uses]
+    calls = [tool_call(use["id"], use["name"], use["input"]) for use in uses]
     thoughts = thinking_blocks(blocks) if calls else None
     return Completion(
-        chatjson.assistant(text, calls, thinking_blocks=thoughts or None),
+        assistant_message(text, calls, thinking_blocks=thoughts or None),
         meaning(body.get("stop_reason"), FINISHES),
         body["stop_reason"],
         _usage(usage) if usage else None,

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from evalship.core.jsontext import Json, as_text, encode, parse_json
+from evalship.core.messages import tool_call
 from evalship.core.reply import Delta, Reply, Usage
 from evalship.core.request import listed
 from evalship.wires.bodies import Refusal, check_link
-from evalship.wires.chatjson import tool_call
 from evalship.wires.messages.client import thinking_blocks
 from evalship.wires.serving import (
     Format,

@@ -6,10 +6,18 @@ from typing import Any
 from msgspec.json import decode
 
 from evalship.core.jsontext import Json, encode
+from evalship.core.messages import (
+    assistant_message,
+    content_parts,
+    pop_token_cap,
+    tool_call,
+    without_defaults,
+    without_nulls,
+)
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires import chatjson
-from evalship.wires.chatjson import count, given, label, string
+from evalship.wires.chatjson import count, label, string
 from evalship.wires.errors import reported
 from evalship.wires.sse import Event
 from evalship.wires.wire import cannot, meaning
@@ -39,21 +47,21 @@ def path(model: str, streams: bool) -> str:
 
 
 def translate(body: Json, model: str, streams: bool) -> Json:
-    rest = chatjson.without_defaults(body, bookkeeping=())
+    rest = without_defaults(body, bookkeeping=())
     messages = rest.pop("messages")
     opens = bool(messages) and messages[0]["role"] == "system"
-    text = given(
+    text = without_nulls(
         format=_flat(rest.pop("response_format", None)), verbosity=rest.pop("verbosity", None)
     )
-    reasoning = given(effort=rest.pop("reasoning_effort", None))
+    reasoning = without_nulls(effort=rest.pop("reasoning_effort", None))
     wants_reasoning = "tools" in rest and _REASONS.search(model)
-    sent = given(
+    sent = without_nulls(
         model=model,
         stream=streams or None,
         store=False,  # As in Chat. Responses would keep the conversation.
         instructions=chatjson.only_text(messages[0], TARGET) if opens else None,
         input=[item for message in messages[opens:] for item in _items(message)],
-        max_output_tokens=chatjson.take_cap(rest),
+        max_output_tokens=pop_token_cap(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
         include=["reasoning.encrypted_content"] if wants_reasoning else None,
         tool_choice=_flat(rest.pop("tool_choice", None)),
@@ -87,7 +95,7 @@ def _items(message: Json) -> list[Json]:
         # The reasoning comes from the caller, who must not be able to slip instructions in with it.
         return [i for i in items if i.get("role") == role or i["type"].endswith(_MODELS_OWN)]
     if not isinstance(content, str):
-        content = [_part(part) for part in chatjson.parts(message)]
+        content = [_part(part) for part in content_parts(message)]
     if role == "tool":
         id = message["tool_call_id"]
         return [{"type": "function_call_output", "call_id": id, "output": content}]
@@ -153,7 +161,7 @@ class Stream:
 
 
 def _call(item: Json) -> Json:
-    return chatjson.tool_call(item["call_id"], item["name"], item.get("arguments", ""))
+    return tool_call(item["call_id"], item["name"], item.get("arguments", ""))
 
 
 def _reasoning_items(items: list[Json]) -> list[Json]:
@@ -167,7 +175,7 @@ def _reasoning_items(items: list[Json]) -> list[Json]:
             order.append("call" if item["type"] == "function_call" else item)
         # An id alone would be refused, since the provider is told to store nothing.
         elif item.get("encrypted_content") or item.get("content"):
-            thoughts.append(given(**item))
+            thoughts.append(without_nulls(**item))
             order.append("thought")
     return chatjson.with_order(thoughts, order) if "call" in order else []
 
@@ -180,7 +188,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
     outcome = meaning(reason, FINISHES)
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
-    message = chatjson.assistant(
+    message = assistant_message(
         (part["text"] for part in parts if part["type"] == "output_text"),
         [_call(item) for item in items if item["type"] == "function_call"],
         refusal=refusal or None,

@@ -4,11 +4,11 @@ import re
 from typing import Any
 
 from evalship.core.jsontext import Json
+from evalship.core.messages import tool_call
 from evalship.core.reply import Delta, Reply, Usage
 from evalship.core.request import listed
 from evalship.wires.bodies import Refusal, check_link
 from evalship.wires.chat.server import error
-from evalship.wires.chatjson import tool_call
 from evalship.wires.serving import (
     Format,
     Lost,
