@@ -109,7 +109,7 @@ def run_step(steps, project, name, cwd=".", **env):
 def step(request, cli, server, project, monkeypatch, program):
     """Runs one step's script, in a repository with a baseline."""
     program("git")
-    monkeypatch.setenv("OPENAI_API_KEY", "scripted")
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-the-workflow")
     server.reply = '{"sentiment": "positive"}'
     cli("init")
     cli("baseline")
