@@ -21,7 +21,7 @@ from evalship.core.request import Request
 from evalship.core.runtime import run
 from evalship.core.settings import ModelSettings
 from evalship.providers.model import connect
-from evalship.wires.wire import load
+from evalship.wires.client import client_for
 
 AT_ONCE, PIECES = 16, 1000
 REPLIES = {
@@ -69,7 +69,7 @@ def translations():
     """Each wire format, for a conversation with a tool: out, and a short reply back."""
     tool = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
     for wire, reply in REPLIES.items():
-        form, raw, times = load(wire), msgspec.json.encode(reply), []
+        form, raw, times = client_for(wire), msgspec.json.encode(reply), []
         for turns in (10, 1000):
             roles = ["user", "assistant"] * (turns // 2) + ["user"]
             messages = [{"role": role, "content": "word " * 40} for role in roles]

@@ -16,10 +16,10 @@ from threading import Thread
 import pytest
 
 from evalship.core.runtime import flush_all, run
-from evalship.gateway.app import Gateway, Keys
+from evalship.gateway.app import ApiKeys, Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
-from evalship.gateway.metrics import Counts
+from evalship.gateway.metrics import WorkerMetrics
 from evalship.gateway.server import accepting
 
 
@@ -115,9 +115,9 @@ def gateway(server, write):
     def start(allow=(), **suites):
         for name, content in suites.items():
             write(f"evals/{name}.eval.yaml", content)
-        listener, counts = Listener("127.0.0.1", 0), Counts()
+        listener, counts = Listener("127.0.0.1", 0), WorkerMetrics()
         stack.enter_context(listener.socket)
-        gateway = Gateway(Catalog([], allow, listener, 1), Keys(), counts, [counts], False)
+        gateway = Gateway(Catalog([], allow, listener, 1), ApiKeys(), counts, [counts], False)
         run(stack.enter_async_context(accepting(gateway, listener)))
         door = Door(listener.url)
         stack.callback(door.close)

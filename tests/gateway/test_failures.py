@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from evalship.core.runtime import flush_all
-from evalship.gateway import server as service
+from evalship.gateway import server as gateway_server
 from scripted import CUT, Response, as_json, chat, end, error, event, stream
 
 HI = [{"role": "user", "content": "hi"}]
@@ -155,7 +155,7 @@ def test_a_providers_other_words_reach_the_caller(gateway, server):
 def test_a_caller_that_stops_reading_is_dropped_and_no_model_is_blamed(
     gateway, server, until, cli, monkeypatch, streams, stall, timeout
 ):
-    monkeypatch.setattr(service, "STALL_SECONDS", stall)
+    monkeypatch.setattr(gateway_server, "STALL_SECONDS", stall)
     words = ["word " * 10_000] * 200
     server.reply = stream(*words, end()) if streams else chat("".join(words))
     door = gateway(long=f"model: openai:m\ntimeout: {timeout}")

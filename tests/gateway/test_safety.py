@@ -138,7 +138,7 @@ def test_a_body_over_the_limit_is_refused_before_it_is_sent(gateway):
 
 
 def test_a_body_of_unstated_size_is_cut_off_at_the_limit(gateway, monkeypatch):
-    monkeypatch.setattr(calls, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(calls, "_MAX_BODY_BYTES", 2**20)
     assert gateway().post(CHAT, iter([b" " * 2**16] * 64)).status == 413
 
 
@@ -295,7 +295,7 @@ def test_no_misshapen_body_is_a_server_error(door_to_every_wire, data):
 
 
 def test_made_up_names_grow_nothing_without_bound(gateway, server, monkeypatch):
-    monkeypatch.setattr(catalog, "_MOST_MODELS", 4)
+    monkeypatch.setattr(catalog, "_MAX_MODELS", 4)
     monkeypatch.setattr(metrics, "_ROWS", metrics._SPARE_ROWS + 4)
     server.reply = lambda call: error(404) if "junk" in call.body["model"] else "ok"
     door = gateway()

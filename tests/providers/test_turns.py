@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalship.wires.wire import load
+from evalship.wires.client import client_for
 from providers.claude import Claude, claude_says
 from providers.vendors import sse, streamed
 from scripted import as_json, end, event, stream
@@ -58,7 +58,7 @@ def test_any_order_of_claudes_blocks_goes_back_unchanged(kinds):
         "server_tool_use": lambda n: {"id": f"s{n}", "name": "web_search", "input": {}},
     }
     blocks = [{"type": k, **fields[k](n)} for n, k in enumerate([*kinds, "thinking", "tool_use"])]
-    wire = load("messages")
+    wire = client_for("messages")
     message = wire.parse(
         json.dumps({"content": blocks, "stop_reason": "tool_use"}).encode()
     ).message
@@ -158,7 +158,7 @@ def test_a_wire_sends_no_other_wires_reasoning(wire, own):
     fields = ("thinking_blocks", "reasoning_items", "reasoning_details")
     state = {name: [{"type": "reasoning", "id": name}] for name in fields}
     message = {"role": "assistant", "content": "x", **state}
-    sent = json.dumps(load(wire).translate({"messages": [HI, message]}, "m", False))
+    sent = json.dumps(client_for(wire).translate({"messages": [HI, message]}, "m", False))
     assert [name for name in fields if name in sent] == ([own] if own else [])
 
 

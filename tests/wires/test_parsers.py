@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from evalship.core.errors import CallFailed
 from evalship.core.reply import Completion, Delta
-from evalship.wires.errors import failure
+from evalship.wires import error_from_http
+from evalship.wires.client import SHAPE_ERRORS, client_for
 from evalship.wires.sse import Event, Parser
-from evalship.wires.wire import MISSHAPEN, load
 from providers.vendors import VENDORS
 
 WORDS = [b"data:", b"data: ", b"data", b"event: ", b":", b" ", b"x", b"\n", b"\r", b"\r\n", b"\n\n"]
@@ -79,8 +79,8 @@ def assert_sound(result):
 def test_a_damaged_reply_is_sound_or_a_failure(wire, data):
     raw = json.dumps(damaged(VENDORS[wire].writes.body(), data.draw)).encode()
     try:
-        completion = load(wire).parse(raw)
-    except (CallFailed, *MISSHAPEN):
+        completion = client_for(wire).parse(raw)
+    except (CallFailed, *SHAPE_ERRORS):
         return
     assert_sound(completion)
 
@@ -89,8 +89,8 @@ def test_a_damaged_reply_is_sound_or_a_failure(wire, data):
 def test_a_damaged_stream_is_sound_or_a_failure(wire, data):
     events = Parser().feed(b"".join(VENDORS[wire].writes.events()))
     bodies = [json.loads(event.data) for event in events if event.data != b"[DONE]"]
-    stream, results = load(wire).Stream(), [Delta()]
-    with suppress(CallFailed, *MISSHAPEN):
+    stream, results = client_for(wire).stream_reader(), [Delta()]
+    with suppress(CallFailed, *SHAPE_ERRORS):
         for body in damaged(bodies, data.draw):
             results.append(stream.feed(Event(json.dumps(body).encode(), b"")))
         if stream.finished:
@@ -104,6 +104,6 @@ def test_any_error_body_becomes_a_failure(status, data):
     details = [{"retryDelay": "3s", "violations": [{"quotaId": "a"}]}]
     error = {"message": "m", "code": "c", "type": "t", "param": "p", "details": details}
     body = damaged([{"error": {**error, "metadata": {"reasons": ["r"]}}}], data.draw)
-    found = failure(status, {}, json.dumps(body).encode())
+    found = error_from_http(status, {}, json.dumps(body).encode())
     assert found.reason.startswith(f"HTTP {status}")
     assert found.retry_after is None or found.retry_after >= 0

@@ -27,7 +27,7 @@ _BEFORE_ANSWER = (
 _AFTER_ANSWER = ("<|return|>", "<|end|>", "<|end_response|>", "<|end_text|>")
 _OPENERS = (*_TAGS, *_BEFORE_ANSWER)
 _LONGEST_TAG = max(map(len, _OPENERS))
-_MOST_MENTIONS = 20  # Each costs a pass over the text.
+_MAX_MENTIONS = 20  # Each costs a pass over the text.
 
 
 def _any_of(tags: Iterable[str]) -> str:
@@ -131,7 +131,7 @@ def _split_unopened(text: str) -> tuple[str, str]:
     if text.startswith("analysis") and "assistantfinal" in text:
         reasoning, _, answer = text.removeprefix("analysis").partition("assistantfinal")
         return reasoning.strip(), answer.lstrip()
-    for closed in islice(_CLOSING.finditer(text), _MOST_MENTIONS):
+    for closed in islice(_CLOSING.finditer(text), _MAX_MENTIONS):
         before, after = text[: closed.start()], text[closed.end() :]
         opening = next(tag for tag, closing in _TAGS.items() if closing == closed[0].lower())
         # Other models end an ordinary turn with gpt-oss's closing tag.

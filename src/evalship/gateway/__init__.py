@@ -1,7 +1,8 @@
 """The HTTP front door: OpenAI's and Anthropic's APIs over the suites' own pipeline.
 
-A process: `start` binds a `listener`, and runs one `service` or several `workers`.
-A request: `app` checks its `keys` and reads its body (`bodies`). `calls` makes a request of that,
-for what the `catalog` serves, and `relay` returns the reply in the caller's API (`formats/`), or
-one of the `refusals`.
+Starting: `workers.start` binds a `listener` and runs one `server`, or forks several.
+
+A request: `app` checks the caller's key and routes it. `calls` turns its body into a request for
+a suite or model in the `catalog`. `relay` sends the reply, or one of the `errors`, in the caller's
+API. `ids`, `metrics` and `logs` record what was served.
 """

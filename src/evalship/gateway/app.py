@@ -18,27 +18,29 @@ from evalship.core.messages import estimate_tokens
 from evalship.core.secrets import remember
 from evalship.gateway.calls import Call, read_body, read_call
 from evalship.gateway.catalog import Catalog
+from evalship.gateway.errors import without_addresses
 from evalship.gateway.ids import ProviderIds
-from evalship.gateway.logs import log, say
-from evalship.gateway.metrics import Counts, exposition
-from evalship.gateway.relay import Stream, refuse, whole
-from evalship.wires.bodies import Refusal, shaped, without_addresses
+from evalship.gateway.logs import log_request, notify
+from evalship.gateway.metrics import WorkerMetrics, exposition
+from evalship.gateway.relay import StreamRelay, error_response, send_whole
+from evalship.wires.bodies import validate
 from evalship.wires.chat.server import CHAT
 from evalship.wires.embeddings import EMBEDDINGS
 from evalship.wires.messages.server import MESSAGES
 from evalship.wires.responses.server import RESPONSES
+from evalship.wires.server import GatewayError
 
-_FORMATS = {
+_APIS = {
     "/v1/chat/completions": CHAT,
     "/v1/responses": RESPONSES,
     "/v1/messages": MESSAGES,
     "/v1/embeddings": EMBEDDINGS,
 }
 _TOKEN_COUNTS = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
-_POSTS = (*_FORMATS, *_TOKEN_COUNTS, "/v1/flag")
+_POSTS = (*_APIS, *_TOKEN_COUNTS, "/v1/flag")
 
 
-class Keys:
+class ApiKeys:
     """The keys in EVALSHIP_API_KEYS. With none, anyone may call."""
 
     def __init__(self) -> None:
@@ -59,7 +61,7 @@ class Keys:
             key = headers.get("x-api-key", "")
         caller = _digest(key.strip()) if key else ""
         if self.required and caller not in self._known:
-            refusal = Refusal(
+            refusal = GatewayError(
                 "This gateway needs one of its own keys, as `Authorization: Bearer KEY`.",
                 401,
                 "invalid_api_key",
@@ -82,77 +84,84 @@ class Gateway:
     """One worker's handler. `counts` is its own among `all_counts`."""
 
     def __init__(
-        self, catalog: Catalog, keys: Keys, counts: Counts, all_counts: list[Counts], logs: bool
+        self,
+        catalog: Catalog,
+        keys: ApiKeys,
+        metrics: WorkerMetrics,
+        all_metrics: list[WorkerMetrics],
+        logs: bool,
     ) -> None:
         self.catalog = catalog
-        self.counts = counts
+        self.metrics = metrics
         self._keys = keys
-        self._all_counts = all_counts
+        self._all_metrics = all_metrics
         self._logs = logs
         self._ids = ProviderIds()
         self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, headers = http.path, http.headers
-        format = _FORMATS.get(path)
+        api = _APIS.get(path)
         try:
             if reason := foreign_page(headers, any_host=self._keys.required):
-                raise Refusal(f"This request is refused because {reason}.", 403, "forbidden")
+                raise GatewayError(f"This request is refused because {reason}.", 403, "forbidden")
             if path == "/healthz":
                 return _json({"status": "ok"})
             caller = self._keys.caller(headers)
-            if format is None or http.method != "POST":
+            if api is None or http.method != "POST":
                 return await self._other(http)
-            call = read_call(format, await read_body(http), headers, self.catalog)
+            call = read_call(api, await read_body(http), headers, self.catalog)
             if caller:
                 call.request.scope = replace(call.request.scope, caller=caller)
             return await self._answer(http, call)
-        except Refusal as error:
+        except GatewayError as error:
             refusal = error
         except EvalshipError as error:  # A local model that will not load, or a broken store.
-            say(str(error))
-            refusal = Refusal(without_addresses(str(error)), 503, "unavailable")
+            notify(str(error))
+            refusal = GatewayError(without_addresses(str(error)), 503, "unavailable")
         except ConnectionError:
             raise
         except Exception:
-            say(traceback.format_exc())
+            notify(traceback.format_exc())
             if http.writer.output_size:
                 raise
-            refusal = Refusal("The gateway failed. Its log has the cause.", 500, "crashed")
-        self.counts.refused(refusal.code)
+            refusal = GatewayError("The gateway failed. Its log has the cause.", 500, "crashed")
+        self.metrics.refused(refusal.code)
         if self._logs:
-            log(path=path if format else None, status=refusal.status, refused=refusal.code)
-        return refuse(format or (MESSAGES if "anthropic-version" in headers else CHAT), refusal)
+            log_request(path=path if api else None, status=refusal.status, refused=refusal.code)
+        return error_response(
+            api or (MESSAGES if "anthropic-version" in headers else CHAT), refusal
+        )
 
     async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
-        send = call.served.live.send
-        self.counts.opened(1)
+        send = call.entry.service.send
+        self.metrics.opened(1)
         try:
             if not call.stream:
                 await send(call.request, None, call.reply)
-                return await whole(http, call)
-            stream = Stream(http, call)
+                return await send_whole(http, call)
+            stream = StreamRelay(http, call)
             await send(call.request, stream.emit, call.reply)
             return await stream.finish()
         except (asyncio.CancelledError, ConnectionError):
             if call.reply.outcome == "ok":  # The model had finished, but the caller had not.
                 call.reply.outcome = "cancelled"
-                call.served.live.pipeline.tracer.cancelled(call.reply.request_id)
+                call.entry.service.pipeline.tracer.cancelled(call.reply.request_id)
             raise
         finally:  # A caller that hangs up is counted too.
-            if call.provider_id and not call.served.suite:
+            if call.provider_id and not call.entry.suite:
                 self._ids.add(call.reply.request_id, call.provider_id)
-            self.counts.opened(-1)
+            self.metrics.opened(-1)
             self._count(http, call)
 
     def _count(self, http: web.BaseRequest, call: Call) -> None:
-        served, reply = call.served, call.reply
-        suite = served.suite.name if served.suite else ""
+        entry, reply = call.entry, call.reply
+        suite = entry.suite.name if entry.suite else ""
         # Callers can make names up, so a model is a label only once it has answered.
-        served.exists = served.exists or reply.completion is not None
-        self.counts.served(suite, reply.model if served.exists else "other", reply)
+        entry.exists = entry.exists or reply.completion is not None
+        self.metrics.served(suite, reply.model if entry.exists else "other", reply)
         if self._logs:
-            log(
+            log_request(
                 path=http.path,
                 request_id=reply.request_id,
                 suite=suite or None,
@@ -170,7 +179,7 @@ class Gateway:
             case "GET", ["metrics"]:
                 self.count_drops()
                 kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-                return web.Response(body=exposition(self._all_counts).encode(), headers=kind)
+                return web.Response(body=exposition(self._all_metrics).encode(), headers=kind)
             case "GET", ["v1", "models"]:
                 models = [_model(name) for name in self.catalog.names()]
                 return _json({"object": "list", "data": models, "has_more": False})
@@ -179,35 +188,35 @@ class Gateway:
                 return _json(_model(name))
             case "POST", ["v1", "flag"]:
                 hint = " A flag marks a reply as wrong, and takes `request_id` and `note`."
-                flag = shaped(await read_body(http), _Flag, hint)
+                flag = validate(await read_body(http), _Flag, hint)
                 request_id = await asyncio.to_thread(self._ids.request_id, flag.request_id)
                 await self._flag(request_id, flag.note or "")
                 return _json({"request_id": request_id, "flagged": True})
-            case "POST", _ if format := _TOKEN_COUNTS.get(http.path):
-                call = read_call(format, await read_body(http), http.headers, self.catalog)
+            case "POST", _ if api := _TOKEN_COUNTS.get(http.path):
+                call = read_call(api, await read_body(http), http.headers, self.catalog)
                 count: Json = {"input_tokens": estimate_tokens(call.request.body)}
-                kind = {"object": "response.input_tokens"} if format is RESPONSES else {}
+                kind = {"object": "response.input_tokens"} if api is RESPONSES else {}
                 return _json(kind | count | {"estimated": True})
         if http.path in _POSTS:
-            refusal = Refusal("This path takes POST.", 405, "method_not_allowed")
+            refusal = GatewayError("This path takes POST.", 405, "method_not_allowed")
             refusal.headers["Allow"] = "POST"
             raise refusal
         paths = ", ".join([*_POSTS, "/v1/models", "/healthz", "/metrics"])
-        raise Refusal(f"No such path. The gateway serves {paths}.", 404, "not_found")
+        raise GatewayError(f"No such path. The gateway serves {paths}.", 404, "not_found")
 
     async def _flag(self, request_id: str, note: str) -> None:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
-        live = self.catalog.plain
+        service = self.catalog.plain
         try:
-            name = await asyncio.to_thread(live.pipeline.tracer.suite_of, request_id)
-            served = self.catalog.suites.get(name)
-            await (served.live if served else live).flag(request_id, note)
+            name = await asyncio.to_thread(service.pipeline.tracer.suite_of, request_id)
+            entry = self.catalog.suites.get(name)
+            await (entry.service if entry else service).flag(request_id, note)
         except UsageError as error:
-            raise Refusal(error.message, 404, "not_found") from None
+            raise GatewayError(error.message, 404, "not_found") from None
 
     def count_drops(self) -> None:
         before, self._dropped = self._dropped, tracing.dropped()
-        self.counts.dropped(self._dropped - before)
+        self.metrics.dropped(self._dropped - before)
 
 
 def _model(name: str) -> Json:

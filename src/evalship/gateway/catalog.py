@@ -14,17 +14,18 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Wire, listed
 from evalship.core.settings import Limits, ModelSettings
+from evalship.gateway.errors import without_addresses
 from evalship.gateway.listener import Listener
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite
-from evalship.wires.bodies import Refusal, without_addresses
+from evalship.wires.server import GatewayError
 
 # Some providers put the name in the URL's path, where "..", "?" or "#" would lead elsewhere.
 _MODEL_NAME = re.compile(r"(?!.*\.\.)[\w.:/@+~=-]{1,200}", re.ASCII)
-_MOST_MODELS = 256
+_MAX_MODELS = 256
 
 
-def share_limits(suite: Suite, workers: int) -> None:
+def _share_limits(suite: Suite, workers: int) -> None:
     """Cut each limit to one worker's share, rounded down so that the total holds."""
     settings = suite.settings
 
@@ -51,8 +52,8 @@ def share_limits(suite: Suite, workers: int) -> None:
     )
 
 
-class Served(Struct):
-    live: Service
+class CatalogEntry(Struct):
+    service: Service
     suite: Suite | None = None
     answers: tuple[Outcome, ...] = ("ok",)  # The outcomes that are replies and not errors.
     exists: bool = True  # False until a provider has shown that it knows the name.
@@ -71,9 +72,9 @@ class Catalog:
         before: "Catalog | None" = None,
     ) -> None:
         self._paths, self.allowed, self._listener, self._workers = paths, allowed, listener, workers
-        self.suites: dict[str, Served] = {}
+        self.suites: dict[str, CatalogEntry] = {}
         self.skipped: list[str] = []
-        self._models: dict[str, Served] = before._models if before else {}
+        self._models: dict[str, CatalogEntry] = before._models if before else {}
         files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
         # Decided once, so that a reload that finds no suite cannot let every model through.
         self.is_open: bool = before.is_open if before else not files and not allowed
@@ -86,12 +87,12 @@ class Catalog:
                 message = f"this suite has the same name as {earlier.suite.path}. Rename one."
                 raise UsageError(message, str(file))
             else:
-                share_limits(suite, workers)
+                _share_limits(suite, workers)
                 with suite.blaming("model"):
-                    live = self._checked(Service(suite))
-                live.pipeline.require_keys()
-                guarded = any(guard.enforce for guard in live.pipeline.plan.guards)
-                self.suites[suite.name] = Served(live, suite, guarded=guarded)
+                    service = self._checked(Service(suite))
+                service.pipeline.require_keys()
+                guarded = any(guard.enforce for guard in service.pipeline.plan.guards)
+                self.suites[suite.name] = CatalogEntry(service, suite, guarded=guarded)
         if not (self.suites or allowed or self.is_open):
             raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
         self.plain = Service.passthrough("openai:any")  # Stands for all that pass through.
@@ -103,24 +104,24 @@ class Catalog:
 
     async def prepare(self) -> None:
         """Do now the slow loading that the first requests would otherwise wait for."""
-        for served in self.suites.values():
-            await served.live.pipeline.prepare()
+        for entry in self.suites.values():
+            await entry.service.pipeline.prepare()
         if self.is_open or self.allowed:
             await self.plain.pipeline.prepare()
 
     def names(self) -> list[str]:
         return [*self.suites, *(glob for glob in self.allowed if _MODEL_NAME.fullmatch(glob))]
 
-    def find(self, name: str, wire: Wire) -> Served:
-        """What a request's `model` stands for. Raises Refusal."""
+    def find(self, name: str, wire: Wire) -> CatalogEntry:
+        """What a request's `model` stands for. Raises GatewayError."""
         if found := self.suites.get(name):
             return found
         id = _model_id(name, wire)
         return self._models.get(id) or self._admit(name, id)
 
-    def _admit(self, name: str, id: str) -> Served:
+    def _admit(self, name: str, id: str) -> CatalogEntry:
         if not _MODEL_NAME.fullmatch(name):
-            raise Refusal(
+            raise GatewayError(
                 "`model` is neither a suite's name nor a model's.", 404, "model_not_found"
             )
         # A local model is downloaded and run on this machine, so "*" is not consent enough.
@@ -131,25 +132,27 @@ class Catalog:
         if not matches and (is_local or not self.is_open):
             hint = f"{unknown('suite', name, self.suites)} " if self.suites else ""
             message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
-            raise Refusal(message, 404, "model_not_found")
+            raise GatewayError(message, 404, "model_not_found")
         try:
-            live = self._checked(Service.passthrough(id))
+            service = self._checked(Service.passthrough(id))
         except UsageError as error:
-            raise Refusal(without_addresses(error.message), 404, "model_not_found") from None
-        if len(self._models) >= _MOST_MODELS:
+            raise GatewayError(without_addresses(error.message), 404, "model_not_found") from None
+        if len(self._models) >= _MAX_MODELS:
             del self._models[min(self._models, key=lambda id: self._models[id].exists)]
-        self._models[id] = Served(live, None, ("ok", "truncated", "filtered"), exists=False)
+        self._models[id] = CatalogEntry(
+            service, None, ("ok", "truncated", "filtered"), exists=False
+        )
         return self._models[id]
 
-    def _checked(self, live: Service) -> Service:
-        for model in live.pipeline.models.values():
+    def _checked(self, service: Service) -> Service:
+        for model in service.pipeline.models.values():
             if self._listener.is_at(model.base_url):
                 raise UsageError(
                     f"the base URL for {model.id.partition(':')[0]} is this gateway's own "
                     f"({self._listener.url}), so each request would call itself. Set "
                     "OPENAI_BASE_URL and the like for your app only, not for the gateway."
                 )
-        return live
+        return service
 
 
 def _model_id(name: str, wire: Wire) -> str:

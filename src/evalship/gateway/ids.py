@@ -19,18 +19,18 @@ _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")
 # Request ids sort by time, so this only grows at its end. Flags are too rare to earn an index.
 _FORMAT_1 = ("CREATE TABLE ids (request_id TEXT PRIMARY KEY, reply_id TEXT) WITHOUT ROWID",)
 _LATEST = "SELECT request_id FROM ids WHERE reply_id = ? ORDER BY request_id DESC LIMIT 1"
-_SIBLING_SECONDS = 2.0  # How long another worker may take to write an id that it has queued.
+_OTHER_WORKER_SECONDS = 2.0  # How long another worker may take to write an id that it has queued.
 _ROW_BYTES = 200
 
 
-class _Named(Struct):
+class _WithId(Struct):
     id: str = ""
     # The first event of a Messages or Responses stream has the reply inside it.
-    message: "_Named | None" = None
-    response: "_Named | None" = None
+    message: "_WithId | None" = None
+    response: "_WithId | None" = None
 
 
-_decode = msgspec.json.Decoder(_Named).decode
+_decode = msgspec.json.Decoder(_WithId).decode
 
 
 def id_in(raw: bytes) -> str:
@@ -65,7 +65,7 @@ class ProviderIds:
         if own and own[1] == id:
             return id
         self._batches.flush()
-        deadline = time.monotonic() + _SIBLING_SECONDS
+        deadline = time.monotonic() + _OTHER_WORKER_SECONDS
         while True:
             # The provider may be another gateway, whose ids look like this one's.
             with self._store as db:

@@ -36,9 +36,9 @@ class Listener:
             found = socket.getaddrinfo(parts.hostname, None, self.socket.family)
         except (OSError, ValueError):
             return False
-        return any(self._hears(str(address[0])) for *_, address in found)
+        return any(self._accepts(str(address[0])) for *_, address in found)
 
-    def _hears(self, address: str) -> bool:
+    def _accepts(self, address: str) -> bool:
         if not ip_address(self._host).is_unspecified:
             return address == self._host or ip_address(address).is_unspecified
         with socket.socket(self.socket.family) as probe:

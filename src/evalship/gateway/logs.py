@@ -9,13 +9,13 @@ from evalship.core.secrets import scrub
 from evalship.reports.text import harmless
 
 
-def say(message: str) -> None:
+def notify(message: str) -> None:
     """Tell whoever runs the gateway."""
     with suppress(OSError):
         print(harmless(scrub(message)), file=sys.stderr, flush=True)
 
 
-def log(**fields: object) -> None:
+def log_request(**fields: object) -> None:
     """One request's line, in one write so that workers' lines do not mix."""
     line = encode({"time": round(time.time(), 3), **fields}).decode()
     with suppress(OSError):

@@ -12,7 +12,7 @@ import msgspec
 from evalship.core.reply import Reply
 from evalship.tracing import Tracer
 
-Series = tuple[str, ...]  # A name, then the values of its labels.
+_Series = tuple[str, ...]  # A name, then the values of its labels.
 
 _BOUNDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _BUCKETS = len(_BOUNDS) + 1
@@ -41,13 +41,13 @@ _HISTOGRAMS = {
 }
 
 
-class Counts:
+class WorkerMetrics:
     """One worker's counts. Only it writes them, so they need no lock, and they outlive it."""
 
     def __init__(self) -> None:
         self.numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
         self._labels = mmap.mmap(-1, _ROWS * _LABEL_BYTES)
-        self._starts: dict[Series, int] = {}
+        self._starts: dict[_Series, int] = {}
         self._adding = threading.RLock()  # Sampled judges are counted on another thread.
 
     def resume(self) -> None:
@@ -95,11 +95,11 @@ class Counts:
             else:
                 numbers[row + _COST] += attempt.cost_usd
 
-    def _start(self, series: Series) -> int:
+    def _start(self, series: _Series) -> int:
         with self._adding:
             return self._starts.get(series) or self._add(series)
 
-    def _add(self, series: Series) -> int:
+    def _add(self, series: _Series) -> int:
         used, label = len(self._starts), msgspec.json.encode(series)
         other = series if series[0] == "refused" else (series[0], "other", "other", *series[3:])
         if series != other and (used >= _ROWS - _SPARE_ROWS or len(label) > _LABEL_BYTES):
@@ -108,13 +108,13 @@ class Counts:
         self.numbers[_USED] = used + 1  # Last, so that no reader sees a row without its label.
         return self._starts.setdefault(series, _HEAD + used * _WIDTH)
 
-    def series(self) -> Iterator[tuple[Series, int]]:
+    def series(self) -> Iterator[tuple[_Series, int]]:
         for row in range(int(self.numbers[_USED])):
             label = self._labels[row * _LABEL_BYTES : (row + 1) * _LABEL_BYTES]
             yield tuple(msgspec.json.decode(label)), _HEAD + row * _WIDTH
 
 
-def exposition(workers: list[Counts]) -> str:
+def exposition(workers: list[WorkerMetrics]) -> str:
     """All workers' counts together, in Prometheus's text format."""
     rows: dict[str, dict[str, list[float]]] = defaultdict(dict)
 

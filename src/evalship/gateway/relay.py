@@ -13,10 +13,10 @@ from evalship.core.jsontext import encode
 from evalship.core.reply import Delta
 from evalship.core.scope import FALLBACK_HEADER
 from evalship.gateway.calls import Call
+from evalship.gateway.errors import error_for
 from evalship.gateway.ids import id_in, with_id
-from evalship.wires.bodies import Refusal, failure
-from evalship.wires.serving import Format
-from evalship.wires.wire import MISSHAPEN
+from evalship.wires.client import SHAPE_ERRORS
+from evalship.wires.server import GatewayError, WireServer
 
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -28,12 +28,12 @@ _ID_PREFIXES = {"chat": "chatcmpl-", "messages": "msg_"}
 _LARGE_BYTES = 2**16
 
 
-async def whole(http: web.BaseRequest, call: Call) -> web.Response:
+async def send_whole(http: web.BaseRequest, call: Call) -> web.Response:
     try:
-        if not (body := _own_body(call)):
+        if not (body := _provider_body(call)):
             with _translating():
-                body = encode(call.format.render(call.reply))
-    except Refusal as refusal:
+                body = encode(call.api.render(call.reply))
+    except GatewayError as refusal:
         return _failed(call, refusal)
     headers = _headers(call, call.reply.outcome)
     headers["Content-Type"] = "application/json"
@@ -44,18 +44,18 @@ async def whole(http: web.BaseRequest, call: Call) -> web.Response:
     return response
 
 
-def refuse(format: Format, refusal: Refusal) -> web.Response:
+def error_response(api: WireServer, refusal: GatewayError) -> web.Response:
     headers = {**refusal.headers, "Content-Type": "application/json"}
-    return web.Response(body=encode(format.error(refusal)), status=refusal.status, headers=headers)
+    return web.Response(body=encode(api.error(refusal)), status=refusal.status, headers=headers)
 
 
-class Stream:
+class StreamRelay:
     """Sends a reply's events. Until the first, a failure can still be an HTTP error."""
 
     def __init__(self, http: web.BaseRequest, call: Call) -> None:
         self._http = http
         self._call = call
-        self._events = call.format.events(call.reply, call.stream_options)
+        self._writer = call.api.stream_writer(call.reply, call.stream_options)
         self._response: web.StreamResponse | None = None
         self._forwarding = False
         self._held = bytearray()
@@ -64,12 +64,12 @@ class Stream:
     async def emit(self, delta: Delta) -> None:
         if delta.raw and self._call.speaks(delta.wire):
             self._forwarding = True
-            data = self._events.forward(_identified(self._call, delta.raw))
+            data = self._writer.forward(_with_known_id(self._call, delta.raw))
             # What leads up to the first word goes out with it, in one write. And the provider's
             # word that all went well waits, with all after it, until the pipeline agrees.
             is_wordless = not (delta.text or delta.tool_calls or delta.reasoning)
             waits = is_wordless and (self._held or self._response is None)
-            if waits or self._events.closing.search(data):
+            if waits or self._writer.closing.search(data):
                 self._held += data
                 data = b""
             elif self._held:
@@ -77,7 +77,7 @@ class Stream:
         elif self._response is None and self._call.reply.completion:
             return  # The reply is already whole, and `finish` has more of it than this.
         else:
-            data = self._events.delta(delta)
+            data = self._writer.delta(delta)
         self._unsent += data
         if self._unsent and not (delta.more and self._response is not None):
             data, self._unsent = bytes(self._unsent), bytearray()
@@ -95,19 +95,19 @@ class Stream:
                 raise
 
     async def finish(self) -> web.StreamResponse:
-        call, events, response = self._call, self._events, self._response
+        call, writer, response = self._call, self._writer, self._response
         try:
-            raw = _own_body(call)
+            raw = _provider_body(call)
             if self._forwarding:
-                last = bytes(self._held) + events.ending
+                last = bytes(self._held) + writer.ending
             else:
                 with _translating():
-                    body = msgspec.json.decode(raw) if raw else call.format.render(call.reply)
-                    last = events.finish(body)
-        except Refusal as refusal:
+                    body = msgspec.json.decode(raw) if raw else call.api.render(call.reply)
+                    last = writer.finish(body)
+        except GatewayError as refusal:
             if response is None:
                 return _failed(call, refusal)
-            last = events.fail(refusal)
+            last = writer.fail(refusal)
         if response is None:
             response = await self._open(call.reply.outcome)
         await response.write_eof(bytes(self._unsent) + last)
@@ -123,48 +123,50 @@ class _Response(web.StreamResponse):
     _send_headers_immediately = False  # They go with the first event, which is always at hand.
 
 
-def _own_body(call: Call) -> bytes:
+def _provider_body(call: Call) -> bytes:
     """The provider's own body, if the caller may have it. Raises if there is nothing to give.
 
     What the caller may not have is also taken out of `call.reply`.
     """
     reply, completion = call.reply, call.reply.completion
-    if completion is None or reply.outcome not in call.served.answers:
-        base_urls = (model.base_url for model in call.served.live.pipeline.models.values())
+    if completion is None or reply.outcome not in call.entry.answers:
+        base_urls = (model.base_url for model in call.entry.service.pipeline.models.values())
         native = call.request.native
-        raise failure(reply, base_urls, native.untranslatable if native else "")
-    if not call.served.suite:
+        raise error_for(reply, base_urls, native.untranslatable if native else "")
+    if not call.entry.suite:
         reply.text = completion.content  # What passes through keeps its reasoning.
     # Reasoning may have been split off, or a guard may have respelled a label.
     is_as_sent = reply.text == completion.content
     # Guards read only the text. But with a tool's result, a provider wants its reasoning back.
-    if call.served.guarded and not reply.tool_calls:
+    if call.entry.guarded and not reply.tool_calls:
         raw = b"" if _BESIDE_THE_TEXT.search(completion.raw) else completion.raw
         message = {"role": "assistant", "content": reply.text}
         reply.completion = completion = replace(completion, message=message, raw=raw)
-    return _identified(call, completion.raw) if call.speaks(completion.wire) and is_as_sent else b""
+    return (
+        _with_known_id(call, completion.raw) if call.speaks(completion.wire) and is_as_sent else b""
+    )
 
 
-def _identified(call: Call, raw: bytes) -> bytes:
+def _with_known_id(call: Call, raw: bytes) -> bytes:
     """A provider's body or event, with an id that `/v1/flag` knows."""
     call.provider_id = call.provider_id or id_in(raw)
-    if not (call.provider_id and call.served.suite):
+    if not (call.provider_id and call.entry.suite):
         return raw
-    return with_id(raw, call.provider_id, _ID_PREFIXES[call.format.wire] + call.reply.request_id)
+    return with_id(raw, call.provider_id, _ID_PREFIXES[call.api.wire] + call.reply.request_id)
 
 
 @contextmanager
 def _translating() -> Iterator[None]:
     try:
         yield
-    except MISSHAPEN:
+    except SHAPE_ERRORS:
         message = "The model's reply has a part that this API cannot carry."
-        raise Refusal(message, 502, "provider_error") from None
+        raise GatewayError(message, 502, "provider_error") from None
 
 
-def _failed(call: Call, refusal: Refusal) -> web.Response:
+def _failed(call: Call, refusal: GatewayError) -> web.Response:
     refusal.headers |= _headers(call, refusal.code)
-    return refuse(call.format, refusal)
+    return error_response(call.api, refusal)
 
 
 def _headers(call: Call, outcome: str | None) -> dict[str, str]:

@@ -14,15 +14,15 @@ from evalship.core.runtime import flush_all, new_loop
 from evalship.gateway.app import Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import BACKLOG, Listener
-from evalship.gateway.logs import say
+from evalship.gateway.logs import notify
 
-GRACE_SECONDS = 600
+_GRACE_SECONDS = 600
 STALL_SECONDS = 30.0
 _STALL_CHECKS = 10
 
 
 def serve(
-    gateway: Gateway, listener: Listener, ready: Callable[[], None], orders: int | None = None
+    gateway: Gateway, listener: Listener, ready: Callable[[], None], commands: int | None = None
 ) -> int:
     """Serve until told to stop, and return the exit code.
 
@@ -31,7 +31,7 @@ def serve(
     """
     try:
         with asyncio.Runner(loop_factory=new_loop) as runner:
-            return runner.run(_Service(gateway).run(listener, ready, orders))
+            return runner.run(_Worker(gateway).run(listener, ready, commands))
     finally:
         flush_all()
 
@@ -39,7 +39,7 @@ def serve(
 @asynccontextmanager
 async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
     """Take requests, and on leaving let those in progress finish."""
-    busy, leaving = 0, False
+    busy, closing = 0, False
 
     async def handle(http: web.BaseRequest) -> web.StreamResponse:
         nonlocal busy
@@ -48,7 +48,7 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
             response = await gateway.handle(http)
         finally:
             busy -= 1
-        if leaving:
+        if closing:
             response.force_close()
         return response
 
@@ -56,11 +56,11 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
     silent = logging.Logger("silent", logging.CRITICAL)
     server = web.Server(handle, handler_cancellation=True, access_log=None, logger=silent)
     loop = asyncio.get_running_loop()
-    door = await loop.create_server(server, sock=listener.socket, backlog=BACKLOG)
+    acceptor = await loop.create_server(server, sock=listener.socket, backlog=BACKLOG)
     watch = asyncio.create_task(_drop_stalled(server))
     yield
-    leaving, deadline = True, loop.time() + GRACE_SECONDS
-    door.close()
+    closing, deadline = True, loop.time() + _GRACE_SECONDS
+    acceptor.close()
     # aiohttp's own shutdown stops reading at once, which would strand a body on its way.
     while busy and loop.time() < deadline:
         await asyncio.sleep(0.02)
@@ -83,8 +83,8 @@ async def _drop_stalled(server: web.Server) -> None:
                     transport.abort()
 
 
-def say_reloaded(catalog: Catalog) -> None:
-    say(f"Reloaded. Suites: {', '.join(catalog.suites) or 'none'}")
+def notify_reloaded(catalog: Catalog) -> None:
+    notify(f"Reloaded. Suites: {', '.join(catalog.suites) or 'none'}")
 
 
 @contextmanager
@@ -93,39 +93,39 @@ def reloading() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        say(f"Not reloaded, so the earlier suites go on serving: {error}")
+        notify(f"Not reloaded, so the earlier suites go on serving: {error}")
 
 
-class _Service:
+class _Worker:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._orders: asyncio.Queue[int] = asyncio.Queue()  # Each is the number of a signal.
+        self._commands: asyncio.Queue[int] = asyncio.Queue()  # Each is the number of a signal.
 
     async def run(self, listener: Listener, ready: Callable[[], None], pipe: int | None) -> int:
         loop = asyncio.get_running_loop()
         await self._gateway.catalog.prepare()
-        self._hear(loop, pipe)
+        self._listen_for_commands(loop, pipe)
         async with accepting(self._gateway, listener):
             gc.freeze()  # Or each full collection walks every imported module again.
             gc.set_threshold(5000, 2, 2)  # A failed call leaves cycles that hold its buffers.
             ready()
-            while (order := await self._next_order()) not in (signal.SIGINT, signal.SIGTERM):
+            while (command := await self._next_command()) not in (signal.SIGINT, signal.SIGTERM):
                 await self._reload(quietly=pipe is not None)
             if pipe is None:  # From here on, Ctrl-C does not wait.
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-        return 130 if order == signal.SIGINT else 0
+        return 130 if command == signal.SIGINT else 0
 
-    def _hear(self, loop: asyncio.AbstractEventLoop, pipe: int | None) -> None:
+    def _listen_for_commands(self, loop: asyncio.AbstractEventLoop, pipe: int | None) -> None:
         def on_signal(number: int, frame: object) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(self._orders.put_nowait, number)
+                loop.call_soon_threadsafe(self._commands.put_nowait, number)
 
         def on_pipe(pipe: int) -> None:
             if os.read(pipe, 64):
-                self._orders.put_nowait(signal.SIGHUP)
+                self._commands.put_nowait(signal.SIGHUP)
             else:
                 loop.remove_reader(pipe)
-                self._orders.put_nowait(signal.SIGTERM)
+                self._commands.put_nowait(signal.SIGTERM)
 
         for name in ("SIGTERM", "SIGINT", "SIGHUP") if pipe is None else ("SIGTERM",):
             if hasattr(signal, name):
@@ -133,12 +133,12 @@ class _Service:
         if pipe is not None:
             loop.add_reader(pipe, on_pipe, pipe)
 
-    async def _next_order(self) -> int:
+    async def _next_command(self) -> int:
         while True:
             self._gateway.count_drops()  # For the other workers, which cannot ask.
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
-                    return await self._orders.get()
+                    return await self._commands.get()
 
     async def _reload(self, *, quietly: bool) -> None:
         with reloading():
@@ -146,4 +146,4 @@ class _Service:
             await catalog.prepare()
             self._gateway.catalog = catalog
             if not quietly:
-                say_reloaded(catalog)
+                notify_reloaded(catalog)

@@ -10,20 +10,20 @@ from queue import SimpleQueue
 
 from evalship.core.browsers import is_loopback
 from evalship.core.errors import UsageError
-from evalship.gateway.app import Gateway, Keys
+from evalship.gateway.app import ApiKeys, Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
-from evalship.gateway.logs import say
-from evalship.gateway.metrics import Counts
-from evalship.gateway.server import reloading, say_reloaded, serve
+from evalship.gateway.logs import notify
+from evalship.gateway.metrics import WorkerMetrics
+from evalship.gateway.server import notify_reloaded, reloading, serve
 
-Work = Callable[[Catalog, int, int], int]  # From a catalog, a worker's number and its pipe.
+_Work = Callable[[Catalog, int, int], int]  # From a catalog, a worker's number and its pipe.
 
 _COULD_NOT_START = (2, 3)
 
 
-class Supervisor:
-    def __init__(self, catalog: Catalog, listener: Listener, work: Work) -> None:
+class _Supervisor:
+    def __init__(self, catalog: Catalog, listener: Listener, work: _Work) -> None:
         self._catalog = catalog
         self._listener = listener
         self._work = work
@@ -31,8 +31,8 @@ class Supervisor:
 
     def run(self, count: int) -> int:
         signals: SimpleQueue[int] = SimpleQueue()
-        for heard in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
-            signal.signal(heard, lambda number, _: signals.put(number))
+        for handled in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+            signal.signal(handled, lambda number, _: signals.put(number))
         for number in range(count):
             self._start(number)
         code = None
@@ -55,9 +55,9 @@ class Supervisor:
         return code
 
     def _start(self, number: int) -> None:
-        orders, pipe = os.pipe()
+        commands, pipe = os.pipe()
         if pid := os.fork():
-            os.close(orders)
+            os.close(commands)
             self._workers[pid] = (number, pipe)
             return
         for inherited in (pipe, *(pipe for _, pipe in self._workers.values())):
@@ -67,7 +67,7 @@ class Supervisor:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # A worker ends as the program would, so its errors are worded and its last work is saved.
-        raise SystemExit(self._work(self._catalog, number, orders))
+        raise SystemExit(self._work(self._catalog, number, commands))
 
     def _reap(self) -> list[tuple[int, int, int]]:
         """The number, pipe and exit code of each worker that has ended."""
@@ -86,7 +86,7 @@ class Supervisor:
         for number, _, code in ended:
             if code in _COULD_NOT_START:
                 return code
-            say(f"Worker {number + 1} ended with code {code}. Starting another.")
+            notify(f"Worker {number + 1} ended with code {code}. Starting another.")
             time.sleep(0.2)  # One that dies as it starts must not make a busy loop.
             self._start(number)
         return None
@@ -98,14 +98,14 @@ class Supervisor:
             for _, pipe in self._workers.values():
                 with suppress(BrokenPipeError):
                     os.write(pipe, b"r")
-            say_reloaded(self._catalog)
+            notify_reloaded(self._catalog)
 
 
 def start(
     paths: Sequence[str], allowed: Sequence[str], *, host: str, port: int, workers: int, log: bool
 ) -> int:
     """Serve until a signal says to stop, and return the exit code."""
-    keys = Keys()
+    keys = ApiKeys()
     if not keys.required and not is_loopback(host):
         raise UsageError(
             f"with --host {host}, anyone who can reach this machine could spend on your provider "
@@ -117,18 +117,18 @@ def start(
     listener = Listener(host, port)
     with listener.socket:
         first = Catalog(paths, allowed, listener, workers)
-        counts = [Counts() for _ in range(workers)]
+        metrics = [WorkerMetrics() for _ in range(workers)]
 
-        def work(catalog: Catalog, number: int = 0, orders: int | None = None) -> int:
+        def work(catalog: Catalog, number: int = 0, commands: int | None = None) -> int:
             def ready() -> None:
                 if number == 0:
-                    say(_banner(catalog, listener, keys))
+                    notify(_banner(catalog, listener, keys))
 
-            counts[number].resume()
-            gateway = Gateway(catalog, keys, counts[number], counts, log)
-            return serve(gateway, listener, ready, orders)
+            metrics[number].resume()
+            gateway = Gateway(catalog, keys, metrics[number], metrics, log)
+            return serve(gateway, listener, ready, commands)
 
-        return work(first) if workers == 1 else Supervisor(first, listener, work).run(workers)
+        return work(first) if workers == 1 else _Supervisor(first, listener, work).run(workers)
 
 
 def _allow_many_connections() -> None:
@@ -142,7 +142,7 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
-def _banner(catalog: Catalog, listener: Listener, keys: Keys) -> str:
+def _banner(catalog: Catalog, listener: Listener, keys: ApiKeys) -> str:
     others = "any provider:name, or an OpenAI model's name" if catalog.is_open else "none"
     rows = {
         "suites": ", ".join(catalog.suites) or "none",

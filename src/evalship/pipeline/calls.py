@@ -12,7 +12,7 @@ from evalship.pipeline.guards import StreamBuffer
 from evalship.pipeline.limiter import limiter_for
 from evalship.pipeline.plan import Plan
 from evalship.providers import Model
-from evalship.wires.errors import Dropped, ModelMissing
+from evalship.wires import ModelMissing, StaleConnection
 
 _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
 
@@ -42,7 +42,7 @@ class Caller:
             try:
                 try:
                     completion = await self._complete(request, buffer, reuse=tries == 1)
-                except Dropped:
+                except StaleConnection:
                     if time.time() - began > _STALE_SECONDS:
                         raise
                     # The connection probably closed while idle, so the call is sent again even with

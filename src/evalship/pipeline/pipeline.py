@@ -20,7 +20,7 @@ from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder, Router, Undecided
 from evalship.providers import Model, connect
 from evalship.tracing import Tracer
-from evalship.wires.errors import blames_the_input
+from evalship.wires import blames_the_input
 
 _production_requests = 0
 

@@ -18,7 +18,7 @@ from evalship.core.secrets import forget, remember
 from evalship.core.settings import ModelSettings
 from evalship.core.usercode import Crashed, call
 from evalship.providers.presets import PRESETS, Api, Preset, setting
-from evalship.wires.errors import brief
+from evalship.wires import brief
 
 _SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|pass|cookie|credential|^sig|^code$")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -26,7 +26,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 _CALL_PATH = re.compile(r"/(chat/completions|responses|messages)$")
-_A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # What no variable's name looks like.
+_LOOKS_LIKE_A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # What no variable's name looks like.
 _API_PATH = re.compile(r"^(/v1)?$|(/openai|/anthropic){1,2}(/v1)?$")
 _TOKEN_LIFE = 60  # Seconds. Libraries renew a token some minutes before it expires.
 _TOKEN_TIMEOUT = 30
@@ -37,7 +37,7 @@ class Address:
     """Raises UsageError if either is malformed, and CannotMeasure for an unset `${NAME}`."""
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
-        parts = split(expand(url).strip())
+        parts = split_url(expand(url).strip())
         self.host = parts.hostname or ""
         self.origin = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
         self.path = parts.path
@@ -70,7 +70,7 @@ class Address:
         return address.is_loopback or address.is_unspecified
 
 
-def split(url: str) -> SplitResult:
+def split_url(url: str) -> SplitResult:
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna")
@@ -103,7 +103,7 @@ def _mask_if_secret(name: str, value: str) -> None:
         remember(value)
 
 
-class Access(Struct):
+class ProviderAccess(Struct):
     wire: Wire
     address: Address | None = None
     vendor: Preset | None = None  # The provider that owns the host, if we know it.
@@ -111,14 +111,14 @@ class Access(Struct):
     advice: str = ""  # What to check if the server refuses us.
 
 
-def find_access(settings: ModelSettings, preset: Preset) -> Access:
+def find_access(settings: ModelSettings, preset: Preset) -> ProviderAccess:
     try:
         address = _address(settings.base_url, preset, preset.headers | settings.headers)
     except CannotMeasure as error:
         reason = str(error).partition(" ")[0] + f" is not set, and {settings.id} needs it."
-        return Access(preset.wire, missing=reason)
+        return ProviderAccess(preset.wire, missing=reason)
     vendor = next((p for p in PRESETS.values() if re.fullmatch(p.hosts, address.host)), None)
-    access, key_header = Access(preset.wire, address, vendor), preset.key_header
+    access, key_header = ProviderAccess(preset.wire, address, vendor), preset.key_header
     if api := _api(settings, preset, address):
         access.wire, key_header = api.wire, api.key_header
         address.path = _API_PATH.sub("", address.path) + api.path
@@ -132,14 +132,14 @@ def find_access(settings: ModelSettings, preset: Preset) -> Access:
         access.advice = "Check the token that its token_function returns."
         return access
     if settings.api_key_env:
-        if not setting(settings.api_key_env) and _A_KEY.search(settings.api_key_env):
+        if not setting(settings.api_key_env) and _LOOKS_LIKE_A_KEY.search(settings.api_key_env):
             remember(settings.api_key_env)
             raise UsageError("api_key_env takes a variable's bare name, such as MY_KEY, not a key.")
         names: tuple[str, ...] = (settings.api_key_env,)
     elif key_header.lower() in address.headers:
         return access
     else:
-        names = preset.keys if _is_home(address, vendor, settings, preset) else ()
+        names = preset.keys if _may_send_default_key(address, vendor, settings, preset) else ()
 
     if key := setting(*names):
         name = next(filter(setting, names))
@@ -189,7 +189,7 @@ def _api(settings: ModelSettings, preset: Preset, address: Address) -> Api | Non
     return None
 
 
-def _is_home(
+def _may_send_default_key(
     address: Address, vendor: Preset | None, settings: ModelSettings, preset: Preset
 ) -> bool:
     """Whether the provider's usual key belongs to this server. A suite alone cannot say so."""
@@ -200,7 +200,7 @@ def _is_home(
     return f"{setting(preset.url_env).lower()}/".startswith(f"{address.origin}/")
 
 
-class Tokens:
+class TokenSource:
     """The short-lived tokens that a model's `token_function` gives."""
 
     def __init__(self, function: Callable[[], object]) -> None:

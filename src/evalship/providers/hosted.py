@@ -17,14 +17,13 @@ from evalship.core.request import Request, Wire
 from evalship.core.scope import EVAL_HEADER
 from evalship.core.settings import ModelSettings
 from evalship.core.usercode import load_function
-from evalship.providers.access import Tokens, find_access
+from evalship.providers.access import TokenSource, find_access
 from evalship.providers.model import Model
 from evalship.providers.presets import PRESETS, Preset
 from evalship.providers.prices import ModelPrices
 from evalship.providers.quirks import Quirks
-from evalship.wires.chatjson import UNLISTED
-from evalship.wires.errors import Refused, broken, reported
-from evalship.wires.wire import MISSHAPEN, Format, as_delta, load
+from evalship.wires import ApiError, broken_reply, error_from_json
+from evalship.wires.client import SHAPE_ERRORS, UNKNOWN_COST, WireClient, as_delta, client_for
 
 if TYPE_CHECKING:
     from evalship.providers import http
@@ -44,7 +43,7 @@ class HostedModel(Model):
         if vendor is PRESETS["openai"] and not access.vendor:  # Any compatible server.
             self._vendor = replace(vendor, fields=None)
         self._prices = ModelPrices(settings.price, vendor.prices, self.name, vendor.deployments)
-        self._tokens: Tokens | None = None
+        self._tokens: TokenSource | None = None
         self._endpoints: dict[tuple[Wire, bool], http.Endpoint] = {}
         self.missing = access.missing
         self.enforces_schema = preset.enforces_schema
@@ -74,7 +73,7 @@ class HostedModel(Model):
         if not self.missing:
             self._endpoint(self.wire, False)
         if self.settings.token_function is not None:
-            self._tokens = Tokens(load_function(self.settings.token_function, self._folder))
+            self._tokens = TokenSource(load_function(self.settings.token_function, self._folder))
         self.cost(Usage())
 
     def cost(self, usage: Usage) -> float | None:
@@ -114,9 +113,9 @@ class HostedModel(Model):
                 else:
                     body = self._body(request)
                     wire = quirks.apply(body, streams)
-                form = load(wire)
-                payload = encode(body if native else form.translate(body, self.name, streams))
-            except MISSHAPEN as error:
+                client = client_for(wire)
+                payload = encode(body if native else client.translate(body, self.name, streams))
+            except SHAPE_ERRORS as error:
                 reason = f"the request is malformed ({type(error).__name__}: {error})"
                 raise CallFailed("bad_request", reason) from None
             endpoint = self._endpoints.get((wire, streams)) or self._endpoint(wire, streams)
@@ -126,20 +125,20 @@ class HostedModel(Model):
                 else:
                     response = await endpoint.post(payload, headers, reuse=reuse)
                 break
-            except Refused as refusal:
-                adapted = None if native else quirks.after(refusal, body, wire)
+            except ApiError as refusal:
+                adapted = None if native else quirks.adapted_to(refusal, body, wire)
                 if adapted is None:
                     raise self._advised(refusal) from None
                 quirks = adapted
         if request.scope.fresh and request.scope.source != "production":
             http.refuse_cached(response)
         if quirks.changed:  # Only now is it known that the change was what the server wanted.
-            self._quirks = quirks.settled()
+            self._quirks = quirks.confirmed()
 
         if emit is not None and "json" not in response.headers.get("content-type", ""):
-            completion = await _stream(form, response, emit)
+            completion = await _stream(client, response, emit)
         else:
-            completion = _parse(form, await http.read(response))
+            completion = _parse(client, await http.read(response))
             if emit is not None:  # The server ignored `stream`.
                 await emit(as_delta(completion))
         if remedy := self._vendor.cuts_prompts:
@@ -157,12 +156,12 @@ class HostedModel(Model):
                 break
         if completion.usage and (completion.cost_usd is None or self.settings.price):
             completion.cost_usd = self._prices.cost_of(completion, body)
-        elif completion.cost_usd == UNLISTED:
+        elif completion.cost_usd == UNKNOWN_COST:
             completion.cost_usd = None
 
     def _endpoint(self, wire: Wire, streams: bool) -> "http.Endpoint":
         assert self._access.address is not None
-        endpoint = http.Endpoint(self._access.address, load(wire).path(self.name, streams))
+        endpoint = http.Endpoint(self._access.address, client_for(wire).path(self.name, streams))
         self._endpoints[wire, streams] = endpoint
         return endpoint
 
@@ -178,7 +177,7 @@ class HostedModel(Model):
 
 async def _post_signed(
     endpoint: "http.Endpoint",
-    tokens: Tokens,
+    tokens: TokenSource,
     payload: bytes,
     headers: dict[str, str] | None,
     reuse: bool,
@@ -213,15 +212,15 @@ def _refuse_cut_prompt(completion: Completion, body: Json, remedy: str) -> None:
         )
 
 
-def _parse(form: Format, raw: bytes) -> Completion:
+def _parse(client: WireClient, raw: bytes) -> Completion:
     try:
-        return form.parse(raw)
-    except MISSHAPEN:
+        return client.parse(raw)
+    except SHAPE_ERRORS:
         raise _unreadable(raw) from None
 
 
-async def _stream(form: Format, response: "http.Response", emit: Emit) -> Completion:
-    stream = form.Stream()
+async def _stream(client: WireClient, response: "http.Response", emit: Emit) -> Completion:
+    stream = client.stream_reader()
     async with aclosing(http.events(response)) as batches:
         while not stream.closed:
             try:
@@ -237,7 +236,7 @@ async def _stream(form: Format, response: "http.Response", emit: Emit) -> Comple
                     raise _unreadable(event.raw)
                 try:
                     delta = stream.feed(event)
-                except MISSHAPEN:
+                except SHAPE_ERRORS:
                     raise _unreadable(event.data) from None
                 delta.more = event is not batch[-1]
                 await emit(delta)
@@ -245,11 +244,11 @@ async def _stream(form: Format, response: "http.Response", emit: Emit) -> Comple
                     await http.drain(response)
                     break
     if not stream.finished:
-        raise broken("the stream ended before the model had finished.")
+        raise broken_reply("the stream ended before the model had finished.")
     try:
         return stream.result()
-    except MISSHAPEN as error:
-        raise broken(f"the stream is not in this provider's format ({error!r}).") from None
+    except SHAPE_ERRORS as error:
+        raise broken_reply(f"the stream is not in this provider's format ({error!r}).") from None
 
 
 def _unreadable(raw: bytes) -> CallFailed:
@@ -257,8 +256,8 @@ def _unreadable(raw: bytes) -> CallFailed:
         data = msgspec.json.decode(raw)
         first: Json = data[0] if isinstance(data, list) else data
         if first.get("error"):
-            return reported(first)
-    except MISSHAPEN:
+            return error_from_json(first)
+    except SHAPE_ERRORS:
         pass
     shown = raw[:8192].decode(errors="replace").strip() or "it is empty"
-    return broken(f"the reply is not in this provider's format: {shown}")
+    return broken_reply(f"the reply is not in this provider's format: {shown}")

@@ -22,22 +22,21 @@ from yarl import URL
 
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.runtime import in_child
-from evalship.providers.access import Address, basic_login, split
-from evalship.wires.errors import Dropped, brief, broken, cache_hit, failure
+from evalship.providers.access import Address, basic_login, split_url
+from evalship.wires import StaleConnection, brief, broken_reply, cache_hit, error_from_http
 from evalship.wires.sse import Event, Parser
 
 _AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
+__all__ = ["Endpoint", "Response", "drain", "events", "read", "refuse_cached"]
 
-__all__ = ["LARGEST_REPLY", "Endpoint", "Response", "drain", "events", "read", "refuse_cached"]
-
-LARGEST_REPLY = 64 * 2**20  # Bytes, after decompression, of a body or a whole stream.
-_LARGEST_ERROR = 2**16
+_MAX_REPLY_BYTES = 64 * 2**20  # Bytes, after decompression, of a body or a whole stream.
+_MAX_ERROR_BYTES = 2**16
 _NETWORK = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
 
 
-def proxy_for(address: Address) -> URL | None:
+def _proxy_for(address: Address) -> URL | None:
     """What the environment names for this address. aiohttp would look again on every call."""
     if address.is_loopback:
         return None
@@ -53,7 +52,7 @@ def proxy_for(address: Address) -> URL | None:
         return None
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     try:
-        basic_login(split(proxy))  # To mask its password.
+        basic_login(split_url(proxy))  # To mask its password.
     except UsageError:
         raise UsageError(
             f"the proxy for {address.origin} must be an http:// or https:// address. "
@@ -70,7 +69,7 @@ def _in_ranges(host: str, no_proxy: str) -> bool:
     return False
 
 
-def trust() -> ssl.SSLContext:
+def _tls_context() -> ssl.SSLContext:
     """The system's authorities, and those in the files and folders that the environment names."""
     return _context(*map(os.environ.get, _AUTHORITIES))
 
@@ -97,19 +96,19 @@ def _context(*authorities: str | None) -> ssl.SSLContext:
     return context
 
 
-connected: ContextVar[bool] = ContextVar("whether this call opened a connection")
+_connected: ContextVar[bool] = ContextVar("whether this call opened a connection")
 
 
 class _Connector(aiohttp.TCPConnector):
     async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
-        connected.set(True)
+        _connected.set(True)
         return await super()._create_connection(*args, **kwargs)
 
     def __del__(self, _warnings: Any = None) -> None:
         """No warning: these live as long as their loop, and users have nothing to close."""
 
 
-class Pool:
+class _Pool:
     """The connections of one event loop."""
 
     def __init__(self) -> None:
@@ -131,7 +130,7 @@ class Pool:
             yield
         finally:
             if not self.session.closed:
-                pools.pop(asyncio.get_running_loop(), None)
+                _pools.pop(asyncio.get_running_loop(), None)
                 await self.session.close()
                 await self.unpooled.close()
 
@@ -143,15 +142,15 @@ class Pool:
             self.life.aclose().send(None)
 
 
-pools: dict[asyncio.AbstractEventLoop, Pool] = {}
-_inherited: list[Pool] = []  # Kept, since freeing them would close the parent's connections.
+_pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+_inherited: list[_Pool] = []  # Kept, since freeing them would close the parent's connections.
 
 
-async def open_pool() -> Pool:
-    for loop in list(pools):
-        if loop.is_closed() and (dead := pools.pop(loop, None)):
+async def _open_pool() -> _Pool:
+    for loop in list(_pools):
+        if loop.is_closed() and (dead := _pools.pop(loop, None)):
             dead.abandon()
-    pool = pools[asyncio.get_running_loop()] = Pool()
+    pool = _pools[asyncio.get_running_loop()] = _Pool()
     await anext(pool.life)
     return pool
 
@@ -159,8 +158,8 @@ async def open_pool() -> Pool:
 @atexit.register
 @in_child
 def _abandon_pools() -> None:
-    while pools:
-        _inherited.append(pools.popitem()[1])
+    while _pools:
+        _inherited.append(_pools.popitem()[1])
         _inherited[-1].abandon()
 
 
@@ -180,28 +179,28 @@ class Endpoint:
         self.url = URL(f"{URL(address.origin + path)}{quote(query, punctuation)}", encoded=True)
         own = {"content-type": "application/json", "user-agent": "evalship"}
         self._headers = CIMultiDict(own | address.headers)
-        self.proxy = proxy_for(address)
+        self.proxy = _proxy_for(address)
         self._options: dict[str, Any] = {"allow_redirects": False}
         if self.proxy:
             self._options["proxy"] = self.proxy
         if self.url.scheme == "https":
-            self._options["ssl"] = trust()
+            self._options["ssl"] = _tls_context()
 
     async def post(
         self, body: bytes, headers: Mapping[str, str] | None = None, *, reuse: bool = False
     ) -> Response:
         """A response with a 2xx status, for `read` or `events`. Raises CallFailed.
 
-        Only a caller that may send again should `reuse` a connection, and then meet `Dropped`.
+        With `reuse`, it may raise StaleConnection, so the caller must be able to send again.
         """
         sent = self._headers
         if headers:
             sent = sent.copy()
             sent.update(headers)
-        pool = pools.get(asyncio.get_running_loop()) or await open_pool()
+        pool = _pools.get(asyncio.get_running_loop()) or await _open_pool()
         session, url, followed = pool.session if reuse else pool.unpooled, self.url, False
         while True:
-            connected.set(False)
+            _connected.set(False)
             try:
                 response = await session.request(
                     "POST", url, data=body, headers=sent, **self._options
@@ -240,14 +239,14 @@ class Endpoint:
                 "For a private authority, set SSL_CERT_FILE to its certificate.",
             )
         if isinstance(error, aiohttp.ClientHttpProxyError):
-            return failure(error.status, {}, f"the proxy refused {self.origin}".encode())
+            return error_from_http(error.status, {}, f"the proxy refused {self.origin}".encode())
         through = f" through the proxy {self.proxy.origin()}" if self.proxy else ""
         if isinstance(error, aiohttp.ClientConnectorError):
             reason = f"cannot connect to {self.origin}{through}: {_cause(error.os_error)}"
             return CallFailed("provider_error", brief(reason), retry=True)
-        was_kept = isinstance(error, _DROPPED) and not connected.get()
+        was_kept = isinstance(error, _DROPPED) and not _connected.get()
         reason = f"no reply from {self.origin}{through}: {_cause(error)}"
-        return broken(reason, Dropped if was_kept else CallFailed)
+        return broken_reply(reason, StaleConnection if was_kept else CallFailed)
 
 
 def refuse_cached(response: Response) -> None:
@@ -264,10 +263,10 @@ async def read(response: Response) -> bytes:
         while not content.at_eof():
             parts.append(await content.readany())
             size += len(parts[-1])
-            if size > LARGEST_REPLY:
+            if size > _MAX_REPLY_BYTES:
                 raise _too_large()
     except _NETWORK as error:
-        raise broken(f"the reply was cut short: {_cause(error)}") from None
+        raise broken_reply(f"the reply was cut short: {_cause(error)}") from None
     finally:
         response.release()
     return b"".join(parts)
@@ -279,12 +278,12 @@ async def events(response: Response) -> AsyncGenerator[list[Event], None]:
     try:
         while chunk := await response.content.readany():
             size += len(chunk)
-            if size > LARGEST_REPLY:
+            if size > _MAX_REPLY_BYTES:
                 raise _too_large()
             yield parser.feed(chunk)
         yield parser.end()
     except _NETWORK as error:
-        raise broken(f"the stream was cut short: {_cause(error)}") from None
+        raise broken_reply(f"the stream was cut short: {_cause(error)}") from None
     finally:
         response.release()
 
@@ -301,15 +300,15 @@ async def _refusal(response: Response) -> CallFailed:
     body = b""
     try:
         with suppress(*_NETWORK):  # The status says enough if the body breaks off.
-            while len(body) < _LARGEST_ERROR and (chunk := await response.content.readany()):
+            while len(body) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
                 body += chunk
     finally:
         response.release()
-    return failure(response.status, response.headers, body)
+    return error_from_http(response.status, response.headers, body)
 
 
 def _too_large() -> CallFailed:
-    reason = f"the reply is larger than {LARGEST_REPLY >> 20} MiB, the most that evalship reads."
+    reason = f"the reply is larger than {_MAX_REPLY_BYTES >> 20} MiB, the most that evalship reads."
     return CallFailed("provider_error", reason, billed=True)
 
 

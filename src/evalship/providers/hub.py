@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalship.core.errors import CannotMeasure, UsageError, require
-from evalship.wires.errors import brief
+from evalship.wires import brief
 
 _NEEDED = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|chat_template\.(json|jinja)"

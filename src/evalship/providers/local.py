@@ -33,12 +33,12 @@ from evalship.core.usercode import Crashed, call
 from evalship.providers.hub import fetch, is_model
 from evalship.providers.model import Model
 from evalship.providers.prices import Prices
+from evalship.wires import brief
 from evalship.wires.chat.client import FINISHES
-from evalship.wires.errors import brief
-from evalship.wires.wire import MISSHAPEN, cannot, meaning
+from evalship.wires.client import SHAPE_ERRORS, finish_outcome, unsupported
 
 # A small model can ramble for minutes, and "truncated" says more about that than "timeout".
-DEFAULT_MAX_TOKENS = 1024
+_DEFAULT_MAX_TOKENS = 1024
 _SAME_NAME = (
     "temperature",
     "top_p",
@@ -52,7 +52,7 @@ _KNOWN = {*_SAME_NAME, "messages", "stop", "response_format", "user"}
 
 _engines: dict[Path, Any] = {}
 _loading = threading.Lock()
-_inside = threading.Lock()  # Held while a thread waits in native code.
+_in_native_code = threading.Lock()  # Held while a thread waits in native code.
 _loaded_by: int | None = None
 
 
@@ -105,7 +105,7 @@ class LocalModel(Model):
         self, request: Request, emit: Emit | None = None, reuse: bool = True
     ) -> Completion:
         if request.native and request.native.wire == "embeddings":
-            raise cannot("embeddings", "a local model")
+            raise unsupported("embeddings", "a local model")
         body = self._body(request)
         try:
             _refuse_after_fork()
@@ -114,7 +114,7 @@ class LocalModel(Model):
             raise CallFailed("provider_error", str(error)) from None
         try:
             asked = require("mistralrs", "local").ChatCompletionRequest(**_translate(body))
-        except MISSHAPEN as error:
+        except SHAPE_ERRORS as error:
             raise CallFailed("bad_request", f"the request is malformed ({error!r})") from None
 
         # Always a stream, because dropping one is the only way to stop the engine.
@@ -132,7 +132,7 @@ class LocalModel(Model):
         counts = Usage(usage.prompt_tokens, usage.completion_tokens) if usage else Usage()
         return Completion(
             {"role": "assistant", "content": "".join(text)},
-            meaning(reason, FINISHES),
+            finish_outcome(reason, FINISHES),
             reason or "",
             counts,
             self.cost(counts),
@@ -145,12 +145,12 @@ def _translate(body: Json) -> Json:
     cap = pop_token_cap(body)
     for name in body.keys() - _KNOWN:
         if not (name == "seed" and body.get("temperature") == 0):  # Then nothing is random.
-            raise cannot(f'"{name}"', "a local model")
+            raise unsupported(f'"{name}"', "a local model")
     asked = {name: body[name] for name in _SAME_NAME if name in body} | {
         "model": "default",
         "stream": True,
         "messages": [_turn(message) for message in body["messages"]],
-        "max_tokens": cap or DEFAULT_MAX_TOKENS,
+        "max_tokens": cap or _DEFAULT_MAX_TOKENS,
         "stop_seqs": pop_stops(body),
     }
     wanted = body.get("response_format", {"type": "text"})
@@ -166,17 +166,17 @@ def _translate(body: Json) -> Json:
 
 def _turn(message: Json) -> dict[str, str]:
     if message.get("tool_calls") or message["role"] == "tool":
-        raise cannot("tool calls", "a local model")
+        raise unsupported("tool calls", "a local model")
     for part in content_parts(message):
         if part["type"] != "text":
-            raise cannot(f'"{part["type"]}" content', "a local model")
+            raise unsupported(f'"{part["type"]}" content', "a local model")
     role = "system" if message["role"] == "developer" else message["role"]
     return {"role": role, "content": text_of(message.get("content"))}
 
 
 async def _step(function: Callable[..., Any], *args: object) -> Any:
     def guarded() -> Any:
-        with _inside:
+        with _in_native_code:
             return function(*args)
 
     try:
@@ -201,4 +201,4 @@ def _refuse_after_fork() -> None:
 def _leave_native_code() -> None:
     # A daemon thread that returns from Rust while Python shuts down aborts the process.
     if _loaded_by == os.getpid():
-        _inside.acquire(timeout=2)
+        _in_native_code.acquire(timeout=2)

@@ -14,8 +14,8 @@ from evalship.core.request import Request, Wire
 from evalship.core.settings import Limits, ModelSettings
 from evalship.core.usercode import Crashed, call
 from evalship.providers.presets import PRESETS
-from evalship.wires.errors import brief
-from evalship.wires.wire import cannot
+from evalship.wires import brief
+from evalship.wires.client import unsupported
 
 
 class Model(ABC):
@@ -76,7 +76,7 @@ class Model(ABC):
     def _body(self, request: Request) -> Json:
         """A copy of the request in the Chat format, with this model's params over it."""
         if request.native and request.native.untranslatable:
-            raise cannot(request.native.untranslatable, self.id)
+            raise unsupported(request.native.untranslatable, self.id)
         body = request.body | self._params
         if None in body.values():
             return {key: value for key, value in body.items() if value is not None}

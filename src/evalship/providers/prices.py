@@ -27,7 +27,7 @@ _FORMAT = 2
 _STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand")
 
 
-class Rates(Struct, array_like=True):
+class _TokenRates(Struct, array_like=True):
     """USD for a million tokens."""
 
     over: int  # For prompts of more tokens than this.
@@ -39,8 +39,8 @@ class Rates(Struct, array_like=True):
     call: float = 0.0  # USD for a million calls.
 
 
-class Quote(Struct, array_like=True):
-    tiers: list[Rates]  # The largest prompts first; empty if the price is unknown.
+class _Quote(Struct, array_like=True):
+    tiers: list[_TokenRates]  # The largest prompts first; empty if the price is unknown.
     start: float = 0.0
     until: float = math.inf
 
@@ -48,7 +48,7 @@ class Quote(Struct, array_like=True):
 class _Saved(Struct):
     format: int
     source: str  # Which release of the price list.
-    quotes: dict[str, Quote] = {}
+    quotes: dict[str, _Quote] = {}
 
 
 class ModelPrices:
@@ -96,12 +96,12 @@ class Prices:
         self._model = provider or "", name, tier
         if price:
             cached = price.input if price.cached is None else price.cached
-            rates = Rates(-1, price.input, cached, price.input, price.output, price.output)
-            self._quote = Quote([rates])
+            rates = _TokenRates(-1, price.input, cached, price.input, price.output, price.output)
+            self._quote = _Quote([rates])
         else:
-            self._quote = Quote([], until=0 if provider else math.inf)
+            self._quote = _Quote([], until=0 if provider else math.inf)
 
-    def rates(self) -> list[Rates]:
+    def rates(self) -> list[_TokenRates]:
         if (now := time.time()) >= self._quote.until:
             self._quote = _quote(*self._model, now)
         return self._quote.tiers
@@ -121,7 +121,7 @@ class Prices:
         return None
 
 
-def _quote(provider: str, name: str, tier: str, now: float) -> Quote:
+def _quote(provider: str, name: str, tier: str, now: float) -> _Quote:
     path, key = home() / "prices.json", f"{provider} {name} {tier}"
     spec = find_spec("genai_prices")
     assert spec is not None and spec.origin is not None
@@ -139,7 +139,7 @@ def _quote(provider: str, name: str, tier: str, now: float) -> Quote:
     return quote
 
 
-def _published(provider: str, name: str, tier: str, now: float) -> Quote:
+def _published(provider: str, name: str, tier: str, now: float) -> _Quote:
     """The rates now, until they next change or a day has passed."""
     from genai_prices.data_snapshot import get_snapshot
 
@@ -148,10 +148,10 @@ def _published(provider: str, name: str, tier: str, now: float) -> Quote:
     try:
         _, model = get_snapshot().find_provider_model(name, None, provider, None)
     except LookupError:
-        return Quote([], start, until)
+        return _Quote([], start, until)
     context: Any = {"service_tier": tier, "speed": tier} if tier else None
     if tier and not any(v.when.items() <= context.items() for v in model.price_variants or ()):
-        return Quote([], start, until)  # The list would give the standard rates.
+        return _Quote([], start, until)  # The list would give the standard rates.
 
     def at(moment: float) -> Any:
         return model.get_prices(datetime.fromtimestamp(moment, UTC), context)
@@ -160,12 +160,14 @@ def _published(provider: str, name: str, tier: str, now: float) -> Quote:
     later = range(int(start) + _QUARTER_HOUR, int(until), _QUARTER_HOUR)
     until = next((moment for moment in later if at(moment) != price), until)
     if price.input_mtok is None and not name.endswith(":free"):
-        return Quote([], start, until)  # It is priced by something that we do not count.
+        return _Quote([], start, until)  # It is priced by something that we do not count.
     steps = {step.start for rate in vars(price).values() for step in getattr(rate, "tiers", ())}
-    return Quote([_rates(price, over) for over in sorted({-1, *steps}, reverse=True)], start, until)
+    return _Quote(
+        [_rates(price, over) for over in sorted({-1, *steps}, reverse=True)], start, until
+    )
 
 
-def _rates(price: Any, over: int) -> Rates:
+def _rates(price: Any, over: int) -> _TokenRates:
     def rate(listed: Any, otherwise: float = 0.0) -> float:
         if listed is None:
             return otherwise
@@ -173,7 +175,7 @@ def _rates(price: Any, over: int) -> Rates:
         return float(reached[-1] if reached else getattr(listed, "base", listed))
 
     input, output = rate(price.input_mtok), rate(price.output_mtok)
-    return Rates(
+    return _TokenRates(
         over,
         input,
         rate(price.cache_read_mtok, input),

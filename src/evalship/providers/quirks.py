@@ -7,7 +7,7 @@ from evalship.core.errors import CallFailed
 from evalship.core.jsontext import Json, as_text
 from evalship.core.request import Wire
 from evalship.providers.presets import Preset, Profile, profile_of
-from evalship.wires.errors import Refused
+from evalship.wires import ApiError
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # Each with the value that asks for nothing.
@@ -28,7 +28,7 @@ _REFUSAL = re.compile(
 )
 # These are about one request's value. Adapting would hide that, and change all later requests.
 _OUT_OF_RANGE = re.compile(r"(?i)\b(range|between|at (most|least)|too (large|high)|exceeds?)\b")
-_INSTEAD = {
+_REPLACEMENTS = {
     "temperature": None,
     "max_tokens": "max_completion_tokens",
     "max_completion_tokens": "max_tokens",
@@ -50,7 +50,7 @@ class Quirks:
     ) -> None:
         self.changed: frozenset[str] = frozenset()  # What this call has already adapted.
         self._wire = self._wire_for_tools = wire
-        self._may_move = wire == "chat" and not wire_is_fixed
+        self._may_switch_api = wire == "chat" and not wire_is_fixed
         self._name, self._preset = name, preset
         profile = profile_of(name)
         self._fields = frozenset(profile.fields if preset.fields is None else preset.fields)
@@ -144,7 +144,7 @@ class Quirks:
                     f"Remove it, or put `{name}: null` in this model's params.",
                 )
 
-    def after(self, refusal: Refused, body: Json, wire: Wire) -> "Quirks | None":
+    def adapted_to(self, refusal: ApiError, body: Json, wire: Wire) -> "Quirks | None":
         """The quirks to send this body again with, if the refusal is one that we can meet."""
         if refusal.outcome != "bad_request":
             return None
@@ -153,13 +153,13 @@ class Quirks:
         about_effort = refusal.param == "reasoning_effort"
         about_tools = "tools" in body and (about_effort or "tools" in refusal.reason)
         pointed = re.search(r"(?i)v1/responses|responses API", refusal.reason)
-        if self._may_move and wire == "chat" and (pointed or (about_tools and about_effort)):
+        if self._may_switch_api and wire == "chat" and (pointed or (about_tools and about_effort)):
             adapted._wire_for_tools = "responses"
             adapted._wire = self._wire if about_tools else "responses"
             adapted.changed |= {"api"}
             return adapted
         if _REFUSAL.search(refusal.reason) and not _OUT_OF_RANGE.search(refusal.reason):
-            for name, instead in _INSTEAD.items():
+            for name, instead in _REPLACEMENTS.items():
                 blamed = refusal.param == name if refusal.param else name in refusal.reason
                 if blamed and name in body and not {name, instead} & self.changed:
                     kept = {old: new for old, new in self._renames.items() if new != name}
@@ -175,7 +175,7 @@ class Quirks:
                     return adapted
         return None
 
-    def settled(self) -> "Quirks":
+    def confirmed(self) -> "Quirks":
         self.changed = frozenset()
         return self
 

@@ -16,7 +16,7 @@ from evalship.core.jsontext import Json, as_text
 from evalship.core.outcomes import Outcome
 from evalship.core.secrets import scrub
 
-LONGEST_REASON = 500
+_MAX_REASON_CHARS = 500
 
 _STATUSES: dict[int, Outcome] = {
     401: "auth",
@@ -81,32 +81,32 @@ _NO_MODEL = re.compile(
 _FROM_A_CACHE = re.compile(r"(?i)hit\b|^(stale|updating|revalidated|semantic)\b")
 
 
-class Refused(CallFailed):
+class ApiError(CallFailed):
     """An error that the server stated, with the parameter that it blamed."""
 
     param = ""
 
 
-class ModelMissing(Refused):
+class ModelMissing(ApiError):
     """The server says that it has no such model, or has retired it."""
 
 
-class Dropped(CallFailed):
+class StaleConnection(CallFailed):
     """A kept connection closed with no reply. The server may or may not have read the request."""
 
 
-def failure(status: int, headers: Mapping[str, str], body: bytes) -> CallFailed:
+def error_from_http(status: int, headers: Mapping[str, str], body: bytes) -> CallFailed:
     """The failure that an HTTP error stands for. Header names are looked up in lower case."""
     try:
         data = msgspec.json.decode(body)
     except (ValueError, RecursionError):
         data = re.sub(r"<[^<>]*>", " ", scrub(body.decode(errors="replace")))
         if status == 404 and b"<html" in body[:1000].lower():  # From a proxy or a dead tunnel.
-            return Refused("provider_error", brief(f"HTTP 404: {data}"), status=status)
-    return reported(data, status, headers)
+            return ApiError("provider_error", brief(f"HTTP 404: {data}"), status=status)
+    return error_from_json(data, status, headers)
 
 
-def reported(
+def error_from_json(
     data: object, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> CallFailed:
     """The failure in an error's JSON. Without a status, it came inside a 200."""
@@ -123,7 +123,7 @@ def reported(
     retry = outcome in ("rate_limited", "timeout", "provider_error")
     reason = brief(f"HTTP {status}: {message}".removesuffix(": ") if status else message)
     missing = _NO_MODEL_CODES.intersection(names) or (not retry and _NO_MODEL.search(reason))
-    found = (ModelMissing if missing else Refused)(
+    found = (ModelMissing if missing else ApiError)(
         outcome,
         reason or "an error",
         status=status,
@@ -155,15 +155,15 @@ def blames_the_input(reason: str) -> bool:
     return bool(_INPUT.search(reason))
 
 
-def broken(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:
+def broken_reply(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:
     """A reply that began well and cannot be used."""
     return kind("provider_error", brief(reason), retry=True, billed=True)
 
 
 def brief(text: str) -> str:
     """One bounded line. Keys are masked first, since half a key would no longer be found."""
-    line = " ".join(scrub(text)[: LONGEST_REASON * 20].split())
-    return line if len(line) <= LONGEST_REASON else f"{line[: LONGEST_REASON - 1]}…"
+    line = " ".join(scrub(text)[: _MAX_REASON_CHARS * 20].split())
+    return line if len(line) <= _MAX_REASON_CHARS else f"{line[: _MAX_REASON_CHARS - 1]}…"
 
 
 def _unwrap(data: Any) -> Json:

@@ -20,14 +20,23 @@ from evalship.core.messages import (
 )
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
-from evalship.wires import chatjson
-from evalship.wires.chatjson import UNLISTED, count, label, string
-from evalship.wires.errors import reported
+from evalship.wires.client import (
+    UNKNOWN_COST,
+    WireClient,
+    finish_outcome,
+    inline_file,
+    only_text,
+    optional_text,
+    passthrough_params,
+    require_text,
+    token_count,
+    unsupported,
+)
+from evalship.wires.errors import error_from_json
 from evalship.wires.sse import Event
-from evalship.wires.wire import cannot, meaning
 
-TARGET = "Gemini's API"
-FINISHES: dict[str, Outcome] = {
+_TARGET = "Gemini's API"
+_FINISHES: dict[str, Outcome] = {
     "STOP": "ok",
     "MAX_TOKENS": "truncated",
     "CONTINUATION": "truncated",
@@ -61,12 +70,12 @@ _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
 
 
-def path(model: str, streams: bool) -> str:
+def _path(model: str, streams: bool) -> str:
     name = quote(model.removeprefix("models/"), safe="")
     return f"/models/{name}:{'streamGenerateContent?alt=sse' if streams else 'generateContent'}"
 
 
-def translate(body: Json, model: str, streams: bool) -> Json:
+def _translate(body: Json, model: str, streams: bool) -> Json:
     rest = without_defaults(body)
     rest.pop("safety_identifier", rest.pop("user", None))  # Bookkeeping too, with no place here.
     system, contents = _turns(rest.pop("messages"))
@@ -77,7 +86,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         toolConfig=_tool_config(rest.pop("tool_choice")) if "tool_choice" in rest else None,
         generationConfig=_config(rest),
     )
-    return sent | chatjson.own_parameters(rest, TARGET)
+    return sent | passthrough_params(rest, _TARGET)
 
 
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
@@ -88,7 +97,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
         role = message["role"]
         parts: list[Json]
         if role == "tool":
-            id, output = message["tool_call_id"], chatjson.only_text(message, TARGET)
+            id, output = message["tool_call_id"], only_text(message, _TARGET)
             result = {"id": id, "name": names[id], "response": {"output": output}}
             role, parts = "user", [{"functionResponse": result}]
         else:
@@ -102,7 +111,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
                 names[call["id"]] = call["function"]["name"]
                 parts.append(_function_call(call, first=place == 0))
         elif role != "user":
-            raise cannot(f'the role "{role}"', TARGET)
+            raise unsupported(f'the role "{role}"', _TARGET)
         if turns and turns[-1]["role"] == role:  # The results of parallel calls share a turn.
             turns[-1]["parts"] += parts
         else:
@@ -119,11 +128,11 @@ def _part(part: Json) -> Json:
             media_type = mimetypes.guess_type(urlsplit(url).path)[0]
             return {"fileData": without_nulls(fileUri=url, mimeType=media_type)}
     elif part["type"] == "file":
-        data = chatjson.inline_file(part, TARGET)
+        data = inline_file(part, _TARGET)
     elif part["type"] == "input_audio":
         data = f"audio/{part['input_audio']['format']}", part["input_audio"]["data"]
     else:
-        raise cannot(f'"{part["type"]}" content', TARGET)
+        raise unsupported(f'"{part["type"]}" content', _TARGET)
     return {"inlineData": {"mimeType": data[0], "data": data[1]}}
 
 
@@ -154,7 +163,7 @@ def _tool_config(choice: str | Json) -> Json:
     if isinstance(choice, str):
         return {"functionCallingConfig": {"mode": _MODES[choice]}}
     if "function" not in choice:
-        raise cannot(f'tool_choice "{choice["type"]}"', TARGET)
+        raise unsupported(f'tool_choice "{choice["type"]}"', _TARGET)
     allowed = [choice["function"]["name"]]
     return {"functionCallingConfig": {"mode": "ANY", "allowedFunctionNames": allowed}}
 
@@ -175,8 +184,8 @@ def _config(rest: Json) -> Json:
     return config | dict(rest.pop("generationConfig", {}))
 
 
-def parse(raw: bytes) -> Completion:
-    stream = Stream()  # A plain reply is the same as a stream's only event.
+def _parse(raw: bytes) -> Completion:
+    stream = _GeminiReader()  # A plain reply is the same as a stream's only event.
     stream.feed(Event(raw, raw))
     if not stream.finished:
         raise ValueError("no finish reason")
@@ -185,7 +194,7 @@ def parse(raw: bytes) -> Completion:
     return completion
 
 
-class Stream:
+class _GeminiReader:
     def __init__(self) -> None:
         self.finished = self.closed = False
         self._text: list[str] = []
@@ -203,12 +212,12 @@ class Stream:
             return delta
         body = decode(event.data)
         if body.get("error"):
-            raise reported(body)
+            raise error_from_json(body)
         self._usage = body.get("usageMetadata") or self._usage
-        self._id = label(body.get("responseId")) or self._id
-        self._model = label(body.get("modelVersion")) or self._model
+        self._id = optional_text(body.get("responseId")) or self._id
+        self._model = optional_text(body.get("modelVersion")) or self._model
         if blocked := (body.get("promptFeedback") or {}).get("blockReason"):
-            self._outcome, self._reason, self.finished = "filtered", string(blocked), True
+            self._outcome, self._reason, self.finished = "filtered", require_text(blocked), True
         for candidate in body.get("candidates") or ():
             if candidate.get("index"):
                 continue
@@ -216,7 +225,11 @@ class Stream:
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._add(part, delta)
             if (reason := candidate.get("finishReason")) and self._outcome == "ok":
-                self._outcome, self._reason, self.finished = meaning(reason, FINISHES), reason, True
+                self._outcome, self._reason, self.finished = (
+                    finish_outcome(reason, _FINISHES),
+                    reason,
+                    True,
+                )
         self._text.append(delta.text)
         return delta
 
@@ -235,7 +248,7 @@ class Stream:
             delta.text += part.get("text", "")
 
     def result(self) -> Completion:
-        usage, thoughts = self._usage, count(self._usage, "thoughtsTokenCount")
+        usage, thoughts = self._usage, token_count(self._usage, "thoughtsTokenCount")
         heard = '"AUDIO"' in as_text(usage)  # Among the modalities of its details.
         # An image costs the same as text to read, but many times more to write.
         written = (usage or {}).get("candidatesTokensDetails") or ()
@@ -245,14 +258,15 @@ class Stream:
             self._outcome,
             self._reason,
             Usage(
-                count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount"),
-                count(usage, "candidatesTokenCount") + thoughts,
-                count(usage, "cachedContentTokenCount"),
+                token_count(usage, "promptTokenCount")
+                + token_count(usage, "toolUsePromptTokenCount"),
+                token_count(usage, "candidatesTokenCount") + thoughts,
+                token_count(usage, "cachedContentTokenCount"),
                 reasoning_tokens=thoughts,
             )
-            if count(usage, "promptTokenCount")
+            if token_count(usage, "promptTokenCount")
             else None,
-            cost_usd=UNLISTED if self._has_fees or heard or drew else None,
+            cost_usd=UNKNOWN_COST if self._has_fees or heard or drew else None,
             provider_request_id=self._id,
             wire="gemini",
             served_model=self._model,
@@ -262,5 +276,8 @@ class Stream:
 
 def _tier(usage: Json) -> str | None:
     """Gemini's API says "flex" where Vertex says "ON_DEMAND_FLEX"."""
-    tier = label(usage.get("trafficType")) or label(usage.get("serviceTier"))
+    tier = optional_text(usage.get("trafficType")) or optional_text(usage.get("serviceTier"))
     return tier and tier.lower().removeprefix("on_demand_")
+
+
+CLIENT = WireClient(_path, _translate, _parse, _GeminiReader)

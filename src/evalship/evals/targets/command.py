@@ -18,7 +18,7 @@ from evalship.core.store import home
 from evalship.core.transcript import Transcript
 from evalship.evals.targets.target import Target, no_answer
 from evalship.suite import Suite
-from evalship.wires.errors import brief
+from evalship.wires import brief
 
 LARGEST_OUTPUT = 64 * 2**20
 TRY_AGAIN_LATER = 75  # EX_TEMPFAIL in sysexits.h.

@@ -11,7 +11,7 @@ from evalship.core.secrets import is_secret_name
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed, call, describe
 from evalship.evals.targets.target import failed, no_answer
-from evalship.wires.errors import brief, failure, reported
+from evalship.wires import brief, error_from_http, error_from_json
 
 # Exceptions are matched by class name: importing each library would be slow, and several SDKs use
 # the same names.
@@ -91,12 +91,12 @@ def _refusal(error: Any) -> CallFailed | None:
             "APIError",
             "APIStatusError",
         )
-        return reported(body) if in_stream else None
+        return error_from_json(body) if in_stream else None
     if not body:
         with suppress(Exception):  # Not every library keeps the body, or has read it.
             if raw := error.read(2**16) if response is None else response.content[: 2**16]:
-                return failure(status, {}, raw)
-    return reported(body or {"message": str(error)}, status)
+                return error_from_http(status, {}, raw)
+    return error_from_json(body or {"message": str(error)}, status)
 
 
 def _statuses(error: BaseException) -> Iterator[object]:

@@ -25,7 +25,7 @@ from evalship.evals.targets.target import Target, failed, no_answer, retrieval, 
 from evalship.providers import http
 from evalship.providers.access import Address
 from evalship.suite import Context, HttpTarget, Suite
-from evalship.wires.errors import brief, broken, reported
+from evalship.wires import brief, broken_reply, error_from_json
 
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 _UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "filtered"}
@@ -102,11 +102,11 @@ class _Reading:
             data = msgspec.json.decode(text)
         except msgspec.DecodeError:
             if streamed and self._paths["output"] and text.startswith("{"):
-                raise broken("the stream broke off in the middle of an event") from None
+                raise broken_reply("the stream broke off in the middle of an event") from None
             data = text
         if isinstance(data, dict):
             if data.get("error") and (streamed or not self._paths["output"]):
-                raise reported(data)
+                raise error_from_json(data)
             with suppress(LookupError, TypeError):  # An app that speaks OpenAI's format.
                 self._finished = _UNFINISHED[data["choices"][0]["finish_reason"]]
         had = len(self._found["output"])
@@ -122,7 +122,7 @@ class _Reading:
             async for batch in batches:
                 for event in batch:
                     if event.name == b"error":
-                        raise reported(event.data.decode(errors="replace"))
+                        raise error_from_json(event.data.decode(errors="replace"))
                     if event.data.strip() == b"[DONE]":
                         return
                     is_content = event.data and event.name != b"ping"

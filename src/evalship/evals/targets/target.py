@@ -14,7 +14,7 @@ from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.pipeline import Pipeline
 from evalship.suite import Suite, TargetSettings
-from evalship.wires.errors import ModelMissing
+from evalship.wires import ModelMissing
 
 
 class Target(Struct):

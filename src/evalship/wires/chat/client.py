@@ -9,10 +9,16 @@ from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.messages import tool_call
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
-from evalship.wires.chatjson import UNLISTED, label, stated_cost, string
-from evalship.wires.errors import broken, reported
+from evalship.wires.client import (
+    UNKNOWN_COST,
+    WireClient,
+    finish_outcome,
+    optional_text,
+    require_text,
+    stated_cost,
+)
+from evalship.wires.errors import broken_reply, error_from_json
 from evalship.wires.sse import Event
-from evalship.wires.wire import meaning
 
 FINISHES: dict[str, Outcome] = {
     "stop": "ok",
@@ -29,24 +35,24 @@ _PAID_FOR = frozenset(
     {"annotations", "executed_tools", "images"}
 )  # Searches, Groq's tools, images.
 
-Tokens = Annotated[int, Meta(ge=0, le=2**40)] | None
+_TokenCount = Annotated[int, Meta(ge=0, le=2**40)] | None
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: Tokens = None
-    cache_write_tokens: Tokens = None
-    reasoning_tokens: Tokens = None
-    audio_tokens: Tokens = None
-    image_tokens: Tokens = None
+    cached_tokens: _TokenCount = None
+    cache_write_tokens: _TokenCount = None
+    reasoning_tokens: _TokenCount = None
+    audio_tokens: _TokenCount = None
+    image_tokens: _TokenCount = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: Tokens = None
-    completion_tokens: Tokens = None
-    total_tokens: Tokens = None
+    prompt_tokens: _TokenCount = None
+    completion_tokens: _TokenCount = None
+    total_tokens: _TokenCount = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
-    prompt_cache_hit_tokens: Tokens = None  # DeepSeek.
+    prompt_cache_hit_tokens: _TokenCount = None  # DeepSeek.
     num_sources_used: Any = None  # xAI's searches.
     cost: Any = None  # OpenRouter, as are the next two.
     is_byok: Any = None
@@ -66,7 +72,7 @@ class _Groq(Struct, gc=False):
     error: Any = None
 
 
-class _Body(Struct, gc=False):
+class _ChatBody(Struct, gc=False):
     id: Any = None
     model: Any = None
     service_tier: Any = None
@@ -76,15 +82,15 @@ class _Body(Struct, gc=False):
     x_groq: _Groq | None = None
 
 
-_decode = Decoder(_Body, strict=False).decode
+_decode = Decoder(_ChatBody, strict=False).decode
 _NO_DETAILS = _Details()
 
 
-def path(model: str, streams: bool) -> str:
+def _path(model: str, streams: bool) -> str:
     return "/chat/completions"
 
 
-def translate(body: Json, model: str, streams: bool) -> Json:
+def _translate(body: Json, model: str, streams: bool) -> Json:
     body["model"] = model
     if streams:
         body["stream"] = True
@@ -93,15 +99,15 @@ def translate(body: Json, model: str, streams: bool) -> Json:
     return body
 
 
-def parse(raw: bytes) -> Completion:
+def _parse(raw: bytes) -> Completion:
     body = _decode(raw)
     if body.error:
-        raise reported(body.error)
+        raise error_from_json(body.error)
     if not body.choices:
         raise ValueError("no choices")
     choice = body.choices[0]
     if choice.error:
-        raise reported(choice.error)
+        raise error_from_json(choice.error)
     message = choice.message
     if message is None:
         if choice.finish_reason != "content_filter":
@@ -113,7 +119,7 @@ def parse(raw: bytes) -> Completion:
     return _completion(message, reason, body, raw, _has_fees(message))
 
 
-class Stream:
+class _ChatReader:
     def __init__(self) -> None:
         self.finished = self.closed = False
         self._text: list[str] = []
@@ -125,7 +131,7 @@ class Stream:
         self._places: dict[tuple[int | None, str | None], int] = {}
         self._renumbered = self._has_fees = self._promised_reason = self._summed_up = False
         self._reason = ""
-        self._whole = _Body()  # What the chunks have said about the reply as a whole.
+        self._whole = _ChatBody()  # What the chunks have said about the reply as a whole.
 
     def feed(self, event: Event) -> Delta:
         delta = Delta(raw=event.raw)
@@ -134,15 +140,15 @@ class Stream:
         if event.data.startswith(b"[DONE]"):
             # Snowflake never states a finish reason, not even null. It ends with the usage.
             if not self.finished and (self._promised_reason or not self._summed_up):
-                raise broken("the stream ended before the model had finished.")
+                raise broken_reply("the stream ended before the model had finished.")
             self.finished = self.closed = True
             return delta
         body = _decode(event.data)
         groq = body.x_groq
         if error := body.error or (groq and groq.error):
-            raise reported(error)
+            raise error_from_json(error)
         if event.name == b"error":
-            raise broken(event.data.decode(errors="replace"))
+            raise broken_reply(event.data.decode(errors="replace"))
         whole = self._whole
         whole.id = body.id or whole.id
         whole.model = body.model or whole.model
@@ -155,7 +161,7 @@ class Stream:
         self._summed_up = False
         for choice in body.choices:
             if choice.error:
-                raise reported(choice.error)
+                raise error_from_json(choice.error)
             if choice.index:
                 continue
             if choice.delta:
@@ -163,7 +169,7 @@ class Stream:
             if choice.finish_reason is None:
                 self._promised_reason = True
             elif choice.finish_reason is not UNSET and choice.finish_reason:
-                meaning(choice.finish_reason, FINISHES)
+                finish_outcome(choice.finish_reason, FINISHES)
                 # A later chunk that only carries usage must not turn "length" into "stop".
                 if FINISHES[self._reason or "stop"] == "ok":
                     self._reason = choice.finish_reason
@@ -202,7 +208,7 @@ class Stream:
         call = self._calls[place]
         call.update((k, v) for k, v in part.items() if v and k not in ("index", "function"))
         if function.get("name"):
-            call["function"]["name"] = string(function["name"])
+            call["function"]["name"] = require_text(function["name"])
         if text := as_text(function.get("arguments")):
             self._arguments[place].append(text)
         return {**part, "index": place}
@@ -247,7 +253,7 @@ def _with_calls(data: bytes, calls: list[Json]) -> bytes:
 
 
 def _detail_text(detail: Json) -> str:
-    return string(detail.get("text") or detail.get("summary") or "")
+    return require_text(detail.get("text") or detail.get("summary") or "")
 
 
 def _joined(pieces: list[Json]) -> list[Json]:
@@ -280,10 +286,10 @@ def _text(content: Any) -> str:
 
 
 def _completion(
-    message: Json, reason: str | None, body: _Body, raw: bytes, has_fees: bool
+    message: Json, reason: str | None, body: _ChatBody, raw: bytes, has_fees: bool
 ) -> Completion:
     # Snowflake leaves the finish reason empty for Claude.
-    outcome, counts = meaning("stop" if reason == "" else reason, FINISHES), body.usage
+    outcome, counts = finish_outcome("stop" if reason == "" else reason, FINISHES), body.usage
     for call in message.get("tool_calls") or ():
         if call.get("type") != "custom":
             function = call["function"]
@@ -292,10 +298,10 @@ def _completion(
         message,
         "filtered" if message.get("refusal") else outcome,
         reason or "",
-        provider_request_id=label(body.id),
+        provider_request_id=optional_text(body.id),
         raw=raw,
-        served_model=label(body.model),
-        tier=label(body.service_tier),
+        served_model=optional_text(body.model),
+        tier=optional_text(body.service_tier),
     )
     if counts is not None and (prompt := counts.prompt_tokens or 0) + (counts.total_tokens or 0):
         details = counts.prompt_tokens_details or _NO_DETAILS
@@ -311,5 +317,8 @@ def _completion(
         media = details.audio_tokens or written.audio_tokens or written.image_tokens
         completion.cost_usd = stated_cost(counts.cost, counts.is_byok, counts.cost_details)
         if completion.cost_usd is None and (has_fees or media or counts.num_sources_used):
-            completion.cost_usd = UNLISTED
+            completion.cost_usd = UNKNOWN_COST
     return completion
+
+
+CLIENT = WireClient(_path, _translate, _parse, _ChatReader)

@@ -5,15 +5,14 @@ import re
 from evalship.core.jsontext import Json, encode
 from evalship.core.messages import indexed_calls
 from evalship.core.reply import Delta, Reply, Usage
-from evalship.wires.bodies import Refusal
-from evalship.wires.serving import Format
+from evalship.wires.server import GatewayError, WireServer
 
 _FINISH_REASONS = {"truncated": "length", "filtered": "content_filter"}
 _NO_CHOICES = re.compile(rb'"choices":\s*\[\s*\]')
 _USAGE = re.compile(rb'"usage":\s*\{')
 
 
-def render(reply: Reply) -> Json:
+def _render(reply: Reply) -> Json:
     assert reply.completion is not None
     content = reply.text or (None if reply.tool_calls else "")
     finish = _FINISH_REASONS.get(reply.outcome, "tool_calls" if reply.tool_calls else "stop")
@@ -48,12 +47,12 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-def error(refusal: Refusal) -> Json:
+def error(refusal: GatewayError) -> Json:
     fields = {"message": refusal.message, "type": refusal.kind, "param": None}
     return {"error": {**fields, "code": refusal.code}}
 
 
-class Events:
+class _ChatWriter:
     # Inside a JSON string a quote is escaped, so a model's text cannot match these patterns.
     closing = re.compile(rb'"finish_reason":\s*"[^"]')
     ending = b"data: [DONE]\n\n"
@@ -97,7 +96,7 @@ class Events:
             chunks.append(self._chunk(choices=[], usage=whole["usage"]))
         return b"".join(chunks) + self.ending
 
-    def fail(self, refusal: Refusal) -> bytes:
+    def fail(self, refusal: GatewayError) -> bytes:
         return b"data: %b\n\n" % encode(error(refusal))
 
     def _chunk(self, **fields: object) -> bytes:
@@ -105,4 +104,4 @@ class Events:
         return b"data: %b\n\n" % encode(chunk)
 
 
-CHAT = Format("chat", lambda body, lost: body, render, Events, error)
+CHAT = WireServer("chat", lambda body, lost: body, _render, _ChatWriter, error)

@@ -19,15 +19,25 @@ from evalship.core.messages import (
 )
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
-from evalship.wires import chatjson
-from evalship.wires.chatjson import count, label, string
-from evalship.wires.errors import reported
+from evalship.wires.client import (
+    WireClient,
+    cost_of,
+    finish_outcome,
+    in_order,
+    inline_file,
+    optional_text,
+    passthrough_params,
+    require_text,
+    token_count,
+    unsupported,
+    with_order,
+)
+from evalship.wires.errors import error_from_json
 from evalship.wires.sse import Event
-from evalship.wires.wire import cannot, meaning
 
-TARGET = "Anthropic's API"
-DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
-FINISHES: dict[str, Outcome] = {
+_TARGET = "Anthropic's API"
+_DEFAULT_MAX_TOKENS = 8192  # The API needs a cap, and thinking counts against it.
+_FINISHES: dict[str, Outcome] = {
     "end_turn": "ok",
     "stop_sequence": "ok",
     "tool_use": "ok",
@@ -44,18 +54,18 @@ _COMPOSED = {"$ref", "anyOf", "allOf"}
 _STRING_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri", "uuid")
 
 
-def path(model: str, streams: bool) -> str:
+def _path(model: str, streams: bool) -> str:
     return "/messages"
 
 
-def translate(body: Json, model: str, streams: bool) -> Json:
+def _translate(body: Json, model: str, streams: bool) -> Json:
     rest = without_defaults(body)
     system, turns = _turns(rest.pop("messages"))
     user = rest.pop("safety_identifier", rest.pop("user", None))
     sent = without_nulls(
         model=model,
         stream=streams or None,
-        max_tokens=pop_token_cap(rest) or DEFAULT_MAX_TOKENS,
+        max_tokens=pop_token_cap(rest) or _DEFAULT_MAX_TOKENS,
         system=_plain(system) or None,
         messages=turns,
         stop_sequences=pop_stops(rest),
@@ -66,7 +76,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
     )
     rest.pop("parallel_tool_calls", None)
     rest.pop("tool_choice", None)  # With no tools there is nothing to choose.
-    return sent | chatjson.own_parameters(rest, TARGET)
+    return sent | passthrough_params(rest, _TARGET)
 
 
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
@@ -86,11 +96,11 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
             thoughts = (at > present and message.get("thinking_blocks")) or []
             if thoughts and "order" in thoughts[0]:
                 text = "".join(block["text"] for block in blocks)
-                blocks = chatjson.in_order(thoughts, text, calls, _text_block)
+                blocks = in_order(thoughts, text, calls, _text_block)
             else:
                 blocks = [*thoughts, *blocks, *calls]
         elif role != "user":
-            raise cannot(f'the role "{role}"', TARGET)
+            raise unsupported(f'the role "{role}"', _TARGET)
         if turns and turns[-1]["role"] == role:  # The results of parallel calls share a turn.
             turns[-1]["content"] += blocks
         else:
@@ -132,9 +142,9 @@ def _block(part: Json) -> Json:
         data = split_data_url(url)
         block = {"type": "image", "source": _source(*data) if data else {"type": "url", "url": url}}
     elif part["type"] == "file":
-        block = {"type": "document", "source": _source(*chatjson.inline_file(part, TARGET))}
+        block = {"type": "document", "source": _source(*inline_file(part, _TARGET))}
     else:
-        raise cannot(f'"{part["type"]}" content', TARGET)
+        raise unsupported(f'"{part["type"]}" content', _TARGET)
     return block | without_nulls(cache_control=part.get("cache_control"))
 
 
@@ -184,7 +194,7 @@ def _output_config(rest: Json) -> Json:
         schema = _narrowed(wanted["json_schema"]["schema"])
         config["format"] = {"type": "json_schema", "schema": schema}
     elif wanted["type"] != "text":
-        raise cannot(f'response_format "{wanted["type"]}" (it takes json_schema)', TARGET)
+        raise unsupported(f'response_format "{wanted["type"]}" (it takes json_schema)', _TARGET)
     return config
 
 
@@ -226,19 +236,19 @@ def _narrowed(schema: Any) -> Any:
 def _open_object(what: str) -> CallFailed:
     return CallFailed(
         "bad_request",
-        f"{what} in response_format cannot be sent to {TARGET}, which takes only closed objects. "
+        f"{what} in response_format cannot be sent to {_TARGET}, which takes only closed objects. "
         "List the object's properties, and set `additionalProperties: false`.",
     )
 
 
-def parse(raw: bytes) -> Completion:
+def _parse(raw: bytes) -> Completion:
     body = decode(raw)
     if body.get("error"):
-        raise reported(body)
+        raise error_from_json(body)
     return _completion(body, raw)
 
 
-class Stream:
+class _MessagesReader:
     """Puts together the message that a plain call would have returned."""
 
     def __init__(self) -> None:
@@ -271,10 +281,10 @@ class Stream:
             usage = (self._message.get("usage") or {}) | without_nulls(**data.get("usage") or {})
             self._message |= without_nulls(**data["delta"], usage=usage)
         elif kind == "message_stop":
-            meaning(self._message.get("stop_reason"), FINISHES)
+            finish_outcome(self._message.get("stop_reason"), _FINISHES)
             self.finished = self.closed = True
         elif kind == "error" or data.get("error"):
-            raise reported(data)
+            raise error_from_json(data)
         return delta
 
     def _start(self, index: int, block: Json, delta: Delta) -> None:
@@ -289,7 +299,7 @@ class Stream:
     def _grow(self, index: int, change: Json, delta: Delta) -> None:
         for field in ("text", "partial_json", "thinking", "signature"):
             if field in change:
-                self._pieces.setdefault((index, field), []).append(string(change[field]))
+                self._pieces.setdefault((index, field), []).append(require_text(change[field]))
         delta.text, delta.reasoning = change.get("text", ""), change.get("thinking", "")
         if index in self._calls and change.get("partial_json"):
             function = {"arguments": change["partial_json"]}
@@ -312,7 +322,7 @@ def thinking_blocks(blocks: list[Json]) -> list[Json]:
     thoughts = [block for block in blocks if block["type"] in _THOUGHTS]
     steps: dict[str, str] = dict.fromkeys(_THOUGHTS, "thought") | {"tool_use": "call"}
     order = [len(b["text"]) if b["type"] == "text" else steps.get(b["type"], b) for b in blocks]
-    return chatjson.with_order(thoughts, order)
+    return with_order(thoughts, order)
 
 
 def _completion(body: Json, raw: bytes) -> Completion:
@@ -324,14 +334,14 @@ def _completion(body: Json, raw: bytes) -> Completion:
     thoughts = thinking_blocks(blocks) if calls else None
     return Completion(
         assistant_message(text, calls, thinking_blocks=thoughts or None),
-        meaning(body.get("stop_reason"), FINISHES),
+        finish_outcome(body.get("stop_reason"), _FINISHES),
         body["stop_reason"],
         _usage(usage) if usage else None,
-        cost_usd=chatjson.cost_of(usage, body.get("container") or (usage and _has_fees(usage))),
-        provider_request_id=label(body.get("id")),
+        cost_usd=cost_of(usage, body.get("container") or (usage and _has_fees(usage))),
+        provider_request_id=optional_text(body.get("id")),
         wire="messages",
         raw=raw,
-        served_model=label(body.get("model")),
+        served_model=optional_text(body.get("model")),
         tier=_tier(usage or {}),
     )
 
@@ -342,24 +352,31 @@ def _usage(usage: Json) -> Usage:
     parts = [usage, *(step for step in steps if step["type"] in ("compaction", "advisor_message"))]
     fresh = output = read = written = 0
     for part in parts:
-        fresh += count(part, "input_tokens")
-        output += count(part, "output_tokens")
-        read += count(part, "cache_read_input_tokens")
-        written += count(part, "cache_creation_input_tokens")
-    thinking = count(usage.get("output_tokens_details"), "thinking_tokens")
+        fresh += token_count(part, "input_tokens")
+        output += token_count(part, "output_tokens")
+        read += token_count(part, "cache_read_input_tokens")
+        written += token_count(part, "cache_creation_input_tokens")
+    thinking = token_count(usage.get("output_tokens_details"), "thinking_tokens")
     return Usage(fresh + read + written, output, read, written, thinking)
 
 
 def _has_fees(usage: Json) -> bool:
     """Whether the tokens, at one model's listed rates, would give the wrong cost."""
     return bool(
-        count(usage.get("server_tool_use"), "web_search_requests")
-        or count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
+        token_count(usage.get("server_tool_use"), "web_search_requests")
+        or token_count(usage.get("cache_creation"), "ephemeral_1h_input_tokens")
         or usage.get("inference_geo") not in (None, "", "global", "not_available")
         or any(step["type"] != "message" for step in usage.get("iterations") or ())
     )
 
 
 def _tier(usage: Json) -> str | None:
-    speed = label(usage.get("speed"))
-    return speed if speed not in (None, "standard") else label(usage.get("service_tier")) or speed
+    speed = optional_text(usage.get("speed"))
+    return (
+        speed
+        if speed not in (None, "standard")
+        else optional_text(usage.get("service_tier")) or speed
+    )
+
+
+CLIENT = WireClient(_path, _translate, _parse, _MessagesReader)

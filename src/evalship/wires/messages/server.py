@@ -7,18 +7,17 @@ from evalship.core.jsontext import Json, as_text, encode, parse_json
 from evalship.core.messages import tool_call
 from evalship.core.reply import Delta, Reply, Usage
 from evalship.core.request import listed
-from evalship.wires.bodies import Refusal, check_link
+from evalship.wires.bodies import check_link
 from evalship.wires.messages.client import thinking_blocks
-from evalship.wires.serving import (
-    Format,
-    Lost,
-    is_state,
+from evalship.wires.server import (
+    GatewayError,
+    Untranslated,
+    WireServer,
     named_event,
-    pack_state,
-    picked,
-    restore_state,
-    simplest,
+    pick,
+    text_or_parts,
 )
+from evalship.wires.state import is_state, pack_state, restore_state
 
 _SAME = ("max_tokens", "temperature", "top_p", "top_k")
 # These change what a call costs or how it is filed, never what it answers.
@@ -26,7 +25,7 @@ _HINTS = ("cache_control", "metadata", "service_tier", "speed", "diagnostics")
 _STOP_REASONS = {"truncated": "max_tokens", "filtered": "refusal"}
 
 
-def to_chat(body: Json, lost: Lost) -> Json:
+def _to_chat(body: Json, lost: Untranslated) -> Json:
     messages = _turn("system", body["system"], lost) if body.get("system") else []
     for message in listed(body.get("messages")):
         match message:
@@ -57,7 +56,7 @@ def to_chat(body: Json, lost: Lost) -> Json:
     return chat
 
 
-def _turn(role: str, content: object, lost: Lost) -> list[Json]:
+def _turn(role: str, content: object, lost: Untranslated) -> list[Json]:
     """One message as Chat's, where each tool result is a message of its own."""
     results, parts, calls, thoughts, states = [], [], [], [], []
     for block in listed(content):
@@ -65,7 +64,7 @@ def _turn(role: str, content: object, lost: Lost) -> list[Json]:
             case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
                 calls.append(tool_call(id, name, as_text(arguments)))
             case {"type": "tool_result", "tool_use_id": str(id)}:
-                text = simplest([_part(part, lost) for part in listed(block.get("content"))])
+                text = text_or_parts([_part(part, lost) for part in listed(block.get("content"))])
                 if not isinstance(text, str):
                     lost.append("an image or document in a tool result")
                 elif block.get("is_error"):
@@ -78,8 +77,8 @@ def _turn(role: str, content: object, lost: Lost) -> list[Json]:
             case _:
                 parts.append(_part(block, lost))
     if not calls:  # Thinking matters to a model only while it waits for its tools.
-        return [*results, {"role": role, "content": simplest(parts)}] if parts else results
-    message: Json = {"role": role, "content": simplest(parts) or None, "tool_calls": calls}
+        return [*results, {"role": role, "content": text_or_parts(parts)}] if parts else results
+    message: Json = {"role": role, "content": text_or_parts(parts) or None, "tool_calls": calls}
     if thoughts:
         # Claude wants its blocks back in its own order. A guarded stream moves the text to the
         # front, but then `render` has left the order on the first thought, if it was unusual.
@@ -93,7 +92,7 @@ def _turn(role: str, content: object, lost: Lost) -> list[Json]:
     return [*results, message]
 
 
-def _part(block: object, lost: Lost) -> Json:
+def _part(block: object, lost: Untranslated) -> Json:
     match block:
         case str(text) | {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
@@ -116,17 +115,17 @@ def _part(block: object, lost: Lost) -> Json:
     return {"type": "text", "text": ""}
 
 
-def _tool(tool: Any, lost: Lost) -> Json:
+def _tool(tool: Any, lost: Untranslated) -> Json:
     match tool:
         case {"name": str(), "input_schema": dict(schema)}:
-            same = picked(tool, "name", "description", "strict")
+            same = pick(tool, "name", "description", "strict")
             lost.fields(tool, {*same, "type", "input_schema", "eager_input_streaming", *_HINTS})
             return {"type": "function", "function": {**same, "parameters": schema}}
     lost.kind("tool", tool)
     return {}
 
 
-def _output(config: Json, lost: Lost) -> Json:
+def _output(config: Json, lost: Untranslated) -> Json:
     lost.fields(config, ("effort", "format"), "output_config.")
     chat = {"reasoning_effort": config["effort"]} if config.get("effort") else {}
     match config.get("format"):
@@ -140,7 +139,7 @@ def _output(config: Json, lost: Lost) -> Json:
     return chat
 
 
-def render(reply: Reply) -> Json:
+def _render(reply: Reply) -> Json:
     assert reply.completion is not None
     own = dict(reply.completion.message)
     content: list[Json] = list(own.pop("thinking_blocks", ()))
@@ -159,7 +158,7 @@ def render(reply: Reply) -> Json:
             content.append({**block, "input": arguments})
         elif reply.outcome == "ok":  # Otherwise the stop reason says that it was cut off.
             message = "The model called a tool with arguments that are not a JSON object."
-            raise Refusal(message, 422, "invalid_output")
+            raise GatewayError(message, 422, "invalid_output")
     stop = _STOP_REASONS.get(reply.outcome, "tool_use" if reply.tool_calls else "end_turn")
     return {**_empty(reply), "content": content, "stop_reason": stop, "usage": _usage(reply.usage)}
 
@@ -187,12 +186,12 @@ def _usage(usage: Usage | None) -> Json:
     }
 
 
-def error(refusal: Refusal) -> Json:
+def _error(refusal: GatewayError) -> Json:
     fields = {"type": refusal.kind, "message": refusal.message, "code": refusal.code}
     return {"type": "error", "error": fields}
 
 
-class Events:
+class _MessagesWriter:
     """Text flows as it comes. Tool calls follow whole, since blocks may not interleave."""
 
     closing = re.compile(rb'"type":\s*"message_(?:delta|stop)"')
@@ -228,8 +227,8 @@ class Events:
         events.append(named_event("message_delta", delta=stop, usage=whole.get("usage")))
         return b"".join(events) + named_event("message_stop")
 
-    def fail(self, refusal: Refusal) -> bytes:
-        return named_event("error", error=error(refusal)["error"])
+    def fail(self, refusal: GatewayError) -> bytes:
+        return named_event("error", error=_error(refusal)["error"])
 
 
 def _whole_block(index: int, block: Json) -> bytes:
@@ -248,4 +247,4 @@ def _block(step: str, index: int, **fields: object) -> bytes:
     return named_event(f"content_block_{step}", index=index, **fields)
 
 
-MESSAGES = Format("messages", to_chat, render, Events, error)
+MESSAGES = WireServer("messages", _to_chat, _render, _MessagesWriter, _error)

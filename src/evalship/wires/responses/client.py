@@ -16,13 +16,23 @@ from evalship.core.messages import (
 )
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
-from evalship.wires import chatjson
-from evalship.wires.chatjson import count, label, string
-from evalship.wires.errors import reported
+from evalship.wires.client import (
+    WireClient,
+    cost_of,
+    finish_outcome,
+    in_order,
+    only_text,
+    optional_text,
+    passthrough_params,
+    require_text,
+    token_count,
+    unsupported,
+    with_order,
+)
+from evalship.wires.errors import error_from_json
 from evalship.wires.sse import Event
-from evalship.wires.wire import cannot, meaning
 
-TARGET = "OpenAI's Responses API"
+_TARGET = "OpenAI's Responses API"
 _PAID_TOOLS = (
     "web_search_call",
     "file_search_call",
@@ -33,7 +43,7 @@ _PAID_TOOLS = (
 _MODELS_OWN = ("reasoning", "_call")  # How the types of the items that a model writes end.
 # Models that can encrypt their reasoning. Others refuse a request that asks for it.
 _REASONS = re.compile(r"\b(gpt-[5-9]|o[1-9]\b)(?!.*-chat)")
-FINISHES: dict[str, Outcome] = {
+_FINISHES: dict[str, Outcome] = {
     "completed": "ok",
     "max_output_tokens": "truncated",
     "max_messages": "truncated",
@@ -42,11 +52,11 @@ FINISHES: dict[str, Outcome] = {
 }
 
 
-def path(model: str, streams: bool) -> str:
+def _path(model: str, streams: bool) -> str:
     return "/responses"
 
 
-def translate(body: Json, model: str, streams: bool) -> Json:
+def _translate(body: Json, model: str, streams: bool) -> Json:
     rest = without_defaults(body, bookkeeping=())
     messages = rest.pop("messages")
     opens = bool(messages) and messages[0]["role"] == "system"
@@ -59,7 +69,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         model=model,
         stream=streams or None,
         store=False,  # As in Chat. Responses would keep the conversation.
-        instructions=chatjson.only_text(messages[0], TARGET) if opens else None,
+        instructions=only_text(messages[0], _TARGET) if opens else None,
         input=[item for message in messages[opens:] for item in _items(message)],
         max_output_tokens=pop_token_cap(rest),
         tools=[_tool(tool) for tool in rest.pop("tools", ())] or None,
@@ -68,7 +78,7 @@ def translate(body: Json, model: str, streams: bool) -> Json:
         text=text | rest.pop("text", {}) or None,
         reasoning=reasoning | rest.pop("reasoning", {}) or None,
     )
-    return sent | chatjson.own_parameters(rest, TARGET, has=("parallel_tool_calls",))
+    return sent | passthrough_params(rest, _TARGET, has=("parallel_tool_calls",))
 
 
 def _flat(value: Any) -> Any:
@@ -90,8 +100,8 @@ def _items(message: Json) -> list[Json]:
             {"type": "function_call", "call_id": call["id"], **call["function"]}
             for call in message.get("tool_calls") or ()
         ]
-        thoughts, text = message.get("reasoning_items") or [], chatjson.only_text(message, TARGET)
-        items = chatjson.in_order(thoughts, text, calls, lambda t: {"role": role, "content": t})
+        thoughts, text = message.get("reasoning_items") or [], only_text(message, _TARGET)
+        items = in_order(thoughts, text, calls, lambda t: {"role": role, "content": t})
         # The reasoning comes from the caller, who must not be able to slip instructions in with it.
         return [i for i in items if i.get("role") == role or i["type"].endswith(_MODELS_OWN)]
     if not isinstance(content, str):
@@ -110,14 +120,14 @@ def _part(part: Json) -> Json:
         return {"type": "input_image", "image_url": url, "detail": detail}
     if part["type"] == "file":
         return {"type": "input_file", **part["file"]}
-    raise cannot(f'"{part["type"]}" content', TARGET)
+    raise unsupported(f'"{part["type"]}" content', _TARGET)
 
 
-def parse(raw: bytes) -> Completion:
+def _parse(raw: bytes) -> Completion:
     return _completion(decode(raw), raw)
 
 
-class Stream:
+class _ResponsesReader:
     def __init__(self) -> None:
         self.finished = self.closed = False
         self._calls: dict[int, int] = {}  # From an item's index to its place among the calls.
@@ -132,12 +142,12 @@ class Stream:
         data = decode(event.data)
         kind = data.get("type", "").removeprefix("response.")
         if kind == "output_text.delta":
-            delta.text = string(data["delta"])
+            delta.text = require_text(data["delta"])
             delta.answer = "" if self._in_commentary else None
         elif kind in ("reasoning_text.delta", "reasoning_summary_text.delta"):
-            delta.reasoning = string(data["delta"])
+            delta.reasoning = require_text(data["delta"])
         elif kind == "function_call_arguments.delta":
-            function = {"arguments": string(data["delta"])}
+            function = {"arguments": require_text(data["delta"])}
             delta.tool_calls = [{"index": self._calls[data["output_index"]], "function": function}]
         elif kind == "output_item.added" and data["item"]["type"] == "function_call":
             index = self._calls[data["output_index"]] = self._call_count
@@ -153,7 +163,7 @@ class Stream:
             self._result = _completion(body, encode(body))
             self.finished = self.closed = True
         elif kind == "error" or data.get("error"):
-            raise reported(data)
+            raise error_from_json(data)
         return delta
 
     def result(self) -> Completion:
@@ -177,15 +187,15 @@ def _reasoning_items(items: list[Json]) -> list[Json]:
         elif item.get("encrypted_content") or item.get("content"):
             thoughts.append(without_nulls(**item))
             order.append("thought")
-    return chatjson.with_order(thoughts, order) if "call" in order else []
+    return with_order(thoughts, order) if "call" in order else []
 
 
 def _completion(body: Json, raw: bytes) -> Completion:
     if body.get("error"):
-        raise reported(body["error"])
+        raise error_from_json(body["error"])
     items, usage = body["output"], body.get("usage")
     reason = (body.get("incomplete_details") or {}).get("reason") or body.get("status")
-    outcome = meaning(reason, FINISHES)
+    outcome = finish_outcome(reason, _FINISHES)
     parts = [part for item in items if item["type"] == "message" for part in item["content"]]
     refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
     message = assistant_message(
@@ -197,20 +207,23 @@ def _completion(body: Json, raw: bytes) -> Completion:
     return Completion(
         message,
         "filtered" if refusal else outcome,
-        string(reason),
+        require_text(reason),
         Usage(
-            count(usage, "input_tokens"),
-            count(usage, "output_tokens"),
-            count(usage.get("input_tokens_details"), "cached_tokens"),
-            count(usage.get("input_tokens_details"), "cache_write_tokens"),
-            count(usage.get("output_tokens_details"), "reasoning_tokens"),
+            token_count(usage, "input_tokens"),
+            token_count(usage, "output_tokens"),
+            token_count(usage.get("input_tokens_details"), "cached_tokens"),
+            token_count(usage.get("input_tokens_details"), "cache_write_tokens"),
+            token_count(usage.get("output_tokens_details"), "reasoning_tokens"),
         )
         if usage
         else None,
-        cost_usd=chatjson.cost_of(usage, any(item["type"] in _PAID_TOOLS for item in items)),
-        provider_request_id=label(body.get("id")),
+        cost_usd=cost_of(usage, any(item["type"] in _PAID_TOOLS for item in items)),
+        provider_request_id=optional_text(body.get("id")),
         wire="responses",
         raw=raw,
-        served_model=label(body.get("model")),
-        tier=label(body.get("service_tier")),
+        served_model=optional_text(body.get("model")),
+        tier=optional_text(body.get("service_tier")),
     )
+
+
+CLIENT = WireClient(_path, _translate, _parse, _ResponsesReader)

@@ -7,20 +7,17 @@ from evalship.core.jsontext import Json
 from evalship.core.messages import tool_call
 from evalship.core.reply import Delta, Reply, Usage
 from evalship.core.request import listed
-from evalship.wires.bodies import Refusal, check_link
+from evalship.wires.bodies import check_link
 from evalship.wires.chat.server import error
-from evalship.wires.serving import (
-    Format,
-    Lost,
-    is_state,
+from evalship.wires.server import (
+    GatewayError,
+    Untranslated,
+    WireServer,
     named_event,
-    pack_items,
-    pack_state,
-    picked,
-    restore_items,
-    restore_state,
-    simplest,
+    pick,
+    text_or_parts,
 )
+from evalship.wires.state import is_state, pack_items, pack_state, restore_items, restore_state
 
 _SAME = ("temperature", "top_p", "parallel_tool_calls")
 # These change what a call costs or how it is filed, never what it answers.
@@ -31,7 +28,7 @@ _HINTS = (
 _INCOMPLETE = {"truncated": "max_output_tokens", "filtered": "content_filter"}
 
 
-def to_chat(body: Json, lost: Lost) -> Json:
+def _to_chat(body: Json, lost: Untranslated) -> Json:
     messages: list[Json] = []
     if body.get("instructions"):
         _add({"role": "system", "content": body["instructions"]}, messages, lost)
@@ -74,7 +71,7 @@ def to_chat(body: Json, lost: Lost) -> Json:
     return chat
 
 
-def _add(item: object, messages: list[Json], lost: Lost) -> None:
+def _add(item: object, messages: list[Json], lost: Untranslated) -> None:
     match item:
         case {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
             role = "system" if role == "developer" else role
@@ -95,7 +92,7 @@ def _add(item: object, messages: list[Json], lost: Lost) -> None:
             lost.kind("input item", item)
 
 
-def _content(content: object, lost: Lost) -> str | list[Json]:
+def _content(content: object, lost: Untranslated) -> str | list[Json]:
     parts: list[Json] = []
     for part in listed(content):
         match part:
@@ -106,32 +103,32 @@ def _content(content: object, lost: Lost) -> str | list[Json]:
             ):
                 parts.append({"type": "text", "text": text})
             case {"type": "input_image", "image_url": url} if url:
-                image = {"url": url, **picked(part, "detail")}
+                image = {"url": url, **pick(part, "detail")}
                 parts.append({"type": "image_url", "image_url": image})
             case {"type": "input_file", "file_url": url} if url:
                 check_link(url)
                 lost.append("a file given by URL")
             case {"type": "input_file"}:
-                file = picked(part, "filename", "file_data", "file_id")
+                file = pick(part, "filename", "file_data", "file_id")
                 parts.append({"type": "file", "file": file})
             case _:
                 lost.kind("content part", part)
-    return simplest(parts)
+    return text_or_parts(parts)
 
 
-def _tool(tool: Any, lost: Lost) -> Json:
+def _tool(tool: Any, lost: Untranslated) -> Json:
     match tool:
         case {"type": "function", "name": str()}:
-            function = picked(tool, "name", "description", "parameters", "strict")
+            function = pick(tool, "name", "description", "parameters", "strict")
             lost.fields(tool, {*function, "type"})
             return {"type": "function", "function": function}
     lost.kind("tool", tool)
     return {}
 
 
-def _output(text: Json, lost: Lost) -> Json:
+def _output(text: Json, lost: Untranslated) -> Json:
     lost.fields(text, ("format", "verbosity"), "text.")
-    chat = picked(text, "verbosity")
+    chat = pick(text, "verbosity")
     match text.get("format"):
         case {"type": "json_schema", **spec}:
             chat["response_format"] = {"type": "json_schema", "json_schema": spec}
@@ -144,7 +141,7 @@ def _output(text: Json, lost: Lost) -> Json:
     return chat
 
 
-def render(reply: Reply) -> Json:
+def _render(reply: Reply) -> Json:
     reason = _INCOMPLETE.get(reply.outcome)
     status = "incomplete" if reason else "completed"
     content = [_text(reply.text)] if reply.text else []
@@ -156,7 +153,7 @@ def render(reply: Reply) -> Json:
         output.append({**item, "encrypted_content": state})
     for index, call in enumerate(reply.tool_calls):
         ids = {"id": f"fc_{reply.request_id}_{index}", "call_id": call["id"]}
-        function = picked(call["function"], "name", "arguments")
+        function = pick(call["function"], "name", "arguments")
         output.append({"type": "function_call", **ids, **function, "status": status})
     return {
         **_empty(reply),
@@ -168,7 +165,7 @@ def render(reply: Reply) -> Json:
 
 
 def _render_by_reference(reply: Reply) -> Json:
-    whole = render(reply)
+    whole = _render(reply)
     # A streamed message has its id before its text, so the text needs an item of its own.
     whole["output"].append({"type": "reasoning", "id": pack_items(whole["output"]), "summary": []})
     return whole
@@ -212,7 +209,7 @@ def _usage(usage: Usage) -> Json:
     }
 
 
-class Events:
+class _ResponsesWriter:
     """Text flows as it comes. Tool calls follow whole."""
 
     closing = re.compile(rb'"type":\s*"response\.(?:completed|incomplete)"')
@@ -256,7 +253,7 @@ class Events:
             events.append(self._event("output_item.done", output_index=index, item=item))
         return b"".join(events) + self._event(whole["status"], response=whole)
 
-    def fail(self, refusal: Refusal) -> bytes:
+    def fail(self, refusal: GatewayError) -> bytes:
         # The flat fields are the documented event. The SDKs raise only if there is an `error`.
         body = error(refusal)
         flat = {"code": refusal.code, "message": refusal.message, "param": None}
@@ -288,6 +285,8 @@ class Events:
         return named_event(f"response.{kind}", sequence_number=self._count - 1, **fields)
 
 
-RESPONSES = Format("responses", to_chat, render, Events, error)
+RESPONSES = WireServer("responses", _to_chat, _render, _ResponsesWriter, error)
 # For a caller that will send back `item_reference`s in place of the output.
-RESPONSES_BY_REFERENCE = Format("responses", to_chat, _render_by_reference, Events, error)
+RESPONSES_BY_REFERENCE = WireServer(
+    "responses", _to_chat, _render_by_reference, _ResponsesWriter, error
+)
