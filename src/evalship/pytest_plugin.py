@@ -55,8 +55,8 @@ class SuiteItem(pytest.Item):
         from evalship import api
         from evalship.core.errors import EvalshipError
         from evalship.gating import find_baseline
-        from evalship.reports.build.gate import gate_report
-        from evalship.reports.build.run import run_report
+        from evalship.reports.builders.gate import gate_report
+        from evalship.reports.builders.run import run_report
         from evalship.reports.terminal import report_lines
         from evalship.suite import load_suite, load_to_run
 

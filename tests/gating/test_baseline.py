@@ -194,9 +194,13 @@ def test_an_interrupted_run_never_passes_or_becomes_the_baseline(feature, comman
     feature.server.reply = lambda call: stuck.set() or chat("yes", delay=60)
     code = "from evalship.cli.main import script; script()"
     arguments = [sys.executable, "-c", code, command, "--concurrency", "1", "--json", "-"]
+    summary = feature.file.with_name("summary.md")
+    arguments += ["--markdown", summary] if command == "gate" else []
     with subprocess.Popen(arguments, stdout=subprocess.PIPE) as process:
         assert stuck.wait(60)
         process.send_signal(signal.SIGINT)
         [suite] = json.loads(process.communicate(timeout=30)[0])["suites"]
     assert (process.returncode, suite["complete"], "gate" in suite) == (130, False, False)
     assert (len(suite["cases"]), feature.file.read_bytes()) == (min(answered, 20), before)
+    if command == "gate":
+        assert "a partial run never passes" in summary.read_text()

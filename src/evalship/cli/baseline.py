@@ -35,7 +35,7 @@ def main(args: Namespace) -> int:
     from evalship.core import runtime
     from evalship.core.errors import UsageError
     from evalship.gating import Recorder
-    from evalship.reports.build.baseline import baseline_report, interrupted_report
+    from evalship.reports.builders.baseline import baseline_report, interrupted_report
 
     def plan() -> list[Job]:
         recorders = [

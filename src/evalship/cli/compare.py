@@ -30,7 +30,7 @@ def main(args: Namespace) -> int:
     from evalship.core import runtime
     from evalship.core.errors import UsageError
     from evalship.evals.compare import compare, pair_up
-    from evalship.reports.build.compare import comparison_report
+    from evalship.reports.builders.compare import comparison_report
     from evalship.reports.jsonfile import read_results
     from evalship.reports.report import Report
 

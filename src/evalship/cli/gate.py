@@ -29,7 +29,7 @@ def main(args: Namespace) -> int:
     from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
     from evalship.gating import GateCheck, gates
-    from evalship.reports.build.gate import gate_report, gates_table
+    from evalship.reports.builders.gate import gate_report, gates_table
 
     def plan() -> list[Job]:
         runners = options.runners(args, args.suites, fresh=not args.cache)

@@ -8,7 +8,8 @@ from importlib import import_module
 from evalship import __version__
 from evalship.core.streams import discard, safe_stream
 
-# Each command's module, which is imported only when it is run, and its purpose.
+# Each command's module and its purpose. The module is imported only when the command is run. Its
+# docstring is the help, and it has the functions `arguments(parser)` and `main(args)`.
 COMMANDS = {
     "init": ("cli.init", "Write a working suite, its cases and a CI workflow"),
     "run": ("cli.run", "Run suites and list the inputs that fail"),
@@ -68,7 +69,7 @@ def main(argv: list[str]) -> int:
         return 0
     try:
         return _command(argv[0], argv[1:])
-    except SystemExit as stop:  # From argparse, which has said why.
+    except SystemExit as stop:  # argparse has already printed the help or the error.
         return stop.code if isinstance(stop.code, int) else 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -91,7 +92,7 @@ def _command(name: str, argv: list[str]) -> int:
         sys.stdout.flush()
         return code
     except EvalshipError as error:
-        _complain(str(error))
+        _print_error(str(error))
         return error.exit_code
     finally:
         flush_all()
@@ -99,7 +100,7 @@ def _command(name: str, argv: list[str]) -> int:
 
 def script() -> None:
     """The `evalship` program."""
-    # Most of what a command allocates is modules and results that live until it exits.
+    # Collect garbage rarely: most of what a command allocates lives until it exits.
     gc.set_threshold(50_000, 20, 20)
     sys.stdout, sys.stderr = safe_stream(sys.stdout, 1), safe_stream(sys.stderr, 2)
     try:
@@ -107,18 +108,18 @@ def script() -> None:
     except Exception as error:  # Python would exit with 1, which CI reads as a regression.
         from evalship.core.usercode import describe
 
-        _complain(
+        _print_error(
             f"evalship could not go on: {describe(error)}",
             hint=". Set EVALSHIP_DEBUG=1 to see the traceback.",
         )
         code = 3
         # If it was stdout that failed, Python would try it again and exit with 120.
         discard(1)
-    gc.freeze()
+    gc.freeze()  # Skips the collection at exit, which is slow after a large run.
     sys.exit(code)
 
 
-def _complain(message: str, hint: str = "") -> None:
+def _print_error(message: str, hint: str = "") -> None:
     """Print an error that is being handled, after its traceback if EVALSHIP_DEBUG asks for it."""
     import traceback
 

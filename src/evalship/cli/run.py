@@ -31,7 +31,7 @@ def main(args: Namespace) -> int:
     from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
     from evalship.evals import Runner, check_names
-    from evalship.reports.build.run import run_report, runs_table
+    from evalship.reports.builders.run import run_report, runs_table
 
     def plan() -> list[Job]:
         picks = {"only": args.only, "failed": args.failed, "limit": args.limit}

@@ -56,7 +56,7 @@ class Reports(ExitStack):
             self.callback(os.dup2, self._stdout.fileno(), 1)
             self.enter_context(redirect_stdout(sys.stderr))
         if threading.current_thread() is threading.main_thread():
-            # CI cancels a job with SIGTERM, which deserves the same tidy end as Ctrl-C.
+            # CI cancels a job with SIGTERM, which should end the command as Ctrl-C does.
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             self.callback(signal.signal, signal.SIGTERM, before)
         return self
@@ -86,7 +86,7 @@ class Reports(ExitStack):
         self.write("json", lambda: encode(data) + b"\n")
 
     def html(self, page: str, *content: object) -> None:
-        """`page` is "module:function", which is imported only if it is wanted."""
+        """Write a page of the command's own. `page` is "module:function", imported if needed."""
         if "html" in self._paths:
             self.write("html", lambda: resolve_name(f"evalship.{page}")(*content))
 
@@ -104,7 +104,7 @@ class Reports(ExitStack):
                 self.show(errors)
 
     def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
-        """All that `--dry-run` does."""
+        """Print and write what `--dry-run` found, and return its exit code."""
         from evalship.evals import estimate
         from evalship.reports.jsonfile import FORMAT
         from evalship.reports.terminal import estimate_lines

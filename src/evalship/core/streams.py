@@ -35,4 +35,5 @@ def safe_stream(given: "Any", descriptor: int) -> "TextIO":
 
 
 def discard(descriptor: int) -> None:
+    """Send all later output on this descriptor to the null device."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

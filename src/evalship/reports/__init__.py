@@ -1,7 +1,7 @@
 """Results as people and CI systems read them.
 
 report                       the Report, which every format reads
-build/                       makes the Report of a run, a gate, a baseline or a comparison
+builders/                    make the Report of a run, a gate, a baseline or a comparison
 terminal, github, FORMATS    one module for each format
 advice, judges               sentences that other commands' reports use too
 numbers, text                how figures and users' text are written

@@ -1,4 +1,4 @@
-"""What GitHub Actions shows without being asked: annotations, and the job's summary."""
+"""Annotations and the job's summary, which are always written under GitHub Actions."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -41,12 +41,13 @@ def _error(where: str, title: str, text: str) -> str:
     file, _, number = where.rpartition(":")
     file, number = (file, number) if number.isdecimal() else (where, "1")
     place = Path(os.path.relpath(file or ".", os.environ.get("GITHUB_WORKSPACE"))).as_posix()
-    return f"::error file={_value(place)},line={number},title={_value(title)}::{_message(text)}"
+    properties = f"file={_escape_property(place)},line={number},title={_escape_property(title)}"
+    return f"::error {properties}::{_escape_message(text)}"
 
 
-def _message(text: str) -> str:
+def _escape_message(text: str) -> str:
     return harmless(text).replace("%", "%25").replace("\n", "%0A")
 
 
-def _value(text: str) -> str:
-    return _message(text).replace(":", "%3A").replace(",", "%2C")
+def _escape_property(text: str) -> str:
+    return _escape_message(text).replace(":", "%3A").replace(",", "%2C")

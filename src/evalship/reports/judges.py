@@ -6,13 +6,14 @@ from evalship.reports.numbers import count, interval, money, percent
 
 
 def trust_lines(result: SuiteResult) -> list[str]:
+    """What the judges cost, and how far each agrees with people's labels."""
     spent = f"Judges: {count(result.judge_calls, 'call')}, cost {money(result.judge_cost_usd)}"
     if result.judge_calls_saved:
         saved = count(result.judge_calls_saved, "call")
         spent += f"; {saved} saved on cases that had failed already"
     lines = [f"{spent}."]
-    for entry, standing in zip(result.trust, audit_lines(result.trust, result.path), strict=True):
-        lines.append(standing)
+    for entry, audited in zip(result.trust, audit_lines(result.trust, result.path), strict=True):
+        lines.append(audited)
         if entry.corrected_score is not None and entry.corrected_interval:
             lines.append(
                 f"Corrected for that judge's errors, {percent(entry.corrected_score)} of cases "
@@ -24,10 +25,10 @@ def trust_lines(result: SuiteResult) -> list[str]:
 def audit_lines(trust: list[Trust], path: str | None) -> list[str]:
     """For each judge, whether anyone has checked it."""
     command = f"`evalship audit {path}`" if path else "`evalship audit` on a suite file"
-    return [_standing(entry, command) for entry in trust]
+    return [_audit_line(entry, command) for entry in trust]
 
 
-def _standing(entry: Trust, command: str) -> str:
+def _audit_line(entry: Trust, command: str) -> str:
     judge, audit = f'Judge "{entry.name}"', entry.audit
     if entry.outdated:
         labels = count(entry.outdated, "label")

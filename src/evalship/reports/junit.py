@@ -1,4 +1,4 @@
-"""JUnit XML: a test for each case, and one for the verdict that the exit code gives."""
+"""JUnit XML: a test for each case, and one for the verdict unless the cases alone give it."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

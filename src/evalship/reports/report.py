@@ -114,7 +114,11 @@ class Report(Struct, kw_only=True):
     """What a command found for one suite.
 
     The fields that are functions read cases from disk when they are called, so a Report is small
-    and quick to make however many cases it has.
+    and quick to make however many cases it has. A format needs no more than this:
+
+        print(report.headline.text, *report.summary(), sep="\\n")
+        for entry in report.failures():
+            print(entry.text)
     """
 
     kind: Literal["run", "gate", "baseline", "comparison"]
@@ -149,10 +153,9 @@ class Report(Struct, kw_only=True):
         """The sentences that a CI system shows under the headline."""
         shares = [Sentence(share.text) for share in self.shares if self.kind == "run"]
         history = [Sentence(self.history.title), *self.history.blocks] if self.history else []
-        blocks = [
-            *(*shares, *self.reasons, *self.figures, *self.changes, *history),
-            *(*self.notes, *self.warnings, *self.cost, *self.next_steps),
-        ]
+        verdict = shares + self.reasons + self.figures + self.changes
+        closing = self.notes + self.warnings + self.cost + self.next_steps
+        blocks = [*verdict, *history, *closing]
         return [str(one) for one in blocks if isinstance(one, Sentence) and not one.is_minor]
 
     def failures(self) -> Iterator[CaseEntry]:

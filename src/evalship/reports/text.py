@@ -1,4 +1,7 @@
-"""Text for a terminal. Whatever users or models wrote goes through `line` or `harmless`."""
+"""Escaping, clipping, colours and columns.
+
+Whatever users or models wrote must go through `line` or `harmless` before it is printed.
+"""
 
 import os
 import re
@@ -24,7 +27,7 @@ def visible(text: str) -> str:
 
 
 def harmless(text: str) -> str:
-    """Text that can steer neither a terminal nor a CI log."""
+    """Text with no terminal escape codes, and nothing that a CI log would take as a command."""
     text = visible(text)
     if "::" in text:
         text = re.sub(r"(?m)^([^\S\n]*):(?=:)", "\\1: ", text)
@@ -45,13 +48,13 @@ def line(value: object, width: int | None = None) -> str:
 
 
 def opening(value: object, width: int) -> str:
-    """Like `line`, but it is the end that is cut."""
+    """Like `line`, but it cuts the end instead of the middle."""
     text = line(as_text(value)[: 4 * width], 40 * width)
     return text if len(text) <= width else f"{text[: width - 1].rstrip()}…"
 
 
 def input_text(input: object) -> str:
-    """A case's input as people would name it: of a conversation, the user's last turn."""
+    """A case's input as text. For a conversation, that is the user's last turn."""
     if isinstance(input, list) and is_chat(input):
         return last_user_text(input) or as_text(input[-1].get("content"))
     return as_text(input)
@@ -62,7 +65,7 @@ def columns() -> int:
 
 
 def paint(text: str, style: str) -> str:
-    """Colour for a terminal that wants it. The words must carry the meaning without it."""
+    """Text in colour, unless stdout is not a terminal or the environment turns colour off."""
     wanted = os.environ.get("FORCE_COLOR") or (
         sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     )
@@ -77,7 +80,7 @@ def plain(text: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") -> list[str]:
-    """Rows in columns. `align` has "<" or ">" for each; those it leaves out are on the left."""
+    """Rows with their columns lined up. `align` has "<" (the default) or ">" for each column."""
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:

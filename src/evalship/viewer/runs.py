@@ -7,8 +7,8 @@ from evalship.core.errors import UsageError
 from evalship.evals import SuiteResult, Totals, runs
 from evalship.evals.compare import compare
 from evalship.reports import html
-from evalship.reports.build.compare import comparison_report
-from evalship.reports.build.gate import stored_report
+from evalship.reports.builders.compare import comparison_report
+from evalship.reports.builders.gate import stored_report
 from evalship.reports.numbers import percent
 from evalship.viewer.pages import Answer, NotFound, PageRequest, page
 

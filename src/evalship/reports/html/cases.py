@@ -18,26 +18,26 @@ from evalship.reports.numbers import duration, money
 from evalship.reports.report import CaseEntry, Report, answer_text
 from evalship.reports.text import input_text
 
-MOST_CASES = 10_000  # For one suite, as is MOST_BYTES.
+MOST_CASES = 10_000  # Both limits are for one suite.
 MOST_BYTES = 20_000_000
 _MOST_FIELDS = 20
 _MOST_CHUNKS = 20
-_TITLE = 300
-_NOTE = 2000
+_TITLE_CHARS = 300
+_NOTE_CHARS = 2000
 
-# In the order of the list. Any other kind is the outcome of a failure, which ranks as "failed".
+# The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
 _KINDS = ("critical", "broke", "rejudged", "failing", "flaky", "failed", "fixed", "known", "passed")
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 
 
-class Row(Struct):
+class CaseRow(Struct):
     tone: str  # A class in page.css.
     kinds: list[str]
     label: str
     title: str
     tags: tuple[str, ...]
     texts: list[tuple[str, str, Pieces]]  # A heading, a class and the text.
-    fields: list[tuple[str, str | None, str | None]]  # A path, what was expected and what came.
+    fields: list[tuple[str, str | None, str | None]]  # A path, the expected value and the actual.
     verdicts: list[tuple[str, bool, str]]
     chunks: list[tuple[str, Pieces]]
     about: str
@@ -45,14 +45,14 @@ class Row(Struct):
 
 
 class Listing(Struct):
-    rows: list[Row]
-    total: int
-    kinds: Counter[str]  # Of the rows, as are the tags.
+    rows: list[CaseRow]
+    total: int  # All cases, kept or not.
+    kinds: Counter[str]  # These two count only the rows that were kept.
     tags: Counter[str]
 
 
 def listing(report: Report) -> Listing:
-    """It reads the cases twice, so that only those that the page keeps are ever in memory."""
+    """The cases for a page. They are read twice, so that only those kept are ever in memory."""
     entries = report.pairs or report.entries
     seen: Counter[str] = Counter()
     queue = []
@@ -80,12 +80,12 @@ def _rank(entry: CaseEntry) -> int:
     return _RANKS.get("known" if entry.tone == "muted" else entry.kind, _RANKS["failed"])
 
 
-def _row(entry: CaseEntry) -> Row:
+def _row(entry: CaseEntry) -> CaseRow:
     case, title = entry.case, input_text(entry.case.input)
     texts = []
     if is_chat(case.input):
         texts.append(("Input", "", clipped(as_dialogue(case.input))))
-    elif len(title) > _TITLE or "\n" in title:
+    elif len(title) > _TITLE_CHARS or "\n" in title:
         texts.append(("Input", "", clipped(title)))
     wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))
     fields = _fields(case) if wrong and not entry.before else []
@@ -98,7 +98,7 @@ def _row(entry: CaseEntry) -> Row:
         verdicts.append(("in A", False, entry.before.reason))
     verdicts.sort(key=lambda verdict: (verdict[1], not verdict[2]))
     outcome = "passed" if case.passed else case.outcome
-    return Row(
+    return CaseRow(
         tone="known" if entry.tone == "muted" else entry.tone,
         kinds=[entry.kind] if entry.kind == outcome else [entry.kind, outcome],
         label=entry.note,
@@ -106,9 +106,9 @@ def _row(entry: CaseEntry) -> Row:
         tags=case.tags,
         texts=texts,
         fields=fields,
-        verdicts=[(name, passed, _short(why, _NOTE)) for name, passed, why in verdicts],
+        verdicts=[(name, passed, _short(why, _NOTE_CHARS)) for name, passed, why in verdicts],
         chunks=[
-            (chunk.id or str(number), clipped(chunk.text, _NOTE))
+            (chunk.id or str(number), clipped(chunk.text, _NOTE_CHARS))
             for number, chunk in enumerate(case.context[:_MOST_CHUNKS], 1)
         ],
         about=_about(case),
@@ -129,7 +129,7 @@ def _about(case: CaseResult) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _short(text: str, most: int = _TITLE) -> str:
+def _short(text: str, most: int = _TITLE_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
@@ -145,8 +145,8 @@ def _answers(
         return [("Expected", "", clipped(expect))] if expect else []
     if not expect:
         return [("Got", "", clipped(got))]
-    wanted, came = marked(expect, got) if mark else (clipped(expect), clipped(got))
-    return [("Expected", "expected", wanted), ("Got", "got", came)]
+    expected, actual = marked(expect, got) if mark else (clipped(expect), clipped(got))
+    return [("Expected", "expected", expected), ("Got", "got", actual)]
 
 
 def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
@@ -165,4 +165,4 @@ def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
 
 
 def _value(value: Any) -> str | None:
-    return None if value is ABSENT else preview(value, _TITLE)
+    return None if value is ABSENT else preview(value, _TITLE_CHARS)

@@ -1,4 +1,4 @@
-"""Two texts, with the words that differ marked. The work has a bound, whatever their size."""
+"""A word-by-word diff of two texts, in bounded time and memory however long they are."""
 
 import re
 from bisect import bisect
@@ -13,8 +13,8 @@ Pieces = list[tuple[Literal["same", "differs", "cut"], str]]
 
 # Chinese and Japanese have no spaces, so each of their characters is a word.
 _WORD = re.compile(r"\s*(?:[^\W\u3040-\u9fff]+|\S)\s*|\s+")
-_LEAD_IN = 300
-_FEW = 6  # Words. Short texts are marked even if they share none.
+_LEAD_IN = 300  # Characters shown before the first difference.
+_FEW = 6  # Texts of up to this many words are marked even if they have none in common.
 
 
 def clipped(text: str, most: int = MOST_CHARS) -> Pieces:
@@ -26,7 +26,7 @@ def clipped(text: str, most: int = MOST_CHARS) -> Pieces:
 
 
 def marked(left: str, right: str) -> tuple[Pieces, Pieces]:
-    """Of long texts, it shows the part where they first differ."""
+    """Both texts, with the words that differ marked. Long ones start near the first difference."""
     if left == right:
         return clipped(left), clipped(right)
     start = 0

@@ -1,4 +1,4 @@
-"""Templates become pages here. Everything that a page needs is inside it."""
+"""Renders a template as one page, with its style and script inline."""
 
 import time
 from base64 import b64encode
@@ -15,7 +15,7 @@ from evalship import __version__
 from evalship.core.jsontext import as_text
 from evalship.core.messages import text_of
 from evalship.reports import advice, numbers
-from evalship.reports.build.gate import stored_report
+from evalship.reports.builders.gate import stored_report
 from evalship.reports.html import charts
 from evalship.reports.text import input_text, line, visible
 
@@ -23,13 +23,13 @@ _FOLDER = Path(__file__).parent
 _STYLE, _SCRIPT = ((_FOLDER / name).read_text("utf-8") for name in ("page.css", "page.js"))
 
 
-def _source(text: str) -> str:
+def _csp_hash(text: str) -> str:
     return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
 
 
 # Even if a model's markup were ever left unescaped, it could run nothing and fetch nothing.
 POLICY = (
-    f"default-src 'none'; style-src {_source(_STYLE)}; script-src {_source(_SCRIPT)}; "
+    f"default-src 'none'; style-src {_csp_hash(_STYLE)}; script-src {_csp_hash(_SCRIPT)}; "
     "img-src data:; base-uri 'none'; form-action 'self'"
 )
 

@@ -22,7 +22,7 @@ from evalship.evals import (
 )
 from evalship.gating import command_line, tally
 from evalship.reports.advice import advice
-from evalship.reports.build.run import case_entry, more, run_report
+from evalship.reports.builders.run import case_entry, more, run_report
 from evalship.reports.numbers import count, duration, money, percent, points
 from evalship.reports.report import (
     CaseEntry,

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from evalship.evals import SuiteResult
 from evalship.gating import Recording
 from evalship.reports.advice import advice
-from evalship.reports.build.gate import command, cost_remedy, gate_report, losses, reach, reasons
-from evalship.reports.build.run import by_outcome, run_data, run_report
+from evalship.reports.builders.gate import command, cost_remedy, gate_report, losses, reach, reasons
+from evalship.reports.builders.run import by_outcome, run_data, run_report
 from evalship.reports.numbers import count, percent, points
 from evalship.reports.report import Example, Headline, Report, Section, Sentence, status_of
 from evalship.reports.text import line

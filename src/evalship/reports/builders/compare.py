@@ -6,7 +6,7 @@ from functools import cache, partial
 from evalship.core.jsontext import Json
 from evalship.evals import CaseResult, SuiteResult
 from evalship.evals.compare import Change, Comparison
-from evalship.reports.build.run import case_entry, full_cost, more, runs_table, warnings
+from evalship.reports.builders.run import case_entry, full_cost, more, runs_table, warnings
 from evalship.reports.numbers import count, points, points_figure
 from evalship.reports.report import (
     CaseEntry,
