@@ -74,11 +74,6 @@ def paint(text: str, style: str) -> str:
     return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
 
 
-def plain(text: str) -> str:
-    """Text without the colours that `paint` gave it."""
-    return _PAINT.sub("", text)
-
-
 def table(rows: Sequence[Sequence[str]], align: str = "", indent: str = "  ") -> list[str]:
     """Rows with their columns lined up. `align` has "<" (the default) or ">" for each column."""
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
@@ -104,4 +99,5 @@ def and_more(hidden: int, hint: str = "") -> list[str]:
 
 
 def _width(text: str) -> int:
-    return sum(2 if east_asian_width(char) in ("W", "F") else 1 for char in plain(text))
+    """The columns that a cell takes. Colour codes take none, and East Asian characters two."""
+    return sum(2 if east_asian_width(char) in ("W", "F") else 1 for char in _PAINT.sub("", text))
