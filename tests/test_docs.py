@@ -15,8 +15,7 @@ from pathlib import Path
 import pytest
 
 from evalship.core.documents import read_document
-from evalship.suite.settings import SuiteSettings
-from evalship.suite.sources import validate
+from evalship.suite import SuiteSettings, validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from evalship.core.errors import UsageError
 from evalship.core.request import Chunk
+from evalship.suite import load_suite
 from evalship.suite.append import append_cases
-from evalship.suite.load import load_suite
 
 SUITE = Path("a.eval.yaml")
 NEW = {"input": "it broke", "expect": "bad"}

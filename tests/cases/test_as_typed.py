@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 
 import evalship
-from evalship.suite.load import load_suite
+from evalship.suite import load_suite
 
 START = "model: openai:m\n"
 

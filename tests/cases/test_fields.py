@@ -114,13 +114,19 @@ def test_a_slip_in_columns_is_refused(refusal, name):
         ("checks", "json, equals", ("json", "equals")),
         ("checks", "contains: a, b", ({"contains": "a, b"},)),
         ("checks", "[json, {max_words: 5}]", ("json", {"max_words": 5})),
-        *(("critical", word, True) for word in ("TRUE", " yes", "x", "1", "WAHR", "✓")),
-        *(("critical", word, False) for word in ("", "No", "0", "FALSE", "-")),
+        *(("critical", word, True) for word in ("TRUE", " yes", "x", "1")),
+        *(("critical", word, False) for word in ("", "No", "0", "FALSE")),
     ],
 )
 def test_a_cell_holds_lists_and_flags_as_people_write_them(load, field, cell, value):
     quoted = cell.replace('"', '""')
     assert getattr(load("a.csv", f'input,{field}\na,"{quoted}"\n')[0], field) == value
+
+
+@pytest.mark.parametrize("word", ["WAHR", "oui", "✓", "-"])
+def test_an_undocumented_word_for_critical_is_refused(refusal, word):
+    message = refusal("a.csv", f"input,critical\na,{word}\n")
+    assert message == f'a.csv:2: `critical` is "{word}". Write yes or no, or leave it blank.'
 
 
 def test_files_patterns_and_inline_cases_mix_and_each_file_is_read_once(write):

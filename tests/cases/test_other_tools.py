@@ -8,8 +8,8 @@ import re
 import pytest
 
 import evalship
+from evalship.suite import load_suite
 from evalship.suite.append import append_cases
-from evalship.suite.load import load_suite
 
 ASK, ANSWER = "Capital of Norway?", "Oslo"
 USER, ASSISTANT = {"role": "user", "content": ASK}, {"role": "assistant", "content": ANSWER}
@@ -262,7 +262,7 @@ def test_a_refusal_prints_a_columns_line_that_works(run, write, cli, server, cas
         (f"{ASK},Oslo\n", {}, "needs a header"),
         ("input expect\na b\n", {}, "Put a comma"),
         (f"input\n{ASK}\n", {}, "Add a column `expect`, or use checks"),
-        ("question,ideal\nWhy?,\n", {}, 'It is read from "ideal"'),
+        ("question,ideal\nWhy?,\n", {}, '"expect" is read from "ideal"'),
         ([{"input": "a", "note": "x"}, {"input": "b", "expect": "c"}], {}, '"expect" is blank'),
         ([{"messages": [USER]}], {}, "does not end with an assistant's answer"),
         ("input,ground_truth\na,b\n", {"prompt": "{{ ground_truth }}"}, "Add a column `expect`"),

@@ -188,7 +188,7 @@ def test_a_schema_never_fetches_a_reference(verdict, server):
     ],
 )
 def test_a_pattern_that_backtracks_is_stopped(verdict, spec, monkeypatch):
-    for module in ("text", "arguments", "check", "jsonschemas"):
+    for module in ("answers", "arguments", "check", "jsonschemas"):
         monkeypatch.setattr(f"evalship.checks.{module}.REGEX_SECONDS", 0.01)
     found = verdict(spec, f'"{"a" * 60}!"')
     assert (found.outcome, "ran out of time" in found.reason) == ("crashed", True)

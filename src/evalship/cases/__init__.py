@@ -1,9 +1,20 @@
-"""Golden cases, from files as people keep them."""
+"""Golden cases, read from the files that people keep them in.
+
+`read_cases` yields each `Case` that a suite's `cases` names. It works in these steps:
+
+    sources                      finds the files
+    tables, workbook, records    read rows from CSV, from Excel, and from JSON or YAML
+    columns                      decides which column is which field
+    fields                       makes a Case of each row, and gives it an id
+    conversations, inference     handle the layouts of fine-tuning files and of other tools
+
+`needs` says what a suite needs from a case, and why one lacks it. `inserts` writes new cases.
+"""
 
 from evalship.cases.case import Attachment, Case, attach, chunks_as_data, to_chunks
-from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Needs, Row, snake_case
-from evalship.cases.diagnosis import diagnose, lacks_header, source_of_expect
+from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Row, snake_case
 from evalship.cases.fields import to_cases
+from evalship.cases.needs import Needs, diagnose, lacks_header, source_of_expect
 from evalship.cases.records import JsonText
 from evalship.cases.sources import READERS, case_files, read_cases, source_rows
 from evalship.cases.tables import NO_HEADER

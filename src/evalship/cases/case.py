@@ -19,10 +19,9 @@ from evalship.core.request import Chunk
 _TEXT = ("text", "content", "page_content")
 _FIELDS = ("id", *_TEXT)
 
+MAX_BYTES = 32 * 2**20  # Of one attached file.
 
-MAX_BYTES = 32 * 2**20
-
-# Providers refuse a file whose stated type is not its real one, so content counts before the name.
+# Providers refuse a file with the wrong media type, so its first bytes outrank its suffix.
 _TYPES = {
     "image/png": (rb"\x89PNG", [".png"]),
     "image/jpeg": (rb"\xff\xd8\xff", [".jpg", ".jpeg"]),
@@ -52,6 +51,8 @@ _EMPTY_HEADER = Header()
 
 
 class Case(Struct):
+    """An input and, usually, its right answer."""
+
     id: str
     input: Any = None  # Text, chat messages or a mapping of variables.
     expect: Any = None
@@ -62,9 +63,9 @@ class Case(Struct):
     critical: bool = False
     checks: tuple[Any, ...] = ()  # As written.
     where: str = ""  # "file:line", for messages.
-    semicolons: bool = False  # From a table that has them, so 1,250 may be one and a quarter.
-    # What was worked out and not read under its own name: "input", "expect" or "context" from
-    # another tool's column, and each variable out of a JSON `input` cell. No id depends on these.
+    semicolons: bool = False  # Its table is separated by semicolons, so 1,250 may mean 1.25.
+    # The fields that were taken from another tool's column, and the variables that were taken from
+    # a JSON `input` cell. No id depends on these.
     inferred: tuple[str, ...] = ()
     header: Header = _EMPTY_HEADER
 
@@ -110,7 +111,7 @@ def _chunk(item: Any) -> Chunk:
 
 
 def attach(path: str | os.PathLike[str], folder: Path) -> Attachment:
-    """Cases may come from anyone, so a path that leaves `folder`, by a link too, is refused."""
+    """Cases may be untrusted, so a file outside `folder` is refused, even through a symlink."""
     name = os.fspath(path)
     if "://" in name or not name.isprintable():
         raise UsageError(f"{name!r} is not a path. Save the file below the suite's folder.")
@@ -127,7 +128,7 @@ def attach(path: str | os.PathLike[str], folder: Path) -> Attachment:
 
 
 def locate(name: str, folder: Path) -> Path:
-    """A path as typed on any system: Windows has backslashes, and macOS splits accents off."""
+    """Find a path typed on any system: Windows has backslashes, and macOS decomposes accents."""
     portable = name.replace("\\", "/")
     forms = [name, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
     paths = (folder / form for form in forms)
@@ -136,6 +137,7 @@ def locate(name: str, folder: Path) -> Path:
 
 @lru_cache(maxsize=4096)  # Many cases often ask about one document.
 def _attachment(path: Path, version: tuple[int, int]) -> Attachment:
+    """`version` is only part of the cache key, so that a changed file is read again."""
     with path.open("rb") as file:
         start = file.read(12)
         kinds = [kind for kind, (magic, _) in _TYPES.items() if re.match(magic, start)]

@@ -10,13 +10,11 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import parse_json, parse_list
 
 LIST_START = re.compile(r"""\s*\[\s*(?:["'{]|\]\s*$)""")
-
-
 _DATA = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
 
 
 def cell_data(value: Any) -> Any:
-    """The object, or list of objects, that a text spells as JSON or as pandas does; else itself."""
+    """Parse an object or a list of objects, as JSON or pandas writes it. Other values are kept."""
     if isinstance(value, str) and _DATA.match(value):
         found = parse_list(f"[{value}]")
         if found is None and "}\n {" in value:  # NumPy puts no commas between objects.

@@ -3,11 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
-from evalship.cases.case import Case, Header
+from evalship.cases.case import Header
 from evalship.core.errors import UsageError, unknown
 
 FIELDS = ("input", "expect", "id", "context", "files", "tags", "critical", "checks")
@@ -16,8 +16,8 @@ ALIASES = {
     "expect": ("expected", "expected_output", "ideal", "target", "reference"),
 }
 CHAT_NAMES = ("messages", "conversations", "conversation", "contents")
-# Other tools' names, which people also give to variables. Without underscores, so that they match
-# in camel case too. Of each field's groups, the first that a file has a name from decides.
+# Other tools' names for our fields. They are only guesses, since people also give them to
+# variables. They have no underscores, so that camel case matches too. Earlier groups win.
 _GUESSES = {
     "input": (
         "query userquery prompt request questions inputquestion inputsquestion inputtext",
@@ -40,7 +40,7 @@ _GUESSES = {
 GUESSED_NAMES = {name for groups in _GUESSES.values() for group in groups for name in group.split()}
 INPUT_NAMES = {"input", *ALIASES["input"]}
 _FIELD_OF = {name: field for field in FIELDS for name in (field, *ALIASES.get(field, ()))}
-# As variables these would pass unnoticed, and the case would be held to less than its author meant.
+# Misspellings of `checks` and `critical`. Read as variables, they would silently weaken the case.
 _MISSPELT = re.compile(r"check|cheks?|chekcs|assert|critcal|critial|criticial|is_critical")
 _SIMPLE = {"input", "expect", "id"}
 _MAX_LAYOUTS = 1024
@@ -52,30 +52,29 @@ class Layout(Struct):
     names: tuple[str, ...]
     fields: dict[str, int]  # Those that this row has.
     variables: list[tuple[str, int]]
-    hashed: list[tuple[str, int]]  # The variables that make the id, under their plain names.
-    nested: list[tuple[int, list[str]]]  # Paths into values. What they find is put after them.
+    hashed: list[tuple[str, int]]  # The variables that the id is made from, named in snake case.
+    nested: list[tuple[int, list[str]]]  # Dotted paths. Their values are added to the row's end.
     is_table: bool  # Every value is text, so a list is written inside a cell.
-    recorded: str | None
+    recorded: str | None  # The column of recorded outputs.
     input: int
     expect: int
     id: int
-    simple: bool  # It has no other field than those three, and no nesting.
+    simple: bool  # It has no fields but those three and no dotted paths, so it is read faster.
     header: Header
     guesses: dict[str, list[str]]  # For a field with no column, a variable and a path into it.
     chats: list[int]  # The variables that may hold the case's whole conversation.
     disabled: set[str]  # The fields that `columns` turns off.
-    # They separate its cells, as they do where a comma is the decimal mark.
-    semicolons: bool = False
+    semicolons: bool = False  # The separator is a semicolon, so a comma may be a decimal mark.
 
     def path(self, index: int) -> tuple[str, ...]:
-        """The column at a place, and the keys that lead into it."""
+        """The column at an index, and the keys that lead into it."""
         if index < len(self.names):
             return (self.names[index],) if index >= 0 else ()
         root, keys = self.nested[index - len(self.names)]
         return (self.names[root], *keys)
 
 
-Row = tuple[Layout, list[Any], str]  # The last is "file:line".
+Row = tuple[Layout, list[Any], str]  # The layout, the values and "file:line".
 
 
 def snake_case(name: str) -> str:
@@ -120,7 +119,7 @@ class Columns:
             raise error.at(where) from None
 
     def require_all_seen(self, where: str) -> None:
-        """A row may lack a column, but one that no row has is a slip in `columns`."""
+        """A row may lack a column, but one that no row has is a mistake in `columns`."""
         if self._unseen:
             raise self._missing(next(iter(self._unseen))).at(where)
 
@@ -132,7 +131,7 @@ class Columns:
         for field in FIELDS:
             if field in renamed:
                 fields[field] = renamed.pop(field)
-            elif self.mapping.get(field) != "" and (at := names.usual(field, taken)) is not None:
+            elif self.mapping.get(field) != "" and (at := names.by_name(field, taken)) is not None:
                 fields[field] = at
         holder = names.holder(fields.get("expect", -1))
         if holder != fields.get("expect", -1) and names.snake[holder] in CHAT_NAMES:
@@ -216,7 +215,7 @@ class _Names:
         self.nested: list[tuple[int, list[str]]] = []
 
     def find(self, column: str) -> int | None:
-        """The place of a column, or of a dotted path into one."""
+        """The index of a column, or of a dotted path into one."""
         index = self._column(column)
         if index is None and (root := self.root(column)) is not None:
             self.nested.append((root, column.split(".")[1:]))
@@ -224,6 +223,7 @@ class _Names:
         return index
 
     def root(self, column: str) -> int | None:
+        """The index of a column, or of the one that a dotted path starts at."""
         index = self._column(column)
         return self._column(column.partition(".")[0]) if index is None else index
 
@@ -233,7 +233,7 @@ class _Names:
             return index
         return self.nested[index - len(self.typed)][0]
 
-    def usual(self, field: str, taken: set[int | None]) -> int | None:
+    def by_name(self, field: str, taken: set[int | None]) -> int | None:
         """The column with a field's own name, or else with one of the names other tools use."""
         for wanted in ((field,), ALIASES.get(field, ())):
             found = [i for i, name in enumerate(self.snake) if name in wanted and i not in taken]
@@ -277,34 +277,3 @@ def _field(name: str, columns: Mapping[str, str]) -> str:
     """The field that a key of `columns` means. Any other key names a variable."""
     field = _FIELD_OF.get(snake_case(name), name)
     return name if field != name and field in columns else field
-
-
-class Needs(Struct, frozen=True):
-    """A column such as `ground_truth` or `query` may be a field or only a variable, and which it
-    is depends on the suite. The defaults are for reading a file without one."""
-
-    receiver: Literal["model", "app"] | None = None  # None if the outputs are recorded.
-    in_prompt: frozenset[str] = frozenset()  # The variables that the prompt reads.
-    preset: frozenset[str] = frozenset()  # The suite's own variables.
-    sends_input: bool = False  # Whether the app or the model is given a case's input.
-    expect: Callable[[Case], bool] = lambda _: True  # Whether a check or judge compares with it.
-    is_read: Callable[[str], bool] = lambda _: True  # Whether anything may read a variable.
-    templates: tuple[str, ...] = ()  # The prompt's, if it gives the input a place.
-
-    def allows_blank(self, name: str) -> bool:
-        """Whether the prompt asks if a variable is blank, as `{% if input %}` does."""
-        name = re.escape(name)
-        test = rf"\b(?:if|elif|and|or|not) +{name}\b(?! *(?:[.\[]|\| *length|in\b))"
-        fallback = rf"\b{name} *(?:or\b|\| *default\b)"
-        tags = (tag for text in self.templates for tag in re.findall(r"\{[{%][^{}]*", text))
-        return any(re.search(f"{test}|{fallback}", tag) for tag in tags)
-
-    def lacks_input(self, case: Case) -> bool:
-        """Whether the prompt needs an input that the case does not have."""
-        if self.receiver != "model" or case.input is not None or case.files:
-            return False
-        if asked := self.in_prompt & INPUT_NAMES:
-            return bool(asked - self.preset - case.vars.keys())
-        # A prompt that reads none of the case is followed by the input.
-        fixed = self.in_prompt <= self.preset | {"context"} and self.in_prompt.isdisjoint(case.vars)
-        return fixed and self.sends_input

@@ -6,7 +6,8 @@ from typing import Any
 
 from evalship.cases.case import Case
 from evalship.cases.cells import cell_data, dig
-from evalship.cases.columns import CHAT_NAMES, Layout, Needs
+from evalship.cases.columns import CHAT_NAMES, Layout
+from evalship.cases.needs import Needs
 from evalship.checks import find_phrase, fold, number, ungrouped
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
@@ -62,7 +63,7 @@ def answer_in(turn: Json) -> Any:
 
 
 def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs) -> None:
-    """Take the answer out of the input, and out of each variable that holds the conversation."""
+    """Remove the closing answer from the input and the variables, so that no model sees it."""
     asked, own = case.input, case.expect
     for index in (layout.input, *layout.chats):
         data = cell_data(values[index])
@@ -79,7 +80,7 @@ def withhold_answer(case: Case, layout: Layout, values: list[Any], needs: Needs)
             if "expect" in layout.disabled or (layout.recorded or "").startswith(f"{place[0]}."):
                 continue
             as_turns = needs.receiver == "model" and needs.in_prompt.isdisjoint(names)
-            # Beside an input, it may be the earlier turns, or a log that the model never gets.
+            # If the case has its own input, this may be only the history, or an unused log.
             is_aside = index != layout.input and asked is not None
             if is_aside and (not _asks(chat, asked) or (as_turns and own is not None)):
                 continue
@@ -122,6 +123,7 @@ def _named_turn(chat: list[Json], place: tuple[Any, ...], layout: Layout, where:
 
 
 def _asks(chat: list[Json], input: Any) -> bool:
+    """Whether the conversation's last question is the case's input."""
     own = as_chat(cell_data(input))
     return last_user_text(chat) == (last_user_text(own) if own else input)
 
@@ -129,7 +131,7 @@ def _asks(chat: list[Json], input: Any) -> bool:
 def _closes_with_answer(
     chat: list[Json], case: Case, own: Any, needs: Needs, as_turns: bool
 ) -> bool:
-    """A closing assistant turn may instead be a prefill, or the end of a transcript to grade.
+    """Whether the last turn is the answer, and not a prefill or a part of a text to grade.
 
     `own` is the row's own `expect`. With `as_turns`, a model gets the conversation as messages.
     """
@@ -151,7 +153,7 @@ def _closes_with_answer(
 
 
 def _meaning(answer: Any) -> Any:
-    """An answer without its spelling: JSON as data, and a number as its value."""
+    """An answer in a form to compare: JSON as data, and a number as its value."""
     text = fold(as_text(answer))
     for spelling in (text, ungrouped(text).lstrip("$€£¥").rstrip(".")):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""A row's values as a Case, and its id."""
+"""Making a Case of a row's values, and giving it an id."""
 
 import os
 import re
@@ -13,19 +13,16 @@ import msgspec
 
 from evalship.cases.case import Case, attach, locate, to_chunks
 from evalship.cases.cells import LIST_START, cell_list, dig
-from evalship.cases.columns import Layout, Needs, Row
+from evalship.cases.columns import Layout, Row
 from evalship.cases.conversations import withhold_answer
 from evalship.cases.inference import infer
+from evalship.cases.needs import Needs
 from evalship.core.documents import Document, as_setting
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 
-_YES = {"true", "t", "yes", "y", "1", "1.0", "x", "on", "critical", "✓", "✔", "✅", "☑"}
-
-
-_YES |= {"wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "sí", "si", "sim", "waar"}
-_NO = {"", "false", "f", "no", "n", "0", "0.0", "-", "off", "none", "null", "nan", "☐"}
-_NO |= {"falsch", "nein", "faux", "non", "falso", "não", "onwaar", "nee"}
+_YES = ("yes", "true", "1", "x")
+_NO = ("no", "false", "0", "")
 
 
 def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
@@ -33,7 +30,7 @@ def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
     repeats: dict[str, int] = {}
     for layout, values, where in rows:
         case = _case(layout, values, where, folder)
-        # Most rows hold one plain text, which leaves nothing to work out.
+        # Most rows have plain text as their input, and can skip the slower steps.
         is_plain = type(case.input) is str and case.input.lstrip()[:1] not in "[{"
         is_plain = is_plain and not layout.guesses and not layout.chats
         if not is_plain:
@@ -56,7 +53,7 @@ def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
 
 
 def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
-    """Its `id` is blank unless the row gives one."""
+    """The case that a row holds. Its `id` is blank unless the row gives one."""
     if layout.nested:
         values[-1:-1] = [dig(values[index], path) for index, path in layout.nested]
     name, expect = values[layout.id], values[layout.expect]
@@ -79,6 +76,58 @@ def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
             "this case has no input. Add `input`, or name its column with `columns`.", where
         )
     return case
+
+
+def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> None:
+    if isinstance(case.vars.get("vars"), Mapping):
+        case.vars |= case.vars.pop("vars")
+    if (context := fields.get("context")) is not None:
+        listed = layout.is_table and isinstance(context, str) and LIST_START.match(context)
+        case.context = to_chunks(cell_list(context) if listed else context)
+    if files := fields.get("files"):
+        one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # As "a, b.pdf".
+        paths = [files] if one else _names(files)
+        case.files = tuple(attach(path, folder) for path in paths)
+    if (tags := fields.get("tags")) is not None:
+        case.tags = _names(tags)
+    if (critical := fields.get("critical")) is not None:
+        case.critical = _is_critical(str(critical).strip())
+    if checks := fields.get("checks"):
+        checks = _checks_in_cell(checks) if isinstance(checks, str) else checks
+        case.checks = tuple(checks) if isinstance(checks, list | tuple) else (checks,)
+
+
+def _is_critical(word: str) -> bool:
+    if word.lower() not in _YES + _NO:
+        raise UsageError(f'`critical` is "{word}". Write yes or no, or leave it blank.')
+    return word.lower() in _YES
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    """Tags or paths, from a list or from one text with separators."""
+    if isinstance(value, str):
+        text = value.strip()
+        if LIST_START.match(text):
+            value = cell_list(text)
+        else:
+            value = re.split("[,;|\n]", text[1:-1] if text[:1] + text[-1:] == "[]" else text)
+    elif isinstance(value, Mapping):
+        value = [f"{key}:{as_text(item)}" for key, item in value.items()]
+    elif not isinstance(value, list | tuple | set):
+        value = [value]
+    names = (str(item).strip() for item in value if item is not None)
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
+@lru_cache(maxsize=256)
+def _checks_in_cell(text: str) -> Any:
+    """Checks as a suite writes them, or names between commas."""
+    if re.fullmatch(r"[\w\s,;|]*", text):
+        return re.findall(r"\w+", text)
+    try:
+        return as_setting(Document(text, Path()).root, "checks") or ()
+    except UsageError as error:
+        raise UsageError(f"in `checks`, {error.message}") from None
 
 
 def _content_id(case: Case, layout: Layout, values: list[Any]) -> str:
@@ -111,7 +160,8 @@ def _content_id(case: Case, layout: Layout, values: list[Any]) -> str:
 def _own_variables(variables: dict[str, Any], layout: Layout) -> list[tuple[str, Any]]:
     if isinstance(variables.get("vars"), Mapping):
         variables |= {str(name): value for name, value in variables.pop("vars").items()}
-    # Beside `a.text`, `b.text` is another system's output, and `compare` needs equal ids for both.
+    # If the outputs are at `a.text`, then `b.text` is another system's output. It is left out,
+    # because `compare` needs the same ids for both systems.
     path = (layout.recorded or "").split(".")[1:]
     return sorted(item for item in variables.items() if not path or dig(item[1], path) is None)
 
@@ -120,62 +170,10 @@ def _comparable(value: object) -> Any:
     return as_text(value) if value is None or isinstance(value, int | float) else value
 
 
-def _stand_in(value: object) -> object:
+def _object_as_data(value: object) -> object:
     """Any object as data. Python's default text for one holds its address, which changes."""
     text = str(value)
     return getattr(value, "__dict__", type(value).__name__) if " at 0x" in text else text
 
 
-_encode = msgspec.json.Encoder(enc_hook=_stand_in, order="sorted").encode
-
-
-def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> None:
-    if isinstance(case.vars.get("vars"), Mapping):
-        case.vars |= case.vars.pop("vars")
-    if (context := fields.get("context")) is not None:
-        listed = layout.is_table and isinstance(context, str) and LIST_START.match(context)
-        case.context = to_chunks(cell_list(context) if listed else context)
-    if files := fields.get("files"):
-        one = isinstance(files, str) and os.path.lexists(locate(files, folder))  # "a, b.pdf"
-        paths = [files] if one else _names(files)
-        case.files = tuple(attach(path, folder) for path in paths)
-    if (tags := fields.get("tags")) is not None:
-        case.tags = _names(tags)
-    if (critical := fields.get("critical")) is not None:
-        case.critical = _is_critical(str(critical).strip())
-    if checks := fields.get("checks"):
-        checks = _checks_in_cell(checks) if isinstance(checks, str) else checks
-        case.checks = tuple(checks) if isinstance(checks, list | tuple) else (checks,)
-
-
-def _is_critical(word: str) -> bool:
-    if word.lower() not in _YES and word.lower() not in _NO:
-        raise UsageError(f'`critical` is "{word}". Write yes or no, or leave it blank.')
-    return word.lower() in _YES
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    """Tags or paths, from a list or from one text with separators."""
-    if isinstance(value, str):
-        text = value.strip()
-        if LIST_START.match(text):
-            value = cell_list(text)
-        else:
-            value = re.split("[,;|\n]", text[1:-1] if text[:1] + text[-1:] == "[]" else text)
-    elif isinstance(value, Mapping):
-        value = [f"{key}:{as_text(item)}" for key, item in value.items()]
-    elif not isinstance(value, list | tuple | set):
-        value = [value]
-    names = (str(item).strip() for item in value if item is not None)
-    return tuple(dict.fromkeys(filter(None, names)))
-
-
-@lru_cache(maxsize=256)
-def _checks_in_cell(text: str) -> Any:
-    """Checks as a suite writes them, or names between commas."""
-    if re.fullmatch(r"[\w\s,;|]*", text):
-        return re.findall(r"\w+", text)
-    try:
-        return as_setting(Document(text, Path()).root, "checks") or ()
-    except UsageError as error:
-        raise UsageError(f"in `checks`, {error.message}") from None
+_encode = msgspec.json.Encoder(enc_hook=_object_as_data, order="sorted").encode

@@ -4,22 +4,26 @@ from typing import Any
 
 from evalship.cases.case import Case, to_chunks
 from evalship.cases.cells import LIST_START, cell_data, cell_list, dig
-from evalship.cases.columns import INPUT_NAMES, Layout, Needs, snake_case
+from evalship.cases.columns import INPUT_NAMES, Layout, snake_case
 from evalship.cases.conversations import answer_in, as_chat, as_input
+from evalship.cases.needs import Needs
 from evalship.core.documents import SpelledFloat
 from evalship.core.errors import UsageError
 from evalship.core.messages import is_chat
 
 
-# This runs once the id is made, and leaves each column a variable. So no id depends on it, and a
-# suite that reads such a column as a variable sends what it would have sent anyway.
 def infer(case: Case, layout: Layout, needs: Needs) -> None:
+    """Fill in the fields that the suite needs and the row has no column for.
+
+    It runs after the id is made, so no id depends on a guess. A guessed column also stays a
+    variable, so a prompt that reads it is unaffected.
+    """
     if layout.is_table and layout.input >= 0:
         _read_input_cell(case, needs)
     if "context" in layout.guesses and not case.context:
         _infer_context(case, layout, needs)
     answers = _infer_expect(case, layout, needs) if "expect" in layout.guesses else set()
-    if case.input is None and (needs.lacks_input(case) or _had_no_answer(case, needs)):
+    if case.input is None and (needs.lacks_input(case) or _needs_inferred_expect(case, needs)):
         if "input" in layout.guesses:
             [name] = layout.guesses["input"]
             if not _is_blank(value := case.vars.get(name)):
@@ -38,8 +42,8 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _had_no_answer(case: Case, needs: Needs) -> bool:
-    """Whether the suite could not run on this row's variables alone."""
+def _needs_inferred_expect(case: Case, needs: Needs) -> bool:
+    """Whether an app's or a recorded output is compared with an `expect` that was guessed."""
     return needs.receiver != "model" and "expect" in case.inferred and needs.expect(case)
 
 
@@ -94,7 +98,7 @@ def _infer_context(case: Case, layout: Layout, needs: Needs) -> None:
 
 
 def _infer_expect(case: Case, layout: Layout, needs: Needs) -> set[str]:
-    """Returns the variables that hold the answer."""
+    """Set `expect` from the guessed column. Returns the variables that hold the answer."""
     name, *path = layout.guesses["expect"]
     holders = {name, snake_case(name)}
     if case.expect is not None or holders & needs.in_prompt or not needs.expect(case):

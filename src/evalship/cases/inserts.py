@@ -1,4 +1,4 @@
-"""For each format, the text that adds cases to a file in its own style, and where that goes."""
+"""For each format, the text that adds cases to a file in its own style, and where to put it."""
 
 import re
 import textwrap
@@ -29,7 +29,7 @@ from evalship.core.documents import Document, Node, to_yaml
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text
 
-Insert = tuple[int, str]
+Insert = tuple[int, str]  # An offset in the file's text, and what to insert there.
 
 _ELSEWHERE = "list an empty promoted.jsonl last in the suite's `cases`."
 
@@ -53,9 +53,7 @@ def as_records(cases: list[Json], rows: Iterable[Row], columns: Columns) -> list
         for name, value in case.get("vars", {}).items():
             if name in columns.mapping and name not in FIELDS:
                 _put(record, paths.get(name, [name]), value)
-            elif (
-                name not in record or record[name] != value
-            ):  # Not the input under its column's name.
+            elif name not in record or record[name] != value:  # It may be there as the input.
                 # A variable called "target" would otherwise be read as a field.
                 _put(record, ["vars", name] if snake_case(name) in columns.known else [name], value)
         records.append(record)
@@ -80,7 +78,7 @@ def _lines_at(text: str, at: int, lines: Iterable[str]) -> Insert:
 
 
 def _indent(text: str, at: int) -> str:
-    """What stands before a place in its line."""
+    """The text from the start of the line to this offset."""
     return text[max(text.rfind("\n", 0, at), text.rfind("\r", 0, at)) + 1 : at]
 
 

@@ -29,7 +29,7 @@ from evalship.core.yaml_errors import MAX_DEPTH, TOO_DEEP
 
 MAX_BYTES = 256 * 2**20
 
-# Between cases there may be comments, and the code fence that a chat put around them.
+# Between cases there may be comments, or a code fence if they were pasted from a chat.
 _GAP = re.compile(r"(?:[\s\ufeff]+|//.*|#.*|```.*|/\*(?s:.*?)\*/)*+")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -53,7 +53,7 @@ def python_row(record: object, columns: Columns, where: str) -> Row:
 
 
 def refuse_columns(data: object, where: str) -> None:
-    """pandas and Hugging Face give a table column by column, which would pass for one case."""
+    """pandas and Hugging Face give a table column by column, which would be read as one case."""
     if not isinstance(data, Mapping):
         return
     heights = {_height(value) for value in data.values()}
@@ -73,7 +73,7 @@ def _height(column: object) -> int:
 
 
 def _cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | None:
-    """The key under which a file holds its cases, as in {"examples": [...]}. None if it is one."""
+    """The key that holds the cases, as in {"examples": [...]}. None if `data` is itself a case."""
     if isinstance(data.get("cases"), list):
         return "cases"
     fields = {*INPUT_NAMES, "expect", snake_case(columns.mapping.get("input", "input"))}
@@ -95,6 +95,7 @@ def _cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | N
 
 
 def yaml_cases(document: Document, columns: Columns) -> Node:
+    """The node that holds a YAML file's cases."""
     node = document.root
     if isinstance(node.parts, dict) and (key := _cases_key(node.value, columns, document.where())):
         node = node.parts[key]
@@ -121,6 +122,7 @@ def node_row(node: Node, columns: Columns, name: str) -> Row:
 
 
 def _value(node: Node, key: str, columns: Columns) -> Any:
+    """The value of a case's key. The key decides whether 1.10 is text or a number."""
     if isinstance(node.value, str):
         return node.value
     name = snake_case(key)
@@ -150,7 +152,7 @@ def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
             record = decode(line)
         except (ValueError, RecursionError):
             record = None
-        # msgspec lets a repeated key win, so it is trusted only where it found every key.
+        # msgspec is fast but ignores a repeated key, so it is used only if the keys add up.
         if record is not None and line.count('":') == len(record) and line.count("[") < MAX_DEPTH:
             yield columns.row(record, f"{name}:{number}")
         else:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from evalship.cases.case import Case, locate
-from evalship.cases.columns import Columns, Needs, Row
+from evalship.cases.columns import Columns, Row
 from evalship.cases.fields import to_cases
+from evalship.cases.needs import Needs
 from evalship.cases.records import (
     node_row,
     python_row,
@@ -34,7 +35,7 @@ READERS = {
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 _SHEET = re.compile(rf"(.+(?:{'|'.join(map(re.escape, _WORKBOOKS))}))#(.+)", re.I)
-# What lies beside cases and is not cases: evalship's own files, and Excel's lock files.
+# Files that a pattern may match but that hold no cases: evalship's own, and Excel's lock files.
 _NOT_CASES = re.compile(r"~\$.*|.*\.(eval\.ya?ml|baseline\.json|audit\.jsonl)")
 
 
@@ -49,8 +50,8 @@ def read_cases(
 ) -> Iterator[Case]:
     """The cases in a suite's `cases`, one at a time, each with an id of its own.
 
-    `document` is the suite file that holds `source`. `recorded` is the column of recorded outputs:
-    it is in `vars` under that very name, a dotted path too, and is no part of an id.
+    `document` is the suite file that holds `source`. `recorded` is the column or dotted path of
+    recorded outputs. Its value goes into `vars` under that name, and is not part of the id.
     """
     needs = needs or Needs()
     names = Columns(columns, recorded, needs.is_read)
@@ -70,6 +71,7 @@ def read_cases(
 def source_rows(
     source: Any, folder: Path, columns: Columns, document: Document | None
 ) -> Iterator[Row]:
+    """The rows in a suite's `cases`, before they are made into cases."""
     return chain.from_iterable(_parts(source, folder, columns, document))
 
 
@@ -113,12 +115,12 @@ def _files(entry: str | os.PathLike[str], folder: Path) -> list[tuple[Path, str]
     if not name.strip() or "://" in name or "\0" in name or "\n" in name.strip():
         raise UsageError(f"{name!r:.60} is not a path. Name a file of cases, or list the cases.")
     path = locate(name, folder)
-    if os.path.isfile(path):  # noqa: PTH113 (a name that is too long is no file, and no crash)
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises if the name is too long)
         return [(path, sheet)]
     pattern = name.replace("\\", "/")
     if os.path.isdir(path):  # noqa: PTH112
         raise UsageError(f'"{name}" is a folder. Name its files, as in "{Path(name) / "*.csv"}".')
-    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (absolute too)
+    matches = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (may be absolute)
     paths = [folder / match for match in sorted(matches)]
     if paths := [it for it in paths if it.is_file() and not _NOT_CASES.fullmatch(it.name)]:
         return [(path, sheet) for path in paths]

@@ -13,9 +13,9 @@ from evalship.cases.columns import GUESSED_NAMES, INPUT_NAMES, Columns, Layout, 
 from evalship.core.errors import UsageError
 from evalship.core.files import MAX_LINE, display_path, read_lines
 
-HEADER_SEARCH_ROWS = 40  # The header is among this many first rows that are not blank.
+HEADER_SEARCH_ROWS = 40  # Not counting blank ones.
 # A spreadsheet runs a cell that starts with = as a formula. `promote` puts this invisible mark
-# before such text. An apostrophe could not be taken off again: real texts start with '-' too.
+# before such text. The usual apostrophe could not be safely removed, since real text may have one.
 FORMULA_ESCAPE = "\u2060"
 FORMULA = re.compile(rf"{FORMULA_ESCAPE}*(?:\s*[=+\-@＝＋－＠]|[\t\r])")
 
@@ -23,16 +23,87 @@ NO_HEADER = (
     "this table has no header: its first row looks like a case. Add a row above it that names "
     "the columns, such as input and expect."
 )
+_NO_SEPARATOR = "\x1f"  # For a file with one column, whose commas are all text.
 _SENTENCE = re.compile(r"[?!。？！]$|\s\S+\s\S*\.$|(?:\s\S+){7}")
 
 Cells = tuple[int, list[str]]  # A row's line and its cells.
 
 
-_NO_SEPARATOR = "\x1f"  # With one column, a comma in a text needs no quotes.
+class Dialect(Struct):
+    """How a CSV or TSV file is written."""
+
+    separator: str
+    above: int  # Lines above the header.
+    header: list[str]
+    spaced: bool  # Typed with a space after each separator.
+
+
+def read_delimited(path: Path, columns: Columns) -> Iterator[Row]:
+    dialect = find_dialect(path, columns)
+    rows = _cells(path, dialect)
+    if dialect.spaced and any(name.endswith(" ") for name in dialect.header):  # Aligned columns.
+        rows = ((line, [cell.rstrip(" ") for cell in cells]) for line, cells in rows)
+    header = next(rows, None)
+    if header is None or not header[1]:
+        return iter(())
+    return table_rows(header, rows, columns, display_path(path), dialect.separator)
+
+
+def find_dialect(path: Path, columns: Columns) -> Dialect:
+    """Find the separator from the header. csv.Sniffer uses the data, where prose misleads it."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    lines = list(islice(read_lines(path), 2 * HEADER_SEARCH_ROWS))
+    if lines and "\0" in lines[0]:
+        raise UsageError('this is not UTF-8 text. Save it as "CSV UTF-8".', display_path(path))
+    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    if lines and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.I)):
+        separators, lines[0] = hint[1], "\n"
+    tried = [_score_separator(lines, separator, columns) for separator in separators]
+    dialect = max(tried, key=lambda trial: trial[0])[1]
+    if len(dialect.header) == 1 and not hint:
+        dialect.separator = _NO_SEPARATOR
+    return dialect
+
+
+def _score_separator(
+    lines: list[str], separator: str, columns: Columns
+) -> tuple[tuple[int, ...], Dialect]:
+    """How well a separator explains the first lines."""
+    reader = csv.reader((line[:65536] for line in lines), delimiter=separator)
+    rows, ends = [], [0]
+    for row in reader:
+        rows.append(row)
+        ends.append(reader.line_num)
+    index, hits = find_header(rows, columns.known)
+    header = rows[index] if rows else []
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    regular = sum(len(row) == len(header) > 1 for row in rows[index:])
+    return (hits, regular, len(header)), Dialect(separator, ends[index], header, spaced)
+
+
+def _cells(path: Path, dialect: Dialect) -> Iterator[Cells]:
+    # Unless it is strict, the reader lets one stray quote swallow the rows below it.
+    reader = csv.reader(
+        islice(read_lines(path), dialect.above, None),
+        delimiter=dialect.separator,
+        skipinitialspace=dialect.spaced,
+        strict=True,
+    )
+    line = first = dialect.above + 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = first + reader.line_num
+    except csv.Error:
+        raise UsageError(
+            "a cell in this row opens with a quote, and does not end with one. Put the whole "
+            'cell in double quotes and double each quote inside it: "say ""hi"" twice".',
+            f"{display_path(path)}:{line}",
+        ) from None
 
 
 def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
-    """The header's place below any title rows, and how many known names it has."""
+    """The header's index below any title rows, and how many known names it has."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     hits = [known & {snake_case(cell) for cell in row if len(cell) < 200} for row in rows]
     for index, names in enumerate(hits):
@@ -105,7 +176,7 @@ def table_rows(
         where = f"{name}:{line}"
         usual = usual or len(cells)
         if len(cells) != width:
-            cells = _fitted(cells, width, usual, where)
+            cells = _fit_to_header(cells, width, usual, where)
         for index in unnamed:
             if cells[index].strip():
                 raise UsageError(
@@ -118,11 +189,11 @@ def table_rows(
         yield layout, [*cells, None], where
 
 
-def _fitted(cells: list[str], width: int, usual: int, where: str) -> list[str]:
+def _fit_to_header(cells: list[str], width: int, usual: int, where: str) -> list[str]:
     """Programs leave out blank cells at the end of a row, or end every row with a separator."""
     if len(cells) < width:
         return cells + [""] * (width - len(cells))
-    # Even when what spills over is blank, a comma in a text may have pushed it there.
+    # Even if the extra cells are blank, an unquoted comma may have shifted the row.
     pushed = len(cells) != usual or any(cell.startswith(" ") for cell in cells[1:width])
     if "".join(cells[width:]).strip() or (pushed and cells[width - 1].strip()):
         raise UsageError(
@@ -131,74 +202,3 @@ def _fitted(cells: list[str], width: int, usual: int, where: str) -> list[str]:
             where,
         )
     return cells[:width]
-
-
-class Dialect(Struct):
-    separator: str
-    above: int  # Lines above the header.
-    header: list[str]
-    spaced: bool  # Typed with a space after each separator.
-
-
-def read_delimited(path: Path, columns: Columns) -> Iterator[Row]:
-    dialect = find_dialect(path, columns)
-    rows = _cells(path, dialect)
-    if dialect.spaced and any(name.endswith(" ") for name in dialect.header):  # Lined up.
-        rows = ((line, [cell.rstrip(" ") for cell in cells]) for line, cells in rows)
-    header = next(rows, None)
-    if header is None or not header[1]:
-        return iter(())
-    return table_rows(header, rows, columns, display_path(path), dialect.separator)
-
-
-def find_dialect(path: Path, columns: Columns) -> Dialect:
-    """Go by the header. csv.Sniffer goes by the data, and prose is full of commas."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = list(islice(read_lines(path), 2 * HEADER_SEARCH_ROWS))
-    if lines and "\0" in lines[0]:
-        raise UsageError('this is not UTF-8 text. Save it as "CSV UTF-8".', display_path(path))
-    separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    if lines and (hint := re.fullmatch(r'"?sep=([^"\r\n])"?[,;\t]*\s*', lines[0], re.I)):
-        separators, lines[0] = hint[1], "\n"
-    tried = [_score_separator(lines, separator, columns) for separator in separators]
-    dialect = max(tried, key=lambda trial: trial[0])[1]
-    if len(dialect.header) == 1 and not hint:
-        dialect.separator = _NO_SEPARATOR
-    return dialect
-
-
-def _score_separator(
-    lines: list[str], separator: str, columns: Columns
-) -> tuple[tuple[int, ...], Dialect]:
-    """How well a separator explains the first lines."""
-    reader = csv.reader((line[:65536] for line in lines), delimiter=separator)
-    rows, ends = [], [0]
-    for row in reader:
-        rows.append(row)
-        ends.append(reader.line_num)
-    index, hits = find_header(rows, columns.known)
-    header = rows[index] if rows else []
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-    regular = sum(len(row) == len(header) > 1 for row in rows[index:])
-    return (hits, regular, len(header)), Dialect(separator, ends[index], header, spaced)
-
-
-def _cells(path: Path, dialect: Dialect) -> Iterator[Cells]:
-    # Unless it is strict, the reader lets one stray quote swallow the rows below it.
-    reader = csv.reader(
-        islice(read_lines(path), dialect.above, None),
-        delimiter=dialect.separator,
-        skipinitialspace=dialect.spaced,
-        strict=True,
-    )
-    line = first = dialect.above + 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = first + reader.line_num
-    except csv.Error:
-        raise UsageError(
-            "a cell in this row opens with a quote, and does not end with one. Put the whole "
-            'cell in double quotes and double each quote inside it: "say ""hi"" twice".',
-            f"{display_path(path)}:{line}",
-        ) from None

@@ -1,7 +1,6 @@
 """Excel and OpenDocument workbooks."""
 
 import re
-import zipfile
 import zlib
 from collections.abc import Container, Iterator
 from datetime import datetime, time
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 from xml.etree.ElementTree import ParseError, fromstring
 from xml.parsers.expat import ExpatError, ParserCreate
-from zipfile import ZipFile, is_zipfile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 from python_calamine import (
     CalamineError,
@@ -26,28 +25,173 @@ from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_header, header
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import display_path, reading
 
-MAX_BLANKS = 4_000_000  # In a sheet's rectangle, beyond ten for each cell that is filled.
+MAX_UNPACKED = 256 * 2**20
+MAX_BLANKS = 4_000_000  # Blank cells allowed in a sheet's used range, plus ten per filled cell.
 
 _ADDRESS = re.compile(r"([A-Z]{1,3})([0-9]{1,7})")
 
 Place = tuple[int, int]  # A row and a column, from 1.
 
 
-MAX_UNPACKED = 256 * 2**20
+def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row]:
+    name = display_path(path)
+    try:
+        with reading(path):
+            if _unpacked_size(path) > MAX_UNPACKED:
+                raise UsageError(
+                    f"this workbook unpacks to over {MAX_UNPACKED // 2**20} MB. Save it as CSV.",
+                    name,
+                )
+            uncalculated = _scan_sheets(path, sheet)
+            with CalamineWorkbook.from_path(path) as book:
+                chosen = _choose(book, sheet, columns, name, uncalculated)
+        rows = _rows(chosen, name)
+        first = list(islice(rows, HEADER_SEARCH_ROWS))
+        index, known = find_header([cells for _, cells in first], columns.known)
+        if places := uncalculated.get(chosen.name):
+            top = first[index][0] if first else 0
+            unread = _unread(first[index], chosen, columns, name) if first else set()
+            for row, column in places:
+                is_title = known and row < top  # Without a known name, it may be the header.
+                if not is_title and (row <= top or column not in unread):
+                    raise UsageError(
+                        f"cell {_cell_name(row, column)} holds a formula that was never "
+                        "calculated. Open the workbook in Excel or LibreOffice and save it, or "
+                        "write values and not formulas.",
+                        f"{name}:{row}",
+                    )
+        if first:
+            yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
+    except (CalamineError, BadZipFile) as error:
+        remedy = "Save it again without a password, or as CSV."
+        if "limit" in str(error):
+            remedy = "Delete the stray cells far from the table."
+        raise UsageError(f"cannot read this workbook ({error}). {remedy}", name) from error
 
 
-# calamine allocates the whole rectangle around a sheet's cells, and reads a formula that has no
-# stored value as a blank.
+def _unread(header: Cells, sheet: Any, columns: Columns, name: str) -> set[int]:
+    """The sheet's columns, counted from 1, that no field, prompt, check or judge reads."""
+    layout = header_layout(header[1], columns, f"{name}:{header[0]}")
+    if "checks" in layout.fields:  # A row's own checks may read any column.
+        return set()
+    read = {*layout.header.fields.values(), (layout.recorded or "").partition(".")[0], "vars"}
+    read |= {
+        layout.path(at)[0] for key, at in layout.variables if key in read or columns.is_read(key)
+    }
+    return {at for at, title in enumerate(layout.names, sheet.start[1] + 1) if title not in read}
+
+
+def _unpacked_size(path: Path) -> int:
+    if not is_zipfile(path):
+        return path.stat().st_size
+    with ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
+
+
+def _choose(
+    book: CalamineWorkbook, wanted: str, columns: Columns, name: str, uncalculated: Container[str]
+) -> Any:
+    """The sheet that was named, or the only one that looks like cases."""
+    if wanted:
+        if wanted not in book.sheet_names:
+            raise UsageError(unknown("sheet", wanted, book.sheet_names), name)
+        return _sheet(book, wanted)
+    visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
+    sheets = [_sheet(book, title) for title in visible or book.sheet_names]
+    filled = [sheet for sheet in sheets if sheet.height > 1 or sheet.name in uncalculated]
+    likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
+    if len(likely) > 1 and filled:
+        raise UsageError(
+            f"the sheets {', '.join(repr(sheet.name) for sheet in likely)} could each hold the "
+            f'cases. Name one, or list several: `cases: "{Path(name).name}#{likely[0].name}"`.',
+            name,
+        )
+    return likely[0]
+
+
+def _sheet(book: CalamineWorkbook, title: str) -> Any:
+    try:
+        return book.get_sheet_by_name(title, load_merged_cells=True)
+    except MergedCellsNotSupported:  # In OpenDocument.
+        return book.get_sheet_by_name(title, load_merged_cells=False)
+
+
+def _has_known_names(sheet: Any, columns: Columns) -> bool:
+    rows = [list(map(_text, row)) for row in sheet.to_python(nrows=HEADER_SEARCH_ROWS)]
+    return find_header(rows, columns.known)[1] > 0
+
+
+def _rows(sheet: Any, name: str) -> Iterator[Cells]:
+    if not sheet.height:
+        return
+    top, _ = sheet.start
+    blank = [""] * sheet.width  # Shared, since a sheet may have a million such rows.
+    every = sheet.iter_rows(preserve_errors=True)
+    rows = [blank if cells == blank else cells for cells in every][-sheet.height :]
+    _unmerge(rows, sheet)
+    for line, cells in enumerate(rows, top + 1):
+        if cells is blank:
+            continue
+        for cell in cells:
+            if type(cell) is CellError:
+                raise UsageError(f"a cell shows {cell.value}. Fix its formula.", f"{name}:{line}")
+        texts = list(map(_text, cells))
+        if any(texts):
+            yield line, texts
+
+
+def _unmerge(rows: list[list[Any]], sheet: Any) -> None:
+    """Copy a merged cell's value down its rows. The file stores it only in the first."""
+    try:
+        merges = sheet.merged_cell_ranges
+    except CalamineError:  # OpenDocument's are not reported.
+        return
+    top, left = sheet.start
+    for (row, column), (last_row, last_column) in merges:
+        row, column = row - top, column - left
+        if not (0 <= row < len(rows) and 0 <= column < sheet.width):
+            continue
+        if column == 0 and last_column - left >= sheet.width - 1 > 0:
+            rows[row][0] = ""  # Across the whole table, it is a heading, not a case.
+        for below in rows[row + 1 : last_row - top + 1]:
+            if any(cell != "" for cell in below):  # If not, it only makes a row taller.
+                below[column] = rows[row][column]
+
+
+def _text(cell: object) -> str:
+    """A cell as it was most likely typed: 7 and not 7.0, and dates in ISO form."""
+    if isinstance(cell, str):
+        return cell
+    if isinstance(cell, bool):
+        return str(cell).upper()
+    if isinstance(cell, float):
+        return f"{Decimal(f'{cell:.15g}'):f}"  # Excel keeps 15 digits; the rest is binary noise.
+    if isinstance(cell, datetime) and cell.time() == time():
+        return str(cell.date())
+    if isinstance(cell, time) and not cell.second:
+        return cell.isoformat("minutes")
+    return str(cell)
+
+
 def _scan_sheets(path: Path, wanted: str) -> dict[str, list[Place]]:
-    """The formulas without a value in each sheet that may be read. Refuses a stray cell."""
+    """Find each sheet's uncalculated formulas, and refuse a stray cell far from the rest.
+
+    This reads the XML before calamine does, because calamine takes such a formula for a blank, and
+    allocates the whole rectangle around a sheet's cells.
+    """
     if not is_zipfile(path):
         return {}
-    with ZipFile(path) as archive:
-        members = archive.namelist()
-        if "content.xml" in members:
-            sheets = _OpenDocument().read(archive, "content.xml").sheets
-        else:
-            sheets = _excel_sheets(archive, wanted) if "xl/workbook.xml" in members else []
+    try:
+        with ZipFile(path) as archive:
+            members = archive.namelist()
+            if "content.xml" in members:
+                sheets = _OpenDocument().read(archive, "content.xml").sheets
+            else:
+                sheets = _excel_sheets(archive, wanted) if "xl/workbook.xml" in members else []
+    except UsageError as error:
+        raise error.at(display_path(path)) from None
+    except (ExpatError, ParseError, KeyError, ValueError, zlib.error, RuntimeError) as error:
+        raise BadZipFile(error) from error
     return {sheet.title: sheet.uncalculated for sheet in sheets if sheet.uncalculated}
 
 
@@ -60,6 +204,8 @@ def _cell_name(row: int, column: int) -> str:
 
 
 class _Sheet:
+    """What the scan has found in one sheet: its used range and its uncalculated formulas."""
+
     def __init__(self, title: str) -> None:
         self.title = title
         self.uncalculated: list[Place] = []
@@ -190,152 +336,3 @@ class _OpenDocument(_Scanner):
         if self._formula and tag == "table:table-cell":
             self.sheets[-1].uncalculated.append(self._formula)
             self._formula = None
-
-
-def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row]:
-    name = display_path(path)
-    try:
-        with reading(path):
-            if _unpacked_size(path) > MAX_UNPACKED:
-                raise UsageError(
-                    f"this workbook unpacks to over {MAX_UNPACKED // 2**20} MB. Save it as CSV.",
-                    name,
-                )
-            uncalculated = _uncalculated(path, sheet)
-            with CalamineWorkbook.from_path(path) as book:
-                chosen = _choose(book, sheet, columns, name, uncalculated)
-        rows = _rows(chosen, name)
-        first = list(islice(rows, HEADER_SEARCH_ROWS))
-        index, known = find_header([cells for _, cells in first], columns.known)
-        if places := uncalculated.get(chosen.name):
-            top = first[index][0] if first else 0
-            unread = _unread(first[index], chosen, columns, name) if first else set()
-            for row, column in places:
-                is_title = known and row < top  # Without a known name, it may be the header.
-                if not is_title and (row <= top or column not in unread):
-                    raise UsageError(
-                        f"cell {_cell_name(row, column)} holds a formula that was never "
-                        "calculated. Open the workbook in Excel or LibreOffice and save it, or "
-                        "write values and not formulas.",
-                        f"{name}:{row}",
-                    )
-        if first:
-            yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
-    except (CalamineError, zipfile.BadZipFile) as error:
-        remedy = "Save it again without a password, or as CSV."
-        if "limit" in str(error):
-            remedy = "Delete the stray cells far from the table."
-        raise UsageError(f"cannot read this workbook ({error}). {remedy}", name) from error
-
-
-def _unread(header: Cells, sheet: Any, columns: Columns, name: str) -> set[int]:
-    """The sheet's columns, counted from 1, that no field, prompt, check or judge reads."""
-    layout = header_layout(header[1], columns, f"{name}:{header[0]}")
-    if "checks" in layout.fields:  # A row's own checks may read any column.
-        return set()
-    read = {*layout.header.fields.values(), (layout.recorded or "").partition(".")[0], "vars"}
-    read |= {
-        layout.path(at)[0] for key, at in layout.variables if key in read or columns.is_read(key)
-    }
-    return {at for at, title in enumerate(layout.names, sheet.start[1] + 1) if title not in read}
-
-
-def _uncalculated(path: Path, sheet: str) -> dict[str, list[Place]]:
-    try:
-        return _scan_sheets(path, sheet)
-    except UsageError as error:
-        raise error.at(display_path(path)) from None
-    except (ExpatError, ParseError, KeyError, ValueError, zlib.error, RuntimeError) as error:
-        raise zipfile.BadZipFile(error) from error
-
-
-def _unpacked_size(path: Path) -> int:
-    if not zipfile.is_zipfile(path):
-        return path.stat().st_size
-    with zipfile.ZipFile(path) as archive:
-        return sum(member.file_size for member in archive.infolist())
-
-
-def _choose(
-    book: CalamineWorkbook, wanted: str, columns: Columns, name: str, uncalculated: Container[str]
-) -> Any:
-    """The sheet that was named, or the only one that looks like cases."""
-    if wanted:
-        if wanted not in book.sheet_names:
-            raise UsageError(unknown("sheet", wanted, book.sheet_names), name)
-        return _sheet(book, wanted)
-    visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
-    sheets = [_sheet(book, title) for title in visible or book.sheet_names]
-    filled = [sheet for sheet in sheets if sheet.height > 1 or sheet.name in uncalculated]
-    likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
-    if len(likely) > 1 and filled:
-        raise UsageError(
-            f"the sheets {', '.join(repr(sheet.name) for sheet in likely)} could each hold the "
-            f'cases. Name one, or list several: `cases: "{Path(name).name}#{likely[0].name}"`.',
-            name,
-        )
-    return likely[0]
-
-
-def _sheet(book: CalamineWorkbook, title: str) -> Any:
-    try:
-        return book.get_sheet_by_name(title, load_merged_cells=True)
-    except MergedCellsNotSupported:  # In OpenDocument.
-        return book.get_sheet_by_name(title, load_merged_cells=False)
-
-
-def _has_known_names(sheet: Any, columns: Columns) -> bool:
-    rows = [list(map(_text, row)) for row in sheet.to_python(nrows=HEADER_SEARCH_ROWS)]
-    return find_header(rows, columns.known)[1] > 0
-
-
-def _rows(sheet: Any, name: str) -> Iterator[Cells]:
-    if not sheet.height:
-        return
-    top, _ = sheet.start
-    blank = [""] * sheet.width  # Shared, since a sheet may have a million such rows.
-    every = sheet.iter_rows(preserve_errors=True)
-    rows = [blank if cells == blank else cells for cells in every][-sheet.height :]
-    _unmerge(rows, sheet)
-    for line, cells in enumerate(rows, top + 1):
-        if cells is blank:
-            continue
-        for cell in cells:
-            if type(cell) is CellError:
-                raise UsageError(f"a cell shows {cell.value}. Fix its formula.", f"{name}:{line}")
-        texts = list(map(_text, cells))
-        if any(texts):
-            yield line, texts
-
-
-def _unmerge(rows: list[list[Any]], sheet: Any) -> None:
-    """A merged cell holds its value in its first place only, but shows it in all of them."""
-    try:
-        merges = sheet.merged_cell_ranges
-    except CalamineError:  # OpenDocument's are not reported.
-        return
-    top, left = sheet.start
-    for (row, column), (last_row, last_column) in merges:
-        row, column = row - top, column - left
-        if not (0 <= row < len(rows) and 0 <= column < sheet.width):
-            continue
-        if column == 0 and last_column - left >= sheet.width - 1 > 0:
-            rows[row][0] = ""  # Across the whole table, it is a heading and no case.
-        for below in rows[row + 1 : last_row - top + 1]:
-            if any(cell != "" for cell in below):  # If not, it only makes a row taller.
-                below[column] = rows[row][column]
-
-
-def _text(cell: object) -> str:
-    """A cell as it was most likely typed: 7 and not 7.0, and dates in ISO form."""
-    if isinstance(cell, str):
-        return cell
-    if isinstance(cell, bool):
-        return str(cell).upper()
-    if isinstance(cell, float):
-        return f"{Decimal(f'{cell:.15g}'):f}"  # Excel keeps 15 digits; the rest is binary noise.
-    if isinstance(cell, datetime) and cell.time() == time():
-        return str(cell.date())
-    if isinstance(cell, time) and not cell.second:
-        return cell.isoformat("minutes")
-    return str(cell)

@@ -1,7 +1,7 @@
-"""The one reader of numbers, as people and models write them.
+"""Reading numbers as people and models write them.
 
 A number is read in two steps: its digits give its value, and the words around it say whether it is
-an amount, a part of something that is not worked out here, or only a year, citation or name.
+an amount, a part of a range or expression (which is not evaluated), or a year, citation or name.
 """
 
 import re
@@ -16,7 +16,7 @@ from evalship.checks.text import UNSPACED, compiled, unemphasised, unify_charact
 from evalship.checks.values import CheckFailed, preview
 
 ARITHMETIC = Context(prec=60, traps=[])
-_MOST_NUMBERS = 200  # How far back from the end of a reply its answer is looked for.
+_MAX_NUMBERS = 200  # How far back from the end of a reply its answer is looked for.
 
 _SCALES = {
     word: Decimal(10) ** power
@@ -100,6 +100,7 @@ _LEAD = rf"[(\[{{]* -? (?: {_CURRENCY} [ ]? )? -? ⟦"
 _OPERAND = r"(?: [\d)}%π²³] | (?<![\w']) [a-z] )"
 _VARIABLE = r"(?: (?!a[ ]\w) (?-i:[abcknxyz]) (?![\w']) | [(\\√π] )"
 _UNIT = rf"(?: % | [ ]? (?:[mb]illion|thousand) | [{UNSPACED}]{{1,2}} )"
+_CHOICE = "a choice of numbers"
 _NOT_ONE_NUMBER = {
     "a range": rf"""
         \d {_UNIT}? (?: [-~〜到至] | [ ][~〜][ ] ) (?: {_CURRENCY} )? ⟦
@@ -107,7 +108,7 @@ _NOT_ONE_NUMBER = {
         | (?: \b (?:rang|var|anywhere) \w* [ ] from | (?<!\bfrom) (?<!\bfrom[ ]about) ) (?:^|[ ])
           [^\s\d]{{0,3}} [\d.,]+ {_UNIT}? [ ] to [ ] {_LEAD}
     """,
-    "a choice of numbers": rf"\d {_UNIT}? ,? [ ] or [ ] (?:maybe[ ]|perhaps[ ]|\w[ ]=[ ])? {_LEAD}",
+    _CHOICE: rf"\d {_UNIT}? ,? [ ] or [ ] (?:maybe[ ]|perhaps[ ]|\w[ ]=[ ])? {_LEAD}",
     "a time, a ratio or a pair": r"\d : ⟦ | \( -?[\d.]+ ,[ ] -? ⟦ [^⟧]* ⟧ \)",
     "a sum of parts": r"""
         \d [ ]? (?:[mb]illion|thousand|hours?|h|feet|foot|ft) [ ] (?:and[ ])? ⟦
@@ -181,13 +182,13 @@ _CITED = rf"""
                | end (?:ed|ing)? (?= [ ] (?: of | {_MONTH} | \d ) ) | report | filing | 10-[kq] ) \b
            | for[ ]the[ ]year | fy | cy | [qh][1-4] ) (?: (?! [.;] [ ] (?-i:[A-Z]) ) [^\n] )* ⟦
 """
-# All that stands between a count and its own year or date, as in "45 retail stores in 2021".
+# The words that tie a count to its year or date, as in "45 retail stores in 2021".
 _ATTACHED = rf"""
     (?: (?: [ ] [\w-]+ (?: [ ] \w+s )? )? [ ] (?: in | on | during | since | en | em ) (?![^ ])
         (?: [ ] (?: the | year ) )* | st | nd | rd | th )?
     [ ,/.年月-]* (?: (?: {_MONTH} | pages? | pp?\. | to | and | of ) [ ,]* )*
 """
-# After its last box, a reply may think again.
+# A reply may correct itself after its last \boxed{} answer.
 _CORRECTED = r"""
     (?: \b (?: wait | actually | correction | mistake | i [ ] meant? ) \b \D{0,200}
       | \b answer [ *]* (?: is | should [ ] be | : ) \D{0,20} ) \d
@@ -213,6 +214,60 @@ class Amount(NamedTuple):
         return f"{self.figure}{' ' * word.isalpha()}{word}"
 
 
+def last_amount(text: str) -> Amount:
+    """The number that a reply gives as its answer. Raises CheckFailed if there is none."""
+    text = _unboxed(text)
+    mentions = _mentions(text)
+    asides: dict[_Role, _Mention] = {}
+    passed: list[_Mention] = []
+    for mention in mentions:
+        role = mention.role()
+        if role is not _Role.AMOUNT:
+            asides.setdefault(role, mention)
+            if role is not _Role.NO_AMOUNT:
+                passed.insert(0, mention)
+            continue
+        if not mention.is_marked:
+            later = asides.get(_Role.MAYBE_ASIDE)
+            if later and (
+                re.search(r"[.!?]\s|[\n。]", mention.up_to(later)) or mention.is_part_of(_NAMED)
+            ):
+                break
+            _require_unambiguous(mention, passed)
+        return mention.amount(next(mentions, None) if " or " in mention.before else None)
+    if aside := asides.get(_Role.MAYBE_ASIDE) or asides.get(_Role.ASIDE):
+        return aside.amount()
+    if asides and re.fullmatch(r"\[\d+\]", text.strip()):
+        return asides[_Role.NO_AMOUNT].amount()
+    raise CheckFailed("no number")
+
+
+def only_amount(text: str) -> Amount | None:
+    """The number in a text that holds just one."""
+    if re.fullmatch(r"-?\d+(?:\.\d+)?", text):
+        return Amount(Decimal(text))
+    found = [mention for mention in _mentions(text) if mention.role() is not _Role.NO_AMOUNT]
+    if len(found) != 1 or _ungrouped(found[0].match["digits"]).count(",") > 1:
+        return None
+    try:
+        return found[0].amount()
+    except CheckFailed:
+        return None
+
+
+def ungrouped(text: str) -> str:
+    """A text with no marks between its numbers' thousands."""
+    return compiled(rf"(?=[\d.]) {_DIGITS}").sub(lambda digits: _ungrouped(digits[0]), text)
+
+
+def without_latex(text: str) -> str:
+    """A text with LaTeX's spacing, fonts and plain fractions written out."""
+    if "\\" in text or "{,}" in text:
+        for pattern, replacement in _LATEX:
+            text = re.sub(pattern, replacement, text)
+    return text
+
+
 class _Role(Enum):
     AMOUNT = auto()
     MAYBE_ASIDE = auto()  # As in "in 1969". It is the answer unless an amount is close before it.
@@ -235,24 +290,24 @@ class _Mention:
                 self.scale = _SCALES.get(word, self.scale)
         self._around = f"{self.before}⟦{match[0][:40]}⟧{self.after}"
 
-    def stands_in(self, pattern: str) -> bool:
+    def is_part_of(self, pattern: str) -> bool:
         is_alone = not (self.before or self.after)
         return not is_alone and bool(compiled(pattern, re.IGNORECASE).search(self._around))
 
     @property
     def is_marked(self) -> bool:
-        """Whether it is written as only a quantity is."""
+        """Whether it has a currency, a scale word or more than digits, which a year never has."""
         return self.is_priced or self.scale != 1 or not self.match[0].isdecimal()
 
     def role(self) -> _Role:
         if not self.is_priced:
-            if self.scale == 1 and self.stands_in(_DATE_OR_PLACE):
+            if self.scale == 1 and self.is_part_of(_DATE_OR_PLACE):
                 return _Role.ASIDE
-            if self.stands_in(_NO_AMOUNT):
+            if self.is_part_of(_NO_AMOUNT):
                 return _Role.NO_AMOUNT
-        if self.stands_in(_RULED_OUT):
+        if self.is_part_of(_RULED_OUT):
             return _Role.NO_AMOUNT
-        if self.stands_in(_MAYBE_NO_AMOUNT) and not self.stands_in(_TOTAL):
+        if self.is_part_of(_MAYBE_NO_AMOUNT) and not self.is_part_of(_TOTAL):
             return _Role.MAYBE_ASIDE
         return _Role.AMOUNT
 
@@ -260,11 +315,11 @@ class _Mention:
         return self.match.string[self.match.end() : later.match.start()]
 
     def amount(self, earlier: "_Mention | None" = None) -> Amount:
-        """Raises Fails unless it is one number. `earlier` may be the same one, said another way."""
+        """Raises CheckFailed unless it is one number. "1/2 or 0.5" is, given `earlier`."""
         amount = Amount(self._figure(), self.scale)
         for what, pattern in _NOT_ONE_NUMBER.items():
-            if self.stands_in(pattern):
-                if "choice" in what and earlier and earlier.amount().value == amount.value:
+            if self.is_part_of(pattern):
+                if what == _CHOICE and earlier and earlier.amount().value == amount.value:
                     continue
                 raise self._unreadable(what)
         return amount
@@ -287,7 +342,7 @@ class _Mention:
         if not figure.is_finite():
             raise self._unreadable("not one number")
         is_negative = (self.before and compiled(SIGN).search(self.before)) or (
-            "(" in self.before and self.stands_in(_ACCOUNTING_NEGATIVE)
+            "(" in self.before and self.is_part_of(_ACCOUNTING_NEGATIVE)
         )
         return figure.copy_negate() if is_negative and not head else figure
 
@@ -309,23 +364,10 @@ def _ungrouped(digits: str) -> str:
     return digits.replace(mark, "").replace(",", ".")
 
 
-def ungrouped(text: str) -> str:
-    """A text with no marks between its numbers' thousands."""
-    return compiled(rf"(?=[\d.]) {_DIGITS}").sub(lambda digits: _ungrouped(digits[0]), text)
-
-
-def without_latex(text: str) -> str:
-    """A text with LaTeX's spacing, fonts and plain fractions written out."""
-    if "\\" in text or "{,}" in text:
-        for pattern, replacement in _LATEX:
-            text = re.sub(pattern, replacement, text)
-    return text
-
-
 def _mentions(text: str) -> Iterator[_Mention]:
     """A text's numbers, from the last one back."""
     text = without_latex(unemphasised(unify_characters(text))).replace("⟦", "[").replace("⟧", "]")
-    return map(_Mention, reversed(deque(compiled(_NUMBER).finditer(text), maxlen=_MOST_NUMBERS)))
+    return map(_Mention, reversed(deque(compiled(_NUMBER).finditer(text), maxlen=_MAX_NUMBERS)))
 
 
 def _unboxed(text: str) -> str:
@@ -339,57 +381,16 @@ def _unboxed(text: str) -> str:
     return text
 
 
-def _require_clear(count: _Mention, asides: list[_Mention]) -> None:
-    """After a bare number, a year, date or page in a clause of its own may be the answer too."""
+def _require_unambiguous(count: _Mention, asides: list[_Mention]) -> None:
+    """Fail if a bare number is followed by an unrelated year, date or page: either may be meant."""
     for earlier, aside in pairwise([count, *asides]):
         is_year = len(aside.match[0]) == 4 and not aside.is_marked
         if (
             (is_year or aside.role() is _Role.ASIDE)
-            and not aside.stands_in(_CITED)
+            and not aside.is_part_of(_CITED)
             and not compiled(_ATTACHED, re.IGNORECASE).fullmatch(earlier.up_to(aside)[:200])
         ):
             raise CheckFailed(
                 f"{count.match[0][:40]} and then {aside.match[0][:40]}, and either could be the "
                 "answer; pick one with `extract`"
             )
-
-
-def last_amount(text: str) -> Amount:
-    """The number that a reply gives as its answer. Raises Fails with what it has instead."""
-    text = _unboxed(text)
-    mentions = _mentions(text)
-    asides: dict[_Role, _Mention] = {}
-    passed: list[_Mention] = []
-    for mention in mentions:
-        role = mention.role()
-        if role is not _Role.AMOUNT:
-            asides.setdefault(role, mention)
-            if role is not _Role.NO_AMOUNT:
-                passed.insert(0, mention)
-            continue
-        if not mention.is_marked:
-            later = asides.get(_Role.MAYBE_ASIDE)
-            if later and (
-                re.search(r"[.!?]\s|[\n。]", mention.up_to(later)) or mention.stands_in(_NAMED)
-            ):
-                break
-            _require_clear(mention, passed)
-        return mention.amount(next(mentions, None) if " or " in mention.before else None)
-    if aside := asides.get(_Role.MAYBE_ASIDE) or asides.get(_Role.ASIDE):
-        return aside.amount()
-    if asides and re.fullmatch(r"\[\d+\]", text.strip()):
-        return asides[_Role.NO_AMOUNT].amount()
-    raise CheckFailed("no number")
-
-
-def only_amount(text: str) -> Amount | None:
-    """The number in a text that holds just one."""
-    if re.fullmatch(r"-?\d+(?:\.\d+)?", text):
-        return Amount(Decimal(text))
-    found = [mention for mention in _mentions(text) if mention.role() is not _Role.NO_AMOUNT]
-    if len(found) != 1 or _ungrouped(found[0].match["digits"]).count(",") > 1:
-        return None
-    try:
-        return found[0].amount()
-    except CheckFailed:
-        return None

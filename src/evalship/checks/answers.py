@@ -5,7 +5,7 @@ from contextlib import suppress
 from math import hypot
 from typing import Any
 
-from evalship.checks.text import normalise, unemphasised
+from evalship.checks.text import composed, normalise, unemphasised
 from evalship.checks.values import (
     Excerpt,
     Test,
@@ -21,11 +21,12 @@ from evalship.checks.values import (
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.messages import function_of
+from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.transcript import Transcript
 
 Embed = Callable[[list[str]], Sequence[Sequence[float]]]
 
-SIMILAR_ENOUGH = 0.75  # Passes nine paraphrases in ten, and next to nothing off the topic.
+SIMILAR_ENOUGH = 0.75  # Passes nine paraphrases in ten, and almost no unrelated text.
 
 
 def equals(argument: Any, exact: bool = False) -> Test:
@@ -51,6 +52,7 @@ def equals_field(argument: Any, exact: bool = False) -> Test:
 
 
 def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Test:
+    """`answer` is `written`, parsed. A flat list may also be a choice of right answers."""
     is_choice = isinstance(answer, list) and not any(isinstance(x, list | dict) for x in answer)
     if is_choice and isinstance(written, str):
         # A cell such as [1, 2, 3] is the answer itself, and 2 is not that answer.
@@ -78,12 +80,14 @@ def _equals_json(answer: Any, written: Any, prepare: Callable[[str], str]) -> Te
 def _same(answer: Any, value: Any, prepare: Callable[[str], str]) -> bool:
     if isinstance(answer, str) and isinstance(value, str):
         if isinstance(value, Excerpt) and prepare is normalise:
-            answer = unemphasised(answer)  # As `extract` did to the reply, which may be __init__.
+            # `extract` took the marks off the reply, even those of a name such as __init__.
+            answer = unemphasised(answer)
         return answer == value or prepare(answer) == prepare(value)
     left, right = prepare(as_text(answer)), prepare(as_text(value))
     if left == right:
         return True
-    try:  # One side is typed, so 12.5 is 12.50. Between two texts, 1.10 is not 1.1.
+    # One side is a number or other data, so 12.5 equals 12.50. As two texts, they would differ.
+    try:
         return not any(differences(parse_json(left), parse_json(right)))
     except ValueError:
         return False
@@ -164,6 +168,34 @@ def _expected_call(call: Any) -> tuple[str, Any]:
             if isinstance(arguments, dict):
                 return name, arguments if "arguments" in call else None
     raise UsageError(f"has {preview(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
+
+
+def one_of(argument: Any, exact: bool = False) -> Test:
+    labels = as_texts(argument)
+    allowed = set(labels if exact else map(normalise, labels))
+    choices = join_first([preview(label, 30) for label in labels], most=6)
+
+    def test(value: Any, _: Transcript) -> str | None:
+        text = as_text(value)
+        if (text if exact else normalise(text)) in allowed:
+            return None
+        return f"{preview(value)} is not one of {choices}"
+
+    return test
+
+
+def regex(argument: Any) -> Test:
+    if isinstance(argument, list | dict) or not as_text(argument):
+        raise UsageError(f"is {preview(argument)}. Give one regular expression, in single quotes.")
+    source = composed("NFC", as_text(argument))
+    pattern = compile_pattern(source)
+
+    def test(value: Any, _: Transcript) -> str | None:
+        if pattern.search(composed("NFC", as_text(value)), timeout=REGEX_SECONDS):
+            return None
+        return f"does not match /{source}/"
+
+    return test
 
 
 def is_json(value: Any, _: Transcript) -> None:

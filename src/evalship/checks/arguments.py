@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from evalship.checks.text import unemphasised, unify_characters, unify_pattern
 from evalship.checks.values import CheckFailed, Excerpt, reply_json
+from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import read_text
-from evalship.core.jsontext import Json, as_text, parse_json
+from evalship.core.jsontext import Json, as_text
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.template import Template
 from evalship.core.transcript import Transcript
@@ -19,24 +20,14 @@ if TYPE_CHECKING:
     from regex import Pattern
 
 
-Load = Callable[[Path], Any]
-
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
-
-
 _NULL = "\0null"
 
 
-def load_json(path: Path) -> Any:
-    try:
-        return parse_json(read_text(path))
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid JSON: {error}.") from None
-
-
-def from_file(path: Path, load: Load, *, as_lines: bool) -> Any:
+def from_file(path: Path, *, as_lines: bool) -> Any:
+    """The argument that `{file: PATH}` stands for."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
-        return load(path)
+        return read_document(path).data
     text = read_text(path).strip()
     return [line.strip() for line in text.splitlines() if line.strip()] if as_lines else text
 
@@ -76,6 +67,8 @@ def _look_up(name: str, variables: Json) -> Any:
 
 
 class At:
+    """The `at` option: selects a part of a JSON reply."""
+
     def __init__(self, path: str) -> None:
         import jmespath
 
@@ -108,20 +101,23 @@ def _mark_nulls(data: Any) -> Any:
 
 
 class Extract:
-    """`verbatim` is for the checks that look at each character, and not only at the words."""
+    """The `extract` option: selects the last match of a regex.
+
+    Unless it is `verbatim`, it also matches through curly quotes, emphasis and the like.
+    """
 
     def __init__(self, source: str, *, verbatim: bool) -> None:
         self._pattern = compile_pattern(source)
-        self._plain = None if verbatim else unify_pattern(source)
+        self._unified = None if verbatim else unify_pattern(source)
 
     def __call__(self, value: Any) -> str:
         text = as_text(value)
         found = _last_group(self._pattern, text)
-        # Straightening the quotes in JSON would break it, or mend it.
-        if self._plain and not (found or "").lstrip().startswith(("{", "[")):
+        # JSON is left alone: straightening its quotes could change whether it is valid.
+        if self._unified and not (found or "").lstrip().startswith(("{", "[")):
             bare = unemphasised(unify_characters(text))
-            if bare != text or self._plain.pattern != self._pattern.pattern:
-                found = _last_group(self._plain, bare) or (found and unemphasised(found))
+            if bare != text or self._unified.pattern != self._pattern.pattern:
+                found = _last_group(self._unified, bare) or (found and unemphasised(found))
         if found is None:
             raise CheckFailed(f"nothing matches /{self._pattern.pattern}/")
         return Excerpt(found)
@@ -129,7 +125,7 @@ class Extract:
 
 def _last_group(pattern: "Pattern[str]", text: str) -> str | None:
     matches = pattern.finditer(text, timeout=REGEX_SECONDS)
-    # A pattern such as (.*) also matches the nothing at the end of the text.
+    # A pattern such as (.*) also matches the empty string at the end of the text.
     for last in deque((match for match in matches if match[0]), maxlen=1):
         return next((group for group in last.groups() or (last[0],) if group is not None), "")
     return None

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from evalship.checks.answers import Embed
-from evalship.checks.arguments import At, Extract, Load, Templated, from_file, load_json
+from evalship.checks.arguments import At, Extract, Templated, from_file
 from evalship.checks.check import AnyTest, Check, compile_unless
 from evalship.checks.kinds import KINDS, OPTIONS, Kind, options_of
 from evalship.checks.text import normalise
@@ -24,50 +24,11 @@ from evalship.core.usercode import call, load_function
 Make = Callable[[Any], AnyTest]  # Makes a test from a check's argument.
 
 
-class _UserFunction:
-    """`names` are what it asks for after the output, and `required` those with no default."""
+def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check:
+    """`spec` is `NAME`, `{NAME: ARGUMENT, OPTION: …}` or a function. Paths start at `folder`.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self.name: str = getattr(function, "__name__", "python").replace("<lambda>", "python")
-        try:
-            signature = inspect.signature(function)
-            signature.bind_partial("output")
-        except TypeError:
-            raise UsageError(f"{self.name}() must take the output as its first argument.") from None
-        except ValueError:  # A built-in function may have no signature.
-            signature = inspect.Signature()
-        rest = list(signature.parameters.values())[1:]
-        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.names = frozenset(p.name for p in named)
-        self.required = frozenset(p.name for p in named if p.default is p.empty)
-
-    @property
-    def source(self) -> str:
-        """Its own code. Not the whole file's, which often holds the app under test as well."""
-        with suppress(OSError, TypeError):
-            return inspect.getsource(self._function)
-        return self.name
-
-    def arguments(self, transcript: Transcript) -> Json:
-        known = transcript.variables() if self.names else {}
-        for name in sorted(self.required - known.keys()):
-            raise UsageError(unknown("variable", name, known))
-        return {name: known[name] for name in self.names & known.keys()}
-
-    async def test(self, value: Any, transcript: Transcript) -> str | None:
-        result = await call(self._function, value, **self.arguments(transcript))
-        passed, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
-        # Truthiness would pass "FAIL" and a score of 0.1. NumPy has a bool of its own.
-        if type(passed).__name__ not in ("bool", "bool_"):
-            raise UsageError(f"returned {preview(result)}. Return True, False or (passed, reason).")
-        return None if passed else str(reason or f"{self.name}() returned False")
-
-
-def build_check(
-    spec: Any, *, folder: Path, embed: Embed | None = None, load: Load = load_json
-) -> Check:
-    """`spec` is `NAME`, `{NAME: ARGUMENT, OPTION: …}` or a function. `load` reads a data file."""
+    For example: `build_check({"max_words": 80, "at": "summary"}, folder=Path("evals"))`.
+    """
     name, argument, options = _parse(spec)
     kind = KINDS[name]
     at = At(options["at"]) if "at" in options else None
@@ -94,7 +55,7 @@ def build_check(
         bind = partial(_bind, kind, options, embed)
         make = bind(kind.make)
         if path := _path(kind, argument):
-            argument = from_file(folder / path, load, as_lines=kind.is_list)
+            argument = from_file(folder / path, as_lines=kind.is_list)
             _use_value(check, make, name, argument)
         elif argument is None and kind.argument == "expect":
             whole = kind.make_for_expect or kind.make
@@ -108,8 +69,8 @@ def build_check(
     check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
     check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
     check.fingerprint = {name: argument, **options}
-    asked = [options.get("extract"), argument if kind.is_searched_for else None]
-    check.reads_reasoning = any(asked) and names_a_tag(str(asked))
+    searched = [options.get("extract"), argument if kind.is_searched_for else None]
+    check.reads_reasoning = any(searched) and names_a_tag(str(searched))
     return check
 
 
@@ -166,7 +127,7 @@ def _path(kind: Kind, argument: Any) -> str | None:
 
 
 def _make_test(make: Make, what: str, argument: Any) -> AnyTest:
-    """The makers' messages have no subject, since only here is it known where a value is from."""
+    """`make` raises messages such as "is blank". `what` says where the value came from."""
     try:
         return make(argument)
     except UsageError as error:
@@ -204,7 +165,7 @@ def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -
     check.test_for = test_for
 
 
-def _use_function(check: Check, function: _UserFunction) -> None:
+def _use_function(check: Check, function: "_UserFunction") -> None:
     check.variables = function.required
     if "expect" in function.names:
         check.outcome = "wrong_answer"
@@ -214,3 +175,43 @@ def _use_function(check: Check, function: _UserFunction) -> None:
         return function.test
 
     check.test_for = test_for
+
+
+class _UserFunction:
+    """A `python` check. `names` are its parameters after the output; `required` have no default."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.name: str = getattr(function, "__name__", "python").replace("<lambda>", "python")
+        try:
+            signature = inspect.signature(function)
+            signature.bind_partial("output")
+        except TypeError:
+            raise UsageError(f"{self.name}() must take the output as its first argument.") from None
+        except ValueError:  # A built-in function may have no signature.
+            signature = inspect.Signature()
+        rest = list(signature.parameters.values())[1:]
+        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self.names = frozenset(p.name for p in named)
+        self.required = frozenset(p.name for p in named if p.default is p.empty)
+
+    @property
+    def source(self) -> str:
+        """The function's code only, since its file often holds the app under test as well."""
+        with suppress(OSError, TypeError):
+            return inspect.getsource(self._function)
+        return self.name
+
+    def arguments(self, transcript: Transcript) -> Json:
+        known = transcript.variables() if self.names else {}
+        for name in sorted(self.required - known.keys()):
+            raise UsageError(unknown("variable", name, known))
+        return {name: known[name] for name in self.names & known.keys()}
+
+    async def test(self, value: Any, transcript: Transcript) -> str | None:
+        result = await call(self._function, value, **self.arguments(transcript))
+        passed, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
+        # Truthiness would pass "FAIL" and a score of 0.1. NumPy has a bool of its own.
+        if type(passed).__name__ not in ("bool", "bool_"):
+            raise UsageError(f"returned {preview(result)}. Return True, False or (passed, reason).")
+        return None if passed else str(reason or f"{self.name}() returned False")

@@ -1,4 +1,4 @@
-"""Checks that hold a reply against the chunks that were retrieved for it."""
+"""Checks that compare a reply with the chunks that were retrieved for it."""
 
 import re
 from collections.abc import Iterator
@@ -61,7 +61,7 @@ def citations(value: Any, transcript: Transcript) -> str | None:
 
 
 def _cited(text: str, ids: set[str]) -> Iterator[str]:
-    """Whatever in square brackets is, or passes for, a chunk's number or id."""
+    """The citations in a text: whatever in square brackets looks like a chunk's number or id."""
     ids_have_spaces = any(" " in name for name in ids)
     for inside, is_link in _BRACKETS.findall(unify_characters(_CODE.sub(" ", text))):
         for part in [inside] if fold(inside) in ids else re.split("[,;、]| and ", inside):

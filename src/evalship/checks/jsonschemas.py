@@ -54,7 +54,7 @@ def validator_for(schema: Any) -> Any:
 
 
 def _inspect(resource: Any, resolver: Any, known: set[str]) -> None:
-    """Refuse what would otherwise show only when a reply reaches it, or never."""
+    """Refuse misspelt keywords and broken references now, before any reply is checked."""
     contents = resource.contents if isinstance(resource.contents, dict) else {}
     for key in contents.keys() - known:
         for near in get_close_matches(key, known, n=1, cutoff=0.85):
@@ -78,7 +78,7 @@ def schema_errors(validator: Any, data: Any) -> str:
 
 def _explain(error: Any) -> str:
     message = scrub(error.message)
-    if len(message) > 120:  # It starts with the whole value and ends with the point.
+    if len(message) > 120:  # It starts with the whole value, and the reason comes last.
         message = f"{message[:40]}…{message[-79:]}"
     path = error.json_path.removeprefix("$").removeprefix(".")[:80]
     return f"{path}: {message}" if path else str(message)
@@ -86,7 +86,7 @@ def _explain(error: Any) -> str:
 
 @cache
 def _bounded(draft: Any) -> Any:
-    """The draft's validator, less the keywords whose time a reply could make explode."""
+    """The draft's validator, with our own versions of the keywords that a reply could make slow."""
 
     def pattern(validator: Any, source: str, value: Any, _: Any) -> Iterator[Any]:
         if isinstance(value, str) and not _matches(source, value):

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from evalship.checks import answers, grounding, numbers, phrases, text
+from evalship.checks import answers, forbidden, grounding, numbers, phrases
 from evalship.checks.values import Test
 from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
@@ -86,15 +86,15 @@ KINDS = {
         is_path=True),
     "one_of": Kind(
         "the reply is one of these labels",
-        "invalid_output", text.one_of, "needed", "[positive, negative]", ("exact",), is_list=True,
-        is_labels=True),
+        "invalid_output", answers.one_of, "needed", "[positive, negative]", ("exact",),
+        is_list=True, is_labels=True),
     "forbid": Kind(
         "none of these phrases appears, in any letter case",
-        "invalid_output", text.forbid, "needed", "[as an AI, guaranteed]", is_list=True,
+        "invalid_output", forbidden.forbid, "needed", "[as an AI, guaranteed]", is_list=True,
         is_forbidden=True),
     "regex": Kind(
         "the regular expression matches anywhere",
-        "invalid_output", text.regex, "needed", r"'ORD-\d+'", verbatim=True, allows_blank=True,
+        "invalid_output", answers.regex, "needed", r"'ORD-\d+'", verbatim=True, allows_blank=True,
         is_searched_for=True),
     "max_words": Kind(
         "the reply has at most so many words",

@@ -1,4 +1,4 @@
-"""The checks that compare a number."""
+"""The checks that compare a number: `number`, and the limits on length, latency and cost."""
 
 from collections.abc import Callable
 from decimal import Decimal
@@ -20,7 +20,7 @@ def last_number(text: str) -> Decimal | None:
         return None
 
 
-def _written(text: str) -> Amount:
+def _expected_amount(text: str) -> Amount:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
     amount = only_amount(text.strip().rpartition("\n")[2])
     if amount is None:
@@ -29,8 +29,8 @@ def _written(text: str) -> Amount:
 
 
 def number(argument: Any, within: float | str = 0) -> Test:
-    wanted = [_written(text) for text in as_texts(argument)]
-    margin = _written(str(within)).figure if within else Decimal(0)
+    wanted = [_expected_amount(text) for text in as_texts(argument)]
+    margin = _expected_amount(str(within)).figure if within else Decimal(0)
     is_share = str(within).rstrip().endswith("%")
 
     def matches(got: Amount, right: Amount) -> bool:
@@ -44,7 +44,7 @@ def number(argument: Any, within: float | str = 0) -> Test:
         # The question often sets the unit, so "$4,120 million" is right for 4120.
         if 1 in (got.scale, right.scale) and near(got.figure):
             return True
-        # A margin as large as the answer is in points: 40% is not within 0.5 of 0.
+        # A margin as large as the answer means percentage points: 40% is not within 0.5 of 0.
         if got.scale < 1 and allowed >= abs(right.figure):
             return False
         return near(ARITHMETIC.divide(got.value, right.scale))
@@ -64,7 +64,9 @@ def number(argument: Any, within: float | str = 0) -> Test:
     return test
 
 
-def at_most(measure: Callable[[Any, Transcript], float | None], unit: str) -> Callable[[Any], Test]:
+def _at_most(
+    measure: Callable[[Any, Transcript], float | None], unit: str
+) -> Callable[[Any], Test]:
     """A check that a measure stays within its argument."""
 
     def make(argument: Any) -> Test:
@@ -87,7 +89,7 @@ def at_most(measure: Callable[[Any, Transcript], float | None], unit: str) -> Ca
     return make
 
 
-max_words = at_most(lambda value, _: count_words(as_text(value)), "words")
-max_chars = at_most(lambda value, _: len(as_text(value)), "characters")
-max_latency = at_most(lambda _, transcript: round(transcript.latency, 4), "seconds")
-max_cost = at_most(lambda _, transcript: transcript.cost_usd, "USD")
+max_words = _at_most(lambda value, _: count_words(as_text(value)), "words")
+max_chars = _at_most(lambda value, _: len(as_text(value)), "characters")
+max_latency = _at_most(lambda _, transcript: round(transcript.latency, 4), "seconds")
+max_cost = _at_most(lambda _, transcript: transcript.cost_usd, "USD")

@@ -18,13 +18,13 @@ from evalship.checks.values import Test, as_texts, join_first, preview
 from evalship.core.jsontext import as_text
 from evalship.core.transcript import Transcript
 
-_REACH = 32  # How many characters beside a phrase can change its meaning.
+_NEARBY = 32  # How many characters beside a phrase can change its meaning.
 # Korean has spaces, but joins its particles to the word before them.
 _NO_WORD_EDGES = rf"[{UNSPACED}\uac00-\ud7af]"
 _NEGATING_PREFIX = (
     r"(?: \b (?:non|un|anti)- | \b (?:non?|not)_ | \b non[ ] | [不未没沒无無] | (?<!南)非 ) \Z"
 )
-# A negation, and the small words that it reaches across, as in "not really a".
+# A negation, and the filler words that may follow it, as in "not really a".
 _NOT = r"""
     (?i: (?: \b (?: (?:can)?not | never | neither | nor | no[ ]longer ) | n't ) [ -]
          (?: (?: an? | the | be | been | to | in | very | really | quite | considered | option
@@ -117,7 +117,7 @@ def contains(
 
 
 def _searchable(text: str, has_digits: bool, has_marks: bool) -> str:
-    """A text as a phrase is looked for in it. The marks stay if the phrase has some too."""
+    """A reply prepared for the search. Markup is removed, unless the phrase has some too."""
     text = fold(text if has_marks else unemphasised(without_latex(text) if has_digits else text))
     return ungrouped(text) if has_digits else text
 
@@ -128,9 +128,10 @@ def find_phrase(
     """Like `str.find`, but 8 is not in 128, and unless `in_words`, "correct" not in "incorrect"."""
     while phrase and (start := text.find(phrase, start)) >= 0:
         end = start + len(phrase)
-        before, after = text[max(start - _REACH, 0) : start], text[end : end + _REACH]
+        before, after = text[max(start - _NEARBY, 0) : start], text[end : end + _NEARBY]
         if _is_whole_number(before, phrase, after) and (
-            in_words or (_starts(before, phrase, is_answer) and _ends(phrase, after, is_answer))
+            in_words
+            or (_starts_word(before, phrase, is_answer) and _ends_word(phrase, after, is_answer))
         ):
             return start
         start += 1 + len(phrase) // 16  # A long phrase that overlaps itself stays linear.
@@ -157,7 +158,8 @@ def _is_letter(character: str) -> bool:
     return category(character)[0] in "LM" and not compiled(_NO_WORD_EDGES).match(character)
 
 
-def _starts(before: str, phrase: str, is_answer: bool) -> bool:
+def _starts_word(before: str, phrase: str, is_answer: bool) -> bool:
+    """Whether the phrase starts a word here, and is not negated."""
     if not before:
         return True
     if _is_letter(phrase[0]) and _is_letter(before[-1]):
@@ -172,8 +174,12 @@ def _has_particle(before: str) -> bool:
     return bool(found and found[0])
 
 
-def _ends(phrase: str, after: str, is_answer: bool) -> bool:
-    """An answer may take an English ending. A longer phrase written in a check may be a stem."""
+def _ends_word(phrase: str, after: str, is_answer: bool) -> bool:
+    """Whether the phrase ends a word here.
+
+    An `expect` may be followed by an English ending such as -ed. A word of four letters or more
+    that is written in the check itself may be followed by any letters.
+    """
     if not _is_letter(phrase[-1]):
         return True
     if compiled(_OTHER_MEANING).match(after) or after.startswith("'t"):
@@ -196,6 +202,7 @@ def _stated(text: str, answer: str, *leads: str) -> re.Match[str] | None:
 
 
 def _may_say(text: str, word: str) -> bool:
+    """Whether a reply gives "yes" or "no" as its answer, and does not only use the word."""
     text = compiled(_DENIED).sub(r"\1;", text)
     if stated := _stated(text, _YES_OR_NO, _SENTENCE_START):
         return stated["word"] == word
@@ -203,7 +210,7 @@ def _may_say(text: str, word: str) -> bool:
 
 
 def _chosen_letter(text: str, wanted: str) -> str | None:
-    """The option that a reply picks. A reply that goes through the options names them all."""
+    """The multiple-choice option that a reply picks, though it may discuss them all."""
     text = unemphasised(
         unify_characters(with_unescaped(text)[-1] if text.startswith("{") else text)
     )
@@ -214,7 +221,7 @@ def _chosen_letter(text: str, wanted: str) -> str | None:
     named, labels, picked = set(), set(), set()
     for found in compiled(_LETTER).finditer(text):
         letter, (start, end) = found["letter"], found.span()
-        before = text[max(start - _REACH, 0) : start].removesuffix("(")
+        before = text[max(start - _NEARBY, 0) : start].removesuffix("(")
         if compiled(_NEGATION).search(before) or compiled(_RULED_OUT).match(text, end):
             continue
         is_label = before[-1:] in ("", "\n") and text[end : end + 1] in ".):\n"

@@ -12,12 +12,12 @@ from evalship.core.transcript import Transcript
 
 ABSENT: Any = object()
 
-# Takes the reply, or the part that `at` and `extract` select. Says what is wrong, if anything.
+# Takes the reply, or the part that `at` and `extract` select. Returns why it fails, or None.
 Test = Callable[[Any, Transcript], str | None]
 
 
 class CheckFailed(Exception):
-    """The reply fails, for the reason given, before there is anything to compare."""
+    """The reply fails because the value to compare cannot be found in it. The message says why."""
 
 
 class NotJson(CheckFailed):
@@ -25,7 +25,7 @@ class NotJson(CheckFailed):
 
 
 class Excerpt(str):
-    """A part of the reply that is still text, where what `at` selects is data."""
+    """Text that `extract` selected. Unlike a string from `at`, it has not been parsed as JSON."""
 
 
 def reply_json(value: Any) -> Any:
@@ -40,7 +40,7 @@ def reply_json(value: Any) -> Any:
 
 
 def cell_json(value: Any) -> Any:
-    """A list or mapping, also where a table's cell holds it as JSON or as pandas writes it."""
+    """A value as JSON data. A list or mapping written in a table's cell is parsed."""
     if isinstance(value, str):
         opening = value.lstrip()[:1]
         if opening == "[" and (items := parse_list(value)) is not None:
@@ -55,7 +55,7 @@ def cell_json(value: Any) -> Any:
 def as_list(value: Any, *, names: bool = False) -> list[Any]:
     """One value or several, as a list. Blank text would match anything, so it is refused.
 
-    A cell may hold several `names` with commas or semicolons between them.
+    With `names`, text is split at commas, semicolons and line ends.
     """
     value = cell_json(value)
     if names and isinstance(value, str) and value.strip()[:1] not in ("", "[", "{"):
@@ -76,7 +76,7 @@ def as_texts(value: Any, *, names: bool = False, may_be_empty: bool = False) -> 
 
 
 def preview(value: Any, width: int = 60) -> str:
-    """A value on one short line. Keys are masked first, since half of one would go unnoticed."""
+    """A value on one short line. API keys are masked first, since a cut one would be missed."""
     if isinstance(value, str):
         value = scrub(value)[: width + 1].encode(errors="replace").decode()
     text = scrub(as_text([value])[1:-1])

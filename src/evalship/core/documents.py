@@ -1,4 +1,8 @@
-"""YAML and JSON files as plain data with the line of each part, and data as YAML again."""
+"""Reading YAML and JSON files as plain data with the line of each part, and writing YAML.
+
+The data is built straight from libyaml's events. PyYAML's own loader is several times slower,
+silently accepts a repeated key, and follows YAML 1.1, where `no` is false and `007` is 7.
+"""
 
 import re
 import sys
@@ -13,9 +17,6 @@ from evalship.core.errors import UsageError
 from evalship.core.files import check_size, display_path, read_text
 from evalship.core.jsontext import as_text
 from evalship.core.yaml_errors import BRACES, MAX_DEPTH, QUOTE, TOO_DEEP, explain_yaml_error
-
-_NESTS = (dict, list, tuple)
-
 
 MAX_BYTES = 32 * 2**20
 MAX_VALUES = 500_000  # Each takes about 200 bytes, however short it is.
@@ -34,35 +35,17 @@ _NUMBER_SIGN = re.compile(r"[ \t]+#[0-9]\S*")
 _NO_COLON = re.compile(r"\s*[,}]")
 _REGEX_KEYS = {"regex", "extract", "unless", "matches"}
 _TAGS = {None, "!", *(f"tag:yaml.org,2002:{tag}" for tag in ["str", "int", "float", "seq", "map"])}
+_CONTAINERS = (dict, list, tuple)
 
-
+# Under these keys of a suite, 1.10 and True are text, as they were typed.
 _TEXT_KEYS = {
     *("description", "name", "prompt", "question", "headers", "command", "matches"),
     *("one_of", "forbid", "contains", "similar", "retrieved", "regex", "extract", "unless"),
 }
+# Under these, values are JSON data at any depth, whatever the inner keys are called.
 _JSON_KEYS = {"params", "body", "schema", "equals", "tool_calls", "cases"}
 
 
-def require_shallow(value: object, where: str = "") -> None:
-    """For data from Python, which no parser has bounded."""
-    if is_too_deep(value):
-        raise UsageError(TOO_DEEP, where)
-
-
-def is_too_deep(value: object, room: int = MAX_DEPTH) -> bool:
-    """Also true of data that holds itself."""
-    if not isinstance(value, _NESTS):
-        return False
-    if not room:
-        return True
-    for item in value.values() if isinstance(value, dict) else value:
-        if type(item) is not str and is_too_deep(item, room - 1):
-            return True
-    return False
-
-
-# Data is built straight from libyaml's events. PyYAML's own loader is several times slower, lets a
-# repeated key win silently, and follows YAML 1.1, where `no` is false and `007` is 7.
 class Node(msgspec.Struct, gc=False):
     """A value and its place in the text."""
 
@@ -78,7 +61,7 @@ class Node(msgspec.Struct, gc=False):
 
 
 class Document:
-    """`data` is the content. Only true, false, null and plain decimal numbers are not text."""
+    """A parsed file. In `data`, every scalar is text except true, false, null and decimals."""
 
     def __init__(self, text: str, path: Path) -> None:
         self.path = path
@@ -106,24 +89,17 @@ def read_document(path: Path) -> Document:
     check_size(path, MAX_BYTES, _USE_JSONL)
     text = read_text(path)
     if path.suffix.lower() == ".json":  # JSON spells an emoji as two escapes, which YAML refuses.
-        text = _SURROGATES.sub(_joined, text)
+        text = _SURROGATES.sub(_decode_surrogates, text)
     return Document(text, path)
 
 
-def _joined(escape: re.Match[str]) -> str:
+def _decode_surrogates(escape: re.Match[str]) -> str:
     return escape[0] if len(escape[0]) == 2 else msgspec.json.decode(f'"{escape[0]}"', type=str)
 
 
-def _scalar_value(text: str) -> Any:
-    """What a scalar without quotes stands for."""
-    if text in _WORDS:
-        return _WORDS[text]
-    if number := _NUMBER.fullmatch(text):
-        return float(text) if number.lastindex else int(text)
-    return text
-
-
 class _Builder:
+    """Makes Nodes from the parser's events, within the limits on size and depth."""
+
     def __init__(self, text: str, name: str) -> None:
         self.text = text
         self.name = name
@@ -252,8 +228,17 @@ class _Builder:
         return UsageError(message, f"{self.name}:{event.start_mark.line + 1}")
 
 
+def _scalar_value(text: str) -> Any:
+    """What a scalar without quotes stands for."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if number := _NUMBER.fullmatch(text):
+        return float(text) if number.lastindex else int(text)
+    return text
+
+
 class SpelledFloat(float):
-    """A variable such as 12.50, which a template may print as well as multiply."""
+    """A number that prints as it was typed, so that a template shows 12.50 and not 12.5."""
 
     text: str
 
@@ -282,7 +267,7 @@ def as_setting(node: Node, key: str) -> Any:
 
 
 def as_typed(node: Node) -> Any:
-    """Data in which 1.10 and True are text."""
+    """A node's data, in which 1.10 and True stay text so that they keep their spelling."""
     if node.parts is not None:
         return _each(node, as_typed)
     return node.spelling if _is_respelled(node) else node.value
@@ -309,6 +294,24 @@ def _each(node: Node, read: Callable[[Node], Any]) -> Any:
     if isinstance(node.parts, dict):
         return {name: read(part) for name, part in node.parts.items()}
     return [read(part) for part in node.parts or ()]
+
+
+def require_shallow(value: object, where: str = "") -> None:
+    """Refuse deeply nested data from Python. The parsers do the same for files."""
+    if is_too_deep(value):
+        raise UsageError(TOO_DEEP, where)
+
+
+def is_too_deep(value: object, room: int = MAX_DEPTH) -> bool:
+    """Whether data is nested more than `room` levels deep, or contains itself."""
+    if not isinstance(value, _CONTAINERS):
+        return False
+    if not room:
+        return True
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) is not str and is_too_deep(item, room - 1):
+            return True
+    return False
 
 
 class _Dumper(yaml.SafeDumper):

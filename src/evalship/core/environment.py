@@ -1,4 +1,4 @@
-"""`${NAME}` in addresses and headers."""
+"""Filling in `${NAME}` from the environment, in addresses and headers."""
 
 import os
 import re

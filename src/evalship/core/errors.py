@@ -88,7 +88,7 @@ class CallFailed(EvalshipError):
         super().__init__(self.reason)
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def unknown(kind: str, name: object, known: Iterable[str], *, list_known: bool = True) -> str:
     """The message for a name that does not exist, with the nearest one that does."""
     from difflib import get_close_matches
 
@@ -96,6 +96,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     near = get_close_matches(str(name).lower(), names, n=1)
     if near:
         return f'unknown {kind} "{name}". Did you mean "{names[near[0]]}"?'
+    if not list_known:
+        return f'unknown {kind} "{name}".'
     return f'unknown {kind} "{name}". Known: {", ".join(sorted(names.values())) or "none"}.'
 
 

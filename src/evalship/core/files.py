@@ -33,10 +33,44 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """A file's lines, with their line ends. Only CR and LF end a line: U+2028 is text."""
+    with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+            if len(line) == MAX_LINE:
+                raise UsageError(
+                    f"a line is over {MAX_LINE // 2**20} million characters long. Put each case "
+                    "on its own line, and attach documents with `files`.",
+                    f"{display_path(path)}:{number}",
+                )
+            yield line
+
+
+def check_size(path: Path, limit: int, remedy: str) -> None:
+    with reading(path):
+        if path.stat().st_size > limit:
+            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", display_path(path))
+
+
+def display_path(path: Path) -> str:
+    """A path for a message: from the working directory, if it is below that."""
+    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
+
+
+class _Versioned(msgspec.Struct):
+    format: int = 0
+
+
+def refuse_newer(text: str, newest: int, what: str, where: str) -> None:
+    """Refuse a file in a newer format, which would otherwise seem damaged. Raises DecodeError."""
+    if msgspec.json.decode(text, type=_Versioned).format > newest:
+        raise UsageError(f"a newer evalship wrote {what}. Upgrade evalship.", where)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write a file whole or not at all: a crash midway leaves the old one."""
-    path = path.resolve()  # Through a link, not over it.
+    path = path.resolve()  # Replace a symlink's target, and keep the link.
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,37 +102,3 @@ def locked(path: Path) -> Iterator[None]:
         yield
     finally:
         os.close(folder)
-
-
-def check_size(path: Path, limit: int, remedy: str) -> None:
-    with reading(path):
-        if path.stat().st_size > limit:
-            raise UsageError(f"this file is over {limit // 2**20} MB. {remedy}", display_path(path))
-
-
-class _Versioned(msgspec.Struct):
-    format: int = 0
-
-
-def refuse_newer(text: str, newest: int, what: str, where: str) -> None:
-    """Look at the format first: a newer file would otherwise seem damaged. Raises DecodeError."""
-    if msgspec.json.decode(text, type=_Versioned).format > newest:
-        raise UsageError(f"a newer evalship wrote {what}. Upgrade evalship.", where)
-
-
-def display_path(path: Path) -> str:
-    """A path for a message: from the working directory, if it is below that."""
-    return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """Each with its own end. Only CR and LF end one: U+2028 is text."""
-    with reading(path), path.open(encoding="utf-8-sig", newline="") as file:
-        for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
-            if len(line) == MAX_LINE:
-                raise UsageError(
-                    f"a line is over {MAX_LINE // 2**20} million characters long. Put each case "
-                    "on its own line, and attach documents with `files`.",
-                    f"{display_path(path)}:{number}",
-                )
-            yield line

@@ -1,4 +1,4 @@
-"""Between JSON data and the text that models read and write."""
+"""Converting between JSON data and the text that models read and write."""
 
 import re
 import warnings
@@ -15,7 +15,7 @@ _ONLY_TEXTS = re.compile(r"\[(?:[\s,]|'|np\.str_\('\))*+\]")
 
 
 def _to_builtin(value: Any) -> Any:
-    """A user's function may take or return any object. Its `str` is the last resort."""
+    """JSON data for any object that a user's function takes or returns, or else its `str`."""
     if hasattr(value, "model_dump"):  # Pydantic's models, and so the SDKs' messages.
         return value.model_dump(mode="json")
     return value.tolist() if hasattr(value, "tolist") else str(value)
@@ -63,7 +63,7 @@ def parse_list(text: str) -> list[Any] | None:
 
 
 def as_text(value: object) -> str:
-    """Text as it is, nothing as blank, and other data as JSON."""
+    """Any value as text: a string is kept, None is blank, and other data becomes JSON."""
     if type(value) is str:
         return value
     if value is None or isinstance(value, bytes):

@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 _PLAIN_VARIABLE = re.compile(r"\{\{\s*(?!(?:true|false|none)\b)([a-z_]\w*)\s*\}\}", re.I)
 _JINJA = re.compile(r"\{[{%#]")
 _MAX_CHARACTERS = 64 * 2**20
-_MAX_SECONDS = 5  # Of the processor's time, so that a busy machine fails no template.
+_MAX_SECONDS = 5  # Of CPU time, so that a busy machine does not fail a template.
 _DEADLINE = "the deadline"  # With a space, so that no template can name it.
 
 
 class Template:
-    """`names` are the variables that it reads."""
+    """A Jinja template. `names` are the variables that it reads."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -82,7 +82,7 @@ def _sandbox() -> "Environment":
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Sandbox(ImmutableSandboxedEnvironment):
-        """A request's variable may be what says how often to loop or to repeat."""
+        """Limits time and size, since a request's variable may set the count of a loop."""
 
         intercepted_binops = frozenset(("*", "**"))
 

@@ -1,4 +1,4 @@
-"""What YAML's parser complains of, as the slip that most likely caused it."""
+"""Turning the YAML parser's errors into messages that name the likely mistake."""
 
 import re
 
@@ -16,7 +16,7 @@ _PASTED = [
     (r"^```", "``` belongs to Markdown, not YAML. Remove this line."),
     (r"^[ -]*(?:\w+:|-)\xa0", "this line has a no-break space. Type a plain one."),
 ]
-# A part of what the parser says, and what that nearly always means.
+# Words in the parser's message, and the mistake that they nearly always mean.
 _ADVICE = {
     "mapping values are not allowed": 'a ": " stands where no key can. If it is part of a text, '
     "put the text in quotes. If it ends a key, check the indentation and the line above.",
@@ -37,6 +37,8 @@ _ADVICE = {
     "nesting depth": TOO_DEEP,
     "document start": f"this does not fit the lines above. {_INDENT}",
 }
+# The parser notices these further down, so the message points to where the construct began.
+_FOUND_LATE = ("could not find expected ':'", "quoted scalar", "flow sequence", "flow mapping")
 
 
 def explain_yaml_error(error: yaml.MarkedYAMLError, text: str, name: str) -> UsageError:
@@ -44,7 +46,7 @@ def explain_yaml_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Usa
     assert mark is not None
     start = text.rfind("\n", 0, mark.index) + 1
     line = text[start : start + 1000].partition("\n")[0]
-    for pattern, message in _PASTED:  # The parser stumbles over these only further down.
+    for pattern, message in _PASTED:  # The parser only fails some lines after these.
         if found := re.search(pattern, text[: start + len(line)], re.M):
             number = text.count("\n", 0, found.start()) + 1
             return UsageError(message, f"{name}:{number}")
@@ -53,10 +55,8 @@ def explain_yaml_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Usa
     elif text.startswith(("{{", "{%"), mark.index) or line.startswith("{%", mark.column - 1):
         message = BRACES
     else:
-        message = next(
-            (slip for sign, slip in _ADVICE.items() if sign in said),
-            f"this is not valid YAML: {error.problem}.",
-        )
-        if "opens here" in message or "expected ':'" in said:
+        words = next((words for words in _ADVICE if words in said), "")
+        message = _ADVICE.get(words, f"this is not valid YAML: {error.problem}.")
+        if words in _FOUND_LATE:
             mark = error.context_mark or mark
     return UsageError(message, f"{name}:{mark.line + 1}")

@@ -88,7 +88,7 @@ def check_names(only: Sequence[str], selections: Sequence[Selection]) -> None:
     for name in only:
         if name not in names:
             known = sorted(names) if len(names) < 5000 else []
-            hint = unknown("tag or id", name, known).partition(" Known:")[0]
+            hint = unknown("tag or id", name, known, list_known=False)
             raise UsageError(f"--only: {hint}")
 
 

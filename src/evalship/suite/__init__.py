@@ -1,4 +1,9 @@
-"""A suite file, read and validated: the one description of a feature, for evals and production."""
+"""A suite file, read and validated: the one description of a feature, for evals and production.
+
+`load_suite` makes a `Suite` from a file, and `make_suite` from a mapping. `settings` lists every
+key, `sources` knows the file and line of each, and `prompt` makes the messages for an input.
+`append` adds cases to a suite. Only `promote` needs it, so it is not imported here.
+"""
 
 from evalship.suite.load import (
     files_under,
@@ -18,8 +23,9 @@ from evalship.suite.settings import (
     ModelName,
     SuiteSettings,
     TargetSettings,
+    validate,
 )
-from evalship.suite.sources import Sources, validate
+from evalship.suite.sources import Sources
 from evalship.suite.suite import Suite, check_beside
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""New cases at the end of a suite's own, leaving every byte that was there."""
+"""Adding cases to the end of a suite's file of cases, without changing the rest of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -30,8 +30,8 @@ from evalship.suite.suite import Suite
 
 class Appended(Struct):
     case: Case  # As the suite now reads it. `where` is its file and line.
-    is_new: bool  # If not, `case` is the one that was there, with its own `expect`,
-    is_filled: bool = False  # unless that was blank, and now is the one that was given.
+    is_new: bool  # False if the suite already had this case.
+    is_filled: bool = False  # It had the case with a blank `expect`, which was filled in.
 
 
 def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
@@ -41,12 +41,12 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
     optional. A table takes the last three only if it has their columns, and `output` is only for a
     suite whose target is `recorded`. One result comes back for each case, in order.
     """
-    home = _Destination(suite)
+    destination = _Destination(suite)
     wanted = [_tidy(case, suite) for case in cases]
-    with locked(home.path):
-        with reading(home.path):
-            before = after = home.path.read_bytes()
-        known = _ExistingCases(wanted, home.cases(before))
+    with locked(destination.path):
+        with reading(destination.path):
+            before = after = destination.path.read_bytes()
+        known = _ExistingCases(wanted, destination.cases(before))
         new: dict[int, Json] = {}
         filled: set[int] = set()
         for index, case in enumerate(wanted):
@@ -54,19 +54,19 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
             if found is None:
                 new[index] = case
                 known.add(_as_case(case))
-            elif found.expect is None and (changed := home.filled(after, case, found)):
+            elif found.expect is None and (changed := destination.filled(after, case, found)):
                 after = changed
                 filled.add(index)
         if new:
-            after = home.extended(after, [*new.values()])
+            after = destination.extended(after, [*new.values()])
         if after != before:
-            with replacing(home.path) as file:
+            with replacing(destination.path) as file:
                 file.write(after)
-                if home.path.read_bytes() != before:
+                if destination.path.read_bytes() != before:
                     raise UsageError(
-                        "this file has just changed. Try again.", display_path(home.path)
+                        "this file has just changed. Try again.", display_path(destination.path)
                     )
-            known = _ExistingCases(wanted, home.cases(after))
+            known = _ExistingCases(wanted, destination.cases(after))
     return [
         Appended(known.find(case) or _as_case(case), index in new, index in filled)
         for index, case in enumerate(wanted)
@@ -74,7 +74,7 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
 
 
 def _tidy(case: Json, suite: Suite) -> Json:
-    """Plain data, without what is blank or what the suite and the input already say."""
+    """A case as plain data, without blanks or variables that the suite or the input already has."""
     input = case.get("input")
     given = suite.settings.vars | (input if isinstance(input, dict) else {})
     own = {k: v for k, v in (case.get("vars") or {}).items() if k not in given or given[k] != v}
@@ -122,7 +122,7 @@ def _reads_back(case: Case, wanted: Json) -> bool:
 
 
 class _ExistingCases:
-    """Those of a suite's cases that one of the wanted cases may repeat."""
+    """An index of the suite's cases, to find out whether a new case is already there."""
 
     def __init__(self, wanted: list[Json], cases: Iterable[Case]) -> None:
         self._by_input: dict[str, list[Case]] = {
@@ -177,21 +177,22 @@ class _Destination:
         return to_cases(rows, self.folder, self.needs)
 
     def extended(self, content: bytes, cases: list[Json]) -> bytes:
+        """The file's content with these cases added."""
         rest, insert = self._insert(content, cases)
         after = content.removesuffix(rest) + insert + rest
         self._verify(content, after, cases)
         return after
 
     def filled(self, content: bytes, case: Json, found: Case) -> bytes | None:
-        """With the `expect` of a case that was added without one, if that is still as it was."""
+        """The content with the blank `expect` of `found` filled in. None if it has been edited."""
         if "expect" not in case:
             return None
         if "id" in case:
-            case = case | {"id": found.id}  # Another trace may have asked the same.
+            case = case | {"id": found.id}  # It may have been added from another trace.
         blank = {key: value for key, value in case.items() if key != "expect"}
         with suppress(UsageError, OSError):
             old, new = (self._insert(content, [it])[1].rstrip(b"\r\n") for it in (blank, case))
-            # What joins a case to the one before it depends on its place.
+            # The separator before a case depends on its position, so it is not compared.
             head, there, tail = content.rpartition(old.lstrip(b", \r\n"))
             after = head + new.lstrip(b", \r\n") + tail
             was, now = self._read(content), self._read(after if there else content)
@@ -201,7 +202,7 @@ class _Destination:
         return None
 
     def _insert(self, content: bytes, cases: list[Json]) -> tuple[bytes, bytes]:
-        """The end of the file, and what must go before it."""
+        """The bytes after the point of insertion, and the bytes to insert."""
         with reading(self.path):
             text = content.decode("utf-8-sig")
         try:
@@ -233,7 +234,7 @@ class _Destination:
             raise failure
 
     def _read(self, content: bytes) -> list[Case]:
-        """This file's cases, if it held that. Without their places, which an edit moves."""
+        """The cases that this content holds, without `where`, since an edit moves lines."""
         if self.is_inline:
             return [replace(case, where="") for case in self.cases(content)]
         with TemporaryDirectory() as scratch:

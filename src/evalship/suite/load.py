@@ -14,12 +14,29 @@ _SUFFIXES = (".eval.yaml", ".eval.yml")
 
 
 def load_suite(path: str | PathLike[str], overrides: Json | None = None) -> Suite:
+    """Read a suite file. `overrides` replace its top-level keys."""
     path = Path(path)
     return Suite(path.name.partition(".")[0], path, Sources(path, overrides or {}))
 
 
 def make_suite(keys: Json, name: str = "client") -> Suite:
+    """A suite with no file, from the keys that one would have."""
     return Suite(name, None, Sources(None, keys))
+
+
+def load_to_run(paths: Iterable[str | PathLike[str]]) -> list[Suite]:
+    """Load the suites at these paths, except a base that has no cases and is only extended."""
+    suites = [load_suite(path) for path in find_suites(paths)]
+    bases = {file for suite in suites for file in suite.sources.files[1:]}
+    return [s for s in suites if s.settings.cases is not None or s.sources.files[0] not in bases]
+
+
+def one_suite(path: str | None) -> Suite:
+    """The suite named, or the only one in a folder; by default, under evals/."""
+    suite, *others = load_to_run([path] if path else [])
+    if others:
+        raise UsageError(f"{path or 'evals'} holds several suites. Name one, such as {suite.path}.")
+    return suite
 
 
 def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
@@ -45,21 +62,6 @@ def files_under(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not name.startswith((".", "node_modules"))]
         yield from (Path(parent, name) for name in names)
-
-
-def load_to_run(paths: Iterable[str | PathLike[str]]) -> list[Suite]:
-    """The suites found, less those that have no cases and are only there to be extended."""
-    suites = [load_suite(path) for path in find_suites(paths)]
-    bases = {file for suite in suites for file in suite.sources.files[1:]}
-    return [s for s in suites if s.settings.cases is not None or s.sources.files[0] not in bases]
-
-
-def one_suite(path: str | None) -> Suite:
-    """The suite named, or the only one in a folder; by default, under evals/."""
-    suite, *others = load_to_run([path] if path else [])
-    if others:
-        raise UsageError(f"{path or 'evals'} holds several suites. Name one, such as {suite.path}.")
-    return suite
 
 
 def is_suite(path: Path) -> bool:

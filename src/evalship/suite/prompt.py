@@ -20,7 +20,7 @@ ROLES = (*INSTRUCTIONS, "user", "assistant")
 
 
 class Context(list[Chunk]):
-    """`{{ context }}`: numbered as citations count them. A template can also loop over it."""
+    """The value of `{{ context }}`. It prints as numbered chunks, and a template can loop on it."""
 
     def __str__(self) -> str:
         return "\n\n".join(
@@ -30,10 +30,12 @@ class Context(list[Chunk]):
 
 
 class Prompt:
+    """The templates of a suite's `prompt`. `names` are the variables that they read."""
+
     def __init__(
         self, spec: Any, folder: Path, where: Callable[..., str], aliases: Iterable[str] = ()
     ) -> None:
-        """`aliases` are other names that the input has in cases, and so needs in production."""
+        """`aliases` are the input's column names, such as `question`, for use in production."""
         self.turns = _read_turns(spec, folder, where)
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
         self._aliases = self.names.intersection(aliases)
@@ -43,7 +45,7 @@ class Prompt:
         self.sends_input = not self.places_input or "input" in self.names or bool(self._aliases)
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
-        """`variables` has all but `input`, and is this call's to change."""
+        """The messages for an input. This adds the input to `variables`, so pass a copy."""
         before: list[Json] = []
         after: list[Json] = []
         last: Json = {"role": "user"}
@@ -51,7 +53,7 @@ class Prompt:
         if is_chat(input):
             before, last, after = self._split(input)
             if self.names or self.places_input:
-                before = [_unsigned(turn) if len(turn) > 2 else turn for turn in before]
+                before = [_without_thinking(turn) if len(turn) > 2 else turn for turn in before]
             content = last.get("content")
             if self._user is not None and isinstance(content, list):
                 parts += [part for part in content if not text_of([part])]
@@ -85,7 +87,7 @@ class Prompt:
         if chat[at]["role"] != "user":
             at = max((at for at, turn in enumerate(chat) if turn["role"] == "user"), default=at)
         before, after = chat[:at], chat[at + 1 :]
-        if self.instructs:  # The instructions that were tested are the only ones.
+        if self.instructs:  # A caller must not add to the ones that were tested.
             before = [turn for turn in before if turn["role"] not in INSTRUCTIONS]
             after = [turn for turn in after if turn["role"] not in INSTRUCTIONS]
             if chat[at]["role"] in INSTRUCTIONS:
@@ -93,7 +95,7 @@ class Prompt:
         return before, chat[at], after
 
 
-def _unsigned(turn: Json) -> Json:
+def _without_thinking(turn: Json) -> Json:
     """An earlier turn without Claude's thinking, in Anthropic's field or in OpenRouter's.
 
     Claude signs its thinking together with all that came before it. The templates were filled in
@@ -108,7 +110,7 @@ def _unsigned(turn: Json) -> Json:
 
 
 def _turn_for_input(turns: list[tuple[str, Template]]) -> int | None:
-    """The turn that stands for the user's last. Without one, the input follows as it is."""
+    """The template that replaces the user's last message. If None, the input is sent after them."""
     users = {at: text.names for at, (role, text) in enumerate(turns) if role == "user"}
     if reading_input := [at for at, names in users.items() if "input" in names]:
         return reading_input[-1]

@@ -25,7 +25,6 @@ from evalship.cases import (
     source_of_expect,
 )
 from evalship.checks import Check, build_check
-from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import Json, canonical
 from evalship.core.messages import token_cap
@@ -35,11 +34,13 @@ from evalship.core.template import Template
 from evalship.pipeline import Plan, matcher
 from evalship.providers import connect
 from evalship.suite.prompt import Context, Prompt
-from evalship.suite.settings import ModelName, SuiteSettings
-from evalship.suite.sources import Sources, validate
+from evalship.suite.settings import ModelName, SuiteSettings, validate
+from evalship.suite.sources import Sources
 
 
 class Suite:
+    """Made by `load_suite` or `make_suite`. Cases are not read until `cases()` is called."""
+
     def __init__(self, name: str, path: Path | None, sources: Sources) -> None:
         self.name = name
         self.path = path
@@ -113,6 +114,7 @@ class Suite:
         return other
 
     def plan(self) -> Plan:
+        """What the pipeline needs to serve this suite."""
         settings = self.settings
         if not settings.model:
             raise UsageError(
@@ -157,9 +159,10 @@ class Suite:
         *,
         is_case: bool = False,
     ) -> Request:
-        """The request for an input. A `context` of None is none given; empty is none found.
+        """The request for an input. An empty `context`, unlike None, means that nothing was found.
 
-        A golden case is written with the suite, so it alone may replace a guard's variable.
+        Only a golden case may override a variable that a guard reads. A live request could
+        otherwise turn the guard off.
         """
         variables = self.variables(input, vars or {})
         for name, reader in () if is_case else self._guarded_variables.items():
@@ -169,10 +172,12 @@ class Suite:
                     f'a request cannot replace the suite\'s "{name}", which {reader} reads. Leave '
                     "it out, or remove it from the suite's `vars` and send it with every request."
                 )
-        shown = dict(variables)
+        for_prompt = dict(variables)
         if "context" in self.prompt.names and context is not None:
-            shown["context"] = Context(context) if context else shown.get("context", Context())
-        body = {**self._params, "messages": self.prompt.render(input, shown, files)}
+            for_prompt["context"] = (
+                Context(context) if context else for_prompt.get("context", Context())
+            )
+        body = {**self._params, "messages": self.prompt.render(input, for_prompt, files)}
         return Request(body, input, variables, context or ())
 
     @cached_property
@@ -191,7 +196,7 @@ class Suite:
             if case.input is None:
                 if lacks_header(case, self.needs):
                     raise UsageError(NO_HEADER, case.where.rpartition(":")[0])
-                # A prompt that names the input refuses this itself. Any other would be sent alone.
+                # A prompt that reads the input fails by itself. Others would be sent without it.
                 if self.needs.lacks_input(case) and self.prompt.names.isdisjoint(INPUT_NAMES):
                     raise self.explain(case, UsageError('there is no "input" to send. Add one.'))
             yield case
@@ -228,7 +233,7 @@ class Suite:
         )
 
     def _reads(self, variable: str) -> bool:
-        """A `python` check lists only the variables that it cannot do without."""
+        """Whether anything may read a variable. A user's function is assumed to read them all."""
         return variable in self.variable_names or any(it.kind.is_function for it in self.checks)
 
     @cached_property
@@ -238,7 +243,8 @@ class Suite:
             return any(it == "correct" or "expect" in Template(it).names for it in questions)
 
     def _needs_expect(self, case: Case) -> bool:
-        """The default `equals` is only for cases that bring no checks of their own."""
+        """Whether any check or judge of this case compares with its `expect`."""
+        # The default `equals` is only for cases that have no checks of their own.
         shared = self.checks if self.settings.checks or not case.checks else []
         own = (check_beside(spec, self.sources.folder("cases"), ()) for spec in case.checks)
         with suppress(UsageError):  # A faulty check is reported when the case is validated.
@@ -249,13 +255,11 @@ class Suite:
     def explain(self, case: Case, error: UsageError) -> UsageError:
         """The error to show for a case that cannot be run or graded."""
         message, columns = f'case "{case.id}": {error.message}', self.settings.columns
-        if not error.where and any(
-            f'"{name}"' in error.message for name in ("expect", *INPUT_NAMES)
-        ):
+        if not error.where:
             found = diagnose(case, columns, self.needs, self.recorded)
             if found and not self._others_have_more(case):
                 return found
-            if case.expect is None and "blank" in message:
+            if case.expect is None and self._needs_expect(case):
                 message += source_of_expect(case, columns)
         return UsageError(message, error.where or case.where)
 
@@ -333,8 +337,8 @@ class Suite:
 
 
 def check_beside(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
-    """A check whose name none of the others has, since baselines know checks by name."""
-    check = build_check(spec, folder=folder, embed=_embed, load=lambda f: read_document(f).data)
+    """Build a check, numbering its name if one of `others` has it: baselines match by name."""
+    check = build_check(spec, folder=folder, embed=_embed)
     taken, name, count = {other.name for other in others}, check.name, 1
     while check.name in taken:
         count += 1

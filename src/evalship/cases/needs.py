@@ -1,17 +1,21 @@
-"""Why a case has no input or no answer, when the cause is in its file's columns."""
+"""What a suite needs from its cases, and advice when a file has no column for it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from msgspec import Struct
 
 from evalship.cases.case import Case
 from evalship.cases.cells import cell_data
-from evalship.cases.columns import Needs, snake_case
+from evalship.cases.columns import INPUT_NAMES, snake_case
 from evalship.cases.tables import is_sentence
+from evalship.core.documents import to_yaml
 from evalship.core.errors import UsageError
 from evalship.core.messages import is_chat
 
-_MOST_LISTED = 30
-# Words in a column's name, the most telling first.
+_MAX_LISTED = 30
+# Words in a column's name that suggest a field, the strongest hints first.
 _HINTS = {
     "input": (
         "input|question|query|prompt|instruction|problem|request",
@@ -23,7 +27,40 @@ _HINTS = {
         "output|response|reply|completion|categor|intent|class|sentiment|summary",
     ),
 }
-_ASIDE = re.compile(r"(?:^|_)(?:id|idx|index|no|notes?|comments?|metadata|source|contexts?)$")
+_METADATA = re.compile(r"(?:^|_)(?:id|idx|index|no|notes?|comments?|metadata|source|contexts?)$")
+
+
+class Needs(Struct, frozen=True):
+    """What a suite reads from its cases. The defaults are for reading a file without a suite.
+
+    This decides whether a column such as `ground_truth` or `query` is a field or only a variable.
+    """
+
+    receiver: Literal["model", "app"] | None = None  # Who answers. None: outputs are recorded.
+    in_prompt: frozenset[str] = frozenset()  # The variables that the prompt reads.
+    preset: frozenset[str] = frozenset()  # The suite's own variables.
+    sends_input: bool = False  # Whether the app or the model is given a case's input.
+    expect: Callable[[Case], bool] = lambda _: True  # Whether a check or judge compares with it.
+    is_read: Callable[[str], bool] = lambda _: True  # Whether anything may read a variable.
+    templates: tuple[str, ...] = ()  # The prompt's, if one of them is the user's turn.
+
+    def allows_blank(self, name: str) -> bool:
+        """Whether the prompt asks if a variable is blank, as `{% if input %}` does."""
+        name = re.escape(name)
+        test = rf"\b(?:if|elif|and|or|not) +{name}\b(?! *(?:[.\[]|\| *length|in\b))"
+        fallback = rf"\b{name} *(?:or\b|\| *default\b)"
+        tags = (tag for text in self.templates for tag in re.findall(r"\{[{%][^{}]*", text))
+        return any(re.search(f"{test}|{fallback}", tag) for tag in tags)
+
+    def lacks_input(self, case: Case) -> bool:
+        """Whether the prompt needs an input that the case does not have."""
+        if self.receiver != "model" or case.input is not None or case.files:
+            return False
+        if asked := self.in_prompt & INPUT_NAMES:
+            return bool(asked - self.preset - case.vars.keys())
+        # If the prompt reads nothing from the case, the input is sent after it.
+        fixed = self.in_prompt <= self.preset | {"context"} and self.in_prompt.isdisjoint(case.vars)
+        return fixed and self.sends_input
 
 
 def lacks_header(case: Case, needs: Needs) -> bool:
@@ -37,7 +74,7 @@ def lacks_header(case: Case, needs: Needs) -> bool:
 def diagnose(
     case: Case, columns: Mapping[str, str], needs: Needs, recorded: str | None
 ) -> UsageError | None:
-    """The file's columns and the `columns` line to paste, if a needed field has no column."""
+    """If a needed field has no column, an error that lists them and suggests a `columns` line."""
     header = case.header
     lacks = {"input": needs.lacks_input(case), "expect": case.expect is None and needs.expect(case)}
     # A column that the prompt shows to the model is never taken for the answer.
@@ -48,13 +85,13 @@ def diagnose(
     if not fields or (fields == ["expect"] and _is_conversation(case)):
         return None
     names = [name for name in header.names if name]
-    listed = ", ".join(f'"{name[:60]}"' for name in names[:_MOST_LISTED])
-    listed += f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    listed = ", ".join(f'"{name[:60]}"' for name in names[:_MAX_LISTED])
+    listed += f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     wanted = " or ".join(f'"{field}"' for field in fields)
     message = f"no column is named {wanted}. The columns are {listed}."
     used = [header.fields[field] for field in known]
     used += ["vars", *columns.values(), *needs.in_prompt, (recorded or "").partition(".")[0]]
-    free = _free(case, {*map(snake_case, used)}, len(fields))
+    free = _unused_columns(case, {*map(snake_case, used)}, len(fields))
     # An app would otherwise be given all the columns as one mapping.
     if needs.receiver == "app" and case.input is None and not known and len(free) == 2:
         fields = ["input", "expect"]
@@ -64,12 +101,10 @@ def diagnose(
     if len(free) < len(fields):
         remedy = "." if "input" in fields else ", or use checks that need no right answer."
         return UsageError(f"{message} Add a column `{fields[-1]}`{remedy}", case.where)
-    from evalship.core.documents import to_yaml
-
     line = to_yaml({**columns, **_guess(fields, free)}, flow=True).strip()
     advice = "Say in the suite which to use, for example"
-    telling = "|".join(hint for hints in _HINTS.values() for hint in hints)
-    if header.is_table and not header.fields and not re.search(telling, snake_case(listed)):
+    any_hint = "|".join(hint for hints in _HINTS.values() for hint in hints)
+    if header.is_table and not header.fields and not re.search(any_hint, snake_case(listed)):
         advice = (
             f"If those are values, the table has no header: add one. Otherwise {advice.lower()}"
         )
@@ -81,14 +116,18 @@ def source_of_expect(case: Case, columns: Mapping[str, str]) -> str:
     column = columns.get("expect") or case.header.fields.get("expect", "")
     if not column and _is_conversation(case):
         return " This conversation does not end with an assistant's answer."
-    return f' It is read from "{column}".' if snake_case(column) not in ("", "expect") else ""
+    return (
+        f' Its "expect" is read from "{column}".'
+        if snake_case(column) not in ("", "expect")
+        else ""
+    )
 
 
 def _is_conversation(case: Case) -> bool:
     return len(case.header.names) == 1 and is_chat(case.input)
 
 
-def _free(case: Case, used: set[str], needed: int) -> list[str]:
+def _unused_columns(case: Case, used: set[str], needed: int) -> list[str]:
     """The columns that nothing reads or, if those are too few, the paths into them."""
     free = [name for name in case.header.names if name and snake_case(name) not in used]
     if len(free) >= needed and len(case.header.names) > 1:
@@ -101,11 +140,11 @@ def _free(case: Case, used: set[str], needed: int) -> list[str]:
 
 
 def _guess(fields: list[str], free: list[str]) -> dict[str, str]:
-    """By a word in the name, or else by place: the input comes first and the answer last."""
+    """A column for each field: by its name, or else the first for input and the last for expect."""
     found: dict[str, str] = {}
     for field in reversed(fields):
         left = [name for name in free if name not in found.values()]
-        likely = [name for name in left if not _ASIDE.search(snake_case(name))] or left
+        likely = [name for name in left if not _METADATA.search(snake_case(name))] or left
         hinted = (
             name for hint in _HINTS[field] for name in likely if re.search(hint, snake_case(name))
         )
