@@ -149,7 +149,7 @@ def test_quotes_in_a_field_need_no_quotation_marks(verdict):
     assert not verdict(spec, '{"q": "six days"}', context=CHUNKS).passed
 
 
-def test_the_json_schema_suite_passes(data):
+def test_the_json_schema_suite_passes(tmp_path, data):
     folder = data / "formats/json-schema"
     remote = json.loads(next(folder.rglob("needs_remote.json")).read_text(encoding="utf-8"))
     skipped = {(Path(entry["file"]).name, entry["group"]) for entry in remote}
@@ -157,7 +157,8 @@ def test_the_json_schema_suite_passes(data):
 
     async def run_group(group):
         # From a file, since to a suite a bare `true` is not an argument.
-        check = build_check({"schema": "s.json"}, folder=Path(), load=lambda _: group["schema"])
+        (tmp_path / "s.json").write_text(json.dumps(group["schema"]))
+        check = build_check({"schema": "s.json"}, folder=tmp_path)
         for test in group["tests"]:
             (found,) = await grade([check], Transcript(json.dumps(test["data"])), 1)
             if found.outcome != ("ok" if test["valid"] else "invalid_output"):

@@ -8,7 +8,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from evalship.cases import Case
-from evalship.checks import Check
+from evalship.checks import KINDS, Check
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.core.messages import function_of, is_chat, text_of
@@ -108,7 +108,7 @@ def _is_readable(text: str, reply: Transcript) -> str | None:
 # As a guard of the judge's pipeline, it keeps an unreadable reply out of the cache.
 _READABLE = Check(
     name="verdict",
-    kind="python",
+    kind=KINDS["python"],
     outcome="invalid_output",
     is_guard=True,
     test_for=lambda _: _is_readable,
