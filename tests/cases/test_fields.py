@@ -114,8 +114,8 @@ def test_a_slip_in_columns_is_refused(refusal, name):
         ("checks", "json, equals", ("json", "equals")),
         ("checks", "contains: a, b", ({"contains": "a, b"},)),
         ("checks", "[json, {max_words: 5}]", ("json", {"max_words": 5})),
-        *(("critical", word, True) for word in ("TRUE", " yes", "x", "1")),
-        *(("critical", word, False) for word in ("", "No", "0", "FALSE")),
+        *(("critical", word, True) for word in ("TRUE", " yes", "x", "1", "1.0")),
+        *(("critical", word, False) for word in ("", "No", "0", "0.0", "FALSE")),
     ],
 )
 def test_a_cell_holds_lists_and_flags_as_people_write_them(load, field, cell, value):

@@ -21,8 +21,9 @@ from evalship.core.documents import Document, as_setting
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 
-_YES = ("yes", "true", "1", "x")
-_NO = ("no", "false", "0", "")
+# pandas turns 1 and 0 into 1.0 and 0.0 in a column that has blanks.
+_YES = ("yes", "true", "1", "1.0", "x")
+_NO = ("no", "false", "0", "0.0", "")
 
 
 def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:

@@ -71,7 +71,7 @@ class StreamGuard:
         if not self._phrases:
             return text
         self._held.append(text)
-        # Whitespace cannot complete a phrase, and rescanning for it would take quadratic time.
+        # Whitespace is only held, since rescanning a long run of it would take quadratic time.
         if self._stopped or not _readings(text)[-1].strip():
             return ""
         held = "".join(self._held)
