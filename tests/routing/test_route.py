@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship.evals.runner import Options
-from evalship.routing.strategies import Survey, Try, difference_interval
+from evalship.routing.strategies import difference_interval
 from evalship.routing.study import Study
+from evalship.routing.survey import Survey, Trial
 from evalship.suite.load import make_suite
 from scripted import chat, error
 
@@ -129,8 +130,8 @@ def test_noise_seldom_passes_for_a_rule():
     survey = Survey(make_suite({**SUITE, "cases": rows}), [], Options())
     fooled = 0
     for _ in range(60):
-        survey.tries = {
-            name: [Try(rng.random() < rate, cost, 0.1) for _ in rows]
+        survey.trials = {
+            name: [Trial(rng.random() < rate, cost, 0.1) for _ in rows]
             for name, rate, cost in (("cheap", 0.6, 1), ("dear", 0.9, 10))
         }
         fooled += Study(survey).conclude().verdict == "pays"

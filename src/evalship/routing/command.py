@@ -30,17 +30,15 @@ def main(args: Namespace) -> int:
 
     from evalship.commands.output import Reports
     from evalship.core import runtime
-    from evalship.evals import Budget, Options, check_names
-    from evalship.evals.judges.agreement import trust
+    from evalship.evals import Budget, Options
     from evalship.reports.jsonfile import FORMAT
-    from evalship.reports.judges import audit_lines
     from evalship.routing.report import route_report
-    from evalship.routing.strategies import Survey
     from evalship.routing.study import Study
+    from evalship.routing.survey import Survey
     from evalship.suite import one_suite
 
     with Reports(args) as reports:
-        how = Options(
+        run_options = Options(
             concurrency=args.concurrency,
             budget=None if args.max_cost is None else Budget(args.max_cost),
             only=args.only,
@@ -48,14 +46,11 @@ def main(args: Namespace) -> int:
             ray=args.ray,
             progress=True,
         )
-        survey = Survey(one_suite(args.suite), args.model, how)
-        check_names(args.only, [survey.runners[0].cases])
+        survey = Survey(one_suite(args.suite), args.model, run_options)
         if args.dry_run:
             return reports.estimates(survey.runners, lambda runner: 1)
         runtime.run(survey.run())
         routing = Study(survey).conclude()
-        if judges := survey.runners[0].judges:
-            routing.notes = audit_lines(trust(judges), str(survey.suite.path))
         reports.show(route_report(routing))
         reports.json({"format": FORMAT, **asdict(routing)})
         reports.html("routing.page:routing_page", routing)

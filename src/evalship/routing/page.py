@@ -1,4 +1,4 @@
-"""The report of `evalship route`, as a page."""
+"""The report of `evalship route` as an HTML page."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -6,30 +6,41 @@ from typing import NamedTuple
 from evalship.reports.html.charts import Axis, scores
 from evalship.reports.html.page import render
 from evalship.routing import report
-from evalship.routing.strategies import Routing, Strategy
+from evalship.routing.strategies import Strategy
+from evalship.routing.study import Routing
 
 
-class Scatter(NamedTuple):
-    priced: bool  # If not, the share of requests that go to the large model stands in for cost.
-    across: Axis
-    up: Axis
-    spots: dict[tuple[str, str], list[tuple[int, Strategy]]]  # Strategies often coincide.
-    ends: list[tuple[str, str]]  # The small model's spot, and the large one's.
+class _Scatter(NamedTuple):
+    """The chart of score against cost. A position is an x and a y, as CSS percentages."""
+
+    priced: bool  # If not, the x axis is the share of requests that go to the large model.
+    x_axis: Axis
+    y_axis: Axis
+    # The strategies at each position, with their numbers in the table. Several often coincide.
+    points: dict[tuple[str, str], list[tuple[int, Strategy]]]
+    ends: list[tuple[str, str]]  # The positions of the small model and the large one.
 
 
-def scatter(strategies: Sequence[Strategy]) -> Scatter:
+def routing_page(routing: Routing) -> Iterator[str]:
+    return render(
+        "routing/page.html", routing=routing, report=report, scatter=_scatter, rows=_numbered_rows
+    )
+
+
+def _scatter(strategies: Sequence[Strategy]) -> _Scatter:
     costs = [one.cost_usd for one in strategies]
     priced = None not in costs and any(costs)
     spent = [1000 * (one.cost_usd or 0) if priced else one.large_share for one in strategies]
-    up = scores(*(bound for one in strategies for bound in one.score_interval))
-    found = Scatter(priced, Axis([0, *spent]), up, {}, [])
+    y_axis = scores(*(bound for one in strategies for bound in one.score_interval))
+    chart = _Scatter(priced, Axis([0, *spent]), y_axis, {}, [])
     for number, (one, cost) in enumerate(zip(strategies, spent, strict=True), 1):
-        spot = found.across.x(cost), up.y(one.score)
-        found.spots.setdefault(spot, []).append((number, one))
+        position = chart.x_axis.x(cost), y_axis.y(one.score)
+        chart.points.setdefault(position, []).append((number, one))
         if one.kind in ("small", "large"):
-            found.ends.append(spot)
-    return found
+            chart.ends.append(position)
+    return chart
 
 
-def routing_page(found: Routing) -> Iterator[str]:
-    return render("routing/page.html", routing=found, words=report, scatter=scatter)
+def _numbered_rows(strategies: list[Strategy]) -> list[list[str]]:
+    heading, *rows = report.strategy_rows(strategies)
+    return [heading, *([f"{n}. {name}", *cells] for n, (name, *cells) in enumerate(rows, 1))]

@@ -1,4 +1,4 @@
-"""Searching for one legible condition that picks out the requests which need the large model."""
+"""Searches for one readable `when` condition that picks the requests needing the large model."""
 
 import re
 from collections import defaultdict
@@ -16,46 +16,53 @@ from evalship.core.request import Request
 from evalship.core.settings import When
 from evalship.pipeline import matcher
 
-_FEWEST_CASES = 3  # On each side of a condition.
-_MOST_CHOICES = 5  # Words or values in one condition, so that it can be read at a glance.
-_LONGEST_VALUE = 40
-_CUTS = 50
+_MIN_CASES = 3  # On each side of a condition.
+_MAX_CHOICES = 5  # Words or values in one condition, so that it can be read at a glance.
+_MAX_VALUE_LENGTH = 40
+_CUTS = 50  # About how many token counts are tried as a threshold.
 
 Feature = Literal["tools", "images", "context"]
 
 _FEATURES = {feature: matcher(When(has=feature)) for feature in get_args(Feature)}
-_SIGNS = {sign: re.compile(sign) for sign in (r"\d", r"\d\.\d", r"%", r"\?", r"```", r"[^ -~\s]")}
+_PATTERNS = {
+    regex: re.compile(regex) for regex in (r"\d", r"\d\.\d", r"%", r"\?", r"```", r"[^ -~\s]")
+}
 _WORD = re.compile(r"\b[^\W\d]{3,20}\b")
 
 
-class Traits(Struct):
-    """All that a rule could know of a request."""
+class RequestFeatures(Struct):
+    """Everything about a request that a condition could test."""
 
     tokens: int
     words: tuple[str, ...]
-    signs: list[str]
+    patterns: list[str]
     features: list[Feature]
     vars: dict[str, str]
-    lot: int  # Decides its half. Drawn from the text, so a repeated input is never in both.
+    # Splits the cases into a half to fit and a half to test. It is a hash of the text, so that a
+    # repeated input never lands in both.
+    split_key: int
 
 
-def traits_of(request: Request, variables: Collection[str]) -> Traits:
+def features_of(request: Request, variables: Collection[str]) -> RequestFeatures:
     text = request.user_text
-    return Traits(
+    return RequestFeatures(
         tokens=estimate_tokens(request.body),
         words=tuple(set(_WORD.findall(text.lower()))),
-        signs=[sign for sign, pattern in _SIGNS.items() if pattern.search(text)],
+        patterns=[regex for regex, pattern in _PATTERNS.items() if pattern.search(text)],
         features=[feature for feature, has in _FEATURES.items() if has(request)],
         vars={name: as_text(request.vars[name]) for name in variables if name in request.vars},
-        lot=int.from_bytes(sha256(text.encode(errors="replace")).digest()[:6]),
+        split_key=int.from_bytes(sha256(text.encode(errors="replace")).digest()[:6]),
     )
 
 
-def fit(cases: Sequence[Traits], gains: Sequence[int]) -> tuple[When, set[int]] | None:
-    """The condition whose cases gain most from the large model, and which cases those are."""
+def fit(cases: Sequence[RequestFeatures], gains: Sequence[int]) -> tuple[When, set[int]] | None:
+    """The condition whose cases gain most from the large model, and the indexes of those cases.
+
+    A gain is 1 if only the large model passed the case, -1 if only the small one did, or else 0.
+    """
     search = _Search(gains)
-    best = max(search.conditions(cases), key=lambda found: search.merit(found[1]), default=None)
-    return best if best and search.merit(best[1]) > 0 else None
+    best = max(search.conditions(cases), key=lambda found: search.score(found[1]), default=None)
+    return best if best and search.score(best[1]) > 0 else None
 
 
 class _Search:
@@ -63,15 +70,15 @@ class _Search:
         mean = fmean(gains)
         self._gains = [gain - mean for gain in gains]
 
-    def merit(self, chosen: set[int]) -> float:
-        """How far these cases gain more than the rest, in proportion to what chance would give."""
+    def score(self, chosen: set[int]) -> float:
+        """How much more these cases gain than the rest, scaled like a z-score."""
         others = len(self._gains) - len(chosen)
-        if min(len(chosen), others) < _FEWEST_CASES:
+        if min(len(chosen), others) < _MIN_CASES:
             return 0.0
-        # Rounded, so that a tie goes to the plainer condition, which comes first.
+        # Rounded, so that a tie goes to the simpler condition, which comes first.
         return round(sum(self._gains[at] for at in chosen) / sqrt(len(chosen) * others), 9)
 
-    def conditions(self, cases: Sequence[Traits]) -> Iterator[tuple[When, set[int]]]:
+    def conditions(self, cases: Sequence[RequestFeatures]) -> Iterator[tuple[When, set[int]]]:
         for feature in _FEATURES:
             yield When(has=feature), {at for at, c in enumerate(cases) if feature in c.features}
         for name in sorted({name for case in cases for name in case.vars}):
@@ -87,23 +94,23 @@ class _Search:
             yield When(tokens_under=cut + 1), set(range(len(cases))) - longer
         words, chosen = self._any_of([case.words for case in cases])
         yield When(matches=rf"(?i)\b({'|'.join(words)})\b"), chosen
-        for sign in _SIGNS:
-            yield When(matches=sign), {at for at, case in enumerate(cases) if sign in case.signs}
+        for regex in _PATTERNS:
+            yield When(matches=regex), {at for at, c in enumerate(cases) if regex in c.patterns}
 
     def _any_of(self, options: Sequence[Sequence[str]]) -> tuple[list[str], set[int]]:
-        """A few of the cases' options, each added only if it makes the choice better."""
+        """Greedily pick a few words or values. Returns them, and the cases that have any."""
         holders: dict[str, set[int]] = defaultdict(set)
         for at, held in enumerate(options):
             for option in held:
-                if 0 < len(option) <= _LONGEST_VALUE:
+                if 0 < len(option) <= _MAX_VALUE_LENGTH:
                     holders[option].add(at)
-        ranked = sorted(holders, key=lambda option: (-self.merit(holders[option]), option))
+        ranked = sorted(holders, key=lambda option: (-self.score(holders[option]), option))
         names: list[str] = []
         chosen: set[int] = set()
         for option in ranked[:50]:
             wider = chosen | holders[option]
-            enough = len(wider) - len(chosen) >= _FEWEST_CASES and len(names) < _MOST_CHOICES
-            if enough and self.merit(wider) > self.merit(chosen):
+            enough = len(wider) - len(chosen) >= _MIN_CASES and len(names) < _MAX_CHOICES
+            if enough and self.score(wider) > self.score(chosen):
                 names.append(option)
                 chosen = wider
         return names, chosen

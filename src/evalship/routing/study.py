@@ -1,58 +1,93 @@
-"""From what each model did with each case to advice: which strategy pays, if any does."""
+"""Compares the routing strategies on a survey's replies, and decides whether any of them pays."""
 
 from collections.abc import Sequence
 from statistics import fmean, median_high
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from evalship.core.settings import Route
 from evalship.pipeline import matcher
-from evalship.routing.rules import fit, traits_of
+from evalship.routing.rules import features_of, fit
 from evalship.routing.strategies import (
-    FEWEST_IN_A_HALF,
-    Kind,
-    Proposal,
-    Routing,
+    Interval,
+    RandomSplit,
     Strategy,
-    Survey,
-    Try,
-    Yardstick,
-    climb,
+    StrategyKind,
     difference_interval,
-    hindsight,
+    escalate,
     mean_cost,
+    oracle,
 )
+from evalship.routing.survey import Survey, Trial
 
 T = TypeVar("T")
 
-_MOST_UNANSWERED = 0.05  # Beyond this share, an outage would pass for a weak model.
+MIN_CASES_PER_HALF = (
+    10  # A rule needs this many cases to be fitted to, and as many to be tested on.
+)
+
+_MAX_UNANSWERED = 0.05  # Above this share, an outage could be mistaken for a weak model.
 _ROUTERS = ("rules", "escalation")
 
 
-class _Way(Struct):
-    kind: Kind
+class Proposal(Struct):
+    """A rule that won on cases that it was not fitted to."""
+
+    route: Route
+    model: list[str]  # The ladder for requests that the route does not match.
+    fitted: int  # How many cases it was fitted to.
+    held_out: list[Strategy]  # Every strategy on the other cases alone, the proposed one included.
+
+
+class Routing(Struct, kw_only=True):
+    """What `evalship route` found. This is also its JSON report."""
+
     name: str
-    tries: list[Try]
+    total: int
+    small: str
+    large: str
+    ladder: list[str]  # The models that escalation asks, in order.
+    verdict: Literal["pays", "does_not_pay", "unmeasured"]
+    winner: StrategyKind | None = None
+    gap: float  # The large model's score minus the small one's.
+    gap_interval: Interval
+    strategies: list[Strategy]
+    proposal: Proposal | None = None
+    guards: list[str]  # The checks that make a request escalate.
+    unanswered: dict[str, int]  # By model. These cases count as failures.
+    calls: int  # The calls and cost of the study itself, judges included.
+    cost_usd: float | None
+    notes: list[str] = []  # For each of the suite's judges, whether it has been audited.
+
+
+class _Candidate(Struct):
+    """A strategy that has not been scored yet, with what it would do with each case."""
+
+    kind: StrategyKind
+    name: str
+    trials: list[Trial]
     current: bool = False
 
 
 class Study:
+    """`Study(survey).conclude()` works out every strategy, with no further call to a model."""
+
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
-        self._ranked = _cheapest_first(survey.tries)
+        self._ranked = _cheapest_first(survey.trials)
         self._small, self._large = self._ranked[0], self._ranked[-1]
-        self._tries = dict(survey.tries)
-        self._tries[self._large] = [replace(one, large=True) for one in self._tries[self._large]]
-        self._cases = range(len(self._tries[self._small]))
-        # The suite's own ladder, unless it only falls back from a dear model to a cheap one.
+        self._trials = dict(survey.trials)
+        self._trials[self._large] = [replace(one, large=True) for one in self._trials[self._large]]
+        self._cases = range(len(self._trials[self._small]))
+        # Use the suite's own ladder, unless it starts with the large model: that is a fallback.
         own = survey.names(survey.suite.settings.model)
         self._ladder = own if len(own) > 1 and own[0] != self._large else self._ranked
-        self._ways = self._list_ways()
+        self._candidates = self._list_candidates()
 
     def conclude(self) -> Routing:
-        survey, leads = self._survey, self._yardstick(self._cases).leads
+        survey, leads = self._survey, self._random_split(self._cases).leads
         routing = Routing(
             name=survey.suite.name,
             total=len(self._cases),
@@ -62,13 +97,14 @@ class Study:
             verdict="unmeasured",
             gap=fmean(leads),
             gap_interval=difference_interval(leads),
-            strategies=self._measure(self._ways, self._cases),
+            strategies=self._measure(self._candidates, self._cases),
             guards=survey.guards,
             unanswered=survey.unanswered,
             calls=survey.calls,
             cost_usd=survey.cost_usd,
+            notes=survey.audit_notes(),
         )
-        if max(survey.unanswered.values(), default=0) > _MOST_UNANSWERED * routing.total:
+        if max(survey.unanswered.values(), default=0) > _MAX_UNANSWERED * routing.total:
             return routing
         winners = [s for s in routing.strategies if s.kind in _ROUTERS and s.edge_interval[0] > 0]
         routing.proposal = self._propose()
@@ -79,90 +115,98 @@ class Study:
         routing.verdict = "pays" if routing.winner else "does_not_pay"
         return routing
 
-    def _list_ways(self) -> list[_Way]:
+    def _list_candidates(self) -> list[_Candidate]:
         survey, settings = self._survey, self._survey.suite.settings
         default = survey.names(settings.model)
-        plain = [] if settings.routes else default
-        kinds: dict[str, Kind] = {self._small: "small", self._large: "large"}
-        ways = [
-            _Way(kinds.get(name, "other"), f"always {name}", self._tries[name], plain == [name])
+        current = [] if settings.routes else default
+        kinds: dict[str, StrategyKind] = {self._small: "small", self._large: "large"}
+        candidates = [
+            _Candidate(
+                kinds.get(name, "other"), f"always {name}", self._trials[name], current == [name]
+            )
             for name in self._ranked
         ]
         rules = [(matcher(route.when), survey.names(route.use)) for route in settings.routes]
         if rules and default and all(ladder for _, ladder in rules):
-            tries = [
-                self._climb(next((use for holds, use in rules if holds(request)), default), at)
+            trials = [
+                self._escalate(next((use for holds, use in rules if holds(request)), default), at)
                 for at, request in enumerate(survey.requests())
             ]
-            ways.append(_Way("rules", "the suite's routes", tries, current=True))
-        tries = [self._climb(self._ladder, at) for at in self._cases]
-        ways.append(_Way("escalation", " → ".join(self._ladder), tries, plain == self._ladder))
-        best = [hindsight([self._tries[name][at] for name in self._ranked]) for at in self._cases]
-        return [*ways, _Way("best", "best possible choice", best)]
+            candidates.append(_Candidate("rules", "the suite's routes", trials, current=True))
+        trials = [self._escalate(self._ladder, at) for at in self._cases]
+        candidates.append(
+            _Candidate("escalation", " → ".join(self._ladder), trials, current == self._ladder)
+        )
+        best = [oracle([self._trials[name][at] for name in self._ranked]) for at in self._cases]
+        return [*candidates, _Candidate("best", "best possible choice", best)]
 
     def _propose(self) -> Proposal | None:
         """Fit one rule to half of the cases, and keep it only if it wins on the other half."""
         survey, suite = self._survey, self._survey.suite
-        # Other columns may hold what production never knows, even the answer.
+        # A rule may read only variables that production has. Other columns may hold the answer.
         routed = (route.when.vars for route in suite.settings.routes)
         variables = suite.prompt.names.union(*routed)
-        traits = [traits_of(request, variables) for request in survey.requests()]
-        middle = median_high(case.lot for case in traits)
-        fitting = [at for at in self._cases if traits[at].lot < middle]
-        held_out = [at for at in self._cases if traits[at].lot >= middle]
-        if min(len(fitting), len(held_out)) < FEWEST_IN_A_HALF:
+        features = [features_of(request, variables) for request in survey.requests()]
+        middle = median_high(case.split_key for case in features)
+        fitting = [at for at in self._cases if features[at].split_key < middle]
+        held_out = [at for at in self._cases if features[at].split_key >= middle]
+        if min(len(fitting), len(held_out)) < MIN_CASES_PER_HALF:
             return None
 
-        large, yardstick, fits = self._tries[self._large], self._yardstick(fitting), []
+        large, baseline, fits = self._trials[self._large], self._random_split(fitting), []
         for ladder in ([self._small], self._ladder):
-            below = [self._climb(ladder, at) for at in self._cases]
+            below = [self._escalate(ladder, at) for at in self._cases]
             gains = [large[at].passed - below[at].passed for at in fitting]
-            if found := fit(_among(traits, fitting), gains):
-                tries = [(large if n in found[1] else below)[at] for n, at in enumerate(fitting)]
-                fits.append((fmean(yardstick.edges(tries)), found[0], ladder, below))
+            if found := fit(_pick(features, fitting), gains):
+                trials = [(large if n in found[1] else below)[at] for n, at in enumerate(fitting)]
+                fits.append((fmean(baseline.edges(trials)), found[0], ladder, below))
         if not fits:
             return None
         _, when, ladder, below = max(fits, key=lambda found: found[0])
 
-        matched = map(matcher(when), survey.requests())  # As production would apply it.
-        tries = [(large if holds else below)[at] for at, holds in enumerate(matched)]
-        if not self._wins(tries, held_out):
+        matched = map(matcher(when), survey.requests())  # The same matcher that production uses.
+        trials = [(large if holds else below)[at] for at, holds in enumerate(matched)]
+        if not self._wins(trials, held_out):
             return None
-        ways = [*self._ways[:-1], _Way("proposed", "the proposed rule", tries), self._ways[-1]]
+        *others, best = self._candidates
+        candidates = [*others, _Candidate("proposed", "the proposed rule", trials), best]
         route = Route("hard", when, self._large)
-        return Proposal(route, ladder, len(fitting), self._measure(ways, held_out))
+        return Proposal(route, ladder, len(fitting), self._measure(candidates, held_out))
 
-    def _wins(self, tries: list[Try], cases: Sequence[int]) -> bool:
-        """Whether a strategy beats chance, and all that the suite could do without it."""
-        yardstick = self._yardstick(cases)
-        edges = yardstick.edges(_among(tries, cases))
-        rivals = [yardstick.edges(_among(w.tries, cases)) for w in self._ways if w.kind in _ROUTERS]
+    def _wins(self, trials: list[Trial], cases: Sequence[int]) -> bool:
+        """Whether a strategy measurably beats a random split, the suite's routes and escalation."""
+        baseline = self._random_split(cases)
+        edges = baseline.edges(_pick(trials, cases))
+        routers = [one for one in self._candidates if one.kind in _ROUTERS]
+        rivals = [baseline.edges(_pick(one.trials, cases)) for one in routers]
         return all(
             difference_interval([a - b for a, b in zip(edges, rival, strict=True)])[0] > 0
             for rival in ([0.0] * len(cases), *rivals)
         )
 
-    def _climb(self, ladder: list[str], at: int) -> Try:
-        return climb([self._tries[name][at] for name in ladder])
+    def _escalate(self, ladder: list[str], at: int) -> Trial:
+        return escalate([self._trials[name][at] for name in ladder])
 
-    def _yardstick(self, cases: Sequence[int]) -> Yardstick:
-        return Yardstick(*(_among(self._tries[name], cases) for name in (self._small, self._large)))
+    def _random_split(self, cases: Sequence[int]) -> RandomSplit:
+        return RandomSplit(
+            *(_pick(self._trials[name], cases) for name in (self._small, self._large))
+        )
 
-    def _measure(self, ways: list[_Way], cases: Sequence[int]) -> list[Strategy]:
-        measure = self._yardstick(cases).measure
+    def _measure(self, candidates: list[_Candidate], cases: Sequence[int]) -> list[Strategy]:
+        measure = self._random_split(cases).measure
         return [
-            replace(measure(way.kind, way.name, _among(way.tries, cases)), current=way.current)
-            for way in ways
+            replace(measure(one.kind, one.name, _pick(one.trials, cases)), current=one.current)
+            for one in candidates
         ]
 
 
-def _cheapest_first(tries: dict[str, list[Try]]) -> list[str]:
-    """By what they cost here. With no prices, as they are named, or else as they are written."""
-    ranked = sorted(tries, key=lambda name: {"small": -1, "large": 1}.get(name, 0))
-    priced = [row for row in zip(*tries.values(), strict=True) if mean_cost(row) is not None]
-    spent = dict(zip(tries, map(mean_cost, zip(*priced, strict=True)), strict=False))
+def _cheapest_first(trials: dict[str, list[Trial]]) -> list[str]:
+    """Rank models by cost. With no prices, go by the names "small" and "large", then by order."""
+    ranked = sorted(trials, key=lambda name: {"small": -1, "large": 1}.get(name, 0))
+    priced = [row for row in zip(*trials.values(), strict=True) if mean_cost(row) is not None]
+    spent = dict(zip(trials, map(mean_cost, zip(*priced, strict=True)), strict=False))
     return sorted(ranked, key=lambda name: spent.get(name) or 0)
 
 
-def _among(items: Sequence[T], cases: Sequence[int]) -> list[T]:
+def _pick(items: Sequence[T], cases: Sequence[int]) -> list[T]:
     return [items[at] for at in cases]
