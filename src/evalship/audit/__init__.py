@@ -1,1 +1,10 @@
-"""`evalship audit`: people label outputs, to learn how far a judge can be believed."""
+"""`evalship audit`: people label outputs, to learn how far a judge can be believed.
+
+command         the command
+session         samples outputs, saves labels and scores judges, here and for the viewer
+grading         asks for grades in a terminal, one key each
+label_import    reads labels that were made elsewhere
+report          how each judge did
+
+This file imports none of them, so that `--help` stays quick.
+"""

@@ -1,34 +1,26 @@
-"""An audit on a terminal: an output to grade, and how a judge did."""
+"""How a judge did against people's labels. The viewer shows the same title, rows and notes."""
 
 from collections.abc import Sequence
-from textwrap import wrap
 
+from msgspec.structs import asdict
+
+from evalship.core.jsontext import Json
 from evalship.evals.judges.agreement import Agreement, Interval
 from evalship.evals.judges.labels import Label
+from evalship.reports.jsonfile import FORMAT
 from evalship.reports.judges import kappa
 from evalship.reports.numbers import count, interval, percent
-from evalship.reports.text import and_more, columns, harmless, input_text, line, paint, table
+from evalship.reports.report import Sentence
+from evalship.reports.text import and_more, input_text, line, paint, table
 
-_SHOWN = 5  # Disagreements of each kind.
+_SHOWN = 5  # How many disagreements of each kind are listed, without --all.
 _WEAK_KAPPA = 0.6
 
 
-def card(title: str, question: str, evidence: dict[str, str]) -> list[str]:
-    """All of the evidence, uncut: a grade is only as good as what its giver saw."""
-    lines = ["", paint(f"── {line(title)} ".ljust(columns() - 1, "─"), "dim")]
-    for heading, text in evidence.items():
-        lines += [paint(heading.capitalize(), "bold"), *_indented(text or "(blank)")]
-    return [*lines, "", paint(harmless(question), "bold")]
-
-
-def _indented(text: str) -> list[str]:
-    rows = harmless(text).split("\n")
-    return [f"  {part}" for row in rows for part in wrap(row, columns() - 3) or [""]]
-
-
-def audit_report(found: Agreement, labels: Sequence[Label], *, everything: bool) -> list[str]:
+def audit_report(score: Agreement, labels: Sequence[Label], *, everything: bool) -> list[str]:
+    """The lines to print for one judge: its disagreements, then its figures."""
     lines = []
-    disputed = [label for label in labels if label.judge == found.name and label.disputed]
+    disputed = _disputed(score, labels)
     for grade, heading in (("FAIL", "False passes"), ("PASS", "False fails")):
         group = [label for label in disputed if label.label == grade]
         if group:
@@ -37,44 +29,53 @@ def audit_report(found: Agreement, labels: Sequence[Label], *, everything: bool)
             lines += _disagreement(label)
         if not everything and len(group) > _SHOWN:
             lines += [*and_more(len(group) - _SHOWN, ": --all lists them"), ""]
-    title, rows = paint(agreement_title(found), "bold"), table(agreement_rows(found), "<>")
-    return [*lines, title, *rows, *agreement_notes(found, labels)]
+    title, rows = paint(agreement_title(score), "bold"), table(agreement_rows(score), "<>")
+    return [*lines, title, *rows, *map(str, agreement_notes(score, labels))]
 
 
-def agreement_title(found: Agreement) -> str:
-    return f'Judge "{line(found.name)}" against {count(found.labelled, "label")}'
+def audit_json(scores: Sequence[Agreement], labels: Sequence[Label]) -> Json:
+    judges = [{**asdict(score), "disagreements": _disputed(score, labels)} for score in scores]
+    return {"format": FORMAT, "judges": judges}
 
 
-def agreement_rows(found: Agreement) -> list[list[str]]:
-    low, high = found.kappa_interval
+def agreement_title(score: Agreement) -> str:
+    return f'Judge "{line(score.name)}" against {count(score.labelled, "label")}'
+
+
+def agreement_rows(score: Agreement) -> list[list[str]]:
+    low, high = score.kappa_interval
     return [
         ["", "", "95% interval", ""],
-        ["agreement", percent(found.agreement), interval(found.agreement_interval), ""],
-        ["Cohen's κ", kappa(found.kappa), f"{kappa(low)} to {kappa(high)}", ""],
+        ["agreement", percent(score.agreement), interval(score.agreement_interval), ""],
+        ["Cohen's κ", kappa(score.kappa), f"{kappa(low)} to {kappa(high)}", ""],
         [
             "false passes",
-            *_rate(found.false_pass_rate, found.false_pass_interval),
-            f"{found.false_pass:,} of the {found.false_pass + found.true_fail:,} labelled FAIL",
+            *_rate(score.false_pass_rate, score.false_pass_interval),
+            f"{score.false_pass:,} of the {score.false_pass + score.true_fail:,} labelled FAIL",
         ],
         [
             "false fails",
-            *_rate(found.false_fail_rate, found.false_fail_interval),
-            f"{found.false_fail:,} of the {found.false_fail + found.true_pass:,} labelled PASS",
+            *_rate(score.false_fail_rate, score.false_fail_interval),
+            f"{score.false_fail:,} of the {score.false_fail + score.true_pass:,} labelled PASS",
         ],
     ]
 
 
-def agreement_notes(found: Agreement, labels: Sequence[Label]) -> list[str]:
+def agreement_notes(score: Agreement, labels: Sequence[Label]) -> list[Sentence]:
     lines = []
-    if found.unreadable:
+    if score.unreadable:
         lines.append(
-            f"{count(found.unreadable, 'verdict')} could not be read, which counts as FAIL."
+            f"{count(score.unreadable, 'verdict')} could not be read, which counts as FAIL."
         )
-    if any(label.drawn for label in labels if label.judge == found.name):
+    if any(label.drawn for label in labels if label.judge == score.name):
         lines.append("Rates are weighted: the judge's passes and fails were sampled apart.")
-    if found.kappa is not None and found.kappa < _WEAK_KAPPA:
+    if score.kappa is not None and score.kappa < _WEAK_KAPPA:
         lines.append("That is weak. Narrow the question, or give the judge a stronger model.")
-    return lines
+    return [Sentence(text) for text in lines]
+
+
+def _disputed(score: Agreement, labels: Sequence[Label]) -> list[Label]:
+    return [label for label in labels if label.judge == score.name and label.disputed]
 
 
 def _rate(rate: float | None, bounds: Interval) -> list[str]:

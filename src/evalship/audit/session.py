@@ -1,17 +1,17 @@
-"""An audit of a suite's judges, with no terminal in it: sample, save a label, score."""
+"""Auditing a suite's judges: sample their verdicts, save a person's labels, and score them."""
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from heapq import nsmallest
 from pathlib import Path
 
-from evalship.audit.imported import imported
+from evalship.audit.label_import import import_labels
+from evalship.core import runtime
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.files import locked
 from evalship.core.messages import is_chat, text_of
-from evalship.core.runtime import side_by_side
 from evalship.core.transcript import Transcript
-from evalship.evals import SuiteResult, runs
+from evalship.evals import Options, Runner, SuiteResult, runs
 from evalship.evals.judges.agreement import Agreement, ErrorRates
 from evalship.evals.judges.judge import Judge, Judges
 from evalship.evals.judges.labels import (
@@ -26,62 +26,19 @@ from evalship.evals.judges.labels import (
 from evalship.evals.missing_chunks import require_chunks
 from evalship.suite import Suite
 
-ENOUGH = 50  # Labels for each judge.
-
-
-def draw(judge: Judge, run: SuiteResult, labelled: Sequence[Label], wanted: int) -> list[Label]:
-    """Outputs to label, so that passes and fails end up as even as the run allows.
-
-    A judge's fails are often rare, and a plain sample would say next to nothing about them.
-    The order is that of a hash, so it tells nothing and is the same after a pause.
-    """
-    sizes = Counter(_side(label) for label in _judged(judge, run))
-    known = {label.key for label in labelled}
-    pools = {}
-    for side in sizes:
-        unseen = (x for x in _judged(judge, run) if _side(x) == side and _is_new(x, known))
-        pools[side] = nsmallest(wanted, unseen, key=lambda label: label.key)
-    have = Counter(label.drawn.among for label in labelled if label.drawn)
-    queue: list[Label] = []
-    while len(queue) < wanted and any(pools.values()):
-        side = min((side for side in pools if pools[side]), key=have.__getitem__)
-        have[side] += 1
-        queue.append(pools[side].pop(0))
-        queue[-1].drawn = Drawn(side, sizes[side] / sizes.total())
-    # By the key's other end, since in a small pool the first few keys are larger.
-    return sorted(queue, key=lambda label: label.key[::-1])
-
-
-def _side(label: Label) -> Grade:
-    return "PASS" if label.verdict == "PASS" else "FAIL"
-
-
-def _is_new(label: Label, known: set[str]) -> bool:
-    before = len(known)
-    known.add(label.key)
-    return len(known) > before
-
-
-def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
-    for case in run.cases:
-        for verdict in case.judges:
-            if verdict.name == judge.name and verdict.outcome not in ("judge_error", "ungrounded"):
-                label = Label(
-                    format=FORMAT,
-                    judge=judge.name,
-                    id=case.id,
-                    output=case.output or "",
-                    input=case.input,
-                    expect=case.expect,
-                    context=case.context,
-                    tool_calls=case.tool_calls,
-                )
-                label.record(verdict, judge.fingerprint)
-                yield label
+_LABELS_PER_JUDGE = 50
 
 
 class Audit:
-    """`names` are the judges being audited: the one named, or else all."""
+    """An audit of one judge of a suite, or of all of them. `names` lists which.
+
+    Example:
+        audit = Audit(suite)
+        for label in audit.queue():
+            question, evidence = audit.question(label)
+            audit.save(label, "PASS")
+        scores = await audit.score(audit.labels())
+    """
 
     def __init__(self, suite: Suite, judge: str | None = None) -> None:
         path = labels_path(suite)
@@ -97,56 +54,51 @@ class Audit:
     def labels(self) -> list[Label]:
         return [label for label in read_labels(self.path) if label.judge in self.names]
 
-    def lacking(self, count: int = ENOUGH) -> dict[str, int]:
+    def last_graded(self) -> Label | None:
+        """The sampled label that was graded last, for undo. The file keeps them in that order."""
+        return next((label for label in reversed(self.labels()) if label.drawn), None)
+
+    def lacking(self, count: int) -> dict[str, int]:
         """How many more labels each judge needs, if any."""
         have = Counter(label.judge for label in self.labels())
         return {name: count - have[name] for name in self.names if have[name] < count}
 
-    def last_run(self) -> SuiteResult | None:
-        """The newest stored run, if it is of all the cases and by these very judges."""
-        last = next(runs.of_suite(self.suite.name, self.suite.path), None)
-        run = runs.load(last.summary.run_id) if last else None
-        if not run or run.selection or run.outcomes.get("judge_error"):
-            return None
-        judged_by = {entry.name: entry.fingerprint for entry in run.trust}
-        same = all(judged_by.get(name) == self._judges[name].fingerprint for name in self.names)
-        return run if same else None
+    def queue(self, count: int = _LABELS_PER_JUDGE) -> list[Label]:
+        """What is left to label in the last run, up to `count` labels for each judge.
 
-    def sample(self, run: SuiteResult, count: int = ENOUGH) -> list[Label]:
-        """What is left to label. Show a person `question(label)`, and nothing else of it."""
-        labels, queue = self.labels(), []
-        for name, wanted in self.lacking(count).items():
-            queue += draw(self._judges[name], run, [x for x in labels if x.judge == name], wanted)
-        ids = {label.id for label in queue}
-        cases = {case.id: case for case in self.suite.cases() if case.id in ids}
-        recorded = self.suite.recorded
-        queue = [label for label in queue if label.id in cases]
-        for label in queue:
-            label.input = cases[label.id].input
-            label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
-            self._drop_unseen(label)
-        return [x for x in queue if not self._judges[x.judge].lacks_context(self._transcript(x))]
+        These labels hold the judge's verdict, so show a person only `question(label)`.
+        """
+        run = self._last_run()
+        return self._sample(run, count) if run else []
+
+    def queue_or_run(self, count: int) -> list[Label]:
+        """Like `queue`, but it runs the suite first if no stored run will do."""
+        run = self._last_run() or runtime.run(Runner(self.suite, Options(progress=True)).run())
+        queue = self._sample(run, count)
+        if not queue and not self.labels():
+            raise CannotMeasure(f"no case got a verdict. See why: evalship run {self.suite.path}")
+        return queue
 
     def question(self, label: Label) -> tuple[str, dict[str, str]]:
-        """The question, and the evidence by its headings, just as the judge is shown them."""
+        """The question and the evidence, by heading, exactly as the judge is shown them."""
         return self._judges[label.judge].ask(self._transcript(label))
 
     def save(self, label: Label, grade: Grade | None) -> None:
-        """Keep a person's grade at once. None takes it back."""
+        """Write a person's grade to the labels file. None removes the label."""
         label.label = grade
         self._merge([label])
 
-    async def adopt(self, file: Path) -> tuple[list[Label], int]:
-        """Judge and keep labels made elsewhere, in place of earlier ones from that file.
+    async def import_file(self, file: Path) -> tuple[list[Label], int]:
+        """Judge and save labels made elsewhere, replacing any earlier ones from that file.
 
         Returns them, and the number of rows that have no label yet.
         """
         labels, unlabelled = [], set()
-        for label, where in imported(file, self.suite, self.names):
+        for label, where in import_labels(file, self.suite, self.names):
             if label.label is None:
                 unlabelled.add(where)
                 continue
-            self._drop_unseen(label)
+            self._drop_unread(label)
             try:
                 self.question(label)
             except UsageError as error:
@@ -162,21 +114,50 @@ class Audit:
 
     async def score(self, labels: Sequence[Label]) -> list[Agreement]:
         """Each judge's agreement with these labels. A judge that changed is asked again."""
-        if stale := self.stale(labels):
+        if stale := self._stale(labels):
             await self._judge(stale)
             self._merge(stale)
-        return self.agreements(labels)
+        return self._agreements(labels)
 
-    def stale(self, labels: Sequence[Label]) -> list[Label]:
-        """Those whose judge has changed since it gave its verdict."""
+    def stored_scores(self, labels: Sequence[Label]) -> tuple[list[Agreement], set[str]]:
+        """Like `score`, but it calls no judge. Also returns the judges that need scoring again."""
+        changed = {label.judge for label in self._stale(labels)}
+        return self._agreements([x for x in labels if x.judge not in changed]), changed
+
+    def _last_run(self) -> SuiteResult | None:
+        """The newest stored run, if it covers every case and the judges are unchanged since."""
+        last = next(runs.of_suite(self.suite.name, self.suite.path), None)
+        run = runs.load(last.summary.run_id) if last else None
+        if not run or run.selection or run.outcomes.get("judge_error"):
+            return None
+        judged_by = {entry.name: entry.fingerprint for entry in run.trust}
+        same = all(judged_by.get(name) == self._judges[name].fingerprint for name in self.names)
+        return run if same else None
+
+    def _sample(self, run: SuiteResult, count: int) -> list[Label]:
+        labels, queue = self.labels(), []
+        for name, wanted in self.lacking(count).items():
+            queue += _draw(self._judges[name], run, [x for x in labels if x.judge == name], wanted)
+        ids = {label.id for label in queue}
+        cases = {case.id: case for case in self.suite.cases() if case.id in ids}
+        recorded = self.suite.recorded
+        queue = [label for label in queue if label.id in cases]
+        for label in queue:
+            label.input = cases[label.id].input
+            label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
+            self._drop_unread(label)
+        return [x for x in queue if not self._judges[x.judge].lacks_context(self._transcript(x))]
+
+    def _stale(self, labels: Sequence[Label]) -> list[Label]:
+        """The labels whose judge has changed since it gave its verdict."""
         return [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
 
-    def agreements(self, labels: Sequence[Label]) -> list[Agreement]:
-        """From the verdicts that these labels hold, with no call to a judge."""
+    def _agreements(self, labels: Sequence[Label]) -> list[Agreement]:
         by_judge = ([label for label in labels if label.judge == name] for name in self.names)
         return [ErrorRates(own).agreement() for own in by_judge if own]
 
     async def _judge(self, labels: list[Label]) -> None:
+        """Record a verdict in each label. All are checked first, so a bad one costs no calls."""
         for label in labels:
             try:
                 require_chunks(label.context)
@@ -195,12 +176,12 @@ class Audit:
                 else:
                     label.record(verdict, judge.fingerprint)
 
-        await side_by_side(self.suite.settings.concurrency, worker)
+        await runtime.side_by_side(self.suite.settings.concurrency, worker)
         if errors:
             raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
 
-    def _drop_unseen(self, label: Label) -> None:
-        """The labels are committed, and other columns may hold a customer's details."""
+    def _drop_unread(self, label: Label) -> None:
+        """Remove what the judge does not read: labels are committed, and it may be private."""
         reads = self._judges[label.judge].reads
         label.vars = {name: value for name, value in label.vars.items() if name in reads}
         if is_chat(label.input) and "input" not in reads:
@@ -219,8 +200,62 @@ class Audit:
         )
 
     def _merge(self, labels: Sequence[Label], instead_of: Container[tuple[str, str]] = ()) -> None:
-        # Read anew, since a terminal and a browser may both be labelling.
+        # Read the file again, since a terminal and a browser may both be labelling.
         with locked(self.path):
             kept = (x for x in read_labels(self.path) if (x.judge, x.source) not in instead_of)
             merged = {label.key: label for label in (*kept, *labels)}
             write_labels(self.path, (label for label in merged.values() if label.label))
+
+
+def _draw(judge: Judge, run: SuiteResult, labelled: Sequence[Label], wanted: int) -> list[Label]:
+    """A stratified sample: half the judge's passes and half its fails, as far as the run allows.
+
+    A judge's fails are often rare, and a plain sample would say next to nothing about them.
+    They are ordered by a hash, so the order gives no verdict away and is the same after a pause.
+    """
+    sizes = Counter(_stratum(label) for label in _judged(judge, run))
+    seen = {label.key for label in labelled}
+
+    def unseen(stratum: Grade) -> Iterator[Label]:
+        for label in _judged(judge, run):
+            if _stratum(label) == stratum and (key := label.key) not in seen:
+                seen.add(key)
+                yield label
+
+    pools = {
+        stratum: nsmallest(wanted, unseen(stratum), key=lambda label: label.key)
+        for stratum in sizes
+    }
+    have = Counter(label.drawn.among for label in labelled if label.drawn)
+    queue: list[Label] = []
+    while len(queue) < wanted and any(pools.values()):
+        stratum = min((stratum for stratum in pools if pools[stratum]), key=have.__getitem__)
+        have[stratum] += 1
+        queue.append(pools[stratum].pop(0))
+        queue[-1].drawn = Drawn(stratum, sizes[stratum] / sizes.total())
+    # Sort by the reversed key. The smallest keys of a small pool tend to be larger than those of
+    # a big one, so sorting by the key itself would put the rare verdicts last.
+    return sorted(queue, key=lambda label: label.key[::-1])
+
+
+def _stratum(label: Label) -> Grade:
+    return "PASS" if label.verdict == "PASS" else "FAIL"
+
+
+def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
+    """An ungraded label for each output of the run on which this judge gave a verdict."""
+    for case in run.cases:
+        for verdict in case.judges:
+            if verdict.name == judge.name and verdict.outcome not in ("judge_error", "ungrounded"):
+                label = Label(
+                    format=FORMAT,
+                    judge=judge.name,
+                    id=case.id,
+                    output=case.output or "",
+                    input=case.input,
+                    expect=case.expect,
+                    context=case.context,
+                    tool_calls=case.tool_calls,
+                )
+                label.record(verdict, judge.fingerprint)
+                yield label

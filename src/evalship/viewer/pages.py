@@ -1,4 +1,4 @@
-"""What a page is asked, and the suites that it may name."""
+"""What each page's function is given, and what it returns."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -13,11 +13,13 @@ from evalship.suite import Suite, find_suites, is_suite, load_suite
 
 
 class Project:
+    """The suites that pages may open. Loading one can run its code, so no other path is allowed."""
+
     def __init__(self, named: Sequence[str]) -> None:
         self._named = find_suites(named) if named else []
 
     def suites(self) -> list[str]:
-        """Those named; or else those under evals/, and any other here that has been run."""
+        """The suites named, or else those under evals/ and any in this folder that has been run."""
         if self._named:
             return list(map(str, self._named))
         here = Path.cwd().resolve()
@@ -41,8 +43,10 @@ class PageRequest(Struct):
     form: dict[str, str]
 
 
-class Answer(Struct):
-    pieces: Iterable[str] = ()
+class Page(Struct):
+    """HTML in pieces, or a redirect to `location`."""
+
+    html: Iterable[str] = ()
     status: int = 200
     location: str | None = None
 
@@ -51,5 +55,6 @@ class NotFound(EvalshipError):
     """An address that names nothing in the store."""
 
 
-def page(template: str, status: int = 200, **values: Any) -> Answer:
-    return Answer(render(f"viewer/templates/{template}", served=True, **values), status)
+def page(template: str, status: int = 200, **values: Any) -> Page:
+    """Fill in one of the viewer's templates: `page("error.html", 404, title=..., message=...)`."""
+    return Page(render(f"viewer/templates/{template}", served=True, **values), status)

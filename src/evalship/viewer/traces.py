@@ -1,4 +1,4 @@
-"""The pages of production: failures over time, traces, and promoting one."""
+"""The pages about production: failures over time, the list of traces, and one trace."""
 
 import time
 from itertools import islice
@@ -8,14 +8,15 @@ from typing import Any, get_args
 from evalship.checks import cell_json
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.outcomes import OUTCOMES
-from evalship.production import traces_report as words
-from evalship.production.failures_page import failures_page
+from evalship.production import traces_report
+from evalship.production.failures_page import failures_page as render_failures
 from evalship.production.promotion import describe, promote
 from evalship.production.summary import By, summarise
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
-from evalship.viewer.pages import Answer, NotFound, PageRequest, page
+from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
-_PAGE = 100
+_PAGE_SIZE = 100
+# The choices of period, each with its name and its length in hours.
 _PERIODS = {
     "1h": ("hour", 1),
     "24h": ("24 hours", 24),
@@ -24,46 +25,52 @@ _PERIODS = {
 }
 
 
-def failures(visit: PageRequest) -> Answer:
-    query = {"since": "7d", **{name: value for name, value in visit.query.items() if value}}
+def failures_page(request: PageRequest) -> Page:
+    query = {"since": "7d", **{name: value for name, value in request.query.items() if value}}
     groups = get_args(By)
     by: Any = query["by"] if query.get("by") in groups else "model"
     chosen = _filter(query)
     menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
     period = f"in the last {_PERIODS[query['since']][0]}"
     found = summarise(chosen, by)
-    return Answer(failures_page(found, chosen, period, served=True, menus=menus, query=query))
+    return Page(render_failures(found, chosen, period, served=True, menus=menus, query=query))
 
 
-def listing(visit: PageRequest) -> Answer:
-    query = visit.query
-    found = list(islice(find_traces(_filter(query), before=query.get("before", "g")), _PAGE + 1))
+def traces_page(request: PageRequest) -> Page:
+    query = request.query
+    before = query.get("before", "g")  # Ids are hexadecimal, so they all sort before "g".
+    found = list(islice(find_traces(_filter(query), before=before), _PAGE_SIZE + 1))
     kinds = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
     menus = {"show": ("Outcome", kinds | {name: name for name in OUTCOMES}), **_menus()}
     menus["since"] = ("Period", {"": "Any time", **menus["since"][1]})
-    return page("traces.html", traces=found[:_PAGE], older=found[_PAGE:], menus=menus, query=query)
+    return page(
+        "traces.html", traces=found[:_PAGE_SIZE], older=found[_PAGE_SIZE:], menus=menus, query=query
+    )
 
 
-def one(visit: PageRequest) -> Answer:
-    return _page(visit, _find(visit.id))
+def trace_page(request: PageRequest) -> Page:
+    return _render_trace(request, _find(request.id))
 
 
-def promoted(visit: PageRequest) -> Answer:
-    trace, name = _find(visit.id), visit.form.get("suite", "")
-    expect = visit.form.get("expect", "").replace("\r\n", "\n").strip()
+def promote_trace(request: PageRequest) -> Page:
+    """Make the trace a golden case, and show it again with what happened."""
+    trace, name = _find(request.id), request.form.get("suite", "")
+    expect = request.form.get("expect", "").replace("\r\n", "\n").strip()
     try:
-        added = promote(visit.project.load(name), [trace], cell_json(expect or None))
+        added = promote(request.project.load(name), [trace], cell_json(expect or None))
     except EvalshipError as error:
-        return _page(visit, trace, status=400, problem=str(error), expect=expect, chosen=name)
-    return _page(visit, trace, promoted=describe(added, name), chosen=name)
+        return _render_trace(
+            request, trace, status=400, problem=str(error), expect=expect, chosen=name
+        )
+    return _render_trace(request, trace, promoted=describe(added, name), chosen=name)
 
 
-def _page(visit: PageRequest, trace: Trace, **more: Any) -> Answer:
-    suites = visit.project.suites()
+def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
+    suites = request.project.suites()
     own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
     choices = {path: path for path in suites}
-    return page("trace.html", trace=trace, words=words, suites=choices, **values | more)
+    return page("trace.html", trace=trace, report=traces_report, suites=choices, **values | more)
 
 
 def _find(request_id: str) -> Trace:
@@ -89,6 +96,7 @@ def _filter(query: dict[str, str]) -> Filter:
 
 
 def _menus() -> dict[str, tuple[str, dict[str, str]]]:
+    """The drop-down filters: for each query parameter, its title and its options."""
     names = sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
     return {
         "since": ("Period", {key: f"Last {text}" for key, (text, _) in _PERIODS.items()}),
