@@ -10,7 +10,7 @@ def foreign_page(headers: Mapping[str, str], *, any_host: bool = False) -> str |
     """Why the request must be refused, or None. `headers` must ignore letter case.
 
     A site can point its own DNS name at 127.0.0.1, after which the browser sees one origin and
-    only Host gives it away. A server that asks for keys may waive that check with `any_host`.
+    only the Host header shows it. A server that needs keys can skip that check: `any_host`.
     """
     host = headers.get("Host", "")
     if not any_host and not _names_loopback(host):

@@ -27,7 +27,7 @@ _BEFORE_ANSWER = (
 _AFTER_ANSWER = ("<|return|>", "<|end|>", "<|end_response|>", "<|end_text|>")
 _OPENERS = (*_TAGS, *_BEFORE_ANSWER)
 _LONGEST_TAG = max(map(len, _OPENERS))
-_MAX_MENTIONS = 20  # Each costs a pass over the text.
+_MAX_MENTIONS = 20  # Closing tags to examine. Each costs a pass over the text.
 
 
 def _any_of(tags: Iterable[str]) -> str:
@@ -43,6 +43,7 @@ _SENTENCE_GOES_ON = re.compile(r"[.,;:!?)]|\s*\Z| (?:tag|token|[a-z]+ \S)")
 
 
 def names_a_tag(text: str) -> bool:
+    """Whether a text mentions a reasoning tag, such as `<think>`."""
     return bool(re.search(_any_of([*_TAGS, *_TAGS.values()]), text))
 
 

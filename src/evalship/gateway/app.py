@@ -50,12 +50,12 @@ class ApiKeys:
             raise UsageError("EVALSHIP_API_KEYS is set but holds no key. Add one, or unset it.")
         for key in keys:
             remember(key)
-        # Hashes are compared, so the time that it takes says nothing about a key.
+        # Comparing hashes, and not keys, defeats timing attacks.
         self._known = frozenset(map(_digest, keys))
         self.required = bool(keys)
 
     def caller(self, headers: Mapping[str, str]) -> str:
-        """A name for the key that a request bears. Even unchecked keys keep their caches apart."""
+        """The hash of a request's key, which separates callers' caches even if none is needed."""
         scheme, _, key = headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             key = headers.get("x-api-key", "")
@@ -81,7 +81,7 @@ class _Flag(Struct, forbid_unknown_fields=True):
 
 
 class Gateway:
-    """One worker's handler. `counts` is its own among `all_counts`."""
+    """One worker's request handler. It writes `metrics`, and `/metrics` adds up `all_metrics`."""
 
     def __init__(
         self,
@@ -157,7 +157,7 @@ class Gateway:
     def _count(self, http: web.BaseRequest, call: Call) -> None:
         entry, reply = call.entry, call.reply
         suite = entry.suite.name if entry.suite else ""
-        # Callers can make names up, so a model is a label only once it has answered.
+        # Callers can invent names, so a model gets its own label only once it has answered.
         entry.exists = entry.exists or reply.completion is not None
         self.metrics.served(suite, reply.model if entry.exists else "other", reply)
         if self._logs:
@@ -175,6 +175,7 @@ class Gateway:
             )
 
     async def _other(self, http: web.BaseRequest) -> web.Response:
+        """The routes that call no model."""
         match http.method, http.path.strip("/").split("/", 2):
             case "GET", ["metrics"]:
                 self.count_drops()

@@ -22,9 +22,11 @@ from evalship.wires.bodies import check_chat, decode, validate
 from evalship.wires.responses.server import RESPONSES, RESPONSES_BY_REFERENCE
 from evalship.wires.server import GatewayError, Untranslated, WireServer, pick
 
+_MAX_BODY_BYTES = 32 * 2**20
+_MAX_BODY_SECONDS = 60
 _FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _CAPS = frozenset((*TOKEN_CAPS, "max_output_tokens"))
-# Some provider or other would read each of these in place of the suite's prompt.
+# A caller may not set these on a suite, since some providers would use them as the prompt.
 _PROMPTS = frozenset(
     ("system", "instructions", "systemInstruction", "input", "contents", "prompt", "chat_template")
 )
@@ -43,7 +45,7 @@ class _Envelope(Struct):
 
 
 class Call(Struct):
-    """One request to the gateway, understood."""
+    """One request to the gateway, parsed, with the reply that it is getting."""
 
     api: WireServer
     entry: CatalogEntry
@@ -55,8 +57,8 @@ class Call(Struct):
     provider_id: str = ""  # The id in the provider's own reply, once that is on its way out.
 
     def speaks(self, wire: Wire) -> bool:
-        """Whether the caller may have a provider's bytes in this format."""
-        # A Response repeats its instructions, and a suite's are not the caller's to read.
+        """Whether a provider's bytes in this format may be forwarded to the caller."""
+        # A Responses body repeats the instructions, which would leak a suite's prompt.
         return wire == self.api.wire and not (self.entry.suite and wire == "responses")
 
     def overridden(self) -> list[str]:
@@ -67,8 +69,36 @@ class Call(Struct):
         return [key for key, value in self.params.items() if value not in (None, sent.get(key))]
 
 
+async def read_body(http: web.BaseRequest) -> Json:
+    """The JSON object in a request's body."""
+    # A small body comes with its headers, and then there is nothing to wait for.
+    return decode(http.content.read_nowait() if http.content.is_eof() else await _receive(http))
+
+
+async def _receive(http: web.BaseRequest) -> bytearray:
+    too_large = GatewayError(
+        f"The body is over {_MAX_BODY_BYTES // 2**20} MiB.", 413, "request_too_large"
+    )
+    if (http.content_length or 0) > _MAX_BODY_BYTES:
+        raise too_large
+    if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    raw = bytearray()
+    try:
+        async with asyncio.timeout(_MAX_BODY_SECONDS):
+            while part := await http.content.readany():
+                raw += part
+                if len(raw) > _MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise GatewayError(f"The body took over {_MAX_BODY_SECONDS} s to arrive.", 408) from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise GatewayError("The body's transfer or content encoding is broken.") from None
+    return raw
+
+
 def read_call(api: WireServer, body: Json, headers: Mapping[str, str], catalog: Catalog) -> Call:
-    """Takes `body` apart. Raises GatewayError."""
+    """The call that a body asks for. Modifies `body`. Raises GatewayError."""
     envelope = validate(body, _Envelope)
     for key in _Envelope.__struct_fields__:
         body.pop(key, None)
@@ -107,8 +137,8 @@ def read_call(api: WireServer, body: Json, headers: Mapping[str, str], catalog: 
         if not all(map(str.isascii, features.values())):
             raise GatewayError(f"The headers {', '.join(features)} must be ASCII.")
         request.native = Native(api.wire, body, features, lost[0] if lost else "")
-    # What Chat cannot say may rest on the provider's state, as a conversation or a search does.
-    # And a stream is stored as one plain message, which would lose the rest on a replay.
+    # An untranslated feature may depend on the provider's state, as a conversation or a search
+    # does. And a stream is cached as one plain message, without logprobs or further choices.
     uncacheable = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
     if uncacheable:
         request.scope = replace(request.scope, fresh=True)
@@ -120,7 +150,7 @@ def read_call(api: WireServer, body: Json, headers: Mapping[str, str], catalog: 
 
 def _for_suite(suite: Suite, chat: Json, lost: Untranslated, extras: _Extras) -> Request:
     if (chat.get("n") or 1) > 1:
-        lost.append("`n`")  # Only the first choice would meet the guards.
+        lost.append("`n`")  # The guards would check only the first choice.
     if lost:
         raise GatewayError(f'The suite "{suite.name}" cannot take {lost[0]}. {remedy(lost[0])}')
     context = None if extras.context is None else to_chunks(extras.context)
@@ -133,37 +163,3 @@ def _for_suite(suite: Suite, chat: Json, lost: Untranslated, extras: _Extras) ->
         if "temperature" not in fixed:  # The suite's 0 is only a default.
             request.body |= pick(chat, "temperature")
     return request
-
-
-_MAX_BODY_BYTES = 32 * 2**20
-
-
-_MAX_BODY_SECONDS = 60
-
-
-async def read_body(http: web.BaseRequest) -> Json:
-    """The JSON object in a request's body."""
-    # A small body comes with its headers, and then there is nothing to wait for.
-    return decode(http.content.read_nowait() if http.content.is_eof() else await _receive(http))
-
-
-async def _receive(http: web.BaseRequest) -> bytearray:
-    too_large = GatewayError(
-        f"The body is over {_MAX_BODY_BYTES // 2**20} MiB.", 413, "request_too_large"
-    )
-    if (http.content_length or 0) > _MAX_BODY_BYTES:
-        raise too_large
-    if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
-        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    raw = bytearray()
-    try:
-        async with asyncio.timeout(_MAX_BODY_SECONDS):
-            while part := await http.content.readany():
-                raw += part
-                if len(raw) > _MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise GatewayError(f"The body took over {_MAX_BODY_SECONDS} s to arrive.", 408) from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise GatewayError("The body's transfer or content encoding is broken.") from None
-    return raw

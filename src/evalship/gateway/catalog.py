@@ -25,34 +25,9 @@ _MODEL_NAME = re.compile(r"(?!.*\.\.)[\w.:/@+~=-]{1,200}", re.ASCII)
 _MAX_MODELS = 256
 
 
-def _share_limits(suite: Suite, workers: int) -> None:
-    """Cut each limit to one worker's share, rounded down so that the total holds."""
-    settings = suite.settings
-
-    def share(model: Any, *keys: str) -> Any:
-        if not isinstance(model, ModelSettings) or model.limits is None:
-            return model
-        if redis_for(settings.cache) and not model.id.startswith("local:"):
-            return model
-        limits = {name: most for name, most in asdict(model.limits).items() if most}
-        for name, most in limits.items():
-            if most < workers:
-                raise UsageError(
-                    f"{workers} workers cannot each have a share of {name}: {most}. Use "
-                    f"--workers {most}, raise the limit, or share it through Redis with "
-                    "EVALSHIP_CACHE_URL.",
-                    suite.where(*keys, "limits", name),
-                )
-        return replace(model, limits=Limits(**{name: limits[name] // workers for name in limits}))
-
-    suite.settings = replace(
-        settings,
-        model=[share(model, "model") for model in listed(settings.model)],
-        models={alias: share(model, "models", alias) for alias, model in settings.models.items()},
-    )
-
-
 class CatalogEntry(Struct):
+    """A suite, or a model that passes through, which a request's `model` can name."""
+
     service: Service
     suite: Suite | None = None
     answers: tuple[Outcome, ...] = ("ok",)  # The outcomes that are replies and not errors.
@@ -61,7 +36,7 @@ class CatalogEntry(Struct):
 
 
 class Catalog:
-    """Making one reads and validates every suite, and raises EvalshipError if one is wrong."""
+    """The suites and models on offer. Loads every suite, and raises EvalshipError for a bad one."""
 
     def __init__(
         self,
@@ -89,21 +64,22 @@ class Catalog:
             else:
                 _share_limits(suite, workers)
                 with suite.blaming("model"):
-                    service = self._checked(Service(suite))
+                    service = self._refuse_self_call(Service(suite))
                 service.pipeline.require_keys()
                 guarded = any(guard.enforce for guard in service.pipeline.plan.guards)
                 self.suites[suite.name] = CatalogEntry(service, suite, guarded=guarded)
         if not (self.suites or allowed or self.is_open):
             raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
-        self.plain = Service.passthrough("openai:any")  # Stands for all that pass through.
+        # Stands in for every model that passes through, to handle flags and to preload code.
+        self.plain = Service.passthrough("openai:any")
         if self.is_open:
-            self._checked(self.plain)
+            self._refuse_self_call(self.plain)
 
     def reloaded(self) -> "Catalog":
         return Catalog(self._paths, self.allowed, self._listener, self._workers, self)
 
     async def prepare(self) -> None:
-        """Do now the slow loading that the first requests would otherwise wait for."""
+        """Do the slow loading at start-up, so that the first requests need not wait for it."""
         for entry in self.suites.values():
             await entry.service.pipeline.prepare()
         if self.is_open or self.allowed:
@@ -120,6 +96,7 @@ class Catalog:
         return self._models.get(id) or self._admit(name, id)
 
     def _admit(self, name: str, id: str) -> CatalogEntry:
+        """Add a model that is asked for by name, if it may pass through."""
         if not _MODEL_NAME.fullmatch(name):
             raise GatewayError(
                 "`model` is neither a suite's name nor a model's.", 404, "model_not_found"
@@ -134,7 +111,7 @@ class Catalog:
             message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
             raise GatewayError(message, 404, "model_not_found")
         try:
-            service = self._checked(Service.passthrough(id))
+            service = self._refuse_self_call(Service.passthrough(id))
         except UsageError as error:
             raise GatewayError(without_addresses(error.message), 404, "model_not_found") from None
         if len(self._models) >= _MAX_MODELS:
@@ -144,7 +121,7 @@ class Catalog:
         )
         return self._models[id]
 
-    def _checked(self, service: Service) -> Service:
+    def _refuse_self_call(self, service: Service) -> Service:
         for model in service.pipeline.models.values():
             if self._listener.is_at(model.base_url):
                 raise UsageError(
@@ -153,6 +130,33 @@ class Catalog:
                     "OPENAI_BASE_URL and the like for your app only, not for the gateway."
                 )
         return service
+
+
+def _share_limits(suite: Suite, workers: int) -> None:
+    """Cut each limit to one worker's share, rounded down so that the total holds."""
+    settings = suite.settings
+
+    def share(model: Any, *keys: str) -> Any:
+        if not isinstance(model, ModelSettings) or model.limits is None:
+            return model
+        if redis_for(settings.cache) and not model.id.startswith("local:"):
+            return model
+        limits = {name: most for name, most in asdict(model.limits).items() if most}
+        for name, most in limits.items():
+            if most < workers:
+                raise UsageError(
+                    f"{workers} workers cannot each have a share of {name}: {most}. Use "
+                    f"--workers {most}, raise the limit, or share it through Redis with "
+                    "EVALSHIP_CACHE_URL.",
+                    suite.where(*keys, "limits", name),
+                )
+        return replace(model, limits=Limits(**{name: limits[name] // workers for name in limits}))
+
+    suite.settings = replace(
+        settings,
+        model=[share(model, "model") for model in listed(settings.model)],
+        models={alias: share(model, "models", alias) for alias, model in settings.models.items()},
+    )
 
 
 def _model_id(name: str, wire: Wire) -> str:

@@ -1,4 +1,4 @@
-"""The id in a reply's body, and the request that it stands for.
+"""Mapping the id in a reply's body back to its request, for `/v1/flag`.
 
 A suite's reply carries the request's own id. A reply that passes through keeps its provider's,
 which the caller may need there, so that one is saved beside the traces for every worker to find.
@@ -16,7 +16,7 @@ from evalship.core.steps import new_id
 from evalship.core.store import Store, home, insert_rows
 
 _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")
-# Request ids sort by time, so this only grows at its end. Flags are too rare to earn an index.
+# Request ids sort by time, so inserts are appends. Flags are rare, so reply_id has no index.
 _FORMAT_1 = ("CREATE TABLE ids (request_id TEXT PRIMARY KEY, reply_id TEXT) WITHOUT ROWID",)
 _LATEST = "SELECT request_id FROM ids WHERE reply_id = ? ORDER BY request_id DESC LIMIT 1"
 _OTHER_WORKER_SECONDS = 2.0  # How long another worker may take to write an id that it has queued.

@@ -39,11 +39,6 @@ class Listener:
         return any(self._accepts(str(address[0])) for *_, address in found)
 
     def _accepts(self, address: str) -> bool:
-        if not ip_address(self._host).is_unspecified:
-            return address == self._host or ip_address(address).is_unspecified
-        with socket.socket(self.socket.family) as probe:
-            try:
-                probe.bind((address, 0))  # Only this machine's own addresses can be bound.
-            except OSError:
-                return False
-        return True
+        if address == self._host or ip_address(address).is_unspecified:
+            return True
+        return ip_address(self._host).is_unspecified and ip_address(address).is_loopback

@@ -10,7 +10,7 @@ from evalship.reports.text import harmless
 
 
 def notify(message: str) -> None:
-    """Tell whoever runs the gateway."""
+    """Print a message for the operator, on stderr."""
     with suppress(OSError):
         print(harmless(scrub(message)), file=sys.stderr, flush=True)
 

@@ -21,11 +21,11 @@ _BUCKETS = len(_BOUNDS) + 1
 _REQUESTS, _CALLS, _INPUT, _OUTPUT, _COST, _UNPRICED, _LATENCY = range(7)
 _FIRST_WORD = _LATENCY + _BUCKETS + 1
 _WIDTH = _FIRST_WORD + _BUCKETS + 1
-# Before the rows, each worker has these.
+# Before the rows come the number of rows in use, of open requests and of dropped traces.
 _USED, _OPEN, _DROPPED, _HEAD = range(4)
 
 _ROWS = 4096
-_SPARE_ROWS = 128  # Enough for every outcome and refusal, once new names no longer fit.
+_SPARE_ROWS = 128  # Reserved for the series labelled "other", used when the rest are full.
 _LABEL_BYTES = 512
 
 _COUNTERS = {
@@ -42,7 +42,7 @@ _HISTOGRAMS = {
 
 
 class WorkerMetrics:
-    """One worker's counts. Only it writes them, so they need no lock, and they outlive it."""
+    """One worker's counts. Only that worker writes them, and they survive if it dies."""
 
     def __init__(self) -> None:
         self.numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
@@ -96,6 +96,7 @@ class WorkerMetrics:
                 numbers[row + _COST] += attempt.cost_usd
 
     def _start(self, series: _Series) -> int:
+        """Where a series' row starts in `numbers`. A new series gets a row."""
         with self._adding:
             return self._starts.get(series) or self._add(series)
 

@@ -1,4 +1,4 @@
-"""A reply on its way to the caller: whole, or as a stream."""
+"""Sending a reply to the caller, whole or as a stream."""
 
 import asyncio
 import re
@@ -21,9 +21,9 @@ from evalship.wires.server import GatewayError, WireServer
 _EVENT_STREAM = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Or nginx holds the words back.
+    "X-Accel-Buffering": "no",  # Without it, nginx buffers the stream.
 }
-_BESIDE_THE_TEXT = re.compile(rb'"(?:reasoning\w*|thinking|audio)":\s*["\[{]')
+_UNGUARDED_FIELD = re.compile(rb'"(?:reasoning\w*|thinking|audio)":\s*["\[{]')
 _ID_PREFIXES = {"chat": "chatcmpl-", "messages": "msg_"}
 _LARGE_BYTES = 2**16
 
@@ -38,7 +38,7 @@ async def send_whole(http: web.BaseRequest, call: Call) -> web.Response:
     headers = _headers(call, call.reply.outcome)
     headers["Content-Type"] = "application/json"
     response = web.Response(body=body, headers=headers)
-    if len(body) > _LARGE_BYTES:  # It may wait for the caller, and until then the request is open.
+    if len(body) > _LARGE_BYTES:  # Write it here, so that a slow reader counts as an open request.
         await response.prepare(http)
         await response.write_eof()
     return response
@@ -65,8 +65,8 @@ class StreamRelay:
         if delta.raw and self._call.speaks(delta.wire):
             self._forwarding = True
             data = self._writer.forward(_with_known_id(self._call, delta.raw))
-            # What leads up to the first word goes out with it, in one write. And the provider's
-            # word that all went well waits, with all after it, until the pipeline agrees.
+            # Events before the first text are held and sent with it, in one write. The provider's
+            # closing event, and all after it, is held until the pipeline accepts the reply.
             is_wordless = not (delta.text or delta.tool_calls or delta.reasoning)
             waits = is_wordless and (self._held or self._response is None)
             if waits or self._writer.closing.search(data):
@@ -75,7 +75,7 @@ class StreamRelay:
             elif self._held:
                 data, self._held = bytes(self._held + data), bytearray()
         elif self._response is None and self._call.reply.completion:
-            return  # The reply is already whole, and `finish` has more of it than this.
+            return  # The reply is already whole, and `finish` sends it with all its fields.
         else:
             data = self._writer.delta(delta)
         self._unsent += data
@@ -120,13 +120,13 @@ class StreamRelay:
 
 
 class _Response(web.StreamResponse):
-    _send_headers_immediately = False  # They go with the first event, which is always at hand.
+    _send_headers_immediately = False  # They share a write with the first event.
 
 
 def _provider_body(call: Call) -> bytes:
-    """The provider's own body, if the caller may have it. Raises if there is nothing to give.
+    """The provider's own body, or b"" if the reply must be rendered. Raises if the request failed.
 
-    What the caller may not have is also taken out of `call.reply`.
+    Whatever the caller may not see is also removed from `call.reply`.
     """
     reply, completion = call.reply, call.reply.completion
     if completion is None or reply.outcome not in call.entry.answers:
@@ -137,9 +137,10 @@ def _provider_body(call: Call) -> bytes:
         reply.text = completion.content  # What passes through keeps its reasoning.
     # Reasoning may have been split off, or a guard may have respelled a label.
     is_as_sent = reply.text == completion.content
-    # Guards read only the text. But with a tool's result, a provider wants its reasoning back.
+    # Guards check only the text, so the other fields are removed. A reply with tool calls keeps
+    # them, since the provider needs its reasoning back with the results.
     if call.entry.guarded and not reply.tool_calls:
-        raw = b"" if _BESIDE_THE_TEXT.search(completion.raw) else completion.raw
+        raw = b"" if _UNGUARDED_FIELD.search(completion.raw) else completion.raw
         message = {"role": "assistant", "content": reply.text}
         reply.completion = completion = replace(completion, message=message, raw=raw)
     return (

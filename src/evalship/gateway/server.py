@@ -1,4 +1,4 @@
-"""One process that serves: its start, its reloads and its graceful end."""
+"""One serving process: its start-up, reloads and graceful shutdown."""
 
 import asyncio
 import gc
@@ -26,8 +26,8 @@ def serve(
 ) -> int:
     """Serve until told to stop, and return the exit code.
 
-    A worker takes its orders from a pipe: a byte reloads, and its end, which also comes if the
-    supervisor is killed, stops.
+    Under a supervisor, `commands` is a pipe. A byte on it means reload, and its end means stop,
+    so a worker also stops if its supervisor is killed.
     """
     try:
         with asyncio.Runner(loop_factory=new_loop) as runner:
@@ -38,7 +38,7 @@ def serve(
 
 @asynccontextmanager
 async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]:
-    """Take requests, and on leaving let those in progress finish."""
+    """Accept requests inside the block. On exit, let those in progress finish."""
     busy, closing = 0, False
 
     async def handle(http: web.BaseRequest) -> web.StreamResponse:
@@ -61,7 +61,7 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
     yield
     closing, deadline = True, loop.time() + _GRACE_SECONDS
     acceptor.close()
-    # aiohttp's own shutdown stops reading at once, which would strand a body on its way.
+    # aiohttp's own shutdown stops reading at once, which would cut off an upload.
     while busy and loop.time() < deadline:
         await asyncio.sleep(0.02)
     watch.cancel()
@@ -70,7 +70,7 @@ async def accepting(gateway: Gateway, listener: Listener) -> AsyncIterator[None]
 
 
 async def _drop_stalled(server: web.Server) -> None:
-    """Hang up on callers that have stopped reading. One sweep is cheaper than a timer a write."""
+    """Hang up on callers that have stopped reading. Polling is cheaper than a timer per write."""
     waiting: dict[tuple[asyncio.Transport, int], int] = {}  # How often each backlog has been seen.
     while True:
         await asyncio.sleep(STALL_SECONDS / _STALL_CHECKS)
@@ -89,7 +89,7 @@ def notify_reloaded(catalog: Catalog) -> None:
 
 @contextmanager
 def reloading() -> Iterator[None]:
-    """Whatever is wrong with an edit, it must not stop the gateway."""
+    """Report any error in a reload and carry on, since a bad edit must not stop the gateway."""
     try:
         yield
     except Exception as error:
@@ -97,6 +97,8 @@ def reloading() -> Iterator[None]:
 
 
 class _Worker:
+    """Serves, and acts on signals and on the supervisor's commands."""
+
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._commands: asyncio.Queue[int] = asyncio.Queue()  # Each is the number of a signal.
@@ -135,7 +137,7 @@ class _Worker:
 
     async def _next_command(self) -> int:
         while True:
-            self._gateway.count_drops()  # For the other workers, which cannot ask.
+            self._gateway.count_drops()  # Into shared memory, for the other workers' /metrics.
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
                     return await self._commands.get()

@@ -19,10 +19,12 @@ from evalship.gateway.server import notify_reloaded, reloading, serve
 
 _Work = Callable[[Catalog, int, int], int]  # From a catalog, a worker's number and its pipe.
 
-_COULD_NOT_START = (2, 3)
+_COULD_NOT_START = (2, 3)  # The exit codes for bad usage and for a model that cannot be loaded.
 
 
 class _Supervisor:
+    """Forks the workers, replaces any that die, and passes signals on to them."""
+
     def __init__(self, catalog: Catalog, listener: Listener, work: _Work) -> None:
         self._catalog = catalog
         self._listener = listener
@@ -66,7 +68,7 @@ class _Supervisor:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        # A worker ends as the program would, so its errors are worded and its last work is saved.
+        # Not os._exit: the CLI must still print a worker's errors, and exit hooks save its traces.
         raise SystemExit(self._work(self._catalog, number, commands))
 
     def _reap(self) -> list[tuple[int, int, int]]:
@@ -79,7 +81,7 @@ class _Supervisor:
         return ended
 
     def _replace_dead(self) -> int | None:
-        """Returns an exit code if starting again is no use."""
+        """Start new workers for those that ended. Returns an exit code if one could not start."""
         ended = self._reap()
         for _, pipe, _ in ended:
             os.close(pipe)

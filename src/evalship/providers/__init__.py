@@ -1,6 +1,9 @@
 """Calling models. `connect` gives a `Model`, whichever provider is behind it.
 
-`http` and `embedder` are slow to load, so those who need them import them by name.
+`presets` has what is known of each provider. A `hosted` model uses `access` for its address and
+key, `quirks` for its parameters and `prices` for its cost. A `local` one comes from the `hub`.
+
+`http`, `access`, `embedder` and `encoder` are imported by name, to keep them out of start-up.
 """
 
 from evalship.providers.model import Model, connect

@@ -23,18 +23,19 @@ from evalship.wires import brief
 _SECRET_NAME = re.compile(r"(?i)auth|key|token|secret|pass|cookie|credential|^sig|^code$")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-
-
 _CALL_PATH = re.compile(r"/(chat/completions|responses|messages)$")
-_LOOKS_LIKE_A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # What no variable's name looks like.
+_LOOKS_LIKE_A_KEY = re.compile(r"\W|(?=.*[a-z])[^\W_]{20}")  # And not like a variable's name.
 _API_PATH = re.compile(r"^(/v1)?$|(/openai|/anthropic){1,2}(/v1)?$")
 _TOKEN_LIFE = 60  # Seconds. Libraries renew a token some minutes before it expires.
 _TOKEN_TIMEOUT = 30
-_TOKENS_MASKED = 64  # Each one that is masked slows every trace a little.
+_TOKENS_MASKED = 64  # Only the latest are masked, since each slows every trace a little.
 
 
 class Address:
-    """Raises UsageError if either is malformed, and CannotMeasure for an unset `${NAME}`."""
+    """A server's URL and the headers to send it. Any secrets in them are masked from here on.
+
+    Raises UsageError if either is malformed, and CannotMeasure for an unset `${NAME}`.
+    """
 
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         parts = split_url(expand(url).strip())
@@ -71,6 +72,7 @@ class Address:
 
 
 def split_url(url: str) -> SplitResult:
+    """The parts of an HTTP URL. Raises UsageError, which never shows a password or a query."""
     try:
         parts = urlsplit(url)
         host = (parts.hostname or "").encode("idna")
@@ -104,10 +106,12 @@ def _mask_if_secret(name: str, value: str) -> None:
 
 
 class ProviderAccess(Struct):
+    """How to reach one model: its API, and its address with the key among the headers."""
+
     wire: Wire
     address: Address | None = None
     vendor: Preset | None = None  # The provider that owns the host, if we know it.
-    missing: str | None = None
+    missing: str | None = None  # Why it cannot be called, such as a key that is not set.
     advice: str = ""  # What to check if the server refuses us.
 
 
@@ -192,7 +196,10 @@ def _api(settings: ModelSettings, preset: Preset, address: Address) -> Api | Non
 def _may_send_default_key(
     address: Address, vendor: Preset | None, settings: ModelSettings, preset: Preset
 ) -> bool:
-    """Whether the provider's usual key belongs to this server. A suite alone cannot say so."""
+    """Whether the provider's usual key may go to this server.
+
+    A suite's `base_url` is not enough, or an edit to the suite could send the key anywhere.
+    """
     if not settings.base_url or address.is_loopback or vendor is preset:
         return True
     if vendor is None and not preset.hosts:
@@ -201,7 +208,7 @@ def _may_send_default_key(
 
 
 class TokenSource:
-    """The short-lived tokens that a model's `token_function` gives."""
+    """Gets short-lived tokens from a model's `token_function`, and reuses each for a while."""
 
     def __init__(self, function: Callable[[], object]) -> None:
         self._function = function
@@ -222,7 +229,7 @@ class TokenSource:
         return token
 
     async def _renew(self) -> str | CallFailed:
-        """A failure is returned, since asyncio logs one that is raised when nobody waits."""
+        """Returns a failure and does not raise it, since asyncio logs errors that nobody awaits."""
         try:
             token = await asyncio.wait_for(call(self._function), _TOKEN_TIMEOUT)
         except Crashed as crash:

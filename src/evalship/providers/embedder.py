@@ -30,10 +30,10 @@ EMBEDDER = Published(
 
 _EXTRA = "faiss huggingface_hub onnx onnxruntime py3langid safetensors tokenizers"
 _FILES = ("config.json", "tokenizer.json", "model.safetensors")
-_WINDOW = 126  # With its two markers, the longest text that the model was trained on.
+_WINDOW = 126  # With its two special tokens, the longest text that the model was trained on.
 
 _loaded: dict[Published, "Encoder"] = {}
-_loading: dict[int, threading.Lock] = {}  # By process: a fork may copy one that is held.
+_loading: dict[int, threading.Lock] = {}  # By process id, since a fork may copy a held lock.
 
 
 def require_embedder() -> None:
@@ -67,7 +67,8 @@ def embed(texts: Sequence[str]) -> list[list[float]]:
         windows = ([first, *tokens[start : start + _WINDOW], last] for start in starts)
         total: Any = sum(encoder.read([window])[0][0].sum(axis=0) for window in windows)
         if unread := sum(token in encoder.unknown for token in tokens):
-            # To the model, all signs that it lacks are one sign. Texts made of them are not alike.
+            # The model reads all unknown characters as one token, so different texts made of
+            # them would match. Noise that is seeded by the text keeps them apart.
             noise = np.random.default_rng(crc32(text.encode())).normal(size=len(total))
             total = _unit(total) + _unit(noise) * 3 * unread / len(tokens)
         vectors.append(_unit(total).tolist())

@@ -44,13 +44,13 @@ class Encoder:
         # Most of a multilingual model is this table. Left on disk, it costs no memory.
         self._words = self._file.get_slice(f"{self._prefix}embeddings.word_embeddings.weight")
         self._session = _Graph(config, self._weight).compile(layers)
-        if sys.platform == "linux":  # glibc would keep the copies made in loading: half of all.
+        if sys.platform == "linux":  # Loading makes copies, which would double the memory.
             with suppress(AttributeError):
                 ctypes.CDLL(None).malloc_trim(0)
         self.unknown = {self._tokenizer.token_to_id(name) for name in ("[UNK]", "<unk>")}
 
     def tokens(self, text: str | tuple[str, str]) -> list[int]:
-        """All of a text or a pair, between its markers. A marker typed in the text stays text."""
+        """The token ids of a whole text or pair. A special token typed in the text stays text."""
         return self._tokenizer.encode(
             text, encode_special_tokens=True, padding=None, truncation=None
         ).ids
@@ -159,8 +159,8 @@ class _Graph:
         mixed = self._step(f"Transpose <perm = {down}>", mixed)
         return self._step("Reshape", mixed, self._ints(0, 0, -1))
 
-    def _merge(self, state: str, news: str, name: str) -> str:
-        return self._norm(self._step("Add", state, self._linear(news, f"{name}.dense")), name)
+    def _merge(self, state: str, update: str, name: str) -> str:
+        return self._norm(self._step("Add", state, self._linear(update, f"{name}.dense")), name)
 
     def _linear(self, source: str, name: str) -> str:
         product = self._step("MatMul", source, self._weight(f"{name}.weight"))

@@ -1,4 +1,4 @@
-"""A model on a server."""
+"""A model that is called over HTTP, whether at a vendor or on the user's own server."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from evalship.providers import http
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
-_BARE_ERRORS = (b"{", b"[", b"<", b"error:")  # Not events: Gemini's, a proxy's, llama.cpp's.
+# How an error starts that Gemini, a proxy or llama.cpp writes into a stream, outside any event.
+_BARE_ERRORS = (b"{", b"[", b"<", b"error:")
 # Pieces of text that take at least one token each.
 _PIECE = re.compile(r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}")
 
@@ -48,12 +49,12 @@ class HostedModel(Model):
         self.missing = access.missing
         self.enforces_schema = preset.enforces_schema
         self.wire = settings.api if settings.api and access.wire == "chat" else access.wire
-        self._speaks: set[Wire] = {self.wire}
+        self._native_wires: set[Wire] = {self.wire}
         if access.wire == "chat":
-            self._speaks.add("embeddings")
+            self._native_wires.add("embeddings")
         at_openai = access.wire == "chat" and access.vendor in (PRESETS["openai"], PRESETS["azure"])
         if at_openai and not settings.api:
-            self._speaks.add("responses")
+            self._native_wires.add("responses")
         address = access.address
         headers = address.headers if address else {}
         self._quirks = Quirks(
@@ -94,7 +95,7 @@ class HostedModel(Model):
         if request.scope.source == "eval":
             headers = {EVAL_HEADER: "1", **(headers or {})}
         native = request.native
-        if native is not None and native.wire not in self._speaks:
+        if native is not None and native.wire not in self._native_wires:
             if native.wire == "embeddings":
                 raise CallFailed("bad_request", f"{self.id} has no embeddings in OpenAI's format.")
             native = None
@@ -128,11 +129,11 @@ class HostedModel(Model):
             except ApiError as refusal:
                 adapted = None if native else quirks.adapted_to(refusal, body, wire)
                 if adapted is None:
-                    raise self._advised(refusal) from None
+                    raise self._with_advice(refusal) from None
                 quirks = adapted
         if request.scope.fresh and request.scope.source != "production":
             http.refuse_cached(response)
-        if quirks.changed:  # Only now is it known that the change was what the server wanted.
+        if quirks.changed:  # The server accepted the change, so keep it for later calls.
             self._quirks = quirks.confirmed()
 
         if emit is not None and "json" not in response.headers.get("content-type", ""):
@@ -143,11 +144,11 @@ class HostedModel(Model):
                 await emit(as_delta(completion))
         if remedy := self._vendor.cuts_prompts:
             _refuse_cut_prompt(completion, body, remedy)
-        self._describe(completion, body, response.headers)
+        self._fill_in(completion, body, response.headers)
         return completion
 
-    def _describe(self, completion: Completion, body: Json, headers: Mapping[str, str]) -> None:
-        """Add what the reply's body does not say."""
+    def _fill_in(self, completion: Completion, body: Json, headers: Mapping[str, str]) -> None:
+        """Add the temperature, request id and cost, which the reply's body may not state."""
         if isinstance(temperature := body.get("temperature"), (int, float)):
             completion.temperature = temperature
         for name in _REQUEST_IDS:
@@ -165,7 +166,7 @@ class HostedModel(Model):
         self._endpoints[wire, streams] = endpoint
         return endpoint
 
-    def _advised(self, refusal: CallFailed) -> CallFailed:
+    def _with_advice(self, refusal: CallFailed) -> CallFailed:
         advice = self._access.advice if refusal.outcome == "auth" else ""
         if refusal.status == 404:
             advice = f"Check the model's name, and that {self.base_url} is the right address."
@@ -198,9 +199,9 @@ async def _post_signed(
 
 
 def _refuse_cut_prompt(completion: Completion, body: Json, remedy: str) -> None:
-    """A server that counts fewer tokens than the prompt has words has not read all of it."""
+    """Fail if the server counted fewer tokens than the prompt has words: it cut the prompt."""
     read = completion.usage.input_tokens if completion.usage else 0
-    if read < 1000:  # No context is this small, even when it is cut in half.
+    if read < 1000:  # No server cuts a prompt down to this little.
         return
     # Chat templates may leave out the reasoning in earlier replies.
     asked = (turn for turn in body.get("messages", ()) if turn.get("role") != "assistant")
@@ -252,6 +253,7 @@ async def _stream(client: WireClient, response: "http.Response", emit: Emit) -> 
 
 
 def _unreadable(raw: bytes) -> CallFailed:
+    """The failure for a body that did not parse, which may be an error in another format."""
     try:
         data = msgspec.json.decode(raw)
         first: Json = data[0] if isinstance(data, list) else data

@@ -37,7 +37,7 @@ _DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionRe
 
 
 def _proxy_for(address: Address) -> URL | None:
-    """What the environment names for this address. aiohttp would look again on every call."""
+    """The proxy that the environment sets. aiohttp's `trust_env` would look it up on each call."""
     if address.is_loopback:
         return None
     scheme, _, server = address.origin.partition("://")
@@ -114,7 +114,7 @@ class _Pool:
     def __init__(self) -> None:
         self.session = self._session(force_close=False)
         self.unpooled = self._session(force_close=True)
-        self.life = self._life()
+        self.closer = self._close_with_loop()
 
     @staticmethod
     def _session(force_close: bool) -> aiohttp.ClientSession:
@@ -124,8 +124,8 @@ class _Pool:
             timeout=aiohttp.ClientTimeout(),  # None: the caller has one deadline for it all.
         )
 
-    async def _life(self) -> AsyncGenerator[None, None]:
-        # A loop's only hook for its own end: `asyncio.run` closes the generators left open.
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
+        # A loop has no shutdown hook, but `asyncio.run` closes any async generator left open.
         try:
             yield
         finally:
@@ -135,11 +135,11 @@ class _Pool:
                 await self.unpooled.close()
 
     def abandon(self) -> None:
-        """Let go without the loop, which has closed, is a parent's, or must not wake at exit."""
+        """Drop the sessions without their loop: after it closed, after a fork, or at exit."""
         self.session.detach()
         self.unpooled.detach()
         with suppress(StopIteration):
-            self.life.aclose().send(None)
+            self.closer.aclose().send(None)
 
 
 _pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
@@ -151,7 +151,7 @@ async def _open_pool() -> _Pool:
         if loop.is_closed() and (dead := _pools.pop(loop, None)):
             dead.abandon()
     pool = _pools[asyncio.get_running_loop()] = _Pool()
-    await anext(pool.life)
+    await anext(pool.closer)
     return pool
 
 
@@ -216,7 +216,7 @@ class Endpoint:
             url, followed = self._redirect(response, followed), True
 
     def _redirect(self, response: Response, followed: bool) -> URL:
-        """Where to post instead: only on the same server, because the key goes along."""
+        """Where to post instead. It must be the same server, because the key is sent again."""
         response.release()
         place = "nowhere"
         with suppress(KeyError, ValueError):
@@ -244,13 +244,13 @@ class Endpoint:
         if isinstance(error, aiohttp.ClientConnectorError):
             reason = f"cannot connect to {self.origin}{through}: {_cause(error.os_error)}"
             return CallFailed("provider_error", brief(reason), retry=True)
-        was_kept = isinstance(error, _DROPPED) and not _connected.get()
+        was_reused = isinstance(error, _DROPPED) and not _connected.get()
         reason = f"no reply from {self.origin}{through}: {_cause(error)}"
-        return broken_reply(reason, StaleConnection if was_kept else CallFailed)
+        return broken_reply(reason, StaleConnection if was_reused else CallFailed)
 
 
 def refuse_cached(response: Response) -> None:
-    """An eval that asked for a fresh reply learns nothing from a stored one."""
+    """Fail if a gateway or CDN answered from its cache, since an eval needs a fresh reply."""
     if header := cache_hit(response.headers):
         response.close()
         raise CallFailed("cached_reply", f"the reply came from a cache ({header})")
@@ -313,7 +313,7 @@ def _too_large() -> CallFailed:
 
 
 def _cause(error: BaseException) -> str:
-    # Not `str`, which for some of aiohttp's errors holds the whole URL.
+    """A network error in a few words. `str` would show the URL, which may hold a key."""
     if isinstance(error, aiohttp.ClientResponseError):
         return "it did not answer in HTTP"
     if isinstance(error, (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError)):

@@ -37,7 +37,7 @@ from evalship.wires import brief
 from evalship.wires.chat.client import FINISHES
 from evalship.wires.client import SHAPE_ERRORS, finish_outcome, unsupported
 
-# A small model can ramble for minutes, and "truncated" says more about that than "timeout".
+# Without a cap, a small model can write for minutes. "truncated" is clearer than "timeout".
 _DEFAULT_MAX_TOKENS = 1024
 _SAME_NAME = (
     "temperature",
@@ -61,16 +61,16 @@ class LocalModel(Model):
 
     def __init__(self, settings: ModelSettings, folder: Path) -> None:
         super().__init__(settings)
-        # One at a time: a batch changes the arithmetic, and with it the odd answer.
+        # One call at a time by default, since batching changes the rounding and so some answers.
         limits = settings.limits or Limits()
         self.limits = replace(limits, concurrency=limits.concurrency or 1)
         self._prices = Prices(settings.price) if settings.price else None
         path = Path(os.path.expanduser(self.name))  # noqa: PTH111 (it never raises)
-        if is_model(folder / path):  # Beside the suite; one named by --model is where it is typed.
+        if is_model(folder / path):  # Otherwise the path is from the working directory.
             path = folder / path
         is_path = self.name.startswith((".", "~")) or path.is_absolute() or is_model(path)
         self._folder = path.resolve() if is_path else None
-        # Retrained weights in the same folder are another model.
+        # The files' times are part of the identity, so that retraining clears the cache.
         files = sorted(path.glob("*.*")) if is_path else []
         self._identify(self._folder, [file.lstat().st_mtime_ns for file in files])
         if not find_spec("mistralrs"):
@@ -175,6 +175,8 @@ def _turn(message: Json) -> dict[str, str]:
 
 
 async def _step(function: Callable[..., Any], *args: object) -> Any:
+    """Call the engine on another thread. Its errors become CallFailed."""
+
     def guarded() -> Any:
         with _in_native_code:
             return function(*args)
@@ -184,7 +186,7 @@ async def _step(function: Callable[..., Any], *args: object) -> Any:
     except Crashed as crash:
         # The engine refuses a prompt that is too long, or a bad schema, with ValueError.
         refused = isinstance(crash.error, ValueError)
-        # Without its backtrace, or its advice on options that we do not have.
+        # Drop the engine's backtrace, and its advice on options that evalship does not have.
         cause = str(crash.error).partition("\n")[0].partition(", perhaps consider")[0]
         raise CallFailed("bad_request" if refused else "provider_error", brief(cause)) from None
 

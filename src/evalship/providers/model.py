@@ -19,10 +19,12 @@ from evalship.wires.client import unsupported
 
 
 class Model(ABC):
+    """One model at one provider. It makes single calls; the pipeline retries and caches."""
+
     wire: Wire = "chat"
     base_url = ""  # Without credentials, so it can be shown.
     missing: str | None = None  # What to set before this model can be called.
-    enforces_schema = False  # Whether it is known to hold any model to a JSON schema.
+    enforces_schema = False  # Whether the provider is known to enforce a JSON schema.
     ready = False  # Whether `prepare` has nothing left to do.
     identity: bytes  # Equal for models that share a cache and limits.
 
@@ -34,7 +36,7 @@ class Model(ABC):
         self._params = settings.params
         if settings.params.keys() & TOKEN_CAPS:  # It replaces the request's cap, under either name.
             self._params = dict.fromkeys(TOKEN_CAPS) | settings.params
-        self._loading: dict[int, Lock] = {}  # By process, since a fork may copy one that is held.
+        self._loading: dict[int, Lock] = {}  # By process id, since a fork may copy a held lock.
 
     async def prepare(self) -> None:
         """Do the slow one-time work, which no request's timeout should have to cover."""
@@ -84,7 +86,11 @@ class Model(ABC):
 
 
 def connect(settings: ModelSettings, folder: Path = Path()) -> Model:
-    """The model that a suite in `folder` names. Nothing is loaded or sent yet."""
+    """The model that a suite in `folder` names. Nothing is loaded or sent yet.
+
+    model = connect(ModelSettings("openai:gpt-6-luna"))
+    completion = await model.complete(Request({"messages": messages}))
+    """
     provider, _, name = settings.id.partition(":")
     if not name.strip():
         raise UsageError(

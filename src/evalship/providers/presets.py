@@ -25,6 +25,8 @@ class Api(Struct, frozen=True):
 
 
 class Preset(Struct, frozen=True):
+    """Where a provider is, and what it accepts. To add a provider, add one to `PRESETS`."""
+
     url: str  # May read the environment, as a suite's `base_url` does.
     url_env: str  # The variable that overrides it.
     keys: tuple[str, ...]  # The variables that may hold its key; the first that is set wins.
@@ -36,7 +38,7 @@ class Preset(Struct, frozen=True):
     key_header: str = "Authorization"
     headers: dict[str, str] = {}
     renames: dict[str, str | None] = {}  # Parameters under another name, or None: left out.
-    enforces_schema: bool = False  # For every model that it serves, token by token.
+    enforces_schema: bool = False  # It constrains decoding to the schema, for every model.
     takes_schema: bool = True  # If not, its Chat API has only `json_object`.
     apis: tuple[Api, ...] = ()  # The first that serves the model wins.
     # What it takes in an assistant message besides the text and the calls. None: see `Profile`.
@@ -53,10 +55,12 @@ class Profile(Struct, frozen=True):
     names: str  # A regex for the start of the name, after any prefix such as "us.anthropic.".
     efforts: str = ""  # The values of `reasoning_effort` that it takes. Empty if unknown.
     instead: dict[str, Json] = {}  # For an effort, the parameters to send in its place.
-    # When it takes sampling parameters: with reasoning off, or with no `temperature` beside them.
+    # When it takes sampling parameters. "effort none": only if `reasoning_effort` is "none".
+    # "no effort": also if that is unset. "one": `temperature` or `top_p`, but not both.
+    # "ignored": it accepts them, to no effect.
     sampling: Literal["always", "never", "ignored", "effort none", "no effort", "one"] = "always"
-    wires: tuple[Wire, ...] = ("chat", "responses")  # On others, the server does the translating.
-    # As in `Preset`, on a server that we do not know. Open models want their reasoning back.
+    wires: tuple[Wire, ...] = ("chat", "responses")  # The profile applies only on these.
+    # Used where the preset has no `fields`. Open models want their reasoning sent back.
     fields: tuple[str, ...] = (
         "reasoning_content",
         "reasoning",
@@ -66,7 +70,7 @@ class Profile(Struct, frozen=True):
     )
 
 
-# Some of these ignore the newer name in silence, and would then write without a cap.
+# For servers that know only the older name. Some ignore the newer one, and so have no cap.
 _OLD_CAP: dict[str, str | None] = {"max_completion_tokens": "max_tokens"}
 _OPENAI_FIELDS = ("refusal", "audio")
 _ANTHROPIC_VERSION = {"anthropic-version": "2026-10-21"}
@@ -257,12 +261,13 @@ PROFILES = (
 
 
 def profile_of(name: str) -> Profile:
+    """The profile for a model's name. An unknown model gets one that changes nothing."""
     bare = re.sub(r"^(ft:|models/|google/|(\w+\.)?(openai|anthropic)[/.])", "", name)
     return next(profile for profile in PROFILES if re.match(profile.names, bare))
 
 
 def setting(*variables: str) -> str:
-    """The first of these that is set. Blank is unset, as secrets are in a fork's pull request."""
+    """The first of these variables that is set and not blank. CI blanks secrets for forks."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), "")
 
 

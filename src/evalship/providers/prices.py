@@ -22,7 +22,7 @@ from evalship.core.reply import Completion, Usage
 from evalship.core.settings import Price
 from evalship.core.store import home
 
-_QUARTER_HOUR = 900  # Published prices change only on one.
+_QUARTER_HOUR = 900  # Published prices change only on the quarter hour.
 _FORMAT = 2
 _STANDARD_TIERS = ("auto", "default", "standard", "standard_only", "on_demand")
 
@@ -40,12 +40,16 @@ class _TokenRates(Struct, array_like=True):
 
 
 class _Quote(Struct, array_like=True):
+    """A model's rates, and the period in which they hold."""
+
     tiers: list[_TokenRates]  # The largest prompts first; empty if the price is unknown.
     start: float = 0.0
     until: float = math.inf
 
 
 class _Saved(Struct):
+    """The file prices.json."""
+
     format: int
     source: str  # Which release of the price list.
     quotes: dict[str, _Quote] = {}
@@ -64,11 +68,12 @@ class ModelPrices:
     def cost(self, usage: Usage) -> float | None:
         """What a call is expected to cost."""
         cost = self._at(self._name, "").cost(usage)
-        # Callers ask about no tokens to learn if there is a price, which a reply may yet bring.
+        # Callers pass an empty usage to ask if there is a price. A deployment's reply may name a
+        # model that has one, so the answer for a deployment is yes.
         return 0.0 if self._is_deployment and usage == Usage() else cost
 
     def cost_of(self, completion: Completion, body: Json) -> float | None:
-        """What a call did cost. The reply's word on the model and the tier beats the request's."""
+        """What a call cost, by the model and tier that the reply states, or else the request."""
         assert completion.usage is not None
         fast = body.get("speed") == "fast"
         tier = completion.tier or ("fast" if fast else str(body.get("service_tier") or ""))
@@ -83,13 +88,15 @@ class ModelPrices:
 
     def _at(self, name: str, tier: str) -> "Prices":
         if (prices := self._known.get((name, tier))) is None:
-            if len(self._known) > 64:  # The server chooses the names.
+            if len(self._known) > 64:  # The names come from the server, so bound them.
                 self._known.clear()
             prices = self._known[name, tier] = Prices(self._price, self._provider, name, tier)
         return prices
 
 
 class Prices:
+    """The price of one model at one service tier: the suite's, or else the published one."""
+
     def __init__(
         self, price: Price | None, provider: str | None = None, name: str = "", tier: str = ""
     ) -> None:
@@ -126,7 +133,7 @@ def _quote(provider: str, name: str, tier: str, now: float) -> _Quote:
     spec = find_spec("genai_prices")
     assert spec is not None and spec.origin is not None
     saved = _Saved(_FORMAT, f"{spec.origin} {Path(spec.origin).stat().st_mtime_ns}")
-    with suppress(OSError, ValueError):  # Only a shortcut: any other file is simply replaced.
+    with suppress(OSError, ValueError):  # It is only a cache, so a bad file is replaced.
         found = msgspec.json.decode(path.read_bytes(), type=_Saved)
         if (found.format, found.source) == (saved.format, saved.source):
             saved.quotes = {k: q for k, q in found.quotes.items() if q.start <= now < q.until}

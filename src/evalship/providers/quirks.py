@@ -1,4 +1,7 @@
-"""Parameters that a model refuses or names differently: those known, and those it tells us of."""
+"""Adapting a request to the parameters that a model accepts.
+
+Some of this is known from presets.py, and the rest is learned from the server's errors.
+"""
 
 import re
 from copy import copy
@@ -10,7 +13,7 @@ from evalship.providers.presets import Preset, Profile, profile_of
 from evalship.wires import ApiError
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-# Each with the value that asks for nothing.
+# The sampling parameters, each with the value at which it has no effect.
 _SAMPLING: Json = {
     "top_p": 1,
     "top_k": None,
@@ -26,7 +29,7 @@ _REFUSAL = re.compile(
     r"(?i)unsupported|not support|n't support|deprecated|not permitted|not allowed"
     r"|unrecognized|unknown (name|field|param)|extra_forbidden|only .{0,30}(supported|allowed)"
 )
-# These are about one request's value. Adapting would hide that, and change all later requests.
+# Such an error is about one request's value. Adapting would hide it, and change later requests.
 _OUT_OF_RANGE = re.compile(r"(?i)\b(range|between|at (most|least)|too (large|high)|exceeds?)\b")
 _REPLACEMENTS = {
     "temperature": None,
@@ -37,7 +40,7 @@ _REPLACEMENTS = {
 
 
 class Quirks:
-    """Never changed once in use, so calls on other threads can share it."""
+    """One model's adaptations. Learning one makes a copy, so threads can share an instance."""
 
     def __init__(
         self,
@@ -84,7 +87,7 @@ class Quirks:
         return wire
 
     def drop_foreign_fields(self, body: Json) -> None:
-        """An earlier turn may be another vendor's, with fields that this one would refuse."""
+        """Remove the fields that another vendor put in earlier turns, which this one refuses."""
         for message in body.get("messages", ()):
             if message.get("role") == "assistant" and message.keys() != _PLAIN:
                 body["messages"] = list(map(self._own_turn, body["messages"]))
@@ -98,7 +101,7 @@ class Quirks:
             for key, value in message.items()
             if (key in _CHAT_FIELDS or key in self._fields) and (value or value == "")
         }
-        if "content" in message:  # Null beside calls. A refusal is text where it has no field.
+        if "content" in message:  # A refusal becomes the text if there is no field for it.
             turn.setdefault("content", None if "refusal" in turn else message.get("refusal"))
         if "tool_calls" not in turn:
             return turn
@@ -107,6 +110,7 @@ class Quirks:
         return self._preset.call_defaults | turn | {"tool_calls": calls}
 
     def _fit_effort(self, body: Json) -> None:
+        """Replace an effort that the model lacks with the next higher one, or its highest."""
         effort, taken = body["reasoning_effort"], self._profile.efforts.split()
         if effort not in taken:
             levels = [level for level in taken if level != "none"]
@@ -131,7 +135,8 @@ class Quirks:
             or (rule == "one" and "top_p" not in body)
         ):
             return
-        # Most requests have a temperature only by default. The others are always the user's own.
+        # The temperature is often just evalship's default, so it is dropped silently. The user
+        # chose any other sampling parameter, so dropping one of those is an error.
         body.pop("temperature", None)
         if rule in ("ignored", "one") or self._preset.drops_sampling:
             return
@@ -145,7 +150,7 @@ class Quirks:
                 )
 
     def adapted_to(self, refusal: ApiError, body: Json, wire: Wire) -> "Quirks | None":
-        """The quirks to send this body again with, if the refusal is one that we can meet."""
+        """A copy that avoids this error when the body is sent again, or None if none would."""
         if refusal.outcome != "bad_request":
             return None
         adapted = copy(self)
@@ -176,12 +181,13 @@ class Quirks:
         return None
 
     def confirmed(self) -> "Quirks":
+        """Mark the adaptations as accepted by the server, ready for later calls."""
         self.changed = frozenset()
         return self
 
 
 def _describe_schema(body: Json) -> None:
-    """Ask for JSON, and give the schema in words."""
+    """For a server without `json_schema`: ask for JSON, and put the schema in the prompt."""
     if body.get("response_format", {}).get("type") == "json_schema":
         schema = as_text(body["response_format"]["json_schema"]["schema"])
         told = {"role": "system", "content": f"Answer in JSON that fits this schema: {schema}"}

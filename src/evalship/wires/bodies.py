@@ -1,4 +1,4 @@
-"""A gateway caller's body, decoded within limits and checked, and the refusal of a bad one."""
+"""A gateway caller's body, decoded within limits and validated. A bad one is a GatewayError."""
 
 import re
 from codecs import BOM_UTF8
@@ -21,8 +21,9 @@ _REMOTE_OR_INLINE = re.compile(r"https?://|data:", re.I)
 
 
 def decode(raw: bytes | bytearray) -> Json:
-    # Tiny values take 30 times their size once decoded. Marks inside text count too, since a
-    # million of them is more than a model can read.
+    """The JSON object in a body, if it is within the limits on values and depth."""
+    # Tiny values take 30 times their size once decoded. Commas and brackets inside strings are
+    # counted too, which does no harm: no model can read a million of them.
     if len(raw) > _MAX_VALUES and sum(map(raw.count, b",[{")) > _MAX_VALUES:
         message = f"The body has over {_MAX_VALUES:,} values, counted by commas and brackets."
         raise GatewayError(message, 413, "request_too_large")
@@ -53,6 +54,7 @@ def _is_shallow(body: Json) -> bool:
 
 
 def validate(data: object, shape: type[T], hint: str = "") -> T:
+    """`data` as a `shape`. `hint` is added to the message if it does not fit."""
     try:
         return msgspec.convert(data, shape)
     except msgspec.ValidationError as error:
@@ -88,7 +90,7 @@ class _Message(Struct):
 
 
 class _Chat(Struct):
-    """The fields that are read on the way to a model. Any others pass unseen."""
+    """The fields that evalship itself reads. Any others are passed on unchecked."""
 
     messages: list[_Message]
     tools: list[_Tool] | None = None
@@ -111,7 +113,7 @@ def check_chat(body: Json) -> None:
 
 
 def check_link(url: object) -> None:
-    # Local models, llama.cpp and vLLM can all take a path here.
+    """Refuse a path in place of a URL: local models, llama.cpp and vLLM would open the file."""
     if url is not None and not (isinstance(url, str) and _REMOTE_OR_INLINE.match(url)):
         raise GatewayError(
             "Images and files must be data: or https: URLs, not paths on the server."

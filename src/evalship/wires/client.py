@@ -59,12 +59,12 @@ def client_for(wire: Wire) -> WireClient:
 
 
 def unsupported(feature: str, target: str) -> CallFailed:
-    """The refusal of what a format has no place for. Dropping it would test another request."""
+    """The error for a feature that an API lacks. Dropping it silently would change the request."""
     return CallFailed("bad_request", f"{feature} cannot be sent to {target}.")
 
 
 def passthrough_params(rest: Json, target: str, has: Iterable[str] = ()) -> Json:
-    """What is left of a request when all that can be translated has been taken from it."""
+    """The parameters left after translating, to send as they are. Refuses those only Chat has."""
     if lost := sorted(rest.keys() & _CHAT_ONLY.difference(has)):
         raise CallFailed(
             "bad_request",
@@ -75,6 +75,7 @@ def passthrough_params(rest: Json, target: str, has: Iterable[str] = ()) -> Json
 
 
 def only_text(message: Json, target: str) -> str:
+    """The text of a message, where the API takes no other content."""
     for part in content_parts(message):
         if part["type"] != "text":
             raise unsupported(f'"{part["type"]}" content in a {message["role"]} message', target)
@@ -82,6 +83,7 @@ def only_text(message: Json, target: str) -> str:
 
 
 def inline_file(part: Json, target: str) -> tuple[str, str]:
+    """The media type and base64 data of a `file` part."""
     if "file_data" not in part["file"]:
         raise unsupported("a file that was uploaded to OpenAI (file_id)", target)
     data = part["file"]["file_data"]
@@ -89,7 +91,7 @@ def inline_file(part: Json, target: str) -> tuple[str, str]:
 
 
 def finish_outcome(reason: str | None, known: Mapping[str, Outcome]) -> Outcome:
-    """The outcome of a finish reason. Providers keep adding them, and a new one is no success."""
+    """The outcome of a finish reason. An unknown one fails, since the reply may be cut off."""
     if reason is None or reason not in known:
         said = f'the finish reason "{reason}"' if reason else "no finish reason"
         raise broken_reply(f"the reply has {said}, so it may not be whole.")
@@ -118,7 +120,7 @@ def stated_cost(cost: Any, is_byok: Any, details: Any) -> float | None:
 
 
 def cost_of(usage: Json | None, has_fees: object) -> float | None:
-    """The cost that a reply states, or UNKNOWN_COST if it has fees, or None to price its tokens."""
+    """The cost that a reply states. Otherwise UNKNOWN_COST if it has fees, or else None."""
     usage = usage or {}
     stated = stated_cost(usage.get("cost"), usage.get("is_byok"), usage.get("cost_details"))
     return UNKNOWN_COST if stated is None and has_fees else stated
@@ -133,19 +135,19 @@ def token_count(usage: Json | None, name: str) -> int:
 
 
 def optional_text(value: object) -> str | None:
-    """An id or a name that a reply states. One that is not text is no reason to fail the reply."""
+    """An id or a name from a reply, or None if it is not text. The reply is usable without it."""
     return value if value and isinstance(value, str) else None
 
 
 def require_text(value: object) -> str:
-    """Checks what a server sent as text, before it travels on as such."""
+    """The value, which must be a string. Raises TypeError here, so that later code need not."""
     if not isinstance(value, str):
         raise TypeError("not text")
     return value
 
 
 def with_order(thoughts: list[Json], order: list[str | int | Json]) -> list[Json]:
-    """A turn's reasoning, with a note on the first block if it was mixed in among the rest.
+    """A turn's reasoning blocks. If they were interleaved, the first one records the `order`.
 
     A Chat message keeps reasoning, text and calls apart, but providers want them back in order.
     Each step of `order` is "thought", "call", the length of a text, or any other block, whole.

@@ -43,7 +43,7 @@ def _never_rendered(*_: object) -> NoReturn:
 
 
 def _to_chat(body: Json, lost: Untranslated) -> Json:
-    """Never sent. It tells the cache that the same input has the same answer."""
+    """A placeholder that is never sent. Its temperature of 0 lets the cache store the reply."""
     return {"messages": [], "temperature": 0}
 
 

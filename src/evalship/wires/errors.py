@@ -1,6 +1,6 @@
 """What a provider's error means: its outcome, and whether and when to try again.
 
-Codes and statuses decide. Words are read only where a provider gives nothing else.
+Error codes and HTTP statuses decide. The message is read only where a provider gives neither.
 """
 
 import re
@@ -50,7 +50,7 @@ _CODES: dict[str, Outcome] = {
     "context_length_exceeded": "bad_request",
     "exceed_context_size_error": "bad_request",
 }
-# An error inside a 200 has no status of its own. This is the one that it would have had.
+# An error in the body of a 200, as in a stream, has no HTTP status. These codes imply one.
 _IMPLIED = {
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
@@ -61,7 +61,7 @@ _IMPLIED = {
     "not_found_error": 404,
     "request_too_large": 413,
 }
-_OUR_FAULT = ("invalid_", "unsupported_", "image_")
+_BAD_REQUEST_PREFIXES = ("invalid_", "unsupported_", "image_")
 _NO_CREDIT = re.compile(r"You have reached your specified|credit balance is too low")
 _INPUT = re.compile(r"(?i)context|too (long|large|many)|exceed|image|vision|file|pdf|audio|tool")
 _NOT_ALLOWED = re.compile("API key (not valid|expired)|location is not supported")
@@ -92,7 +92,7 @@ class ModelMissing(ApiError):
 
 
 class StaleConnection(CallFailed):
-    """A kept connection closed with no reply. The server may or may not have read the request."""
+    """A reused connection closed with no reply. The server may or may not have read the request."""
 
 
 def error_from_http(status: int, headers: Mapping[str, str], body: bytes) -> CallFailed:
@@ -112,7 +112,7 @@ def error_from_json(
     """The failure in an error's JSON. Without a status, it came inside a 200."""
     error, headers = _unwrap(data), headers or {}
     message = as_text(error.get("message") or error.get("detail") or error or None)
-    if cause := _field(error.get("metadata"), "raw"):  # OpenRouter's own message says nothing.
+    if cause := _field(error.get("metadata"), "raw"):  # Where OpenRouter puts the real cause.
         message += f": {as_text(cause)}"
     details = error.get("details")
     codes = [error.get("code"), error.get("type"), _field(details, "error_code")]
@@ -142,7 +142,7 @@ def cache_hit(headers: Mapping[str, str]) -> str | None:
         if name == "age" or name.endswith(("-cache-hit", "-cache-hits")):
             hit = value.lower() == "true" or bool(re.search("[1-9]", value))
         else:
-            # A provider's prompt cache keeps no replies.
+            # A hit in a provider's prompt cache still gives a fresh reply.
             is_status = "cache" in name and "prompt" not in name and "control" not in name
             hit = name == "x-litellm-cache-key" or (is_status and bool(_FROM_A_CACHE.search(value)))
         if hit:
@@ -151,17 +151,17 @@ def cache_hit(headers: Mapping[str, str]) -> str | None:
 
 
 def blames_the_input(reason: str) -> bool:
-    """Whether a refusal is of this one request, and not of a setting that every request has."""
+    """Whether an error is about one request's input, and not a setting that all requests share."""
     return bool(_INPUT.search(reason))
 
 
 def broken_reply(reason: str, kind: type[CallFailed] = CallFailed) -> CallFailed:
-    """A reply that began well and cannot be used."""
+    """The failure for a reply that is cut short or unreadable. It is retried, and may be billed."""
     return kind("provider_error", brief(reason), retry=True, billed=True)
 
 
 def brief(text: str) -> str:
-    """One bounded line. Keys are masked first, since half a key would no longer be found."""
+    """The text as one short line. Keys are masked first, since half a key would be missed."""
     line = " ".join(scrub(text)[: _MAX_REASON_CHARS * 20].split())
     return line if len(line) <= _MAX_REASON_CHARS else f"{line[: _MAX_REASON_CHARS - 1]}…"
 
@@ -183,7 +183,7 @@ def _field(data: object, name: str) -> Any:
 def _implied_status(code: object, names: list[str]) -> int:
     if re.fullmatch(r"[45]\d\d", str(code)):
         return int(str(code))
-    otherwise = 400 if any(name.startswith(_OUR_FAULT) for name in names) else 500
+    otherwise = 400 if any(name.startswith(_BAD_REQUEST_PREFIXES) for name in names) else 500
     return next((_IMPLIED[name] for name in names if name in _IMPLIED), otherwise)
 
 
@@ -193,7 +193,7 @@ def _outcome(
     for name in names:
         if name in _CODES:
             return _CODES[name]
-    # Never the word "quota": Gemini says it of a limit that lifts within the minute.
+    # The word "quota" proves nothing: Gemini also uses it for per-minute limits.
     if status == 429 and _DAILY.search(f"{message} {error.get('details')}"):
         return "quota"
     if status == 400 and _NO_CREDIT.search(message):

@@ -66,7 +66,7 @@ _CONFIG = {
     "frequency_penalty": "frequencyPenalty",
 }
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
-# Gemini refuses a past call that it did not sign, such as one in a golden case, without this.
+# Gemini refuses an earlier tool call that has no signature, as in a golden case. This stands in.
 _UNSIGNED = b64encode(b"skip_thought_signature_validator").decode()
 
 
@@ -77,7 +77,7 @@ def _path(model: str, streams: bool) -> str:
 
 def _translate(body: Json, model: str, streams: bool) -> Json:
     rest = without_defaults(body)
-    rest.pop("safety_identifier", rest.pop("user", None))  # Bookkeeping too, with no place here.
+    rest.pop("safety_identifier", rest.pop("user", None))  # Gemini has neither, and needs neither.
     system, contents = _turns(rest.pop("messages"))
     sent = without_nulls(
         contents=contents,
@@ -249,10 +249,10 @@ class _GeminiReader:
 
     def result(self) -> Completion:
         usage, thoughts = self._usage, token_count(self._usage, "thoughtsTokenCount")
-        heard = '"AUDIO"' in as_text(usage)  # Among the modalities of its details.
+        has_audio = '"AUDIO"' in as_text(usage)  # Audio tokens have their own price.
         # An image costs the same as text to read, but many times more to write.
         written = (usage or {}).get("candidatesTokensDetails") or ()
-        drew = any(detail.get("modality") in ("IMAGE", "VIDEO") for detail in written)
+        has_images = any(detail.get("modality") in ("IMAGE", "VIDEO") for detail in written)
         return Completion(
             assistant_message(self._text, self._calls),
             self._outcome,
@@ -266,7 +266,7 @@ class _GeminiReader:
             )
             if token_count(usage, "promptTokenCount")
             else None,
-            cost_usd=UNKNOWN_COST if self._has_fees or heard or drew else None,
+            cost_usd=UNKNOWN_COST if self._has_fees or has_audio or has_images else None,
             provider_request_id=self._id,
             wire="gemini",
             served_model=self._model,

@@ -1,4 +1,4 @@
-"""What the gateway needs of an API, and what the APIs' `server` modules share."""
+"""Answering a caller: what each API's `server` module offers, and the code that they share."""
 
 from collections.abc import Callable, Container
 from re import Pattern
@@ -30,7 +30,7 @@ class GatewayError(Exception):
         self.message = scrub(message)[:_MAX_MESSAGE_CHARS]
         self.status = status
         self.code = code
-        # The pipeline has done the retrying, and an SDK's would multiply it.
+        # The pipeline has already retried, and an SDK's own retries would multiply the calls.
         self.headers = {"x-should-retry": "false"}
 
     @property
@@ -40,25 +40,27 @@ class GatewayError(Exception):
 
 
 class StreamWriter(Protocol):
-    """One reply's event stream. Each method returns the bytes to send."""
+    """Writes one reply as an API's event stream. Each method returns the bytes to send."""
 
-    closing: Pattern[bytes]  # Finds the provider's events that tell a caller that all went well.
+    closing: Pattern[bytes]  # Matches the provider's events that say that the reply is complete.
     ending: bytes  # Follows the provider's own last event.
 
     def forward(self, raw: bytes) -> bytes:
-        """One of the provider's own events."""
+        """One of the provider's own events, when it speaks the caller's API."""
 
     def delta(self, delta: Delta) -> bytes:
         """A piece of a reply that came in another format."""
 
     def finish(self, whole: Json) -> bytes:
-        """All of the whole reply that `delta` has not sent. Alone, it replays a stored reply."""
+        """The rest of the reply, after what `delta` has sent. For a cached reply, all of it."""
 
     def fail(self, refusal: GatewayError) -> bytes:
         """The last event of a stream that failed."""
 
 
 class WireServer(Struct, frozen=True):
+    """How to answer a caller in one API."""
+
     wire: Wire
     to_chat: Callable[[Json, "Untranslated"], Json]
     render: Callable[[Reply], Json]
@@ -70,14 +72,17 @@ class Untranslated(list[str]):
     """The features of a request that Chat JSON cannot carry. Malformed parts count as such."""
 
     def kind(self, what: str, item: object) -> None:
+        """Add an item of an unknown type."""
         kind = item.get("type") if isinstance(item, dict) else None
         self.append(f'{what} of type "{kind}"' if isinstance(kind, str) else f"a malformed {what}")
 
     def fields(self, data: Json, known: Container[str], prefix: str = "") -> None:
+        """Add each field that is set and is not among the `known`."""
         self.extend(f"`{prefix}{key}`" for key in data if key not in known and data[key])
 
 
 def pick(data: Json, *keys: str) -> Json:
+    """Those of the keys that have a value."""
     return {key: data[key] for key in keys if data.get(key) is not None}
 
 

@@ -1,4 +1,4 @@
-"""Server-sent events, from bytes that arrive cut at any point."""
+"""Parsing server-sent events, whose bytes may be split into chunks at any point."""
 
 from msgspec import Struct
 

@@ -27,7 +27,10 @@ _STANDARD_FIELDS = ("role", "content", "tool_calls", "id", "type", "function", "
 def pack_state(message: Json) -> str:
     """The provider's own fields of a message that calls tools, or "" if it has none."""
     calls = enumerate(message.get("tool_calls") or ())
-    state = {call["id"]: ({} if at else _own(message), _own(call)) for at, call in calls}
+    state = {
+        call["id"]: ({} if at else _provider_fields(message), _provider_fields(call))
+        for at, call in calls
+    }
     return _pack(state) if any(map(any, state.values())) else ""
 
 
@@ -43,7 +46,7 @@ def restore_state(messages: list[Json], packed: Iterable[str]) -> None:
     for message in messages:
         for call in message.get("tool_calls", ()):
             for target, fields in zip((message, call), state.get(call["id"], ()), strict=False):
-                target.update(_own(fields))
+                target.update(_provider_fields(fields))
 
 
 def pack_items(items: list[Json]) -> str:
@@ -64,7 +67,7 @@ def restore_items(input: list[Any]) -> list[Any]:
             case {"type": "item_reference", "id": str(id)} if id in packed:
                 if packed[id]:
                     restored.append(packed[id])
-                packed[id] = None  # Or a small body could repeat a large item without end.
+                packed[id] = None  # Only once, or a small body could expand into a huge one.
             case _:
                 restored.append(item)
     return restored
@@ -81,5 +84,5 @@ def _unpack(text: str, shape: type[T]) -> T:
         raise GatewayError("A reasoning item is damaged, or from a newer evalship.") from None
 
 
-def _own(data: Json) -> Json:
+def _provider_fields(data: Json) -> Json:
     return {key: value for key, value in data.items() if value and key not in _STANDARD_FIELDS}

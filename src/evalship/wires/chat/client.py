@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, as OpenAI and the many servers that copy it speak it."""
+"""OpenAI's Chat Completions, as spoken by OpenAI and the many compatible servers."""
 
 from typing import Annotated, Any
 
@@ -31,9 +31,8 @@ FINISHES: dict[str, Outcome] = {
 }
 _OTHER_TEXT = ("refusal", "reasoning", "reasoning_content")
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
-_PAID_FOR = frozenset(
-    {"annotations", "executed_tools", "images"}
-)  # Searches, Groq's tools, images.
+# Fields that show a fee beyond the tokens: for a search, for Groq's tools or for an image.
+_PAID_FOR = frozenset({"annotations", "executed_tools", "images"})
 
 _TokenCount = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -127,9 +126,12 @@ class _ChatReader:
         self._details: list[Json] = []
         self._calls: list[Json] = []
         self._arguments: list[list[str]] = []
-        # A call's place in `_calls`, by the server's index and id. With no id, the latest there.
+        # Each call's place in `_calls`, by the server's index and id. None means the latest.
         self._places: dict[tuple[int | None, str | None], int] = {}
-        self._renumbered = self._has_fees = self._promised_reason = self._summed_up = False
+        self._renumbered = False  # The server's indexes for the calls differ from ours.
+        self._has_fees = False
+        self._sent_null_reason = False  # If so, a real finish reason must follow.
+        self._ended_with_usage = False  # The latest chunk had the usage and no choices.
         self._reason = ""
         self._whole = _ChatBody()  # What the chunks have said about the reply as a whole.
 
@@ -139,7 +141,7 @@ class _ChatReader:
             return delta
         if event.data.startswith(b"[DONE]"):
             # Snowflake never states a finish reason, not even null. It ends with the usage.
-            if not self.finished and (self._promised_reason or not self._summed_up):
+            if not self.finished and (self._sent_null_reason or not self._ended_with_usage):
                 raise broken_reply("the stream ended before the model had finished.")
             self.finished = self.closed = True
             return delta
@@ -153,12 +155,12 @@ class _ChatReader:
         whole.id = body.id or whole.id
         whole.model = body.model or whole.model
         whole.service_tier = body.service_tier or whole.service_tier
-        # The last, never the sum: some servers repeat it in every chunk.
+        # Take the last usage and do not add them up: some servers repeat it in every chunk.
         whole.usage = body.usage or (groq.usage if groq else None) or whole.usage
         if not body.choices:
-            self._summed_up = bool(body.usage and (self._text or self._calls))
+            self._ended_with_usage = bool(body.usage and (self._text or self._calls))
             return delta
-        self._summed_up = False
+        self._ended_with_usage = False
         for choice in body.choices:
             if choice.error:
                 raise error_from_json(choice.error)
@@ -167,7 +169,7 @@ class _ChatReader:
             if choice.delta:
                 self._add(choice.delta, delta)
             if choice.finish_reason is None:
-                self._promised_reason = True
+                self._sent_null_reason = True
             elif choice.finish_reason is not UNSET and choice.finish_reason:
                 finish_outcome(choice.finish_reason, FINISHES)
                 # A later chunk that only carries usage must not turn "length" into "stop".
@@ -223,7 +225,7 @@ class _ChatReader:
             return False
         if index is None or name != call["function"].get("name", name):
             return True
-        # Others repeat the name in each piece, so only arguments that start again tell.
+        # Others repeat the name in each piece. Then a new call shows as a second JSON object.
         if not (pieces and pieces[-1][-1] == "}" and as_text(function.get("arguments"))[:1] == "{"):
             return False
         try:
@@ -244,7 +246,7 @@ class _ChatReader:
 
 
 def _with_calls(data: bytes, calls: list[Json]) -> bytes:
-    """An event with our indexes, or the SDK of a caller that it is relayed to would merge calls."""
+    """The event with our indexes. With the server's, a gateway caller's SDK would merge calls."""
     chunk = decode(data)
     for choice in chunk["choices"]:
         if not choice.get("index") and choice.get("delta"):
@@ -257,7 +259,7 @@ def _detail_text(detail: Json) -> str:
 
 
 def _joined(pieces: list[Json]) -> list[Json]:
-    """Streamed `reasoning_details` as a plain reply has them. A signature covers a whole text."""
+    """Join streamed pieces of `reasoning_details`, since a signature covers a whole text."""
     details: list[tuple[Json, list[str]]] = []
     growing: dict[tuple[str, object], tuple[Json, list[str]]] = {}
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, which is also the pipeline's own format."""
+"""Answering in OpenAI's Chat Completions, which is also the pipeline's own format."""
 
 import re
 

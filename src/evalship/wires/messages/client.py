@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Calling Anthropic's Messages API."""
 
 from typing import Any
 
@@ -82,7 +82,7 @@ def _translate(body: Json, model: str, streams: bool) -> Json:
 def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     system: list[Json] = []
     turns: list[Json] = []
-    present = _present_turn(messages)
+    present = _current_turn(messages)
     for at, message in enumerate(messages):
         role, blocks = message["role"], [_block(part) for part in content_parts(message)]
         if role in ("system", "developer"):
@@ -108,7 +108,7 @@ def _turns(messages: list[Json]) -> tuple[list[Json], list[Json]]:
     return system, [turn | {"content": _plain(turn["content"])} for turn in turns]
 
 
-def _present_turn(messages: list[Json]) -> int:
+def _current_turn(messages: list[Json]) -> int:
     """Where the turn starts that Claude is still working on. Only its thinking is sent back.
 
     Claude refuses a thinking block if anything before it has changed, or if one between two others
@@ -116,7 +116,7 @@ def _present_turn(messages: list[Json]) -> int:
     """
     for at in range(len(messages) - 1, 0, -1):
         role = messages[at]["role"]
-        # Words that come with a tool's result do not end the turn.
+        # A user's message right after a tool's result belongs to the same turn.
         if role in ("system", "developer") or (
             role == "user" and messages[at - 1]["role"] != "tool"
         ):
@@ -129,6 +129,7 @@ def _text_block(text: str) -> Json:
 
 
 def _plain(blocks: list[Json]) -> Any:
+    """A lone text block as a string, and any other blocks as they are."""
     bare = len(blocks) == 1 and blocks[0].keys() == {"type", "text"}
     return blocks[0]["text"] if bare else blocks
 
@@ -199,7 +200,7 @@ def _output_config(rest: Json) -> Json:
 
 
 def _narrowed(schema: Any) -> Any:
-    """A schema in the subset that Anthropic enforces. The model is told the rest in words."""
+    """A schema in the subset that Anthropic enforces. The rest goes in the descriptions."""
     if not isinstance(schema, dict):
         return schema
     kept: Json = {}
@@ -222,7 +223,7 @@ def _narrowed(schema: Any) -> Any:
         elif key not in ("additionalProperties", "$schema"):
             told[key] = value
     if "properties" not in kept and kept.get("type") == "object" and kept.keys() & _COMPOSED:
-        del kept["type"]  # Its parts say what it holds. Closed here, it could only be empty.
+        del kept["type"]  # Its subschemas list the properties, and closing it would ban them.
     elif "properties" in kept or "object" in kept.get("type", ()):
         if not kept.get("properties") and "additionalProperties" not in schema:
             raise _open_object("an object with no `properties`")
@@ -318,7 +319,7 @@ class _MessagesReader:
 
 
 def thinking_blocks(blocks: list[Json]) -> list[Json]:
-    """A turn's thinking. The request after a tool's result is refused without it."""
+    """A turn's thinking blocks, which Claude needs back along with a tool's result."""
     thoughts = [block for block in blocks if block["type"] in _THOUGHTS]
     steps: dict[str, str] = dict.fromkeys(_THOUGHTS, "thought") | {"tool_use": "call"}
     order = [len(b["text"]) if b["type"] == "text" else steps.get(b["type"], b) for b in blocks]
@@ -326,7 +327,7 @@ def thinking_blocks(blocks: list[Json]) -> list[Json]:
 
 
 def _completion(body: Json, raw: bytes) -> Completion:
-    # By type, never by place: the first block may be thinking.
+    # Blocks are found by their type, since the first one may be thinking and not text.
     blocks, usage = body["content"], body.get("usage")
     text = [block["text"] for block in blocks if block["type"] == "text"]
     uses = [block for block in blocks if block["type"] == "tool_use"]

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Answering in Anthropic's Messages API."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ from evalship.wires.server import (
 from evalship.wires.state import is_state, pack_state, restore_state
 
 _SAME = ("max_tokens", "temperature", "top_p", "top_k")
-# These change what a call costs or how it is filed, never what it answers.
+# These affect only billing and records, so they can be dropped.
 _HINTS = ("cache_control", "metadata", "service_tier", "speed", "diagnostics")
 _STOP_REASONS = {"truncated": "max_tokens", "filtered": "refusal"}
 
@@ -76,12 +76,12 @@ def _turn(role: str, content: object, lost: Untranslated) -> list[Json]:
                 thoughts.append(block)
             case _:
                 parts.append(_part(block, lost))
-    if not calls:  # Thinking matters to a model only while it waits for its tools.
+    if not calls:  # A model needs its thinking back only for a turn with tool calls.
         return [*results, {"role": role, "content": text_or_parts(parts)}] if parts else results
     message: Json = {"role": role, "content": text_or_parts(parts) or None, "tool_calls": calls}
     if thoughts:
-        # Claude wants its blocks back in its own order. A guarded stream moves the text to the
-        # front, but then `render` has left the order on the first thought, if it was unusual.
+        # Claude wants its blocks back in their original order. A guarded stream sends the text
+        # first, so there the `order` that `_render` left on the first thought is what counts.
         blocks = [block for block in listed(content) if isinstance(block, dict)]
         if "order" not in thoughts[0] and blocks[0] is thoughts[0] and not (states or lost):
             thoughts = thinking_blocks(blocks)
@@ -192,7 +192,7 @@ def _error(refusal: GatewayError) -> Json:
 
 
 class _MessagesWriter:
-    """Text flows as it comes. Tool calls follow whole, since blocks may not interleave."""
+    """Streams text as it arrives. Tool calls are sent whole after it: blocks cannot overlap."""
 
     closing = re.compile(rb'"type":\s*"message_(?:delta|stop)"')
     ending = b""

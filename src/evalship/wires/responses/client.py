@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""Calling OpenAI's Responses API."""
 
 import re
 from typing import Any
@@ -40,7 +40,7 @@ _PAID_TOOLS = (
     "image_generation_call",
     "shell_call",
 )
-_MODELS_OWN = ("reasoning", "_call")  # How the types of the items that a model writes end.
+_MODELS_OWN = ("reasoning", "_call")  # The suffixes of the item types that a model writes.
 # Models that can encrypt their reasoning. Others refuse a request that asks for it.
 _REASONS = re.compile(r"\b(gpt-[5-9]|o[1-9]\b)(?!.*-chat)")
 _FINISHES: dict[str, Outcome] = {
@@ -82,14 +82,14 @@ def _translate(body: Json, model: str, streams: bool) -> Json:
 
 
 def _flat(value: Any) -> Any:
-    """Chat nests a thing's fields under its type's name, and Responses does not."""
+    """Lift the fields that Chat nests under the type's name, as in `function: {name: ...}`."""
     if isinstance(value, dict) and isinstance(value.get(value["type"]), dict):
         return {"type": value["type"], **value[value["type"]]}
     return value
 
 
 def _tool(tool: Json) -> Any:
-    # Strict unless told otherwise, where Chat is the reverse.
+    # Tools are strict by default in Responses, but not in Chat.
     return {"strict": False} | _flat(tool) if tool["type"] == "function" else _flat(tool)
 
 
@@ -175,7 +175,7 @@ def _call(item: Json) -> Json:
 
 
 def _reasoning_items(items: list[Json]) -> list[Json]:
-    """What the model needs back with a tool's result, to go on from where its reasoning was."""
+    """The reasoning items that the model needs back with a tool's result, to continue."""
     thoughts: list[Json] = []
     order: list[str | int | Json] = []
     for item in items:

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API."""
+"""Answering in OpenAI's Responses API."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ from evalship.wires.server import (
 from evalship.wires.state import is_state, pack_items, pack_state, restore_items, restore_state
 
 _SAME = ("temperature", "top_p", "parallel_tool_calls")
-# These change what a call costs or how it is filed, never what it answers.
+# These affect only billing and records, so they can be dropped.
 _HINTS = (
     *("metadata", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("safety_identifier", "service_tier", "store", "user"),
@@ -166,7 +166,7 @@ def _render(reply: Reply) -> Json:
 
 def _render_by_reference(reply: Reply) -> Json:
     whole = _render(reply)
-    # A streamed message has its id before its text, so the text needs an item of its own.
+    # A message's id is streamed before its text is known, so the packed items go in an extra one.
     whole["output"].append({"type": "reasoning", "id": pack_items(whole["output"]), "summary": []})
     return whole
 
@@ -210,7 +210,7 @@ def _usage(usage: Usage) -> Json:
 
 
 class _ResponsesWriter:
-    """Text flows as it comes. Tool calls follow whole."""
+    """Streams text as it arrives. Tool calls are sent whole after it."""
 
     closing = re.compile(rb'"type":\s*"response\.(?:completed|incomplete)"')
     ending = b""
