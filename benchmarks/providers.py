@@ -69,15 +69,15 @@ def translations():
     """Each wire format, for a conversation with a tool: out, and a short reply back."""
     tool = {"type": "function", "function": {"name": "find", "parameters": {"type": "object"}}}
     for wire, reply in REPLIES.items():
-        form, raw, times = client_for(wire), msgspec.json.encode(reply), []
+        client, raw, times = client_for(wire), msgspec.json.encode(reply), []
         for turns in (10, 1000):
             roles = ["user", "assistant"] * (turns // 2) + ["user"]
             messages = [{"role": role, "content": "word " * 40} for role in roles]
 
-            def both_ways(form=form, raw=raw, messages=messages):
+            def both_ways(client=client, raw=raw, messages=messages):
                 body = {"messages": messages, "tools": [tool]}
-                msgspec.json.encode(form.translate(body, "model", False))
-                assert form.parse(raw).text == "yes"
+                msgspec.json.encode(client.translate(body, "model", False))
+                assert client.parse(raw).text == "yes"
 
             times.append(min(timeit.repeat(both_ways, number=100)) * 1e4)
         print(f"{wire}, 10 and 1,000 turns: {times[0]:.0f}, {times[1]:.0f}")

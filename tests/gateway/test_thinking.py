@@ -2,7 +2,7 @@
 
 import pytest
 
-from providers.claude import Claude
+from wires.claude import Claude
 
 TOOLS = [{"name": "f", "input_schema": {"type": "object"}}]
 

@@ -16,8 +16,8 @@ import pytest
 import trustme
 
 import evalship
-from providers.vendors import streamed
 from scripted import CUT, Response, Server, chat, error
+from wires.vendors import streamed
 
 BODY = chat("fine").parts[1]
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)

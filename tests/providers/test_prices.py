@@ -15,8 +15,8 @@ from evalship.core.settings import ModelSettings
 from evalship.providers import prices
 from evalship.providers.model import connect
 from evalship.providers.presets import PRESETS
-from providers.vendors import VENDORS
 from scripted import as_json, chat, error
+from wires.vendors import VENDORS
 
 CACHED = {
     "prompt_tokens": 900,

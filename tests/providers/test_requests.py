@@ -11,8 +11,8 @@ from evalship.core.reply import Usage
 from evalship.core.request import Native, Request
 from evalship.core.settings import ModelSettings, Price
 from evalship.providers.model import connect
-from providers.vendors import TEXT, VENDORS
 from scripted import as_json, error
+from wires.vendors import TEXT, VENDORS
 
 TOOLS = [{"type": "function", "function": {"name": "weather"}}]
 NO_TEMPERATURE = [

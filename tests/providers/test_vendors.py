@@ -11,8 +11,8 @@ import pytest
 from evalship.providers.access import Address
 from evalship.providers.http import Endpoint
 from evalship.providers.presets import PRESETS
-from providers.vendors import VENDORS
 from scripted import USAGE, as_json, chat, error
+from wires.vendors import VENDORS
 
 QUESTION = {"role": "user", "content": "Weather in Oslo?"}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": "{}"}}

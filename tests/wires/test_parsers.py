@@ -14,7 +14,7 @@ from evalship.core.reply import Completion, Delta
 from evalship.wires import error_from_http
 from evalship.wires.client import SHAPE_ERRORS, client_for
 from evalship.wires.sse import Event, Parser
-from providers.vendors import VENDORS
+from wires.vendors import VENDORS
 
 WORDS = [b"data:", b"data: ", b"data", b"event: ", b":", b" ", b"x", b"\n", b"\r", b"\r\n", b"\n\n"]
 JUNK = st.sampled_from(

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from evalship.core.reply import Usage
-from providers.vendors import CALL, TEXT, VENDORS
+from wires.vendors import CALL, TEXT, VENDORS
 
 KEY = "key-for-the-sdk-tests"
 PNG, PDF = b"\x89PNG picture", b"%PDF-1.4 papers"

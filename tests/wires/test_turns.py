@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship.wires.client import client_for
-from providers.claude import Claude, claude_says
-from providers.vendors import sse, streamed
 from scripted import as_json, end, event, stream
+from wires.claude import Claude, claude_says
+from wires.vendors import sse, streamed
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 TEMPLATE = {"prompt": [{"system": "Be brief."}, {"user": "Question: {{ input }}"}]}

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from evalship.core.reply import Usage
-from providers.vendors import VENDORS, sse, streamed
 from scripted import as_json, chat, event, stream
+from wires.vendors import VENDORS, sse, streamed
 
 MODELS = {
     "chat": {"id": "openai:gpt-4o"},

@@ -3,8 +3,8 @@
 import json
 from hashlib import sha256
 
-from providers.vendors import sse, streamed
 from scripted import as_json, error
+from wires.vendors import sse, streamed
 
 
 def claude_says(blocks, streams):

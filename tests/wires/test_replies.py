@@ -6,8 +6,8 @@ import pytest
 
 import evalship
 from evalship.core.reply import Usage
-from providers.vendors import PIECES, TEXT, VENDORS, sse, streamed
 from scripted import CUT, Response, as_json, chat, end, event, stream
+from wires.vendors import PIECES, TEXT, VENDORS, sse, streamed
 
 FINISHES = {
     "chat": "stop=ok eos=ok length=truncated model_length=truncated content_filter=filtered "
