@@ -132,7 +132,7 @@ def test_a_request_cannot_read_a_local_file(gateway, server, write):
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(gateway):
     door = gateway()
-    headers = {"Content-Length": str(calls.MOST_BYTES + 1), "Expect": "100-continue"}
+    headers = {"Content-Length": str(calls._MAX_BODY_BYTES + 1), "Expect": "100-continue"}
     answer = door.post(CHAT, None, headers)
     assert (answer.status, answer.error["message"]) == (413, "The body is over 32 MiB.")
 
