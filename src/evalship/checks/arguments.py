@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from evalship.checks.text import unemphasised, unify_characters, unify_pattern
 from evalship.checks.values import CheckFailed, Excerpt, reply_json
-from evalship.core.documents import read_document
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import read_text
 from evalship.core.jsontext import Json, as_text
@@ -27,6 +26,8 @@ _NULL = "\0null"
 def from_file(path: Path, *, as_lines: bool) -> Any:
     """The argument that `{file: PATH}` stands for."""
     if path.suffix.lower() in (".json", ".yaml", ".yml"):
+        from evalship.core.documents import read_document  # PyYAML is slow to load.
+
         return read_document(path).data
     text = read_text(path).strip()
     return [line.strip() for line in text.splitlines() if line.strip()] if as_lines else text
