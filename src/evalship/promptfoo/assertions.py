@@ -1,7 +1,7 @@
-"""Assertions as checks that pass the same outputs.
+"""Converts promptfoo's assertions into checks that pass the same outputs.
 
-Where the check of the same name forgives more, as `contains` forgives letter case, it is made
-exact or becomes a regex.
+Some of our checks are more lenient than the assertion of the same name: `contains` ignores letter
+case, for one. Those are made exact, or written as a regex instead.
 """
 
 import re
@@ -20,7 +20,11 @@ _CONTAINS = re.compile(r"(i?)contains(-all|-any)?")
 
 
 def to_checks(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Json]:
-    """`caveat` is told of each difference that remains. UsageError if there is no counterpart."""
+    """The checks for one assertion, such as `to_checks("starts-with", "Dear", None, caveat)`.
+
+    It calls `caveat` for each way in which they still differ from the assertion, and raises
+    UsageError if no check can stand in for it.
+    """
     base = kind.removeprefix("not-")
     negated = base != kind
     if base in ("javascript", "python", "ruby", "webhook"):
@@ -45,10 +49,11 @@ def to_checks(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
         return [_regex(kind, _phrases(value), to_pattern(as_text(value), caveat))]
     if negated:
         raise UsageError("it has no counterpart.")
-    return _positive(kind, value, threshold, caveat)
+    return _other_checks(kind, value, threshold, caveat)
 
 
-def _positive(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Json]:
+def _other_checks(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Json]:
+    """Assertions whose "not-" form cannot be converted."""
     if kind == "equals" and value is not None:
         # To `equals`, a list is a choice of answers, and {file: ...} names a file.
         if isinstance(value, list) or value.keys() == {"file"}:
@@ -85,8 +90,8 @@ def _positive(kind: str, value: Any, threshold: Any, caveat: Caveat) -> list[Jso
 
 
 def _contains(kind: str, phrases: list[str], caveat: Caveat) -> list[Json]:
-    """The check that reads best, for phrases that it treats as promptfoo does."""
-    # `contains` trims a phrase, and does not find 8 in 128.
+    """A `contains` check, which reads better than a regex, if it would behave as promptfoo does."""
+    # Unlike promptfoo's, our `contains` trims a phrase, and does not find 8 in 128.
     if not all(_is_plain(it) and not re.search(r"^[\s\d]|[\s\d]\Z", it) for it in phrases):
         return []
     one = phrases[0] if len(phrases) == 1 else phrases

@@ -1,4 +1,4 @@
-"""The parts of a config, each with its line, and notes on those that do not carry over."""
+"""Reads a promptfoo config and the files that it names, keeping each value's line for notes."""
 
 import glob
 import re
@@ -15,19 +15,25 @@ from evalship.core.errors import UsageError
 from evalship.core.files import check_size, display_path, read_text
 from evalship.core.secrets import scrub
 
-DATA = (".json", ".yaml", ".yml")
+DATA_SUFFIXES = (".json", ".yaml", ".yml")
 _CODE = re.compile(r"(?i)\.(py|[cm]?[jt]s|rb|go|sh)(:[\w.:]+)?$|^(package|exec|python):")
 _MAX_REFERENCES = 20
 
 
 class Note(Struct, frozen=True):
+    """Something that was left out, or converted with a difference."""
+
     where: str
     what: str
     why: str
 
 
 class Part(Struct):
-    """A value in the config. One that is absent has the value None and its parent's line."""
+    """A value in the config, with its "file:line".
+
+    Indexing follows `$ref` and never fails, so `part["options"]["prefix"].value` is None if
+    either key is missing. A missing value has its parent's line.
+    """
 
     config: "Config"
     value: Any
@@ -39,6 +45,7 @@ class Part(Struct):
         return self.config.follow(self.child(key))
 
     def child(self, key: Any) -> "Part":
+        """Like indexing, but it does not follow `$ref`."""
         try:
             value = self.value[key] if isinstance(self.value, dict | list) else None
             if self.node is None or self.document is None:
@@ -63,7 +70,7 @@ class Part(Struct):
         return isinstance(self.value, str) and self.value.startswith("file://")
 
     def loaded(self) -> "Part":
-        """The content of the file that this names with file://, or else this."""
+        """The content of the file, if this is a file:// reference. Otherwise this part itself."""
         if not self.names_file():
             return self
         first, *more = self.config.files(self.value)
@@ -73,6 +80,8 @@ class Part(Struct):
 
 
 class Config:
+    """A config, and the notes made while converting it. Notes are dict keys, so none repeats."""
+
     def __init__(self, path: Path) -> None:
         if _CODE.search(path.name):
             raise UsageError("this config is code, which is never run. Save it as YAML.", str(path))
@@ -90,7 +99,7 @@ class Config:
     def leave_out(self, part: Part, what: str, why: str) -> None:
         self.left_out[Note(part.where, scrub(what), scrub(why))] = None
 
-    def change(self, part: Part, what: str, why: str) -> None:
+    def note_change(self, part: Part, what: str, why: str) -> None:
         self.changed[Note(part.where, what, why)] = None
 
     @contextmanager
@@ -102,11 +111,13 @@ class Config:
             self.leave_out(part, what, error.message if error.where == part.where else str(error))
 
     def leave_out_others(self, part: Part, handled: Collection[str], kind: str) -> None:
+        """Note each key of a mapping that is not in `handled` and is not empty."""
         for key, entry in part.entries().items():
             if key not in handled and entry.value not in (None, [], {}):
                 self.leave_out(entry, f"{kind} {key}", "it has no counterpart.")
 
     def files(self, reference: str) -> list[Path]:
+        """The files that a path or glob names. It refuses code, and any outside the project."""
         name = reference.removeprefix("file://").replace("\\", "/")
         if _CODE.search(name):
             raise UsageError("it is code, which is never run.")
@@ -125,7 +136,7 @@ class Config:
         return paths
 
     def follow(self, part: Part) -> Part:
-        """What a `$ref` points to."""
+        """What a `$ref` points to, or the part itself if it has none."""
         start = part
         for _ in range(_MAX_REFERENCES):
             if not isinstance(part.value, dict) or not isinstance(part.value.get("$ref"), str):
@@ -145,7 +156,7 @@ class Config:
         raise UsageError(f'$ref "{start.value["$ref"]}" leads nowhere. Correct it.', start.where)
 
     def _read(self, path: Path) -> Part:
-        if path.suffix.lower() in DATA:
+        if path.suffix.lower() in DATA_SUFFIXES:
             return self._data(path)
         return Part(self, self.text(path), str(path))
 

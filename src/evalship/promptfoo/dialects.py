@@ -1,4 +1,4 @@
-"""promptfoo's regexes are JavaScript's and its schemas are Ajv's. Both are rewritten as ours."""
+"""Translates JavaScript's regexes and Ajv's schemas, which promptfoo uses, into Python's."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 
-Caveat = Callable[[str], None]
+Caveat = Callable[[str], None]  # Called with each difference that a translation leaves.
 
 _ESCAPE = r"\\(?:x[\da-fA-F]{2}|u[\da-fA-F]{4}|c[a-zA-Z]|k<\w+>|.)"
 _TOKEN = re.compile(
@@ -45,6 +45,7 @@ _FORMATS = {
     "uuid": r"(urn:uuid:)?[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
 }
+# Schema keywords whose keys are the user's own names, and those whose values are not schemas.
 _BY_NAME = ("properties", "patternProperties", "definitions", "$defs", "dependencies")
 _DATA = ("const", "enum", "default", "examples")
 
@@ -64,7 +65,7 @@ def to_pattern(source: str, caveat: Caveat, *, unicode: bool = False) -> str:
         return letter
 
     def in_class(found: re.Match[str]) -> str:
-        if found[2]:  # A hyphen beside one of these makes no range.
+        if found[2]:  # Beside a class such as \d, a hyphen is a literal and not a range.
             return "\\-" * len(found[1]) + _RANGES.get(found[2], found[2]) + "\\-" * len(found[3])
         return r"\[" if found[0] == "[" else escape(found[0])
 

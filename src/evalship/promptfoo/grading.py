@@ -1,4 +1,4 @@
-"""Which checks and judges a test gets, and which of them a whole suite shares."""
+"""Turns a test's assertions into checks and judges."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,8 +13,14 @@ from evalship.promptfoo.assertions import to_checks
 from evalship.promptfoo.config import Config, Part
 from evalship.promptfoo.dialects import Caveat
 from evalship.promptfoo.providers import read_provider
-from evalship.promptfoo.templates import each_text, is_template, rendered, supply, to_jinja
-from evalship.promptfoo.tests import TRANSFORMS, Test
+from evalship.promptfoo.templates import (
+    add_missing_vars,
+    is_template,
+    map_strings,
+    render,
+    to_jinja,
+)
+from evalship.promptfoo.tests import TRANSFORMS, ConfigTest
 from evalship.suite import check_beside
 
 _KEYS = ("type", "value", "threshold", "metric", "provider", "weight")
@@ -35,28 +41,33 @@ _QUESTIONS = {
 }
 
 
-class Graded(Struct):
-    test: Test
+class GradedTest(Struct):
+    """A test, with the checks and judges that its assertions became."""
+
+    test: ConfigTest
     shared: list[Json] = []  # From `defaultTest`, so other tests may have the same.
     own: list[Json] = []
     judges: list[Json] = []
     is_partial: bool = False  # An assertion was left out.
 
 
-def grade_with(config: Config, test: Test, grader: Any, tools: set[str]) -> Graded:
-    """`grader` is the model for judges that name none. Every provider offers the `tools`."""
-    graded = Graded(test)
+def convert_assertions(
+    config: Config, test: ConfigTest, grader: Any, tools: set[str]
+) -> GradedTest:
+    """`grader` is the model for judges that name none. `tools` are what all providers offer."""
+    graded = GradedTest(test)
     for parts, checks in ((test.shared, graded.shared), (test.own, graded.own)):
-        for part in _flat(graded, parts):
+        for part in _flatten(graded, parts):
+            # Mark the test as partial, and take the mark back only if this assertion converts.
             was_partial, graded.is_partial = graded.is_partial, True
             kind = as_text(part["type"].value)
             what = f"assertion {kind}".strip()
             with config.or_leave_out(part, what):
-                _require_plain(part, test)
+                _require_convertible(part, test)
                 if kind in _QUESTIONS:
                     _add_judge(graded, part, grader, is_shared=checks is graded.shared)
                 else:
-                    found = _checks(part, test, partial(config.change, part, what))
+                    found = _checks(part, test, partial(config.note_change, part, what))
                     checks += [check for check in found if check not in graded.shared + checks]
                 config.leave_out_others(part, _KEYS, "the assertion key")
                 graded.is_partial = was_partial
@@ -64,10 +75,11 @@ def grade_with(config: Config, test: Test, grader: Any, tools: set[str]) -> Grad
     return graded
 
 
-def _expect_calls(graded: Graded, tools: set[str]) -> None:
-    """A test that only looks for the names of tools is asking for calls to them.
+def _expect_calls(graded: GradedTest, tools: set[str]) -> None:
+    """Turn a test that only looks for tools' names into one that expects calls to them.
 
-    Beside any other check of the text it stays as it is, since a call would then skip that check.
+    A test that checks the text in any other way is left alone, since a reply that only calls a
+    tool would skip that check.
     """
     names: list[str] = []
     for check in graded.shared + graded.own:
@@ -79,10 +91,11 @@ def _expect_calls(graded: Graded, tools: set[str]) -> None:
             checks[:] = [check for check in checks if "contains" not in check]
         graded.own += [{"tool_calls": [name]} for name in dict.fromkeys(names)]
         why = "the tool that it names must be called. A mention in the text is not enough."
-        graded.test.part.config.change(graded.test.part, "a test", why)
+        graded.test.part.config.note_change(graded.test.part, "a test", why)
 
 
-def _flat(graded: Graded, parts: list[Part], depth: int = 0) -> Iterator[Part]:
+def _flatten(graded: GradedTest, parts: list[Part], depth: int = 0) -> Iterator[Part]:
+    """The assertions, with each assert-set, nested list and file replaced by its contents."""
     for part in parts:
         is_set = part["type"].value == "assert-set"
         if depth == _MAX_NESTING or not (is_set or part.names_file() or type(part.value) is list):
@@ -92,17 +105,17 @@ def _flat(graded: Graded, parts: list[Part], depth: int = 0) -> Iterator[Part]:
             handled = ("type", "assert", "threshold", "metric")
             part.config.leave_out_others(part, handled, "the assert-set key")
         if part["threshold"].value is not None:
-            part.config.change(part, "assert-set", "every check must pass, not a share.")
+            part.config.note_change(part, "assert-set", "every check must pass, not a share.")
         try:
             inner = (part["assert"] if is_set else part.loaded()).listed()
         except UsageError as error:
             part.config.leave_out(part, "a set of assertions", str(error))
             graded.is_partial = True
         else:
-            yield from _flat(graded, inner, depth + 1)
+            yield from _flatten(graded, inner, depth + 1)
 
 
-def _require_plain(part: Part, test: Test) -> None:
+def _require_convertible(part: Part, test: ConfigTest) -> None:
     transforms = [part["transform"], part["contextTransform"], *map(test.options.get, TRANSFORMS)]
     if any(transform and transform.value for transform in transforms):
         raise UsageError(
@@ -113,39 +126,41 @@ def _require_plain(part: Part, test: Test) -> None:
 
 
 def _value(part: Part) -> Any:
+    """An assertion's value, with each file:// reference replaced by the file's content."""
+
     def content(text: str) -> Any:
         value = Part(part.config, text, part.where).loaded().value
         return value.strip() if value is not text and isinstance(value, str) else value
 
-    # A schema's own $ref is not one into the config.
+    # A $ref in a schema points into the schema, not the config, so it must not be followed.
     is_schema = as_text(part["type"].value).endswith("-json")
-    return each_text((part.child("value") if is_schema else part["value"]).value, content)
+    return map_strings((part.child("value") if is_schema else part["value"]).value, content)
 
 
-def _checks(part: Part, test: Test, caveat: Caveat) -> list[Json]:
+def _checks(part: Part, test: ConfigTest, caveat: Caveat) -> list[Json]:
     kind, threshold = as_text(part["type"].value), part["threshold"].value
     is_code = kind.removeprefix("not-") in ("javascript", "python", "ruby")
-    source = None if is_code else each_text(_value(part), to_jinja)
-    value = rendered(source, test.vars) if is_template(source) else source
+    source = None if is_code else map_strings(_value(part), to_jinja)
+    value = render(source, test.vars) if is_template(source) else source
     checks = to_checks(kind, value, threshold, caveat)
     for check in checks:
         if check_beside(check, Path(), ()).variables:
             raise UsageError("its value is blank, or holds {{ }} that is not a variable.")
     first = checks[0]
     for name in first.keys() & {"equals", "contains", "similar"}:
-        # The template says the same, and can be shared by every case.
+        # Keep the template in place of its value, so that all the cases can share one check.
         if isinstance(source, str) and is_template(source) and first[name] == value:
-            supply(source, test.vars)
+            add_missing_vars(source, test.vars)
             first = {**first, name: source}
     if metric := part["metric"].value:
         first = {**first, "name": as_text(metric)}
     return [first, *checks[1:]]
 
 
-def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> None:
+def _add_judge(graded: GradedTest, part: Part, grader: Any, *, is_shared: bool) -> None:
     config, test, kind = part.config, graded.test, part["type"].value
     rubric = to_jinja(_rubric(kind, _value(part)))
-    if "{}" in _QUESTIONS[kind] and not rendered(rubric, test.vars):
+    if "{}" in _QUESTIONS[kind] and not render(rubric, test.vars):
         raise UsageError("it has no rubric.")
     named = part["provider"] if part["provider"].value else test.options.get("provider")
     model = None
@@ -160,20 +175,20 @@ def _add_judge(graded: Graded, part: Part, grader: Any, *, is_shared: bool) -> N
     what = f"assertion {kind}"
     if model is None:
         model = grader
-        config.change(
+        config.note_change(
             part, what, f"its judge is {grader['id'] if type(grader) is dict else grader}."
         )
     if part["threshold"].value is not None or not kind.endswith(("rubric", "closedqa")):
-        config.change(part, what, "a judge says PASS or FAIL, with no score or threshold.")
+        config.note_change(part, what, "a judge says PASS or FAIL, with no score or threshold.")
     name = as_text(part["metric"].value) if is_shared else ""
     taken = {judge["name"] for judge in graded.judges}
     name = name or kind
     name = f"{name}-{len(taken) + 1}" if name in taken else name
     if is_shared:
-        supply(rubric, test.vars)
+        add_missing_vars(rubric, test.vars)
     elif "{}" in _QUESTIONS[kind]:  # Judges belong to a suite, so each case brings its rubric.
         variable = f"rubric_{len(taken) + 1}"
-        test.vars[variable] = rendered(rubric, test.vars)
+        test.vars[variable] = render(rubric, test.vars)
         rubric = f"{{{{ {variable} }}}}"
     graded.judges.append(
         {"name": name, "model": model, "question": _QUESTIONS[kind].format(rubric)}

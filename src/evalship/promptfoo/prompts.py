@@ -1,4 +1,4 @@
-"""A config's prompts."""
+"""Reads a config's prompts, and converts them to Jinja."""
 
 import re
 from collections.abc import Iterator
@@ -11,15 +11,15 @@ from evalship.core.documents import Document
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.messages import is_chat
-from evalship.promptfoo.config import DATA, Config, Part
-from evalship.promptfoo.templates import each_text, rendered, to_jinja
-from evalship.promptfoo.tests import Test
+from evalship.promptfoo.config import Config, Part
+from evalship.promptfoo.templates import map_strings, render, to_jinja
+from evalship.promptfoo.tests import ConfigTest
 from evalship.suite import ROLES
 
 _PATH = re.compile(r"(file|portkey|langfuse|helicone)://.*|exec:.*|[^\s{]+\.\w{1,5}(:[\w.]+)?")
 
 
-class Prompt(Struct):
+class ConfigPrompt(Struct):
     part: Part
     label: str
     content: Any  # Jinja: one text, or chat messages that hold it.
@@ -27,12 +27,12 @@ class Prompt(Struct):
     @property
     def texts(self) -> list[str]:
         found: list[str] = []
-        each_text(self.content, found.append)
+        map_strings(self.content, found.append)
         return found
 
     @property
     def spec(self) -> Any:
-        """As a suite writes it. None if its messages have more than a role and a text."""
+        """The value of a suite's `prompt`. None if a message has more than a role and a text."""
         if isinstance(self.content, str):
             return self.content
         for turn in self.content:
@@ -40,9 +40,9 @@ class Prompt(Struct):
                 return None
         return [{turn["role"]: turn["content"]} for turn in self.content]
 
-    def sent(self, test: Test) -> Any:
+    def sent(self, test: ConfigTest) -> Any:
         """The text or messages that promptfoo would send."""
-        result = rendered(self.content, test.vars)
+        result = render(self.content, test.vars)
         if not isinstance(result, str):
             return result
         options = {key: part.value for key, part in test.options.items()}
@@ -50,10 +50,10 @@ class Prompt(Struct):
         return _messages(result) or result
 
 
-def read_prompts(config: Config) -> list[Prompt]:
+def read_prompts(config: Config) -> list[ConfigPrompt]:
     listing, prompts = config.root["prompts"], []
     if listing.value is None:
-        return [Prompt(config.root, "", "{{ prompt }}")]
+        return [ConfigPrompt(config.root, "", "{{ prompt }}")]
     if isinstance(listing.value, dict) and not listing.value.keys() & {"raw", "id"}:
         named = listing.entries().items()
         listing = Part(config, [{"id": k, "label": v.value} for k, v in named], listing.where)
@@ -63,12 +63,13 @@ def read_prompts(config: Config) -> list[Prompt]:
             if isinstance(part.value, dict):
                 config.leave_out_others(part, ("raw", "id", "label", "config"), "the prompt key")
             for label, text in _texts(config, as_text(source)):
-                content = each_text(_messages(text) or text, to_jinja)
-                prompts.append(Prompt(part, as_text(part["label"].value) or label, content))
+                content = map_strings(_messages(text) or text, to_jinja)
+                prompts.append(ConfigPrompt(part, as_text(part["label"].value) or label, content))
     return prompts
 
 
 def _texts(config: Config, source: str) -> Iterator[tuple[str, str]]:
+    """The label and text of each prompt in `source`, which is a prompt or names files of them."""
     if not _PATH.fullmatch(source):
         yield "", source
         return
@@ -78,7 +79,7 @@ def _texts(config: Config, source: str) -> Iterator[tuple[str, str]]:
             raise UsageError("prompts in a table are not read. Put each in a file of its own.")
         if suffix == ".txt":
             texts = re.split(r"(?m)^[ \t]*---[ \t]*$", text)
-        elif suffix in DATA[1:]:
+        elif suffix in (".yaml", ".yml"):
             texts = [re.sub(r"\A(?:\s*(?:#.*|---)\n)+", "", text)]
         else:
             texts = text.split("\n") if suffix == ".jsonl" else [text]

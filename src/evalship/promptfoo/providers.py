@@ -1,4 +1,4 @@
-"""A config's providers, as models and targets."""
+"""Converts a config's providers into models and targets."""
 
 import re
 from collections.abc import Collection
@@ -14,16 +14,16 @@ from evalship.core.settings import ModelSettings
 from evalship.promptfoo.config import Config, Part
 from evalship.promptfoo.templates import (
     GIVEN_INPUT,
-    each_text,
+    compile_template,
     is_template,
-    renamed,
-    template,
+    map_strings,
+    rename_variable,
     to_jinja,
 )
 from evalship.providers import PRESETS, connect
 from evalship.suite import validate
 
-_RENAMED = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"}
+_VENDOR_NAMES = {"azureopenai": "azure", "google": "gemini", "togetherai": "together"}
 # What may follow each vendor in the id of a chat model. Any other id is left out, since it may
 # be an agent, an SDK or a model of another kind.
 _CHAT_IDS = {
@@ -40,7 +40,7 @@ _CHAT_IDS = {
     "deepseek": r"(?P<api>chat:)?(?P<model>[^:]+)",
     "together": r"(?P<api>chat:)?(?P<model>[^:]+)",
 }
-# Without a word such as "chat:" before it, the name alone says what it is.
+# Names that are not those of chat models. This applies only if the id has no word such as "chat:".
 _NOT_CHAT = re.compile(
     r"(chat|responses|completion|assistant|speech|video|codex(?!-mini).*)$"
     r"|(agents?|chatkit|dall-e|sora|davinci|babbage|gpt-3.5-turbo-instruct)\b"
@@ -63,18 +63,20 @@ _SECRET = re.compile(r"(?i)auth|key|token|secret|cookie|password")
 _JSON_PATH = re.compile(r"json((?:\.\w+|\[\d+\])*);?")
 
 
-class Provider(Struct):
+class ConfigProvider(Struct):
+    """A model or a target. With neither it is promptfoo's `echo`, whose output is the prompt."""
+
     label: str
-    model: Any = None  # As a suite writes it.
+    model: Any = None  # The value of a suite's `model`.
     params: Json = {}
-    target: Json | None = None  # Neither a model nor a target: the prompt itself is the output.
+    target: Json | None = None
 
     @property
     def tools(self) -> set[str]:
         return {as_text(it["function"].get("name")) for it in self.params.get("tools") or ()}
 
 
-def read_providers(config: Config) -> list[Provider]:
+def read_providers(config: Config) -> list[ConfigProvider]:
     providers = []
     for listed in [*config.root["providers"].listed(), *config.root["targets"].listed()]:
         name = listed["id"].value or listed.value
@@ -83,7 +85,7 @@ def read_providers(config: Config) -> list[Provider]:
     return providers
 
 
-def read_provider(part: Part) -> Provider:
+def read_provider(part: Part) -> ConfigProvider:
     name = part["id"].value or part.value
     if name is part.value and isinstance(name, dict) and len(name) == 1:
         [(name, part)] = part.entries().items()  # {"openai:gpt": {config: ...}}
@@ -95,15 +97,15 @@ def read_provider(part: Part) -> Provider:
         part.config.leave_out_others(part, ("id", "label", "config"), "the provider key")
     label, settings = as_text(part["label"].value), part["config"].loaded()
     if name == "echo":
-        return Provider(label or name)
+        return ConfigProvider(label or name)
     if re.match(r"https?(:|$)", name):
-        return Provider(label or "http", target={"http": _http(name, settings)})
+        return ConfigProvider(label or "http", target={"http": _http(name, settings)})
     return _model(part, name, label, settings)
 
 
-def _model(part: Part, name: str, label: str, settings: Part) -> Provider:
+def _model(part: Part, name: str, label: str, settings: Part) -> ConfigProvider:
     vendor, _, rest = name.partition(":")
-    vendor = _RENAMED.get(vendor, vendor)
+    vendor = _VENDOR_NAMES.get(vendor, vendor)
     if "{{" in name:
         raise UsageError("its model is a template. Write the model's name.")
     parts = re.fullmatch(_CHAT_IDS[vendor], rest) if vendor in _CHAT_IDS else None
@@ -115,17 +117,19 @@ def _model(part: Part, name: str, label: str, settings: Part) -> Provider:
         found["api"] = "responses"
     connect(validate(found, ModelSettings, lambda *_: ""))
     if vendor == "openai" and not parts["api"] and not re.search(r"\d", model):
-        part.config.change(part, what, f'"{model}" is taken to be the name of a chat model.')
+        part.config.note_change(part, what, f'"{model}" is taken to be the name of a chat model.')
     if vendor == "bedrock":
         why = (
             "it signs in with AWS_BEARER_TOKEN_BEDROCK, and uses neither Converse nor InvokeModel. "
             "Check that Bedrock's other APIs serve the model under this id."
         )
-        part.config.change(part, what, why)
+        part.config.note_change(part, what, why)
     params = read_params(settings, ["region"] if vendor == "bedrock" else [])
     if vendor in ("gemini", "ollama") and "temperature" not in params:
-        part.config.change(part, what, "its temperature is 0. promptfoo left it to the server.")
-    return Provider(label or model, found if len(found) > 1 else found["id"], params)
+        part.config.note_change(
+            part, what, "its temperature is 0. promptfoo left it to the server."
+        )
+    return ConfigProvider(label or model, found if len(found) > 1 else found["id"], params)
 
 
 def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
@@ -145,7 +149,7 @@ def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
                 "promptfoo's assertions read a tool call as JSON text, and checks do not. A reply "
                 "that only calls a tool fails, unless its case has a `tool_calls` check."
             )
-            config.change(given["tools"], "tools", why)
+            config.note_change(given["tools"], "tools", why)
         else:
             config.leave_out(given["tools"], "tools", "write them in OpenAI's chat format.")
             del params["tools"]
@@ -155,24 +159,25 @@ def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
 
 
 def _response_format(part: Part, value: Any) -> Any:
-    """In the Chat API's shape. The Responses API has the schema one level up."""
+    """Convert it to the Chat API's shape. The Responses API has the schema one level up."""
     kind = value.get("type") if isinstance(value, dict) else None
     if kind in ("text", "json_object"):
         return value
     if kind != "json_schema":
         raise UsageError("its type is not text, json_object or json_schema.")
     why = "checks of text read the JSON as it was written. promptfoo took out its spacing."
-    part.config.change(part, "response_format", why)
+    part.config.note_change(part, "response_format", why)
     flat = {key: item for key, item in value.items() if key != "type"}
     return {"type": kind, "json_schema": value.get("json_schema") or {"name": "response", **flat}}
 
 
 def _with_files(part: Part) -> Any:
     config = part.config
-    return each_text(part.loaded().value, lambda text: Part(config, text, "").loaded().value)
+    return map_strings(part.loaded().value, lambda text: Part(config, text, "").loaded().value)
 
 
 def _access(vendor: str, settings: Part) -> Json:
+    """A model's `base_url`, `api_key_env` and `headers`. No secret is copied."""
     url, host = settings["apiBaseUrl"].value, settings["apiHost"].value
     key, variable = settings["apiKey"], settings["apiKeyEnvar"].value
     if named := _ENV.fullmatch(as_text(key.value)):
@@ -189,7 +194,7 @@ def _access(vendor: str, settings: Part) -> Json:
     gets_key = rf"https?://({PRESETS[vendor].hosts or '.*'}|localhost|127\.0\.0\.1)([:/]|$)"
     if url and not variable and not re.match(gets_key, as_text(url)):
         why = "a key goes to another host than the vendor's only if `api_key_env` names it."
-        settings.config.change(settings, "the provider's address", why)
+        settings.config.note_change(settings, "the provider's address", why)
     found = {
         "base_url": _from_environment(url),
         "api_key_env": variable,
@@ -199,6 +204,7 @@ def _access(vendor: str, settings: Part) -> Json:
 
 
 def _from_environment(value: Any) -> str:
+    """Rewrite {{ env.NAME }} as ${NAME}."""
     text = _ENV.sub(r"${\1}", as_text(value))
     if "{{" in text:
         raise UsageError("its address or a header is a template.")
@@ -212,7 +218,9 @@ def _headers(listing: Part) -> dict[str, str]:
         if _SECRET.search(name) and "${" not in headers[name]:
             variable = re.sub(r"\W", "_", f"APP_{name}").upper()
             headers[name] = f"${{{variable}}}"
-            part.config.change(part, f"header {name}", f"secrets are not copied: set {variable}.")
+            part.config.note_change(
+                part, f"header {name}", f"secrets are not copied: set {variable}."
+            )
     return headers
 
 
@@ -231,13 +239,13 @@ def _http(name: str, settings: Part) -> Json:
         raise UsageError("it has no URL, or its transformResponse is code.")
 
     def text(source: str) -> str:
-        jinja = renamed(to_jinja(source), "input", GIVEN_INPUT)
-        return template(renamed(jinja, "prompt", "input")).source
+        jinja = rename_variable(to_jinja(source), "input", GIVEN_INPUT)
+        return compile_template(rename_variable(jinja, "prompt", "input")).source
 
     found = {
         "url": _from_environment(url),
         "headers": _headers(settings["headers"]),
-        "body": each_text(body, text),
+        "body": map_strings(body, text),
         "output": path[1].removeprefix("."),
     }
     return {key: value for key, value in found.items() if value}

@@ -1,15 +1,15 @@
-"""What an import wrote, and what it did not."""
+"""The report of `evalship import`: the suites that it wrote, and what it left out or changed."""
 
 import shlex
 from pathlib import Path
 
 from evalship.promptfoo.config import Note
-from evalship.promptfoo.suites import Imported
+from evalship.promptfoo.suites import ImportResult
 from evalship.reports.numbers import count
 from evalship.reports.text import harmless, line, paint, table
 
 
-def import_report(imported: Imported) -> list[str]:
+def import_report(imported: ImportResult) -> list[str]:
     rows = [[harmless(suite.path), count(suite.cases, "case")] for suite in imported.suites]
     lines = [f"Wrote {count(len(rows), 'suite')}:", *table(rows, "<>")]
     if imported.left_out:
@@ -23,7 +23,7 @@ def import_report(imported: Imported) -> list[str]:
 
 
 def _notes(notes: list[Note]) -> list[str]:
-    """Each once, with all the lines that it applies to."""
+    """Each distinct note once, with the numbers of all the lines that it applies to."""
     places: dict[tuple[str, str, str], list[str]] = {}
     for note in notes:
         file, _, number = note.where.rpartition(":")

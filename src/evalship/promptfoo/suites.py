@@ -1,4 +1,4 @@
-"""A config as files: a suite for each prompt and provider, and their cases."""
+"""Writes a config as files: a suite for each prompt and provider, and their cases."""
 
 import re
 from collections import Counter
@@ -14,35 +14,38 @@ from evalship.core.documents import to_yaml
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.promptfoo.config import Config, Note
-from evalship.promptfoo.grading import Graded, grade_with
-from evalship.promptfoo.prompts import Prompt, read_prompts
-from evalship.promptfoo.providers import Provider, read_params, read_providers
-from evalship.promptfoo.templates import GIVEN_INPUT, is_template, renamed, supply
+from evalship.promptfoo.grading import GradedTest, convert_assertions
+from evalship.promptfoo.prompts import ConfigPrompt, read_prompts
+from evalship.promptfoo.providers import ConfigProvider, read_params, read_providers
+from evalship.promptfoo.templates import GIVEN_INPUT, add_missing_vars, is_template, rename_variable
 from evalship.promptfoo.tests import read_tests
 from evalship.providers import default_model
 
-MAX_SUITES = 200
-PARTIAL = "partly-imported"
+_MAX_SUITES = 200
+_PARTIAL_TAG = "partly-imported"  # The tag of a case that lost an assertion.
 
 _KEYS = ("description", "prompts", "providers", "targets", "tests", "defaultTest", "scenarios")
 _ONLY_REFERRED_TO = ("$schema", "assertionTemplates", "definitions", "$defs")
 _NOT_BLANK = {"regex": r"\S", "name": "not blank"}
 
 
-class Written(Struct):
+class WrittenSuite(Struct):
     path: str
     cases: int
 
 
-class Imported(Struct):
-    suites: list[Written]
+class ImportResult(Struct):
+    suites: list[WrittenSuite]
     files: list[str]
     left_out: list[Note]
     changed: list[Note]
 
 
-def import_promptfoo(path: Path, folder: Path) -> Imported:
-    """Write a config's suites in `folder`: all of them or, if a name is taken, none."""
+def import_promptfoo(path: Path, folder: Path) -> ImportResult:
+    """Convert a config: `import_promptfoo(Path("promptfooconfig.yaml"), Path("evals"))`.
+
+    If a file in `folder` already has one of the names, nothing is written.
+    """
     if path.is_dir():
         path = min(path.glob("promptfooconfig.*"), default=path / "promptfooconfig.yaml")
     config = Config(path)
@@ -51,57 +54,59 @@ def import_promptfoo(path: Path, folder: Path) -> Imported:
     prompts, providers = read_prompts(config), _providers(config)
     grader = next((it.model for it in providers if it.model), None) or default_model()
     tools = set.intersection(*(provider.tools for provider in providers))
-    groups = _groups(grade_with(config, test, grader, tools) for test in read_tests(config))
+    groups = _groups(convert_assertions(config, test, grader, tools) for test in read_tests(config))
     name = re.sub(r"promptfoo[-_]?(config)?", "", path.stem)
     files = _Files(config, _slug(name) or _slug(path.resolve().parent.name) or "imported")
     for prompt, prompt_name in zip(prompts, _names(prompts, "prompt"), strict=True):
         with config.or_leave_out(prompt.part, "a prompt"):
             for group in groups:
-                _supply(config, prompt, group)
+                _add_prompt_vars(config, prompt, group)
             for group in groups:
                 kind = "judged" if group[0].judges and len(groups) > 1 else ""
                 if group[0].test.output is not None:
-                    files.add([prompt_name, "recorded", kind], prompt, Provider(""), group)
+                    files.add([prompt_name, "recorded", kind], prompt, ConfigProvider(""), group)
                     continue
                 for provider, label in zip(providers, _names(providers, "model"), strict=True):
                     files.add([prompt_name, label, kind], prompt, provider, group)
-    if not 0 < len(files.suites) <= MAX_SUITES:
+    if not 0 < len(files.suites) <= _MAX_SUITES:
         reasons = "".join(f"\n  {it.where}: {it.what}: {it.why}" for it in [*config.left_out][:10])
-        problem = f"over {MAX_SUITES} suites. Split it." if files.suites else "no suite."
+        problem = f"over {_MAX_SUITES} suites. Split it." if files.suites else "no suite."
         raise UsageError(f"this config makes {problem}{reasons}", str(path))
     return files.write(folder)
 
 
-def _providers(config: Config) -> list[Provider]:
+def _providers(config: Config) -> list[ConfigProvider]:
     if providers := read_providers(config):
         return providers
     why = f"none could be converted, so the suites call {default_model()}. Set their `model`."
-    config.change(config.root["providers"], "providers", why)
-    return [Provider("", default_model())]
+    config.note_change(config.root["providers"], "providers", why)
+    return [ConfigProvider("", default_model())]
 
 
-def _groups(tests: Iterable[Graded]) -> list[list[Graded]]:
-    """Tests that can share a suite: judges, and a recorded output, hold for all its cases."""
-    groups: dict[bytes, list[Graded]] = {}
+def _groups(tests: Iterable[GradedTest]) -> list[list[GradedTest]]:
+    """Group the tests that can share a suite: judges and recorded outputs apply to a whole one."""
+    groups: dict[bytes, list[GradedTest]] = {}
     for graded in tests:
         groups.setdefault(canonical([graded.judges, graded.test.output is None]), []).append(graded)
     return list(groups.values())
 
 
-def _supply(config: Config, prompt: Prompt, group: list[Graded]) -> None:
+def _add_prompt_vars(config: Config, prompt: ConfigPrompt, group: list[GradedTest]) -> None:
     for graded in group:
         prompt.sent(graded.test)  # Raises now if it cannot be rendered.
         for text in prompt.texts:
-            for name in supply(text, graded.test.vars):
-                config.change(graded.test.part, f"variable {name}", "it was not set: left blank.")
+            for name in add_missing_vars(text, graded.test.vars):
+                config.note_change(
+                    graded.test.part, f"variable {name}", "it was not set: left blank."
+                )
 
 
 def _slug(text: str) -> str:
     return snake_case(text).strip("_").replace("_", "-")[:60]
 
 
-def _names(items: list[Prompt] | list[Provider], word: str) -> list[str]:
-    """What tells each from the others in a file's name."""
+def _names(items: list[ConfigPrompt] | list[ConfigProvider], word: str) -> list[str]:
+    """A distinct word for each, to go in file names. A lone one needs none."""
     slugs = [_slug(item.label) or word for item in items]
     if len(items) == 1:
         return [""]
@@ -109,14 +114,20 @@ def _names(items: list[Prompt] | list[Provider], word: str) -> list[str]:
 
 
 class _Files:
+    """Collects suites and their cases, and then writes them all at once."""
+
     def __init__(self, config: Config, name: str) -> None:
         self.config = config
         self.name = name
-        self.suites: dict[str, tuple[Json, int]] = {}
+        self.suites: dict[str, tuple[Json, int]] = {}  # Each with its number of cases.
         self.cases: dict[str, list[Json]] = {}
 
     def add(
-        self, names: list[str], prompt: Prompt, provider: Provider, group: list[Graded]
+        self,
+        names: list[str],
+        prompt: ConfigPrompt,
+        provider: ConfigProvider,
+        group: list[GradedTest],
     ) -> None:
         shared = [it for it in group[0].shared if all(it in other.shared for other in group)]
         described = Counter(_id(graded) for graded in group)
@@ -128,14 +139,14 @@ class _Files:
             suite |= {"model": provider.model, "params": params}
         else:
             suite["target"] = provider.target or {"recorded": "output"}
-        if provider.model and prompt.spec and not _differs(prompt, group, sent):
+        if provider.model and prompt.spec and not _needs_rendering(prompt, group, sent):
             suite["prompt"] = prompt.spec
         elif provider.model or provider.target:
             if prompt.content != "{{ prompt }}":
                 why = "each case holds it, filled in, as its `input`."
-                self.config.change(prompt.part, "a prompt", why)
+                self.config.note_change(prompt.part, "a prompt", why)
             cases = list(map(_with_input, cases, group, sent))
-            shared, judges = renamed([shared, judges], "input", GIVEN_INPUT)
+            shared, judges = rename_variable([shared, judges], "input", GIVEN_INPUT)
         else:
             for case, graded, echo in zip(cases, group, sent, strict=True):
                 case["output"] = echo if graded.test.output is None else graded.test.output
@@ -143,33 +154,36 @@ class _Files:
         suite |= {"checks": shared, **_with_aliases(judges)}
         if type(most := self.config.root["evaluateOptions"]["maxConcurrency"].value) is int:
             suite["concurrency"] = max(most, 0)
-        name = _free("-".join(filter(None, [self.name, *names])), ".eval.yaml", self.suites)
-        self.suites[name] = (_filled(suite), len(cases))
+        name = _unused_name("-".join(filter(None, [self.name, *names])), ".eval.yaml", self.suites)
+        self.suites[name] = (_without_blanks(suite), len(cases))
 
-    def _case(self, graded: Graded, shared: list[Json], has_id: bool) -> Json:
+    def _case(self, graded: GradedTest, shared: list[Json], has_id: bool) -> Json:
         test = graded.test
         checks = [check for check in graded.shared if check not in shared] + graded.own
         if not checks and not shared and not graded.judges:
             why = "with nothing else to check, any reply that is not blank passes."
-            self.config.change(test.part, "a test", why)
+            self.config.note_change(test.part, "a test", why)
             checks = [_NOT_BLANK]
-        case = _filled({"id": _id(graded)}) if has_id else {}
+        case = _without_blanks({"id": _id(graded)}) if has_id else {}
         variables = dict(test.vars)
         if not variables or isinstance(variables.get("input"), str):
             case["input"] = variables.pop("input", "")
-        tags = [*test.tags, PARTIAL] if graded.is_partial else test.tags
-        return case | _filled({"vars": variables, "tags": tags, "checks": checks})
+        tags = [*test.tags, _PARTIAL_TAG] if graded.is_partial else test.tags
+        return case | _without_blanks({"vars": variables, "tags": tags, "checks": checks})
 
     def _cases_file(self, cases: list[Json], kind: str) -> str:
+        """The name of the file for these cases. Suites with the same cases share one."""
         for name, other in self.cases.items():
             if other == cases:
                 return name
-        name = _free(f"{self.name}-{kind}" if kind else self.name, ".cases.yaml", self.cases)
+        name = _unused_name(f"{self.name}-{kind}" if kind else self.name, ".cases.yaml", self.cases)
         self.cases[name] = cases
         return name
 
-    def write(self, folder: Path) -> Imported:
-        left_out, changed = (_in_order(it) for it in (self.config.left_out, self.config.changed))
+    def write(self, folder: Path) -> ImportResult:
+        left_out, changed = (
+            _sorted_by_line(it) for it in (self.config.left_out, self.config.changed)
+        )
         lines = ["Imported from promptfoo."]
         lines += [f"Left out: {it.where}: {it.what}: {it.why}" for it in left_out[:50]]
         if len(left_out) > 50:
@@ -178,27 +192,29 @@ class _Files:
         texts = {folder / name: head + to_yaml(suite) for name, (suite, _) in self.suites.items()}
         texts |= {folder / name: to_yaml(cases) for name, cases in self.cases.items()}
         _create(texts)
-        suites = [Written(str(folder / name), cases) for name, (_, cases) in self.suites.items()]
-        return Imported(suites, list(map(str, texts)), left_out, changed)
+        suites = [
+            WrittenSuite(str(folder / name), cases) for name, (_, cases) in self.suites.items()
+        ]
+        return ImportResult(suites, list(map(str, texts)), left_out, changed)
 
 
-def _id(graded: Graded) -> str:
+def _id(graded: GradedTest) -> str:
     return _slug(as_text(graded.test.part["description"].value))
 
 
-def _with_input(case: Json, graded: Graded, sent: Any) -> Json:
-    """The case with the filled-in prompt as its input, and any variable of that name set aside."""
+def _with_input(case: Json, graded: GradedTest, sent: Any) -> Json:
+    """The case with the filled-in prompt as its input. A variable called `input` is renamed."""
     given = graded.test.vars
     variables = {GIVEN_INPUT if name == "input" else name: given[name] for name in given}
-    checks = renamed(case.get("checks"), "input", GIVEN_INPUT)
-    return case | {"input": sent} | _filled({"vars": variables, "checks": checks})
+    checks = rename_variable(case.get("checks"), "input", GIVEN_INPUT)
+    return case | {"input": sent} | _without_blanks({"vars": variables, "checks": checks})
 
 
-def _filled(keys: Json) -> Json:
+def _without_blanks(keys: Json) -> Json:
     return {key: value for key, value in keys.items() if value}
 
 
-def _differs(prompt: Prompt, group: list[Graded], sent: list[Any]) -> bool:
+def _needs_rendering(prompt: ConfigPrompt, group: list[GradedTest], sent: list[Any]) -> bool:
     """Whether some test's messages are not simply the template with its variables filled in."""
     if not is_template(prompt.content):  # A suite would send each case's input after it.
         return True
@@ -220,16 +236,17 @@ def _with_aliases(judges: list[Json]) -> Json:
     }
 
 
-def _free(stem: str, suffix: str, taken: Json) -> str:
+def _unused_name(stem: str, suffix: str, taken: Json) -> str:
     names = chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in count(2)))
     return next(name for name in names if name not in taken)
 
 
-def _in_order(notes: Iterable[Note]) -> list[Note]:
+def _sorted_by_line(notes: Iterable[Note]) -> list[Note]:
     return sorted(notes, key=lambda it: re.sub(r"\d+$", lambda line: line[0].zfill(9), it.where))
 
 
 def _create(texts: dict[Path, str]) -> None:
+    """Create all of these files or none, and overwrite nothing."""
     created: list[Path] = []
     try:
         for path, text in texts.items():

@@ -1,4 +1,4 @@
-"""A config's tests, one for each combination of their variables."""
+"""Reads a config's tests, and expands each into one for every combination of its variables."""
 
 import csv
 import re
@@ -14,10 +14,16 @@ from evalship.cases import FIELDS, Columns, JsonText, source_rows
 from evalship.core.errors import UsageError
 from evalship.core.files import display_path
 from evalship.core.jsontext import Json, as_text, encode
-from evalship.promptfoo.config import DATA, Config, Part
-from evalship.promptfoo.templates import RENAMED, is_template, rendered, template, to_jinja
+from evalship.promptfoo.config import DATA_SUFFIXES, Config, Part
+from evalship.promptfoo.templates import (
+    RESERVED_NAMES,
+    compile_template,
+    is_template,
+    render,
+    to_jinja,
+)
 
-MAX_TESTS = 100_000
+_MAX_TESTS = 100_000
 
 _KEYS = ("vars", "assert", "options", "description", "metadata", "threshold", "providerOutput")
 _OPTIONS = ("provider", "prefix", "suffix", "disableVarExpansion", "disableDefaultAsserts")
@@ -34,18 +40,18 @@ _IN_CELL = re.compile(
 )
 
 
-class Test(Struct):
+class ConfigTest(Struct):
     part: Part
     vars: Json
     shared: list[Part]  # The assertions of `defaultTest`.
     own: list[Part]
     options: dict[str, Part]
     tags: list[str]
-    output: Any = None  # Given in place of a provider's.
+    output: Any = None  # From `providerOutput`, which is checked in place of a provider's reply.
 
 
-def read_tests(config: Config) -> list[Test]:
-    root, tests = config.root, list[Test]()
+def read_tests(config: Config) -> list[ConfigTest]:
+    root, tests = config.root, list[ConfigTest]()
     default = root["defaultTest"].loaded()
     layers = [[test] for test in _tests(root["tests"])]
     for listed in root["scenarios"].listed():
@@ -58,9 +64,9 @@ def read_tests(config: Config) -> list[Test]:
         layers = [[]]
     for parts in layers:
         with config.or_leave_out([default, *parts][-1], "a test"):
-            tests += _expanded(config, default, parts)
-        if len(tests) > MAX_TESTS:
-            raise UsageError(f"there are over {MAX_TESTS:,} tests. Split the config.", root.where)
+            tests += _expand(config, default, parts)
+        if len(tests) > _MAX_TESTS:
+            raise UsageError(f"there are over {_MAX_TESTS:,} tests. Split the config.", root.where)
     return tests
 
 
@@ -76,7 +82,7 @@ def _tests(listing: Part) -> Iterator[Part]:
 
 
 def _in_file(config: Config, path: Path) -> list[Part]:
-    if path.suffix.lower() in DATA:
+    if path.suffix.lower() in DATA_SUFFIXES:
         return config.read(path).listed()
     if path.suffix.lower() == ".jsonl":
         return [
@@ -91,6 +97,7 @@ def _in_file(config: Config, path: Path) -> list[Part]:
 
 
 def _from_row(row: dict[str, str]) -> Json:
+    """A test from a row of a table. Columns are variables, unless their names start with "__"."""
     test: Json = {"vars": {}, "assert": [], "options": {}, "metadata": {}}
     for name, cell in row.items():
         key = name.removeprefix("__")
@@ -131,7 +138,8 @@ def split_values(text: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _expanded(config: Config, default: Part, parts: list[Part]) -> list[Test]:
+def _expand(config: Config, default: Part, parts: list[Part]) -> list[ConfigTest]:
+    """Merge `defaultTest`, any scenario and a test, in that order, and expand the variables."""
     given: dict[str, Part] = {}
     options: dict[str, Part] = {}
     metadata: Json = {}
@@ -142,7 +150,9 @@ def _expanded(config: Config, default: Part, parts: list[Part]) -> list[Test]:
         config.leave_out_others(part, _KEYS, "the test key")
         config.leave_out_others(part["options"], _OPTIONS, "the option")
         if part["threshold"].value is not None:
-            config.change(part["threshold"], "threshold", "every check must pass, not a share.")
+            config.note_change(
+                part["threshold"], "threshold", "every check must pass, not a share."
+            )
         for variables in part["vars"].listed():
             if isinstance(variables.value, str):
                 variables = config.read(config.files(variables.value)[0])
@@ -151,8 +161,8 @@ def _expanded(config: Config, default: Part, parts: list[Part]) -> list[Test]:
         metadata |= {key: entry.value for key, entry in part["metadata"].entries().items()}
     is_set = {key for key, option in options.items() if option.value}
     choices = [_values(part, "disableVarExpansion" not in is_set) for part in given.values()]
-    if prod(map(len, choices)) > MAX_TESTS:
-        raise UsageError(f"its variables have over {MAX_TESTS:,} combinations.")
+    if prod(map(len, choices)) > _MAX_TESTS:
+        raise UsageError(f"its variables have over {_MAX_TESTS:,} combinations.")
     last = [default, *parts][-1]
     shared = [] if "disableDefaultAsserts" in is_set else default["assert"].listed()
     own = [assertion for part in parts for assertion in part["assert"].listed()]
@@ -161,14 +171,17 @@ def _expanded(config: Config, default: Part, parts: list[Part]) -> list[Test]:
         for key, value in metadata.items()
         for item in (value if isinstance(value, list) else [value])
     ]
-    names = [RENAMED.get(name, name) for name in given]
+    names = [RESERVED_NAMES.get(name, name) for name in given]
     output = last["providerOutput"].value
     combinations = (dict(zip(names, values, strict=True)) for values in product(*choices))
-    return [Test(last, _filled(it), shared, own, options, tags, output) for it in combinations]
+    return [
+        ConfigTest(last, _render_variables(it), shared, own, options, tags, output)
+        for it in combinations
+    ]
 
 
 def _values(part: Part, expand: bool) -> list[Any]:
-    """A list of texts, or a pattern of files, makes one test for each."""
+    """A variable's values. A list of texts, or a glob of files, gives one test for each."""
     value = part.value
     if expand and isinstance(value, list) and value and isinstance(value[0], str):
         return [one for item in part.listed() for one in _values(item, expand=False)]
@@ -185,23 +198,24 @@ def _content(config: Config, path: Path) -> str:
     return config.text(path).strip()
 
 
-def _filled(variables: Json) -> Json:
-    """promptfoo renders variables too. Case data here is inert, so that is done now."""
+def _render_variables(variables: Json) -> Json:
+    """Render variables that refer to others. A suite never renders its cases' data."""
     for _ in range(5):
-        pending = {name: text for name, text in variables.items() if _reads(text, variables)}
+        pending = {name: text for name, text in variables.items() if _can_render(text, variables)}
         if not pending:
             break
-        variables |= {name: rendered(to_jinja(text), variables) for name, text in pending.items()}
+        variables |= {name: render(to_jinja(text), variables) for name, text in pending.items()}
         if any(len(variables[name]) > 2**20 for name in pending):
             raise UsageError("its variables grow without end as they refer to one another.")
     return variables
 
 
-def _reads(text: Any, variables: Json) -> bool:
+def _can_render(text: Any, variables: Json) -> bool:
+    """Whether this is a template that reads only these variables."""
     if not isinstance(text, str) or not is_template(text):
         return False
     try:
-        return template(to_jinja(text)).names <= variables.keys()
+        return compile_template(to_jinja(text)).names <= variables.keys()
     except UsageError:
         if "env." in text:
             raise
