@@ -8,6 +8,7 @@ from evalship.audit import report
 from evalship.audit.session import Audit
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.evals.judges.labels import Grade
+from evalship.reports.report import Sentence
 from evalship.viewer.pages import Page, PageRequest, page
 
 _GRADES: dict[str, Grade] = {"PASS": "PASS", "FAIL": "FAIL"}
@@ -81,5 +82,5 @@ def _suites_page(request: PageRequest) -> Page:
                 audit = Audit(suite)
                 audits[name] = audit.names, len(audit.labels())
         except EvalshipError as error:
-            errors.append(str(error))
+            errors.append(Sentence(str(error)))
     return page("audit_suites.html", audits=audits, errors=errors)

@@ -10,6 +10,7 @@ from evalship.reports import html
 from evalship.reports.builders.compare import comparison_report
 from evalship.reports.builders.gate import stored_report
 from evalship.reports.numbers import percent
+from evalship.reports.report import Sentence
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _LATEST = 5  # How many runs of each suite the front page lists.
@@ -19,7 +20,8 @@ def history_page(request: PageRequest) -> Page:
     stored, errors = runs.history()
     name = request.query.get("suite")
     suites = by_suite([run for run in stored if name in (None, run.name)])
-    return page("runs.html", suites=suites, errors=errors, most=None if name else _LATEST)
+    problems = [Sentence(str(error)) for error in errors]
+    return page("runs.html", suites=suites, errors=problems, most=None if name else _LATEST)
 
 
 def run_page(request: PageRequest) -> Page:
