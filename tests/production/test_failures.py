@@ -1,29 +1,25 @@
 import subprocess
 import sys
-import time
+import threading
 
 import pytest
 
 import evalship
-from evalship.core.runtime import flush_all
-from evalship.tracing.queries import Filter, find_traces
 from scripted import chat, error
 
 JUDGE = {"name": "true", "question": "Is it true?", "model": "openai:judge", "sample": 1}
 HOSTILE = "</td><script>\x1b[2J\0[/red]\n::error::x\u202e"
 
 
-def judged(number):
-    """Waits for the sampled judges, which work in the background."""
-    from evalship.production.summary import summarise
+@pytest.fixture
+def judged(failures, until):
+    """Waits for this many verdicts from the sampled judges, which work in the background."""
 
-    for _ in range(600):
-        flush_all()
-        found = summarise(Filter())
-        if found.judged + found.judge_errors >= number:
-            return
-        time.sleep(0.02)
-    pytest.fail("the judges never finished")
+    def verdicts():
+        summary = failures().json
+        return summary["judged"] + summary["judge_errors"]
+
+    return lambda number: until(lambda: verdicts() >= number)
 
 
 def test_failures_leads_with_shares_and_what_to_do(server, client, fail, failures):
@@ -175,7 +171,7 @@ def test_flagging_an_unknown_id_says_so(client, request_id, monkeypatch):
 
 
 def test_a_sampled_judge_finds_silent_wrong_answers(
-    server, client, failures, traces, disk, wait_days
+    server, client, failures, traces, disk, wait_days, judged
 ):
     def answer(call):
         if call.body["model"] != "judge":
@@ -208,11 +204,19 @@ def test_a_script_that_exits_at_once_keeps_its_judges_verdict(server, traces):
     assert [trace["outcome"] for trace in traces()] == ["judge_failed"]
 
 
-def test_a_slow_judge_does_not_delay_the_reply(server, client):
-    server.reply = lambda call: chat("PASS", delay=0.5) if call.body["model"] == "judge" else "ok"
+def test_a_slow_judge_does_not_delay_the_reply(server, client, traces, judged):
+    answered = threading.Event()
+
+    def reply(call):
+        if call.body["model"] == "judge":
+            answered.wait(30)
+        return "PASS"
+
+    server.reply = reply
     client(judges=[JUDGE]).ask("hello")
 
-    assert not any(trace.judges for trace in find_traces(Filter()))
+    assert [trace["judges"] for trace in traces()] == [[]]
+    answered.set()
     judged(1)
 
 

@@ -2,8 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-
-from evalship.core.documents import read_document
+import yaml
 
 
 @pytest.fixture
@@ -28,6 +27,10 @@ def run(cli):
         return ran.json["suites"]
 
     return run
+
+
+def read_yaml(path):
+    return yaml.safe_load(Path(path).read_text("utf-8"))
 
 
 def notes(report, kind="left_out"):
@@ -166,7 +169,7 @@ def test_all_that_is_left_out_is_listed_with_its_line_and_no_code_runs(convert, 
     assert "# Left out: bot.yaml:10: assertion python" in written
     assert "sk-typed" not in written
     assert not Path("ran").exists()
-    cases = read_document(Path("evals/bot.cases.yaml")).data
+    cases = read_yaml("evals/bot.cases.yaml")
     assert [case.get("tags") for case in cases] == [["partly-imported"], None, ["partly-imported"]]
 
 
@@ -190,7 +193,7 @@ def test_defaults_references_scenarios_and_lists_of_values_are_spelled_out(conve
     [suite] = run()
     got = [(case["output"], case["passed"]) for case in suite["cases"]]
     assert got == [("Hi one!", True), ("Hi two!", True), ("Hej fire", False)]
-    shared = read_document(Path("evals/bot.eval.yaml")).data["checks"]
+    shared = read_yaml("evals/bot.eval.yaml")["checks"]
     assert shared == [{"contains": "{{ word }}", "exact": True}]
 
 
@@ -327,7 +330,7 @@ def test_a_missing_file_of_assertions_and_a_templated_model_are_not_passed_over(
         "the option repeat",
     ]
     assert run()[0]["cases"][0]["tags"] == ["partly-imported"]
-    assert read_document(Path("evals/bot.eval.yaml")).data["concurrency"] == 2
+    assert read_yaml("evals/bot.eval.yaml")["concurrency"] == 2
 
 
 def test_a_regex_that_may_not_mean_what_it_seems_to_gets_a_note(convert):
@@ -379,7 +382,7 @@ AZURE = {"id": "azure:d", "base_url": "https://r.openai.azure.com/openai/v1"}
 def test_a_provider_becomes_the_same_model_at_the_same_address(convert, name, settings, model):
     report = convert({"prompts": ["x"], "providers": [{"id": name, "config": settings}]})
     assert report["left_out"] == []
-    assert read_document(Path("evals/bot.eval.yaml")).data["model"] == model
+    assert read_yaml("evals/bot.eval.yaml")["model"] == model
 
 
 def test_a_model_and_its_judge_get_the_settings_that_promptfoo_sent(convert, run, server):

@@ -5,8 +5,6 @@ import re
 import signal
 import socket
 
-from evalship.evals import runs
-
 OWN = "evals/reviews.eval.yaml"
 
 
@@ -94,7 +92,7 @@ def test_a_damaged_or_newer_run_leaves_the_rest_readable(reviews, cli, view, pro
     files = [next(project.glob(f".evalship/runs/*/{id}.json")) for id in ids]
     header = json.loads(files[0].read_text())
     files[0].write_bytes(b"\xff{")
-    files[1].write_text(json.dumps(header | {"format": runs.FORMAT + 1}))
+    files[1].write_text(json.dumps(header | {"format": header["format"] + 1}))
     files[2].write_text(json.dumps(header | {"gate": {"verdict": 7}}))
     files[3].with_suffix(".jsonl").write_bytes(b'[0, {"id": "\xff"}]\n')
     viewer = view()
