@@ -1,25 +1,18 @@
-import asyncio
-
 import pytest
 
-from evalship.checks import build_check, grade
-from evalship.core.reply import Attempt, Reply
-from evalship.core.transcript import Transcript
+import evalship
 
 
 @pytest.fixture
 def verdict(project):
     """Grades one output with one check, as written in a suite."""
 
-    def verdict(spec, output, *, embed=None, timeout=30, **case):
-        if "cost_usd" in case:
-            case["steps"] = [
-                Reply.begin(attempts=[Attempt("m", "ok", cost_usd=case.pop("cost_usd"))])
-            ]
-        check = build_check(spec, folder=project, embed=embed)
-        subject = Transcript.of_answer(output, **case)
-        check.validate(subject)
-        return asyncio.run(grade([check], subject, timeout))[0]
+    def verdict(spec, output, *, context=(), tool_calls=(), vars=None, timeout=30, **fields):
+        chunks = [{"text": chunk.text, "id": chunk.id} for chunk in context]
+        returned = evalship.Output(output, chunks, tool_calls)
+        case = {"input": "question", **(vars or {}), **fields}
+        result = evalship.evaluate(lambda _: returned, [case], [spec], timeout=timeout)
+        return result.cases[0].checks[0]
 
     return verdict
 

@@ -1,16 +1,20 @@
 """The checks that compare with a right answer, and the ways they could pass a wrong one."""
 
 import json
+import re
+import time
 from unicodedata import normalize
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import evalship
 from evalship import UsageError
 from evalship.checks.numbers import last_number
 from evalship.checks.values import differences
 from evalship.core.request import Chunk
+from evalship.providers import embedder
 
 
 @pytest.mark.parametrize(
@@ -202,12 +206,14 @@ def test_a_blank_answer_is_a_fault_in_the_cases(verdict, kind, blank):
         verdict(kind, "anything", expect=blank)
 
 
-def test_similar_has_a_default_that_fails_an_unrelated_answer(verdict):
+def test_similar_has_a_default_that_fails_an_unrelated_answer(verdict, monkeypatch):
     vectors = {"It ships today": [3, 0], "Out today": [4, 0.5], "I like owls": [1, 4], "?": [0, 0]}
+    monkeypatch.setattr(embedder, "embed", lambda texts: [vectors[text] for text in texts])
+    for loads_the_model in "require_embedder", "load":
+        monkeypatch.setattr(embedder, loads_the_model, lambda: None)
 
     def similar(output, **options):
-        spec = {"similar": "It ships today", **options}
-        return verdict(spec, output, embed=lambda texts: [vectors[text] for text in texts])
+        return verdict({"similar": "It ships today", **options}, output)
 
     assert similar("Out today").passed
     assert not similar("Out today", threshold=0.999).passed
@@ -280,12 +286,24 @@ def test_retrieved_needs_every_id(verdict):
     assert found.reason == 'did not retrieve "faq-1"; got "faq-12", "7"'
 
 
-def test_budgets_fail_when_passed_or_unknown(verdict):
-    assert verdict({"max_latency": 2}, "a", latency=2).passed
-    assert verdict({"max_latency": 2}, "a", latency=2.5).reason == "2.5 seconds, limit 2"
-    assert verdict({"max_cost": 0.01}, "a", cost_usd=0.0).passed
-    assert verdict({"max_cost": "$0.01"}, "a", cost_usd=0.02).outcome == "over_budget"
-    assert "unknown" in verdict({"max_cost": 0.01}, "a", cost_usd=None).reason
+def test_budgets_fail_when_passed_or_unknown(server):
+    def result(check, app):
+        return evalship.evaluate(app, [{"input": "a"}], [check]).cases[0]
+
+    def slow(text):
+        time.sleep(0.02)
+        return text
+
+    def asking(**model):
+        client = evalship.Client({"id": "openai:m", **model}, cache="off")
+        return lambda text: client.ask(text).text
+
+    assert result({"max_latency": 600}, slow).passed
+    assert re.search(r"[\d.]+ seconds, limit 0.01$", result({"max_latency": 0.01}, slow).reason)
+    assert result({"max_cost": 0.01}, asking(price={"input": 0, "output": 0})).passed
+    dear = asking(price={"input": 2000, "output": 0})
+    assert result({"max_cost": "$0.01"}, dear).reason == "max_cost: 0.02 USD, limit 0.01"
+    assert "unknown" in result({"max_cost": 0.01}, asking()).reason
 
 
 JSON = st.recursive(

@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalship import UsageError
+from evalship import Client, UsageError
 from evalship.checks import build_check, grade, relabel, stream_guard
 from evalship.core.request import Chunk
 from evalship.core.transcript import Transcript
+from scripted import chat
 
 CHUNKS = (Chunk("Refunds take five\ndays, at most.", "refunds"), Chunk("It’s free.", "faq-2"))
 TOOL_CALL = [{"function": {"name": "find", "arguments": "{}"}}]
@@ -54,9 +55,10 @@ def test_a_guard_passes_the_good_and_explains_the_bad(verdict, spec, good, bad, 
 
 
 @pytest.mark.parametrize("spec", [{"forbid": ["x"]}, {"max_words": 5}, "quotes", "json"])
-def test_a_blank_reply_fails_unless_it_calls_a_tool(verdict, spec):
+def test_a_blank_reply_fails_unless_it_calls_a_tool(verdict, server, spec):
     assert verdict(spec, " \n").reason == "the reply is blank"
-    assert verdict(spec, "", tool_calls=TOOL_CALL).passed
+    server.reply = chat(None, "tool_calls", tool_calls=[{"id": "1", **TOOL_CALL[0]}])
+    assert Client("openai:m", checks=[spec]).ask("Find it").tool_calls
 
 
 def test_a_tool_call_is_no_right_answer(verdict):

@@ -9,13 +9,22 @@ from evalship.core.secrets import remember
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 
 
+class UnsetVariable(CannotMeasure):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.name} is not set. The suite reads it as ${{{self.name}}}."
+
+
 def expand(text: str, *, secret: bool = False) -> str:
     """Fill in environment variables. With `secret`, their values are masked from then on."""
 
     def value(match: re.Match[str]) -> str:
         found = os.environ.get(match[1], "").strip()
         if not found:
-            raise CannotMeasure(f"{match[1]} is not set. The suite reads it as {match[0]}.")
+            raise UnsetVariable(match[1])
         if secret:
             remember(found)
         return found

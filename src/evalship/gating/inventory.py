@@ -19,7 +19,7 @@ from evalship.core.jsontext import Json, as_text, canonical, parse_json
 from evalship.evals import Edit, Runner
 from evalship.gating.baseline import Baseline, Fingerprint, Record
 
-_plain = lru_cache(maxsize=1024)(snake_case)
+_snake_case = lru_cache(maxsize=1024)(snake_case)
 
 
 class Inventory:
@@ -49,22 +49,22 @@ class Inventory:
             for case in self._cases:
                 if case.input is None:
                     names.update(name for name, value in case.vars.items() if value != "")
-        return sorted(set(map(_plain, names)) - {"input"})
+        return sorted(set(map(_snake_case, names)) - {"input"})
 
     def _own_checks(self, case: Case) -> list[Check]:
         return self._case_runner.checks_for(case)[-len(case.checks) :] if case.checks else []
 
     def _digest(self, case: Case, columns: Collection[str]) -> str:
         """Two hashes: of the input, files and own checks, and of the values in these columns."""
-        cells = {_plain(k): value for k, value in case.vars.items() if k not in case.inferred}
+        cells = {_snake_case(k): value for k, value in case.vars.items() if k not in case.inferred}
         cells["expect"] = case.expect
         if recorded := self._suite.recorded:
             # Outputs, and the chunks that were recorded with them, are what is being gated.
-            cells.pop(_plain(recorded), None)
+            cells.pop(_snake_case(recorded), None)
         elif case.context:
             cells["context"] = case.context
         if own := self._own_checks(case):
-            columns = {*columns, *map(_plain, _read_by(own))}
+            columns = {*columns, *map(_snake_case, _read_by(own))}
         # The names are left out of the hash, so that a column can be renamed.
         values = sorted(filter(None, [_spelling(cells.get(name)) for name in columns]))
         checks = sorted(_hash(check.fingerprint) for check in own)
@@ -107,8 +107,8 @@ class Inventory:
     def _notes(self, case: Case) -> list[str]:
         if self._suite.recorded:  # Format 1 left these out already.
             return []
-        read = {*self.columns, *map(_plain, _read_by(self._own_checks(case)))}
-        return [name for name in dict.fromkeys(map(_plain, case.vars)) if name not in read]
+        read = {*self.columns, *map(_snake_case, _read_by(self._own_checks(case)))}
+        return [name for name in dict.fromkeys(map(_snake_case, case.vars)) if name not in read]
 
     def _format_1_digest(self, case: Case, vars: Json) -> str:
         """Format 1 hashed every column, read or not."""
@@ -129,7 +129,7 @@ class Inventory:
         notes = self._notes(case)
         for at, note in enumerate(notes):
             for new in {note}, set(notes[at:]):
-                older = {name: v for name, v in case.vars.items() if _plain(name) not in new}
+                older = {name: v for name, v in case.vars.items() if _snake_case(name) not in new}
                 yield self._format_1_digest(case, older)
                 yield self._format_1_digest(case, dict.fromkeys(case.vars, "") | older)
 

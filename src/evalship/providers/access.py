@@ -11,8 +11,8 @@ from urllib.parse import SplitResult, unquote, unquote_plus, urlsplit
 
 from msgspec import Struct
 
-from evalship.core.environment import expand
-from evalship.core.errors import CallFailed, CannotMeasure, UsageError
+from evalship.core.environment import UnsetVariable, expand
+from evalship.core.errors import CallFailed, UsageError
 from evalship.core.request import Wire
 from evalship.core.secrets import forget, remember
 from evalship.core.settings import ModelSettings
@@ -118,8 +118,8 @@ class ProviderAccess(Struct):
 def find_access(settings: ModelSettings, preset: Preset) -> ProviderAccess:
     try:
         address = _address(settings.base_url, preset, preset.headers | settings.headers)
-    except CannotMeasure as error:
-        reason = str(error).partition(" ")[0] + f" is not set, and {settings.id} needs it."
+    except UnsetVariable as error:
+        reason = f"{error.name} is not set, and {settings.id} needs it."
         return ProviderAccess(preset.wire, missing=reason)
     vendor = next((p for p in PRESETS.values() if re.fullmatch(p.hosts, address.host)), None)
     access, key_header = ProviderAccess(preset.wire, address, vendor), preset.key_header
