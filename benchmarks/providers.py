@@ -20,7 +20,7 @@ from evalship.core.reply import Usage
 from evalship.core.request import Request
 from evalship.core.runtime import run
 from evalship.core.settings import ModelSettings
-from evalship.providers.model import connect
+from evalship.providers import connect
 from evalship.wires.client import client_for
 
 AT_ONCE, PIECES = 16, 1000

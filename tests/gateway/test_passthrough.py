@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from evalship.core.runtime import flush_all
-from evalship.providers.presets import PRESETS
+from evalship.providers import PRESETS
 from scripted import CUT, USAGE, Response, as_json, chat, end, event, stream
 
 HI = [{"role": "user", "content": "hi"}]

@@ -7,8 +7,7 @@ import pytest
 
 import evalship
 from evalship.core.settings import ModelSettings
-from evalship.providers.model import connect
-from evalship.providers.presets import PRESETS, default_model
+from evalship.providers import PRESETS, connect, default_model
 from scripted import Response, chat, error
 
 

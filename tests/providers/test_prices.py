@@ -12,9 +12,7 @@ from genai_prices.data_snapshot import get_snapshot
 import evalship
 from evalship.core.reply import Usage
 from evalship.core.settings import ModelSettings
-from evalship.providers import prices
-from evalship.providers.model import connect
-from evalship.providers.presets import PRESETS
+from evalship.providers import PRESETS, connect, prices
 from scripted import as_json, chat, error
 from wires.vendors import VENDORS
 

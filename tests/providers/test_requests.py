@@ -10,7 +10,7 @@ from evalship.core.errors import CallFailed
 from evalship.core.reply import Usage
 from evalship.core.request import Native, Request
 from evalship.core.settings import ModelSettings, Price
-from evalship.providers.model import connect
+from evalship.providers import connect
 from scripted import as_json, error
 from wires.vendors import TEXT, VENDORS
 

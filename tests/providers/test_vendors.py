@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from evalship.providers import PRESETS
 from evalship.providers.access import Address
 from evalship.providers.http import Endpoint
-from evalship.providers.presets import PRESETS
 from scripted import USAGE, as_json, chat, error
 from wires.vendors import VENDORS
 

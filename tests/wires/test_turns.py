@@ -151,14 +151,21 @@ def test_responses_reasoning_goes_back_in_its_place(server, client, ask, streams
 
 
 @pytest.mark.parametrize(
-    ("wire", "own"),
-    [("messages", "thinking_blocks"), ("responses", "reasoning_items"), ("gemini", None)],
+    ("model", "own"),
+    [
+        ({"id": "anthropic:m"}, "thinking_blocks"),
+        ({"api": "responses"}, "reasoning_items"),
+        ({"id": "gemini:m"}, None),
+    ],
 )
-def test_a_wire_sends_no_other_wires_reasoning(wire, own):
+def test_a_wire_sends_no_other_wires_reasoning(server, client, ask, model, own):
     fields = ("thinking_blocks", "reasoning_items", "reasoning_details")
     state = {name: [{"type": "reasoning", "id": name}] for name in fields}
     message = {"role": "assistant", "content": "x", **state}
-    sent = json.dumps(client_for(wire).translate({"messages": [HI, message]}, "m", False))
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "c", "content": "3"}
+    ask(client(**model), [HI, message | {"tool_calls": [call]}, result])
+    sent = json.dumps(server.calls[0].body)
     assert [name for name in fields if name in sent] == ([own] if own else [])
 
 

@@ -163,11 +163,6 @@ def _abandon_pools() -> None:
         _inherited[-1].abandon()
 
 
-# asyncio asks for 256 kB for each read, and glibc maps fresh pages for that every time until it
-# has once seen a larger block freed. This is that block, and it saves a sixth of a call's CPU.
-bytearray(2**20)
-
-
 class Endpoint:
     """A place to post JSON. Its proxy and certificates are found once, here (or UsageError)."""
 

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from evalship.core.jsontext import Json
+from evalship.core.messages import function_of
 from evalship.evals import CaseResult, Slice, SuiteResult
 from evalship.reports.text import columns, input_text, line
 
@@ -179,6 +180,6 @@ def status_of(exit_code: int) -> Status:
 
 def answer_text(case: CaseResult) -> str:
     """What came back, tool calls included."""
-    calls = [call.get("function") or {} for call in case.tool_calls]
+    calls = map(function_of, case.tool_calls)
     called = [f"{call.get('name')}({call.get('arguments') or ''})" for call in calls]
     return " ".join([case.output, *called] if case.output else called)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from evalship.cases import Case, to_chunks
 from evalship.core.errors import CallFailed, UsageError, unknown
 from evalship.core.jsontext import Json, as_text
+from evalship.core.messages import function_of
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Request
 from evalship.core.steps import Step
@@ -47,7 +48,7 @@ def to_tool_calls(calls: Any) -> list[Json]:
         if isinstance(call, str):
             call = {"name": call}
         call = _fields(call)
-        call = _fields(call.get("function") or call)
+        call = _fields(function_of(call))
         given = (call[key] for key in ("arguments", "args", "input") if key in call)
         function = {"name": call["name"], "arguments": as_text(next(given, None) or {})}
         shaped.append({"type": "function", "function": function})
