@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager
 from hashlib import sha256
 from pathlib import Path
 
-from evalship.cache.entries import request_key
+from evalship.cache import request_key
 from evalship.cache.sqlite import SqliteCache
 from evalship.core.reply import Attempt, Completion, Usage
 from evalship.core.request import Request

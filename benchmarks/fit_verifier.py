@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from evalship.semantic import verifier
-from evalship.semantic.matching import difference
+from evalship.semantic.differences import difference
 
 PAIRS = Path(__file__).with_name("pairs")
 
@@ -67,7 +67,7 @@ def fit(model, rows):
     weighted += [(it, 1 if it["kind"] == "related" else REWORDED_WEIGHT) for it in reworded(rows)]
     examples = []
     for row, weight in weighted:
-        pair = verifier.mend(row["a"], row["b"]) if english else (row["a"], row["b"])
+        pair = verifier.correct_pair(row["a"], row["b"]) if english else (row["a"], row["b"])
         seen = None if difference(row["a"], row["b"]) else verifier.features(model, *pair)
         if seen is not None:
             examples.append((seen, row["same"], weight))

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from fit_verifier import read, reworded
 
-from evalship.cache.cache import open_cache
+from evalship.cache import open_cache
 from evalship.checks.answers import SIMILAR_ENOUGH
 from evalship.core.intervals import wilson
 from evalship.core.reply import Completion
@@ -28,7 +28,7 @@ from evalship.core.runtime import flush_all
 from evalship.core.settings import CacheSettings
 from evalship.providers.embedder import embed
 from evalship.semantic.audit import Pair, audit_pairs, matcher_for
-from evalship.semantic.cache import SemanticCache, scope_of
+from evalship.semantic.cache import SemanticCache, partition_of
 from evalship.semantic.index import pack
 from evalship.semantic.matching import worker
 from evalship.semantic.store import Entry, open_questions
@@ -105,11 +105,11 @@ async def lookup(entries="100000"):
     """All in one scope. The development questions are real, and random vectors fill the rest."""
     rows = read("development")
     questions = {row["a"] for row in rows}
-    scope, expires = scope_of(b"", request("?"), "?"), time.time() + SETTINGS.ttl
+    partition, expires = partition_of(b"", request("?"), "?"), time.time() + SETTINGS.ttl
     for number in range(int(entries) - len(questions)):
         vector = np.random.default_rng(number).normal(size=384)
         entry = Entry(b"%032d" % number, expires, pack(vector / np.linalg.norm(vector)))
-        open_questions(SETTINGS).add(scope, entry, f"question {number}")
+        open_questions(SETTINGS).add(partition, entry, f"question {number}")
     semantic = await filled(questions)
     # Reads the index, and loads the last model.
     await semantic.find(b"", request("¿Cómo puedo pagar?"))

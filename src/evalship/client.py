@@ -18,6 +18,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+from evalship.cache import flush_replies
 from evalship.cases import Attachment, attach, to_chunks
 from evalship.core import runtime
 from evalship.core.documents import require_shallow
@@ -114,7 +115,7 @@ class _Base:
             yield tracer.save
         if reply.cache == "miss" and len(_misses) < _MISSES_SAVED_AT_ONCE:
             _misses.add(reply.request_id)
-            yield partial(flush_all, "cached replies", _CACHE_SECONDS)
+            yield partial(flush_replies, _CACHE_SECONDS)
 
     def _request(
         self, input: Any, context: Any, files: Files, vars: Json | None, more: Json

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalship
-from evalship.cache.entries import request_key
+from evalship.cache import request_key
 from evalship.core.request import Native, Request
 from evalship.core.runtime import flush_all
 from evalship.evals.judges.sampling import wait_for_judges

@@ -119,7 +119,7 @@ def test_a_damaged_entry_is_a_miss(server, file):
 
 
 def test_a_full_cache_forgets_its_oldest_replies(server, cli, monkeypatch):
-    monkeypatch.setattr(sqlite, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(sqlite, "MAX_BYTES", 2**20)
     server.reply = lambda call: call.text * 5000
     client = evalship.Client("openai:m")
     for number in range(100, 200):

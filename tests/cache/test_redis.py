@@ -4,7 +4,7 @@ import logging
 import pytest
 
 import evalship
-from evalship.cache.redis import redis_for
+from evalship.cache import redis_for
 from evalship.core.settings import CacheSettings
 from scripted import chat
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalship
-from evalship.semantic.matching import difference
+from evalship.semantic.differences import difference
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_clearing_the_cache_erases_the_questions(client, cli, on_disk, settle):
 
 def test_only_the_newest_questions_are_kept(client, monkeypatch, settle, project):
     for module in ("store", "index"):
-        monkeypatch.setattr(f"evalship.semantic.{module}.MOST_QUESTIONS", 2)
+        monkeypatch.setattr(f"evalship.semantic.{module}.MAX_QUESTIONS", 2)
     shop = client()
     for number in (3, 4, 5):
         shop.ask(f"ship {number} crates to Oslo")

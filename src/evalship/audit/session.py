@@ -176,7 +176,7 @@ class Audit:
                 else:
                     label.record(verdict, judge.fingerprint)
 
-        await runtime.side_by_side(self.suite.settings.concurrency, worker)
+        await runtime.run_workers(self.suite.settings.concurrency, worker)
         if errors:
             raise CannotMeasure(f"{errors[0]}\nNo label is lost. Audit again when it can answer.")
 

@@ -1,33 +1,34 @@
-"""What a cache of replies does, and which one a suite gets."""
+"""The interface of a cache of replies, and the choice between SQLite and Redis."""
 
 from pathlib import Path
 from typing import Protocol
 
-from evalship.cache.entries import Lookup, Stats
+from evalship.cache.entries import WRITE_QUEUE, Lookup, Stats
 from evalship.cache.redis import RedisCache, RedisConnection, redis_for
 from evalship.cache.sqlite import SqliteCache
 from evalship.core.reply import Completion
+from evalship.core.runtime import flush_all
 from evalship.core.settings import CacheSettings
 from evalship.core.store import home
 
 
 class Cache(Protocol):
-    """Nothing here fails or stalls a request: a cache that is unusable is a warning and a miss."""
+    """A cache never fails or stalls a request. If it is unusable, it warns and reports a miss."""
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
-        """It has a copy of the reply, unless that has expired or is older than `ttl`."""
+        """Look up a reply. One that has expired or is older than `ttl` seconds is a miss."""
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
-        """Keep a reply. It is written later, but this process can read it at once."""
+        """Store a reply. It is written in the background, but this process can read it at once."""
 
     async def drop(self, key: bytes, rejected: bytes) -> None:
-        """Forget a reply, even one that waits to be written, and note a wrong answer's digest."""
+        """Remove a reply, even one that is still queued, and record its digest as `rejected`."""
 
     def stats(self) -> Stats:
-        """What it holds. This and `clear` are for commands: they block, and raise StoreError."""
+        """Count the replies. This and `clear` are for commands: they block and raise StoreError."""
 
     def clear(self) -> Stats:
-        """Forget every reply. Returns what it held."""
+        """Remove every reply. Returns what the cache held."""
 
 
 _caches: dict[Path | RedisConnection, Cache] = {}
@@ -38,3 +39,8 @@ def open_cache(settings: CacheSettings) -> Cache:
     place = redis_for(settings) or home()
     made = RedisCache(place) if isinstance(place, RedisConnection) else SqliteCache(place)
     return _caches.setdefault(place, made)
+
+
+def flush_replies(timeout: float) -> None:
+    """Wait until the replies that were put in any cache are written, for up to `timeout` each."""
+    flush_all(WRITE_QUEUE, timeout)

@@ -1,4 +1,4 @@
-"""What the cache keeps: a key that stands for a request, and a reply packed into bytes."""
+"""The format of a cache entry: a request hashed into a key, and a reply packed into bytes."""
 
 from hashlib import sha256
 from zlib import crc32
@@ -13,15 +13,17 @@ from evalship.core.request import Request
 from evalship.core.secrets import scrub
 
 REMEDY = "Run `evalship cache clear` to start a new one."
+WRITE_QUEUE = "cached replies"  # The name of each backend's queue of background writes.
 
 DIGEST_BYTES = 4
-REJECTED_SECONDS = 30 * 86400
+REJECTED_SECONDS = 30 * 86400  # How long a rejected answer is kept out of the cache.
 
 Digests = tuple[bytes, ...]
 
-_LARGEST_ENTRY = 8 * 2**20
+_MAX_ENTRY_BYTES = 8 * 2**20
 
-# The fields in which the Responses API, llama.cpp and vLLM repeat the request, and their blanks.
+# The Responses API, llama.cpp and vLLM repeat the request in these fields of a reply. The cache
+# must not store requests, so each is replaced by an empty value.
 _ECHOES = {
     **dict.fromkeys(("instructions", "input", "prompt", "text", "metadata"), Raw(b"null")),
     **dict.fromkeys(("user", "safety_identifier", "prompt_cache_key"), Raw(b"null")),
@@ -43,25 +45,25 @@ class Stats(Struct):
 
 
 class Lookup(Struct, gc=False):
-    """What a cache knows of one request."""
+    """The result of looking up a request. `completion` is None on a miss."""
 
     completion: Completion | None = None
-    rejected: Digests = ()  # Of the answers that were found to be wrong.
+    rejected: Digests = ()  # The answers to this request that were flagged or failed a judge.
 
 
 def answer_digest(reply: Reply) -> bytes:
-    """Equal for replies that say the same, whatever their reasoning and their calls' ids."""
+    """A short hash of a reply's text and tool calls. It ignores reasoning and tool call ids."""
     said = reply.text.strip()
     for call in reply.tool_calls:
         said += str(call.get("function") or call.get("custom"))
-    # Every request pays for this, and a collision only keeps one good answer out of the cache.
+    # CRC32, since this runs on every request and a collision only leaves one answer uncached.
     return crc32(said.encode("utf-8", "replace")).to_bytes(DIGEST_BYTES)
 
 
-def request_key(identity: bytes, request: Request, *, unseen: Json | None = None) -> bytes:
-    """A hash of all that can change the reply, of whose reply it is, and of anything `unseen`."""
+def request_key(identity: bytes, request: Request, *, extra: Json | None = None) -> bytes:
+    """A hash of the models' `identity`, the request, its caller and repeat, and any `extra`."""
     scope = request.scope
-    parts = (unseen or {}, request.body, request.native, scope.caller, scope.repeat)
+    parts = (extra or {}, request.body, request.native, scope.caller, scope.repeat)
     try:
         whole = canonical(parts)
     except (TypeError, ValueError):  # Numbers as keys, as in logit_bias, or half a surrogate pair.
@@ -78,7 +80,7 @@ def pack(completion: Completion) -> bytes | None:
     except (TypeError, ValueError, OverflowError, RecursionError):
         return None
     # Masking a key in the answer itself would change it, so such a reply is not kept at all.
-    if len(value) > _LARGEST_ENTRY or _masked(value) != value:
+    if len(value) > _MAX_ENTRY_BYTES or _masked(value) != value:
         return None
     return value + _checksum(value)
 
@@ -92,7 +94,7 @@ def unpack(value: bytes) -> Completion | None:
 
 
 def _checksum(value: bytes) -> bytes:
-    # SQLite checks its structure but not its values, so a damaged page would pass for an answer.
+    # SQLite has no checksums of its own, so it could return damaged bytes as an answer.
     return crc32(value).to_bytes(4)
 
 

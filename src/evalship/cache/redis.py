@@ -1,17 +1,25 @@
-"""The cache of many machines, and the Redis connection for all that replicas share."""
+"""The Redis connection, for all state that replicas share, and the cache of replies in Redis."""
 
 import asyncio
 import os
 import struct
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future, wait
 from functools import cache
 from math import ceil
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from evalship.cache.entries import DIGEST_BYTES, REJECTED_SECONDS, Lookup, Stats, pack, unpack
+from evalship.cache.entries import (
+    DIGEST_BYTES,
+    REJECTED_SECONDS,
+    WRITE_QUEUE,
+    Lookup,
+    Stats,
+    pack,
+    unpack,
+)
 from evalship.core.environment import expand
 from evalship.core.errors import CannotMeasure, UsageError, WarnOnce, log, require, warn
 from evalship.core.reply import Completion
@@ -27,27 +35,40 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Work = Callable[["Redis"], Awaitable[T]]
 
-PREFIX = b"evalship:1:"  # The number is the format: versions that differ share nothing.
+_PREFIX = b"evalship:1:"  # The number is the format's version, so different formats never mix.
+_REPLY = b"reply:"
+_REJECTED = b"rejected:"  # Holds the digests of a request's rejected answers, concatenated.
+_TIMES = struct.Struct("!dd")  # An entry starts with when it was stored and when it expires.
+_MAX_TTL = 10 * 365 * 86400
 
-_PATIENCE_SECONDS = 0.5
+_TIMEOUT_SECONDS = 0.5
 _PROBE_SECONDS = 0.5
 _CONNECTIONS = 16
-_MOST_UNSENT = 10_000
+_MAX_UNSENT = 10_000
 
-# Connections belong to one loop. With a loop of their own they outlive the callers' loops, so
-# a write is still finished after `asyncio.run` has returned.
+# A connection is bound to one event loop. Giving Redis its own loop lets a write finish even after
+# the caller's `asyncio.run` has returned.
 _thread = LoopThread(new_loop)
-_clients: list["Redis"] = []  # A child keeps its parent's, since closing them would end both.
+# A forked child keeps its parent's clients here, since freeing one would close shared sockets.
+_clients: list["Redis"] = []
 
 
-_REPLY = PREFIX + b"reply:"
-_REJECTED = PREFIX + b"rejected:"  # The digests of a request's wrong answers, end to end.
-_TIMES = struct.Struct("!dd")  # When it was stored and when it expires, ahead of the reply.
-_LONGEST_TTL = 10 * 365 * 86400
+def redis_key(kind: bytes, digest: bytes = b"") -> bytes:
+    """The name of one of our keys, such as b"evalship:1:reply:9f86d0"."""
+    return _PREFIX + kind + digest.hex().encode()
+
+
+def expiry_ms(seconds: float) -> int:
+    """A lifetime in milliseconds, within the range that Redis accepts."""
+    return max(1, ceil(min(seconds, _MAX_TTL) * 1000))
 
 
 class RedisConnection:
-    """One Redis server. `work` is a function of a `redis.asyncio.Redis`."""
+    """One Redis server. Each `work` is an async function that is given a `redis.asyncio.Redis`.
+
+    Requests use `read` and `write_later`, which never raise. After a failure they do nothing until
+    a background probe finds the server up again. Commands use `run`, which raises.
+    """
 
     def __init__(self, url: str) -> None:
         require("redis.asyncio", "redis")
@@ -59,10 +80,10 @@ class RedisConnection:
             self._passwords += parse_qs(parts.query).get("password", [])
             self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
             self._reset()
-            if "@" in parts.path + parts.query + parts.fragment:  # A password cut short.
+            if "@" in parts.path + parts.query + parts.fragment:  # An unescaped password.
                 raise ValueError
         except (ValueError, TypeError):
-            # Neither the URL nor the library's words about it are shown: both may hold a password.
+            # Neither the URL nor the library's message is shown, since both may hold a password.
             raise UsageError(
                 "the cache URL is not a Redis URL. Write it as redis://HOST:6379/0 or "
                 "rediss://USER:PASSWORD@HOST:6379/0, with any / ? # @ in the password "
@@ -70,7 +91,8 @@ class RedisConnection:
             ) from None
         for password in (parts.password or "", *self._passwords):
             remember(password)
-        self._exit = Batches[Future[Any]]("cached replies", self._finish)
+        # Writes start at once. This queue only makes a flush, or the exit, wait for them.
+        self._writes = Batches[Future[Any]](WRITE_QUEUE, self._wait_for)
         reset_in_child(self)
 
     def _reset(self) -> None:
@@ -81,57 +103,62 @@ class RedisConnection:
 
         self.up = True
         self._unsent: set[Future[Any]] = set()
-        self._turns = asyncio.Semaphore(_CONNECTIONS)
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._client = Redis.from_url(
             self._url,
-            socket_timeout=_PATIENCE_SECONDS,
-            socket_connect_timeout=2 * _PATIENCE_SECONDS,
-            retry=Retry(NoBackoff(), 1, (ConnectionError,)),  # Idle connections get closed.
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=2 * _TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 1, (ConnectionError,)),  # Servers close idle connections.
         )
         _clients.append(self._client)
 
-    async def ask(self, work: Work[T]) -> T | None:
+    async def read(self, work: Work[T]) -> T | None:
         """What `work` returns, or None if Redis is down or fails."""
         if not self.up:
             return None
-        # A command that is cancelled midway costs its connection, so it runs to its end.
-        return await asyncio.shield(asyncio.wrap_future(self._start(self._try(work))))
+        # Shielded, because cancelling a command midway closes its connection.
+        return await asyncio.shield(asyncio.wrap_future(_thread.submit(self._try(work))))
 
-    def tell(self, work: Work[T]) -> Future[T | None] | None:
+    def write_later(self, work: Work[T]) -> Future[T | None] | None:
         """Start a write that is finished before exit. None if Redis is down or far behind."""
-        if not self.up or len(self._unsent) >= _MOST_UNSENT:
+        if not self.up or len(self._unsent) >= _MAX_UNSENT:
             return None
-        writing = self._start(self._try(work))
+        writing = _thread.submit(self._try(work))
         self._unsent.add(writing)
         writing.add_done_callback(self._unsent.discard)
-        self._exit.add(writing, 0)
+        self._writes.add(writing, 0)
         return writing
 
-    def demand(self, work: Work[T]) -> T:
-        """Blocking, for commands, which report a failure where a request would go on."""
+    def run(self, work: Work[T]) -> T:
+        """What `work` returns. Blocks, and raises StoreError if Redis fails."""
 
-        async def run() -> T:
+        async def call() -> T:
             return await work(self._client)
 
         try:
-            return self._start(run()).result()
+            return _thread.submit(call()).result()
         except Exception as error:
-            raise StoreError(self._trouble(error)) from None
+            raise StoreError(self._describe(error)) from None
 
-    def _start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, _thread.loop)
+    def delete_all(self, kind: bytes) -> int:
+        """Delete our keys of one kind, and count them. Blocks, and raises StoreError."""
 
-    def _finish(self, writes: list[Future[Any]]) -> None:
+        async def delete(redis: "Redis") -> int:
+            return sum([await redis.unlink(*names) async for names in _scan(redis, kind)])
+
+        return self.run(delete)
+
+    def _wait_for(self, writes: list[Future[Any]]) -> None:
         wait(writes, timeout=10)
 
     async def _try(self, work: Work[T]) -> T | None:
         from redis.exceptions import ResponseError
 
-        async with self._turns:
+        async with self._slots:
             try:
                 return await work(self._client) if self.up else None
             except Exception as error:
-                self._warn(f"going on without Redis: {self._trouble(error)}")
+                self._warn(f"going on without Redis: {self._describe(error)}")
                 # A server that is full or read-only refuses writes, and still serves reads.
                 if self.up and not isinstance(error, ResponseError):
                     self.up = False
@@ -142,13 +169,13 @@ class RedisConnection:
         while not self.up:
             await asyncio.sleep(_PROBE_SECONDS)
             try:
-                await self._client.exists(PREFIX)
+                await self._client.exists(_PREFIX)
             except Exception:
                 continue
             self.up, self._warn = True, WarnOnce()
             log.info("evalship: using %s again", self.location)
 
-    def _trouble(self, error: Exception) -> str:
+    def _describe(self, error: Exception) -> str:
         cause = str(error).rstrip(".") or type(error).__name__
         for password in filter(None, self._passwords):  # Even one too short for `scrub`.
             cause = cause.replace(password, "[secret]")
@@ -161,21 +188,23 @@ def redis_for(settings: CacheSettings) -> RedisConnection | None:
     try:
         url = expand(settings.url) if settings.url else url
     except CannotMeasure as error:
-        # The file that production runs must also run on a laptop that has no Redis.
+        # An unset variable is no error, so that a production suite also runs on a laptop.
         if not url:
             _warn_unset(f"going on without Redis: {error}")
-    return _link(url) if url else None
+    return _connection(url) if url else None
 
 
-_link = cache(RedisConnection)
+_connection = cache(RedisConnection)
 _warn_unset = cache(warn)
 
 
 class RedisCache:
-    def __init__(self, link: RedisConnection) -> None:
-        self._link = link
+    """A `Cache` that replicas share."""
+
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
         self._writing: dict[bytes, tuple[bytes, Future[Any]]] = {}
-        # Keys and their rejected answers, kept through an outage until Redis has been told.
+        # Drops that Redis has not confirmed. They are sent again, so an outage loses none.
         self._dropping: set[tuple[bytes, bytes]] = set()
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
@@ -183,12 +212,15 @@ class RedisCache:
             await self._send_drops()
             if unsent := tuple(digest for name, digest in self._dropping.copy() if name == key):
                 return Lookup(None, unsent)
-        names = (_name(key), _name(key, _REJECTED))
-        writing = self._writing.get(key)
-        read: Any = [writing[0], b""] if writing else await self._link.ask(lambda r: r.mget(names))
-        if read is None:
+        names = (redis_key(_REPLY, key), redis_key(_REJECTED, key))
+        values: Any
+        if writing := self._writing.get(key):
+            values = [writing[0], b""]
+        else:
+            values = await self._redis.read(lambda redis: redis.mget(names))
+        if values is None:
             return Lookup()
-        entry, digests = read
+        entry, digests = values
         starts = range(0, len(digests or b""), DIGEST_BYTES)
         found = Lookup(None, tuple(digests[at : at + DIGEST_BYTES] for at in starts))
         if entry and len(entry) >= _TIMES.size:
@@ -198,11 +230,12 @@ class RedisCache:
         return found
 
     def put(self, key: bytes, completion: Completion, ttl: float) -> None:
-        if not self._link.up or (value := pack(completion)) is None:
+        if not self._redis.up or (value := pack(completion)) is None:
             return
-        now, lifetime = time.time(), ceil(min(ttl, _LONGEST_TTL) * 1000)
+        now, lifetime = time.time(), expiry_ms(ttl)
         entry = _TIMES.pack(now, now + ttl) + value
-        if written := self._link.tell(lambda redis: redis.set(_name(key), entry, px=lifetime)):
+        name = redis_key(_REPLY, key)
+        if written := self._redis.write_later(lambda redis: redis.set(name, entry, px=lifetime)):
             self._writing[key] = (entry, written)
             written.add_done_callback(lambda _: self._writing.pop(key, None))
 
@@ -217,37 +250,40 @@ class RedisCache:
 
         async def send(redis: "Redis") -> bool:
             for key, rejected in drops:
-                name = _name(key, _REJECTED)
-                await redis.unlink(_name(key))
+                name = redis_key(_REJECTED, key)
+                await redis.unlink(redis_key(_REPLY, key))
                 if rejected not in (await redis.get(name) or b""):
                     await redis.append(name, rejected)
                 await redis.expire(name, REJECTED_SECONDS)
             return True
 
-        if await self._link.ask(send):
+        if await self._redis.read(send):
             self._dropping -= drops
 
     def stats(self) -> Stats:
-        return self._link.demand(lambda redis: self._sweep(redis, _REPLY, remove=False))
+        async def measure(redis: "Redis") -> Stats:
+            stats = Stats(self._redis.location)
+            async for names in _scan(redis, _REPLY):
+                batch = redis.pipeline(transaction=False)
+                for name in names:
+                    batch.strlen(name)
+                stats.entries += len(names)
+                stats.bytes += sum(await batch.execute())
+            return stats
+
+        return self._redis.run(measure)
 
     def clear(self) -> Stats:
-        """Remove our replies, and nothing else that the server holds. Returns what they were."""
-        self._link.demand(lambda redis: self._sweep(redis, _REJECTED, remove=True))
-        return self._link.demand(lambda redis: self._sweep(redis, _REPLY, remove=True))
-
-    async def _sweep(self, redis: "Redis", prefix: bytes, *, remove: bool) -> Stats:
-        stats, cursor = Stats(self._link.location), None
-        while cursor != 0:
-            cursor, names = await redis.scan(cursor or 0, match=prefix + b"*", count=1000)
-            batch = redis.pipeline(transaction=False)
-            for name in names:
-                batch.strlen(name)
-            stats.entries += len(names)
-            stats.bytes += sum(await batch.execute())
-            if remove and names:
-                await redis.unlink(*names)
-        return stats
+        held = self.stats()
+        self._redis.delete_all(_REJECTED)
+        self._redis.delete_all(_REPLY)
+        return held
 
 
-def _name(key: bytes, prefix: bytes = _REPLY) -> bytes:
-    return prefix + key.hex().encode()
+async def _scan(redis: "Redis", kind: bytes) -> AsyncIterator[list[Any]]:
+    """The names of our keys of one kind, in batches."""
+    cursor = None
+    while cursor != 0:
+        cursor, names = await redis.scan(cursor or 0, match=redis_key(kind) + b"*", count=1000)
+        if names:
+            yield names

@@ -9,25 +9,40 @@ from contextlib import suppress
 from math import inf
 from pathlib import Path
 
-from evalship.cache.entries import REJECTED_SECONDS, REMEDY, Lookup, Stats, pack, unpack
+from evalship.cache.entries import (
+    REJECTED_SECONDS,
+    REMEDY,
+    WRITE_QUEUE,
+    Lookup,
+    Stats,
+    pack,
+    unpack,
+)
 from evalship.core.errors import WarnOnce
 from evalship.core.reply import Completion
 from evalship.core.runtime import Batches, reset_in_child
-from evalship.core.store import Store, StoreDamaged, StoreError, bytes_used, has_code, insert_rows
+from evalship.core.store import (
+    Store,
+    StoreDamaged,
+    StoreError,
+    bytes_used,
+    delete_all,
+    has_code,
+    insert_rows,
+)
 
-_LONGEST_WAIT = 60.0  # Other processes add rows too, and may exit before those expire.
-_PAUSE_SECONDS = 1.0  # After a sweep that had work, so that a busy cache erases in batches.
-_WORK_SECONDS = 0.5  # A backlog must not hold up other writers, or the exit.
+MAX_BYTES = 2**30
 
-
-MOST_BYTES = 2**30
-
-_REST_SECONDS = 5.0  # For which a file that failed is left alone.
+_RETRY_SECONDS = 5.0  # How long to go without the file after it fails.
 _OPEN_TRIES = 25
 
-# A dropped reply leaves a blank entry for this long, which turns away any older write of it
-# that another process still has in its queue.
-_BLANK_SECONDS = 60.0
+# A dropped reply leaves an empty row (a tombstone) for this long. It blocks any older write of
+# that reply which another process still has in its queue.
+_TOMBSTONE_SECONDS = 60.0
+
+_MAX_SWEEP_INTERVAL = 60.0  # Other processes add rows too, and may exit before those expire.
+_MIN_SWEEP_INTERVAL = 1.0  # So that a busy cache erases in batches.
+_MAX_SWEEP_SECONDS = 0.5  # A backlog must not hold up other writers, or the exit.
 
 _MIGRATIONS = [
     [
@@ -42,98 +57,36 @@ _MIGRATIONS = [
     ]
 ]
 
-# A rejected answer is a blank row under the request's key and the answer's digest, so one search
-# of the index finds both the reply and the rejections.
+# A rejected answer is stored as an empty row whose key is the request's key plus the answer's
+# digest. One range search then finds both the reply and the rejections.
 _LOOKUP = "SELECT * FROM replies WHERE key BETWEEN ? AND ?"
 _PAST_ANY_DIGEST = b"\xff" * 32
 
-Row = tuple[bytes, float, float, bytes]
-
-
-class Sweeper:
-    """Erases the rows of `table` whose `expires` has passed, even if no more requests come."""
-
-    def __init__(self, store: Store, table: str) -> None:
-        self._store = store
-        self._table = table
-        self._rested = 0.0
-        self._reset()
-        reset_in_child(self)
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._timer: threading.Timer | None = None
-        self._due = inf
-        self._started = False
-
-    def start(self) -> None:
-        """Erase what expired while no process ran. Only the first call does anything."""
-        if not self._started:
-            self._started = True
-            atexit.register(self._finish)
-            self.sweep_by(0)
-
-    def sweep_by(self, expiry: float) -> None:
-        now = time.time()
-        due = min(expiry, now + _LONGEST_WAIT)
-        with self._lock:
-            if self._due <= due:
-                return
-            if self._timer:
-                self._timer.cancel()
-            self._due = due
-            self._timer = threading.Timer(max(due, self._rested) - now, self.sweep)
-            self._timer.daemon = True
-            with suppress(RuntimeError):  # The interpreter is shutting down.
-                self._timer.start()
-
-    def sweep(self) -> None:
-        self._due, soonest = inf, None
-        with suppress(StoreError):
-            soonest = self._erase() if self._store.path.exists() else None
-        if isinstance(soonest, float):
-            self.sweep_by(soonest)
-
-    def _erase(self) -> object:
-        """Returns when the next row expires."""
-        expired = f"SELECT rowid FROM {self._table} WHERE expires <= ? LIMIT 500"
-        delete, now = f"DELETE FROM {self._table} WHERE rowid IN ({expired})", time.time()
-        with self._store as db:
-            db.execute("PRAGMA secure_delete = ON")  # Or deleted text stays in the file.
-            while time.time() < now + _WORK_SECONDS and db.execute(delete, (now,)).rowcount:
-                self._rested = time.time() + _PAUSE_SECONDS
-            db.executescript("PRAGMA incremental_vacuum")
-            # The log holds the pages as they were, and a reader can keep it from being emptied.
-            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                return time.time() + _PAUSE_SECONDS
-            return db.execute(f"SELECT min(expires) FROM {self._table}").fetchone()[0]
-
-    def _finish(self) -> None:
-        if self._due <= time.time():
-            self.sweep()
-        self._store.close()
+_Row = tuple[bytes, float, float, bytes]  # key, stored, expires, value
 
 
 class SqliteCache:
+    """A `Cache` that reads on the event loop and writes on a background thread."""
+
     def __init__(self, home: Path) -> None:
         self._path = home / "cache.db"
         self._reader = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=0)
-        self._writer = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=3)
+        self._writer = Store(self._path, _MIGRATIONS, remedy=REMEDY, wait=3, secure_delete=True)
         self._sweeper = Sweeper(self._writer, "replies")
-        self._writes = Batches("cached replies", self._write)
+        self._writes = Batches(WRITE_QUEUE, self._write)
         self._read_after = self._write_after = 0.0
         self._warn = WarnOnce()
         self._reset()
         reset_in_child(self)
 
     def _reset(self) -> None:
-        # A parent writes its own queue. Copies left in a child would outlive a later drop.
-        self._queued: dict[bytes, Row] = {}
+        # A forked child forgets its parent's queue, or it would serve those rows even after a drop.
+        self._queued: dict[bytes, _Row] = {}
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
         now, tries = time.time(), 0
-        queued = self._queued.get(key)  # First, since it may be written and leave meanwhile.
-        rows: list[Row] = []
+        queued = self._queued.get(key)  # Before the file, or a row written in between is missed.
+        rows: list[_Row] = []
         while now >= self._read_after:
             try:
                 with self._reader as db:
@@ -148,7 +101,7 @@ class SqliteCache:
                 if is_busy and tries < _OPEN_TRIES and not self._warn.warned:
                     await asyncio.sleep(0.02)
                 else:
-                    self._read_after = self._write_after = self._give_up(error)
+                    self._read_after = self._write_after = self._back_off(error)
         if queued:
             rows.append(queued)
         value, rejected = b"", []
@@ -172,11 +125,11 @@ class SqliteCache:
 
     async def drop(self, key: bytes, rejected: bytes) -> None:
         now = time.time()
-        # If the blank cannot be written it stays here, so that this process at least obeys it.
-        blank = self._queued[key] = (key, now, now + _BLANK_SECONDS, b"")
+        # If the tombstone cannot be written it stays queued, so at least this process sees it.
+        tombstone = self._queued[key] = (key, now, now + _TOMBSTONE_SECONDS, b"")
         rejection = (key + rejected, now, now + REJECTED_SECONDS, b"")
-        if await asyncio.to_thread(self._save, [blank, rejection]):
-            self._unqueue([blank])
+        if await asyncio.to_thread(self._save, [tombstone, rejection]):
+            self._unqueue([tombstone])
 
     def stats(self) -> Stats:
         self._writes.flush()
@@ -195,49 +148,111 @@ class SqliteCache:
             if held.bytes:
                 # In place, because running processes would go on reading a removed file.
                 with self._writer as db:
-                    db.executescript(
-                        "DELETE FROM replies; VACUUM; PRAGMA wal_checkpoint(TRUNCATE);"
-                    )
+                    delete_all(db, "replies")
         except StoreDamaged:
             held = Stats(str(self._path), bytes=self._path.stat().st_size)
             self._reader.remove()
         self._read_after = self._write_after = 0.0
         return held
 
-    def _write(self, rows: list[Row]) -> None:
+    def _write(self, rows: list[_Row]) -> None:
         if time.time() >= self._write_after:
             self._save(rows)
         self._unqueue(rows)
 
-    def _unqueue(self, rows: list[Row]) -> None:
+    def _unqueue(self, rows: list[_Row]) -> None:
         for row in rows:
             if self._queued.get(row[0]) is row:
                 self._queued.pop(row[0], None)
 
-    def _save(self, rows: list[Row]) -> bool:
+    def _save(self, rows: list[_Row]) -> bool:
         try:
             with self._writer as db:
-                db.execute("PRAGMA secure_delete = ON")  # For the rows that these replace.
                 db.execute("BEGIN IMMEDIATE")
                 insert_rows(db, "INSERT OR REPLACE INTO replies", rows)
                 _evict(db)
                 db.execute("COMMIT")
         except StoreError as error:
-            self._write_after = self._give_up(error)
+            self._write_after = self._back_off(error)
             return False
         if rows:
             self._sweeper.sweep_by(min(row[2] for row in rows))
         return True
 
-    def _give_up(self, error: StoreError) -> float:
-        """Warn once, and say when to try the file again."""
+    def _back_off(self, error: StoreError) -> float:
+        """Warn once. Returns the time at which to try the file again."""
         self._warn(f"going on without the cache: {error}")
-        return time.time() + _REST_SECONDS
+        return time.time() + _RETRY_SECONDS
 
 
 def _evict(db: sqlite3.Connection) -> None:
     """Remove the oldest entries until the rest fit."""
     oldest = "SELECT rowid FROM replies ORDER BY rowid LIMIT 32"
-    while bytes_used(db) > MOST_BYTES:
+    while bytes_used(db) > MAX_BYTES:
         if not db.execute(f"DELETE FROM replies WHERE rowid IN ({oldest})").rowcount:
             break
+
+
+class Sweeper:
+    """Erases the rows of `table` whose `expires` has passed, even if no more requests come."""
+
+    def __init__(self, store: Store, table: str) -> None:
+        self._store = store
+        self._table = table
+        self._not_before = 0.0
+        self._reset()
+        reset_in_child(self)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._timer: threading.Timer | None = None
+        self._due = inf
+        self._started = False
+
+    def start(self) -> None:
+        """Erase what expired while no process ran. Only the first call does anything."""
+        if not self._started:
+            self._started = True
+            atexit.register(self._finish)
+            self.sweep_by(0)
+
+    def sweep_by(self, expiry: float) -> None:
+        """Schedule a sweep for this time, unless an earlier one is scheduled."""
+        now = time.time()
+        due = min(expiry, now + _MAX_SWEEP_INTERVAL)
+        with self._lock:
+            if self._due <= due:
+                return
+            if self._timer:
+                self._timer.cancel()
+            self._due = due
+            self._timer = threading.Timer(max(due, self._not_before) - now, self.sweep)
+            self._timer.daemon = True
+            with suppress(RuntimeError):  # The interpreter is shutting down.
+                self._timer.start()
+
+    def sweep(self) -> None:
+        """Erase the expired rows now, and schedule the next sweep."""
+        self._due, soonest = inf, None
+        with suppress(StoreError):
+            soonest = self._erase() if self._store.path.exists() else None
+        if isinstance(soonest, float):
+            self.sweep_by(soonest)
+
+    def _erase(self) -> object:
+        """Returns the time of the next sweep: a float, unless the table is empty or damaged."""
+        expired = f"SELECT rowid FROM {self._table} WHERE expires <= ? LIMIT 500"
+        delete, now = f"DELETE FROM {self._table} WHERE rowid IN ({expired})", time.time()
+        with self._store as db:
+            while time.time() < now + _MAX_SWEEP_SECONDS and db.execute(delete, (now,)).rowcount:
+                self._not_before = time.time() + _MIN_SWEEP_INTERVAL
+            db.executescript("PRAGMA incremental_vacuum")
+            # The write-ahead log still holds the text. If a reader blocks emptying it, retry soon.
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                return time.time() + _MIN_SWEEP_INTERVAL
+            return db.execute(f"SELECT min(expires) FROM {self._table}").fetchone()[0]
+
+    def _finish(self) -> None:
+        if self._due <= time.time():
+            self.sweep()
+        self._store.close()

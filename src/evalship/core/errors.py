@@ -1,8 +1,9 @@
-"""Every error that evalship raises, and its warnings.
+"""The errors that evalship raises, the messages they share, and its warnings.
 
 EvalshipError
 ├── UsageError       a wrong command, suite or data file (exit 2)
 ├── CannotMeasure    a missing key or a stopped run (exit 3)
+├── StoreError       a cache or trace store cannot be used (exit 2); in core/store.py
 ├── RequestFailed    no model gave a reply that passes
 └── CallFailed       one call failed; never leaves the pipeline or the runner
 """
@@ -23,7 +24,7 @@ log = logging.getLogger("evalship")
 
 
 class EvalshipError(Exception):
-    """The base of every error that evalship raises."""
+    """The base of every error that evalship raises. Catch it to handle them all."""
 
     exit_code = 2
 
@@ -45,16 +46,23 @@ class UsageError(EvalshipError):
 
 
 class CannotMeasure(EvalshipError):
-    """The suite is sound, but there is no result to trust."""
+    """The suite is valid, but a run gave no reliable result, as when an API key is missing."""
 
     exit_code = 3
 
 
 class RequestFailed(EvalshipError):
-    """No model gave a reply that passes. `attempts` says why, for each call."""
+    """No model gave a reply that passes. `attempts` says why, for each call.
+
+    Example:
+        try:
+            reply = client.ask("When is my refund due?")
+        except evalship.RequestFailed as error:
+            print(error.outcome, error.reason)
+    """
 
     def __init__(self, reply: Reply) -> None:
-        # What failed must not be readable from the exception, or from a stream's reply.
+        # Erase the rejected text, so that an app cannot show it to a user by mistake.
         reply.text, reply.completion = "", None
         super().__init__(reply)
         self.outcome = reply.outcome
@@ -67,7 +75,7 @@ class RequestFailed(EvalshipError):
 
 
 class CallFailed(EvalshipError):
-    """One call to a model or a target brought no whole reply."""
+    """One call to a model or a target did not return a complete reply."""
 
     def __init__(
         self,
@@ -112,7 +120,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def source() -> str | None:
-    """The git or wheel URL that it was installed from, without any login. None for a clone."""
+    """The git or wheel URL that evalship was installed from, less any login. None for a clone."""
     from importlib.metadata import distributions
 
     found = next(iter(distributions(name="evalship")), None)
@@ -124,6 +132,7 @@ def source() -> str | None:
 
 
 def install_command(extra: str) -> str:
+    """The pip command that adds an extra to this installation."""
     if url := source():
         return f'pip install "evalship[{extra}] @ {url}"'
     return f'pip install ".[{extra}]"   # in your clone of evalship'
@@ -134,7 +143,7 @@ def warn(message: str) -> None:
 
 
 class WarnOnce:
-    """For trouble that would otherwise be told of on every request."""
+    """Logs only the first warning it is given, for a problem that recurs on every request."""
 
     def __init__(self) -> None:
         self.warned = False

@@ -1,10 +1,10 @@
 """An event loop in a process that gevent has patched, where a thread is a greenlet.
 
 uvloop waits in C and would freeze every other greenlet, so this loop waits through gevent.
+It is apart from `runtime` because it imports gevent.
 """
 
 import asyncio
-import os
 from typing import Any
 
 import gevent
@@ -18,17 +18,18 @@ class GreenletLoop(asyncio.SelectorEventLoop):
 
     def start(self) -> None:
         self._greenlet = gevent.Greenlet(self.run_forever)
-        self._running: asyncio.AbstractEventLoop | None = None  # As its greenlet last saw it.
-        self._outer: asyncio.AbstractEventLoop | None = None  # As all the others see it.
+        self._running: asyncio.AbstractEventLoop | None = None  # The running loop of our greenlet.
+        self._outer: asyncio.AbstractEventLoop | None = None  # That of all other greenlets.
         self._earlier_tracer = greenlet.settrace(self._on_switch)
         self._greenlet.start()
-        if hasattr(os, "register_at_fork"):
-            # Unlike a thread, a greenlet lives on in a child, and would read its parent's sockets.
-            os.register_at_fork(after_in_child=lambda: self._greenlet.kill(block=False))
+
+    def kill(self) -> None:
+        """For a forked child. A greenlet survives a fork, and would read its parent's sockets."""
+        self._greenlet.kill(block=False)
 
     def _on_switch(self, event: str, pair: tuple[Any, Any]) -> None:
         # asyncio has one running loop for all greenlets of a thread. If the others saw this one,
-        # Django would refuse their queries, and no second loop could run.
+        # Django would refuse their queries and no second loop could run, so swap it on each switch.
         origin, target = pair
         if origin is self._greenlet:
             self._running = asyncio._get_running_loop()

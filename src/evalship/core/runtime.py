@@ -1,11 +1,16 @@
-"""Event loops, background threads and forks."""
+"""Event loops, background threads and forks.
+
+evalship is async inside. Sync callers reach it through `run` and `submit`, which use a loop on a
+background thread. `Batches` keeps writes off the request path. Threads and locks do not survive a
+fork, so whatever holds one registers with `in_child` or `reset_in_child`.
+"""
 
 import asyncio
 import atexit
 import os
+import queue
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -16,45 +21,50 @@ from weakref import WeakSet
 
 from evalship.core.errors import WarnOnce
 
-_FORKED_WITHOUT_EXEC = 0x40  # Among a process's flags on Linux.
-_IMPORTED_IN = os.getpid()
-
-
 T = TypeVar("T")
 
+_FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC process flag.
+_IMPORTED_IN = os.getpid()
+_BATCH_SECONDS = 0.1
+_MAX_QUEUED_BYTES = 32 * 2**20
 
-_GATHER_SECONDS = 0.1
-_MOST_BYTES = 32 * 2**20
+
+# Forks
 
 
-class Resettable(Protocol):
+def on_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, which Windows lacks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)
+
+
+def in_child(reset: Callable[[], None]) -> Callable[[], None]:
+    """Call a function at the start of each forked child. It can be used as a decorator."""
+    on_fork(after_in_child=reset)
+    return reset
+
+
+class _Resettable(Protocol):
     def _reset(self) -> None: ...
 
 
-def in_child(forget: Callable[[], None]) -> Callable[[], None]:
-    """Call this in each child, as it starts."""
-    if hasattr(os, "register_at_fork"):  # Windows has no fork.
-        os.register_at_fork(after_in_child=forget)
-    return forget
+_resettables: WeakSet[_Resettable] = WeakSet()
 
 
-def reset_in_child(owner: Resettable) -> None:
-    """Call its `_reset` in each child, for as long as it lives."""
-    _owners.add(owner)
-
-
-_owners: WeakSet[Resettable] = WeakSet()
+def reset_in_child(owner: _Resettable) -> None:
+    """Call an object's `_reset` in each forked child, without keeping the object alive."""
+    _resettables.add(owner)
 
 
 @in_child
-def _reset_owners() -> None:
-    for owner in list(_owners):
+def _reset_all() -> None:
+    for owner in list(_resettables):
         owner._reset()
 
 
 @cache
 def is_child() -> bool:
-    """Whether this process may end by `os._exit` or be terminated, with no time to save."""
+    """Whether this is a forked child or a job worker. Those may end without running `atexit`."""
     if os.getpid() != _IMPORTED_IN or runs_jobs():
         return True
     with suppress(OSError):  # The fork may have come before the import.
@@ -63,17 +73,21 @@ def is_child() -> bool:
     return False
 
 
+in_child(is_child.cache_clear)
+
+
 def runs_jobs() -> bool:
-    """Whether this is a worker of RQ or of a `multiprocessing.Pool`, and so not a web server's."""
+    """Whether this is a worker of RQ or `multiprocessing.Pool`, which may exit after any job."""
     multiprocessing = sys.modules.get("multiprocessing")
     in_pool = multiprocessing and "PoolWorker" in multiprocessing.current_process().name
     return bool(in_pool) or "RQ_JOB_ID" in os.environ
 
 
-in_child(is_child.cache_clear)
+# Event loops
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
+    """The fastest event loop that the platform has."""
     if sys.platform == "win32":
         return asyncio.new_event_loop()
     import uvloop
@@ -103,49 +117,58 @@ class LoopThread:
                 loop.close()
         return self._loops[pid]
 
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Start a coroutine on this loop, in the caller's context."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+
     def _on_greenlet(self, pid: int) -> asyncio.AbstractEventLoop:
         from evalship.core.greenlets import GreenletLoop
 
-        place = (pid, "gevent")  # A loop from before the patch could not start threads any more.
-        if place not in self._loops:
-            self._loops[place] = loop = GreenletLoop()
+        # A loop made before gevent's patch can no longer start threads, so it is not reused.
+        key = (pid, "gevent")
+        if key not in self._loops:
+            self._loops[key] = loop = GreenletLoop()
             loop.start()
-        return self._loops[place]
+            in_child(loop.kill)
+        return self._loops[key]
 
 
-# A parent's loop stays referenced too: freeing it in a child would close shared sockets.
+# A child keeps its parent's loops in this list, because freeing one would close shared sockets.
 _started: list[tuple[int, LoopThread, asyncio.AbstractEventLoop, threading.Thread]] = []
 
 
-@atexit.register  # On import, so that it runs after the hooks that still need a loop.
+@atexit.register  # Registered on import, so it runs after the exit hooks that still need a loop.
 def _stop_loops() -> None:
     # A uvloop that wakes after the interpreter has gone crashes the process.
     for pid, owner, loop, thread in list(_started):
         if pid == os.getpid() and not isinstance(loop, asyncio.BaseEventLoop):
-            del owner._loops[pid]  # A later hook then gets a new loop, and does not wait for ever.
+            del owner._loops[pid]  # So that a later exit hook gets a new loop instead of hanging.
             loop.call_soon_threadsafe(loop.stop)
             thread.join(2)
 
 
 _background = LoopThread(new_loop)
 
-
-blocked: set[asyncio.AbstractEventLoop | None] = set()
+# The loops that are stalled because code on them is waiting in a sync call.
+blocked_loops: set[asyncio.AbstractEventLoop | None] = set()
 
 
 class Blocking:
-    """Around a sync call's wait. It stops the caller's own loop, so must not wait for that loop."""
+    """Marks the caller's loop, if it has one, as blocked for the length of a sync wait.
+
+    Rate limits then do not make the sync call wait for calls on that loop, which would deadlock.
+    """
 
     def __enter__(self) -> None:
-        blocked.add(asyncio._get_running_loop())
+        blocked_loops.add(asyncio._get_running_loop())
 
     def __exit__(self, *error: object) -> None:
-        blocked.discard(asyncio._get_running_loop())
+        blocked_loops.discard(asyncio._get_running_loop())
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     """Start a coroutine on the background loop, in the caller's context."""
-    return asyncio.run_coroutine_threadsafe(coroutine, _background.loop)
+    return _background.submit(coroutine)
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -174,29 +197,72 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     return tasks[0].result()
 
 
-class Batches(Generic[T]):
-    """A queue that a thread empties into `write`. What does not fit, or fails, is counted."""
+async def run_workers(count: int, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `count` copies of `work` concurrently. The first error cancels the rest.
 
-    def __init__(self, what: str, write: Callable[[list[T]], None]) -> None:
+    The error is raised as it is. A TaskGroup would wrap it in an ExceptionGroup.
+    """
+    workers = [asyncio.create_task(work()) for _ in range(count)]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+        await asyncio.gather(*workers, return_exceptions=True)
+
+
+# Threads
+
+_idle_threads: "list[queue.SimpleQueue[Callable[[], None]]]" = []  # The inbox of each.
+in_child(_idle_threads.clear)
+
+
+def in_daemon_thread(job: Callable[[], None]) -> None:
+    """Start a job, which must not raise, on an idle thread or a new one.
+
+    An executor joins its threads at exit, so one job that hung would keep the process alive.
+    """
+    try:
+        inbox = _idle_threads.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()  # Looked up on each use, since gevent may have replaced it.
+        threading.Thread(target=_run_jobs, args=(inbox,), name="evalship", daemon=True).start()
+    inbox.put(job)
+
+
+def _run_jobs(inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
+    while True:
+        inbox.get()()
+        _idle_threads.append(inbox)
+
+
+class Batches(Generic[T]):
+    """A queue whose items a background thread passes to `write`, a batch at a time.
+
+    `name` says what the items are, such as "traces", for warnings and for `flush_all`. Items that
+    do not fit in the queue, or whose write fails, are counted in `dropped`.
+    """
+
+    def __init__(self, name: str, write: Callable[[list[T]], None]) -> None:
         self.dropped = 0
-        self._what = what
+        self.name = name
         self._write = write
         self._warn = WarnOnce()
         self._reset()
-        _all.add(self)
+        _queues.add(self)
         reset_in_child(self)
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._hurry = threading.Event()
+        self._flushing = threading.Event()
         self._items: list[T] = []
         self._bytes = 0
-        self._drained: threading.Event | None = None  # While a thread is at work.
+        self._drained: threading.Event | None = None  # None unless a thread is writing.
 
     def add(self, item: T, size: int) -> bool:
         """Queue an item that holds about `size` bytes. False if it was dropped."""
         with self._lock:
-            if self._items and self._bytes + size > _MOST_BYTES:
+            if self._items and self._bytes + size > _MAX_QUEUED_BYTES:
                 self.dropped += 1
                 return False
             self._items.append(item)
@@ -216,13 +282,13 @@ class Batches(Generic[T]):
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued has been written."""
         if drained := self._drained:
-            self._hurry.set()
+            self._flushing.set()
             drained.wait(timeout)
-            self._hurry.clear()
+            self._flushing.clear()
 
     def _drain(self) -> None:
         while True:
-            self._hurry.wait(_GATHER_SECONDS)
+            self._flushing.wait(_BATCH_SECONDS)
             with self._lock:
                 items, self._items, self._bytes = self._items, [], 0
             try:
@@ -230,7 +296,7 @@ class Batches(Generic[T]):
             except Exception as error:
                 with self._lock:
                     self.dropped += len(items)
-                self._warn(f"{self._what} are not being saved: {error}")
+                self._warn(f"{self.name} are not being saved: {error}")
             with self._lock:
                 if self._items:
                     continue
@@ -240,22 +306,11 @@ class Batches(Generic[T]):
             return
 
 
-_all: weakref.WeakSet[Batches] = weakref.WeakSet()  # type: ignore[type-arg]
+_queues: WeakSet[Batches[Any]] = WeakSet()
 
 
-def flush_all(what: str | None = None, timeout: float = 10) -> None:
-    """Flush every queue, or those of one kind."""
-    for batches in list(_all):
-        if what in (None, batches._what):
+def flush_all(name: str | None = None, timeout: float = 10) -> None:
+    """Wait until every queue, or every queue with this name, has been written."""
+    for batches in list(_queues):
+        if name in (None, batches.name):
             batches.flush(timeout)
-
-
-async def side_by_side(count: int, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """The first error ends them all, and is raised as it is: a TaskGroup would wrap it."""
-    workers = [asyncio.create_task(work()) for _ in range(count)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.gather(*workers, return_exceptions=True)

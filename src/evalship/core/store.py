@@ -10,9 +10,10 @@ from itertools import chain
 from pathlib import Path
 
 from evalship.core.errors import EvalshipError
+from evalship.core.runtime import on_fork
 
-_ROWS_A_STATEMENT = 256
-_LOOK_SECONDS = 0.1
+_ROWS_PER_INSERT = 256
+_STAT_SECONDS = 0.1
 
 
 class StoreError(EvalshipError):
@@ -20,14 +21,16 @@ class StoreError(EvalshipError):
 
 
 class StoreDamaged(StoreError):
-    """A file that no version of evalship could read."""
+    """The file is corrupt, or is not a database."""
 
 
 def has_code(error: BaseException | None, *codes: int) -> bool:
+    """Whether this is a SQLite error with one of these primary result codes."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
 
 
 def home() -> Path:
+    """The folder for all state that is not committed: caches, traces and stored runs."""
     return Path(os.environ.get("EVALSHIP_HOME") or ".evalship").absolute()
 
 
@@ -42,9 +45,10 @@ def make_private(folder: Path) -> None:
 class Store:
     """One connection to one SQLite file, opened on first use: `with store as db: ...`.
 
-    Threads take turns on it, so a reader that must not wait for a writer needs a Store of its
-    own. Migration N is a list of statements that take the file to format version N. `remedy`
-    says what to do if the file is damaged.
+    One thread uses it at a time, so a reader that must not wait for a writer needs its own Store.
+    Migration N is a list of statements that take the file to format version N. `remedy` tells the
+    user what to do if the file is damaged. `wait` is how many seconds to wait for another process's
+    lock. `secure_delete` overwrites deleted rows, whose text would otherwise stay in the file.
     """
 
     def __init__(
@@ -55,13 +59,15 @@ class Store:
         remedy: str,
         wait: float = 5.0,
         page_size: int = 4096,
+        secure_delete: bool = False,
     ) -> None:
         self.path = path
-        self._wait = wait  # Seconds, for another process's lock.
-        self._look_after = 0.0
+        self._wait = wait
+        self._next_stat = 0.0
         self._migrations = migrations
         self._remedy = remedy
-        self._page_size = page_size  # Of a new file.
+        self._page_size = page_size  # Only a new file takes it.
+        self._secure_delete = secure_delete
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         _stores.add(self)
@@ -104,11 +110,11 @@ class Store:
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
 
     def _was_deleted(self) -> bool:
-        # SQLite would go on writing to a file that nobody can find.
-        if not self._wait:  # A store that may not wait is on the request path, so it looks seldom.
-            if (now := time.monotonic()) < self._look_after:
+        """Whether the file was deleted or replaced. SQLite would go on using the old one."""
+        if not self._wait:  # Such a store is on the request path, so it checks less often.
+            if (now := time.monotonic()) < self._next_stat:
                 return False
-            self._look_after = now + _LOOK_SECONDS
+            self._next_stat = now + _STAT_SECONDS
         try:
             return not os.path.samestat(self._opened, self.path.stat())
         except OSError:
@@ -126,6 +132,8 @@ class Store:
             if self._version(db) < len(self._migrations):
                 self._migrate(db)
             db.execute("PRAGMA synchronous = NORMAL")
+            if self._secure_delete:
+                db.execute("PRAGMA secure_delete = ON")
         except BaseException:
             db.close()
             raise
@@ -141,7 +149,7 @@ class Store:
         return version
 
     def _migrate(self, db: sqlite3.Connection) -> None:
-        # SQLite does not wait its turn to switch the journal, so racing processes try again.
+        # Switching the journal mode ignores the busy timeout, so retry if another process races us.
         deadline = time.monotonic() + self._wait
         while True:
             try:
@@ -168,14 +176,22 @@ def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[obj
     """
     start = 0
     while left := len(rows) - start:
-        # A power of two, because each length is a statement of its own, which sqlite3 keeps.
-        part = rows[start : start + min(_ROWS_A_STATEMENT, 2 ** (left.bit_length() - 1))]
+        # sqlite3 caches a statement for each number of rows. Powers of two keep those few.
+        part = rows[start : start + min(_ROWS_PER_INSERT, 2 ** (left.bit_length() - 1))]
         start += len(part)
         marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
         db.execute(f"{insert} VALUES {marks}", tuple(chain.from_iterable(part)))
 
 
+def delete_all(db: sqlite3.Connection, table: str) -> int:
+    """Empty a table, leaving none of its text in the file or the log. Returns the row count."""
+    removed = db.execute(f"DELETE FROM {table}").rowcount
+    db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
+    return removed
+
+
 def bytes_used(db: sqlite3.Connection) -> int:
+    """The size of the file, not counting its free pages."""
     used: int = db.execute(
         "SELECT (page_count - freelist_count) * page_size "
         "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
@@ -184,25 +200,22 @@ def bytes_used(db: sqlite3.Connection) -> int:
 
 
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
-_held: list[Store] = []
+_locked_for_fork: list[Store] = []
 
 
 def _close_for_fork() -> None:
-    # A connection carried across a fork believes in locks that the child does not hold.
+    # SQLite connections must not cross a fork, since the child does not inherit their file locks.
     for store in list(_stores):
         store._lock.acquire()
-        _held.append(store)
+        _locked_for_fork.append(store)
         store.close()
 
 
 def _release_after_fork() -> None:
-    while _held:
-        _held.pop()._lock.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop()._lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_close_for_fork,
-        after_in_parent=_release_after_fork,
-        after_in_child=_release_after_fork,
-    )
+on_fork(
+    before=_close_for_fork, after_in_parent=_release_after_fork, after_in_child=_release_after_fork
+)

@@ -4,7 +4,6 @@ import asyncio
 import importlib.util
 import inspect
 import os
-import queue
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -17,11 +16,16 @@ from types import ModuleType
 from typing import Any
 
 from evalship.core.errors import UsageError, unknown
-from evalship.core.runtime import LoopThread, in_child
+from evalship.core.runtime import LoopThread, in_daemon_thread
+
+_roots: list[Path] = []  # The folders that users' files are imported from, the preferred one first.
+
+# All of a user's async functions share one loop, because the clients they keep are bound to it.
+_user_loop = LoopThread(asyncio.new_event_loop)
 
 
 def load_function(reference: object, folder: Path) -> Callable[..., Any]:
-    """The function that "file.py:name" or "package.module:name" names. A function is itself."""
+    """The function that "file.py:name" or "package.module:name" names, or a callable as it is."""
     if callable(reference):
         return reference
     source, _, name = str(reference).rpartition(":")
@@ -46,9 +50,6 @@ def load_function(reference: object, folder: Path) -> Callable[..., Any]:
     return found  # type: ignore[no-any-return]
 
 
-_roots: list[Path] = []  # Where users' files are imported from, the preferred one first.
-
-
 def prefer_folder_of(file: Path) -> None:
     """Make imports find this file's neighbours, and not another suite's of the same name."""
     root = _root(file)
@@ -60,7 +61,7 @@ def prefer_folder_of(file: Path) -> None:
         if elsewhere and ((root / f"{top}.py").exists() or (root / top / "__init__.py").exists()):
             del sys.modules[name]
     _roots[:] = dict.fromkeys([root, *_roots, Path.cwd()])
-    # After the standard library, so that a file named html.py breaks no import of ours.
+    # They go after the standard library, so that a user's html.py cannot shadow the real one.
     rest = [entry for entry in sys.path if Path(entry) not in _roots]
     at = next((at for at, entry in enumerate(rest) if "-packages" in entry), len(rest))
     sys.path[:] = [*rest[:at], *map(str, _roots), *rest[at:]]
@@ -68,7 +69,7 @@ def prefer_folder_of(file: Path) -> None:
 
 @contextmanager
 def forgetting_imports() -> Iterator[None]:
-    """The user's modules that are imported inside will be imported anew the next time."""
+    """Unload the user's modules that the block imports, so the next import runs them again."""
     before = set(sys.modules)
     try:
         yield
@@ -89,7 +90,7 @@ def _import_file(path: Path) -> ModuleType:
     parts = path.with_suffix("").relative_to(_root(path)).parts
     if len(parts) > 1:
         return importlib.import_module(".".join(parts).removesuffix(".__init__"))
-    # Under its own name where that is free, so that the app's other files share this one copy.
+    # Use the file's own name if it is free, so that the app's own imports get the same module.
     own = [] if path.stem in sys.stdlib_module_names else [path.stem]
     for name in (*own, f"{path.stem}_{os.fsencode(path.parent).hex()}"):
         if name not in sys.modules:
@@ -117,27 +118,22 @@ def describe(error: BaseException) -> str:
         trace = trace.tb_next
     try:
         return f"{type(error).__name__}: {error}{place}"
-    except Exception:  # Even its text raises.
+    except Exception:  # Its __str__ raised too.
         return f"{type(error).__name__}{place}"
 
 
 class Crashed(Exception):
-    """A user's function raised `error`, which may be one, like SystemExit, that stops a loop."""
+    """Wraps what a user's function raised, since an error like SystemExit would stop our loop."""
 
     def __init__(self, error: BaseException) -> None:
         super().__init__(describe(error))
         self.error = error
 
 
-_idle: "list[queue.SimpleQueue[Callable[[], None]]]" = []
-_user_loop = LoopThread(asyncio.new_event_loop)
-in_child(_idle.clear)
-
-
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a sync or async function off this loop, in this context. Raises Crashed.
+    """Call a user's sync or async function on another thread, with the caller's context variables.
 
-    The threads are daemons, unlike an executor's, so a call that hangs is simply left behind.
+    Raises Crashed if the function raises. A call that hangs can be cancelled, and is left behind.
     """
     future: Future[Any] = Future()
     context = copy_context()
@@ -149,24 +145,12 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
             except BaseException as error:
                 future.set_exception(Crashed(error))
 
-    try:
-        jobs = _idle.pop()
-    except IndexError:
-        jobs = queue.SimpleQueue()  # Looked up now, since gevent may have replaced it.
-        threading.Thread(target=_work, args=(jobs,), name="evalship", daemon=True).start()
-    jobs.put(job)
+    in_daemon_thread(job)
     result = await asyncio.wrap_future(future)
     return await _on_user_loop(result) if inspect.isawaitable(result) else result
 
 
-def _work(jobs: "queue.SimpleQueue[Callable[[], None]]") -> None:
-    while True:
-        jobs.get()()
-        _idle.append(jobs)
-
-
 async def _on_user_loop(awaitable: Awaitable[Any]) -> Any:
-    # All async functions share one loop, because the clients that they keep are tied to it.
     global _user_loop
     thread = _user_loop
 
@@ -177,12 +161,13 @@ async def _on_user_loop(awaitable: Awaitable[Any]) -> Any:
             return Crashed(error)
 
     try:
-        result = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), thread.loop))
+        result = await asyncio.wrap_future(thread.submit(guarded()))
     except asyncio.CancelledError:
+        # If the function is stuck in blocking code, so is its loop. Later calls get a new one.
         answered = threading.Event()
         thread.loop.call_soon_threadsafe(answered.set)
         await asyncio.sleep(0.1)
-        if not answered.is_set() and thread is _user_loop:  # It hangs in blocking code.
+        if not answered.is_set() and thread is _user_loop:
             _user_loop = LoopThread(asyncio.new_event_loop)
         raise
     if isinstance(result, Crashed):

@@ -15,7 +15,7 @@ from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import canonical
 from evalship.core.reply import Usage, total_cost
-from evalship.core.runtime import side_by_side
+from evalship.core.runtime import run_workers
 from evalship.core.steps import new_id
 from evalship.evals import runs
 from evalship.evals.case_runner import CaseRunner
@@ -254,7 +254,7 @@ class Runner:
                     await asyncio.sleep(0)
 
         try:
-            await side_by_side(min(self.concurrency, result.total), worker)
+            await run_workers(min(self.concurrency, result.total), worker)
         finally:
             if bar is not None:
                 bar.close()

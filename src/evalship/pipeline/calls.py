@@ -76,7 +76,7 @@ class Caller:
             ):
                 return retries
             # A 429 caused by our own concurrency is not counted as a retry.
-            price = 0 if failure.outcome == "rate_limited" and limiter.crowded(ticket) else 1
+            price = 0 if failure.outcome == "rate_limited" and limiter.caused_by_load(ticket) else 1
             wait = limiter.wait_before_retry(ticket, failure, tries)
             if retries < price or wait is None:
                 return retries

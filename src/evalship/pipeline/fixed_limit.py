@@ -1,4 +1,4 @@
-"""The `limits` that a suite sets on a model, kept by one process or by all that share a Redis."""
+"""The `limits` that a suite sets on a model, enforced per process or, with Redis, across all."""
 
 import asyncio
 import os
@@ -10,96 +10,105 @@ from contextlib import suppress
 from math import inf
 from typing import Any
 
-from evalship.cache import PREFIX, RedisConnection, Work
+from evalship.cache import RedisConnection, Work, redis_key
 from evalship.core.messages import estimate_tokens, token_cap
 from evalship.core.reply import Usage
 from evalship.core.request import Request
-from evalship.core.runtime import blocked
+from evalship.core.runtime import blocked_loops
 from evalship.core.settings import Limits
 from evalship.pipeline.adaptive_limit import Ticket
 
-_GLANCE_SECONDS = 1.0
+_RECHECK_SECONDS = 1.0
 
-
-# Timers fire late, so a call may make up this much lost time. The minute is longer to match.
+# Timers fire late, so a call may start this much early to catch up. The minute is lengthened by
+# the same amount, so that the limit still holds.
 _SLACK_SECONDS = 0.02
+
+_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens")
 
 
 class WaitQueue:
-    """Only the caller at the head looks at the clock, so a long line costs nothing to keep."""
+    """A first-in, first-out queue of waiters, which may be on different event loops.
+
+    Only the first waiter checks whether it may go, so a long queue costs little.
+    """
 
     def __init__(self) -> None:
         self.waiting: OrderedDict[asyncio.Event, asyncio.AbstractEventLoop] = OrderedDict()
         self._lock = threading.RLock()
 
     async def wait(self, enter: Callable[[], Awaitable[float]]) -> None:
-        """Wait for the head of the line, and there until `enter` has no more seconds to wait."""
-        loop, bell = asyncio.get_running_loop(), asyncio.Event()
+        """Wait to be first, then call `enter` until it succeeds. It returns the seconds to wait."""
+        loop, wakeup = asyncio.get_running_loop(), asyncio.Event()
         with self._lock:
-            self.waiting[bell] = loop
+            self.waiting[wakeup] = loop
         try:
             while True:
-                bell.clear()
-                seconds = await enter() if self._head() is bell else None
+                wakeup.clear()
+                seconds = await enter() if self._first() is wakeup else None
                 if seconds is not None and seconds <= 0:
                     return
-                # No bell rings for a head whose loop is closed under it, so glance now and then.
-                timer = loop.call_later(min(seconds or _GLANCE_SECONDS, _GLANCE_SECONDS), bell.set)
+                # If the first waiter's loop is closed, it never notifies the next. So also poll.
+                timer = loop.call_later(
+                    min(seconds or _RECHECK_SECONDS, _RECHECK_SECONDS), wakeup.set
+                )
                 try:
-                    await bell.wait()
+                    await wakeup.wait()
                 finally:
                     timer.cancel()
         finally:
             with self._lock:
-                self.waiting.pop(bell, None)
-            self.ring()
+                self.waiting.pop(wakeup, None)
+            self.notify()
 
-    def ring(self) -> None:
-        """Have the head of the line look again."""
+    def notify(self) -> None:
+        """Wake the first waiter, so that it checks again."""
         with self._lock, suppress(RuntimeError):  # Its loop has just closed.
-            if bell := self._head():
-                self.waiting[bell].call_soon_threadsafe(bell.set)
+            if wakeup := self._first():
+                self.waiting[wakeup].call_soon_threadsafe(wakeup.set)
 
-    def _head(self) -> asyncio.Event | None:
+    def _first(self) -> asyncio.Event | None:
         with self._lock:
             while self.waiting and next(iter(self.waiting.values())).is_closed():
                 self.waiting.popitem(last=False)
-            # A sync call made inside a loop goes ahead of that loop's calls, which wait for it.
-            return next((bell for bell, loop in self.waiting.items() if loop not in blocked), None)
+            # Skip waiters whose loop is blocked by a sync call: they cannot run until it ends.
+            return next(
+                (wakeup for wakeup, loop in self.waiting.items() if loop not in blocked_loops), None
+            )
 
 
 class FixedLimit:
-    """Calls are spread evenly over the minute, since servers also count by the second."""
+    """The limits of one process. Calls are evenly spaced, since servers also limit per second."""
 
     def __init__(self, limits: Limits) -> None:
         self._concurrency = limits.concurrency or inf
         self._request_seconds = (60 + _SLACK_SECONDS) / (limits.requests_per_minute or inf)
         self._token_seconds = (60 + _SLACK_SECONDS) / (limits.tokens_per_minute or inf)
-        self._line = WaitQueue()
+        self._queue = WaitQueue()
         self._lock = threading.Lock()
         self._running: dict[int, asyncio.AbstractEventLoop] = {}  # By the id of a ticket.
-        self._requests_until = self._tokens_until = 0.0  # When the calls so far are paid off.
-        self._usual_output = 256.0
+        self._requests_until = self._tokens_until = 0.0  # When each rate allows the next call.
+        self._mean_output_tokens = 256.0
 
     async def acquire(self, request: Request, ticket: Ticket) -> None:
         if self._token_seconds:
-            usual = round(self._usual_output)
+            usual = round(self._mean_output_tokens)
             ticket.tokens = estimate_tokens(request.body) + min(
                 usual, token_cap(request.body) or usual
             )
-        await self._line.wait(lambda: self._enter(ticket))
+        await self._queue.wait(lambda: self._enter(ticket))
 
     def release(self, ticket: Ticket, usage: Usage | None, refused: bool) -> float:
-        """Free the place. Returns the seconds of allowance used beyond what was set aside."""
+        """Free the slot. Returns the tokens used beyond those reserved, as seconds of the rate."""
         used = 0 if refused else ticket.tokens
         with self._lock:
             del self._running[id(ticket)]
             if usage is not None:
                 used = usage.input_tokens + usage.output_tokens
-                self._usual_output += (usage.output_tokens - self._usual_output) / 4
+                self._mean_output_tokens += (usage.output_tokens - self._mean_output_tokens) / 4
             extra = (used - ticket.tokens) * self._token_seconds
             self._tokens_until += extra
-        self._line.ring()
+        self._queue.notify()
         return extra
 
     async def _enter(self, ticket: Ticket) -> float:
@@ -108,10 +117,10 @@ class FixedLimit:
         return seconds
 
     def _delay(self) -> float:
-        # If a sync call has stopped the loops of all that run, no place would ever come free.
+        # If every running call is on a blocked loop, no slot can come free, so exceed the limit.
         with self._lock:
             is_full = len(self._running) >= self._concurrency
-            if is_full and not blocked.issuperset(self._running.values()):
+            if is_full and not blocked_loops.issuperset(self._running.values()):
                 return inf
         return max(self._requests_until, self._tokens_until) - time.monotonic()
 
@@ -125,12 +134,12 @@ class FixedLimit:
             )
 
 
-# A replica that is killed stops renewing its leases, so its places come free after this long.
+# A replica that is killed stops renewing its leases, so its slots come free after this long.
 _LEASE_SECONDS = 10
 _POLL_SECONDS = 0.02
 
-# The same rule as above, on Redis's clock. It returns the seconds to wait, or 0 once taken.
-_TAKE = f"""
+# FixedLimit's rule in Lua, on Redis's clock. Returns the seconds to wait, or 0 if it took a slot.
+_ACQUIRE = f"""
 local time = redis.call('TIME')
 local now = time[1] + time[2] / 1e6
 local lease, most, request_cost, token_cost = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
@@ -154,7 +163,7 @@ redis.call('ZADD', KEYS[2], 'XX', time[1] + {_LEASE_SECONDS}, ARGV[1])
 redis.call('EXPIRE', KEYS[2], {_LEASE_SECONDS})
 """
 
-_RETURN = """
+_RELEASE = """
 redis.call('ZREM', KEYS[2], ARGV[1])
 if redis.call('EXISTS', KEYS[1]) == 1 then
     redis.call('HINCRBYFLOAT', KEYS[1], 'tokens', ARGV[2])
@@ -163,13 +172,13 @@ end
 
 
 class SharedLimit(FixedLimit):
-    """While Redis is down, each replica goes on keeping the limits by itself."""
+    """The limits of all replicas, through Redis. While it is down, each enforces them alone."""
 
-    def __init__(self, limits: Limits, link: RedisConnection, identity: bytes) -> None:
+    def __init__(self, limits: Limits, redis: RedisConnection, identity: bytes) -> None:
         super().__init__(limits)
-        self._link = link
-        self._most = limits.concurrency or 0
-        name = PREFIX + b"limits:" + identity.hex().encode()
+        self._redis = redis
+        self._slots = limits.concurrency or 0
+        name = redis_key(b"limits:", identity)
         self._keys = (name + b":pace", name + b":leases")
         self._renewals: dict[bytes, asyncio.TimerHandle] = {}
 
@@ -178,29 +187,29 @@ class SharedLimit(FixedLimit):
         try:
             await super().acquire(request, ticket)
         except asyncio.CancelledError:
-            self._link.tell(self._script(_RETURN, ticket.lease, 0))
+            self._redis.write_later(self._script(_RELEASE, ticket.lease, 0))
             raise
         self._renew_later(ticket.lease)
 
     def release(self, ticket: Ticket, usage: Usage | None, refused: bool) -> float:
         extra = super().release(ticket, usage, refused)
         self._renewals.pop(ticket.lease).cancel()
-        if returned := self._link.tell(self._script(_RETURN, ticket.lease, extra)):
-            returned.add_done_callback(lambda _: self._line.ring())
+        if released := self._redis.write_later(self._script(_RELEASE, ticket.lease, extra)):
+            released.add_done_callback(lambda _: self._queue.notify())
         return extra
 
     async def _enter(self, ticket: Ticket) -> float:
         if (seconds := self._delay()) > 0:
             return seconds
         costs = (self._request_seconds, ticket.tokens * self._token_seconds)
-        answer = await self._link.ask(self._script(_TAKE, ticket.lease, self._most, *costs))
+        answer = await self._redis.read(self._script(_ACQUIRE, ticket.lease, self._slots, *costs))
         if (seconds := float(answer or 0)) <= 0:
             self._take(ticket)
         return seconds
 
     def _renew_later(self, lease: bytes) -> None:
         def renew() -> None:
-            self._link.tell(self._script(_RENEW, lease))
+            self._redis.write_later(self._script(_RENEW, lease))
             self._renew_later(lease)
 
         self._renewals[lease] = asyncio.get_running_loop().call_later(_LEASE_SECONDS / 3, renew)

@@ -1,4 +1,4 @@
-"""When a call may start: within the suite's `limits`, and no faster than the server will take."""
+"""Rate limiting for one model: the suite's fixed `limits`, plus an adaptive limit after 429s."""
 
 import asyncio
 import random
@@ -16,112 +16,113 @@ from evalship.pipeline.adaptive_limit import AdaptiveLimit, Ticket
 from evalship.pipeline.fixed_limit import FixedLimit, SharedLimit, WaitQueue
 from evalship.providers import Model
 
-_LONGEST_RETRY_AFTER = 120.0
-_LONGEST_BACK_OFF = 8.0
-_LONGEST_HOLD = 30.0  # Of a retry that a user is waiting for.
+_MAX_RETRY_AFTER = 120.0
+_MAX_BACKOFF = 8.0
+_MAX_THROTTLE_SECONDS = 30.0  # The longest that the adaptive limit delays a user's retry.
 
 
 class Limiter:
-    """Safe across event loops and threads."""
+    """Call `acquire` before each call and `release` after it, from any loop or thread."""
 
-    def __init__(self, identity: bytes, limits: Limits, link: RedisConnection | None) -> None:
+    def __init__(self, identity: bytes, limits: Limits, redis: RedisConnection | None) -> None:
         self._identity = identity
         self._limits = limits
-        self._link = link
+        self._redis = redis
         self._reset()
         reset_in_child(self)
 
     def _reset(self) -> None:
-        # A parent's calls never end in a child, so their places would be lost for good.
+        # A forked child starts afresh, since its parent's calls would never release their slots.
         self._lock = threading.Lock()
-        self._crowding = AdaptiveLimit()
-        self._line = WaitQueue()
-        self._allowance: FixedLimit | None = None
-        if self._link and self._limits != Limits():
-            self._allowance = SharedLimit(self._limits, self._link, self._identity)
+        self._adaptive = AdaptiveLimit()
+        self._queue = WaitQueue()
+        self._fixed: FixedLimit | None = None
+        if self._redis and self._limits != Limits():
+            self._fixed = SharedLimit(self._limits, self._redis, self._identity)
         elif self._limits != Limits():
-            self._allowance = FixedLimit(self._limits)
+            self._fixed = FixedLimit(self._limits)
 
     async def acquire(self, request: Request, ticket: Ticket | None = None) -> Ticket:
         """Wait for a call's turn. A retry passes the ticket of the call before."""
         if ticket is None:
             ticket = Ticket(request.scope.source != "production")
-        # A user's first call is never held back on a guess: it may be served, or fall back.
-        if self._crowding.wary and (ticket.patient or ticket.refusals):
-            await self._hold_back(ticket)
+        # The adaptive limit is only an estimate, so it never delays a user's first attempt.
+        if self._adaptive.throttled and (ticket.can_wait or ticket.refusals):
+            await self._throttle(ticket)
         else:
             with self._lock:
-                self._crowding.start(ticket, monotonic())
-        if self._allowance is not None:
+                self._adaptive.start(ticket, monotonic())
+        if self._fixed is not None:
             try:
-                await self._allowance.acquire(request, ticket)
+                await self._fixed.acquire(request, ticket)
             except BaseException:
                 with self._lock:
-                    self._crowding.end(ticket)
-                self._line.ring()
+                    self._adaptive.end(ticket)
+                self._queue.notify()
                 raise
             ticket.started = monotonic()
         return ticket
 
     def release(self, ticket: Ticket, attempt: Attempt) -> None:
-        """End a call, however it went."""
+        """Record the end of a call, whether it succeeded or not."""
         refused = attempt.outcome == "rate_limited"
         with self._lock:
-            self._crowding.end(ticket)
+            self._adaptive.end(ticket)
             if refused:
-                self._crowding.refused(ticket, monotonic(), attempt.retry_after)
+                self._adaptive.refused(ticket, monotonic(), attempt.retry_after)
             elif attempt.finish_reason is not None or attempt.outcome == "ok":
-                self._crowding.served(ticket, monotonic())
-        if self._line.waiting:
-            self._line.ring()
-        if self._allowance is not None:
-            self._allowance.release(ticket, attempt.usage, refused)
+                self._adaptive.served(ticket, monotonic())
+        if self._queue.waiting:
+            self._queue.notify()
+        if self._fixed is not None:
+            self._fixed.release(ticket, attempt.usage, refused)
 
-    def crowded(self, ticket: Ticket) -> bool:
-        """After a 429: whether our own load caused it, so that a retry should cost nothing."""
-        return self._crowding.crowded(ticket)
+    def caused_by_load(self, ticket: Ticket) -> bool:
+        """Whether our own load caused a 429. If so, its retry does not count against `retries`."""
+        return self._adaptive.caused_by_load(ticket)
 
     def wait_before_retry(self, ticket: Ticket, failure: CallFailed, tries: int) -> float | None:
         """Seconds to wait after `tries` failures, or None if the server asks for too long."""
         doubled = 2.0 ** min(max(tries, ticket.refusals, 1) - 1, 8)
         if failure.retry_after is None:
-            return min(0.5 * doubled, _LONGEST_BACK_OFF) * random.uniform(0.75, 1)
-        if failure.retry_after > _LONGEST_RETRY_AFTER:
+            return min(0.5 * doubled, _MAX_BACKOFF) * random.uniform(0.75, 1)
+        if failure.retry_after > _MAX_RETRY_AFTER:
             return None
-        # A little longer than asked, so that those refused together do not return together.
+        # Add jitter, so that calls that were refused together do not all retry together.
         return max(failure.retry_after, 0) + random.uniform(0.005, 0.01) * doubled
 
-    async def _hold_back(self, ticket: Ticket) -> None:
+    async def _throttle(self, ticket: Ticket) -> None:
         async def enter() -> float:
             with self._lock:
                 now = monotonic()
-                if (seconds := self._crowding.delay(ticket, now)) <= 0:
-                    self._crowding.start(ticket, now)
+                if (seconds := self._adaptive.delay(ticket, now)) <= 0:
+                    self._adaptive.start(ticket, now)
             return seconds
 
         try:
-            async with asyncio.timeout(None if ticket.patient else _LONGEST_HOLD):
-                await self._line.wait(enter)
+            async with asyncio.timeout(None if ticket.can_wait else _MAX_THROTTLE_SECONDS):
+                await self._queue.wait(enter)
         except TimeoutError:
             with self._lock:
-                self._crowding.start(ticket, monotonic())
+                self._adaptive.start(ticket, monotonic())
 
 
 _limiters: weakref.WeakValueDictionary[object, Limiter] = weakref.WeakValueDictionary()
-_making = threading.Lock()
+_limiters_lock = threading.Lock()
 
 
 def limiter_for(model: Model, cache: CacheSettings) -> Limiter:
     """The limiter that all users of this model, endpoint, key and `limits` share."""
     limits = model.limits or Limits()
-    # A model in this process uses this machine's cores, which no replica shares.
-    link = None if model.id.startswith("local:") else redis_for(cache)
-    with _making:
-        made = Limiter(model.identity, limits, link)
-        return _limiters.setdefault((model.identity, repr(limits), link), made)
+    # A local model runs on this machine, so its limits are not shared with other replicas.
+    redis = None if model.id.startswith("local:") else redis_for(cache)
+    with _limiters_lock:
+        made = Limiter(model.identity, limits, redis)
+        return _limiters.setdefault((model.identity, repr(limits), redis), made)
 
 
 @in_child
-def _unlock() -> None:
-    global _making
-    _making = threading.Lock()
+def _replace_lock() -> None:
+    # Another thread may have held it at the moment of the fork.
+    global _limiters_lock
+    _limiters_lock = threading.Lock()

@@ -1,4 +1,4 @@
-"""How the semantic cache does on pairs of questions whose answer is known."""
+"""Measuring and reporting the semantic cache's hits and false hits on labelled pairs."""
 
 import asyncio
 from collections import Counter
@@ -12,7 +12,7 @@ from evalship.cases import Columns, snake_case, source_rows
 from evalship.core.errors import UsageError
 from evalship.core.intervals import wilson
 from evalship.core.jsontext import Json, as_text
-from evalship.core.runtime import side_by_side
+from evalship.core.runtime import run_workers
 from evalship.core.settings import CacheSettings, SemanticSettings, TraceSettings
 from evalship.pipeline import Plan, assemble
 from evalship.reports.jsonfile import FORMAT
@@ -26,9 +26,7 @@ _LABELS = {
     **dict.fromkeys(("true", "yes", "1", "1.0", "same"), True),
     **dict.fromkeys(("false", "no", "0", "0.0", "different"), False),
 }
-
-
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class Pair(Struct):
@@ -37,11 +35,11 @@ class Pair(Struct):
     same: bool
     where: str
     confidence: float = 0.0
-    stopped_by: str | None = None  # What kept the pair from the verifier.
+    stopped_by: str | None = None  # Why the pair was discarded before verifying, if it was.
 
 
-class Rates(Struct):
-    """A rate is None if there are no pairs of its kind."""
+class HitRates(Struct):
+    """The results at one threshold. A rate is None if there are no pairs of its kind."""
 
     threshold: float
     hits: int
@@ -56,8 +54,8 @@ class PairAudit(Struct):
     verifier: str | None  # None is the local one.
     same: int
     different: int
-    rates: Rates
-    thresholds: list[Rates]  # A named verifier says only yes or no, so it has none.
+    rates: HitRates
+    thresholds: list[HitRates]  # A named verifier says only yes or no, so it has none.
     wrongly_served: list[Pair]
     missed: list[Pair]
 
@@ -124,17 +122,17 @@ async def audit_pairs(pairs: Sequence[Pair], matcher: Matcher) -> PairAudit:
                     pair.confidence = await matcher.verify(pair.a, pair.b)
                 progress.update()
 
-        await side_by_side(8 if verifier else 2, work)
+        await run_workers(8 if verifier else 2, work)
 
     same = [pair for pair in pairs if pair.same]
     different = [pair for pair in pairs if not pair.same]
 
-    def rates(threshold: float) -> Rates:
+    def rates(threshold: float) -> HitRates:
         def served(kind: list[Pair]) -> tuple[int, float | None, tuple[float, float]]:
             count = sum(matcher.is_sure(pair.confidence, threshold) for pair in kind)
             return count, count / len(kind) if kind else None, wilson(count, len(kind))
 
-        return Rates(threshold, *served(same), *served(different))
+        return HitRates(threshold, *served(same), *served(different))
 
     wrong = [pair for pair in different if matcher.is_sure(pair.confidence)]
     return PairAudit(
@@ -168,12 +166,12 @@ def pairs_report(audit: PairAudit) -> Iterator[str]:
     if wrong:
         yield ""
         yield paint("False hits: b would get the answer to a", "red")
-        for pair in wrong[:_MOST_LISTED]:
+        for pair in wrong[:_MAX_LISTED]:
             sure = "" if audit.verifier else f", {pair.confidence:.2f} sure"
             yield f"  {line(pair.where)}{sure}"
             yield f"    a  {line(pair.a)}"
             yield f"    b  {line(pair.b)}"
-        yield from and_more(len(wrong) - _MOST_LISTED, ", which --json lists")
+        yield from and_more(len(wrong) - _MAX_LISTED, ", which --json lists")
     if audit.missed:
         causes = Counter(pair.stopped_by or "verifier" for pair in audit.missed).most_common()
         yield ""

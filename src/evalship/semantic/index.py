@@ -1,7 +1,7 @@
 """The vectors of stored questions in memory, where FAISS finds the nearest.
 
-The search is exhaustive. Among as many questions as a store holds it costs far less than verifying
-one, and unlike a graph it misses nothing and takes no time to build at start-up.
+The search is exhaustive. Even for a full store that costs far less than verifying one pair, and
+unlike a graph index it misses nothing and takes no time to build at start-up.
 """
 
 import time
@@ -12,7 +12,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from evalship.semantic.store import MOST_QUESTIONS, PAGE, Entry, Questions
+from evalship.semantic.store import MAX_QUESTIONS, PAGE_SIZE, Entry, Questions
 
 _NEIGHBOURS = 16
 
@@ -30,8 +30,8 @@ def _unpack(vectors: list[bytes]) -> NDArray[np.float32]:
     return np.frombuffer(b"".join(vectors), "<f2").reshape(len(vectors), -1).astype(np.float32)
 
 
-class _Shelf:
-    """One scope's entries, oldest first."""
+class _PartitionIndex:
+    """The entries of one partition, oldest first."""
 
     def __init__(self, width: int) -> None:
         self.cursor = "0"
@@ -48,54 +48,55 @@ class _Shelf:
             self._expiries += [entry.expires for entry in entries]
 
     def trim(self) -> None:
-        now, old = time.time(), max(0, len(self.keys) - MOST_QUESTIONS)
+        """Remove the oldest entries, while they are expired or there are too many."""
+        now, old = time.time(), max(0, len(self.keys) - MAX_QUESTIONS)
         while old < len(self.keys) and self._expiries[old] <= now:
             old += 1
         if old:
             self._vectors.remove_ids(faiss.IDSelectorRange(0, old))
             del self.keys[:old], self._expiries[:old]
 
-    def nearest(self, query: NDArray[np.float32], least: float) -> list[bytes]:
+    def nearest(self, query: NDArray[np.float32], min_cosine: float) -> list[bytes]:
         (cosines,), (places,) = self._vectors.search(query, _NEIGHBOURS)
-        return [self.keys[place] for place in places[cosines >= least]]
+        return [self.keys[place] for place in places[cosines >= min_cosine]]
 
 
-class Index:
-    """Each scope has a shelf of its own, so no search can see another's. For one thread."""
+class QuestionIndex:
+    """Each partition is indexed apart, so a search never crosses into another. Not thread-safe."""
 
     def __init__(self, questions: Questions) -> None:
         self._questions = questions
-        self._shelves: dict[bytes, _Shelf] = {}  # The least recently used is first.
-        self._held = 0
+        self._partitions: dict[bytes, _PartitionIndex] = {}  # The least recently used is first.
+        self._size = 0
 
-    def near(self, scope: bytes, vector: bytes, least: float) -> dict[bytes, str]:
-        """The keys and texts of a scope's questions whose cosine is at `least`, nearest first."""
+    def near(self, partition: bytes, vector: bytes, min_cosine: float) -> dict[bytes, str]:
+        """The keys and texts of the questions that are at least this similar, nearest first."""
         faiss.omp_set_num_threads(1)  # For this thread only. OpenMP's pool hangs after a fork.
         query = _unpack([vector])
-        shelf = self._take(scope) or _Shelf(query.shape[1])
+        index = self._take(partition) or _PartitionIndex(query.shape[1])
         while True:
-            entries, shelf.cursor = self._questions.since(scope, shelf.cursor)
-            shelf.extend(entries)
-            if len(entries) < PAGE:
+            entries, index.cursor = self._questions.since(partition, index.cursor)
+            index.extend(entries)
+            if len(entries) < PAGE_SIZE:
                 break
-        shelf.trim()
-        if not shelf.keys:
+        index.trim()
+        if not index.keys:
             return {}
-        self._put(scope, shelf)
-        keys = shelf.nearest(query, least)
+        self._put(partition, index)
+        keys = index.nearest(query, min_cosine)
         texts = self._questions.texts(keys) if keys else {}
         return {key: texts[key] for key in keys if key in texts}
 
-    def _take(self, scope: bytes) -> _Shelf | None:
-        shelf = self._shelves.pop(scope, None)
-        self._held -= len(shelf.keys) if shelf else 0
-        return shelf
+    def _take(self, partition: bytes) -> _PartitionIndex | None:
+        index = self._partitions.pop(partition, None)
+        self._size -= len(index.keys) if index else 0
+        return index
 
-    def _put(self, scope: bytes, shelf: _Shelf) -> None:
-        while self._held + len(shelf.keys) > MOST_QUESTIONS:
-            self._take(next(iter(self._shelves)))
-        self._shelves[scope] = shelf
-        self._held += len(shelf.keys)
+    def _put(self, partition: bytes, index: _PartitionIndex) -> None:
+        while self._size + len(index.keys) > MAX_QUESTIONS:
+            self._take(next(iter(self._partitions)))
+        self._partitions[partition] = index
+        self._size += len(index.keys)
 
 
-index_of = cache(Index)
+index_of = cache(QuestionIndex)

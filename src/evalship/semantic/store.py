@@ -1,28 +1,25 @@
 """The stored questions, in SQLite or in Redis. Their replies are only in the exact cache."""
 
-import sqlite3
 import time
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from math import ceil
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from evalship.cache import PREFIX, REMEDY, RedisConnection, Sweeper, Work, redis_for
+from evalship.cache import REMEDY, RedisConnection, Sweeper, Work, expiry_ms, redis_for, redis_key
 from evalship.core.settings import CacheSettings
-from evalship.core.store import Store, StoreDamaged, home
+from evalship.core.store import Store, StoreDamaged, delete_all, home
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
 
-MOST_QUESTIONS = 200_000
-PAGE = 2000  # Entries in one answer of `since`.
-
+MAX_QUESTIONS = 200_000
+PAGE_SIZE = 2000  # Entries in one answer of `since`.
 
 _MIGRATIONS = [
     [
-        # AUTOINCREMENT, because a reused id would lie behind another process's cursor.
+        # `scope` is the partition. Ids are never reused, since other processes read by id and
+        # would skip a row with an old one.
         """CREATE TABLE questions (
             id INTEGER PRIMARY KEY AUTOINCREMENT, scope BLOB NOT NULL, key BLOB NOT NULL UNIQUE,
             expires REAL NOT NULL, vector BLOB NOT NULL, text TEXT NOT NULL
@@ -32,27 +29,25 @@ _MIGRATIONS = [
     ]
 ]
 
-
 # Each text has a key of its own, so that Redis removes it the moment it expires.
-_TEXT = PREFIX + b"question:"
-_LOG = PREFIX + b"vectors:"
-_LONGEST_MS = 10 * 365 * 86400 * 1000
+_TEXT = b"question:"
+_LOG = b"vectors:"
 
 
 class Entry(NamedTuple):
     """A question without its text."""
 
-    key: bytes  # Of its reply in the exact cache.
+    key: bytes  # The key of its reply in the exact cache.
     expires: float
     vector: bytes
 
 
 class Questions(Hashable, Protocol):
-    """For each scope, a log that every process appends to and catches up on. All of it blocks."""
+    """An append-only log for each partition, which processes share. Every method blocks."""
 
-    def add(self, scope: bytes, entry: Entry, text: str) -> None: ...
+    def add(self, partition: bytes, entry: Entry, text: str) -> None: ...
 
-    def since(self, scope: bytes, cursor: str) -> tuple[list[Entry], str]:
+    def since(self, partition: bytes, cursor: str) -> tuple[list[Entry], str]:
         """A page of the entries after `cursor`, which starts at "0", and the next cursor."""
 
     def texts(self, keys: list[bytes]) -> dict[bytes, str]:
@@ -63,22 +58,24 @@ class Questions(Hashable, Protocol):
 
 class SqliteQuestions:
     def __init__(self, home: Path) -> None:
-        self._store = Store(home / "questions.db", _MIGRATIONS, remedy=REMEDY, wait=1)
+        self._store = Store(
+            home / "questions.db", _MIGRATIONS, remedy=REMEDY, wait=1, secure_delete=True
+        )
         self._sweeper = Sweeper(self._store, "questions")
 
-    def add(self, scope: bytes, entry: Entry, text: str) -> None:
-        with self._erasing() as db:
+    def add(self, partition: bytes, entry: Entry, text: str) -> None:
+        with self._store as db:
             insert = "INSERT OR REPLACE INTO questions VALUES (NULL, ?, ?, ?, ?, ?)"
-            newest = db.execute(insert, (scope, *entry, text)).lastrowid or 0
-            db.execute("DELETE FROM questions WHERE id <= ?", (newest - MOST_QUESTIONS,))
+            newest = db.execute(insert, (partition, *entry, text)).lastrowid or 0
+            db.execute("DELETE FROM questions WHERE id <= ?", (newest - MAX_QUESTIONS,))
         self._sweeper.sweep_by(entry.expires)
 
-    def since(self, scope: bytes, cursor: str) -> tuple[list[Entry], str]:
+    def since(self, partition: bytes, cursor: str) -> tuple[list[Entry], str]:
         with self._store as db:
             rows = db.execute(
                 "SELECT id, key, expires, vector FROM questions WHERE scope = ? AND id > ? "
                 "ORDER BY id LIMIT ?",
-                (scope, int(cursor), PAGE),
+                (partition, int(cursor), PAGE_SIZE),
             ).fetchall()
         self._sweeper.start()
         return [Entry(*row[1:]) for row in rows], str(rows[-1][0]) if rows else cursor
@@ -93,69 +90,50 @@ class SqliteQuestions:
         if not self._store.path.exists():
             return 0
         try:
-            with self._erasing() as db:
-                removed = db.execute("DELETE FROM questions").rowcount
-                db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
-                return removed
+            with self._store as db:
+                return delete_all(db, "questions")
         except StoreDamaged:
             self._store.remove()
             return 0
 
-    @contextmanager
-    def _erasing(self) -> Iterator[sqlite3.Connection]:
-        with self._store as db:
-            db.execute("PRAGMA secure_delete = ON")  # Or deleted text stays in the file.
-            yield db
-
 
 class RedisQuestions:
-    def __init__(self, link: RedisConnection) -> None:
-        self._link = link
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
 
-    def add(self, scope: bytes, entry: Entry, text: str) -> None:
-        now, log = time.time(), _name(_LOG, scope)
-        lifetime = max(1, ceil(min((entry.expires - now) * 1000, _LONGEST_MS)))
+    def add(self, partition: bytes, entry: Entry, text: str) -> None:
+        now, log = time.time(), redis_key(_LOG, partition)
+        lifetime = expiry_ms(entry.expires - now)
 
         async def write(redis: "Redis") -> None:
             batch = redis.pipeline(transaction=False)
-            batch.set(_name(_TEXT, entry.key), text, px=lifetime)
+            batch.set(redis_key(_TEXT, entry.key), text, px=lifetime)
             fields: Any = entry._asdict()
-            batch.xadd(log, fields, maxlen=MOST_QUESTIONS)
+            batch.xadd(log, fields, maxlen=MAX_QUESTIONS)
             batch.xtrim(log, minid=max(0, int(now * 1000) - lifetime), approximate=False)
             batch.pexpire(log, lifetime)
             await batch.execute()
 
-        self._wait(write)
+        self._call(write)
 
-    def since(self, scope: bytes, cursor: str) -> tuple[list[Entry], str]:
-        log = _name(_LOG, scope)
-        rows = self._wait(lambda redis: redis.xrange(log, f"({cursor}", count=PAGE)) or []
+    def since(self, partition: bytes, cursor: str) -> tuple[list[Entry], str]:
+        log = redis_key(_LOG, partition)
+        rows = self._call(lambda redis: redis.xrange(log, f"({cursor}", count=PAGE_SIZE)) or []
         entries = [Entry(it[b"key"], float(it[b"expires"]), it[b"vector"]) for _, it in rows]
         return entries, rows[-1][0].decode() if rows else cursor
 
     def texts(self, keys: list[bytes]) -> dict[bytes, str]:
-        texts = self._wait(lambda redis: redis.mget([_name(_TEXT, key) for key in keys])) or []
+        texts = self._call(lambda redis: redis.mget([redis_key(_TEXT, key) for key in keys])) or []
         return {key: text.decode() for key, text in zip(keys, texts, strict=False) if text}
 
     def clear(self) -> int:
-        async def remove(redis: "Redis", prefix: bytes) -> int:
-            removed, cursor = 0, None
-            while cursor != 0:
-                cursor, names = await redis.scan(cursor or 0, match=prefix + b"*", count=1000)
-                removed += await redis.unlink(*names) if names else 0
-            return removed
+        self._redis.delete_all(_LOG)
+        return self._redis.delete_all(_TEXT)
 
-        self._link.demand(lambda redis: remove(redis, _LOG))
-        return self._link.demand(lambda redis: remove(redis, _TEXT))
-
-    def _wait(self, work: Work[Any]) -> Any:
+    def _call(self, work: Work[Any]) -> Any:
         """What `work` returns, or None if Redis is down."""
-        started = self._link.tell(work)
+        started = self._redis.write_later(work)
         return started.result() if started else None
-
-
-def _name(prefix: bytes, digest: bytes) -> bytes:
-    return prefix + digest.hex().encode()
 
 
 _stores: dict[Path | RedisConnection, Questions] = {}
@@ -169,5 +147,5 @@ def open_questions(settings: CacheSettings) -> Questions:
 
 
 def clear(settings: CacheSettings) -> int:
-    """Forget every question, and say how many there were. Blocks, and raises StoreError."""
+    """Remove every question, and return how many there were. Blocks, and raises StoreError."""
     return open_questions(settings).clear()
