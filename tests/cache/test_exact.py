@@ -10,6 +10,7 @@ import evalship
 from evalship.cache import request_key
 from evalship.core.request import Native, Request
 from evalship.core.runtime import flush_all
+from evalship.core.scope import Scope
 from evalship.evals.judges.sampling import wait_for_judges
 from scripted import CUT, Server, as_json, chat, error, stream
 
@@ -78,12 +79,12 @@ def test_keys_are_equal_exactly_when_requests_are(one, other):
 def test_callers_repeats_and_native_bodies_have_keys_of_their_own():
     differences = [
         {},
-        {"caller": "a"},
-        {"repeat": 1},
+        {"scope": Scope(caller="a")},
+        {"scope": Scope(repeat=1)},
         {"native": Native("messages", {"top_k": 1})},
         {"native": Native("messages", {"top_k": 2})},
         {"native": Native("messages", {"top_k": 2}, {"anthropic-beta": "x"})},
-        {"caller": "half a pair \ud83d"},
+        {"scope": Scope(caller="half a pair \ud83d")},
     ]
     keys = {request_key(b"model", Request({}, **fields)) for fields in differences}
     assert len(keys) == len(differences)
