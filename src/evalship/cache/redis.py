@@ -113,7 +113,7 @@ class RedisConnection:
         _clients.append(self._client)
 
     async def read(self, work: Work[T]) -> T | None:
-        """What `work` returns, or None if Redis is down or fails."""
+        """What `work` returns, or None if Redis is down or fails. The work may also write."""
         if not self.up:
             return None
         # Shielded, because cancelling a command midway closes its connection.

@@ -37,7 +37,7 @@ _NAME = re.compile(r"(?<=[\w,] )[A-Z][^\W\d_]*")
 
 def difference(first: str, second: str) -> str | None:
     """The kind of detail in which two questions differ, such as "number", or None."""
-    a, b = _Details(first), _Details(second)
+    a, b = _QuestionDetails(first), _QuestionDetails(second)
     if a.scripts != b.scripts:
         return "script"
     if not (set(a.numbers - b.numbers) <= b.spelt and set(b.numbers - a.numbers) <= a.spelt):
@@ -55,7 +55,7 @@ def difference(first: str, second: str) -> str | None:
     return None
 
 
-class _Details:
+class _QuestionDetails:
     """The details of a question that `difference` compares."""
 
     def __init__(self, text: str) -> None:
