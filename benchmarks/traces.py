@@ -16,12 +16,15 @@ from evalship.core.request import Request
 from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import new_id
+from evalship.core.store import bytes_used
 from evalship.tracing import Tracer
+from evalship.tracing.store import open_store
 
 SYSTEM = "Classify the review. Answer with one word, positive or negative."
 PROSE = "The parcel came on 3 May, two days late, and the box of 12 glasses was wet through. "
 PERSONAL = "Write to pat@example.org or call +44 20 7946 0958 about it. "
 chance = random.Random(0)
+RECEIPT = chance.randbytes(24)
 
 
 def exchange(text, started, outcome="ok", model="openai:small"):
@@ -32,7 +35,7 @@ def exchange(text, started, outcome="ok", model="openai:small"):
     reply = Reply(
         new_id(started), started, name=model, outcome=outcome, text="negative", attempts=[attempt]
     )
-    reply.latency, reply.cache, reply.cache_key = latency, "miss", chance.randbytes(16)
+    reply.latency, reply.cache = latency, "miss"
     reply.first_word = latency / 3 if chance.random() < 0.3 else None
     reply.completion = Completion({"role": "assistant", "content": "negative"})
     return Request({"messages": messages, "temperature": 0}, text), reply
@@ -46,11 +49,30 @@ def cpu_a_trace(text, number):
         pairs = [exchange(f"{lap} of {n}: {text}", time.time()) for n in range(number)]
         start = time.process_time()
         for request, reply in pairs:
-            tracer.record(request, reply)
+            tracer.record(request, reply, RECEIPT)
         flush_all()
         best = min(best, time.process_time() - start)
     assert not tracer.dropped
     return best / number * 1e6
+
+
+def chats(number, turns):
+    """Microseconds of CPU a call, and bytes stored a chat, when several chats go on at once."""
+    tracer = Tracer("reviews", TraceSettings(), Path())
+    histories = [[] for _ in range(number)]
+    start = time.process_time()
+    for turn in range(turns):
+        for chat, history in enumerate(histories):
+            history.append({"role": "user", "content": f"{chat} asks {turn}: {PROSE * 12}"})
+            request, reply = exchange("", time.time())
+            request.input = request.body["messages"] = history
+            reply.text = f"{chat} hears {turn}: {PROSE * 12}"
+            tracer.record(request, reply)
+            history.append({"role": "assistant", "content": reply.text})
+        flush_all()
+    cpu = time.process_time() - start
+    with open_store() as db:
+        return cpu / number / turns * 1e6, bytes_used(db) / number
 
 
 def fill(number):
@@ -61,7 +83,7 @@ def fill(number):
         failure = chance.choice(("timeout", "truncated", "invalid_output"))
         outcome = failure if chance.random() < 0.05 else "ok"
         model = chance.choice(("openai:small", "openai:large", "anthropic:small"))
-        tracer.record(*exchange(PROSE, start + n * step, outcome, model))
+        tracer.record(*exchange(PROSE, start + n * step, outcome, model), RECEIPT)
         if n % 10_000 == 0:
             flush_all()
     flush_all()
@@ -92,6 +114,9 @@ def main(traces=1_000_000):
             ("200 kB in one token", "a1" * 100_000, 100),
         ):
             print(f"{name:<40}{cpu_a_trace(text, number):>8.1f} µs of CPU a trace")
+        os.environ["EVALSHIP_HOME"] = f"{folder}/chats"
+        cpu, size = chats(10, 60)
+        print(f"{'chats of 60 turns and 120 kB':<40}{cpu:>8.1f} µs, and {size / 1e3:.0f} kB a chat")
         if traces:
             os.environ["EVALSHIP_HOME"] = f"{folder}/week"
             fill(traces)

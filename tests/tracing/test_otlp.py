@@ -55,6 +55,7 @@ def test_a_request_is_a_child_of_the_apps_span_and_carries_no_text(
         "gen_ai.request.model": "small",
         "gen_ai.usage.input_tokens": 10,
         "evalship.request_id": reply.request_id,
+        "evalship.cache": "off",
     }
     assert expected.items() <= attributes(span).items()
     [call] = collector.calls

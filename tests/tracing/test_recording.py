@@ -135,10 +135,15 @@ def test_a_long_text_is_cut_and_no_cut_leaves_half_a_secret(client, traces, disk
 
 def test_a_huge_conversation_is_traced_in_bounded_space(client, traces):
     app = client()
-    for turns, words in ((30, 4_000), (5_000, 20)):
-        app.ask([{"role": "user", "content": "word " * words}] * turns)
+    shortened, lost = (
+        app.ask([{"role": "user", "content": "word " * words}] * turns).request_id
+        for turns, words in ((110, 4_000), (2_100, 200))
+    )
 
-    assert [len(json.dumps(trace)) < 250_000 for trace in traces()] == [True, True]
+    assert [it["content"] for it in traces(shortened)[0]["input"]] == [
+        "word " * 400 + "[cut]"
+    ] * 110
+    assert traces(lost)[0]["input"] == "[cut]"
 
 
 def test_a_value_that_json_cannot_hold_costs_only_the_text(client, traces):

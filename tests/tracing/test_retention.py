@@ -65,14 +65,14 @@ def test_no_copy_of_erased_text_is_left_between_the_rows_that_stay(traces, disk,
 
 
 def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.store._MOST_BYTES", 1_000_000)
-    monkeypatch.setattr("evalship.tracing.store._ROWS_A_STEP", 10)
+    monkeypatch.setattr("evalship.tracing.retention._MOST_BYTES", 1_000_000)
+    monkeypatch.setattr("evalship.tracing.retention._ROWS_A_STEP", 10)
     tracer = Tracer("a", TraceSettings(), Path())
     record(tracer, "the first failure", "timeout")
     time.sleep(0.002)  # Ids sort by the millisecond.
-    for _ in range(12):
-        for _ in range(25):
-            record(tracer, "word " * 1000)
+    for batch in range(12):
+        for number in range(25):
+            record(tracer, ["Shared by all. " * 20, f"{batch}, {number}: " + "word " * 1000])
         flush_all()
         time.sleep(0.002)
 
@@ -80,3 +80,4 @@ def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, 
     assert (project / ".evalship/traces.db").stat().st_size < 1_100_000
     assert len(kept) == 301 and kept[-1]["input"] == "the first failure"
     assert kept[0]["has_text"] and not kept[-2]["has_text"]
+    assert [it["input"][0] for it in kept[:100]] == ["Shared by all. " * 20] * 100

@@ -67,8 +67,7 @@ class Pipeline:
             reply.outcome, reply.reason = "crashed", str(error)
         finally:
             reply.latency = time.time() - reply.started
-            # The trace keeps the receipt, so that any process can flag this reply later.
-            self.tracer.record(request, replace(reply, cache_key=receipt) if receipt else reply)
+            self.tracer.record(request, reply, receipt)
         return reply
 
     def _join_scope(self, request: Request, reply: Reply) -> None:

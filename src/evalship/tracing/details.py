@@ -1,5 +1,7 @@
-"""Personal details that a label or a form of words gives away: security codes, dates of birth,
-street addresses and names. Every repeat is bounded, so the time is linear in the text."""
+"""Masking security codes, dates of birth, street addresses and names, by the words around them.
+
+Every repeat in these patterns is bounded, so the time is linear in the text.
+"""
 
 import re
 from functools import cache, lru_cache
@@ -21,7 +23,7 @@ _DATE = rf"""(?: \d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}} | \d\d\ \d\d\ \d{{4}} | \d{{8
     | {_MONTH}\ {_DAY} ,?\ \d{{4}} )"""
 
 _CAPITALISED = r"(?-i: (?!I\b) [A-ZÀ-ÞĀ-ŽΑ-ΩА-Я] (?: \.(?=\ ) | [\w'’-]{0,30}+ ) )"
-# In lower case, only the lack of these tells a name from the rest of its sentence.
+# A word in lower case is taken for part of a name, unless it is one of these common words.
 _LOWER_CASE = r"""(?! (?: a | an | and | but | or | the | of | on | in | at | to | for | from | by
     | with | per | each | is | was | i | my | not | so | please | wrong | missing | incorrect
     | (?:mis)?spel+(?:ed|t) | still | also | already | different | showing | listed | required
@@ -80,10 +82,10 @@ def _compiled(source: str) -> re.Pattern[str]:
 
 @cache
 def hints(has_digits: bool) -> dict[re.Pattern[str], str]:
-    """What is found in the outline of any text that holds a detail, and that detail's mask.
+    """Cheap patterns, each with the mask of the rule that is worth trying where it matches.
 
-    The outline is in lower case, with every digit as 0. Each hint starts with a literal, which is
-    the fastest kind of pattern to search for.
+    They read a text's outline, which is in lower case with every digit as 0. Each starts with a
+    literal, which is the fastest kind of pattern to search for.
     """
     words = {"[name]": [NAME_HINT.pattern]}
     if has_digits:

@@ -68,7 +68,7 @@ def _mask_run(match: re.Match[str]) -> str:
         return match[0]
     if kind := _kind(run, before, after):
         return f"[{kind}]"
-    # A run may be several things with only a space between, such as a card and its expiry date.
+    # A run may hold several numbers with only spaces between, such as a card and its expiry date.
     masked = _IP.sub("[ip]", _mask_cards(run) if " " in run else run)
     if " " in masked:
         masked = _NORTH_AMERICAN.sub("[phone]", _SSN.sub("[id]", masked))
@@ -102,7 +102,11 @@ def _kind(run: str, before: str, after: str) -> str | None:
         return "phone"
     if _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(after):
         return None
-    if cue in ("id", "bank", "card"):  # A card that fails its checksum is one typing error away.
+    if cue in (
+        "id",
+        "bank",
+        "card",
+    ):  # Even with a bad checksum, since it may be a real one mistyped.
         return cue
     if len(digits) > 15:
         return None
@@ -116,7 +120,7 @@ def _kind(run: str, before: str, after: str) -> str | None:
 
 
 def _cue(before: str, fits_a_card: bool) -> str | None:
-    """What the nearest telling word says that the number is."""
+    """The kind of number that the nearest keyword before it suggests, such as "phone"."""
     for match in reversed(list(_CUE.finditer(before))):
         kind = next(name for name, word in match.groupdict().items() if word)
         if kind == "card" and not fits_a_card:

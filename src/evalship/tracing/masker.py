@@ -17,18 +17,30 @@ from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.secrets import scrub
 from evalship.tracing.details import field_mask
 from evalship.tracing.redaction import SECRET_NAME, may_be_sensitive, redact
-from evalship.tracing.text import CUT, LONGEST, MARGIN, TO_CUT, WITHHELD, blank
+from evalship.tracing.text import (
+    CUT,
+    LONGEST,
+    MARGIN,
+    ROLES,
+    TO_CUT,
+    WITHHELD,
+    blank,
+    plain_content,
+)
 
 _FUNCTION_SECONDS = 10.0
 _SHORTEST_VALUE = 3  # Replacing a shorter one would garble ordinary text.
 _MOST_FIELDS = 200
+_MOST_REMEMBERED = 8_000_000  # Characters of texts whose masked form is remembered.
+_ENTRY_SIZE = 200  # What remembering a text takes, besides the text.
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
-# A reason cuts what it quotes, and half an address or a number would not be known for one.
+# A reason may shorten a quote with "…". No rule would recognise half an address or half a number,
+# so the words next to the cut are removed.
 _AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
-# The frame of a chat message, which no rule may break.
-_OUR_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
-_OUR_VALUES = frozenset(("system", "developer", "user", "assistant", "tool", "text", "function"))
+# The keys and values that give a chat message its structure. They are never masked.
+_MESSAGE_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
+_MESSAGE_VALUES = frozenset((*ROLES, "text", "function"))
 
 
 class _Head(msgspec.Struct, array_like=True):
@@ -46,15 +58,16 @@ class Masker:
 
     def __init__(self, rules: Sequence[Any], folder: Path) -> None:
         self._rules = [_build_rule(rule, folder) for rule in rules]
-        self._resting_until = 0.0
+        self._paused_until = 0.0
         self._warn = WarnOnce()
-        # System prompts and earlier turns come again and again.
-        self._remembered = lru_cache(maxsize=128)(self._apply)
-        # So do a suite's variables, but a rule that has failed on them must get another chance.
+        # System prompts and earlier turns come again with each request, and are masked only once.
+        self._masked: dict[str, str] = {}
+        self._masked_size = 0
+        # Variables repeat too. A suite's own rule may fail on them once, which must not be cached.
         self._variables = lru_cache(maxsize=0 if rules else 8)(self._mask_variables)
 
     def snapshot(self, data: bytes) -> str:
-        """A snapshot as it may be stored."""
+        """The snapshot masked, as JSON."""
         if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
             plain = data.decode()
             if scrub(plain) == plain and self._has_plain_fields(data):
@@ -74,14 +87,16 @@ class Masker:
         return not (head.vars and _private_fields(head.vars))
 
     def _mask_parts(self, data: bytes) -> str:
-        input, variables, *rest, reasons = _PARTS.decode(data)
+        input, variables, messages, *rest, reasons = _PARTS.decode(data)
         rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
         masked_input = self._value(input)
         masked_variables, changed, hidden = self._variables(scrub(bytes(variables).decode()))
         changed = changed or masked_input != input
-        if hidden := hidden | _private_fields(input):  # A prompt repeats them without their names.
-            rest = _without(rest, hidden)
-        return encode((masked_input, masked_variables, *self._value(rest), changed)).decode()
+        if hidden := hidden | _private_fields(input):  # The prompt may quote these values.
+            messages, *rest = _replace_values([messages, *rest], hidden)
+        messages = masked_input if messages == input else self._value(messages)
+        parts = (masked_input, masked_variables, messages, *self._value(rest), changed)
+        return encode(parts).decode()
 
     def _mask_variables(self, data: str) -> tuple[Json, bool, dict[str, str]]:
         variables = msgspec.json.decode(data)
@@ -91,38 +106,45 @@ class Masker:
     def text(self, text: str) -> str:
         """The text masked. If a rule fails, none of it is kept."""
         try:
-            masked = self._remembered(scrub(text.removesuffix(TO_CUT)))
+            scrubbed = scrub(text.removesuffix(TO_CUT))
+            masked = self._masked.get(scrubbed) or self._apply(scrubbed)
         except Exception as error:
-            if isinstance(error, TimeoutError) and time.monotonic() > self._resting_until:
-                self._resting_until = time.monotonic() + _FUNCTION_SECONDS
+            if isinstance(error, TimeoutError) and time.monotonic() > self._paused_until:
+                self._paused_until = time.monotonic() + _FUNCTION_SECONDS
             kind = type(getattr(error, "error", error)).__name__  # Its message may quote the text.
             self._warn(f"a rule in trace.redact failed ({kind}), so traces withhold that text.")
             return WITHHELD
         return masked[:-MARGIN] + CUT if text.endswith(TO_CUT) else masked
 
     def _apply(self, text: str) -> str:
-        if self._rules and time.monotonic() < self._resting_until:
-            raise TimeoutError  # Waiting for each text of a batch in turn would hold up the exit.
-        # Ours go first: a user's rule might take the middle out of a card, and leave the rest.
-        text = redact(text)
+        if self._rules and time.monotonic() < self._paused_until:
+            raise TimeoutError  # A rule just timed out. Waiting for it again would delay the exit.
+        # Built-in rules go first, or a user's might mask part of a card number and leave the rest.
+        masked = redact(text)
         for rule in self._rules:
-            text = rule(text)
-        return text
+            masked = rule(masked)
+        if self._masked_size > _MOST_REMEMBERED:
+            self._masked, self._masked_size = {}, 0
+        self._masked[text] = text if masked == text else masked  # One copy, where they are equal.
+        self._masked_size += _ENTRY_SIZE + len(text)
+        return masked
 
     def _value(self, value: Any, key: str = "") -> Any:
         if mask := _mask_of(key, value):
             return mask
         if isinstance(value, dict):
+            if content := plain_content(value):
+                return {**value, "content": self.text(content)}
             return {
-                name if name in _OUR_KEYS else self.text(name): self._value(item, name[-40:])
+                name if name in _MESSAGE_KEYS else self.text(name): self._value(item, name[-40:])
                 for name, item in value.items()
             }
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
-        if not value or value is True or (key in ("role", "type") and value in _OUR_VALUES):
+        if not value or value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
             return value
-        # A name says what a bare number is, as in {"phone": 5550100} or {"order": ...}.
-        if key not in _OUR_KEYS and (number := str(value)).isdecimal() and len(number) < 20:
+        # A field's name tells what kind of number it holds, as in {"phone": 5550100}.
+        if key not in _MESSAGE_KEYS and (number := str(value)).isdecimal() and len(number) < 20:
             named = redact(f"{key}: {number}").rpartition(": ")[2]
             masked = self.text(number) if self._rules and named == number else named
             return value if masked == number else masked
@@ -131,8 +153,8 @@ class Masker:
 
 
 def _mask_of(name: str, value: Any) -> str | None:
-    """What stands for a field's whole value, if its name says that it is private."""
-    if (name in _OUR_KEYS and name != "name") or not value or value is True:
+    """The mask for a field's whole value, if its name says that it is private."""
+    if (name in _MESSAGE_KEYS and name != "name") or not value or value is True:
         return None
     if _SECRET_KEY.search(name) and not isinstance(value, dict | list):
         return "[secret]"
@@ -149,7 +171,7 @@ def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
     return dict(islice(found.items(), _MOST_FIELDS))
 
 
-def _without(data: Any, masks: dict[str, str]) -> Any:
+def _replace_values(data: Any, masks: dict[str, str]) -> Any:
     words = "|".join(map(re.escape, sorted(masks, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![A-Za-z0-9])(?:{words})(?![A-Za-z0-9])")
 
@@ -158,7 +180,7 @@ def _without(data: Any, masks: dict[str, str]) -> Any:
             return {name: cleared(item) for name, item in value.items()}
         if isinstance(value, list):
             return [cleared(item) for item in value]
-        if isinstance(value, str) and value not in _OUR_VALUES:
+        if isinstance(value, str) and value not in _MESSAGE_VALUES:
             return pattern.sub(lambda found: masks[found[0]], value)
         return value
 

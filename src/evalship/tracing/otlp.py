@@ -31,7 +31,8 @@ _SPANS_A_CALL = 512
 _SPAN_BYTES = 2000
 
 
-def exporter_for(suite: str, masker: Masker) -> "Exporter | None":
+def exporter_for(suite: str, masker: Masker) -> "_Exporter | None":
+    """None if the variables turn the export off, or ask for one that cannot be made."""
     names = [name.strip() for name in (_variable("TRACES_EXPORTER") or "otlp").split(",")]
     if _variable("SDK_DISABLED") == "true" or "otlp" not in names:
         return None
@@ -45,7 +46,7 @@ def exporter_for(suite: str, masker: Masker) -> "Exporter | None":
     except UsageError as error:
         _warn(str(error))
         return None
-    return Exporter(suite, masker)
+    return _Exporter(suite, masker)
 
 
 def _variable(name: str) -> str:
@@ -66,8 +67,8 @@ class _Span(Struct):
     text: bytes | None
 
 
-class Exporter:
-    """Has a queue of its own, so that a slow collector does not hold up the local store."""
+class _Exporter:
+    """Sends spans from a queue of its own, so that a slow collector cannot delay local traces."""
 
     def __init__(self, suite: str, masker: Masker) -> None:
         from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
@@ -93,7 +94,7 @@ class Exporter:
         self._batches = Batches("OTLP spans", self._send)
 
     def add(self, request: Request, reply: Reply, text: bytes | None) -> None:
-        """Called in the caller's context, which holds the app's current span."""
+        """Queue a span. Call it in the request's context, which holds the app's current span."""
         text = text if self._with_text else None
         parent = self._current_span().get_span_context()
         attributes = _attributes(request, reply) | {"evalship.suite": self._suite}
@@ -114,11 +115,11 @@ class Exporter:
         for start in range(0, len(spans), _SPANS_A_CALL):
             self._ended.clear()
             for span in spans[start : start + _SPANS_A_CALL]:
-                self._make(span)
+                self._make_span(span)
             if self._ended and self._sender().export(self._ended) != SpanExportResult.SUCCESS:
                 raise ConnectionError("the collector did not take them.")
 
-    def _make(self, span: _Span) -> None:
+    def _make_span(self, span: _Span) -> None:
         from opentelemetry import trace
 
         attributes = span.attributes
@@ -146,7 +147,9 @@ class Exporter:
                 "evalship.latency": attempt.latency,
                 "http.response.status_code": attempt.status,
             }
-            made.add_event("attempt", _known(facts), int((span.started + attempt.start) * 1e9))
+            made.add_event(
+                "attempt", _without_none(facts), int((span.started + attempt.start) * 1e9)
+            )
         if "error.type" in attributes:
             made.set_status(trace.StatusCode.ERROR, attributes["error.type"])
         made.end(int((span.started + span.latency) * 1e9))
@@ -171,7 +174,7 @@ def _attributes(request: Request, reply: Reply) -> Json:
         "evalship.source": request.scope.source,
         "evalship.outcome": reply.outcome,
         "evalship.route": reply.route,
-        "evalship.cache.cache": reply.cache,
+        "evalship.cache": reply.cache,
         "evalship.cost_usd": reply.cost_usd,
         "evalship.chunk_ids": chunk_ids(request.context) or None,
     }
@@ -185,10 +188,10 @@ def _attributes(request: Request, reply: Reply) -> Json:
             "gen_ai.usage.cache_write.input_tokens": sum(one.cache_write_tokens for one in used),
             "gen_ai.usage.reasoning.output_tokens": sum(one.reasoning_tokens for one in used),
         }
-    return _known(attributes)
+    return _without_none(attributes)
 
 
-def _known(attributes: Json) -> Json:
+def _without_none(attributes: Json) -> Json:
     return {name: value for name, value in attributes.items() if value is not None}
 
 

@@ -12,8 +12,9 @@ from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 from evalship.core.secrets import scrub
 from evalship.tracing import details
 
-# The cheap tests read two outlines of the text: one in lower case with every digit as 0 and all
-# that is not ASCII as ~, and one that shows only where the unbroken tokens are.
+# The cheap tests read two simplified copies of the text, called outlines. `plain` is in lower case,
+# with every digit as 0 and anything but ASCII as ~. `tokens` has an "a" for each character that a
+# key may hold, so a long key shows as a long run.
 _PLAIN = bytes.maketrans(
     (ascii_uppercase + digits).encode() + b"?" + bytes(range(128, 256)),
     (ascii_lowercase + "0" * 10 + "~" * 129).encode(),
@@ -58,14 +59,14 @@ _IBAN = r"(?<![A-Za-z\d])[A-Za-z]{2}\d\d(?:[ \xa0-]?[A-Za-z\d]){11,30}"
 _IPV6 = r"(?<![\w:])(?:[\da-fA-F]{0,4}:){2,7}[\da-fA-F]{0,4}(?![\w(]|\.\d)"
 _INSURANCE = r"\b[A-CEGHJ-PR-TW-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]\b"  # The United Kingdom's.
 _ESCAPE = r"\\[nrt]|\\u(?![dD][89a-fA-F]|00[01]|0022|005[cC])([\da-fA-F]{4})|%(40|2[0Bb])"
-_BREAK = "\uffff"  # Not a character, so no text holds it.
+_BREAK = "\uffff"  # Marks the end of an escape. It is a noncharacter, so no text holds it.
 
-# Compiling them all takes longer than a small run, which often needs none.
+# Patterns are compiled on first use: compiling them all takes longer than a small run does.
 _compiled: Callable[[str], re.Pattern[str]] = cache(re.compile)
 
 
 def may_be_sensitive(data: bytes) -> bool:
-    """False only if `redact` would change nothing in this JSON, known secrets apart."""
+    """A quick test of JSON. If it is False, `redact` would mask only what `scrub` does."""
     plain = data.translate(_PLAIN).decode()
     if "0" in plain and (_NUMBER_HINT.search(plain) or "%0" in plain or "\\u" in plain):
         return True
@@ -83,14 +84,18 @@ def _tokens(data: bytes) -> str:
 
 
 def redact(text: str) -> str:
-    """The text with secrets, addresses and identifying numbers replaced by their kind."""
+    """The text with secrets, addresses and identifying numbers replaced by their kind.
+
+    redact("Write to pat@example.org")  # "Write to [email]"
+    """
     text = scrub(text)
     if "\\" not in text and "%" not in text:
         return _mask(text)
-    # In JSON or a URL inside the text, an escape hides a character or joins the word after it.
-    opened = scrub(_compiled(_ESCAPE).sub(_unescape, text))
-    masked = _mask(opened)
-    unchanged = masked == opened and opened.count("[secret]") == text.count("[secret]")
+    # The text may hold JSON or a URL. There `%40` hides an @, and the n of `\n` looks like the
+    # start of the next word, so escapes are decoded before masking.
+    decoded = scrub(_compiled(_ESCAPE).sub(_unescape, text))
+    masked = _mask(decoded)
+    unchanged = masked == decoded and decoded.count("[secret]") == text.count("[secret]")
     return text if unchanged else masked.replace(_BREAK, "")
 
 
@@ -172,7 +177,7 @@ def _mask_passage(text: str, plain: str, tokens: str) -> str:
 def _mask_random(match: re.Match[str]) -> str:
     token = match[0]
     mixed = token not in (token.lower(), token.upper()) and any(map(str.isdigit, token[:200]))
-    # Names and paths change between cases and digits rarely; random text does so all the time.
+    # Random text switches between upper case, lower case and digits far more often than names do.
     changes = len(_compiled(_CHANGES).findall(token, 0, 200))
     return "[secret]" if mixed and changes * 5.5 >= min(len(token), 200) else token
 

@@ -8,22 +8,21 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from evalship.core.steps import new_id
 from evalship.core.store import Store, StoreError, make_private
-from evalship.tracing.store import Row, insert_traces, writing
+from evalship.tracing.store import TraceRow, insert_traces, writing
 
 _NAME = "traces.spool"
 _DRAIN_BYTES = 2**20
 _DRAIN_SECONDS = 3600
-_MOST_BYTES = 32 * 2**20  # It only grows so far while the store cannot be written.
-_LINE = msgspec.json.Decoder(tuple[Row, str | None])
+_MOST_BYTES = 32 * 2**20  # It grows this large only while the store cannot be written.
+_LINE = msgspec.json.Decoder(tuple[TraceRow, str | None])
 
 
-def append(store: Store, row: tuple[Any, ...], text: str | None) -> bool:
+def append(store: Store, row: TraceRow, text: str | None) -> bool:
     """Add a trace, and say if the spool is large or old enough to need draining. Raises OSError."""
     path = f"{store.path.parent}/{_NAME}"
     # It starts on a new line, since a writer that was killed may have left half of one.

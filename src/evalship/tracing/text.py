@@ -16,12 +16,13 @@ from evalship.tracing.redaction import redact
 CUT = "[cut]"
 WITHHELD = "[withheld]"
 ATTACHMENT = "attachment"
+ROLES = ("user", "assistant", "system", "developer", "tool")
 
 LONGEST = 20_000  # Characters kept of one text.
-_MOST_BYTES = 200_000  # Of one trace. Past it, each text is cut to a tenth of that.
+_MOST_BYTES = 4_000_000  # Of one trace. Past it, each text is cut to a tenth of LONGEST.
 # A text is masked with this much more than is kept, so a secret at the cut is seen whole.
 MARGIN = 1_000
-TO_CUT = "\uffff"
+TO_CUT = "\uffff"  # Ends a text whose margin must be cut off once it is masked.
 _SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
 # Looking for every chunk in every text is quadratic, so a trace may search this many characters.
 _MOST_SEARCHED = 100_000_000
@@ -29,7 +30,7 @@ _SEARCH_OVERHEAD = 250  # What starting a search costs, in characters.
 
 
 class Text(Struct, array_like=True, gc=False):
-    """All of a trace that users or models wrote. Reasons are here because they quote it."""
+    """All of a trace that users or models wrote. That includes reasons, which may quote them."""
 
     input: Any = None
     vars: Json = {}
@@ -67,19 +68,30 @@ def snapshot(request: Request, reply: Reply) -> bytes:
     plain = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
     marks = _chunk_marks(request.context)
     for longest in (LONGEST, LONGEST // 10):
-        data = encode(_trim(plain, _Chunks(marks), longest))
+        data = encode(_trim(plain, _ChunkReplacer(marks), longest))
         if len(data) <= _MOST_BYTES:
             return data
     return blank(CUT)
 
 
 def blank(mark: str) -> bytes:
-    """A snapshot that says why it has no text."""
+    """A snapshot whose input and output are only a mark, such as `[cut]`."""
     return encode(msgspec.structs.astuple(Text(mark, output=mark))[:-1])
 
 
+def plain_content(value: Json) -> str:
+    """The text of a message that has only a role and a text, or else "".
+
+    Most of a chat is such messages, so trimming and masking take a shortcut for them.
+    """
+    content = value.get("content")
+    return (
+        content if type(content) is str and len(value) == 2 and value.get("role") in ROLES else ""
+    )
+
+
 def chunk_ids(context: Sequence[Chunk]) -> list[str]:
-    """A chunk without an id is known by its number, as in the prompt."""
+    """The chunks' ids, masked. One without an id is known by its number, as in the prompt."""
     ids = (chunk.id or str(number) for number, chunk in enumerate(context, 1))
     return [redact(name) if "@" in name else scrub(name) for name in ids]
 
@@ -100,7 +112,7 @@ def _chunk_marks(context: Sequence[Chunk]) -> list[tuple[str, str]]:
     return marks + [form for form, mark in zip(quoted, marks, strict=True) if form != mark]
 
 
-class _Chunks:
+class _ChunkReplacer:
     """Replaces the chunks in the texts of one trace with their marks."""
 
     def __init__(self, marks: list[tuple[str, str]]) -> None:
@@ -125,7 +137,7 @@ class _Chunks:
         return text
 
 
-def _trim(value: Any, chunks: _Chunks, longest: int) -> Any:
+def _trim(value: Any, chunks: _ChunkReplacer, longest: int) -> Any:
     if isinstance(value, str):
         if value.startswith("data:") and ";base64," in value[:100]:
             return f"[{ATTACHMENT}]"
@@ -133,6 +145,9 @@ def _trim(value: Any, chunks: _Chunks, longest: int) -> Any:
             value = chunks.replace(value)
         return value[: longest + MARGIN] + TO_CUT if len(value) > longest + MARGIN else value
     if isinstance(value, dict):
+        content = "" if chunks.marks else plain_content(value)
+        if 0 < len(content) <= longest and not content.startswith("data:"):
+            return value
         if "role" in value and isinstance(value.get("content"), list):
             value = {**value, "content": list(map(_without_attachment, value["content"]))}
         return {key: _trim(item, chunks, longest) for key, item in value.items()}

@@ -9,7 +9,6 @@ from contextlib import suppress
 from math import nan
 from pathlib import Path
 from sqlite3 import Connection
-from typing import Any
 from weakref import WeakSet
 
 import msgspec
@@ -27,21 +26,13 @@ from evalship.core.settings import TraceSettings
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.masker import Masker
-from evalship.tracing.store import (
-    OK_TEXT_DAYS,
-    Detail,
-    Lifetime,
-    annotate,
-    insert_traces,
-    open_store,
-    sweep,
-    writing,
-)
+from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime, sweep
+from evalship.tracing.store import Detail, TraceRow, annotate, insert_traces, open_store, writing
 from evalship.tracing.text import WITHHELD, blank, chunk_ids, max_tokens_of, snapshot
 
 _CANCEL = "UPDATE traces SET outcome = 'cancelled' WHERE id = ? AND outcome = 'ok'"
-_OUTCOME = 3  # Its place in a row.
 _ROW_BYTES = 1000  # What a queued trace takes in memory, besides its text.
+_LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _SWEEP_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
@@ -57,22 +48,27 @@ _OTLP_VARIABLES = (
 _pack = msgspec.msgpack.Encoder().encode
 
 
-class _Entry(Struct, gc=False):
-    """A new trace, or news of an earlier one."""
+class _Queued(Struct, gc=False):
+    """A new trace, or an update to an earlier one."""
 
     id: str
     text: bytes | None
-    row: tuple[Any, ...] | None = None
+    row: TraceRow | None = None
     verdicts: list[Verdict] | None = None
     sample: tuple[float, ...] = ()  # The weight, judge_cost and judge_unpriced of those verdicts.
     cancelled: bool = False
 
 
 class Tracer:
-    """Keeps the traces of one suite."""
+    """Records the traces of one suite, and adds flags and verdicts to them.
+
+    tracer = Tracer("support", TraceSettings(), Path())
+    tracer.record(request, reply)
+    tracer.flag(reply.request_id, "It named the wrong team.")
+    """
 
     _living: "WeakSet[Tracer]" = WeakSet()
-    _dropped_by_others = 0  # By those that are gone.
+    _dropped_earlier = 0  # By tracers that have been garbage-collected.
     on_judge_call: Callable[[str, Reply], None] | None = None  # Takes the suite's name too.
 
     def __init__(self, suite: str, settings: TraceSettings, folder: Path) -> None:
@@ -86,7 +82,7 @@ class Tracer:
         self._must_drain = False
         self._store = open_store()
         self._batches = Batches("traces", self._write)
-        # A queue of its own, since a drain that fails drops no trace.
+        # Drains have their own queue, so that one that fails is not counted as a dropped trace.
         self._drains = Batches[None]("spooled traces", self._drain)
         self._drops_saved = 0
         # With `text: failures`, the latest successes wait in memory in case one is flagged.
@@ -101,20 +97,25 @@ class Tracer:
 
     def __del__(self) -> None:
         if hasattr(self, "_batches"):
-            type(self)._dropped_by_others += self.dropped
+            type(self)._dropped_earlier += self.dropped
 
     @property
     def dropped(self) -> int:
         """How many traces this process could not save."""
         return self._batches.dropped
 
-    def record(self, request: Request, reply: Reply) -> None:
-        """Queue the trace of a request that has ended."""
+    def record(self, request: Request, reply: Reply, receipt: bytes | None = None) -> None:
+        """Queue the trace of a request that has ended.
+
+        It keeps the cache's `receipt`, so that any process can flag the reply later.
+        """
         try:
-            text, row = self._snapshot(request, reply), self._row(request, reply)
+            text, row = self._snapshot(request, reply), self._row(request, reply, receipt)
             if not (self.spools and is_child() and self._spool(row, text)):
                 size = _ROW_BYTES + len(text or b"")
-                self._batches.add(_Entry(reply.request_id, text, row), size)
+                self._batches.add(_Queued(reply.request_id, text, row), size)
+                if size > _LARGE_BYTES:
+                    self._batches.flush(timeout=0)
             if request.scope.source == "judge" and Tracer.on_judge_call:
                 Tracer.on_judge_call(self._suite, reply)
             if self._exporter is not None:
@@ -123,11 +124,11 @@ class Tracer:
         except Exception:
             self._batches.dropped += 1
 
-    def _spool(self, row: tuple[Any, ...], text: bytes | None) -> bool:
+    def _spool(self, row: TraceRow, text: bytes | None) -> bool:
         """Save a trace in the spool. If this returns False, it must be queued."""
-        if self._calls_functions:  # This runs on the event loop, which cannot wait for those.
+        if self._calls_functions:  # The event loop, where this runs, must not wait for users' code.
             return False
-        masked = self._kept(row, text, self._masker.snapshot)
+        masked = self._text_to_store(row, text, self._masker.snapshot)
         try:
             self._must_drain |= spool.append(self._store, row, masked)
         except OSError:
@@ -161,16 +162,16 @@ class Tracer:
         """
         costs = [attempt.cost_usd for one in spent for attempt in one.attempts]
         sample = (weight, sum(filter(None, costs)), costs.count(None))
-        text = self._snapshot(request, reply) if _ruling(verdicts) != "ok" else None
-        entry = _Entry(reply.request_id, text, verdicts=list(verdicts), sample=sample)
+        text = self._snapshot(request, reply) if _outcome_of(verdicts) != "ok" else None
+        entry = _Queued(reply.request_id, text, verdicts=list(verdicts), sample=sample)
         self._batches.add(entry, _ROW_BYTES + len(text or b""))
 
     def cancelled(self, request_id: str) -> None:
         """Note that a good reply, which has its trace already, never reached its caller."""
-        self._batches.add(_Entry(request_id, None, cancelled=True), _ROW_BYTES)
+        self._batches.add(_Queued(request_id, None, cancelled=True), _ROW_BYTES)
 
     def flag(self, request_id: str, note: str | None = "") -> bytes | None:
-        """Mark a trace as a wrong answer, which keeps its text. Returns its key in the cache."""
+        """Mark a trace as a wrong answer, which keeps its text. Returns its cache receipt."""
         _, detail = self._wait_for(request_id)
         note = self._masker.text(str(note or ""))[:_LONGEST_NOTE].encode(errors="replace").decode()
         held = self._held.get(request_id)
@@ -183,7 +184,7 @@ class Tracer:
                 WHERE id = ?""",
                 (request_id,),
             )
-        return detail.cache_key
+        return detail.receipt
 
     def suite_of(self, request_id: str) -> str:
         """The name of the suite that served a request, whichever tracer recorded it."""
@@ -212,10 +213,10 @@ class Tracer:
             return None
         try:
             return snapshot(request, reply)
-        except Exception:  # Half a character, or a value that holds itself. The rest still counts.
+        except Exception:  # Such as a lone surrogate or a circular value. The facts are still kept.
             return blank(WITHHELD)
 
-    def _row(self, request: Request, reply: Reply) -> tuple[Any, ...]:
+    def _row(self, request: Request, reply: Reply, receipt: bytes | None) -> TraceRow:
         attempts, verdicts, started = reply.attempts, reply.verdicts, reply.started
         ok, max_tokens = reply.outcome == "ok", None
         if ok and len(attempts) == 1:
@@ -227,8 +228,7 @@ class Tracer:
         if verdicts:
             verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
         chunks = chunk_ids(request.context) if request.context else ()
-        # sqlite3 looks for an adapter for each None, bool and bytes, but NaN too is stored as NULL.
-        return (
+        return TraceRow(
             reply.request_id,
             started,
             request.scope.source,
@@ -243,10 +243,12 @@ class Tracer:
             reply.route,
             self._keep.end(started),
             (self._keep_ok_text if ok else self._keep).end(started),
-            bytearray(_pack((attempts, verdicts, chunks, reply.cache_key, max_tokens))),
+            bytearray(_pack((attempts, verdicts, chunks, receipt, max_tokens))),
+            reply.kind,
+            reply.parent or nan,
         )
 
-    def _write(self, entries: list[_Entry]) -> None:
+    def _write(self, entries: list[_Queued]) -> None:
         deadline = time.monotonic() + _MASKING_SECONDS
 
         def mask(text: bytes) -> str:
@@ -256,7 +258,7 @@ class Tracer:
         traces, judged = [], []
         for entry in entries:
             if row := entry.row:
-                traces.append((row, self._kept(row, entry.text, mask)))
+                traces.append((row, self._text_to_store(row, entry.text, mask)))
             elif entry.verdicts:
                 verdicts = [replace(one, reason=self._reason(one)) for one in entry.verdicts]
                 text = mask(entry.text) if entry.text else None
@@ -280,17 +282,18 @@ class Tracer:
         spool.drain(self._store)
         sweep(self._store, _SWEEP_SECONDS)
 
-    def _kept(
-        self, row: tuple[Any, ...], text: bytes | None, mask: Callable[[bytes], str]
+    def _text_to_store(
+        self, row: TraceRow, text: bytes | None, mask: Callable[[bytes], str]
     ) -> str | None:
-        """The text to store with a new trace."""
-        if text and self._text == "failures" and row[_OUTCOME] == "ok":
-            self._hold(row[0], text)
+        """A new trace's masked text, or None if the suite's settings keep none for it."""
+        if text and self._text == "failures" and row.outcome == "ok":
+            self._hold(row.id, text)
             return None
         return mask(text) if text else None
 
     def _reason(self, verdict: Verdict) -> str:
-        if self._text == "none" or (self._text == "failures" and verdict.passed):  # It quotes text.
+        # A reason may quote the reply, so it is kept only where the reply is.
+        if self._text == "none" or (self._text == "failures" and verdict.passed):
             return ""
         return self._masker.text(verdict.reason)[:_LONGEST_NOTE]
 
@@ -303,10 +306,10 @@ class Tracer:
 
 def dropped() -> int:
     """How many traces this process could not save, over all its tracers."""
-    return Tracer._dropped_by_others + sum(tracer.dropped for tracer in list(Tracer._living))
+    return Tracer._dropped_earlier + sum(tracer.dropped for tracer in list(Tracer._living))
 
 
-def _ruling(verdicts: list[Verdict]) -> Outcome:
+def _outcome_of(verdicts: list[Verdict]) -> Outcome:
     # A judge that could not be reached says nothing about the reply.
     return first(one.outcome for one in verdicts if not one.passed and one.outcome != "judge_error")
 
@@ -318,7 +321,7 @@ def _save_verdicts(
     text: str | None,
     sample: tuple[float, ...],
 ) -> None:
-    outcome = _ruling(verdicts)
+    outcome = _outcome_of(verdicts)
     judged = 0 if outcome != "ok" else 1 if all(one.passed for one in verdicts) else -1
     annotate(db, request_id, failed=outcome != "ok", text=text, judges=_json(verdicts))
     db.execute(

@@ -1,0 +1,122 @@
+"""Storing repeated text once: a long trace is split into pieces, which a partition's traces share.
+
+Each call of a chat repeats the calls before it. So a long trace's JSON is split at every message
+and every long string, each distinct piece is stored once, and the trace keeps their numbers.
+Joining the pieces gives back the same bytes, so a poor split can only waste space.
+
+Pieces are masked already, and are never shared between partitions. They expire with theirs.
+"""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from itertools import chain
+from sqlite3 import Connection
+
+import msgspec
+
+from evalship.core.store import insert_rows
+
+PIECES = "pieces_"  # A partition's table is named this, and then its time.
+_TABLE = "CREATE TABLE IF NOT EXISTS {} (number INTEGER PRIMARY KEY, digest UNIQUE, piece)"
+_LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
+_BOUNDARY = re.compile(rb'(?<=")([^"]{%d,}+|(?=role"))' % _LONG_STRING)
+_ESCAPED_QUOTE = b"\0"  # JSON never holds this byte.
+_MOST_COMPARED = 8  # Strings at each end of a trace, in the search for a template's values.
+_LISTED = "(SELECT value FROM json_each(?))"
+_MOST_REMEMBERED = 200_000  # Pieces, during a search.
+_NUMBERS = msgspec.json.Decoder(list[int])
+
+
+def store_pieces(db: Connection, partition: int, texts: Sequence[str]) -> list[bytes]:
+    """Store the pieces that are new. Returns each text's list of pieces, packed."""
+    table = f"{PIECES}{partition}"
+    db.execute(_TABLE.format(table))
+    splits = [_split(text.encode()) for text in texts]
+    distinct = dict.fromkeys(chain.from_iterable(splits))
+    digests = {piece: sha256(piece).hexdigest()[:32] for piece in distinct}
+    # As one row, since fetching each row gives up the GIL to the thread that serves requests.
+    query = f"SELECT json_group_object(digest, number) FROM {table} WHERE digest IN {_LISTED}"
+    known = msgspec.json.decode(db.execute(query, [_json([*digests.values()])]).fetchone()[0])
+    last = db.execute(f"SELECT ifnull(max(number), 0) FROM {table}").fetchone()[0]
+    numbers, new = {}, []
+    for piece, digest in digests.items():
+        if digest not in known:
+            known[digest] = last = last + 1
+            new.append((last, digest, piece.replace(_ESCAPED_QUOTE, b'\\"')))
+        numbers[piece] = known[digest]
+    insert_rows(db, f"INSERT INTO {table}", new)
+    return [_pack([numbers[piece] for piece in split]) for split in splits]
+
+
+def join_pieces(db: Connection, partition: int, packed: bytes) -> str:
+    """The text that `store_pieces` was given."""
+    numbers = _unpack(packed)
+    pieces = dict(_read(db, partition, set(numbers)))
+    return b"".join([pieces[number] for number in numbers]).decode()
+
+
+def delete_unused(db: Connection, partition: int, gone: list[bytes], kept: Iterable[bytes]) -> None:
+    """Delete the pieces of texts that are gone, except those that a kept text uses too."""
+    unused = {number for packed in gone for number in _unpack(packed)}
+    for packed in kept:
+        unused.difference_update(_unpack(packed))
+    db.execute(f"DELETE FROM {PIECES}{partition} WHERE number IN {_LISTED}", [_json(unused)])
+
+
+class PieceSearch:
+    """Looks for one phrase in many texts, and reads each shared piece only once."""
+
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+        self._excerpts: dict[int, dict[int, bytes]] = {}  # By partition, and then by number.
+
+    def contains(self, partition: int, packed: bytes, phrase: str) -> bool:
+        wanted, numbers = phrase.encode().lower(), _unpack(packed)
+        if sum(map(len, self._excerpts.values())) > _MOST_REMEMBERED:
+            self._excerpts.clear()
+        excerpts = self._excerpts.setdefault(partition, {})
+        for number, piece in _read(self._db, partition, set(numbers).difference(excerpts)):
+            excerpts[number] = _excerpt(piece.lower(), wanted)
+        return wanted in b"".join([excerpts[number] for number in numbers])
+
+
+def _excerpt(piece: bytes, wanted: bytes) -> bytes:
+    """All of a piece that matters to a search. A match may run on into the next piece."""
+    if wanted in piece:
+        return wanted
+    reach = len(wanted)
+    return piece if len(piece) <= 2 * reach else piece[:reach] + b"\n" + piece[-reach:]
+
+
+def _split(text: bytes) -> list[bytes]:
+    if b"\\" in text:  # Looking for one byte is much faster than for two.
+        text = text.replace(b'\\"', _ESCAPED_QUOTE)
+    pieces = _BOUNDARY.split(text)
+    # A prompt template puts the input, which opens a trace, inside a message near its end.
+    counts = Counter(pieces[1::2])
+    strings = [piece for piece, count in counts.items() if count == 1 and piece]
+    for message in strings[-_MOST_COMPARED:]:
+        if values := [one for one in strings[:_MOST_COMPARED] if one != message and one in message]:
+            at = pieces.index(message)
+            pieces[at : at + 1] = message.partition(max(values, key=len))
+    return list(filter(None, pieces))
+
+
+def _read(db: Connection, partition: int, numbers: set[int]) -> list[tuple[int, bytes]]:
+    query = f"SELECT number, piece FROM {PIECES}{partition} WHERE number IN {_LISTED}"
+    return db.execute(query, [_json(numbers)]).fetchall() if numbers else []
+
+
+def _json(values: object) -> str:
+    return msgspec.json.encode(values).decode()
+
+
+def _pack(numbers: list[int]) -> bytes:
+    return zlib.compress(msgspec.json.encode(numbers))
+
+
+def _unpack(packed: bytes) -> list[int]:
+    return _NUMBERS.decode(zlib.decompress(packed))

@@ -1,0 +1,130 @@
+"""How long traces stay, and erasing those that have expired or do not fit."""
+
+import time
+from collections.abc import Iterator
+from sqlite3 import Connection
+
+from evalship.core.store import Store, bytes_used
+from evalship.tracing.pieces import PIECES, delete_unused
+from evalship.tracing.store import TEXTS, create_partition, partitions, writing
+
+OK_TEXT_DAYS = 3
+_MOST_BYTES = 2 * 2**30
+_MOST_TRACES = 2_000_000  # In a full store. The rest of the room is for text.
+_PARTITIONS = 72  # For each lifetime, so that three days of text expire an hour at a time.
+_ROWS_A_STEP = 1000
+
+
+class Lifetime:
+    """Expiry times, rounded up so that traces share partitions."""
+
+    def __init__(self, days: float) -> None:
+        self._step = max(1, int(min(days, 36_500) * 86_400_000 / _PARTITIONS))
+
+    def end(self, started: float) -> int:
+        return (int(started * 1000) // self._step + _PARTITIONS + 1) * self._step
+
+
+def sweep(store: Store, seconds: float = float("inf")) -> None:
+    """Erase what has expired or does not fit, in short steps so that other writers get a turn.
+
+    It stops after `seconds`, and the next call goes on.
+    """
+    deadline = time.monotonic() + seconds
+    erased = False
+    for _ in _erase(store):
+        erased = True
+        if time.monotonic() > deadline:
+            break
+    if erased:
+        with store as db:
+            db.executescript("PRAGMA incremental_vacuum")
+            # The log still holds the erased text. If a reader keeps it from being truncated, a
+            # partition that has already expired makes the next sweep try again.
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                create_partition(db, 0)
+
+
+def _erase(store: Store) -> Iterator[None]:
+    """Yields after each step."""
+    now = int(time.time() * 1000)
+    with store as db:
+        # A process of the last release that is still running drops texts, but leaves their pieces.
+        present = {*partitions(db), *partitions(db, PIECES)}
+    if expired := sorted(partition for partition in present if partition <= now):
+        for partition in expired:
+            yield from _empty(store, partition)
+        yield from _delete_traces(store, f"expires <= {now}")
+        with writing(store) as db:
+            for partition in expired:
+                db.execute(f"DROP TABLE IF EXISTS {TEXTS}{partition}")
+                db.execute(f"DROP TABLE IF EXISTS {PIECES}{partition}")
+            oldest = "SELECT started FROM traces ORDER BY id LIMIT 1"
+            db.execute(f"DELETE FROM drops WHERE time < ifnull(({oldest}), ?)", (now / 1000,))
+        yield
+    if _bytes_used(store) > _MOST_BYTES:
+        for _ in _make_room(store):
+            yield
+            if _bytes_used(store) < 0.9 * _MOST_BYTES:
+                return
+
+
+def _make_room(store: Store) -> Iterator[None]:
+    """Delete surplus traces, then the text with the least time left, and only then any trace."""
+    with store as db:
+        query = "SELECT id FROM traces ORDER BY id DESC LIMIT 1 OFFSET ?"
+        surplus = db.execute(query, (_MOST_TRACES,)).fetchone()
+        soonest_first = partitions(db)
+    if surplus:
+        yield from _delete_traces(store, f"id <= '{surplus[0]}'")
+    for partition in soonest_first:
+        yield from _empty(store, partition, may_stop=True)
+    yield from _delete_traces(store, "true")
+
+
+def _empty(store: Store, partition: int, *, may_stop: bool = False) -> Iterator[None]:
+    """Delete a partition's texts, oldest first, and then its pieces.
+
+    If the caller may stop once it has room, each step also frees the pieces that it leaves unused.
+    """
+    texts, pieces = f"{TEXTS}{partition}", f"{PIECES}{partition}"
+    split = f"SELECT text FROM {texts} WHERE typeof(text) = 'blob'"
+    while True:
+        with writing(store) as db:
+            if partition not in partitions(db):  # Another process is sweeping too.
+                return
+            has_pieces = partition in partitions(db, PIECES)
+            gone = db.execute(f"{split} AND {_oldest(texts)}").fetchall() if may_stop else []
+            # Pieces go only while no text is left, since another process may just have added one.
+            if not (_delete_oldest(db, texts) or (has_pieces and _delete_oldest(db, pieces))):
+                return
+            if gone:
+                kept = (text for (text,) in db.execute(split))
+                delete_unused(db, partition, [text for (text,) in gone], kept)
+        yield
+
+
+def _oldest(table: str) -> str:
+    return f"rowid IN (SELECT rowid FROM {table} ORDER BY rowid LIMIT {_ROWS_A_STEP})"
+
+
+def _delete_oldest(db: Connection, table: str) -> int:
+    return db.execute(f"DELETE FROM {table} WHERE {_oldest(table)}").rowcount
+
+
+def _delete_traces(store: Store, chosen: str) -> Iterator[None]:
+    step = f"SELECT id FROM traces WHERE id > ? AND {chosen} ORDER BY id LIMIT {_ROWS_A_STEP}"
+    last = ""
+    while True:
+        with store as db:  # Finding them may read the whole table, so it takes no lock.
+            first, last = db.execute(f"SELECT min(id), max(id) FROM ({step})", (last,)).fetchone()
+        if last is None:
+            return
+        with writing(store) as db:
+            db.execute(f"DELETE FROM traces WHERE id BETWEEN ? AND ? AND {chosen}", (first, last))
+        yield
+
+
+def _bytes_used(store: Store) -> int:
+    with store as db:
+        return bytes_used(db)
