@@ -42,10 +42,13 @@ def texts(found):
     return {it["request_id"]: [it["input"], it["messages"], it["output"]] for it in found}
 
 
-def bytes_used():
+def bytes_stored():
+    """All values in all tables. The file is larger, as each table takes whole pages."""
     flush_all()
     with closing(sqlite3.connect(".evalship/traces.db")) as db:
-        return db.execute("SELECT sum(pgsize - unused) FROM dbstat").fetchone()[0]
+        tables = db.execute("SELECT name FROM sqlite_schema WHERE type = 'table'").fetchall()
+        rows = [row for (table,) in tables for row in db.execute(f"SELECT * FROM {table}")]
+    return sum(len(value) if isinstance(value, str | bytes) else 4 for row in rows for value in row)
 
 
 @pytest.mark.parametrize("keys", [{}, {"prompt": TEMPLATED}], ids=["bare", "templated"])
@@ -53,7 +56,7 @@ def test_a_chat_stores_each_message_once_and_reads_back_whole(server, client, tr
     expected = converse(client(**keys), server, 60)
 
     assert texts(traces("--limit", 60)) == expected
-    assert 120_000 < bytes_used() < 170_000
+    assert 120_000 < bytes_stored() < 160_000
 
 
 def test_a_search_finds_any_turn_and_runs_across_a_templates_edge(server, client, traces):
@@ -130,7 +133,7 @@ for name in "abc":
 
     found = [it["messages"] for it in traces("--limit", 45)]
     assert [call.text for call in server.calls if call.body["messages"] not in found] == []
-    assert len(found) == 45 and bytes_used() < 140_000
+    assert len(found) == 45 and bytes_stored() < 140_000
 
 
 def test_a_damaged_message_costs_only_the_text_that_uses_it(server, client, traces):

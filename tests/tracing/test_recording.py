@@ -243,7 +243,7 @@ def test_a_broken_store_fails_no_request_and_its_drops_are_counted(
 
 
 def test_the_queue_is_bounded_while_the_store_is_locked(client, failures, monkeypatch):
-    monkeypatch.setattr(runtime, "_MOST_BYTES", 5_000)
+    monkeypatch.setattr(runtime, "_MAX_QUEUED_BYTES", 5_000)
     app = client()
     app.ask("first")
     runtime.flush_all()

@@ -12,7 +12,8 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from itertools import chain
+from itertools import accumulate, chain
+from operator import sub
 from sqlite3 import Connection
 
 import msgspec
@@ -27,6 +28,7 @@ _ESCAPED_QUOTE = b"\0"  # JSON never holds this byte.
 _MOST_COMPARED = 8  # Strings at each end of a trace, in the search for a template's values.
 _LISTED = "(SELECT value FROM json_each(?))"
 _MOST_REMEMBERED = 200_000  # Pieces, during a search.
+_PIECES_A_TURN = 6  # Two messages, of three pieces each. Stored lists depend on this number.
 _NUMBERS = msgspec.json.Decoder(list[int])
 
 
@@ -115,8 +117,13 @@ def _json(values: object) -> str:
 
 
 def _pack(numbers: list[int]) -> bytes:
-    return zlib.compress(msgspec.json.encode(numbers))
+    """A chat's numbers rise evenly from turn to turn, so their differences compress to little."""
+    differences = map(sub, numbers, [0] * _PIECES_A_TURN + numbers)
+    return zlib.compress(msgspec.json.encode(list(differences)))
 
 
 def _unpack(packed: bytes) -> list[int]:
-    return _NUMBERS.decode(zlib.decompress(packed))
+    numbers = _NUMBERS.decode(zlib.decompress(packed))
+    for start in range(_PIECES_A_TURN):
+        numbers[start::_PIECES_A_TURN] = accumulate(numbers[start::_PIECES_A_TURN])
+    return numbers
