@@ -105,16 +105,17 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
     name, target = f"trace {trace.request_id}", suite.settings.target
     if trace.source == "judge":
         raise UsageError(f"{name} is a judge's call. Promote the request that it judged.")
-    input = _input(suite, trace)
-    if input in (CUT, WITHHELD) or (input is None and not trace.vars):
+    transcript = trace.transcript
+    input = _input(suite, transcript, trace.messages)
+    if input in (CUT, WITHHELD) or (input is None and not transcript.vars):
         raise UsageError(
             f"{name} has no input to make a case of. The text of a success goes after 3 days "
             "unless it is flagged, and the suite's `trace` settings may keep none."
         )
-    own = {k: v for k, v in trace.vars.items() if k not in defaults or defaults[k] != v}
+    own = {k: v for k, v in transcript.vars.items() if k not in defaults or defaults[k] != v}
     case = {"id": trace.request_id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
     if suite.recorded:
-        case["output"] = trace.output
+        case["output"] = transcript.text
     # A placeholder outside `context` would later be taken for the user's own words, because some
     # cases files have no column for the id or tag that marks a case as promoted.
     text = as_text(case)
@@ -137,11 +138,11 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
     return case
 
 
-def _input(suite: Suite, trace: Trace) -> Any:
-    """What the caller gave. A request that went through no suite has only its messages."""
-    input = trace.input
-    if input is None and not trace.vars:
-        input = trace.messages or None
+def _input(suite: Suite, transcript: Transcript, sent: list[Json]) -> Any:
+    """What the caller gave. A request that went through no suite has only the messages `sent`."""
+    input = transcript.input
+    if input is None and not transcript.vars:
+        input = sent or None
     if not is_chat(input):
         return input
     if suite.prompt.instructs:
@@ -193,7 +194,7 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
         yield f"Its input was redacted{held}. Put in made-up values if they matter."
     if CUT in text:
         yield f"Its input was too long to keep, and was cut at {CUT}. Paste in the rest."
-    if f"[{ATTACHMENT}]" in as_text([trace.input, trace.messages]):
+    if f"[{ATTACHMENT}]" in as_text([trace.transcript.input, trace.messages]):
         yield "Its attachments are missing, as traces keep none. List them under files."
     found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
     if missing := ", ".join(id for id in trace.chunk_ids if id not in found):
