@@ -272,3 +272,26 @@ def test_stats_counts_and_clear_forgets(server, cli, either_store, until):
     assert cli("cache", "clear", "--json", "-").json["entries"] == 2
     assert cli("cache", "stats", "--json", "-").json["entries"] == 0
     assert not client.ask("one").cached
+
+
+def test_flagging_a_fresh_reply_keeps_its_answer_out_of_the_cache(server):
+    client = evalship.Client("openai:m")
+    client.ask("Hi")
+    client.flag(client.for_request({"Cache-Control": "no-store"}).ask("Hi").request_id)
+    assert [client.ask("Hi").cached for _ in range(2)] == [False, False]
+
+
+def test_a_flagged_tool_call_is_known_however_its_arguments_are_spaced(server):
+    def calling(arguments):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return chat(None, "tool_calls", tool_calls=[call])
+
+    client, server.reply = evalship.Client("openai:m"), calling('{"a":1,"b":2}')
+    client.flag(client.ask("Hi").request_id)
+    server.reply = calling('{"b": 2, "a": 1}')
+    assert [client.ask("Hi").cached for _ in range(2)] == [False, False]
+
+
+def test_a_search_by_geminis_chat_api_is_not_cached(server):
+    params = {"extra_body": {"google": {"tools": [{"google_search": {}}]}}}
+    assert evalship.Client("openai:m", params=params).ask("Hi").cache == "off"

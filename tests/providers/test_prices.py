@@ -1,5 +1,6 @@
 """Costs, against the price list's own arithmetic."""
 
+import json
 import subprocess
 import sys
 from datetime import UTC, datetime
@@ -135,3 +136,24 @@ def test_a_second_process_prices_calls_without_loading_the_list(server, write):
     first, second = (subprocess.check_output([sys.executable, "-c", code]).split() for _ in "12")
     assert (first[1], second[1]) == (b"True", b"False")
     assert float(first[0]) == float(second[0]) == listed("openai", "gpt-6-luna", Usage(10, 2))
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "served", "known"),
+    [
+        ("gpt-6-luna", {}, "gpt-6-luna-2099-01-01", True),
+        ("gpt-6-luna", {}, "claude-opus-4-6", False),
+        ("gpt-6-luna", {"web_search_options": {}}, "gpt-6-luna", False),
+        ("gpt-4o-search-preview", {}, "gpt-4o-search-preview", False),
+    ],
+)
+def test_another_vendors_model_or_a_search_has_no_known_cost(server, model, params, served, known):
+    server.reply = as_json(json.loads(chat("ok").parts[1]) | {"model": served})
+    reply = evalship.Client(f"openai:{model}", params=params).ask("Hi")
+    assert (reply.cost_usd is not None) == known
+
+
+def test_the_first_gpt_5_is_a_model_that_reasons(server):
+    evalship.Client("openai:gpt-5-mini", params={"reasoning_effort": "none"}).ask("Hi")
+    body = server.calls[0].body
+    assert (body["reasoning_effort"], "temperature" in body) == ("minimal", False)

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from evalship.core.jsontext import Json, canonical, encode
+from evalship.core.messages import parse_arguments
 from evalship.core.reply import Completion, Reply
 from evalship.core.request import Request
 from evalship.core.secrets import scrub
@@ -55,7 +56,10 @@ def answer_digest(reply: Reply) -> bytes:
     """A short hash of a reply's text and tool calls. It ignores reasoning and tool call ids."""
     said = reply.text.strip()
     for call in reply.tool_calls:
-        said += str(call.get("function") or call.get("custom"))
+        try:  # Spacing and the order of keys make no difference.
+            said += canonical([call["function"]["name"], parse_arguments(call)]).decode()
+        except (LookupError, TypeError, ValueError, RecursionError):
+            said += str(call.get("function") or call.get("custom"))
     # CRC32, since this runs on every request and a collision only leaves one answer uncached.
     return crc32(said.encode("utf-8", "replace")).to_bytes(DIGEST_BYTES)
 

@@ -70,12 +70,11 @@ class CachePolicy:
 
     def key(self, ladder: Ladder, request: Request) -> bytes | None:
         """The request's cache key, or None if the cache must not see it."""
+        return None if request.scope.fresh else self._key_unless_fresh(ladder, request)
+
+    def _key_unless_fresh(self, ladder: Ladder, request: Request) -> bytes | None:
         mode = self._plan.cache.mode
-        if (
-            request.scope.fresh
-            or mode == "off"
-            or (mode == "auto" and not ladder.is_deterministic(request))
-        ):
+        if mode == "off" or (mode == "auto" and not ladder.is_deterministic(request)):
             return None
         # What a provider's search or tool finds is in no key, and a replay would not run it.
         if ladder.uses_provider_tools(request):
@@ -134,7 +133,10 @@ class CachePolicy:
 
     def receipt(self, ladder: Ladder, request: Request, reply: Reply) -> bytes | None:
         """What `reject` needs to know of a reply: its cache keys, then its answer's digest."""
-        if (keys := reply.cache_key) is None:
+        keys, scope = reply.cache_key, request.scope
+        if scope.fresh and scope.source == "production":  # Others may still get it from the cache.
+            keys = self._key_unless_fresh(ladder, request)
+        if keys is None:
             return None
         if reply.cache == "semantic":  # That key is the earlier question's.
             keys += request_key(ladder.identity, request)

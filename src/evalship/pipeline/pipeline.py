@@ -58,7 +58,7 @@ class Pipeline:
                     await self._escalate(ladder, request, reply, buffer)
                 else:
                     await self._through_cache(key, ladder, request, reply, buffer)
-                    receipt = self._cache.receipt(ladder, request, reply)
+                receipt = self._cache.receipt(ladder, request, reply)
                 if buffer and (
                     reply.outcome == "ok" or (self.plan.passthrough and reply.completion)
                 ):

@@ -1,6 +1,5 @@
 """Which models a request goes to."""
 
-import re
 from collections.abc import Callable, Mapping
 from hashlib import sha256
 
@@ -11,13 +10,12 @@ from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.request import Request, listed
 from evalship.core.settings import When
 from evalship.pipeline.plan import Plan
-from evalship.providers import Model
+from evalship.providers import SEARCH_MODEL, Model
 
 # The parameters that turn on a provider's own search or tools.
 _PROVIDER_TOOLS = frozenset(
     ("web_search_options", "search_parameters", "search_settings", "enable_search")
 ) | {"plugins", "mcp_servers", "data_sources"}
-_SEARCH_MODEL = re.compile(r"(?i)(?<![a-z])(search|deep-research|sonar|compound|online)(?![a-z])")
 
 
 class Undecided(UsageError):
@@ -35,7 +33,7 @@ class Ladder:
         identities = [(model.identity, model.settings.params) for model in models]
         self.identity = sha256(canonical([identities, guards])).digest()
         self._searches = any(
-            _SEARCH_MODEL.search(model.id) or _offers_provider_tool(model.settings.params)
+            SEARCH_MODEL.search(model.id) or _offers_provider_tool(model.settings.params)
             for model in models
         )
 
@@ -53,6 +51,10 @@ class Ladder:
 
 
 def _offers_provider_tool(body: Json) -> bool:
+    extra = body.get("extra_body")  # Gemini's Chat API takes its own tools there.
+    google = extra.get("google") if isinstance(extra, dict) else None
+    if isinstance(google, dict) and not all(map(_is_function, listed(google.get("tools")))):
+        return True
     if "tools" not in body and _PROVIDER_TOOLS.isdisjoint(body):
         return False
     is_on = any(body.get(name) not in (None, False, []) for name in _PROVIDER_TOOLS)

@@ -7,6 +7,6 @@ key, `quirks` for its parameters and `prices` for its cost. A `local` one comes 
 """
 
 from evalship.providers.model import Model, connect
-from evalship.providers.presets import PRESETS, default_model, setting
+from evalship.providers.presets import PRESETS, SEARCH_MODEL, default_model, setting
 
-__all__ = ["PRESETS", "Model", "connect", "default_model", "setting"]
+__all__ = ["PRESETS", "SEARCH_MODEL", "Model", "connect", "default_model", "setting"]

@@ -238,6 +238,8 @@ PROFILES = (
     _gpt(r"gpt-(5\.[6-9]|6-(luna|sol)|6\.1-terra)", f"none {_LOW_TO_MAX}", sampling="effort none"),
     _gpt(r"gpt-6(\.\d)?-(sol|astra)", _LOW_TO_MAX, sampling="never"),
     _gpt(r"gpt-[6-9]", sampling="effort none"),
+    _gpt(r"gpt-5-pro", "high", sampling="never"),
+    _gpt(r"gpt-5(?!-chat|-search)(-|$)", f"minimal {_LOW_TO_HIGH}", sampling="never"),
     _gpt(r"gpt-[345]"),
     _gpt(r"o[1-9](-|$)", _LOW_TO_HIGH, sampling="never"),
     Profile(r"gpt-oss-", _LOW_TO_HIGH),
@@ -247,7 +249,7 @@ PROFILES = (
     _claude(r"claude-(opus-4|(opus|sonnet)-5(?!-\d\b)|haiku-5-5)", f"none {_LOW_TO_MAX}"),
     _claude(r"claude-sonnet-5-5", f"none {_LOW_TO_MAX}", _BETWEEN_TOOLS),
     _claude(r"claude-", _LOW_TO_MAX),
-    _gemini(r"gemini-2\.5-flash-lite", f"none minimal {_LOW_TO_HIGH}", _BUDGETS),
+    _gemini(r"gemini-2\.5-flash", f"none minimal {_LOW_TO_HIGH}", _BUDGETS),
     _gemini(r"gemini-2\.5", f"minimal {_LOW_TO_HIGH}", _BUDGETS),
     _gemini(r"gemini-3(\.1)?-pro", _LOW_TO_HIGH),
     _gemini(r"gemini-3\.[56]", f"minimal {_LOW_TO_HIGH}", sampling="ignored"),
@@ -258,6 +260,11 @@ PROFILES = (
     _gemini(r"gemma-4", "minimal high", fields=Profile("").fields),
     Profile(""),
 )
+
+
+# Models that search the web for every request, at a fee that is in no token count.
+SEARCH_MODEL = re.compile(r"(?i)(?<![a-z])(search|deep-research|sonar|compound|online)(?![a-z])")
+MODEL_FAMILY = re.compile(r"gpt|claude|gemini|gemma|llama|qwen|deepseek|mistral|grok|glm|kimi")
 
 
 def profile_of(name: str) -> Profile:

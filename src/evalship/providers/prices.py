@@ -21,6 +21,7 @@ from evalship.core.jsontext import Json
 from evalship.core.reply import Completion, Usage
 from evalship.core.settings import Price
 from evalship.core.store import home
+from evalship.providers.presets import MODEL_FAMILY, SEARCH_MODEL
 
 _QUARTER_HOUR = 900  # Published prices change only on the quarter hour.
 _FORMAT = 2
@@ -63,6 +64,7 @@ class ModelPrices:
     ) -> None:
         self._price, self._provider, self._name = price, provider, name
         self._is_deployment = is_deployment
+        self._searches = bool(SEARCH_MODEL.search(name))
         self._known: dict[tuple[str, str], Prices] = {}
 
     def cost(self, usage: Usage) -> float | None:
@@ -75,6 +77,8 @@ class ModelPrices:
     def cost_of(self, completion: Completion, body: Json) -> float | None:
         """What a call cost, by the model and tier that the reply states, or else the request."""
         assert completion.usage is not None
+        if not self._price and (self._searches or body.get("web_search_options") is not None):
+            return None
         fast = body.get("speed") == "fast"
         tier = completion.tier or ("fast" if fast else str(body.get("service_tier") or ""))
         if tier in _STANDARD_TIERS or tier.endswith("unspecified"):
@@ -83,7 +87,11 @@ class ModelPrices:
             tier = ""
         name = completion.served_model or self._name
         if not self._is_deployment and not self._at(name, "").rates():
-            name = self._name  # The list may lack the newest snapshot.
+            # The list may lack the newest snapshot, but a proxy may also have used another model.
+            family = MODEL_FAMILY.search(name.lower())
+            if family and family[0] not in self._name.lower():
+                return None
+            name = self._name
         return self._at(name, tier).cost(completion.usage)
 
     def _at(self, name: str, tier: str) -> "Prices":

@@ -218,12 +218,12 @@ class _ChatReader:
     def _starts_another(self, place: int, index: object, id: object, function: Json) -> bool:
         """Whether a piece is a new call, though its index is that of the call at `place`."""
         call, pieces, name = self._calls[place], self._arguments[place], function.get("name")
-        if id and call["id"]:
+        if id and call["id"] and (id != call["id"] or not name):
             # Some servers give a new id to each piece of the arguments.
             return id != call["id"] and bool(name or "arguments" not in function)
         if not name:
             return False
-        if index is None or name != call["function"].get("name", name):
+        if (index is None and not id) or name != call["function"].get("name", name):
             return True
         # Others repeat the name in each piece. Then a new call shows as a second JSON object.
         if not (pieces and pieces[-1][-1] == "}" and as_text(function.get("arguments"))[:1] == "{"):
