@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import evalship
 from evalship.tracing import redact
 from evalship.tracing.redaction import may_be_sensitive
+from scripted import chat
 
 KINDS = ("EMAIL_ADDRESS", "PHONE_NUMBER", "CREDIT_CARD", "IBAN_CODE", "US_SSN", "IP_ADDRESS")
 FILLER = "The parcel was late and the box was wet. "
@@ -75,6 +76,7 @@ MASKED = {
     "my name is Ada Lovelace": "my name is [name]",
     "My name’s Ludwig van Beethoven,": "My name’s [name],",
     "my name is ada lovelace and": "my name is [name] and",
+    "My name is Dr. Jane Doe,": "My name is [name],",
     "Last name: O'Neil.": "Last name: [name].",
     '{"full_name": "Ada K. Lovelace"}': '{"full_name": "[name]"}',
     "203.0.113.7:8080": "[ip]:8080",
@@ -116,6 +118,8 @@ READABLE = [
     "Chrome 120.0.6099.109",
     "ref. 4155550123",
     "shipping 4821",
+    "2 Google Drive files",
+    "Top 10 Wall Street banks",
     "my PIN failed 3 times",
     "my PIN was refused for $300",
     "error code 404",
@@ -289,3 +293,17 @@ def test_a_short_request_has_its_private_variable_masked(server, traces, name):
     reply = evalship.Client("openai:m").ask("Hi", vars={name: "Value"})
     [trace] = traces(reply.request_id)
     assert trace["vars"][name].startswith("[")
+
+
+def test_a_value_that_is_masked_once_is_masked_throughout_its_trace(server, traces):
+    arguments = json.dumps({"street": "Elm 14", "name": "Ada Lovelace", "size": "large"})
+    call = {"id": "1", "type": "function", "function": {"name": "ship", "arguments": arguments}}
+    server.reply = chat("Thanks Jane Doe: 737 and 4821 noted.", "tool_calls", tool_calls=[call])
+    turns = ["Hi, my name is Jane Doe", "Jane Doe, what is your CVV?", "737"]
+    roles = ["user", "assistant", "user"]
+    input = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
+    client = evalship.Client("openai:m", prompt=[{"system": "{{ pin }}"}, {"user": "{{ input }}"}])
+    [trace] = traces(client.ask(input, pin=["4821"]).request_id)
+    kept = json.dumps([trace[key] for key in ("input", "messages", "output", "tool_calls")])
+    assert not re.search("Jane|737|4821|Elm|Ada", kept) and "large" in kept
+    assert trace["output"] == "Thanks [name]: [secret] and [secret] noted."

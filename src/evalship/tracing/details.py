@@ -29,22 +29,24 @@ _LOWER_CASE = r"""(?! (?: a | an | and | but | or | the | of | on | in | at | to
     | (?:mis)?spel+(?:ed|t) | still | also | already | different | showing | listed | required
     | null | none | mile | km | meter | metre | foot | lane | way | car | hour | minute | day )s?\b)
     [^\W\d][\w'’-]{0,30}+"""
-_PERSON = rf"""(?: {_CAPITALISED}
+_PERSON = rf"""(?:(?:dr|mr|mrs|ms|mx|prof)\.?\ )? (?: {_CAPITALISED}
     (?:\ (?:(?:van|von|de|der|da|di|la|bin)\ ){{0,2}}{_CAPITALISED}){{0,3}}
     | {_LOWER_CASE} (?:\ {_LOWER_CASE})? )"""
 
 _STREET = "street|road|avenue|boulevard|lane|rd|ave|blvd|st"
-# These are everyday words too, so they count only when they are capitalised.
+# These are everyday words too, so they count only when they are capitalised, and not before a
+# plural, as in "2 Hard Drive units".
 _PLACE = """drive|dr|way|court|ct|place|pl|square|sq|terrace|close|crescent|gardens|grove|mews|row
     |circle|parkway|pkwy|highway|hwy|ln|trail|alley|plaza|loop"""
 _STREET_ENDINGS = (
     *("straße", "strasse", "str.", "gasse", "weg", "platz", "allee", "straat", "laan"),
     *("gatan", "vägen", "gade", "vej", "veien", "katu", "ntie"),
 )
-_HOUSE = r"(?<![\w$€£.,:/-]) \d{1,6} (?:-\d{1,4})? [a-z]?"
+_HOUSE = r"(?<![\w$€£.,:/-]) (?<!top\ ) \d{1,6} (?:-\d{1,4})? [a-z]?"
 _STREET_ADDRESS = rf"""
     (?: {_HOUSE},?\ (?: (?:(?:{_CAPITALISED}|{_DAY})\.?\ ){{1,4}}
-                        (?: {_STREET} | (?-i:(?=[A-Z]))(?:{_PLACE}) )
+                        (?: {_STREET}
+                          | (?-i:(?=[A-Z]))(?:{_PLACE})(?!\ (?!thanks)[a-z]{{4,20}}s\b) )
                       | (?:{_LOWER_CASE}\ ){{1,2}} (?:{_STREET})
                       | rue\ (?:(?:de|du|des|la)\ |[dl]['’]){{0,2}} {_PERSON} )
       | \b (?: \w{{0,30}}(?:{"|".join(map(re.escape, _STREET_ENDINGS))}) | p\.?\ ?o\.?\ box )
@@ -99,12 +101,24 @@ def hints(has_digits: bool) -> dict[re.Pattern[str], str]:
     return {re.compile(word, re.VERBOSE): mask for mask in words for word in words[mask]}
 
 
-def mask_details(text: str, outline: str) -> str:
+def _hinted_rules(outline: str) -> list[tuple[re.Pattern[str], str]]:
     hinted = {mask for hint, mask in hints("0" in outline).items() if hint.search(outline)}
-    for mask, source in _RULES.items() if hinted else ():
-        if mask in hinted:
-            text = _compiled(source).sub(rf"\1{mask}", text)
+    return [(_compiled(_RULES[mask]), mask) for mask in _RULES if mask in hinted]
+
+
+def mask_details(text: str, outline: str) -> str:
+    for pattern, mask in _hinted_rules(outline):
+        text = pattern.sub(rf"\1{mask}", text)
     return text
+
+
+def find_details(text: str, outline: str) -> dict[str, str]:
+    """The details in a text, without their labels, each with its mask."""
+    return {
+        found[0].removeprefix(found[1] or ""): mask
+        for pattern, mask in _hinted_rules(outline)
+        for found in pattern.finditer(text)
+    }
 
 
 def field_mask(name: str, value: object) -> str | None:

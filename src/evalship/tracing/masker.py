@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
@@ -13,10 +14,12 @@ import msgspec
 
 from evalship.core.errors import WarnOnce
 from evalship.core.jsontext import Json, encode
+from evalship.core.messages import is_chat, parse_arguments, text_of
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.request import listed
 from evalship.core.secrets import scrub
 from evalship.tracing.details import field_mask
-from evalship.tracing.redaction import SECRET_NAME, may_be_sensitive, redact
+from evalship.tracing.redaction import SECRET_NAME, details_in, may_be_sensitive, redact
 from evalship.tracing.text import (
     CUT,
     LONGEST,
@@ -31,6 +34,7 @@ from evalship.tracing.text import (
 _FUNCTION_SECONDS = 10.0
 _SHORTEST_VALUE = 3  # Replacing a shorter one would garble ordinary text.
 _MOST_FIELDS = 200
+_SHORT_ANSWER = 60  # Characters. Such a turn is read together with the question before it.
 _MOST_REMEMBERED = 8_000_000  # Characters of texts whose masked form is remembered.
 _ENTRY_SIZE = 200  # What remembering a text takes, besides the text.
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
@@ -79,6 +83,8 @@ class Masker:
 
     def _has_plain_fields(self, data: bytes) -> bool:
         """Whether no field of the input or the variables is private by its name."""
+        if b'"arguments"' in data:
+            return False
         if data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
             return True
         head = _HEAD.decode(data)
@@ -89,14 +95,34 @@ class Masker:
     def _mask_parts(self, data: bytes) -> str:
         input, variables, messages, *rest, reasons = _PARTS.decode(data)
         rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
-        masked_input = self._value(input)
         masked_variables, changed, hidden = self._variables(scrub(bytes(variables).decode()))
-        changed = changed or masked_input != input
-        if hidden := hidden | _private_fields(input):  # The prompt may quote these values.
-            messages, *rest = _replace_values([messages, *rest], hidden)
+        given = input
+        # A value that is private in one place may be repeated in another, with no label beside it.
+        if hidden := hidden | self._private_values(input, tool_calls=rest[1]):
+            input, messages, *rest = _replace_values([input, messages, *rest], hidden)
+        masked_input = self._value(input)
+        changed = changed or masked_input != given
         messages = masked_input if messages == input else self._value(messages)
         parts = (masked_input, masked_variables, messages, *self._value(rest), changed)
         return encode(parts).decode()
+
+    def _private_values(self, input: Any, tool_calls: list[Json]) -> dict[str, str]:
+        """What the input and the tools' arguments show to be private, each with its mask."""
+        found, question, calls = _private_fields(input), "", list(tool_calls)
+        turns = input if is_chat(input) else [{"content": input}]
+        for turn in turns:
+            text = text_of(turn.get("content"))
+            if self.text(text) != text:
+                found |= details_in(text)
+            elif question.endswith("?") and len(text) < _SHORT_ANSWER:
+                found |= details_in(f"{question[-_SHORT_ANSWER:]} {text}")
+            question = text.rstrip()
+            calls += listed(turn.get("tool_calls"))
+        for call in calls:
+            with suppress(LookupError, TypeError, ValueError, AttributeError):
+                found |= _private_fields(parse_arguments(call))
+        long_enough = (item for item in found.items() if len(item[0]) >= _SHORTEST_VALUE)
+        return dict(islice(long_enough, _MOST_FIELDS))
 
     def _mask_variables(self, data: str) -> tuple[Json, bool, dict[str, str]]:
         variables = msgspec.json.decode(data)
@@ -163,6 +189,8 @@ def _mask_of(name: str, value: Any) -> str | None:
 
 def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
     """The values in a mapping that are masked for their names, each with its mask."""
+    if mask and isinstance(data, list):
+        data = dict(zip(map(str, range(_MOST_FIELDS)), data, strict=False))
     if not isinstance(data, dict):
         return {str(data): mask} if mask and len(str(data)) >= _SHORTEST_VALUE else {}
     found: dict[str, str] = {}

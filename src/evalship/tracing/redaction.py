@@ -6,7 +6,7 @@ repeat is bounded, or possessive and anchored at the start of a token, so none c
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 from string import ascii_letters, ascii_lowercase, ascii_uppercase, digits
 
 from evalship.core.secrets import scrub
@@ -97,6 +97,12 @@ def redact(text: str) -> str:
     masked = _mask(decoded)
     unchanged = masked == decoded and decoded.count("[secret]") == text.count("[secret]")
     return text if unchanged else masked.replace(_BREAK, "")
+
+
+@lru_cache(maxsize=256)  # A chat's earlier turns come again with each request.
+def details_in(text: str) -> dict[str, str]:
+    """The personal details that a text states, each with its mask."""
+    return details.find_details(text, text.encode("ascii", "replace").translate(_PLAIN).decode())
 
 
 def _unescape(match: re.Match[str]) -> str:
