@@ -69,7 +69,8 @@ def python():
     for name, function in named:
         whole = inspect.signature(function).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in whole if p.name != "self"]
-        rows.append([f"`{name}{inspect.Signature(bare)}`", " ".join(function.__doc__.split())])
+        prose = [part for part in function.__doc__.split("\n\n") if "Example:" not in part]
+        rows.append([f"`{name}{inspect.Signature(bare)}`", " ".join(" ".join(prose).split())])
     return table(["call", "meaning"], rows)
 
 

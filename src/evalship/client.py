@@ -69,7 +69,7 @@ class _Base:
     def __init__(
         self, model: Models | None = None, *, name: str = "client", **keys: Unpack[SuiteKeys]
     ) -> None:
-        """A client for a model, or a ladder of them, with no suite file.
+        """A client for a model, or a ladder of them. Any key of a suite is a keyword.
 
         Example:
             evalship.Client("openai:gpt-6-luna", prompt="Translate: {{ input }}")

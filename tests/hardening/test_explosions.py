@@ -19,7 +19,7 @@ REPORTS = ["--json", "r.json", "--html", "r.html", "--junit", "r.xml", "--markdo
 def little_patience(monkeypatch):
     monkeypatch.setattr("evalship.checks.jsonschemas.REGEX_SECONDS", 0.01)
     monkeypatch.setattr("evalship.pipeline.routes.REGEX_SECONDS", 0.01)
-    monkeypatch.setattr("evalship.core.template._MOST_SECONDS", 0.2)
+    monkeypatch.setattr("evalship.core.template._MAX_SECONDS", 0.2)
 
 
 def graded(schema, data):

@@ -167,6 +167,10 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
         before = page[-1][0]
 
 
+def traced_suites() -> list[str]:
+    return sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
+
+
 def get_trace(request_id: str) -> Trace:
     """The trace with this id, or with an id that begins so."""
     start = request_id.strip().lower()

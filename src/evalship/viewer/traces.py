@@ -12,7 +12,7 @@ from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
 from evalship.production.promotion import describe, promote
 from evalship.production.summary import By, summarise
-from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, select
+from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, traced_suites
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _PAGE_SIZE = 100
@@ -97,9 +97,8 @@ def _filter(query: dict[str, str]) -> Filter:
 
 def _menus() -> dict[str, tuple[str, dict[str, str]]]:
     """The drop-down filters: for each query parameter, its title and its options."""
-    names = sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
     return {
         "since": ("Period", {key: f"Last {text}" for key, (text, _) in _PERIODS.items()}),
         "source": ("Source", {"": "Production", "evals": "Evals and judges"}),
-        "suite": ("Suite", {"": "Any suite"} | {name: name for name in names}),
+        "suite": ("Suite", {"": "Any suite"} | {name: name for name in traced_suites()}),
     }

@@ -9,7 +9,6 @@ from evalship.reports.report import NO_LABEL
 
 _MOST_LABELS = 6  # With more labels a matrix is mostly empty, so a list is shown instead.
 _SHADES = 4
-_HOUR, _DAY = 3600, 86400
 
 
 class Axis:
