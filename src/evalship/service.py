@@ -13,7 +13,10 @@ from evalship.suite import Suite
 
 
 class Service:
-    """What the client and the gateway send requests to."""
+    """Serves one suite, for the client and the gateway.
+
+    `send` is `Pipeline.send`. If the suite has sampled judges, it also offers them the reply.
+    """
 
     def __init__(self, served: Suite | Plan) -> None:
         self.suite = served if isinstance(served, Suite) else None

@@ -1,7 +1,7 @@
 """The checks that need no model call: `equals`, `contains`, `json` and the rest.
 
 `build_check` turns an item of a suite's `checks` into a `Check`, and `grade` runs checks on a
-transcript. To add a check, write its test beside similar ones and give it a row in `kinds.KINDS`.
+transcript. To add a check, write its function beside similar ones and add it to `kinds.KINDS`.
 If an argument such as 1.10 must stay text, also list it in `core.documents._TEXT_KEYS`.
 
 The other names compare and show text as the checks do, for the reports and the readers of cases.

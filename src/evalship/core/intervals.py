@@ -1,4 +1,4 @@
-"""How far a share measured on a sample may be from the truth."""
+"""Confidence intervals for a proportion measured on a sample."""
 
 from math import sqrt
 

@@ -53,7 +53,7 @@ class Request(Struct):
 
 
 def listed(value: object) -> list[Any]:
-    """A list as it is, nothing as an empty one, and anything else as its one item."""
+    """The value as a list: a list is unchanged, None gives [], and anything else gives [value]."""
     if isinstance(value, list):
         return value
     return [] if value is None else [value]

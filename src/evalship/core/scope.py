@@ -1,4 +1,4 @@
-"""The one context variable: on whose behalf the present code runs, and inside which step.
+"""evalship's only context variable: whether code runs for production, an eval or a judge.
 
 A request takes the scope that it is made in. An eval sets one for each case, so the calls that an
 app makes at any depth are charged to that case, while real traffic beside it stays production.
@@ -29,7 +29,7 @@ class Scope(Struct, frozen=True):
     source: Literal["production", "eval", "judge"] = "production"
     fresh: bool = False  # No cache may answer or keep a reply: ours, or one further upstream.
     repeat: int = 0  # Each repeat of a case has a cache of its own.
-    caller: str = ""  # So has each caller of a gateway.
+    caller: str = ""  # Each caller of a gateway also has a cache of its own.
     step: Step | None = None  # The parent of the steps that begin here.
     steps: MutableSequence[Step] | None = None  # Where those steps are collected, if anywhere.
 
@@ -41,7 +41,7 @@ class Scope(Struct, frozen=True):
         return replace(scope, source="eval") if EVAL_HEADER in headers else scope
 
     def for_judge(self) -> "Scope":
-        """A judge's calls are no part of the run that it grades."""
+        """The scope for a judge's calls, which are not recorded as steps of the graded run."""
         return Scope("judge", self.fresh, self.repeat)
 
 
@@ -72,7 +72,7 @@ current_scope = _scope.get
 
 
 class InScope:
-    """`with InScope(scope):` makes it the present one. A class, since every request pays for it."""
+    """`with InScope(scope):` sets the current scope. A class is faster than @contextmanager."""
 
     __slots__ = ("_scope", "_token")
     _token: Token[Scope]

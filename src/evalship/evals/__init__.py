@@ -1,4 +1,11 @@
-"""Running cases: the runner, its targets and judges, and the runs that it stores."""
+"""Running cases: the runner, its targets and judges, and the runs that it stores.
+
+Start at `runner`. It takes cases from `selection` and gives each to `case_runner`, which calls one
+of the `targets`, then the checks, then the `judges`. `result` defines what they return.
+
+`runs` stores runs, `history` finds stored ones, and `compare` compares two. `cost` is behind
+`--dry-run` and `--max-cost`, and `cluster` is behind `--ray`.
+"""
 
 from evalship.evals.cost import Budget, BudgetSpent, Estimate, estimate
 from evalship.evals.result import (

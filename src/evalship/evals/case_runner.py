@@ -50,7 +50,7 @@ class CaseRunner:
             self.judges = judge.Judges(suite)
 
     def prepare(self) -> None:
-        """Raise CannotMeasure for a missing key, and do what must not count against a timeout."""
+        """Raise CannotMeasure for a missing key, and load the embedder before timeouts start."""
         self.target.require_keys()
         if self.judges:
             self.judges.require_keys()
@@ -99,7 +99,7 @@ class CaseRunner:
             transcript = await self.target.answer(case)
             self._add_case(transcript, case)
             result = _result(case, transcript, repeat)
-            # A check that asks a model may meet an outage too, but is no part of the target's cost.
+            # Checks' own model calls are collected apart: their outages count, but not their cost.
             by_checks: list[Step] = []
             if transcript.messages:
                 with InScope(replace(scope, steps=by_checks)):
@@ -115,7 +115,7 @@ class CaseRunner:
         return result
 
     def _add_case(self, transcript: Transcript, case: Case) -> None:
-        """Add what the checks need from the case. Chunks that the app retrieved replace its own."""
+        """Add what the checks need from the case. Retrieved chunks replace the case's context."""
         transcript.input, transcript.expect = case.input, case.expect
         transcript.vars = self.suite.variables(case.input, case.vars)
         transcript.context = case.context
@@ -199,7 +199,10 @@ def _require_one_reading(expect: str) -> None:
 
 
 def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
-    """Guards let a bare tool call through. In an eval that holds only if the case expects one."""
+    """Fail the guards that skipped a reply with no text, unless some check reads its tool calls.
+
+    Skipping is right in production, but in an eval it would pass a case without testing it.
+    """
     for check in checks:
         reads_calls = "tool_calls" in check.kind.needs or "tool_calls" in check.variables
         if reads_calls or (check.is_guard and not check.skips_tool_replies):
@@ -224,7 +227,7 @@ def _uncached_cost(reply: Reply) -> float | None:
 
 
 def _conclude(result: CaseResult, verdicts: list[Verdict]) -> None:
-    """The first outcome that applies, and every reason, most serious first."""
+    """Give the result its most serious failed verdict's outcome, and all their reasons."""
     failed = [verdict for verdict in verdicts if not verdict.passed]
     if not failed:
         return

@@ -1,4 +1,4 @@
-"""Running a suite's cases side by side, and adding up their results."""
+"""Running a suite's cases concurrently, and adding up their results."""
 
 import asyncio
 import sys
@@ -136,7 +136,7 @@ class Runner:
         # A cached reply would pass any limit on cost or latency.
         self.case_runner.fresh |= self.cases.has_budget
         self.concurrency = options.concurrency or suite.settings.concurrency
-        self.last: SuiteResult | None = None  # The latest whole run, even if it was interrupted.
+        self.last: SuiteResult | None = None  # The latest run, even if interrupted. Never a rerun.
         self._run_case: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.run
         self._validate()
         if options.budget and self.cases:
@@ -167,7 +167,7 @@ class Runner:
         return [*(pipeline.models.values() if pipeline else ()), *judges]
 
     def prepare(self) -> None:
-        """Find the keys, load the embedder and join the cluster: all that a dry run leaves out."""
+        """Check the API keys, load the embedder and join the cluster. A dry run skips this."""
         self.case_runner.prepare()
         if self.options.ray:
             self._cluster.connect()

@@ -1,4 +1,12 @@
-"""The baseline, and the gate that compares a run with it. docs/gate.md states the rules."""
+"""The baseline, and the gate that compares a run with it. docs/gate.md states the rules.
+
+check              `evalship gate`: runs a suite and the reruns that the rules ask for
+rules, noise       the verdict, and the statistics behind it
+recorder           `evalship baseline`: measures a suite and writes the file
+baseline, tally    the baseline file, and its counts of passes and runs
+inventory          matches today's cases and checks with the baseline's
+history            what a change removed or loosened since another commit, for `--base`
+"""
 
 from evalship.gating.baseline import find_baseline, is_baseline, require_suite
 from evalship.gating.check import GateCheck, command_line, gates

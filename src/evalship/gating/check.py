@@ -50,7 +50,7 @@ class Evidence:
     def __init__(self, runner: Runner, result: SuiteResult) -> None:
         self.result = result
         self.runs: dict[str, list[Run]] = {}
-        self.unanswered: dict[str, CaseResult] = {}  # The latest such run of each case.
+        self.unanswered: dict[str, CaseResult] = {}  # Each case's latest unanswered run.
         self._runner = runner
         self._cases: dict[str, Case] = {}
         self._failed_reruns: dict[str, CaseResult] = {}
@@ -255,7 +255,11 @@ async def decide(
     *,
     reports_a_pass: bool = True,
 ) -> GateResult:
-    """The verdict on each case's first run. Any later runs that it has count as its reruns."""
+    """Compare each case's first run with the baseline, rerun as needed, and give the verdict.
+
+    Later runs that `evidence` already has count as reruns. With `reports_a_pass=False`, a passing
+    gate skips the reruns that would only confirm fixed cases.
+    """
     result = evidence.result
     before, now = baseline.fingerprint, inventory.fingerprint
     judges = edits(before.judges, now.judges)
@@ -298,7 +302,7 @@ async def decide(
 
 
 def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> None:
-    """Added and edited cases that fail are no regression, but a pass must not hide them."""
+    """List the added and edited cases that fail. They are reported, but are not regressions."""
     new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
     runs = {id: gate.first[id] for id in new if id not in listed}
     verdict.failing = [id for id, run in runs.items() if run.answered and not run.passed]

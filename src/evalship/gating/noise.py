@@ -25,7 +25,7 @@ Tallies = Counter[Tally]  # How many cases have each tally.
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Typical = tuple[Amount, Amount]  # A case's usual value, and its standard deviation between runs.
 
-UNNOTICED = 0.05  # Seconds. A busy CI machine adds this much by itself.
+UNNOTICED = 0.05  # Seconds of extra latency always allowed, since a busy CI machine adds as much.
 NOISE = Z * sqrt(1 + 1 / LEAST_RUNS)  # The baseline is a sample too.
 
 

@@ -20,21 +20,25 @@ from evalship.gating.tally import LEAST_RUNS, OUTPUT, Run, Tally, tally
 from evalship.suite import GateSettings
 
 CRITICAL_RUNS = 5
-AT_ONCE = 4  # Cases rerun side by side while one more break would decide the verdict.
-SPARE_RERUNS = 20  # Shared by the suspects once the verdict is certain,
-MOST_RERUN = 100  # or one each for this many of them.
-TIMED_AGAIN = 20  # Cases run again before a slow run is believed.
-SUSPICIOUS = 0.05  # Flaky cases are rerun if noise makes so many fail at once less often than this,
-COLLAPSE_RUNS = 12  # and are cleared if this many runs of each could not settle it.
+AT_ONCE = 4  # Suspects rerun in each round after their first rerun, on top of `max_broke`.
+SPARE_RERUNS = 20  # Reruns that the suspects share once the gate is certain to fail.
+MOST_RERUN = 100  # The most suspects that are rerun at that point. Each gets at least one rerun.
+TIMED_AGAIN = 20  # The most cases that are rerun to confirm a latency regression.
+SUSPICIOUS = 0.05  # Flaky cases that failed together are rerun if the chance of that is below this.
+COLLAPSE_RUNS = 12  # The most runs that each of those cases gets.
 
 Reruns = Mapping[str, Sequence[Run]]
 State = Literal["confirmed", "cleared", "open", "unknown"]
 
 
 class Gate:
-    """A first run of every case, beside the baseline. `wanted` names the cases to run again;
-    when it names none, the verdict is final, and `wanted_for_fixes` completes the list of fixed
-    cases. None of them changes anything."""
+    """Compares the first run of every case with the baseline. No method changes any state.
+
+    Rerun the cases that `wanted` returns until it returns none: then `verdict` is final. Do the
+    same with `wanted_for_fixes` to confirm the fixed cases.
+
+    A "suspect" is a case that may have broken. The rules are numbered as in docs/gate.md.
+    """
 
     def __init__(
         self,
@@ -213,7 +217,7 @@ class Gate:
         return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
 
     def _break(self, id: str, runs: list[Run]) -> State:
-        """Rule 2, for one case."""
+        """Rule 2: whether this suspect has failed too often for noise to explain."""
         state: State = "cleared"
         for name, before in self.suspects[id].items():
             seen = _results(name, runs)
@@ -230,13 +234,13 @@ class Gate:
         return state
 
     def _collapse(self, reruns: Reruns) -> dict[str, State]:
-        """Rule 2, for the flaky cases that are suspects together."""
+        """Rule 2, for flaky cases that failed together: whether noise can explain them all."""
         states: dict[str, State] = dict.fromkeys(self.collapsing, "cleared")
         runs = {id: self._runs(id, reruns) for id in self.collapsing}
         failing = {id: seen for id in runs if True not in (seen := _results(None, runs[id]))}
         lost = {id for id in failing if _unreachable(runs[id])}
         often = {id for id in failing if often_passes(self.baseline.cases[id].passed)}
-        # Where nothing passes any more, even cases that seldom did are worth the runs.
+        # If no case passes any more, also rerun the cases that seldom passed in the baseline.
         nothing_passes = not self.scores.passed and len(failing) == len(runs)
         failures = min((len(failing[id]) for id in failing.keys() - lost), default=0)
         counted = len(often - lost)
@@ -307,7 +311,7 @@ class Gate:
 
 
 def _critical(runs: list[Run]) -> State:
-    """Rule 4, for one case."""
+    """Rule 4: a critical case must pass CRITICAL_RUNS answered runs. One failure is a break."""
     seen = _results(None, runs)[:CRITICAL_RUNS]
     if False in seen:
         return "confirmed"

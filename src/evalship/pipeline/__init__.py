@@ -1,4 +1,12 @@
-"""The one way to a model: route, cache, provider, guards, escalate, trace. Start at `pipeline`."""
+"""The steps that every request to a model goes through. Start at `pipeline`.
+
+plan                                    the settings that a pipeline is built from
+routes                                  picks a ladder: the models to try, in order
+caching, lease                          what may be cached, and skipping the cache during a gate
+calls                                   calls one model, with a timeout and retries
+limiter, fixed_limit, adaptive_limit    rate limits
+guards                                  checks the reply; if it fails, the next model is tried
+"""
 
 from evalship.pipeline.caching import SimilarQuestions
 from evalship.pipeline.lease import Lease

@@ -76,7 +76,7 @@ class CachePolicy:
         mode = self._plan.cache.mode
         if mode == "off" or (mode == "auto" and not ladder.is_deterministic(request)):
             return None
-        # What a provider's search or tool finds is in no key, and a replay would not run it.
+        # A provider's own search or tool can give a new result each time, and a hit would skip it.
         if ladder.uses_provider_tools(request):
             return None
         return request_key(ladder.identity, request)
@@ -124,7 +124,7 @@ class CachePolicy:
         reply: Reply,
         rejected: Digests,
     ) -> None:
-        # A stand-in for a model that was down should not go on answering once it is back.
+        # A fallback model's reply is not cached, or it would still be served after the outage.
         if reply.fallback or not _is_reusable(reply, rejected):
             return
         self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl)
@@ -157,7 +157,7 @@ def _is_reusable(reply: Reply, rejected: Digests) -> bool:
 
 
 def with_whole_cost(reply: Reply) -> Completion:
-    """The reply's completion, at the cost of all the models that answered on the way to it."""
+    """A copy of the reply's completion, whose cost includes earlier attempts that answered."""
     assert reply.completion is not None
     costs = (attempt.cost_usd for attempt in reply.attempts if attempt.finish_reason is not None)
     return replace(reply.completion, cost_usd=total_cost(costs))

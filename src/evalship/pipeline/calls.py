@@ -1,4 +1,4 @@
-"""Asking one model: its turn under the limits, a deadline, and retries."""
+"""Calling one model, with rate limits, a timeout and retries."""
 
 import asyncio
 import time
@@ -146,7 +146,7 @@ def _lacks_the_model(failure: CallFailed) -> bool:
 
 
 def describe(attempt: Attempt, completion: Completion) -> None:
-    """Fill in an attempt from the completion that it brought."""
+    """Copy a completion's outcome, usage and cost to its attempt."""
     attempt.outcome = completion.outcome
     attempt.finish_reason = completion.finish_reason
     attempt.temperature = completion.temperature

@@ -48,7 +48,7 @@ class StreamBuffer:
         self._held: list[Delta] = []
         self._guard = stream_guard(self._plan.guards) if self._guarded else None
         self._splitter = None if self._plan.passthrough else ReasoningSplitter()
-        self._rewriting = False  # The provider's own events hold reasoning, so none may go out.
+        self._rewriting = False  # True once reasoning is found: raw events are then not sent on.
 
     async def feed(self, delta: Delta) -> None:
         if splitter := self._splitter:
@@ -60,7 +60,7 @@ class StreamBuffer:
                     return
                 delta = Delta(answer, delta.tool_calls)
             elif answer or delta.tool_calls:
-                self._splitter = None  # It opened without a tag.
+                self._splitter = None  # The reply did not start with a reasoning tag.
             else:  # The text so far may be the start of a tag.
                 self._held.append(delta)
                 return
@@ -74,7 +74,7 @@ class StreamBuffer:
             await self._release(Delta(safe))
 
     async def finish(self) -> None:
-        """Let out the rest of a reply that passed: all of it, if none has gone yet."""
+        """Send the part of a passing reply that is still held back, which may be all of it."""
         if self._splitter and self.opened and (last := self._splitter.finish()[1]):
             await self.feed(Delta(last, answer=last))
         if not self._guarded and (self.opened or self._held):

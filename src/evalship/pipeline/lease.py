@@ -1,7 +1,8 @@
-"""The lease that tells every process in a home to skip the cache while a fresh run goes on.
+"""A marker on disk that turns the cache off for the length of an uncached run, such as a gate.
 
-Each run has a file of its own in one folder, and keeps touching it. The folder exists only while
-there are such files, so that the usual answer costs at most one system call.
+It applies to every process that shares evalship's home folder. Each run has a file of its own in
+one folder, and keeps touching it. The folder exists only while there are such files, so finding
+that no lease is held costs at most one system call.
 """
 
 import os
@@ -85,7 +86,7 @@ class Lease:
 
 def _is_live(file: Path) -> bool:
     try:
-        # Either way, so that a clock that was set back cannot keep a dead run's lease alive.
+        # `abs`, so that a clock that was set back cannot keep a dead run's lease alive.
         return abs(time.time() - file.stat().st_mtime) < LAPSE_SECONDS
     except OSError:
         return False

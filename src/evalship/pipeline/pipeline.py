@@ -1,4 +1,4 @@
-"""The one way for a request to reach a model."""
+"""`Pipeline.send`, which every request to a model goes through."""
 
 import asyncio
 import time
@@ -42,8 +42,8 @@ class Pipeline:
     ) -> Reply:
         """Route, try the cache, ask the models, and trace.
 
-        A failure is a reply whose outcome is not `ok`. A caller that must see the reply while it
-        streams hands in a `Reply.begin()` to fill.
+        A failed call does not raise: the reply's outcome is not `ok`. To stream, pass `emit`. To
+        read the reply while it streams, also pass a `Reply.begin()`, which is filled in place.
         """
         reply = reply or Reply.begin()
         self._join_scope(request, reply)
@@ -71,7 +71,7 @@ class Pipeline:
         return reply
 
     def _join_scope(self, request: Request, reply: Reply) -> None:
-        """Make the reply a step of whatever made the request."""
+        """Link the reply to its parent step, and add it to the steps that the scope collects."""
         global _production_requests
         scope = request.scope
         _production_requests += scope.source == "production"
@@ -79,7 +79,8 @@ class Pipeline:
             reply.parent = scope.step.id
         if scope.steps is not None:
             scope.steps.append(reply)
-        # An app's own threads and other processes have no scope, but a gate must see no cache.
+        # A gate must not get cached replies, but its scope does not reach an app's own threads or
+        # other processes. The lease tells those to skip the cache too.
         if not scope.fresh and self._lease.is_held():
             request.scope = replace(scope, fresh=True)
 

@@ -11,7 +11,7 @@ from evalship.core.settings import CacheSettings, ModelSettings, Route, TraceSet
 class Plan(Struct, kw_only=True):
     name: str
     models: dict[str, ModelSettings]  # Every name that the other fields use.
-    ladder: list[str]
+    ladder: list[str]  # The models to try, in order, when no route matches.
     routes: list[Route] = []
     guards: list[Check] = []
     cache: CacheSettings = field(default_factory=CacheSettings)

@@ -3,7 +3,7 @@
 `presets` has what is known of each provider. A `hosted` model uses `access` for its address and
 key, `quirks` for its parameters and `prices` for its cost. A `local` one comes from the `hub`.
 
-`http`, `access`, `embedder` and `encoder` are imported by name, to keep them out of start-up.
+`http`, `access`, `embedder` and `encoder` are not imported here, so that start-up stays quick.
 """
 
 from evalship.providers.model import Model, connect

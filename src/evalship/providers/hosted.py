@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from evalship.providers import http
 
 _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-requestid")
-# How an error starts that Gemini, a proxy or llama.cpp writes into a stream, outside any event.
+# Gemini, proxies and llama.cpp may write an error into a stream, outside any event.
+# These are the prefixes of such errors.
 _BARE_ERRORS = (b"{", b"[", b"<", b"error:")
 # Pieces of text that take at least one token each.
 _PIECE = re.compile(r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}")

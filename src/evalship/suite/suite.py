@@ -63,7 +63,7 @@ class Suite:
 
     @contextmanager
     def blaming(self, *keys: str | int) -> Iterator[None]:
-        """Give a UsageError raised inside the file and line of this key."""
+        """Add this key's file and line to any UsageError raised in the `with` block."""
         try:
             yield
         except UsageError as error:
@@ -264,7 +264,7 @@ class Suite:
         return UsageError(message, error.where or case.where)
 
     def _others_have_more(self, case: Case) -> bool:
-        """In JSON and YAML, one row may lack a field that the rest of its file has."""
+        """Whether another row of this file has an `input` or `expect` field that this one lacks."""
         file = case.where.rpartition(":")[0]
         with suppress(UsageError):
             for other in islice(self._read_cases(), 1000):

@@ -1,4 +1,4 @@
-"""Recording: a request pays for one copy of its text, and a thread does the rest in batches."""
+"""Recording traces. A request only copies its text; a thread masks and writes it in batches."""
 
 import os
 import re
@@ -141,7 +141,7 @@ class Tracer:
         return self._calls_functions or self._must_drain
 
     def save(self) -> None:
-        """Wait for what could not be done on the event loop: users' functions, or a drain."""
+        """Wait until users' masking functions have run, or the spool has moved into the store."""
         if self._calls_functions:
             self._batches.flush()
         elif self._must_drain:
@@ -213,7 +213,7 @@ class Tracer:
             return None
         try:
             return snapshot(request, reply)
-        except Exception:  # Such as a lone surrogate or a circular value. The facts are still kept.
+        except Exception:  # Such as a lone surrogate or a circular value. Only the text is lost.
             return blank(WITHHELD)
 
     def _row(self, request: Request, reply: Reply, receipt: bytes | None) -> TraceRow:

@@ -1,15 +1,15 @@
 """Each API's requests, replies and errors, to and from OpenAI's Chat JSON.
 
-This package offers what a provider's errors mean (`errors`). The rest is imported by name, so that
-a program loads only the APIs that it uses:
+This file exports only `errors`, which classifies a provider's errors. Import the other modules
+directly, so that a program loads only the APIs that it uses:
 
 - `client` has what a provider needs to call an API, and `sse` parses the streams.
 - `server` has what the gateway needs to answer in one. `bodies` checks what callers send, and
-  `state` carries a provider's own fields through them.
+  `state` lets a provider's own fields survive the round trip through a caller.
 - `chat`, `responses`, `messages`, `gemini` and `embeddings` are the APIs.
 
-To add an API, write a module here with a `CLIENT`, add its name to `Wire` in core/request.py, and
-name it in a preset in providers/presets.py.
+To add an API, write a module or package here with a `CLIENT`, add its name to `Wire` in
+core/request.py, and name it in a preset in providers/presets.py.
 """
 
 from evalship.wires.errors import (

@@ -1,1 +1,1 @@
-"""What an eval calls: the suite's prompt, a function, an app, a program or a record."""
+"""What an eval calls: the suite's prompt, a function, an HTTP app, a program or saved outputs."""

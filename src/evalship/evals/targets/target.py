@@ -1,4 +1,4 @@
-"""What an eval calls: the suite's prompt, a function, an app, a program or a record."""
+"""What an eval calls: the suite's prompt, a function, an HTTP app, a program or saved outputs."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -22,7 +22,7 @@ class Target(Struct):
     answer: Callable[[Case], Awaitable[Transcript]]  # It runs in the scope of that case.
     validate: Callable[[Case], object] = lambda case: None  # Raises UsageError for a bad case.
     require_keys: Callable[[], object] = lambda: None  # Raises CannotMeasure for a missing one.
-    version: str = ""  # Changes with the app's code, as far as that can be seen.
+    version: str = ""  # Changes when the app's code does, where evalship can detect that.
     reads: frozenset[str] = frozenset()  # The fields of a case that it asks for by name.
     takes_input: bool = False  # It is handed `case.given` whole.
 

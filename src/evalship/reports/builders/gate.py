@@ -198,7 +198,7 @@ def cost_remedy(result: SuiteResult) -> str:
 
 
 def _notes(gate: GateResult) -> list[str]:
-    """What a reader must know to read the verdict rightly."""
+    """Caveats to show with the verdict."""
     notes = []
     if gate.written_tolerance:
         notes.append(
@@ -238,7 +238,7 @@ def reach(gate: GateResult) -> str:
 
 
 def _changes(gate: GateResult) -> list[str]:
-    """What else is not as it was in the baseline."""
+    """The other differences from the baseline: cases, checks, judges and settings."""
     cases = {
         "Fixed": gate.fixed,
         "Unanswered": gate.unanswered,
@@ -274,7 +274,7 @@ def _weakenings(gate: GateResult) -> list[str]:
 
 
 def _history(gate: GateResult, most: int | None) -> Section | None:
-    """What the baseline file itself gave up, for a gate with `--base`."""
+    """The cases and checks that got worse or left the baseline file since the `--base` commit."""
     if not gate.base:
         return None
     if gate.given_up is None:
