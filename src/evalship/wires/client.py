@@ -46,9 +46,7 @@ class WireClient(Struct, frozen=True):
     """How to call one API. Its module, which is named after the wire, has one as `CLIENT`."""
 
     path: Callable[[str, bool], str]  # From the model's name, and whether to stream.
-    translate: Callable[
-        [Json, str, bool], Json
-    ]  # From a Chat body, the name and whether to stream.
+    translate: Callable[[Json, str, bool], Json]  # From a Chat body, and the same two.
     parse: Callable[[bytes], Completion]
     stream_reader: Callable[[], StreamReader]
 
