@@ -20,11 +20,11 @@ from msgspec.structs import replace
 
 from evalship.evals.result import GateResult
 from evalship.gating.baseline import Baseline, Fingerprint, Record, pooled, record
-from evalship.gating.rules import Gate
-from evalship.gating.tally import Run
+from evalship.gating.rules import GateRules
+from evalship.gating.tally import CaseRun
 from evalship.suite.settings import GateSettings
 
-RUNS = Run(False, {"equals": False}), Run(True, {"equals": True})
+RUNS = CaseRun(False, {"equals": False}), CaseRun(True, {"equals": True})
 Rates = list[float]  # Each case's chance of passing.
 Change = Callable[[Random, Rates], Rates]
 
@@ -80,9 +80,9 @@ def gate(records: list[Record], run: Callable[[int], bool]) -> GateResult:
     """One whole gate, where `run` runs the case at an index."""
     first = {case.id: RUNS[run(at)] for at, case in enumerate(records)}
     baseline = Baseline(Fingerprint(), {case.id: case for case in records})
-    rules = Gate(baseline, dict.fromkeys(first, ""), first, GateSettings())
-    reruns: dict[str, list[Run]] = {}
-    while wanted := rules.wanted(reruns) or rules.wanted_for_fixes(reruns):
+    rules = GateRules(baseline, dict.fromkeys(first, ""), first, GateSettings())
+    reruns: dict[str, list[CaseRun]] = {}
+    while wanted := rules.cases_to_rerun(reruns) or rules.fixes_to_rerun(reruns):
         for id in wanted:
             reruns.setdefault(id, []).append(RUNS[run(int(id))])
     return rules.verdict(reruns)

@@ -70,10 +70,10 @@ def gate(
     Example:
         assert evalship.gate("evals/refunds.eval.yaml").gate.verdict == "pass"
     """
-    from evalship.gating import GateCheck
+    from evalship.gating import GateRunner
 
     runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))
-    return _held(runtime.run(GateCheck(runner).run()))
+    return _held(runtime.run(GateRunner(runner).run()))
 
 
 def _listed(cases: Any) -> Any:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from evalship.gating.baseline import Baseline, Fingerprint
 from evalship.gating.noise import allowance, failures_to_confirm
-from evalship.gating.rules import Gate
-from evalship.gating.tally import Run
+from evalship.gating.rules import GateRules
+from evalship.gating.tally import CaseRun
 from evalship.suite.settings import GateSettings
 
 bench = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gate.py")))
@@ -66,13 +66,15 @@ def test_one_flaky_case_alone_never_fails(passes):
 @given(counts, st.randoms(use_true_random=True), st.integers(0, 2))
 def test_reruns_end_and_only_answered_failures_make_a_regression(passes, rng, max_broke):
     records = {case.id: case for case in bench.baseline_of(passes, 5)}
-    kinds = [*bench.RUNS, Run(False, answered=False)]
+    kinds = [*bench.RUNS, CaseRun(False, answered=False)]
     chances = {id: rng.sample(kinds, rng.randint(1, 3)) for id in records}
     first = {id: rng.choice(runs) for id, runs in chances.items()}
     settings = GateSettings(max_broke=max_broke)
-    gate = Gate(Baseline(Fingerprint(), records), dict.fromkeys(first, ""), first, settings, ["0"])
+    gate = GateRules(
+        Baseline(Fingerprint(), records), dict.fromkeys(first, ""), first, settings, ["0"]
+    )
     reruns = {}
-    while wanted := gate.wanted(reruns):
+    while wanted := gate.cases_to_rerun(reruns):
         for id in wanted:
             reruns.setdefault(id, []).append(rng.choice(chances[id]))
             assert len(reruns[id]) < 200

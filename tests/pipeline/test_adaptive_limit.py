@@ -14,7 +14,7 @@ from evalship.core.reply import Completion, Reply
 from evalship.core.request import Request
 from evalship.core.scope import Scope
 from evalship.pipeline import limiter
-from evalship.pipeline.calls import Caller
+from evalship.pipeline.calls import ModelCaller
 from evalship.pipeline.plan import Plan
 
 
@@ -73,7 +73,7 @@ def run(monkeypatch, wait, *, latency, hints=False, cases=300, workers=16, sourc
     clock, outcomes = Clock(), Counter()
     monkeypatch.setattr(limiter, "monotonic", lambda: clock.now)
     provider = Provider(clock, wait, latency, hints)
-    caller = Caller(provider, Plan(name="a", models={}, ladder=[]))
+    caller = ModelCaller(provider, Plan(name="a", models={}, ladder=[]))
 
     async def worker(numbers):
         for number in numbers:

@@ -28,14 +28,14 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
-    from evalship.gating import GateCheck, gates
+    from evalship.gating import GateRunner, gates
     from evalship.reports.builders.gate import gate_report, gates_table
 
     def plan() -> list[Job]:
         runners = options.runners(args, args.suites, fresh=not args.cache)
         return [job(check) for check in gates(runners, args.suites, args.base)]
 
-    def job(check: GateCheck) -> Job:
+    def job(check: GateRunner) -> Job:
         return Job(
             [check.runner],
             lambda: [gate_report(runtime.run(check.run()))],

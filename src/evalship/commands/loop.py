@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from evalship.commands.output import Reports
-from evalship.evals import Runner, SuiteResult, gravest
+from evalship.evals import Runner, SuiteResult, worst_exit_code
 from evalship.reports.report import Report, TextTable
 from evalship.reports.terminal import report_lines, table_lines
 
@@ -56,7 +56,7 @@ def run_jobs(
         elif overview and len(reports) > 1:
             output.show(table_lines(overview([report.run for report in reports])))
         output.write_all(reports)
-        return gravest(report.exit_code for report in reports)
+        return worst_exit_code(report.exit_code for report in reports)
 
 
 def _run(job: Job) -> list[Report]:

@@ -59,7 +59,9 @@ class Completion(Struct):
     @property
     def text(self) -> str:
         """The answer."""
-        return self.split()[1]
+        if self.wire == "responses":
+            return self.split()[1]
+        return split_reasoning(self.message.get("content") or "")[1]
 
     def split(self) -> tuple[str, str]:
         """The reasoning in `content`, and the answer.

@@ -69,22 +69,24 @@ def _process_scope() -> Scope:
 
 _scope = ContextVar("evalship.scope", default=_process_scope())  # noqa: B039 - it is frozen.
 current_scope = _scope.get
+enter_scope = _scope.set
+
+
+def leave_scope(token: Token[Scope]) -> None:
+    try:  # noqa: SIM105 - `suppress` is slower.
+        _scope.reset(token)
+    except ValueError:  # A coroutine that was abandoned is closed from another context.
+        pass
 
 
 class InScope:
-    """`with InScope(scope):` sets the current scope. A class is faster than @contextmanager."""
-
-    __slots__ = ("_scope", "_token")
-    _token: Token[Scope]
+    """`with InScope(scope):` makes it the present one."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
 
     def __enter__(self) -> None:
-        self._token = _scope.set(self._scope)
+        self._token = enter_scope(self._scope)
 
     def __exit__(self, *error: object) -> None:
-        try:  # noqa: SIM105 - `suppress` is slower.
-            _scope.reset(self._token)
-        except ValueError:  # A coroutine that was abandoned is closed from another context.
-            pass
+        leave_scope(self._token)

@@ -9,7 +9,7 @@ of the `targets`, then the checks, then the `judges`. `result` defines what they
 
 from evalship.evals.cost import Budget, BudgetSpent, Estimate, estimate
 from evalship.evals.result import (
-    NAMED,
+    MOST_CASES_NAMED,
     CaseResult,
     Edit,
     Failure,
@@ -24,13 +24,13 @@ from evalship.evals.result import (
     SuiteResult,
     Summary,
     exit_code,
-    gravest,
+    worst_exit_code,
 )
 from evalship.evals.runner import Options, Runner, Totals
 from evalship.evals.selection import check_names
 
 __all__ = [
-    "NAMED",
+    "MOST_CASES_NAMED",
     "Budget",
     "BudgetSpent",
     "CaseResult",
@@ -53,5 +53,5 @@ __all__ = [
     "check_names",
     "estimate",
     "exit_code",
-    "gravest",
+    "worst_exit_code",
 ]

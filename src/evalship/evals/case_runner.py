@@ -22,7 +22,7 @@ from evalship.evals.targets.exceptions import classify
 from evalship.evals.targets.target import app_target, prompt_target
 from evalship.pipeline import Pipeline, assemble
 from evalship.providers import embedder
-from evalship.suite import Suite, check_beside
+from evalship.suite import Suite, build_unique_check
 
 if TYPE_CHECKING:
     from evalship.evals.judges.judge import Judges
@@ -41,7 +41,7 @@ class CaseRunner:
             self.target = app_target(suite, settings.target)
             remember_environment()  # The app's keys, which its errors may quote.
         else:
-            with suite.blaming("trace"):
+            with suite.errors_at("trace"):
                 self.pipeline = assemble(suite.plan())
             self.target = prompt_target(suite, self.pipeline)
         if settings.judges:
@@ -70,7 +70,7 @@ class CaseRunner:
                 self._own_checks.clear()
             checks = list(shared)
             for spec in case.checks:
-                checks.append(check_beside(spec, suite.sources.folder("cases"), checks))
+                checks.append(build_unique_check(spec, suite.sources.folder("cases"), checks))
             self._own_checks[key] = checks
         return self._own_checks[key]
 

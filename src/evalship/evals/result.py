@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
 Kind = Literal["critical", "broke", "rejudged", "failing", "flaky"]
 Edit = Literal["added", "removed", "edited"]
-NAMED = 3
+MOST_CASES_NAMED = 3
 EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
 
 
@@ -167,10 +167,10 @@ class SuiteResult(Summary, kw_only=True):
 
 
 def exit_code(results: Iterable[SuiteResult]) -> int:
-    return gravest(result.exit_code for result in results)
+    return worst_exit_code(result.exit_code for result in results)
 
 
-def gravest(exit_codes: Iterable[int]) -> int:
+def worst_exit_code(exit_codes: Iterable[int]) -> int:
     """The exit code for several suites. A measured failure (1) wins over an outage (3)."""
     return min(exit_codes, key=(130, 1, 3, 0).index, default=0)
 
@@ -244,7 +244,9 @@ class GateResult(Struct, kw_only=True):
     rejudged: list[str] = []  # Steady cases that fail only a judge that has changed.
     unconfirmed: list[str] = []  # Those of `broke` whose reruns were cut short, or never made.
     failures: list[Failure] = []  # The most serious first.
-    inputs: dict[str, Any] = {}  # Of the first NAMED cases in each list, since ids may be hashes.
+    inputs: dict[
+        str, Any
+    ] = {}  # Of the first MOST_CASES_NAMED cases in each list, since ids may be hashes.
     flips: Flips | None = None  # None under a written tolerance.
     cost: Spend | None = None
     latency: Spend | None = None

@@ -63,7 +63,7 @@ class Catalog:
                 raise UsageError(message, str(file))
             else:
                 _share_limits(suite, workers)
-                with suite.blaming("model"):
+                with suite.errors_at("model"):
                     service = self._refuse_self_call(Service(suite))
                 service.pipeline.require_keys()
                 guarded = any(guard.enforce for guard in service.pipeline.plan.guards)

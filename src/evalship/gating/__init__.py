@@ -1,6 +1,6 @@
 """The baseline, and the gate that compares a run with it. docs/gate.md states the rules.
 
-check              `evalship gate`: runs a suite and the reruns that the rules ask for
+runner             `evalship gate`: runs a suite and the reruns that the rules ask for
 rules, noise       the verdict, and the statistics behind it
 recorder           `evalship baseline`: measures a suite and writes the file
 baseline, tally    the baseline file, and its counts of passes and runs
@@ -9,12 +9,12 @@ history            what a change removed or loosened since another commit, for `
 """
 
 from evalship.gating.baseline import find_baseline, is_baseline, require_suite
-from evalship.gating.check import GateCheck, command_line, gates
 from evalship.gating.recorder import Recorder, Recording
+from evalship.gating.runner import GateRunner, command_line, gates
 from evalship.gating.tally import tally
 
 __all__ = [
-    "GateCheck",
+    "GateRunner",
     "Recorder",
     "Recording",
     "command_line",

@@ -13,7 +13,7 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text, refuse_newer, replacing
 from evalship.gating.noise import Typical, pool, typical
-from evalship.gating.tally import Run, Tally, parse_tally, tally
+from evalship.gating.tally import CaseRun, Tally, parse_tally, tally
 from evalship.suite import Sources, Suite, is_suite
 
 FORMAT = 2
@@ -51,7 +51,7 @@ class Baseline(Struct):
         return [record for record, digest in found if record and record.digest == digest]
 
 
-def record(id: str, digest: str, runs: Sequence[Run], *, cost: bool, latency: bool) -> Record:
+def record(id: str, digest: str, runs: Sequence[CaseRun], *, cost: bool, latency: bool) -> Record:
     """Count a case's runs. Cost and latency never repeat exactly, so each is kept only if gated."""
     results = {
         name: [seen for run in runs if (seen := run.result(name)) is not None]

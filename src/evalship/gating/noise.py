@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from evalship.evals import Flips, Rule, Spend
-from evalship.gating.tally import LEAST_RUNS, Run, Tally
+from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
 
 # An unchanged suite may fail one gate in a hundred. The floor, the breaks, the flips, and cost
 # with latency each get a quarter of that.
@@ -142,7 +142,7 @@ def _odds(passes: range, runs: int, failures: int) -> float:
 class Scores:
     """One run of some cases against their tallies. Amounts are in cases, and exact."""
 
-    def __init__(self, pairs: Sequence[tuple[Tally, Run]], written: float | None) -> None:
+    def __init__(self, pairs: Sequence[tuple[Tally, CaseRun]], written: float | None) -> None:
         tallies = Counter([tally for tally, _ in pairs])
         passing = Counter([tally for tally, run in pairs if run.passed])
         self.cases = len(pairs)

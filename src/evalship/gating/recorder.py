@@ -23,11 +23,11 @@ from evalship.gating.baseline import (
     record,
     write_baseline,
 )
-from evalship.gating.check import Evidence, command, decide, require_baseline, saving
 from evalship.gating.history import losses
 from evalship.gating.inventory import Inventory
-from evalship.gating.rules import Gate
-from evalship.gating.tally import LEAST_RUNS, Run, Tally
+from evalship.gating.rules import GateRules
+from evalship.gating.runner import CaseRuns, command, decide, require_baseline, saving
+from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
 
 Mode = Literal["record", "update", "add"]
 Refusal = Literal["partial", "unanswered", "unpriced", "zero", "gate"]
@@ -101,7 +101,7 @@ class Recorder:
         if self.mode == "add" and present and present.fingerprint != self.inventory.fingerprint:
             raise UsageError(
                 "--add pools runs of one feature, but the prompt, models or checks have changed "
-                f"since this baseline. Run: {command(suite, 'baseline')}",
+                f"since this baseline. CaseRun: {command(suite, 'baseline')}",
                 str(self.path),
             )
         pipeline = self.runner.case_runner.pipeline
@@ -120,29 +120,29 @@ class Recorder:
         recording = Recording(result=result, path=self.path, mode=self.mode, refusal="partial")
         if result.complete:
             with saving(result), suppress(BudgetSpent):
-                recording.refusal = await self._record(recording, Evidence(self.runner, result))
+                recording.refusal = await self._record(recording, CaseRuns(self.runner, result))
         return recording
 
-    async def _record(self, recording: Recording, evidence: Evidence) -> Refusal | None:
+    async def _record(self, recording: Recording, case_runs: CaseRuns) -> Refusal | None:
         result, present, full = recording.result, self.present, list(self.inventory.digests)
-        missing = await _answer(evidence, full, self.first_runs)
+        missing = await _answer(case_runs, full, self.first_runs)
         if self.mode == "update" and not missing:
-            full = self._stale(evidence)
+            full = self._stale(case_runs)
             if full and self.runs > 1:
-                await evidence.rerun(full, self.runs - 1)
-            missing = await _answer(evidence, full, self.runs)
+                await case_runs.rerun(full, self.runs - 1)
+            missing = await _answer(case_runs, full, self.runs)
         if missing:
-            recording.unanswered = [evidence.unanswered[id] for id in missing]
+            recording.unanswered = [case_runs.unanswered[id] for id in missing]
             return "unanswered"
-        costs = (run.cost for made in evidence.runs.values() for run in made)
+        costs = (run.cost for made in case_runs.runs.values() for run in made)
         if self.settings.max_cost_increase is not None and None in costs:
             return "unpriced"
 
-        baseline = self._build(evidence, set(full))
+        baseline = self._build(case_runs, set(full))
         if present and not self.accept:
-            _lead_with_median(evidence, self.first_runs)
+            _lead_with_median(case_runs, self.first_runs)
             gate = await decide(
-                present, self.inventory, evidence, self.settings, reports_a_pass=False
+                present, self.inventory, case_runs, self.settings, reports_a_pass=False
             )
             if gate.verdict != "pass":
                 result.gate = gate
@@ -156,30 +156,30 @@ class Recorder:
             self.found.unlink()
             result.notes.append(f"{self.found} is replaced by a file with the suite's whole name.")
         recording.baseline, recording.measured = baseline, len(full)
-        recording.outlook = self._outlook(baseline, evidence)
-        recording.given_up = evidence.name(losses(present, baseline)) if present else []
+        recording.outlook = self._outlook(baseline, case_runs)
+        recording.given_up = case_runs.with_inputs(losses(present, baseline)) if present else []
         critical = self.inventory.critical
         recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
         return None
 
-    def _first_look(self, baseline: Baseline, evidence: Evidence) -> Gate:
-        first = {id: made[0] for id, made in evidence.runs.items()}
-        return Gate(baseline, self.inventory.digests, first, self.settings)
+    def _first_look(self, baseline: Baseline, case_runs: CaseRuns) -> GateRules:
+        first = {id: made[0] for id, made in case_runs.runs.items()}
+        return GateRules(baseline, self.inventory.digests, first, self.settings)
 
-    def _outlook(self, baseline: Baseline, evidence: Evidence) -> GateResult:
+    def _outlook(self, baseline: Baseline, case_runs: CaseRuns) -> GateResult:
         """The floor and tolerance that later gates will have, without a verdict on this run."""
-        gate = self._first_look(baseline, evidence).verdict({})
+        gate = self._first_look(baseline, case_runs).verdict({})
         limits = {name: getattr(gate, name) for name in _LIMITS}
         return GateResult(verdict="pass", score=gate.baseline, **limits)
 
-    def _stale(self, evidence: Evidence) -> list[str]:
+    def _stale(self, case_runs: CaseRuns) -> list[str]:
         """For `--update`: the cases whose record one run has shown to be out of date."""
         assert self.present is not None
-        gate, settings = self._first_look(self.present, evidence), self.settings
+        gate, settings = self._first_look(self.present, case_runs), self.settings
         if "cost" in gate.failed or gate.timed_again:
             return list(self.inventory.digests)
 
-        def is_current(old: Record, run: Run) -> bool:
+        def is_current(old: Record, run: CaseRun) -> bool:
             return not (
                 _flipped(old.passed, run.passed)
                 or run.checks.keys() - old.checks.keys()
@@ -193,7 +193,7 @@ class Recorder:
         current = {id for id, old in self.kept.items() if is_current(old, gate.first[id])}
         return [id for id in self.inventory.digests if id not in current]
 
-    def _build(self, evidence: Evidence, full: set[str]) -> Baseline:
+    def _build(self, case_runs: CaseRuns, full: set[str]) -> Baseline:
         cost = self.settings.max_cost_increase is not None
         latency = self.settings.max_latency_increase is not None
         now = self.inventory.fingerprint
@@ -210,16 +210,16 @@ class Recorder:
                     latency=old.latency if latency else None,
                 )
             else:
-                new = record(id, digest, evidence.runs[id], cost=cost, latency=latency)
+                new = record(id, digest, case_runs.runs[id], cost=cost, latency=latency)
                 cases[id] = pooled(old, new) if old and self.mode == "add" else new
         return Baseline(now, cases, self.inventory.columns)
 
 
-def _lead_with_median(evidence: Evidence, runs: int) -> None:
+def _lead_with_median(case_runs: CaseRuns, runs: int) -> None:
     """Put the run with the median score first, since the gate judges only the first."""
-    scores = [sum(made[at].passed for made in evidence.runs.values()) for at in range(runs)]
+    scores = [sum(made[at].passed for made in case_runs.runs.values()) for at in range(runs)]
     middle = scores.index(median_low(scores))
-    for made in evidence.runs.values():
+    for made in case_runs.runs.values():
         made.insert(0, made.pop(middle))
 
 
@@ -229,17 +229,17 @@ def _flipped(was: Tally, passed: bool | None) -> bool:
     return not was.passes if passed else was.steady or was.always
 
 
-async def _answer(evidence: Evidence, ids: list[str], runs: int) -> list[str]:
+async def _answer(case_runs: CaseRuns, ids: list[str], runs: int) -> list[str]:
     """Rerun unanswered cases while that helps. Returns those that still lack answered runs."""
     lacked = len(ids) * runs + 1
     while True:
         lacking = Counter[str]()
-        for id in evidence.unanswered.keys() & ids:
-            evidence.runs[id] = [run for run in evidence.runs[id] if run.answered]
-            lacking[id] = runs - len(evidence.runs[id])
+        for id in case_runs.unanswered.keys() & ids:
+            case_runs.runs[id] = [run for run in case_runs.runs[id] if run.answered]
+            lacking[id] = runs - len(case_runs.runs[id])
         short = [id for id in ids if lacking[id] > 0]
         if not short or lacking.total() >= lacked:
             return short
         lacked = lacking.total()
         for times in {lacking[id] for id in short}:
-            await evidence.rerun([id for id in short if lacking[id] == times], times)
+            await case_runs.rerun([id for id in short if lacking[id] == times], times)

@@ -16,7 +16,7 @@ from evalship.gating.noise import (
     is_over,
     often_passes,
 )
-from evalship.gating.tally import LEAST_RUNS, OUTPUT, Run, Tally, tally
+from evalship.gating.tally import LEAST_RUNS, OUTPUT, CaseRun, Tally, tally
 from evalship.suite import GateSettings
 
 CRITICAL_RUNS = 5
@@ -27,15 +27,15 @@ TIMED_AGAIN = 20  # The most cases that are rerun to confirm a latency regressio
 SUSPICIOUS = 0.05  # Flaky cases that failed together are rerun if the chance of that is below this.
 COLLAPSE_RUNS = 12  # The most runs that each of those cases gets.
 
-Reruns = Mapping[str, Sequence[Run]]
+Reruns = Mapping[str, Sequence[CaseRun]]
 State = Literal["confirmed", "cleared", "open", "unknown"]
 
 
-class Gate:
+class GateRules:
     """Compares the first run of every case with the baseline. No method changes any state.
 
-    Rerun the cases that `wanted` returns until it returns none: then `verdict` is final. Do the
-    same with `wanted_for_fixes` to confirm the fixed cases.
+    Rerun the cases that `cases_to_rerun` returns until it returns none: then `verdict` is final.
+    Do the same with `fixes_to_rerun` to confirm the fixed cases.
 
     A "suspect" is a case that may have broken. The rules are numbered as in docs/gate.md.
     """
@@ -44,7 +44,7 @@ class Gate:
         self,
         baseline: Baseline,
         digests: Mapping[str, str],
-        first: Mapping[str, Run],
+        first: Mapping[str, CaseRun],
         settings: GateSettings,
         critical: Collection[str] = (),
     ) -> None:
@@ -67,10 +67,10 @@ class Gate:
 
         self.confirming = settings.tolerance is None
         self.suspects = {case.id: lost for case in self.shared if (lost := self._lost(case))}
-        self.rising = [c for c in self.answered if not c.passed.passes and first[c.id].passed]
-        self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects or self.rising else 0
-        self.collapsing = self._collapsing() if self.confirming else []
-        self.suspects.update({id: {None: baseline.cases[id].passed} for id in self.collapsing})
+        self.maybe_fixed = [c for c in self.answered if not c.passed.passes and first[c.id].passed]
+        self.flaky = sum(map(_flaky_parts, self.shared)) if self.suspects or self.maybe_fixed else 0
+        self.flaky_suspects = self._flaky_suspects() if self.confirming else []
+        self.suspects.update({id: {None: baseline.cases[id].passed} for id in self.flaky_suspects})
         self.cost = self._cost()
         if is_over(self.cost):
             self.failed.append("cost")
@@ -82,7 +82,7 @@ class Gate:
             [case.id for case in self.answered[::step]] if is_over(self.latency) else []
         )
 
-    def wanted(self, reruns: Reruns) -> list[str]:
+    def cases_to_rerun(self, reruns: Reruns) -> list[str]:
         """The cases to run once more, never from cache."""
         breaks, critical = self._states(reruns)
         suspects = _having(breaks, "open") if self.confirming else []
@@ -96,13 +96,13 @@ class Gate:
             pending = [id for id in pending if self.first[id].answered]
         # Most flaky cases pass their first rerun. After that, rerun only the few that have failed
         # most often: one confirmed break decides the verdict, however many there are.
-        together = {*critical, *self.collapsing}
-        fresh = [id for id in pending if id not in reruns or id in together]
-        longest = sorted(set(pending) - set(fresh), key=lambda id: (-len(reruns[id]), id))
+        together = {*critical, *self.flaky_suspects}
+        at_once = [id for id in pending if id not in reruns or id in together]
+        longest = sorted(set(pending) - set(at_once), key=lambda id: (-len(reruns[id]), id))
         slow = [id for id in self.timed_again if id not in reruns]
-        return list(dict.fromkeys(fresh + longest[: self.settings.max_broke + AT_ONCE] + slow))
+        return list(dict.fromkeys(at_once + longest[: self.settings.max_broke + AT_ONCE] + slow))
 
-    def wanted_for_fixes(self, reruns: Reruns) -> list[str]:
+    def fixes_to_rerun(self, reruns: Reruns) -> list[str]:
         return _having(self._fixes(reruns), "open")
 
     def verdict(self, reruns: Reruns) -> GateResult:
@@ -126,14 +126,14 @@ class Gate:
             return any(run.answered and not run.passed for run in self._runs(id, reruns))
 
         # These were flaky in the baseline too, so they are not listed as flaky.
-        collapsing = set(self.collapsing)
+        flaky_suspects = set(self.flaky_suspects)
         listed: dict[Kind, list[str]] = {
             "critical": _having(critical, "confirmed"),
             "broke": list(filter(seen_failing, _having(breaks, "confirmed", "open"))),
             "flaky": [
                 id
                 for id in _having(breaks, "cleared")
-                if seen_failing(id) and critical.get(id) != "confirmed" and id not in collapsing
+                if seen_failing(id) and critical.get(id) != "confirmed" and id not in flaky_suspects
             ],
         }
         kinds = {}
@@ -194,7 +194,7 @@ class Gate:
             return {OUTPUT: tally((case.passed.runs, case.passed.runs))}
         return lost
 
-    def _collapsing(self) -> list[str]:
+    def _flaky_suspects(self) -> list[str]:
         """The flaky cases to rerun together, because too many of them failed at once."""
         flaky = [c for c in self.shared if c.passed.flaky and c.id not in self.suspects]
         if not self.scores.passed:
@@ -206,7 +206,7 @@ class Gate:
         flaky = Counter(case.passed.runs for case in self.shared if case.passed.flaky)
         return max(chance_of_collapse(cases, failures, flaky.total(), runs) for runs in flaky)
 
-    def _runs(self, id: str, reruns: Reruns) -> list[Run]:
+    def _runs(self, id: str, reruns: Reruns) -> list[CaseRun]:
         return [self.first[id], *reruns.get(id, ())]
 
     def _states(self, reruns: Reruns) -> tuple[dict[str, State], dict[str, State]]:
@@ -216,7 +216,7 @@ class Gate:
         }
         return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
 
-    def _break(self, id: str, runs: list[Run]) -> State:
+    def _break(self, id: str, runs: list[CaseRun]) -> State:
         """Rule 2: whether this suspect has failed too often for noise to explain."""
         state: State = "cleared"
         for name, before in self.suspects[id].items():
@@ -235,8 +235,8 @@ class Gate:
 
     def _collapse(self, reruns: Reruns) -> dict[str, State]:
         """Rule 2, for flaky cases that failed together: whether noise can explain them all."""
-        states: dict[str, State] = dict.fromkeys(self.collapsing, "cleared")
-        runs = {id: self._runs(id, reruns) for id in self.collapsing}
+        states: dict[str, State] = dict.fromkeys(self.flaky_suspects, "cleared")
+        runs = {id: self._runs(id, reruns) for id in self.flaky_suspects}
         failing = {id: seen for id in runs if True not in (seen := _results(None, runs[id]))}
         lost = {id for id in failing if _unreachable(runs[id])}
         often = {id for id in failing if often_passes(self.baseline.cases[id].passed)}
@@ -257,8 +257,8 @@ class Gate:
 
     def _fixes(self, reruns: Reruns) -> dict[str, State]:
         """A case that never passed is fixed once it has passed too often for noise to explain."""
-        runs = {case.id: self._runs(case.id, reruns) for case in self.rising}
-        passing = [case for case in self.rising if False not in _results(None, runs[case.id])]
+        runs = {case.id: self._runs(case.id, reruns) for case in self.maybe_fixed}
+        passing = [case for case in self.maybe_fixed if False not in _results(None, runs[case.id])]
         states: dict[str, State] = {}
         for case in passing:
             before = case.passed.runs
@@ -301,7 +301,7 @@ class Gate:
         pairs = [(case.cost, self.first[case.id].cost) for case in self.answered if case.cost]
         return compare_cost(pairs, limit) if pairs else None
 
-    def _latency(self, runs: Mapping[str, Run]) -> Spend | None:
+    def _latency(self, runs: Mapping[str, CaseRun]) -> Spend | None:
         limit = self.settings.max_latency_increase
         if limit is None:
             return None
@@ -310,7 +310,7 @@ class Gate:
         return compare_latency(pairs, limit) if pairs else None
 
 
-def _critical(runs: list[Run]) -> State:
+def _critical(runs: list[CaseRun]) -> State:
     """Rule 4: a critical case must pass CRITICAL_RUNS answered runs. One failure is a break."""
     seen = _results(None, runs)[:CRITICAL_RUNS]
     if False in seen:
@@ -320,11 +320,11 @@ def _critical(runs: list[Run]) -> State:
     return "unknown" if _unreachable(runs) else "open"
 
 
-def _results(check: str | None, runs: list[Run]) -> list[bool]:
+def _results(check: str | None, runs: list[CaseRun]) -> list[bool]:
     return [seen for run in runs if run.answered and (seen := run.result(check)) is not None]
 
 
-def _unreachable(runs: list[Run]) -> bool:
+def _unreachable(runs: list[CaseRun]) -> bool:
     return len(runs) > 1 and not runs[-1].answered and not runs[-2].answered
 
 

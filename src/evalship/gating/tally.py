@@ -12,7 +12,7 @@ LEAST_RUNS = 5
 OUTPUT = "(output)"  # Used in place of a check's name, for whether the case gave any output at all.
 
 
-class Run(Struct, frozen=True, gc=False):
+class CaseRun(Struct, frozen=True, gc=False):
     """One run of one case, as far as the gate cares."""
 
     passed: bool

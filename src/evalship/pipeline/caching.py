@@ -11,7 +11,7 @@ from evalship.cache import DIGEST_BYTES, Cache, Digests, answer_digest, request_
 from evalship.checks import VISIBLE
 from evalship.core.reply import Attempt, Completion, Reply, total_cost
 from evalship.core.request import Request
-from evalship.pipeline.calls import adopt, describe
+from evalship.pipeline.calls import copy_to_attempt, copy_to_reply
 from evalship.pipeline.guards import guard
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder
@@ -102,17 +102,17 @@ class CachePolicy:
                 reply.cache_key, reply.matched = key, matched
             else:
                 reply.attempts.clear()
-                adopt(reply, Attempt("", "cancelled"), None)
+                copy_to_reply(reply, Attempt("", "cancelled"), None)
         return rejected
 
     async def replay(self, completion: Completion, request: Request, reply: Reply) -> None:
         """Answer with a completion that another request paid for."""
         attempt = Attempt(completion.model, "ok", cached=True)
-        describe(attempt, completion)
+        copy_to_attempt(attempt, completion)
         attempt.usage = None
         attempt.cost_usd = None if completion.cost_usd is None else 0.0
         reply.attempts.append(attempt)
-        adopt(reply, attempt, completion)
+        copy_to_reply(reply, attempt, completion)
         if self._plan.guards:
             await guard(self._plan, request, reply)
 

@@ -17,7 +17,7 @@ from evalship.wires import ModelMissing, StaleConnection
 _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
 
 
-class Caller:
+class ModelCaller:
     """Calls one model. Each call adds an attempt to the reply and updates the reply from it."""
 
     def __init__(self, model: Model, plan: Plan) -> None:
@@ -38,7 +38,7 @@ class Caller:
             began = time.time()
             attempt = Attempt(model.id, "cancelled", start=began - reply.started)
             reply.attempts.append(attempt)
-            adopt(reply, attempt, None)
+            copy_to_reply(reply, attempt, None)
             try:
                 try:
                     completion = await self._complete(request, buffer, reuse=tries == 1)
@@ -58,13 +58,13 @@ class Caller:
                     if request.scope.source != "production":
                         attempt.outcome = "model_not_found"
                         attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
-                adopt(reply, attempt, None)
+                copy_to_reply(reply, attempt, None)
             else:
                 completion.model = model.id
                 if not completion.finish_reason and self._reached_cap(request, completion):
                     completion.outcome, completion.finish_reason = "truncated", "length"
-                describe(attempt, completion)
-                adopt(reply, attempt, completion)
+                copy_to_attempt(attempt, completion)
+                copy_to_reply(reply, attempt, completion)
                 return retries
             finally:
                 attempt.latency = time.time() - began
@@ -145,7 +145,7 @@ def _lacks_the_model(failure: CallFailed) -> bool:
     return gone or isinstance(failure, ModelMissing)
 
 
-def describe(attempt: Attempt, completion: Completion) -> None:
+def copy_to_attempt(attempt: Attempt, completion: Completion) -> None:
     """Copy a completion's outcome, usage and cost to its attempt."""
     attempt.outcome = completion.outcome
     attempt.finish_reason = completion.finish_reason
@@ -159,7 +159,7 @@ def describe(attempt: Attempt, completion: Completion) -> None:
         attempt.reason = f"the reply {what or 'failed'} (finish reason: {completion.finish_reason})"
 
 
-def adopt(reply: Reply, attempt: Attempt, completion: Completion | None) -> None:
+def copy_to_reply(reply: Reply, attempt: Attempt, completion: Completion | None) -> None:
     """Copy an attempt's model, outcome and text to the reply."""
     reply.name = attempt.model
     reply.outcome = attempt.outcome

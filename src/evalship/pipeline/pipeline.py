@@ -11,13 +11,13 @@ from evalship.core.errors import CannotMeasure
 from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
-from evalship.core.scope import InScope
+from evalship.core.scope import enter_scope, leave_scope
 from evalship.pipeline.caching import CachePolicy, SimilarQuestions, singleflight, with_whole_cost
-from evalship.pipeline.calls import Caller, adopt
+from evalship.pipeline.calls import ModelCaller, copy_to_reply
 from evalship.pipeline.guards import StreamBuffer, guard
 from evalship.pipeline.lease import Lease
 from evalship.pipeline.plan import Plan
-from evalship.pipeline.routes import Ladder, Router, Undecided
+from evalship.pipeline.routes import Ladder, Router, RouteTimeout
 from evalship.providers import Model, connect
 from evalship.tracing import Tracer
 from evalship.wires import blames_the_input
@@ -34,7 +34,7 @@ class Pipeline:
         self.tracer = tracer
         self.router = Router(plan, models)
         self._cache = cache
-        self._callers = {model: Caller(model, plan) for model in models.values()}
+        self._callers = {model: ModelCaller(model, plan) for model in models.values()}
         self._lease = Lease()
 
     async def send(
@@ -49,23 +49,25 @@ class Pipeline:
         self._join_scope(request, reply)
         buffer = StreamBuffer(emit, self.plan, reply) if emit else None
         receipt = None
+        # Only a guard's own requests and an eval look at the present step.
+        is_watched = self.plan.guards or request.scope.source != "production"
+        token = enter_scope(replace(request.scope, step=reply)) if is_watched else None
         try:
-            with InScope(replace(request.scope, step=reply)):
-                ladder = self.router.choose(request)
-                reply.route = ladder.route
-                key = self._cache.key(ladder, request)
-                if key is None:
-                    await self._escalate(ladder, request, reply, buffer)
-                else:
-                    await self._through_cache(key, ladder, request, reply, buffer)
-                receipt = self._cache.receipt(ladder, request, reply)
-                if buffer and (
-                    reply.outcome == "ok" or (self.plan.passthrough and reply.completion)
-                ):
-                    await buffer.finish()
-        except Undecided as error:
+            ladder = self.router.choose(request)
+            reply.route = ladder.route
+            key = self._cache.key(ladder, request)
+            if key is None:
+                await self._escalate(ladder, request, reply, buffer)
+            else:
+                await self._through_cache(key, ladder, request, reply, buffer)
+            receipt = self._cache.receipt(ladder, request, reply)
+            if buffer and (reply.outcome == "ok" or (self.plan.passthrough and reply.completion)):
+                await buffer.finish()
+        except RouteTimeout as error:
             reply.outcome, reply.reason = "crashed", str(error)
         finally:
+            if token:
+                leave_scope(token)
             reply.latency = time.time() - reply.started
             self.tracer.record(request, reply, receipt)
         return reply
@@ -134,7 +136,7 @@ class Pipeline:
             reply.cache = "hit"
         else:
             reply.attempts.append(replace(first.attempts[-1], cached=True, start=0.0))
-            adopt(reply, reply.attempts[-1], None)
+            copy_to_reply(reply, reply.attempts[-1], None)
 
     def require_keys(self) -> None:
         for model in self.models.values():

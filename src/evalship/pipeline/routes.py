@@ -18,7 +18,7 @@ _PROVIDER_TOOLS = frozenset(
 ) | {"plugins", "mcp_servers", "data_sources"}
 
 
-class Undecided(UsageError):
+class RouteTimeout(UsageError):
     """A route's pattern timed out. Skipping the route might send text to the wrong model."""
 
 
@@ -109,7 +109,9 @@ def matcher(when: When) -> Callable[[Request], bool]:
         try:
             return not pattern or bool(pattern.search(request.user_text, timeout=REGEX_SECONDS))
         except TimeoutError:
-            raise Undecided(f"a route's /{when.matches}/ ran out of time. Simplify it.") from None
+            raise RouteTimeout(
+                f"a route's /{when.matches}/ ran out of time. Simplify it."
+            ) from None
 
     return matches
 

@@ -8,6 +8,7 @@ import math
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,7 @@ class ModelPrices:
         self._is_deployment = is_deployment
         self._searches = bool(SEARCH_MODEL.search(name))
         self._known: dict[tuple[str, str], Prices] = {}
+        self._for_reply = lru_cache(maxsize=64)(self._find)
 
     def cost(self, usage: Usage) -> float | None:
         """What a call is expected to cost."""
@@ -79,20 +81,23 @@ class ModelPrices:
         assert completion.usage is not None
         if not self._price and (self._searches or body.get("web_search_options") is not None):
             return None
-        fast = body.get("speed") == "fast"
+        fast = "speed" in body and body["speed"] == "fast"
         tier = completion.tier or ("fast" if fast else str(body.get("service_tier") or ""))
+        prices = self._for_reply(completion.served_model or self._name, tier, fast)
+        return prices.cost(completion.usage) if prices else None
+
+    def _find(self, name: str, tier: str, fast: bool) -> "Prices | None":
         if tier in _STANDARD_TIERS or tier.endswith("unspecified"):
             if fast and not self._price:  # The reply may be stating its tier, and not its speed.
                 return None
             tier = ""
-        name = completion.served_model or self._name
         if not self._is_deployment and not self._at(name, "").rates():
             # The list may lack the newest snapshot, but a proxy may also have used another model.
             family = MODEL_FAMILY.search(name.lower())
             if family and family[0] not in self._name.lower():
                 return None
             name = self._name
-        return self._at(name, tier).cost(completion.usage)
+        return self._at(name, tier)
 
     def _at(self, name: str, tier: str) -> "Prices":
         if (prices := self._known.get((name, tier))) is None:

@@ -26,7 +26,7 @@ from evalship.suite.settings import (
     validate,
 )
 from evalship.suite.sources import Sources
-from evalship.suite.suite import Suite, check_beside
+from evalship.suite.suite import Suite, build_unique_check
 
 __all__ = [
     "INSTRUCTIONS",
@@ -40,7 +40,7 @@ __all__ = [
     "Suite",
     "SuiteSettings",
     "TargetSettings",
-    "check_beside",
+    "build_unique_check",
     "files_under",
     "find_suites",
     "is_suite",

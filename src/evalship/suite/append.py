@@ -153,7 +153,7 @@ class _Destination:
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")
         last = self.source[-1:] if isinstance(self.source, list) else [self.source]
-        with suite.blaming("cases"):
+        with suite.errors_at("cases"):
             files = case_files(last, self.folder)
             self.is_inline = not files
             if files:

@@ -49,20 +49,20 @@ class Suite:
         self.chosen: list[ModelName] = []  # What `with_model` put in place of the suite's own.
         self.where = sources.where
         self.settings = settings = validate(sources.data, SuiteSettings, self.where)
-        with self.blaming("prompt"):
+        with self.errors_at("prompt"):
             aliases = (*ALIASES["input"], settings.columns.get("input", "input"))
             where = partial(self.where, "prompt")
             self.prompt = Prompt(settings.prompt, sources.folder("prompt"), where, aliases)
         self.checks: list[Check] = []
         for at, spec in enumerate(settings.checks or ([] if settings.judges else ["equals"])):
-            with self.blaming("checks", at):
-                self.checks.append(check_beside(spec, sources.folder("checks"), self.checks))
+            with self.errors_at("checks", at):
+                self.checks.append(build_unique_check(spec, sources.folder("checks"), self.checks))
         params = {"temperature": 0, **settings.params}
         self._params = {key: value for key, value in params.items() if value is not None}
         self._check_models()
 
     @contextmanager
-    def blaming(self, *keys: str | int) -> Iterator[None]:
+    def errors_at(self, *keys: str | int) -> Iterator[None]:
         """Add this key's file and line to any UsageError raised in the `with` block."""
         try:
             yield
@@ -75,12 +75,12 @@ class Suite:
             message = '"target" takes exactly one of python, http, command and recorded.'
             raise UsageError(message, self.where("target"))
         for alias in settings.models:
-            with self.blaming("models", alias):
+            with self.errors_at("models", alias):
                 self._check_ladder(alias)
-        with self.blaming("model"):
+        with self.errors_at("model"):
             self._check_ladder(settings.model)
         for at, route in enumerate(settings.routes):
-            with self.blaming("routes", at):
+            with self.errors_at("routes", at):
                 matcher(route.when)
                 if not listed(route.use):
                     raise UsageError('"use" is empty. Name a model.')
@@ -129,7 +129,7 @@ class Suite:
         named = [name for route in settings.routes for name in listed(route.use)]
         if isinstance(settings.cache.semantic, SemanticSettings):
             named += listed(settings.cache.semantic.verifier)
-        with self.blaming("cache"):
+        with self.errors_at("cache"):
             used = {**{name: name for name in named}, **ladder}
             models = {name: self.model_settings(model) for name, model in used.items()}
         return Plan(
@@ -203,7 +203,7 @@ class Suite:
 
     def _read_cases(self) -> Iterator[Case]:
         settings = self.settings
-        with self.blaming("cases"):
+        with self.errors_at("cases"):
             if settings.cases is None:
                 raise UsageError('this suite has no "cases". Name a file of them, or list them.')
             yield from read_cases(
@@ -239,14 +239,14 @@ class Suite:
     @cached_property
     def _judges_need_expect(self) -> bool:
         questions = [(judge.question or "").strip() or judge.name for judge in self.settings.judges]
-        with self.blaming("judges"):
+        with self.errors_at("judges"):
             return any(it == "correct" or "expect" in Template(it).names for it in questions)
 
     def _needs_expect(self, case: Case) -> bool:
         """Whether any check or judge of this case compares with its `expect`."""
         # The default `equals` is only for cases that have no checks of their own.
         shared = self.checks if self.settings.checks or not case.checks else []
-        own = (check_beside(spec, self.sources.folder("cases"), ()) for spec in case.checks)
+        own = (build_unique_check(spec, self.sources.folder("cases"), ()) for spec in case.checks)
         with suppress(UsageError):  # A faulty check is reported when the case is validated.
             if any("expect" in check.variables for check in chain(shared, own)):
                 return True
@@ -336,7 +336,7 @@ class Suite:
         return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
 
 
-def check_beside(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
+def build_unique_check(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
     """Build a check, numbering its name if one of `others` has it: baselines match by name."""
     check = build_check(spec, folder=folder, embed=_embed)
     taken, name, count = {other.name for other in others}, check.name, 1

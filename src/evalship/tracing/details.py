@@ -101,6 +101,18 @@ def hints(has_digits: bool) -> dict[re.Pattern[str], str]:
     return {re.compile(word, re.VERBOSE): mask for mask in words for word in words[mask]}
 
 
+@cache
+def _hints_by_start(has_digits: bool) -> list[tuple[str, re.Pattern[str]]]:
+    return [(re.split(r"\W", hint.pattern)[0], hint) for hint in hints(has_digits)]
+
+
+def has_hint(outline: str) -> bool:
+    for start, hint in _hints_by_start("0" in outline):
+        if start in outline and hint.search(outline):  # `in` is several times faster.
+            return True
+    return False
+
+
 def _hinted_rules(outline: str) -> list[tuple[re.Pattern[str], str]]:
     hinted = {mask for hint, mask in hints("0" in outline).items() if hint.search(outline)}
     return [(_compiled(_RULES[mask]), mask) for mask in _RULES if mask in hinted]

@@ -73,10 +73,7 @@ def may_be_sensitive(data: bytes) -> bool:
     for word in _WORD_HINTS:
         if word in plain:
             return True
-    for hint in details.hints("0" in plain):
-        if hint.search(plain):
-            return True
-    return _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
+    return details.has_hint(plain) or _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
 
 
 def _tokens(data: bytes) -> str:

@@ -113,16 +113,20 @@ class Tracer:
             text, row = self._snapshot(request, reply), self._row(request, reply, receipt)
             if not (self.spools and is_child() and self._spool(row, text)):
                 size = _ROW_BYTES + len(text or b"")
-                self._batches.add(_Queued(reply.request_id, text, row), size)
+                self._batches.add(_Queued(reply.id, text, row), size)
                 if size > _LARGE_BYTES:
                     self._batches.flush(timeout=0)
+        except Exception:
+            self._batches.dropped += 1
+            return
+        try:
             if request.scope.source == "judge" and Tracer.on_judge_call:
                 Tracer.on_judge_call(self._suite, reply)
             if self._exporter is not None:
                 wanted = self._text == "all" or reply.outcome != "ok"
                 self._exporter.add(request, reply, text if wanted else None)
-        except Exception:
-            self._batches.dropped += 1
+        except Exception:  # The trace itself is safe, and tracing must never fail a request.
+            return
 
     def _spool(self, row: TraceRow, text: bytes | None) -> bool:
         """Save a trace in the spool. If this returns False, it must be queued."""
@@ -229,7 +233,7 @@ class Tracer:
             verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
         chunks = chunk_ids(request.context) if request.context else ()
         return TraceRow(
-            reply.request_id,
+            reply.id,
             started,
             request.scope.source,
             reply.outcome,
@@ -239,7 +243,7 @@ class Tracer:
             reply.cache,
             1 if escalated else 0,
             self._suite,
-            reply.model if ok else scrub(reply.model),
+            reply.name if ok else scrub(reply.model),
             reply.route,
             self._keep.end(started),
             (self._keep_ok_text if ok else self._keep).end(started),

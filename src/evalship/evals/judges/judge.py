@@ -228,7 +228,7 @@ class Judges:
         self.suite = suite
         self.by_name: dict[str, Judge] = {}
         for at, settings in enumerate(suite.settings.judges):
-            with suite.blaming("judges", at):
+            with suite.errors_at("judges", at):
                 if settings.name in self.by_name:
                     raise UsageError(f'two judges are named "{settings.name}". Rename one.')
                 self.by_name[settings.name] = Judge(settings, suite)

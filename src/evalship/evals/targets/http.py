@@ -39,7 +39,7 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
 
     @cache  # Made late, so that a dry run needs none of the variables in it.
     def endpoint() -> http.Endpoint:
-        with suite.blaming("target"):
+        with suite.errors_at("target"):
             return http.Endpoint(Address(settings.url, settings.headers))
 
     def body(case: Case) -> Any:

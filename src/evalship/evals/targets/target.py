@@ -106,7 +106,7 @@ def recorded_target(column: str) -> Target:
 
 def app_target(suite: Suite, settings: TargetSettings) -> Target:
     """The target that a suite's `target` key names."""
-    with suite.blaming("target"):
+    with suite.errors_at("target"):
         if settings.recorded:
             return recorded_target(settings.recorded)
         if settings.http:

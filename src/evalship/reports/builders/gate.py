@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from evalship.core.outcomes import UNANSWERED
 from evalship.evals import (
-    NAMED,
+    MOST_CASES_NAMED,
     CaseResult,
     Edit,
     Failure,
@@ -420,8 +420,8 @@ def _fraction(counts: tuple[int, int]) -> str:
 
 
 def _some_cases(ids: Sequence[str], inputs: dict[str, Any]) -> str:
-    named = ", ".join(_named(id, inputs.get(id), 24) for id in ids[:NAMED])
-    return f"{named}, …" if len(ids) > NAMED else named
+    named = ", ".join(_named(id, inputs.get(id), 24) for id in ids[:MOST_CASES_NAMED])
+    return f"{named}, …" if len(ids) > MOST_CASES_NAMED else named
 
 
 def _named(id: str, input: Any, width: int) -> str:

@@ -14,7 +14,7 @@ from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.reply import total_cost
 from evalship.evals import (
-    NAMED,
+    MOST_CASES_NAMED,
     BudgetSpent,
     CaseResult,
     Failure,
@@ -37,19 +37,19 @@ from evalship.gating.baseline import (
 )
 from evalship.gating.history import Commit, loosened, losses, no_longer_critical
 from evalship.gating.inventory import Inventory, edits
-from evalship.gating.rules import Gate, Reruns
-from evalship.gating.tally import LEAST_RUNS, Run
+from evalship.gating.rules import GateRules, Reruns
+from evalship.gating.tally import LEAST_RUNS, CaseRun
 from evalship.suite import GateSettings, Suite, files_under, search_paths
 
-NOT_RUN = Run(passed=False, answered=False)
+NOT_RUN = CaseRun(passed=False, answered=False)
 
 
-class Evidence:
+class CaseRuns:
     """Each case's runs, in order. Reruns add to the cost of `result`, but not to its score."""
 
     def __init__(self, runner: Runner, result: SuiteResult) -> None:
         self.result = result
-        self.runs: dict[str, list[Run]] = {}
+        self.runs: dict[str, list[CaseRun]] = {}
         self.unanswered: dict[str, CaseResult] = {}  # Each case's latest unanswered run.
         self._runner = runner
         self._cases: dict[str, Case] = {}
@@ -66,7 +66,7 @@ class Evidence:
             pattern = tuple([(each.name, each.passed) for each in case.checks + case.judges])
             if (checks := self._patterns.get(pattern)) is None:
                 checks = self._patterns[pattern] = dict(pattern)
-            run = Run(case.passed and known, checks, known, case.cost_usd, case.latency)
+            run = CaseRun(case.passed and known, checks, known, case.cost_usd, case.latency)
             self.runs.setdefault(case.id, []).append(run)
 
     async def rerun(self, ids: Collection[str], times: int = 1) -> None:
@@ -97,7 +97,7 @@ class Evidence:
     def inputs(self, ids: Collection[str]) -> dict[str, Any]:
         return {case.id: case.input for case in self._runner.cases if case.id in ids} if ids else {}
 
-    def name(self, losses: list[Loss]) -> list[Loss]:
+    def with_inputs(self, losses: list[Loss]) -> list[Loss]:
         """These losses with their inputs, where the suite still has the case."""
         inputs = self.inputs({loss.id for loss in losses})
         return [replace(loss, input=inputs.get(loss.id)) for loss in losses]
@@ -117,7 +117,7 @@ class Evidence:
                     failure.reason = "; ".join(reasons) or case.reason
 
 
-class GateCheck:
+class GateRunner:
     """The gate of one suite. Creating it checks the baseline, and calls no model."""
 
     def __init__(
@@ -153,7 +153,7 @@ class GateCheck:
             if getattr(settings, key) is None:
                 continue
             if not all(getattr(case, name) for case in shared):
-                message = f'this baseline has no {name} for "{key}" to compare. Run: {record}'
+                message = f'this baseline has no {name} for "{key}" to compare. CaseRun: {record}'
                 raise UsageError(message, where)
             if not self.runner.options.fresh:
                 message = f'a cached reply has no {name} for "{key}" to compare. Leave out --cache.'
@@ -162,17 +162,17 @@ class GateCheck:
     async def run(self) -> SuiteResult:
         result = await self.runner.run()
         with saving(result):
-            evidence, settings = Evidence(self.runner, result), self.runner.suite.settings.gate
-            gate = result.gate = await decide(self.baseline, self.inventory, evidence, settings)
+            case_runs, settings = CaseRuns(self.runner, result), self.runner.suite.settings.gate
+            gate = result.gate = await decide(self.baseline, self.inventory, case_runs, settings)
             if self.base:
-                self._add_history(gate, self.base, evidence)
+                self._add_history(gate, self.base, case_runs)
         return result
 
-    def _add_history(self, gate: GateResult, base: Commit, evidence: Evidence) -> None:
+    def _add_history(self, gate: GateResult, base: Commit, case_runs: CaseRuns) -> None:
         gate.base, gate.removed_suites = base.ref, self.removed_suites
         if self.earlier:
             earlier = self.inventory.match(self.earlier)
-            gate.given_up = evidence.name(losses(earlier, self.baseline))
+            gate.given_up = case_runs.with_inputs(losses(earlier, self.baseline))
             was, now = earlier.fingerprint, self.baseline.fingerprint
             found = edits(was.checks | was.judges, now.checks | now.judges)
             gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
@@ -180,7 +180,7 @@ class GateCheck:
             rules = base.rules(self.runner.suite)
         # Not an error, since this change may be the one that fixes the suite.
         except UsageError as error:
-            evidence.result.notes.append(
+            case_runs.result.notes.append(
                 f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
                 f"were not compared: {error.message}"
             )
@@ -193,7 +193,7 @@ class GateCheck:
             gate.inputs |= {id: case.given for id, case in removed.items()}
 
 
-def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateCheck]:
+def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateRunner]:
     """A gate for each suite. Raises UsageError if these paths hold a baseline with no suite."""
     folders = [path for path in search_paths(paths) if path.is_dir()]
     suites = [runner.suite.path for runner in runners if runner.suite.path]
@@ -202,7 +202,7 @@ def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> 
             require_suite(baseline, suites)
     removed = [name for at in folders if base for name in Commit(base, at).removed_suites(at)]
     return [
-        GateCheck(runner, base=base, removed_suites=() if at else removed)
+        GateRunner(runner, base=base, removed_suites=() if at else removed)
         for at, runner in enumerate(runners)
     ]
 
@@ -250,7 +250,7 @@ def saving(result: SuiteResult) -> Iterator[None]:
 async def decide(
     baseline: Baseline,
     inventory: Inventory,
-    evidence: Evidence,
+    case_runs: CaseRuns,
     settings: GateSettings,
     *,
     reports_a_pass: bool = True,
@@ -260,48 +260,49 @@ async def decide(
     Later runs that `evidence` already has count as reruns. With `reports_a_pass=False`, a passing
     gate skips the reruns that would only confirm fixed cases.
     """
-    result = evidence.result
+    result = case_runs.result
     before, now = baseline.fingerprint, inventory.fingerprint
     judges = edits(before.judges, now.judges)
 
-    def seen(id: str) -> list[Run]:
-        made = evidence.runs.get(id, [NOT_RUN])
+    def seen(id: str) -> list[CaseRun]:
+        made = case_runs.runs.get(id, [NOT_RUN])
         return [_without(judges, run) for run in made] if judges else made
 
     first = {id: seen(id)[0] for id in inventory.digests}
-    gate = Gate(baseline, inventory.digests, first, settings, inventory.critical)
-    watched = [*gate.suspects, *gate.critical, *gate.timed_again, *(c.id for c in gate.rising)]
+    gate = GateRules(baseline, inventory.digests, first, settings, inventory.critical)
+    watched = [*gate.suspects, *gate.critical, *gate.timed_again, *(c.id for c in gate.maybe_fixed)]
     reruns = {id: later for id in watched if (later := seen(id)[1:])}
 
     async def rerun(wanted: Callable[[Reruns], list[str]]) -> None:
         with suppress(BudgetSpent):
             while result.complete and (ids := wanted(reruns)):
-                await evidence.rerun(ids)
+                await case_runs.rerun(ids)
                 reruns.update({id: seen(id)[1:] for id in ids})
 
-    await rerun(gate.wanted)
+    await rerun(gate.cases_to_rerun)
     verdict = gate.verdict(reruns)
     if result.complete and (reports_a_pass or verdict.verdict != "pass"):
-        await rerun(gate.wanted_for_fixes)
+        await rerun(gate.fixes_to_rerun)
         # The verdict is final already, so running out of money here does not change it.
-        result.complete, result.stopped = True, None
+        if result.stopped == "max_cost":
+            result.complete, result.stopped = True, None
         confirmed = gate.verdict(reruns)
         verdict.fixed, verdict.reruns = confirmed.fixed, confirmed.reruns
     verdict.has_target = "target" in now.feature
     verdict.changed = list(edits(before.feature, now.feature))
     verdict.changed_checks, verdict.changed_judges = edits(before.checks, now.checks), judges
     if judges:
-        _set_apart(verdict, gate, evidence)
+        _set_apart(verdict, gate, case_runs)
     _add_uncompared(verdict, gate, inventory)
     if not result.complete:
         verdict.verdict = "unmeasured"
-    evidence.describe(verdict.failures)
+    case_runs.describe(verdict.failures)
     lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
-    verdict.inputs = evidence.inputs({id for ids in lists for id in ids[:NAMED]})
+    verdict.inputs = case_runs.inputs({id for ids in lists for id in ids[:MOST_CASES_NAMED]})
     return verdict
 
 
-def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> None:
+def _add_uncompared(verdict: GateResult, gate: GateRules, inventory: Inventory) -> None:
     """List the added and edited cases that fail. They are reported, but are not regressions."""
     new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
     runs = {id: gate.first[id] for id in new if id not in listed}
@@ -314,14 +315,14 @@ def _add_uncompared(verdict: GateResult, gate: Gate, inventory: Inventory) -> No
         verdict.verdict = "unmeasured" if verdict.unmatched else "pass"
 
 
-def _without(judges: Collection[str], run: Run) -> Run:
+def _without(judges: Collection[str], run: CaseRun) -> CaseRun:
     """A run without these judges' verdicts. If it fails only those, it cannot be compared."""
     checks = {name: passed for name, passed in run.checks.items() if name not in judges}
     by_judge = all(checks.values()) and not all(run.checks.values())
     return replace(run, checks=checks, answered=run.answered and not by_judge)
 
 
-def _set_apart(verdict: GateResult, gate: Gate, evidence: Evidence) -> None:
+def _set_apart(verdict: GateResult, gate: GateRules, case_runs: CaseRuns) -> None:
     """Move the cases that only a changed judge decides out of `fixed` and `unanswered`."""
     judges = verdict.changed_judges
 
@@ -329,7 +330,7 @@ def _set_apart(verdict: GateResult, gate: Gate, evidence: Evidence) -> None:
         return any(n in judges and not t.always for n, t in gate.baseline.cases[id].checks.items())
 
     verdict.fixed = [id for id in verdict.fixed if not failed_them(id)]
-    judged = {id for id in verdict.unanswered if id in evidence.runs} - evidence.unanswered.keys()
+    judged = {id for id in verdict.unanswered if id in case_runs.runs} - case_runs.unanswered.keys()
     listed = {failure.id for failure in verdict.failures}
     verdict.rejudged = [
         id
@@ -338,7 +339,7 @@ def _set_apart(verdict: GateResult, gate: Gate, evidence: Evidence) -> None:
     ]
     verdict.unanswered = [id for id in verdict.unanswered if id not in judged]
     for id in verdict.rejudged:
-        made, before = evidence.runs[id], gate.baseline.cases.get(id)
+        made, before = case_runs.runs[id], gate.baseline.cases.get(id)
         now = sum(run.passed for run in made), len(made)
         total = before.passed.total if before else None
         verdict.failures.append(Failure(id=id, kind="rejudged", before=total, now=now))
