@@ -35,7 +35,8 @@ from evalship.gating.baseline import (
     require_suite,
     short_path,
 )
-from evalship.gating.history import Commit, loosened, losses, no_longer_critical
+from evalship.gating.commit import Commit
+from evalship.gating.history import loosened, losses, no_longer_critical
 from evalship.gating.inventory import Inventory, edits
 from evalship.gating.rules import GateRules, Reruns
 from evalship.gating.tally import LEAST_RUNS, CaseRun
