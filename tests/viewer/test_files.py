@@ -13,7 +13,7 @@ import evalship
 from evalship.core.runtime import flush_all
 from evalship.reports.html import cases
 from evalship.reports.html.charts import Axis
-from evalship.reports.html.marks import MOST_CHARS, common, marked
+from evalship.reports.marks import MOST_CHARS, common, marked
 from scripted import chat, error
 
 WORDS = st.lists(st.sampled_from("abc"), max_size=12)

@@ -23,7 +23,8 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
             f'errors="{counts["error"]}" skipped="{counts["excused"]}" time="{run.seconds:.3f}">\n'
         )
         if has_verdict:
-            text = "\n".join(report.summary())
+            diffs = [str(row) for diff in report.diffs for row in (diff.title, *diff.rows())]
+            text = "\n".join([*report.summary(), *diffs])
             yield _test(suite, "verdict", 0, report.status, report.headline.text, text)
         for entry in report.entries():
             case = entry.case

@@ -12,6 +12,7 @@ from evalship.reports.text import line, table
 _MARK = "<!-- evalship -->"  # How a workflow finds its own comment again.
 _MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
 _MOST_CASES = 25
+_MOST_DIFFS = 3
 _SIGNS = {"passed": "✅", "failed": "❌", "error": "⚠️", "excused": ""}
 
 
@@ -48,11 +49,13 @@ def _section(report: Report, room: int) -> str:
         shown.append(f"… and {more:,} more")
     if shown:
         parts.append(_code(shown))
+    for diff in report.diffs[:_MOST_DIFFS]:
+        parts.append(_code([line(diff.title, 200), *map(str, diff.rows())], "diff"))
     parts.append(_code([line(sentence, 400) for sentence in report.summary()[:50]]))
     return "\n\n".join(parts)
 
 
-def _code(lines: list[str]) -> str:
+def _code(lines: list[str], language: str = "text") -> str:
     # A shorter run of backticks cannot end the block.
     text = re.sub("`{3,}", "``", "\n".join(lines))
-    return f"```text\n{text}\n```"
+    return f"```{language}\n{text}\n```"

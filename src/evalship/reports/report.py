@@ -51,7 +51,8 @@ class Example(Struct):
 
     case: CaseResult
     label: str = ""
-    before: CaseResult | None = None  # The same case on side A of a comparison.
+    before: CaseResult | None = None  # The same case on side A, or in the old version.
+    sides: tuple[str, str] = ("A", "B")  # What to call `before` and `case`.
 
     def lines(
         self, width: int | None, paint: Callable[[str, Tone], str] = lambda text, tone: text
@@ -61,7 +62,7 @@ class Example(Struct):
         critical = "critical" if case.critical and not self.before else ""
         label = " ".join(filter(None, [f"[{line(case.id, 40)}]", critical, self.label]))
         title = line(input_text(case.input), width or max(30, columns() - len(label) - 6))
-        sign = "" if self.before else f"{paint('✗', 'bad')} "
+        sign = "" if self.before and self.sides == ("A", "B") else f"{paint('✗', 'bad')} "
         lines = [f"{sign}{title}  {paint(label, 'muted')}"]
         for name, value in self._values():
             room = width or (2 * columns() - 14 if name == "why" else None)
@@ -72,16 +73,32 @@ class Example(Struct):
         case, before = self.case, self.before
         expected = [] if case.expect is None else [("expected", case.expect)]
         if before:
-            sides = [("A", answer_text(before)), ("B", answer_text(case))]
+            sides = zip(self.sides, map(answer_text, (before, case)), strict=True)
             return [*expected, *sides, ("why", case.reason or before.reason)]
         if case.output is None:
             return [("why", case.reason)]
         return [*expected, ("got", answer_text(case).strip() or "(nothing)"), ("why", case.reason)]
 
 
+class Diff(Struct):
+    """Two versions of a text, such as a prompt."""
+
+    title: str
+    old: str
+    new: str
+
+    def rows(self) -> list[Sentence]:
+        """The lines that differ, after "-" or "+", with one line around them."""
+        from evalship.reports.marks import changed_lines
+
+        tones: dict[str, Tone] = {"-": "bad", "+": "good"}
+        rows = changed_lines(self.old, self.new)
+        return [Sentence(row, tones.get(row[0], "muted")) for row in rows]
+
+
 class Section(Struct):
     title: str
-    blocks: Sequence[Sentence | TextTable | Example]
+    blocks: Sequence[Sentence | TextTable | Example | Diff]
     more: str = ""  # What was left out, as in "… and 3 more".
 
 
@@ -103,12 +120,14 @@ class CaseEntry(Struct):
     kind: str  # What it is filed under: a gate's kind of failure, "fixed", "passed" or an outcome.
     tone: Tone  # "muted" is for a failure that is no news.
     note: str = ""  # What to show beside its kind.
-    before: CaseResult | None = None  # The same case on side A of a comparison.
+    before: CaseResult | None = None  # The same case on side A, or in the old version.
     seconds: float | None = None  # The first run's latency, if `case` is a rerun.
+    sides: tuple[str, str] = ("A", "B")  # What to call `before` and `case`.
 
     @property
     def text(self) -> str:
-        return "\n".join(Example(self.case, line(self.label, 80)).lines(_CI_WIDTH))
+        example = Example(self.case, line(self.label, 80), self.before, self.sides)
+        return "\n".join(example.lines(_CI_WIDTH))
 
 
 class Report(Struct, kw_only=True):
@@ -133,6 +152,7 @@ class Report(Struct, kw_only=True):
     reasons: list[Sentence] = []  # Why it did not pass.
     figures: list[Sentence] = []
     changes: list[Sentence] = []  # What is not as it was in the baseline.
+    diffs: list[Diff] = []  # Of the prompt, against the old version.
     history: Section | None = None  # What the baseline gave up since `--base`.
     notes: list[Sentence] = []  # How to read the verdict.
     warnings: list[Sentence] = []  # What to know before believing the score.

@@ -2,7 +2,7 @@
 
 from evalship.evals import Estimate
 from evalship.reports.numbers import count, money
-from evalship.reports.report import Example, Report, Section, Sentence, TextTable, Tone
+from evalship.reports.report import Diff, Example, Report, Section, Sentence, TextTable, Tone
 from evalship.reports.text import harmless, headed_table, line, paint, table
 
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
@@ -62,6 +62,9 @@ def _section(section: Section, width: int | None) -> list[str]:
     for block in section.blocks:
         if isinstance(block, Example):
             lines += [f"  {row}" for row in block.lines(width, _paint)]
+        elif isinstance(block, Diff):
+            lines += [paint(line(block.title, 200), "bold")] if block.title else []
+            lines += [f"  {_text(row)}" for row in block.rows()]
         elif isinstance(block, TextTable):
             lines += table_lines(block)
         else:

@@ -13,7 +13,7 @@ from evalship.core.jsontext import as_text, encode, parse_json
 from evalship.core.messages import is_chat
 from evalship.evals import CaseResult
 from evalship.evals.judges.judge import as_dialogue
-from evalship.reports.html.marks import MOST_CHARS, Pieces, clipped, marked
+from evalship.reports.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
 from evalship.reports.report import CaseEntry, Report, answer_text
 from evalship.reports.text import input_text
@@ -89,13 +89,15 @@ def _row(entry: CaseEntry) -> CaseRow:
         texts.append(("Input", "", clipped(title)))
     wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))
     fields = _fields(case) if wrong and not entry.before else []
-    texts += _answers(case, entry.before, mark=wrong and not fields)
+    texts += _answers(entry, mark=wrong and not fields)
     judges = [replace(one, name=f"judge {one.name}") for one in case.judges]
     verdicts = [(one.name, one.passed, one.reason) for one in [*case.checks, *judges]]
     if not case.passed and all(one.outcome != case.outcome for one in [*case.checks, *judges]):
         verdicts.insert(0, (case.outcome, False, case.reason))
     if entry.before and not entry.before.passed:
-        verdicts.append(("in A", False, entry.before.reason))
+        verdicts.append(
+            ("in A" if entry.sides[0] == "A" else entry.sides[0], False, entry.before.reason)
+        )
     verdicts.sort(key=lambda verdict: (verdict[1], not verdict[2]))
     outcome = "passed" if case.passed else case.outcome
     return CaseRow(
@@ -133,13 +135,12 @@ def _short(text: str, most: int = _TITLE_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
-def _answers(
-    case: CaseResult, before: CaseResult | None, *, mark: bool
-) -> list[tuple[str, str, Pieces]]:
+def _answers(entry: CaseEntry, *, mark: bool) -> list[tuple[str, str, Pieces]]:
+    case, before = entry.case, entry.before
     expect, got = as_text(case.expect), answer_text(case)
     if before:
         a, b = marked(answer_text(before), got)
-        sides = [("A", "a", a), ("B", "b", b)]
+        sides = [(entry.sides[0].capitalize(), "a", a), (entry.sides[1].capitalize(), "b", b)]
         return [("Expected", "expected", clipped(expect)), *sides] if expect else sides
     if case.output is None:
         return [("Expected", "", clipped(expect))] if expect else []

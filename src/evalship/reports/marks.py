@@ -1,11 +1,13 @@
-"""A word-by-word diff of two texts, in bounded time and memory however long they are."""
+"""Diffs of two texts, by word and by line, in bounded time and memory however long they are."""
 
 import re
 from bisect import bisect
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import groupby, pairwise
 from typing import Literal
 
 from evalship.reports.numbers import count
+from evalship.reports.text import harmless
 
 MOST_CHARS = 10_000  # Of one text. Only what is shown is compared.
 
@@ -15,6 +17,9 @@ Pieces = list[tuple[Literal["same", "differs", "cut"], str]]
 _WORD = re.compile(r"\s*(?:[^\W\u3040-\u9fff]+|\S)\s*|\s+")
 _LEAD_IN = 300  # Characters shown before the first difference.
 _FEW = 6  # Texts of up to this many words are marked even if they have none in common.
+_MOST_LINES = 2000  # That are compared, from the first that differs.
+_MOST_ROWS = 24
+_LINE_CHARS = 200
 
 
 def clipped(text: str, most: int = MOST_CHARS) -> Pieces:
@@ -31,9 +36,7 @@ def marked(left: str, right: str) -> tuple[Pieces, Pieces]:
         return clipped(left), clipped(right)
     start = 0
     if max(len(left), len(right)) > MOST_CHARS:
-        sizes = range(min(len(left), len(right)) + 1)
-        shared = bisect(sizes, False, key=lambda size: left[:size] != right[:size])
-        start = max(0, shared - _LEAD_IN)
+        start = max(0, _shared(left, right) - _LEAD_IN)
     end = start + MOST_CHARS
     a, b = _WORD.findall(left[start:end]), _WORD.findall(right[start:end])
     in_a, in_b = common([word.strip() for word in a], [word.strip() for word in b])
@@ -44,6 +47,41 @@ def marked(left: str, right: str) -> tuple[Pieces, Pieces]:
         [*_cut(start), *_pieces(a, in_a), *_cut(len(left) - end)],
         [*_cut(start), *_pieces(b, in_b), *_cut(len(right) - end)],
     )
+
+
+def changed_lines(old: str, new: str) -> list[str]:
+    """Harmless rows, as in `git diff` with one line of context. A long diff counts its rest."""
+    a, b = old.splitlines(), new.splitlines()
+    start = max(0, _shared(a, b) - 1)
+    end = _shared(a[start:][::-1], b[start:][::-1]) - 1
+    a, b = (lines[start : len(lines) - max(0, end)] for lines in (a, b))
+    in_a, in_b = common(a[:_MOST_LINES], b[:_MOST_LINES])
+    kept = [*zip(sorted(in_a), sorted(in_b), strict=True), (len(a), len(b))]
+    rows: list[str] = []
+    for (i, j), (next_i, next_j) in pairwise([(-1, -1), *kept]):
+        gone, added = a[i + 1 : next_i], b[j + 1 : next_j]
+        # An edit deep inside a long paragraph must not be cut away.
+        skip = max(0, _shared(gone[0], added[0]) - _LINE_CHARS // 4) if gone and added else 0
+        for sign, lines in ("-", gone), ("+", added):
+            rows += [_row(sign, text, 0 if at else skip) for at, text in enumerate(lines)]
+        rows += [_row(" ", text, 0) for text in a[next_i : next_i + 1]]
+    near = {at + by for at, row in enumerate(rows) if row[0] != " " for by in (-1, 0, 1)}
+    rows = [row if at in near else "  …" for at, row in enumerate(rows) if {at, at - 1} & near]
+    if hidden := sum(row[0] != " " for row in rows[_MOST_ROWS:]):
+        return [*rows[:_MOST_ROWS], f"  … and {count(hidden, 'more changed line')}"]
+    return rows[:_MOST_ROWS]
+
+
+def _row(sign: str, text: str, skip: int) -> str:
+    skip = skip if len(text) > _LINE_CHARS else 0
+    shown = harmless(text[skip : skip + _LINE_CHARS])
+    return f"{sign} {'…' * bool(skip)}{shown}{'…' * (len(text) > skip + _LINE_CHARS)}"
+
+
+def _shared(left: Sequence[str], right: Sequence[str]) -> int:
+    """The length of the opening that both have."""
+    sizes = range(min(len(left), len(right)) + 1)
+    return bisect(sizes, False, key=lambda size: left[:size] != right[:size]) - 1
 
 
 def common(a: list[str], b: list[str]) -> tuple[set[int], set[int]]:
