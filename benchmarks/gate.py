@@ -18,7 +18,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from evalship.evals.result import GateResult
+from evalship.evals import GateResult
 from evalship.gating.baseline import Baseline, Fingerprint, Record, pooled, record
 from evalship.gating.rules import GateRules
 from evalship.gating.tally import CaseRun

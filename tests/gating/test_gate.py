@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 import evalship
-from evalship.evals.result import GateResult
+from evalship.evals import GateResult
 from scripted import chat, error
 
 

@@ -10,14 +10,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reasoning import split_commentary, split_reasoning
 from evalship.core.request import Wire
 from evalship.core.steps import Step
-
-
-class Usage(Struct, frozen=True, gc=False):
-    input_tokens: int = 0  # Includes both kinds of cache token.
-    output_tokens: int = 0  # Includes reasoning tokens.
-    cached_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
+from evalship.core.steps import Usage as Usage
 
 
 class Delta(Struct):
@@ -82,6 +75,7 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     passed: bool
     outcome: Outcome = "ok"
     reason: str = ""
+    step: str | None = None  # The id of the step that it blames.
 
 
 class Attempt(Struct, omit_defaults=True):
@@ -155,7 +149,7 @@ class Reply(Step):
         return self.completion.message.get("tool_calls") or [] if self.completion else []
 
     @property
-    def usage(self) -> Usage | None:
+    def usage(self) -> Usage | None:  # type: ignore[override]
         return self.completion.usage if self.completion else None
 
     @property
@@ -168,9 +162,14 @@ class Reply(Step):
         return self.cache in ("hit", "semantic")
 
     @property
-    def cost_usd(self) -> float | None:
+    def cost_usd(self) -> float | None:  # type: ignore[override]
         """What all attempts cost together, or None if that is unknown."""
         return total_cost(attempt.cost_usd for attempt in self.attempts)
+
+    def copy(self) -> Step:
+        step = super().copy()
+        step.output = self.message or None
+        return step
 
     def __repr__(self) -> str:
         return f"Reply(text={self.text!r}, model={self.model!r}, outcome={self.outcome!r})"

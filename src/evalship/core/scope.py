@@ -32,6 +32,11 @@ class Scope(Struct, frozen=True):
     caller: str = ""  # Each caller of a gateway also has a cache of its own.
     step: Step | None = None  # The parent of the steps that begin here.
     steps: MutableSequence[Step] | None = None  # Where those steps are collected, if anywhere.
+    trace: str | None = None  # The id of the trace that they belong to, if it has begun.
+    user: str | None = None
+    session: str | None = None
+    key: str | None = None  # The name of the caller's gateway key.
+    model: str | None = None  # From `--model`, for a target's own clients.
 
     def with_headers(self, headers: Mapping[str, str]) -> "Scope":
         """This scope, obeying the headers of an HTTP request. Their names are in lower case."""

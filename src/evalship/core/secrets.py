@@ -3,6 +3,10 @@
 import os
 from typing import Any
 
+from msgspec.json import decode
+
+from evalship.core.jsontext import encode
+
 _known: tuple[str, ...] = ()
 
 
@@ -38,10 +42,19 @@ def scrub(text: str) -> str:
     return text
 
 
-def scrub_data(data: Any) -> Any:
-    """`scrub` for every string value in JSON data."""
+def scrub_data(data: Any, depth: int = 100) -> Any:
+    """A copy of any value as JSON data that can be stored, with `scrub` run on all its text."""
+    if isinstance(data, str):
+        return scrub(data if data.isascii() else data.encode(errors="replace").decode())
+    if data is None or isinstance(data, int | float):
+        return data
+    if not depth:
+        return "[cut]"
     if isinstance(data, dict):
-        return {key: scrub_data(value) for key, value in data.items()}
-    if isinstance(data, list):
-        return [scrub_data(item) for item in data]
-    return scrub(data) if isinstance(data, str) else data
+        return {scrub_data(str(key)): scrub_data(item, depth - 1) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return [scrub_data(item, depth - 1) for item in data]
+    try:
+        return scrub_data(decode(encode(data)), depth - 1)
+    except Exception:  # An app's own object can fail in any way.
+        return f"<{type(data).__name__}>"

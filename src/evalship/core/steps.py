@@ -2,6 +2,7 @@
 
 import os
 import time
+from operator import attrgetter
 from typing import Any, Literal, Self
 
 from msgspec import Struct
@@ -9,22 +10,36 @@ from msgspec import Struct
 from evalship.core.outcomes import Outcome
 
 StepKind = Literal["model", "tool", "retrieval", "app"]
+TURN = "turn"  # The name of an app step that is one turn of a conversation.
+
+
+class Usage(Struct, frozen=True, gc=False):
+    input_tokens: int = 0  # Includes both kinds of cache token.
+    output_tokens: int = 0  # Includes reasoning tokens.
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Step(Struct):
     """One part of a run. A request to a model is a `Reply`, which is a step with more fields."""
 
     id: str
-    started: float  # Unix time.
+    started: float  # Unix time. 0 for a step of a recorded history.
     kind: StepKind = "model"
     name: str = ""  # Of the model, the tool or the function.
     parent: str | None = None  # The id of the step that this one is a part of.
-    output: Any = None  # Of a retrieval, its chunks.
+    # A model takes Chat messages, or the input of a suite's prompt, and gives a Chat message. A
+    # tool takes arguments and gives a result. A retrieval gives chunks. None means "not seen".
+    input: Any = None
+    output: Any = None
     outcome: Outcome = "cancelled"
     reason: str = ""
     latency: float = 0.0
     fallback: bool = False  # A provider failed, and another model answered in its place.
-    unpriced: bool = False  # It may have paid for calls that are not among the steps.
+    cost_usd: float | None = 0.0  # Without its children. None if that is unknown.
+    usage: Usage | None = None
+    call_id: str | None = None  # The provider's id for a model's response, or for a tool call.
 
     @classmethod
     def begin(cls, **fields: Any) -> Self:
@@ -33,9 +48,20 @@ class Step(Struct):
         return cls(new_id(now), now, **fields)
 
     @property
-    def cost_usd(self) -> float | None:
-        """What it cost by itself, without its children. None if that is unknown."""
-        return None if self.unpriced else 0.0
+    def ended(self) -> float:
+        return self.started + self.latency
+
+    @property
+    def is_span(self) -> bool:
+        """Whether it came from OpenTelemetry, whose ids are shorter than ours."""
+        return len(self.id) == 16
+
+    def copy(self) -> "Step":
+        """A plain step with the same fields."""
+        return Step(*_fields(self))
+
+
+_fields = attrgetter(*Step.__struct_fields__)
 
 
 def new_id(now: float) -> str:

@@ -1,10 +1,13 @@
 """The transcript of one run: what every target returns, and what checks and judges read."""
 
+from functools import cached_property
 from typing import Any, Self
 
 from msgspec import Struct
 
-from evalship.core.jsontext import Json
+from evalship.core.jsontext import Json, as_text
+from evalship.core.linking import link, tool_steps
+from evalship.core.messages import tool_call
 from evalship.core.outcomes import Outcome
 from evalship.core.reasoning import split_reasoning
 from evalship.core.reply import Reply, total_cost
@@ -12,12 +15,12 @@ from evalship.core.request import Chunk, Request
 from evalship.core.steps import Step
 
 
-class Transcript(Struct):
+class Transcript(Struct, dict=True):
     text: str = ""  # The answer, without reasoning.
     # The turns that followed the input. The last is the answer as it was written, and there are
     # none if nothing came back.
     messages: list[Json] = []
-    steps: list[Step] = []  # In the order that they began.
+    steps: list[Step] = []  # As they were seen, so a call may be there twice. See `linked`.
     outcome: Outcome = "ok"  # How the run ended, before any check.
     reason: str = ""
     latency: float = 0.0
@@ -25,6 +28,7 @@ class Transcript(Struct):
     vars: Json = {}
     context: tuple[Chunk, ...] = ()
     expect: Any = None  # Set by an eval once the target has answered. Production has none.
+    state: Any = None  # What the app says of the world after the run.
 
     @classmethod
     def of_answer(cls, written: str, tool_calls: list[Json] | None = None, **fields: Any) -> Self:
@@ -52,10 +56,23 @@ class Transcript(Struct):
         """The answer with any reasoning before it."""
         return self.messages[-1].get("content") or "" if self.messages else ""
 
+    @cached_property
+    def linked(self) -> list[Step]:
+        """The steps as they are stored and shown. Read it only once `steps` is complete."""
+        return link(self.steps)
+
+    @cached_property
+    def calls(self) -> list[Step]:
+        """Each tool call of the run. One with no result has the outcome `cancelled`."""
+        return tool_steps(self.linked)
+
     @property
     def tool_calls(self) -> list[Json]:
-        """Those of the answer, in OpenAI's shape."""
-        return self.messages[-1].get("tool_calls") or [] if self.messages else []
+        """Those that the answer names, or else all of the run's, in OpenAI's shape."""
+        named = self.messages[-1].get("tool_calls") if self.messages else None
+        if named or len(self.steps) < 2:
+            return named or []
+        return [tool_call(one.call_id, one.name, as_text(one.input or {})) for one in self.calls]
 
     @property
     def replies(self) -> list[Reply]:
@@ -64,7 +81,8 @@ class Transcript(Struct):
     @property
     def cost_usd(self) -> float | None:
         """None if any part is unknown, or if no call to a model was seen."""
-        return total_cost(step.cost_usd for step in self.steps) if self.replies else None
+        has_model = any(step.kind == "model" for step in self.steps)
+        return total_cost(step.cost_usd for step in self.linked) if has_model else None
 
     def variables(self) -> Json:
         """What a template or a user's function can ask for by name."""

@@ -8,19 +8,21 @@ of the `targets`, then the checks, then the `judges`. `result` defines what they
 """
 
 from evalship.evals.cost import Budget, BudgetSpent, Estimate, estimate
-from evalship.evals.result import (
+from evalship.evals.gate_result import (
     MOST_CASES_NAMED,
-    CaseResult,
     Edit,
     Failure,
     Flips,
     GateResult,
     Kind,
     Loss,
-    Output,
     Rule,
-    Slice,
     Spend,
+)
+from evalship.evals.result import (
+    CaseResult,
+    Output,
+    Slice,
     SuiteResult,
     Summary,
     exit_code,

@@ -155,13 +155,15 @@ def _result(case: Case, transcript: Transcript, repeat: int) -> CaseResult:
         context=transcript.context,
         tool_calls=scrub_data(calls) if calls else [],
         latency=transcript.latency,
+        steps=[_scrubbed(step) for step in transcript.linked],
         repeat=repeat,
         where=case.where,
     )
     if replies := transcript.replies:
         last = replies[-1]
         result.model, result.request_id, result.route = last.name, last.id, last.route
-        if transcript.steps[0].unpriced:
+        result.served_model = last.served_model
+        if transcript.steps[0].kind == "app" and transcript.steps[0].cost_usd is None:
             result.partial_cost_usd = sum(reply.cost_usd or 0.0 for reply in replies)
         else:
             result.cost_usd = total_cost([reply.cost_usd for reply in replies])
@@ -171,6 +173,11 @@ def _result(case: Case, transcript: Transcript, repeat: int) -> CaseResult:
                 result.calls += not attempt.cached
                 result.cached += attempt.cached
     return result
+
+
+def _scrubbed(step: Step) -> Step:
+    given, output, reason = scrub_data((step.input, step.output, step.reason))
+    return replace(step, input=given, output=output, reason=reason)
 
 
 def _add_judging(result: CaseResult, verdicts: list[Verdict], replies: list[Reply]) -> None:

@@ -21,6 +21,7 @@ from evalship.core.errors import UsageError
 from evalship.core.files import replacing
 from evalship.core.jsontext import encode
 from evalship.core.store import StoreError, home, make_private
+from evalship.evals.gate_result import GateResult
 from evalship.evals.result import CaseResult, SuiteResult, Summary
 
 _line = msgspec.json.Decoder(tuple[int, CaseResult]).decode
@@ -189,7 +190,6 @@ def load(run_id: str) -> SuiteResult | None:
 
 def _result(path: Path) -> SuiteResult:
     from evalship.evals.judges.agreement import Trust
-    from evalship.evals.result import GateResult
 
     header = _header(path)
     with _reading(path):

@@ -80,6 +80,7 @@ class Pipeline:
         if scope.step is not None:
             reply.parent = scope.step.id
         if scope.steps is not None:
+            reply.input = request.body.get("messages")
             scope.steps.append(reply)
         # A gate must not get cached replies, but its scope does not reach an app's own threads or
         # other processes. The lease tells those to skip the cache too.

@@ -67,6 +67,14 @@ class TargetSettings(Settings):
         list[str] | None, about("A program and its arguments: input on stdin, answer on stdout.")
     ] = None
     recorded: Annotated[str | None, about("The column that already holds the outputs.")] = None
+    transcript: Annotated[str | None, about("The column that holds each run's messages.")] = None
+
+
+class SimulatedUser(Settings):
+    """A model that plays the user. A case's `input` is its goal."""
+
+    user: Annotated[str, about("`provider:name`, or an alias.")]
+    max_turns: Annotated[Count, about("The most turns that the user takes.")] = 10
 
 
 class JudgeSettings(Settings):
@@ -84,6 +92,9 @@ class GateSettings(Settings):
     runs: Annotated[Count, about("Runs in a baseline. Fewer than 5 needs a `tolerance`.")] = 5
     tolerance: Annotated[
         Share | None, about("The drop in score to allow, as a share. Measured unless given.")
+    ] = None
+    detect: Annotated[
+        Share | None, about("The smallest drop that must be caught, however many rounds it takes.")
     ] = None
     max_broke: Annotated[Whole, about("Confirmed breaks to allow.")] = 0
     max_cost_increase: Annotated[NonNegative | None, about("As a share: 0.2 allows 20% more.")] = (
@@ -111,6 +122,10 @@ class SuiteSettings(Settings):
     ] = {}
     vars: Annotated[dict[str, Any], about("Variables for every case.")] = {}
     target: Annotated[TargetSettings | None, about("What evals call, if not the prompt.")] = None
+    conversation: Annotated[
+        Literal["scripted"] | SimulatedUser | None,
+        about("Several turns a case: `scripted` by its `turns`, or with a model as the user."),
+    ] = None
     cases: Annotated[Any, about("A file, a glob, a list of those, or the cases inline.")] = None
     columns: Annotated[dict[str, str], about("Other column names: `{input: text}`.")] = {}
     checks: Annotated[list[Any], about("Free checks. With no checks or judges, `equals`.")] = []

@@ -85,7 +85,7 @@ class Trace(Struct, kw_only=True, dict=True):
             outcome=self.outcome,
             reason=self.reason,
             latency=self.latency,
-            unpriced=self.cost_usd is None,
+            cost_usd=self.cost_usd,
         )
 
     @property

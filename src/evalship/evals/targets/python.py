@@ -101,7 +101,7 @@ def python_target(suite: Suite, reference: object) -> Target:
         traffic = watch()
         if not callable(reference):
             prefer_folder_of(home)
-        app = Step.begin(kind="app", name=name)
+        app = Step.begin(kind="app", name=name, input=case.given)
         steps, began = [app], time.perf_counter()
         try:
             async with asyncio.timeout(timeout):
@@ -116,11 +116,8 @@ def python_target(suite: Suite, reference: object) -> Target:
         except RecursionError:
             result = no_answer("crashed", "the input is nested too deeply")
         app.latency = result.latency = time.perf_counter() - began
-        app.outcome, app.reason, app.unpriced = (
-            result.outcome,
-            result.reason,
-            traffic.has_uncounted(),
-        )
+        app.outcome, app.reason, app.output = result.outcome, result.reason, result.text
+        app.cost_usd = None if traffic.has_uncounted() else 0.0
         result.steps[:0] = steps
         return result
 

@@ -72,6 +72,7 @@ def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
         except UsageError as error:  # An attachment has gone since it was validated.
             return no_answer("crashed", str(error))
         reply = await pipeline.send(request)
+        reply.input = case.given
         transcript = Transcript.of_reply(request, reply)
         # A failed guard is left to the checks, which report it beside their own verdicts.
         transcript.outcome = reply.completion.outcome if reply.completion else reply.outcome
