@@ -69,9 +69,9 @@ def with_open_calls(steps: Iterable[Step]) -> list[Step]:
     found: dict[str, Step] = {}
     waiting: defaultdict[Hashable, list[Step]] = defaultdict(list)
     for step in steps:
-        found[step.id] = step
         if step.kind == "tool" and (calls := waiting[step.call_id, step.name]):
-            del found[calls.pop().id]
+            found.pop(calls.pop().id, None)
+        found[step.id] = step
         for call in reversed(made := list(_calls(step))):
             waiting[call.call_id, call.name].append(call)
         found |= {call.id: call for call in made}
@@ -178,7 +178,8 @@ def _merge_recorded(timed: list[Step], recorded: list[Step]) -> list[Step]:
             queues[key].append(step)
     silent = deque(step for step in timed if step.kind == "model" and _is_silent(step))
     taken: set[str] = set()
-    added, moment = [], timed[0].started
+    added = []
+    moment = timed[0].started - (timed[0].kind != "app") * 1e-6  # First, but within the root.
     for step in recorded:
         choices = [queues[key] for key in _twin_keys(step)] + [silent] * (step.kind == "model")
         if twin := _take(choices, taken):

@@ -148,7 +148,7 @@ class Reply(Step):
     def tool_calls(self) -> list[Json]:
         return self.completion.message.get("tool_calls") or [] if self.completion else []
 
-    @property
+    @property  # type: ignore[misc]
     def usage(self) -> Usage | None:  # type: ignore[override]
         return self.completion.usage if self.completion else None
 
@@ -161,7 +161,7 @@ class Reply(Step):
     def cached(self) -> bool:
         return self.cache in ("hit", "semantic")
 
-    @property
+    @property  # type: ignore[misc]
     def cost_usd(self) -> float | None:  # type: ignore[override]
         """What all attempts cost together, or None if that is unknown."""
         return total_cost(attempt.cost_usd for attempt in self.attempts)
