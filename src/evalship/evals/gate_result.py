@@ -1,14 +1,22 @@
 """What the gate found. It is here, below `gating`, because a stored run keeps it."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
 from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
+from evalship.core.reply import Verdict
+from evalship.core.request import Chunk
+from evalship.core.steps import Step
 
-Rule = Literal["floor", "broke", "flips", "critical", "cost", "latency"]
-Kind = Literal["critical", "broke", "rejudged", "failing", "flaky"]
+if TYPE_CHECKING:
+    from evalship.evals.result import CaseResult
+
+# "control" is only ever undecided: most steady cases fail in the old version too.
+Rule = Literal["floor", "broke", "flips", "drop", "critical", "cost", "latency", "control"]
+Kind = Literal["critical", "broke", "drifted", "rejudged", "failing", "flaky"]
+Balance = Literal["better", "level", "worse"]
 Edit = Literal["added", "removed", "edited"]
 MOST_CASES_NAMED = 3
 EXIT_CODES = {"pass": 0, "regression": 1, "unmeasured": 3}
@@ -29,6 +37,23 @@ class Failure(Struct, kw_only=True):
     before: tuple[int, int] | None = None  # Its passes and runs in the baseline, if it is there.
     now: tuple[int, int] = (0, 1)  # The same for this gate, reruns included.
     counted: str | None = None  # The check that those counts are of, if not of the whole case.
+    verdicts: list[Verdict] = []  # Of all its checks, and then its judges.
+    context: tuple[Chunk, ...] = ()
+    steps: list[Step] = []  # Empty for a lone request.
+    old: tuple[int, int] | None = None  # Passes and runs today, of the version at `--base`.
+    old_output: str | None = None
+    old_tool_calls: list[Json] = []
+
+    def fill(self, case: "CaseResult") -> None:
+        """Take what a report shows from the run in which the case failed."""
+        self.input, self.expect, self.output = case.input, case.expect, case.output
+        self.tool_calls, self.context = case.tool_calls, case.context
+        self.outcome, self.reason = case.outcome, case.reason
+        self.verdicts = [*case.checks, *case.judges]
+        self.steps = [] if [step.kind for step in case.steps] == ["model"] else case.steps
+        if self.counted:  # Give only the newly failing checks as the reason.
+            lost = [one for one in self.verdicts if one.name in self.checks and not one.passed]
+            self.reason = "; ".join(f"{one.name}: {one.reason}" for one in lost) or case.reason
 
 
 class Flips(Struct, kw_only=True):
@@ -56,6 +81,36 @@ class Loss(Struct, kw_only=True):
     before: tuple[int, int]  # Passes and runs.
     now: tuple[int, int] | None = None
     input: Any = None
+    expect: Any = None
+    output: str | None = None
+    reason: str = ""  # Why that output fails.
+    old_output: str | None = None  # Of the version at `--base`, today.
+
+
+class Group(Struct, kw_only=True):
+    """The cases that have one tag, or that expect one answer."""
+
+    kind: Literal["tag", "label"]
+    name: str
+    fixed: int
+    broke: int
+
+
+class ControlUse(Struct, kw_only=True):
+    """What became of the control: the version at `--base`, run today beside the new one."""
+
+    ran: bool = False
+    why: str = ""  # A sentence, if there could be none or it could excuse nothing.
+    calls: int = 0
+
+
+class Rounds(Struct, kw_only=True):
+    """Repeated runs that settle a general drop. Without a control, `old` is the baseline's."""
+
+    rounds: int
+    cases: int
+    old: float  # The mean score on those cases.
+    new: float
 
 
 class GateResult(Struct, kw_only=True):
@@ -67,10 +122,13 @@ class GateResult(Struct, kw_only=True):
     floor: float
     score: float = 0.0
     compared: int = 0
+    balance: Balance = "level"
+    worse_groups: list[Group] = []  # Any of these keeps the balance from being "better".
     failed_rules: list[Rule] = []
     undecided_rules: list[Rule] = []  # These fail only if what is unknown counts as a failure.
     broke: list[str] = []
     fixed: list[str] = []
+    drifted: list[str] = []  # The version at `--base` fails these today too.
     flaky: list[str] = []
     added: list[str] = []
     removed: list[str] = []
@@ -83,9 +141,8 @@ class GateResult(Struct, kw_only=True):
     rejudged: list[str] = []  # Steady cases that fail only a judge that has changed.
     unconfirmed: list[str] = []  # Those of `broke` whose reruns were cut short, or never made.
     failures: list[Failure] = []  # The most serious first.
-    inputs: dict[
-        str, Any
-    ] = {}  # Of the first MOST_CASES_NAMED cases in each list, since ids may be hashes.
+    # Of the first MOST_CASES_NAMED cases in each list, since ids may be hashes.
+    inputs: dict[str, Any] = {}
     flips: Flips | None = None  # None under a written tolerance.
     cost: Spend | None = None
     latency: Spend | None = None
@@ -97,15 +154,28 @@ class GateResult(Struct, kw_only=True):
     runs: int = 0  # Of the baseline, over this many days.
     days: int = 1
     changed: list[str] = []  # Parts of the fingerprint, such as "prompt" and "models".
+    served_models: dict[str, tuple[str, str]] = {}  # A model's old name at its provider, and new.
     has_target: bool = False
     changed_checks: dict[str, Edit] = {}
     changed_judges: dict[str, Edit] = {}
-    base: str | None = None  # The git ref that `given_up` is measured from.
+    rounds: Rounds | None = None
+    base: str | None = None  # The git ref of `--base`, which all the fields below refer to.
+    skipped: bool = False  # By `--changed`.
+    control: ControlUse | None = None
+    prompts: tuple[str, str] | None = None  # The prompt then and now, if they differ.
+    base_score: float | None = None  # In its baseline.
+    gained: list[str] = []  # Cases that never passed in its baseline, and are steady in this one.
+    reasons: list[str] = []  # Given to `baseline --reason` since then.
     given_up: list[Loss] | None = None  # None when that commit has no baseline.
     checks_given_up: dict[str, Edit] = {}  # Checks and judges removed or edited since then.
     removed_critical: list[str] = []  # Cases that were critical then, and are gone or are not now.
     loosened: list[str] = []  # Settings of the gate, as in "max_broke 0 → 2".
     removed_suites: list[str] = []  # Only in a command's first result.
+
+    @property
+    def score_fell(self) -> bool:
+        """Whether a rule on the whole score failed, as opposed to one on single cases."""
+        return not {"floor", "flips", "drop"}.isdisjoint(self.failed_rules)
 
     @property
     def exit_code(self) -> int:

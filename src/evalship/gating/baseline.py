@@ -12,11 +12,12 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text, refuse_newer, replacing
+from evalship.evals import CaseResult
 from evalship.gating.noise import Typical, pool, typical
 from evalship.gating.tally import CaseRun, Tally, parse_tally, tally
 from evalship.suite import Sources, Suite, is_suite
 
-FORMAT = 2
+FORMAT = 3
 SUFFIX = ".baseline.json"
 
 
@@ -44,11 +45,33 @@ class Baseline(Struct):
     fingerprint: Fingerprint
     cases: dict[str, Record]
     columns: list[str] | None = None  # Those that the digests cover. Format 1 covered them all.
+    served_models: dict[str, list[str]] = {}  # For each model, what its provider called it.
+    reasons: list[str] = []  # Each --reason that was given, oldest first.
 
     def shared(self, digests: Mapping[str, str]) -> list[Record]:
         """The cases that are still in the suite as they were measured, in the suite's order."""
         found = ((self.cases.get(id), digest) for id, digest in digests.items())
         return [record for record, digest in found if record and record.digest == digest]
+
+    def served_changes(self, cases: Iterable[CaseResult]) -> dict[str, tuple[str, str]]:
+        """For each model that answered under a name that is new: its old name, and the new one."""
+        before = self.served_models
+        return {
+            model: (", ".join(before[model]), ", ".join(new))
+            for model, names in (served_models(cases) if before else {}).items()
+            if model in before and (new := [name for name in names if name not in before[model]])
+        }
+
+
+def served_models(
+    cases: Iterable[CaseResult], earlier: Mapping[str, list[str]] | None = None
+) -> dict[str, list[str]]:
+    """The names under which each model answered these cases, added to any earlier ones."""
+    names = {model: set(known) for model, known in (earlier or {}).items()}
+    for case in cases:
+        if case.model and case.served_model:
+            names.setdefault(case.model, set()).add(case.served_model)
+    return {model: sorted(names[model]) for model in sorted(names)}
 
 
 def record(id: str, digest: str, runs: Sequence[CaseRun], *, cost: bool, latency: bool) -> Record:
@@ -90,11 +113,17 @@ class Damaged(UsageError):
     """A baseline that no version of evalship could read, which `--accept` may replace."""
 
 
+class Conflicted(Damaged):
+    """A baseline with git's conflict markers in it, which `--update` resolves."""
+
+
 class _File(Struct, forbid_unknown_fields=True):
     format: int
     fingerprint: Fingerprint
     cases: list[Record]
     columns: list[str] | None = None
+    served_models: dict[str, list[str]] = {}
+    reasons: list[str] = []
 
 
 _encode = msgspec.json.Encoder(enc_hook=lambda tally: tally.text).encode
@@ -161,14 +190,19 @@ def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
     )
 
 
-def write_baseline(path: Path, baseline: Baseline) -> None:
+def encode_baseline(baseline: Baseline) -> bytes:
     # The fingerprint has one line, so that two branches which each record a change conflict.
-    fingerprint = _encode(baseline.fingerprint)
-    head = b'{"format":%d,\n"fingerprint":%b,"columns":%b,\n"cases":[\n'
-    head %= FORMAT, fingerprint, _encode(baseline.columns)
+    head = b'{"format":%d,\n"fingerprint":%b,"columns":%b,"served_models":%b,\n'
+    head %= FORMAT, *map(_encode, (baseline.fingerprint, baseline.columns, baseline.served_models))
+    if baseline.reasons:
+        head += b'"reasons":[\n%b\n],\n' % b",\n".join(map(_encode, baseline.reasons))
     lines = [_encode(baseline.cases[id]) for id in sorted(baseline.cases)]
+    return b'%b"cases":[\n%b\n]}\n' % (head, b",\n".join(lines))
+
+
+def write_baseline(path: Path, baseline: Baseline) -> None:
     with replacing(path) as file:
-        file.writelines((head, b",\n".join(lines), b"\n]}\n"))
+        file.write(encode_baseline(baseline))
 
 
 def read_baseline(path: Path) -> Baseline:
@@ -181,9 +215,9 @@ def parse_baseline(text: str, name: str) -> Baseline:
         file = _decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         if conflict := re.search(r"(?m)^(<{7}|={7}|>{7})", text):
-            raise Damaged(
-                "this baseline has a merge conflict. Neither side measured the merged feature: "
-                "keep either one (git checkout --theirs), then run `evalship baseline`.",
+            raise Conflicted(
+                "this baseline has a merge conflict. `evalship baseline --update` resolves it, by "
+                "measuring the merged feature.",
                 _place(name, text, conflict.start()),
             ) from None
         cause, _, path = str(error).partition(" - at ")
@@ -195,7 +229,7 @@ def parse_baseline(text: str, name: str) -> Baseline:
         [(id, _)] = Counter(record.id for record in file.cases).most_common(1)
         place = _place(name, text, text.rfind(f'"id":{_encode(id).decode()}'))
         raise _damaged(f'case "{id}" is there twice', place)
-    return Baseline(file.fingerprint, cases, file.columns)
+    return Baseline(file.fingerprint, cases, file.columns, file.served_models, file.reasons)
 
 
 def _damaged(cause: str, where: str) -> Damaged:

@@ -1,13 +1,33 @@
-"""What a change gave up since another commit, so that a reviewer sees a loss that was accepted."""
+"""What a change recorded since another commit, so that a reviewer sees each accepted loss."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evalship.cases import Case
 from evalship.core.jsontext import as_text
-from evalship.evals import Loss
+from evalship.evals import CaseResult, GateResult, Loss
 from evalship.gating.baseline import Baseline, Record
+from evalship.gating.inventory import edits
 from evalship.gating.tally import Tally
 from evalship.suite import GateSettings
+
+
+def compare_baselines(
+    gate: GateResult, earlier: Baseline, baseline: Baseline, cases: Sequence[CaseResult]
+) -> None:
+    """Add to a gate what its baseline has gained and given up since an earlier one."""
+    gate.given_up = losses(earlier, baseline, cases)
+    was, now = earlier.fingerprint, baseline.fingerprint
+    found = edits(was.checks | was.judges, now.checks | now.judges)
+    gate.checks_given_up = {name: edit for name, edit in found.items() if edit != "added"}
+    gate.reasons = list((Counter(baseline.reasons) - Counter(earlier.reasons)).elements())
+    shared = earlier.shared({id: record.digest for id, record in baseline.cases.items()})
+    if shared:
+        gate.base_score = sum(old.passed.passes / old.passed.runs for old in shared) / len(shared)
+    up = {
+        old.id for old in shared if not old.passed.passes and baseline.cases[old.id].passed.steady
+    }
+    gate.gained = [case.id for case in cases if case.id in up and case.passed] if up else []
 
 
 def loosened(before: GateSettings, now: GateSettings) -> list[str]:
@@ -28,13 +48,21 @@ def no_longer_critical(before: Sequence[Case], now: Iterable[Case]) -> Mapping[s
     return {c.id: c for c in before if c.id not in ids and as_text(c.given) not in inputs}
 
 
-def losses(before: Baseline, after: Baseline) -> list[Loss]:
-    """Cases and checks that were steady and are so no longer, or that no longer pass at all."""
-    found = (_loss(old, after.cases.get(id)) for id, old in before.cases.items())
-    return sorted(filter(None, found), key=lambda loss: loss.kind != "worse")
+def losses(
+    before: Baseline, after: Baseline, cases: Iterable[CaseResult] = (), broke: Collection[str] = ()
+) -> list[Loss]:
+    """The cases that `broke` or are clearly worse, each with its first failure among `cases`."""
+    found = (_loss(old, after.cases.get(id), id in broke) for id, old in before.cases.items())
+    lost = {loss.id: loss for loss in found if loss}
+    for case in cases if lost else ():
+        if (loss := lost.get(case.id)) and not loss.reason:
+            loss.input, loss.expect = case.input, case.expect
+            if case.answered:
+                loss.output, loss.reason = case.output, case.reason
+    return sorted(lost.values(), key=lambda loss: loss.kind != "worse")
 
 
-def _loss(old: Record, new: Record | None) -> Loss | None:
+def _loss(old: Record, new: Record | None, broke: bool) -> Loss | None:
     if new is None or new.digest != old.digest:
         was = old.passed
         if not was.passes:
@@ -49,11 +77,14 @@ def _loss(old: Record, new: Record | None) -> Loss | None:
     for name, was, now in parts:
         if _is_worse(was, now):
             return Loss(id=old.id, kind="worse", check=name, before=was.total, now=now.total)
-    return None
+    counts = old.passed.total, new.passed.total
+    return Loss(id=old.id, kind="worse", before=counts[0], now=counts[1]) if broke else None
 
 
 def _is_worse(was: Tally, now: Tally) -> bool:
     """Whether a tally is clearly worse. A flaky case's count changes at every recording anyway."""
     if not now.passes:
         return was.steady or 2 * was.passes > was.runs
-    return was.always and not now.steady and not now.always
+    if was.always:
+        return not now.steady and not now.always
+    return was.steady and 4 * now.passes < now.runs

@@ -43,6 +43,7 @@ _TONES: dict[str, Tone] = {"pass": "good", "regression": "bad", "unmeasured": "w
 _TITLES: dict[Kind, str] = {
     "critical": "Critical cases that failed",
     "broke": "Broke",
+    "drifted": "Drifted: the old version fails these today too",
     "rejudged": "Failed only by a judge that has changed",
     "failing": "Added or edited, and failing",
     "flaky": "Flaky: failed, then passed",
