@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from evalship.core.errors import CannotMeasure, EvalshipError, RequestFailed, UsageError
     from evalship.core.reply import Reply
     from evalship.evals import CaseResult, Output, SuiteResult
+    from evalship.instrument import step
 
 __all__ = [
     "AsyncClient",
@@ -26,6 +27,7 @@ __all__ = [
     "evaluate",
     "gate",
     "run",
+    "step",
 ]
 
 _EXPORTS = {
@@ -34,6 +36,7 @@ _EXPORTS = {
     "core.errors": ("CannotMeasure", "EvalshipError", "RequestFailed", "UsageError"),
     "core.reply": ("Reply",),
     "evals.result": ("CaseResult", "Output", "SuiteResult"),
+    "instrument": ("step",),
 }
 
 

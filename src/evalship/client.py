@@ -18,6 +18,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
+import msgspec
+
 from evalship.cache import flush_replies
 from evalship.cases import Attachment, attach, to_chunks
 from evalship.core import runtime
@@ -27,6 +29,7 @@ from evalship.core.jsontext import Json
 from evalship.core.reply import Delta, Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all, in_child, is_child, runs_jobs
+from evalship.core.settings import ModelSettings
 from evalship.service import Service
 from evalship.suite import Suite, load_suite, make_suite
 
@@ -98,6 +101,17 @@ class _Base:
         self._service = Service(suite)
         self._service.pipeline.tracer.spools = True
         self._has_judges = any(judge.sample for judge in suite.settings.judges)
+        self._on_other_models: dict[str, Service] = {}
+
+    def _service_for(self, request: Request) -> Service:
+        """Under an eval's `--model`, the same suite on that model."""
+        model = request.scope.model
+        if not model:
+            return self._service
+        if model not in self._on_other_models:
+            ladder = msgspec.json.decode(model, type=list[ModelSettings])
+            self._on_other_models[model] = Service(self._suite.with_model(ladder))
+        return self._on_other_models[model]
 
     def _flush(self) -> None:
         if self._has_judges:
@@ -176,7 +190,7 @@ class AsyncClient(_Base):
         `input` is text, chat messages or a mapping. `vars`, and any other keyword, are variables.
         """
         request = self._request(input, context, files, vars, more)
-        reply = await self._service.send(request)
+        reply = await self._service_for(request).send(request)
         if is_child():
             await self._save(reply)
         return _passed(reply)
@@ -225,7 +239,7 @@ class Client(_Base):
     ) -> Reply:
         """The first reply that passes the guards. Raises RequestFailed if there is none."""
         request = self._request(input, context, files, vars, more)
-        return self._finish(runtime.run(self._service.send(request)))
+        return self._finish(runtime.run(self._service_for(request).send(request)))
 
     def stream(
         self,
@@ -279,7 +293,8 @@ class AsyncStream:
 
 async def _pieces(client: AsyncClient, request: Request, reply: Reply) -> AsyncGenerator[str, None]:
     pieces: asyncio.Queue[str | None] = asyncio.Queue()
-    sending = asyncio.create_task(_send(client._service, request, reply, pieces.put_nowait))
+    service = client._service_for(request)
+    sending = asyncio.create_task(_send(service, request, reply, pieces.put_nowait))
     try:
         while (piece := await pieces.get()) is not None:
             yield piece
@@ -312,7 +327,7 @@ def _pieces_across_threads(
 ) -> Generator[str, None, None]:
     # The class is looked up now, since gevent may have replaced it after this import.
     pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    sending = runtime.submit(_send(client._service, request, reply, pieces.put))
+    sending = runtime.submit(_send(client._service_for(request), request, reply, pieces.put))
     try:
         with runtime.Blocking():  # Only the first piece waits for a turn under the limits.
             piece = pieces.get()

@@ -24,6 +24,7 @@ def test_the_package_exports_just_these_names():
         "evaluate",
         "gate",
         "run",
+        "step",
     ]
     assert all(getattr(evalship, name).__name__ == name for name in evalship.__all__)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 
 from msgspec.structs import replace
 
@@ -10,8 +10,9 @@ from evalship.cache import open_cache
 from evalship.core.errors import CannotMeasure
 from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Emit, Reply
-from evalship.core.request import Request
+from evalship.core.request import Chunk, Request
 from evalship.core.scope import enter_scope, leave_scope
+from evalship.core.steps import Step, new_id
 from evalship.pipeline.caching import CachePolicy, SimilarQuestions, singleflight, with_whole_cost
 from evalship.pipeline.calls import ModelCaller, copy_to_reply
 from evalship.pipeline.guards import StreamBuffer, guard
@@ -69,6 +70,8 @@ class Pipeline:
             if token:
                 leave_scope(token)
             reply.latency = time.time() - reply.started
+            if reply.outcome != "ok" and request.scope.steps is not None:
+                reply.output = reply.message or None  # `RequestFailed` erases the reply's own.
             self.tracer.record(request, reply, receipt)
         return reply
 
@@ -81,6 +84,8 @@ class Pipeline:
             reply.parent = scope.step.id
         if scope.steps is not None:
             reply.input = request.body.get("messages")
+            if request.context:
+                _add_retrieval(scope.steps, request.context, reply)
             scope.steps.append(reply)
         # A gate must not get cached replies, but its scope does not reach an app's own threads or
         # other processes. The lease tells those to skip the cache too.
@@ -161,6 +166,15 @@ class Pipeline:
         """Stop serving a reply from the cache, because a judge has failed it."""
         if receipt := self._cache.receipt(self.router.choose(request), request, reply):
             await self._cache.reject(receipt)
+
+
+def _add_retrieval(steps: MutableSequence[Step], chunks: tuple[Chunk, ...], reply: Reply) -> None:
+    """Note the chunks that an app hands to a request, unless its last retrieval has just those."""
+    last = next((step for step in list(steps)[::-1] if step.kind == "retrieval"), None)
+    if last is None or last.output != chunks:
+        step = Step(new_id(reply.started), reply.started, "retrieval", "context", reply.parent)
+        step.output, step.outcome = chunks, "ok"
+        steps.append(step)
 
 
 def assemble(plan: Plan, semantic: SimilarQuestions | None = None) -> Pipeline:

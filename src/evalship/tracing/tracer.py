@@ -39,6 +39,7 @@ _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other proce
 _MASKING_SECONDS = 15.0  # For a batch, so that a user's slow function cannot hold up the exit.
 _HELD_BYTES = 8 * 2**20
 _LONGEST_NOTE = 2_000
+_EXPORT = "EVALSHIP_EVAL_EXPORT"
 _OTLP_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
@@ -89,7 +90,8 @@ class Tracer:
         self._held: OrderedDict[str, bytes] = OrderedDict()
         self._held_bytes = 0
         self._exporter = None
-        if any(map(os.environ.get, _OTLP_VARIABLES)):
+        # An eval's command is given those variables for its own spans, and reports ours apart.
+        if any(map(os.environ.get, _OTLP_VARIABLES)) and os.environ.get(_EXPORT) != "off":
             from evalship.tracing.otlp import exporter_for
 
             self._exporter = exporter_for(suite, self._masker)
