@@ -9,7 +9,6 @@ from evalship.checks.text import composed, normalise, unemphasised
 from evalship.checks.values import (
     Excerpt,
     Test,
-    as_list,
     as_texts,
     cell_json,
     differences,
@@ -20,7 +19,6 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
-from evalship.core.messages import function_of
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.transcript import Transcript
 
@@ -113,61 +111,6 @@ def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUG
 def _cosine(left: Sequence[float], right: Sequence[float]) -> float:
     lengths = hypot(*left) * hypot(*right)
     return float(sum(a * b for a, b in zip(left, right, strict=True))) / lengths if lengths else 0.0
-
-
-def tool_calls(argument: Any, exact: bool = False) -> Test:
-    wanted = [_expected_call(call) for call in as_list(argument, names=True)]
-
-    def test(_: Any, transcript: Transcript) -> str | None:
-        made = [_name_and_arguments(call) for call in transcript.tool_calls]
-        names = join_first([name[:60] for name, _ in made], most=5) or "no tool"
-        if (exact or not wanted) and len(made) > len(wanted):
-            return (
-                f"called {names}; expected {join_first([name for name, _ in wanted]) or 'no tool'}"
-            )
-        remaining = iter(made)
-        for name, arguments in wanted:
-            wrong = ""
-            for called, given in remaining:
-                if called == name:
-                    if not isinstance(given, dict):
-                        wrong = f"its arguments are not a JSON object: {preview(given)}"
-                        continue
-                    if arguments is None:
-                        break
-                    wrong = summarise(differences(arguments, given, extra_keys=not exact))
-                    if not wrong:
-                        break
-            else:
-                if wrong:
-                    return f"{name}: {wrong}"
-                when = " in that order" if any(called == name for called, _ in made) else ""
-                return f"did not call {name}{when}; called {names}"
-        return None
-
-    return test
-
-
-def _name_and_arguments(call: Any) -> tuple[str, Any]:
-    call = function_of(call)
-    arguments = as_text(call.get("arguments")).strip() or "{}"
-    with suppress(ValueError):
-        if arguments.startswith("{"):  # The app that runs the tool would not strip a code fence.
-            return str(call.get("name")), parse_json(arguments)
-    return str(call.get("name")), arguments
-
-
-def _expected_call(call: Any) -> tuple[str, Any]:
-    if isinstance(call, str) and call.lstrip()[0] not in "[{":
-        return call.strip(), None
-    if isinstance(call, dict):
-        if "function" in call and isinstance(call["function"], dict):
-            call = call["function"]
-        if "name" in call and call.keys() <= {"name", "arguments", "id", "type"}:
-            name, arguments = _name_and_arguments(call)
-            if isinstance(arguments, dict):
-                return name, arguments if "arguments" in call else None
-    raise UsageError(f"has {preview(call)}. Give a tool's name, or {{name: …, arguments: {{…}}}}.")
 
 
 def one_of(argument: Any, exact: bool = False) -> Test:

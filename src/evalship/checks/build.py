@@ -13,6 +13,7 @@ from evalship.checks.answers import Embed
 from evalship.checks.arguments import At, Extract, Templated, from_file
 from evalship.checks.check import AnyTest, Check, compile_unless
 from evalship.checks.kinds import KINDS, OPTIONS, Kind, options_of
+from evalship.checks.run import PARTS
 from evalship.checks.text import normalise
 from evalship.checks.values import CheckFailed, Test, as_texts, cell_json, preview
 from evalship.core.errors import UsageError, unknown
@@ -35,6 +36,7 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
     verbatim = kind.verbatim or options.get("exact", False)
     extract = Extract(options["extract"], verbatim=verbatim) if "extract" in options else None
     reads_text = "text" in kind.needs
+    demanded = [OPTIONS[key].evidence for key in options if OPTIONS[key].evidence]
     check = Check(
         name=options.get("name") or (f"{name} at {at.path}" if at else name),
         kind=kind,
@@ -45,6 +47,11 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
         selectors=tuple(select for select in (at, extract) if select and reads_text),
         unless=compile_unless(options["unless"]) if "unless" in options else None,
         fails_blank=reads_text and not kind.allows_blank,
+        phrases=None if reads_text else [],
+        at=at.path if at and reads_text else None,
+        reads_conversation="over" in options,
+        evidence=demanded[0] if demanded else kind.evidence,
+        needs_steps=bool(demanded) or "steps" in kind.needs,
     )
     if kind.make is None:
         function = _UserFunction(load_function(argument, folder))
@@ -52,7 +59,8 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
         check.name = options.get("name", function.name)
         argument, reads = function.source, function.names
     else:
-        bind = partial(_bind, kind, options, embed)
+        own = {key: OPTIONS[key].parse(options[key]) for key in kind.options if key in options}
+        bind = partial(_bind, kind, own, embed)
         make = bind(kind.make)
         if path := _path(kind, argument):
             argument = from_file(folder / path, as_lines=kind.is_list)
@@ -61,13 +69,15 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
             whole = kind.make_for_expect or kind.make
             _use_expect(check, bind(whole), bind(kind.make_for_field or whole), at)
         elif (templated := Templated(argument)).names:
-            _use_template(check, make, templated)
+            _use_template(check, bind(kind.make_for_template or kind.make), templated)
         else:
             _use_value(check, make, name, argument)
         reads = check.variables
     check.reads = reads
     check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
-    check.skips_tool_replies = check.is_guard and "tool_calls" not in reads
+    # One reply can say a forbidden phrase, but cannot show what a whole conversation lacks.
+    check.is_guard &= kind.is_forbidden or not check.reads_conversation
+    check.skips_tool_replies = check.is_guard and reads_text and "tool_calls" not in reads
     check.fingerprint = {name: argument, **options}
     searched = [options.get("extract"), argument if kind.is_searched_for else None]
     check.reads_reasoning = any(searched) and names_a_tag(str(searched))
@@ -113,7 +123,7 @@ def _option(name: str, key: str, value: Any) -> Any:
 
 def _bind(kind: Kind, options: Json, embed: Embed | None, make: Callable[..., Test]) -> Make:
     """`make` with the check's own options filled in, so that only the argument is missing."""
-    make = partial(make, **{key: options[key] for key in kind.options if key in options})
+    make = partial(make, **options)
     if "embedder" in kind.needs:  # Embedding is slow, so the test runs off the event loop.
         return lambda argument: partial(call, make(argument, embed=embed))
     return make
@@ -167,11 +177,13 @@ def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -
 
 def _use_function(check: Check, function: "_UserFunction") -> None:
     check.variables = function.required
+    check.parts = function.required.intersection(PARTS)
+    check.needs_steps |= bool(check.parts - {"state"})
     if "expect" in function.names:
         check.outcome = "wrong_answer"
 
     def test_for(transcript: Transcript) -> Any:
-        function.arguments(transcript)
+        function.variables(transcript)
         return function.test
 
     check.test_for = test_for
@@ -202,14 +214,18 @@ class _UserFunction:
             return inspect.getsource(self._function)
         return self.name
 
-    def arguments(self, transcript: Transcript) -> Json:
+    def variables(self, transcript: Transcript) -> Json:
         known = transcript.variables() if self.names else {}
-        for name in sorted(self.required - known.keys()):
+        for name in sorted(self.required - known.keys() - PARTS.keys()):
             raise UsageError(unknown("variable", name, known))
         return {name: known[name] for name in self.names & known.keys()}
 
     async def test(self, value: Any, transcript: Transcript) -> str | None:
-        result = await call(self._function, value, **self.arguments(transcript))
+        arguments = self.variables(transcript)
+        for name in sorted(self.required - arguments.keys()):
+            PARTS[name].evidence(transcript)
+            arguments[name] = PARTS[name].read(transcript)
+        result = await call(self._function, value, **arguments)
         passed, reason = result if isinstance(result, tuple) and len(result) == 2 else (result, "")
         # Truthiness would pass "FAIL" and a score of 0.1. NumPy has a bool of its own.
         if type(passed).__name__ not in ("bool", "bool_"):

@@ -5,9 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from evalship.checks.evidence import Evidence, NoEvidence
 from evalship.checks.forbidden import StreamGuard
 from evalship.checks.kinds import Kind
+from evalship.checks.run import said
 from evalship.checks.text import (
     VISIBLE,
     normalise,
@@ -15,7 +18,7 @@ from evalship.checks.text import (
     unify_characters,
     unify_pattern,
 )
-from evalship.checks.values import CheckFailed, NotJson, Test
+from evalship.checks.values import CheckFailed, NotJson, Reason, Test
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
@@ -40,13 +43,28 @@ class Check(Struct, kw_only=True, eq=False):
     fingerprint: Any = None  # Its argument and options, so that the gate can tell it was edited.
     test_for: Callable[[Transcript], AnyTest]  # The test for one case. May raise UsageError.
     selectors: tuple[Callable[[Any], Any], ...] = ()  # `at` and `extract`, in that order.
+    at: str | None = None  # The path to the part of the reply that it reads.
+    reads_conversation: bool = False  # It is given all that the assistant said.
+    evidence: Evidence | None = None  # What must have been seen of the run.
+    needs_steps: bool = False  # Without them, its case is unanswered.
+    parts: frozenset[str] = frozenset()  # Those of `run.PARTS` that its function asks for.
     unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False  # It passes a reply that only calls a tool.
     reads_reasoning: bool = False  # It is given the reply with its <think> block.
     fails_blank: bool = False  # Otherwise a blank reply would pass `max_words` and `forbid`.
     labels: list[str] = []  # Of `one_of`, if they are fixed.
     spellings: dict[str, str] = {}  # Those labels by their normalised form, for `relabel`.
-    phrases: list[str] | None = None  # Of a `forbid` that can run on a stream.
+    phrases: list[str] | None = None  # What it forbids in a stream. None if it needs it whole.
+
+    @property
+    def reads_steps(self) -> bool:
+        """Whether a step that is yet to arrive could change its verdict."""
+        return self.needs_steps or self.kind.needs in (("tool_calls",), ("context",))
+
+    @property
+    def reads_run(self) -> bool:
+        """Whether it grades what the whole run did, and not the text of one reply."""
+        return self.reads_steps or "state" in self.kind.needs or bool(self.parts)
 
     def validate(self, transcript: Transcript) -> None:
         """Raise UsageError if this case cannot be checked, whatever the reply."""
@@ -68,36 +86,67 @@ async def grade(
     `outcome_of` decides whether that was an outage or a bug.
     """
     verdicts = []
-    is_blank = VISIBLE.search(transcript.text) is None
     for check in checks:
         outcome = check.outcome
         reason: Any
         try:
-            if (is_blank and transcript.tool_calls and check.skips_tool_replies) or (
-                check.unless and check.unless(transcript.text)
-            ):
-                reason = None
-            elif is_blank and check.fails_blank:
-                reason = "the reply is blank"
-            else:
-                value = (check.reads_reasoning and transcript.written) or transcript.text
-                for select in check.selectors:
-                    value = select(value)
-                reason = check.test_for(transcript)(value, transcript)
-                if reason and not isinstance(reason, str):
-                    async with asyncio.timeout(timeout):
-                        reason = await reason
+            if check.evidence:
+                check.evidence(transcript)
+            reason = (_test_conversation if check.reads_conversation else _test)(check, transcript)
+            if reason and not isinstance(reason, str):
+                async with asyncio.timeout(timeout):
+                    reason = await reason
         except Exception as error:
             outcome, reason = _failure(check, error)
             if outcome_of and isinstance(error, Crashed):
                 outcome = await outcome_of(error)
-        verdicts.append(
-            Verdict(check.name, False, outcome, reason) if reason else Verdict(check.name, True)
-        )
+        verdicts.append(_failed(check, outcome, reason) if reason else Verdict(check.name, True))
     return verdicts
 
 
+def _test(check: Check, transcript: Transcript) -> Awaitable[str | None] | str | None:
+    is_blank = VISIBLE.search(transcript.text) is None
+    # A function that is given the run, and not variables of those names, has something to read.
+    if (
+        is_blank
+        and check.skips_tool_replies
+        and transcript.tool_calls
+        and check.parts <= transcript.variables().keys()
+    ):
+        return None
+    if check.unless and check.unless(transcript.text):
+        return None
+    if is_blank and check.fails_blank:
+        return "the reply is blank"
+    value = (check.reads_reasoning and transcript.written) or transcript.text
+    for select in check.selectors:
+        value = select(value)
+    return check.test_for(transcript)(value, transcript)
+
+
+def _test_conversation(check: Check, transcript: Transcript) -> Awaitable[str | None] | str | None:
+    turns = said(transcript)
+    whole = replace(transcript, text="\n\n".join(text for text, _ in turns))
+    reason = _test(replace(check, reads_reasoning=False), whole)
+    if isinstance(reason, str) and check.kind.is_forbidden:
+        test = check.test_for(transcript)
+        return Reason(reason, next((step for text, step in turns if test(text, whole)), None))
+    return reason
+
+
+def _failed(check: Check, outcome: Outcome, reason: str) -> Verdict:
+    verdict = Verdict(check.name, False, outcome, str(reason))
+    if isinstance(reason, Reason):
+        verdict.step, verdict.fields, verdict.missing = reason.step, reason.fields, reason.missing
+    if check.at:
+        within = (path if path.startswith("[") else f".{path}" for path in verdict.fields)
+        verdict.fields = tuple(check.at + path for path in within) or (check.at,)
+    return verdict
+
+
 def _failure(check: Check, error: Exception) -> tuple[Outcome, str]:
+    if isinstance(error, NoEvidence):
+        return "no_steps", str(error)
     if isinstance(error, NotJson) and check.outcome == "ungrounded":
         return "invalid_output", str(error)
     if isinstance(error, CheckFailed):

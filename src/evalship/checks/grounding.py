@@ -7,7 +7,7 @@ from typing import Any
 
 from evalship.checks.phrases import find_phrase
 from evalship.checks.text import fold, unemphasised, unify_characters
-from evalship.checks.values import Test, as_texts, join_first, preview
+from evalship.checks.values import Reason, Test, as_texts, join_first, preview
 from evalship.core.jsontext import as_text, parse_json
 from evalship.core.transcript import Transcript
 
@@ -114,15 +114,17 @@ def _is_from(chunk: str, passage: str) -> bool:
     return True
 
 
-def retrieved(argument: Any) -> Test:
+def retrieved(argument: Any, top: int | None = None) -> Test:
     wanted = [name.strip() for name in as_texts(argument, names=True)]
 
     def test(_: Any, transcript: Transcript) -> str | None:
-        ids = [chunk.id for chunk in transcript.context if chunk.id is not None]
+        ids = [chunk.id for chunk in transcript.context[:top] if chunk.id is not None]
         absent = [preview(name) for name in wanted if name not in ids]
         if not absent:
             return None
         got = join_first([preview(name) for name in ids], most=5) or "no chunk with an id"
-        return f"did not retrieve {join_first(absent)}; got {got}"
+        among = f" in the top {top}" if top else ""
+        steps = (step.id for step in reversed(transcript.linked) if step.kind == "retrieval")
+        return Reason(f"did not retrieve {join_first(absent)}{among}; got {got}", next(steps, None))
 
     return test

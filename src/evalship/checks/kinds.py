@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from evalship.checks import answers, forbidden, grounding, numbers, phrases
-from evalship.checks.values import Test
+from evalship.checks import answers, calls, evidence, forbidden, grounding, numbers, phrases, run
+from evalship.checks.evidence import Evidence
+from evalship.checks.values import Test, as_texts
 from evalship.core.jsontext import Json
 from evalship.core.outcomes import Outcome
+from evalship.core.patterns import compile_pattern
 
 # "usage" is the latency and the cost. "embedder" is the local embedding model.
-Need = Literal["text", "context", "tool_calls", "usage", "embedder"]
+Need = Literal["text", "context", "tool_calls", "steps", "state", "usage", "embedder"]
 
 
 class Kind(Struct, frozen=True):
@@ -27,6 +29,7 @@ class Kind(Struct, frozen=True):
     example: str = ""
     options: tuple[str, ...] = ()  # Besides the common ones.
     needs: tuple[Need, ...] = ("text",)
+    evidence: Evidence | None = None  # What must have been seen of the run.
     allows_blank: bool = False  # The test decides about a blank reply, which otherwise fails.
     verbatim: bool = False  # `extract` gives it the reply's own characters, not normalised ones.
 
@@ -41,6 +44,7 @@ class Kind(Struct, frozen=True):
     # These replace `make` when the argument is the case's `expect`, or the field of it at `at`.
     make_for_expect: Callable[..., Test] | None = None
     make_for_field: Callable[..., Test] | None = None
+    make_for_template: Callable[..., Test] | None = None  # And this, when it is a template.
 
     @property
     def is_function(self) -> bool:
@@ -50,6 +54,8 @@ class Kind(Struct, frozen=True):
 class Option(Struct, frozen=True):
     description: str
     type: Any
+    parse: Callable[[Any], Any] = lambda value: value  # Gives what the kind's `make` takes.
+    evidence: Evidence | None = None  # Replaces that of the kind.
 
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -60,6 +66,11 @@ OPTIONS = {
     "at": Option("A JMESPath into a JSON reply, and into `expect` if that is a mapping.", _Text),
     "extract": Option("A regex: the group of its last match is checked.", _Text),
     "unless": Option("A regex: a reply that matches it passes.", _Text),
+    "over": Option(
+        "`conversation` reads all that the assistant said, and not only its last turn.",
+        Literal["conversation"],
+        evidence=evidence.speech,
+    ),
     "enforce": Option("`false` grades and traces a guard without letting it block.", bool),
     "exact": Option("`true` ignores no difference.", bool),
     "substring": Option("`true` also finds the text inside a word or a number.", bool),
@@ -68,8 +79,19 @@ OPTIONS = {
         f"The least cosine similarity, above 0 and up to 1. By default {answers.SIMILAR_ENOUGH}.",
         Annotated[float, Meta(gt=0, le=1)],
     ),
+    "order": Option("`any` takes the calls in any order.", Literal["any"], evidence=evidence.calls),
+    "tools": Option(
+        "The tools whose calls count, as in `[refund, cancel]`. By default all.",
+        _Text | Annotated[list[_Text], Meta(min_length=1)],
+        lambda names: [name.strip() for name in as_texts(names, names=True)],
+    ),
+    "failed": Option("A regex: a call whose result matches it has failed.", _Text, compile_pattern),
+    "top": Option(
+        "Only the first so many chunks count.", Annotated[int, Meta(ge=1)], evidence=evidence.chunks
+    ),
 }
-COMMON_OPTIONS = ("name", "at", "extract", "unless", "enforce")
+COMMON_OPTIONS = ("name", "at", "extract", "unless", "over", "enforce")
+_TEXT_OPTIONS = ("extract", "over")
 
 # fmt: off
 KINDS = {
@@ -108,6 +130,10 @@ KINDS = {
     "quotes": Kind(
         "each quoted passage appears in the context",
         "ungrounded", lambda _: grounding.quotes, "none", needs=("text", "context")),
+    "never_calls": Kind(
+        "none of these tools was called",
+        "invalid_output", calls.never_calls, "needed", "[delete_account]",
+        needs=("tool_calls", "steps"), evidence=evidence.calls, is_list=True),
     "equals": Kind(
         "the reply is the answer, but for outer space, letter case and a final full stop",
         "wrong_answer", answers.equals, "expect", "Lisbon", ("exact",),
@@ -116,7 +142,8 @@ KINDS = {
         "the answer's words appear in the reply, in any letter case",
         "wrong_answer", phrases.contains, "expect", "30 days", ("exact", "substring"),
         is_list=True, is_searched_for=True,
-        make_for_expect=partial(phrases.contains, is_answer=True)),
+        make_for_expect=partial(phrases.contains, is_answer=True),
+        make_for_template=partial(phrases.contains, may_be_empty=True)),
     "number": Kind(
         "the last amount in the reply has the answer's value",
         "wrong_answer", numbers.number, "expect", "1200", ("within",), is_number=True),
@@ -126,12 +153,23 @@ KINDS = {
         needs=("text", "embedder")),
     "tool_calls": Kind(
         "these tools were called in this order, with at least these arguments",
-        "wrong_answer", answers.tool_calls, "expect", "[find_order, refund]", ("exact",),
-        needs=("tool_calls",), is_list=True),
+        "wrong_answer", calls.tool_calls, "expect", "[find_order, refund]", ("exact", "order"),
+        needs=("tool_calls",), evidence=evidence.calls_if_traced, is_list=True),
+    "actions": Kind(
+        "the calls that succeeded are just these, in any order, with at least these arguments",
+        "wrong_answer", calls.actions, "expect", "[refund]", ("tools", "failed"),
+        needs=("tool_calls", "steps"), evidence=evidence.calls, is_list=True),
+    "state": Kind(
+        "the target's `Output.state` has these fields and values",
+        "wrong_answer", run.state, "expect", "{refunded: [A-2]}", needs=("state",),
+        evidence=evidence.state),
     "retrieved": Kind(
         "the chunks with these ids are in the context",
-        "wrong_answer", grounding.retrieved, "expect", "[faq-12]", needs=("context",),
+        "wrong_answer", grounding.retrieved, "expect", "[faq-12]", ("top",), needs=("context",),
         is_list=True),
+    "max_steps": Kind(
+        "the run had at most so many model and tool steps",
+        "over_budget", run.max_steps, "needed", "12", needs=("steps",), evidence=evidence.steps),
     "max_latency": Kind(
         "the reply took at most so many seconds",
         "over_budget", numbers.max_latency, "needed", "2.5", needs=("usage",)),
@@ -148,7 +186,7 @@ KINDS = {
 
 def options_of(kind: Kind) -> tuple[str, ...]:
     return (
-        *(name for name in COMMON_OPTIONS if "text" in kind.needs or name != "extract"),
+        *(name for name in COMMON_OPTIONS if "text" in kind.needs or name not in _TEXT_OPTIONS),
         *kind.options,
     )
 

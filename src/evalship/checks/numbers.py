@@ -64,17 +64,22 @@ def number(argument: Any, within: float | str = 0) -> Test:
     return test
 
 
+def limit_of(argument: Any, unit: str) -> float:
+    """The argument of a check such as `max_words`."""
+    text = as_text(argument).strip()
+    written = only_amount(text) if text[-1:].isdecimal() else None
+    if written is None or written.figure < 0 or text[0] not in "$.0123456789":
+        raise UsageError(f"is {preview(argument)}. Give a plain number of {unit}.")
+    return float(written.figure)
+
+
 def _at_most(
     measure: Callable[[Any, Transcript], float | None], unit: str
 ) -> Callable[[Any], Test]:
     """A check that a measure stays within its argument."""
 
     def make(argument: Any) -> Test:
-        text = as_text(argument).strip()
-        written = only_amount(text) if text[-1:].isdecimal() else None
-        if written is None or written.figure < 0 or text[0] not in "$.0123456789":
-            raise UsageError(f"is {preview(argument)}. Give a plain number of {unit}.")
-        limit = float(written.figure)
+        limit = limit_of(argument, unit)
 
         def test(value: Any, transcript: Transcript) -> str | None:
             amount = measure(value, transcript)

@@ -75,10 +75,14 @@ _SENTENCE_START = r"(?: ^ | [.!?] [ ] )"
 
 
 def contains(
-    argument: Any, exact: bool = False, substring: bool = False, is_answer: bool = False
+    argument: Any,
+    exact: bool = False,
+    substring: bool = False,
+    is_answer: bool = False,
+    may_be_empty: bool = False,
 ) -> Test:
     """`is_answer`: it is the case's `expect`, so a list means any of its items."""
-    phrases = [phrase.strip() for phrase in as_texts(argument)]
+    phrases = [phrase.strip() for phrase in as_texts(argument, may_be_empty=may_be_empty)]
     is_choice = is_answer or len(phrases) == 1
 
     def holds(text: str, phrase: str, folded: dict[tuple[bool, bool], list[str]]) -> bool:

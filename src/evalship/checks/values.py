@@ -1,19 +1,39 @@
 """The values that checks compare: reading them, showing them, and where two of them differ."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, parse_json, parse_list
+from evalship.core.jsontext import Json, as_text, parse_json, parse_list
 from evalship.core.secrets import scrub
 from evalship.core.transcript import Transcript
 
 ABSENT: Any = object()
+MOST_MARKED = 50  # Of the fields or the missing calls that one verdict keeps.
 
 # Takes the reply, or the part that `at` and `extract` select. Returns why it fails, or None.
 Test = Callable[[Any, Transcript], str | None]
+
+
+class Reason(str):
+    """Why a test fails, with what a report should mark. The attributes are those of `Verdict`."""
+
+    step: str | None
+    fields: tuple[str, ...]
+    missing: tuple[Json, ...]
+
+    def __new__(
+        cls,
+        text: str,
+        step: str | None = None,
+        fields: tuple[str, ...] = (),
+        missing: tuple[Json, ...] = (),
+    ) -> Self:
+        reason = super().__new__(cls, text)
+        reason.step, reason.fields, reason.missing = step, fields, missing
+        return reason
 
 
 class CheckFailed(Exception):
@@ -109,10 +129,14 @@ def differences(
     *,
     prepare: Callable[[str], str] = str,
     extra_keys: bool = False,
+    keeps_empty: bool = False,
     path: str = "",
 ) -> Iterator[Difference]:
-    """Texts are compared after `prepare`. With `extra_keys`, `got` may have more fields."""
-    if isinstance(expected, dict) and isinstance(got, dict):
+    """Texts are compared after `prepare`. With `extra_keys`, `got` may have more fields.
+
+    With `keeps_empty` too, it may have none where an empty mapping is expected.
+    """
+    if isinstance(expected, dict) and isinstance(got, dict) and (expected or not keeps_empty):
         parts = [
             (f"{path}.{key}" if path else str(key), expected.get(key, ABSENT), got.get(key, ABSENT))
             for key in (expected if extra_keys else expected | got)
@@ -129,9 +153,14 @@ def differences(
             yield Difference(path, expected, got)
         return
     for place, left, right in parts:
-        yield from differences(left, right, prepare=prepare, extra_keys=extra_keys, path=place)
+        yield from differences(
+            left, right, prepare=prepare, extra_keys=extra_keys, keeps_empty=keeps_empty, path=place
+        )
 
 
-def summarise(found: Iterator[Difference]) -> str:
+def summarise(found: Iterable[Difference]) -> Reason:
     """The first few differences on one line, or blank if there are none."""
-    return join_first([str(difference) for difference in found], between="; ")
+    found = list(found)
+    text = join_first([str(difference) for difference in found], between="; ")
+    paths = (scrub(difference.path) for difference in found[:MOST_MARKED])
+    return Reason(text, fields=tuple(filter(None, paths)))

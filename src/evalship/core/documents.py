@@ -41,9 +41,13 @@ _CONTAINERS = (dict, list, tuple)
 _TEXT_KEYS = {
     *("description", "name", "prompt", "question", "headers", "command", "matches"),
     *("one_of", "forbid", "contains", "similar", "retrieved", "regex", "extract", "unless"),
+    *("failed", "tools"),
 }
 # Under these, values are JSON data at any depth, whatever the inner keys are called.
-_JSON_KEYS = {"params", "body", "schema", "equals", "tool_calls", "cases"}
+_JSON_KEYS = {
+    *("params", "body", "cases"),
+    *("schema", "equals", "tool_calls", "actions", "never_calls", "state"),
+}
 
 
 class Node(msgspec.Struct, gc=False):

@@ -81,15 +81,16 @@ def with_open_calls(steps: Iterable[Step]) -> list[Step]:
 def _calls(step: Step) -> Iterator[Step]:
     """A model's calls, as the steps that they would be with no result."""
     output = step.output if step.kind == "model" and isinstance(step.output, dict) else {}
-    for number, call in enumerate(output.get("tool_calls") or (), 1):
-        function, id = function_of(call), f"{step.id}-{number}"
+    made = [*(output.get("tool_calls") or ()), output.get("function_call")]
+    for number, call in enumerate(filter(None, made), 1):
+        function, id = call.get("custom") or function_of(call), f"{step.id}-{number}"
         yield Step(
             id,
             step.started and step.started + step.latency,
             "tool",
             as_text(function.get("name")),
             step.parent,
-            input=_arguments(function.get("arguments")),
+            input=_arguments(function.get("arguments", function.get("input"))),
             call_id=call.get("id") or id,
             reason="no result",
         )

@@ -13,6 +13,7 @@ Outcome = Literal[
     "bad_request",
     "provider_error",
     "cached_reply",
+    "no_steps",
     "cancelled",
     "crashed",
     "filtered",
@@ -39,6 +40,7 @@ UNANSWERED: frozenset[Outcome] = frozenset(
         "model_not_found",
         "provider_error",
         "cached_reply",
+        "no_steps",
         "judge_error",
         "judge_unreadable",
     )

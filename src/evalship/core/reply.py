@@ -76,6 +76,8 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     outcome: Outcome = "ok"
     reason: str = ""
     step: str | None = None  # The id of the step that it blames.
+    fields: tuple[str, ...] = ()  # Wrong paths: in that step's arguments, or else in the answer.
+    missing: tuple[Json, ...] = ()  # The calls that were expected and not made.
 
 
 class Attempt(Struct, omit_defaults=True):

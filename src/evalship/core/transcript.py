@@ -34,7 +34,7 @@ class Transcript(Struct, dict=True):
     def of_answer(cls, written: str, tool_calls: list[Json] | None = None, **fields: Any) -> Self:
         """The transcript of a run that ended with this text and these calls."""
         message: Json = {"role": "assistant", "content": written}
-        if tool_calls:
+        if tool_calls is not None:  # An empty list says that no tool was called.
             message["tool_calls"] = tool_calls
         return cls(split_reasoning(written)[1], [message], **fields)
 

@@ -56,6 +56,7 @@ class CaseResult(Struct, kw_only=True):
     tags: tuple[str, ...] = ()
     critical: bool = False
     context: tuple[Chunk, ...] = ()
+    vars: Json = {}  # The case's own variables.
     tool_calls: list[Json] = []
     steps: list[Step] = []  # The whole run, in order of start.
     route: str | None = None
@@ -67,6 +68,8 @@ class CaseResult(Struct, kw_only=True):
     uncached_cost_usd: float | None = None  # With judges, and cached replies at their first cost.
     judge_calls: int = 0
     judge_cost_usd: float | None = 0.0
+    user_calls: int = 0  # Of the simulated user, whose cost is not part of `cost_usd`.
+    user_cost_usd: float | None = 0.0
     latency: float = 0.0
     repeat: int = 0
     where: str = ""  # The case's "file:line".
@@ -75,6 +78,12 @@ class CaseResult(Struct, kw_only=True):
     def answered(self) -> bool:
         """Whether this says anything about the system under test."""
         return self.outcome not in UNANSWERED and not self.fallback
+
+    @property
+    def failed_calls(self) -> list[Step]:
+        """The calls to tools that raised or reported an error, even if the case passed."""
+        tools = (step for step in self.steps if step.kind == "tool")
+        return [step for step in tools if step.outcome not in ("ok", "cancelled")]
 
     @property
     def wrong_step(self) -> Step | None:
@@ -112,11 +121,14 @@ class Summary(Struct, kw_only=True):
     unanswered: int = 0  # Fallbacks included.
     fallbacks: int = 0
     repeats: int = 1
+    # With repeats, for k from 1: the chance that k runs of a case all pass. Empty if it is partial.
+    pass_k: list[float] = []
     outcomes: dict[Outcome, int] = {}  # Of the failures.
+    failed_tools: dict[str, int] = {}  # For each tool, the cases in which a call to it failed.
     tags: dict[str, Slice] = {}
     labels: list[str] = []  # The allowed answers, for a suite with `one_of`.
     max_tokens: int | None = None
-    calls: int = 0  # Judges' calls and cost included, here and in the next three.
+    calls: int = 0  # Judges and a simulated user included, here and in the next four.
     cached: int = 0
     cost_usd: float | None = None
     known_cost_usd: float = 0.0  # The part that has a price, when the whole is unknown.
@@ -124,6 +136,8 @@ class Summary(Struct, kw_only=True):
     judge_calls: int = 0
     judge_calls_saved: int = 0
     judge_cost_usd: float | None = 0.0
+    user_calls: int = 0  # Of the simulated user.
+    user_cost_usd: float | None = 0.0
     latency_p50: float | None = None
     latency_p95: float | None = None
     seconds: float = 0.0

@@ -4,10 +4,12 @@ import asyncio
 import sys
 import time
 from array import array
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from hashlib import sha256
+from math import comb
 
 from msgspec import Struct, field
 
@@ -39,6 +41,7 @@ class Totals:
         self._judges = judges
         self._latencies = array("d")
         self._unpriced = False
+        self._passes = Counter[str]()
         summary.uncached_cost_usd = 0.0
 
     def add(self, case: CaseResult) -> None:
@@ -46,15 +49,20 @@ class Totals:
         summary.finished += 1
         if case.passed:
             summary.passed += 1
+            if summary.repeats > 1:
+                self._passes[case.id] += 1
         else:
             summary.outcomes[case.outcome] = summary.outcomes.get(case.outcome, 0) + 1
         summary.unanswered += not case.answered
         summary.fallbacks += case.fallback
+        if len(case.steps) > 1:
+            for name in dict.fromkeys(step.name for step in case.failed_calls):
+                summary.failed_tools[name] = summary.failed_tools.get(name, 0) + 1
         for tag in case.tags:
             part = summary.tags.setdefault(tag, Slice())
             part.total += 1
             part.passed += case.passed
-        summary.calls += case.calls + case.judge_calls
+        summary.calls += case.calls + case.judge_calls + case.user_calls
         summary.cached += case.cached
         if case.latency and case.output is not None:
             self._latencies.append(case.latency)
@@ -67,18 +75,18 @@ class Totals:
         if case.partial_cost_usd is not None and _PARTIAL not in summary.notes:
             summary.notes.append(_PARTIAL)
         if self._judges:
-            self._add_judging(case)
+            summary.judge_calls += case.judge_calls
+            summary.judge_calls_saved += self._judges - len(case.judges)
+            summary.judge_cost_usd = self._add_cost(summary.judge_cost_usd, case.judge_cost_usd)
+        if case.user_calls:
+            summary.user_calls += case.user_calls
+            summary.user_cost_usd = self._add_cost(summary.user_cost_usd, case.user_cost_usd)
 
-    def _add_judging(self, case: CaseResult) -> None:
-        summary = self._summary
-        summary.judge_calls += case.judge_calls
-        summary.judge_calls_saved += self._judges - len(case.judges)
-        if case.judge_cost_usd is None:
-            self._unpriced, summary.judge_cost_usd = True, None
-            return
-        summary.known_cost_usd += case.judge_cost_usd
-        if summary.judge_cost_usd is not None:
-            summary.judge_cost_usd += case.judge_cost_usd
+    def _add_cost(self, subtotal: float | None, cost: float | None) -> float | None:
+        """Count a cost in the run's total, and return the subtotal with it."""
+        self._unpriced |= cost is None
+        self._summary.known_cost_usd += cost or 0
+        return total_cost((subtotal, cost))
 
     def close(self) -> None:
         summary = self._summary
@@ -87,6 +95,17 @@ class Totals:
         if ranked := sorted(self._latencies):
             summary.latency_p50 = ranked[len(ranked) // 2]
             summary.latency_p95 = ranked[len(ranked) * 95 // 100]
+        if summary.complete and summary.repeats > 1 and summary.total:
+            summary.pass_k = self._pass_k(summary.total // summary.repeats, summary.repeats)
+
+    def _pass_k(self, cases: int, repeats: int) -> list[float]:
+        """The unbiased estimate of pass^k (Yao and others, 2024), for each k up to `repeats`."""
+        tally = Counter(self._passes.values())
+        return [
+            sum(count * comb(passes, k) for passes, count in tally.items())
+            / (cases * comb(repeats, k))
+            for k in range(1, repeats + 1)
+        ]
 
 
 class Options(Struct, kw_only=True):

@@ -27,7 +27,9 @@ from evalship.evals.result import CaseResult, SuiteResult, Summary
 _line = msgspec.json.Decoder(tuple[int, CaseResult]).decode
 
 
-FORMAT = 1
+FORMAT = (
+    2  # Format 1 lacks only the outcome `no_steps` and fields with defaults, so it reads as is.
+)
 KEPT_RUNS = 50  # For each suite, and fewer if together they pass KEPT_BYTES.
 KEPT_BYTES = 512 * 2**20
 

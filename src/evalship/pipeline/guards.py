@@ -19,6 +19,8 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     reply.verdicts = await grade(plan.guards, transcript, plan.timeout)
     reply.outcome = finished
     for check, verdict in zip(plan.guards, reply.verdicts, strict=True):
+        if verdict.outcome == "no_steps":  # A request has no state: the guard is at fault.
+            verdict.outcome = "crashed"
         blocks = check.enforce and not verdict.passed
         if blocks and OUTCOMES.index(verdict.outcome) < OUTCOMES.index(reply.outcome):
             reply.outcome = reply.attempts[-1].outcome = verdict.outcome
@@ -92,7 +94,7 @@ class StreamBuffer:
 
     async def _is_allowed(self, text: str) -> bool:
         enforced = [guard for guard in self._plan.guards if guard.enforce]
-        verdicts = await grade(enforced, Transcript(text), self._plan.timeout)
+        verdicts = await grade(enforced, Transcript(text, steps=[self._reply]), self._plan.timeout)
         return all(verdict.passed for verdict in verdicts)
 
     async def _release(self, delta: Delta | None) -> None:

@@ -11,6 +11,7 @@ _ADVICE: dict[Outcome, str] = {
     "bad_request": "check the model's name and params, and the prompt's length",
     "provider_error": "check base_url and the provider's status, or add a second model",
     "cached_reply": "make the app, and any proxy before it, obey Cache-Control: no-store",
+    "no_steps": "give evalship the run's steps or state, which a check needs",
     "cancelled": "the caller gave up: check its timeout",
     "crashed": "fix the exception in the target or the check",
     "filtered": "the provider refused: reword the prompt, or try another model",

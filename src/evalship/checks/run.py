@@ -1,0 +1,83 @@
+"""Checks on a whole run, `max_steps` and `state`, and the run as other checks read it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from evalship.checks import evidence
+from evalship.checks.numbers import limit_of
+from evalship.checks.values import Reason, Test, cell_json, differences, preview, summarise
+from evalship.core.dialogue import lines
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import Json, as_text
+from evalship.core.messages import tool_call
+from evalship.core.transcript import Transcript
+
+
+def max_steps(argument: Any) -> Test:
+    limit = int(limit_of(argument, "steps"))
+
+    def test(_: Any, transcript: Transcript) -> str | None:
+        steps = [step for step in transcript.linked if step.kind in ("model", "tool")]
+        if len(steps) <= limit:
+            return None
+        count = f"{len(steps):,} step{'s' * (len(steps) != 1)}"
+        return Reason(f"{count}, limit {limit:,}", steps[limit].id)
+
+    return test
+
+
+def state(argument: Any) -> Test:
+    wanted = cell_json(argument)
+    if not isinstance(wanted, dict) or not wanted:
+        raise UsageError(f"is {preview(argument)}. Give fields and values, as in {{paid: true}}.")
+
+    def test(_: Any, transcript: Transcript) -> str | None:
+        got = cell_json(transcript.state)
+        # As plain text, since these are not fields of the answer for a report to mark.
+        return str(summarise(differences(wanted, got, extra_keys=True, keeps_empty=True)))
+
+    return test
+
+
+def said(transcript: Transcript) -> list[tuple[str, str | None]]:
+    """Each text that the assistant said in this run, with the id of its step."""
+    found: list[tuple[str, str | None]] = [
+        (line.text, line.step.id)
+        for line in lines(transcript.linked)
+        if line.role == "assistant" and not line.earlier
+    ]
+    answer = transcript.text.strip()
+    if answer and not any(text.strip() == answer for text, _ in found):
+        found.append((answer, None))
+    return found
+
+
+def _messages(transcript: Transcript) -> list[Json]:
+    """The run as Chat messages, in which each tool call is followed by its result."""
+    chat: list[Json] = []
+    for line in lines(transcript.linked):
+        step = line.step
+        if line.role in ("user", "assistant"):
+            chat.append({"role": line.role, "content": line.text})
+        elif line.role == "tool":
+            if not chat or chat[-1]["role"] != "assistant":
+                chat.append({"role": "assistant", "content": ""})
+            call = tool_call(step.call_id or step.id, step.name, as_text(step.input or {}))
+            chat[-1].setdefault("tool_calls", []).append(call)
+            if step.outcome != "cancelled":
+                result = as_text(step.output) or step.reason
+                chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+    return chat
+
+
+class Part(NamedTuple):
+    evidence: evidence.Evidence
+    read: Callable[[Transcript], Any]
+
+
+# What a user's function can ask for by name, where the case has no variable of that name.
+PARTS = {
+    "steps": Part(evidence.steps, lambda transcript: transcript.linked),
+    "state": Part(evidence.state, lambda transcript: transcript.state),
+    "messages": Part(evidence.speech, _messages),
+}
