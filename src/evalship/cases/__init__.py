@@ -6,12 +6,13 @@
     tables, workbook, records    read rows from CSV, from Excel, and from JSON or YAML
     columns                      decides which column is which field
     fields                       makes a Case of each row, and gives it an id
+    scripts                      reads the turns of a scripted conversation
     conversations, inference     handle the layouts of fine-tuning files and of other tools
 
 `needs` says what a suite needs from a case, and why one lacks it. `inserts` writes new cases.
 """
 
-from evalship.cases.case import Attachment, Case, attach, chunks_as_data, to_chunks
+from evalship.cases.case import Attachment, Case, Turn, attach, chunks_as_data, to_chunks
 from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Row, snake_case
 from evalship.cases.fields import to_cases
 from evalship.cases.needs import Needs, diagnose, lacks_header, source_of_expect
@@ -31,6 +32,7 @@ __all__ = [
     "JsonText",
     "Needs",
     "Row",
+    "Turn",
     "attach",
     "case_files",
     "chunks_as_data",

@@ -50,6 +50,14 @@ class Header(Struct, frozen=True):
 _EMPTY_HEADER = Header()
 
 
+class Turn(Struct, frozen=True):
+    """What the user says at one turn of a script, and what the answer is checked with."""
+
+    user: str
+    expect: Any = None
+    checks: tuple[Any, ...] = ()  # As written.
+
+
 class Case(Struct):
     """An input and, usually, its right answer."""
 
@@ -68,6 +76,7 @@ class Case(Struct):
     # a JSON `input` cell. No id depends on these.
     inferred: tuple[str, ...] = ()
     header: Header = _EMPTY_HEADER
+    turns: tuple[Turn, ...] = ()  # Only in a scripted conversation.
 
     @property
     def given(self) -> Any:

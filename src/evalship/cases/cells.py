@@ -3,9 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-from evalship.core.documents import is_too_deep
+from evalship.core.documents import Document, as_setting, is_too_deep
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import parse_json, parse_list
 
@@ -30,6 +32,23 @@ def cell_list(text: str) -> list[Any]:
             f'a cell starts like a list, {text[:30]!r}, but is not one. Write it as ["a", "b"].'
         )
     return items
+
+
+def cell_checks(value: Any) -> tuple[Any, ...]:
+    """The `checks` of a case or a turn: a list, one check, or the text of either."""
+    checks = _checks_in_cell(value) if value and isinstance(value, str) else value or ()
+    return tuple(checks) if isinstance(checks, list | tuple) else (checks,)
+
+
+@lru_cache(maxsize=256)
+def _checks_in_cell(text: str) -> Any:
+    """Checks as a suite writes them, or names between commas."""
+    if re.fullmatch(r"[\w\s,;|]*", text):
+        return re.findall(r"\w+", text)
+    try:
+        return as_setting(Document(text, Path()).root, "checks") or ()
+    except UsageError as error:
+        raise UsageError(f"in `checks`, {error.message}") from None
 
 
 def dig(value: Any, path: Sequence[str]) -> Any:

@@ -92,12 +92,15 @@ class Columns:
         columns: Mapping[str, str],
         recorded: str | None = None,
         is_read: Callable[[str], bool] = lambda _: True,
+        *,
+        scripted: bool = False,
     ) -> None:
+        self.fields = (*FIELDS, "turns") if scripted else FIELDS
         self.mapping = {_field(name, columns): column or "" for name, column in columns.items()}
         self.recorded = recorded
         self.is_read = is_read
         named = [*self.mapping.values(), recorded or ""]
-        self.known = {*_FIELD_OF, *map(snake_case, named)} - {""}
+        self.known = {*_FIELD_OF, *self.fields, *map(snake_case, named)} - {""}
         self._unseen = {field: column for field, column in self.mapping.items() if column}
         self._layouts: dict[tuple[Any, ...], Layout] = {}
         self._names: tuple[str, ...] = ()
@@ -128,7 +131,7 @@ class Columns:
         output = names.root(self.recorded) if self.recorded else None
         taken = {*renamed.values(), output}
         fields: dict[str, int] = {}
-        for field in FIELDS:
+        for field in self.fields:
             if field in renamed:
                 fields[field] = renamed.pop(field)
             elif self.mapping.get(field) != "" and (at := names.by_name(field, taken)) is not None:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from unicodedata import normalize
 import msgspec
 
 from evalship.cases.case import Case, attach, locate, to_chunks
-from evalship.cases.cells import LIST_START, cell_list, dig
+from evalship.cases.cells import LIST_START, cell_checks, cell_list, dig
 from evalship.cases.columns import Layout, Row
 from evalship.cases.conversations import withhold_answer
 from evalship.cases.inference import infer
 from evalship.cases.needs import Needs
-from evalship.core.documents import Document, as_setting
+from evalship.cases.scripts import add_script
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 
@@ -30,7 +29,7 @@ def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
     used: dict[str, str] = {}
     repeats: dict[str, int] = {}
     for layout, values, where in rows:
-        case = _case(layout, values, where, folder)
+        case = _case(layout, values, where, folder, needs.scripted)
         # Most rows have plain text as their input, and can skip the slower steps.
         is_plain = type(case.input) is str and case.input.lstrip()[:1] not in "[{"
         is_plain = is_plain and not layout.guesses and not layout.chats
@@ -53,7 +52,7 @@ def to_cases(rows: Iterable[Row], folder: Path, needs: Needs) -> Iterator[Case]:
         yield case
 
 
-def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
+def _case(layout: Layout, values: list[Any], where: str, folder: Path, scripted: bool) -> Case:
     """The case that a row holds. Its `id` is blank unless the row gives one."""
     if layout.nested:
         values[-1:-1] = [dig(values[index], path) for index, path in layout.nested]
@@ -67,9 +66,12 @@ def _case(layout: Layout, values: list[Any], where: str, folder: Path) -> Case:
         semicolons=layout.semicolons,
         header=layout.header,
     )
-    if not layout.simple:
+    if scripted or not layout.simple:
+        fields = {key: values[index] for key, index in layout.fields.items()}
         try:
-            _fill(case, {key: values[i] for key, i in layout.fields.items()}, layout, folder)
+            _fill(case, fields, layout, folder)
+            if scripted:
+                add_script(case, fields.get("turns"))
         except UsageError as error:
             raise error.at(where) from None
     if case.input is None and not case.files and not case.vars:
@@ -94,8 +96,7 @@ def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> N
     if (critical := fields.get("critical")) is not None:
         case.critical = _is_critical(str(critical).strip())
     if checks := fields.get("checks"):
-        checks = _checks_in_cell(checks) if isinstance(checks, str) else checks
-        case.checks = tuple(checks) if isinstance(checks, list | tuple) else (checks,)
+        case.checks = cell_checks(checks)
 
 
 def _is_critical(word: str) -> bool:
@@ -118,17 +119,6 @@ def _names(value: Any) -> tuple[str, ...]:
         value = [value]
     names = (str(item).strip() for item in value if item is not None)
     return tuple(dict.fromkeys(filter(None, names)))
-
-
-@lru_cache(maxsize=256)
-def _checks_in_cell(text: str) -> Any:
-    """Checks as a suite writes them, or names between commas."""
-    if re.fullmatch(r"[\w\s,;|]*", text):
-        return re.findall(r"\w+", text)
-    try:
-        return as_setting(Document(text, Path()).root, "checks") or ()
-    except UsageError as error:
-        raise UsageError(f"in `checks`, {error.message}") from None
 
 
 def _content_id(case: Case, layout: Layout, values: list[Any]) -> str:

@@ -43,6 +43,7 @@ class Needs(Struct, frozen=True):
     expect: Callable[[Case], bool] = lambda _: True  # Whether a check or judge compares with it.
     is_read: Callable[[str], bool] = lambda _: True  # Whether anything may read a variable.
     templates: tuple[str, ...] = ()  # The prompt's, if one of them is the user's turn.
+    scripted: bool = False  # Whether `turns` is a field.
 
     def allows_blank(self, name: str) -> bool:
         """Whether the prompt asks if a variable is blank, as `{% if input %}` does."""

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from evalship.cases.columns import INPUT_NAMES, Columns, Row, snake_case
+from evalship.cases.scripts import typed_turns
 from evalship.core.documents import (
     Document,
     Node,
@@ -77,6 +78,7 @@ def _cases_key(data: Mapping[str, Any], columns: Columns, where: str) -> str | N
     if isinstance(data.get("cases"), list):
         return "cases"
     fields = {*INPUT_NAMES, "expect", snake_case(columns.mapping.get("input", "input"))}
+    fields.update({"turns"} & {*columns.fields})
     if fields & {*map(snake_case, data)}:
         return None
     if data and all(isinstance(it, dict) and fields & it.keys() for it in data.values()):
@@ -126,6 +128,8 @@ def _value(node: Node, key: str, columns: Columns) -> Any:
     if isinstance(node.value, str):
         return node.value
     name = snake_case(key)
+    if "turns" in columns.fields and name == snake_case(columns.mapping.get("turns", "turns")):
+        return typed_turns(node)
     if node.parts is None:
         return as_typed(node) if name in columns.known else as_variable(node)
     if name == "checks":

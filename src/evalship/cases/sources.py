@@ -54,7 +54,7 @@ def read_cases(
     recorded outputs. Its value goes into `vars` under that name, and is not part of the id.
     """
     needs = needs or Needs()
-    names = Columns(columns, recorded, needs.is_read)
+    names = Columns(columns, recorded, needs.is_read, scripted=needs.scripted)
     case = None
     for case in to_cases(source_rows(source, folder, names, document), folder, needs):
         yield case

@@ -75,7 +75,16 @@ class Selection:
 
 def _content(case: Case) -> bytes:
     files = [file.digest for file in case.files]
-    parts = (case.id, case.input, case.expect, case.vars, case.context, files, case.checks)
+    parts: tuple[object, ...] = (
+        case.id,
+        case.input,
+        case.expect,
+        case.vars,
+        case.context,
+        files,
+        case.checks,
+    )
+    parts += case.turns
     try:
         return encode((parts, case.tags, case.critical))
     except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.

@@ -148,7 +148,8 @@ class _Destination:
     def __init__(self, suite: Suite) -> None:
         settings = suite.settings
         self.folder = suite.sources.folder("cases")
-        self.columns = Columns(settings.columns, suite.recorded, lambda _: False)
+        scripted = suite.needs.scripted
+        self.columns = Columns(settings.columns, suite.recorded, lambda _: False, scripted=scripted)
         self.needs = suite.needs
         self.source = settings.cases
         self.document = document = suite.sources.document("cases")

@@ -39,7 +39,11 @@ _BELONGS_UNDER = {
     **dict.fromkeys(("price", "limits"), "models"),
     "system": "prompt",
 }
-_EXAMPLES = {"target": '{python: "app.py:answer"}', "command": "[node, app.js]"}
+_EXAMPLES = {
+    "target": '{python: "app.py:answer"}',
+    "command": "[node, app.js]",
+    "conversation": "scripted, or {user: openai:gpt-6-luna}",
+}
 _TYPE_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 
 
@@ -56,6 +60,13 @@ class HttpTarget(Settings):
     ] = None
     context: Annotated[str | None, about("A JMESPath to the retrieved chunks.")] = None
     tool_calls: Annotated[str | None, about("A JMESPath to the tools that were called.")] = None
+    messages: Annotated[str | None, about("A JMESPath to the run's history of messages.")] = None
+    state: Annotated[str | None, about("A JMESPath to the state that the run left.")] = None
+    cost_usd: Annotated[str | None, about("A JMESPath to what the run cost.")] = None
+    otlp_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None,
+        about("The port on this machine that the app exports its spans to, such as 4318."),
+    ] = None
 
 
 class TargetSettings(Settings):

@@ -34,7 +34,7 @@ from evalship.core.template import Template
 from evalship.pipeline import Plan, matcher
 from evalship.providers import connect
 from evalship.suite.prompt import Context, Prompt
-from evalship.suite.settings import ModelName, SuiteSettings, validate
+from evalship.suite.settings import ModelName, SimulatedUser, SuiteSettings, validate
 from evalship.suite.sources import Sources
 
 
@@ -72,8 +72,15 @@ class Suite:
     def _check_models(self) -> None:
         settings = self.settings
         if settings.target and sum(map(bool, asdict(settings.target).values())) != 1:
-            message = '"target" takes exactly one of python, http, command and recorded.'
+            message = (
+                '"target" takes exactly one of python, http, command, recorded and transcript.'
+            )
             raise UsageError(message, self.where("target"))
+        if settings.conversation and self.recorded:
+            message = 'a recorded run cannot take more turns. Remove "conversation".'
+            raise UsageError(message, self.where("conversation"))
+        with self.errors_at("conversation", "user"):
+            self._check_ladder(self.user.user if self.user else None)
         for alias in settings.models:
             with self.errors_at("models", alias):
                 self._check_ladder(alias)
@@ -104,9 +111,6 @@ class Suite:
 
     def with_model(self, model: str | Sequence[ModelName]) -> "Suite":
         """This suite on one model or ladder, without its routes."""
-        if self.settings.target:
-            message = "this suite calls a target, which picks its own model. Leave out --model."
-            raise UsageError(message, self.where("target"))
         self._check_ladder(model)
         other = copy(self)
         other.chosen = list(listed(model))
@@ -220,8 +224,10 @@ class Suite:
         preset = frozenset(self.settings.vars)
         if self.recorded:
             return Needs(preset=preset, expect=self._needs_expect, is_read=self._reads)
+        scripted = self.settings.conversation == "scripted"
         if self.settings.target:
-            return Needs("app", preset=preset, sends_input=True, expect=self._needs_expect)
+            expect = self._needs_expect
+            return Needs("app", preset=preset, sends_input=True, expect=expect, scripted=scripted)
         return Needs(
             "model",
             self.prompt.names,
@@ -230,6 +236,7 @@ class Suite:
             self._needs_expect,
             self._reads,
             tuple(text.source for _, text in self.prompt.turns if self.prompt.places_input),
+            scripted,
         )
 
     def _reads(self, variable: str) -> bool:
@@ -276,7 +283,13 @@ class Suite:
     @property
     def recorded(self) -> str | None:
         """The column that holds the outputs, if the cases come with them."""
-        return self.settings.target.recorded if self.settings.target else None
+        target = self.settings.target
+        return target.recorded or target.transcript if target else None
+
+    @property
+    def user(self) -> SimulatedUser | None:
+        conversation = self.settings.conversation
+        return conversation if isinstance(conversation, SimulatedUser) else None
 
     @property
     def chosen_ids(self) -> list[str]:
@@ -298,14 +311,16 @@ class Suite:
     def label(self) -> str:
         """The target or the ladder, in a few words."""
         target = self.settings.target
+        ladder = " → ".join(self.model_settings(model).id for model in listed(self.settings.model))
         if target is None:
-            ladder = listed(self.settings.model)
-            return " → ".join(self.model_settings(model).id for model in ladder)
+            return ladder
         if target.python:
-            return getattr(target.python, "__name__", None) or str(target.python)
-        if target.command:
-            return " ".join(target.command)
-        return f"recorded: {target.recorded}" if target.recorded else "HTTP target"
+            name = getattr(target.python, "__name__", None) or str(target.python)
+        elif self.recorded:
+            name = f"{'recorded' if target.recorded else 'transcript'}: {self.recorded}"
+        else:
+            name = " ".join(target.command) if target.command else "HTTP target"
+        return f"{name} on {ladder}" if self.chosen else name
 
     def feature_fingerprints(self) -> Json:
         """What the answers depend on, by part. Addresses and keys are left out, so that a laptop
@@ -316,15 +331,22 @@ class Suite:
             (to_builtins(route.when, enc_hook=str), self._models(route.use))
             for route in settings.routes
         ]
-        app = [
+        app: list[Any] = [
             self.label,
             [http.body, http.output, http.context, http.tool_calls] if http else None,
         ]
-        return {
+        if http and (http.messages or http.state):
+            app.append([http.messages, http.state])
+        parts: Json = {
             "prompt": [[(role, text.source) for role, text in self.prompt.turns], settings.vars],
             "params": self._params,
             "target" if settings.target else "models": [app, self._models(settings.model), routes],
         }
+        if user := self.user:
+            parts["conversation"] = [self._models(user.user), user.max_turns]
+        elif settings.conversation:
+            parts["conversation"] = settings.conversation
+        return parts
 
     def fingerprint(self) -> str:
         """Changes when the feature does, or the way that it is graded."""
