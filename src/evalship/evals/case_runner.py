@@ -38,7 +38,7 @@ class CaseRunner:
         self._own_checks: dict[bytes, list[Check]] = {}
         settings = suite.settings
         if settings.target:
-            self.target = app_target(suite, settings.target)
+            self.target = app_target(suite, settings.target, self.checks_for)
             remember_environment()  # The app's keys, which its errors may quote.
         else:
             with suite.errors_at("trace"):

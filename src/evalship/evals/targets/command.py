@@ -16,7 +16,7 @@ from evalship.core.scope import EVAL_VARIABLE, OUTAGE_PREFIX, current_scope
 from evalship.core.steps import Step
 from evalship.core.store import home
 from evalship.core.transcript import Transcript
-from evalship.evals.targets.target import Target, no_answer
+from evalship.evals.targets.target import ChecksFor, Target, no_answer
 from evalship.suite import Suite
 from evalship.wires import brief
 
@@ -24,7 +24,7 @@ LARGEST_OUTPUT = 64 * 2**20
 TRY_AGAIN_LATER = 75  # EX_TEMPFAIL in sysexits.h.
 
 
-def command_target(suite: Suite, command: list[str]) -> Target:
+def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> Target:
     folder, timeout = suite.sources.folder("target").absolute(), suite.settings.timeout
     name = command[0]
     program = shutil.which(folder / name if "/" in name or os.sep in name else name)

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from functools import cache
@@ -21,17 +20,20 @@ from evalship.core.scope import EVAL_HEADER, FALLBACK_HEADER, current_scope
 from evalship.core.steps import Step
 from evalship.core.template import Template
 from evalship.core.transcript import Transcript
-from evalship.evals.targets.target import Target, failed, no_answer, retrieval, to_tool_calls
+from evalship.evals.result import Output
+from evalship.evals.targets.app import AppCall
+from evalship.evals.targets.target import ChecksFor, Target, failed, no_answer
 from evalship.providers import http
 from evalship.providers.access import Address
 from evalship.suite import Context, HttpTarget, Suite
 from evalship.wires import brief, broken_reply, error_from_json
 
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
+_LISTS = ("context", "tool_calls")
 _UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "filtered"}
 
 
-def http_target(suite: Suite, settings: HttpTarget) -> Target:
+def http_target(suite: Suite, settings: HttpTarget, checks_for: ChecksFor) -> Target:
     names: set[str] = set()
     fill = None if settings.body is None else _filler(settings.body, names)
     paths = {name: _path(getattr(settings, name)) for name in ("output", "context", "tool_calls")}
@@ -60,7 +62,7 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
     async def answer(case: Case) -> Transcript:
         fresh = current_scope().fresh
         headers = {EVAL_HEADER: "1", **({"cache-control": "no-store"} if fresh else {})}
-        reading, began = _Reading(paths), time.perf_counter()
+        reading, app = _Reading(paths), AppCall(suite, case)
         try:
             async with asyncio.timeout(timeout) as deadline:
                 response = await endpoint().post(encode(body(case)), headers)
@@ -70,7 +72,7 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
                     await reading.stream(response, deadline, timeout)
                 else:
                     reading.take(await http.read(response))
-            result = reading.answer()
+            result = reading.answer(app)
             if FALLBACK_HEADER in response.headers:
                 result.steps.append(Step.begin(outcome="ok", fallback=True))
         except TimeoutError:
@@ -79,8 +81,8 @@ def http_target(suite: Suite, settings: HttpTarget) -> Target:
             result = failed(failure)
         except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
             result = no_answer("crashed", f"cannot read what the app returned: {error}")
-        result.latency = time.perf_counter() - began
-        return result
+        app.end(result)
+        return app.finish(result)
 
     return Target(answer, body, endpoint, reads=frozenset(names), takes_input=fill is None)
 
@@ -129,19 +131,19 @@ class _Reading:
                     if is_content and self.take(event.data, streamed=True):
                         deadline.reschedule(asyncio.get_running_loop().time() + wait)
 
-    def answer(self) -> Transcript:
-        output, context, calls = self._found.values()
-        if not output and not calls:
+    def answer(self, app: AppCall) -> Transcript:
+        found = self._found
+        if not found["output"] and not found["tool_calls"]:
             path = self._paths["output"]
             place = f' at "{path.expression}"' if path else ""
             shown = self._last[:2000].decode(errors="replace")
             return no_answer("invalid_output", brief(f"the reply has nothing{place}: {shown}"))
-        steps = [] if self._paths["context"] is None else [retrieval(_joined(context))]
-        text = "".join(map(as_text, output))
-        reason = "" if self._finished == "ok" else f"the app says that it was {self._finished}"
-        return Transcript.of_answer(
-            text, to_tool_calls(_joined(calls)), steps=steps, outcome=self._finished, reason=reason
-        )
+        lists = {name: _joined(found[name]) for name in _LISTS if self._paths[name]}
+        result = app.read(Output("".join(map(as_text, found["output"])), **lists))
+        if self._finished != "ok":
+            result.outcome = self._finished
+            result.reason = f"the app says that it was {self._finished}"
+        return result
 
 
 def _joined(values: list[Any]) -> list[Any]:

@@ -3,23 +3,18 @@
 import asyncio
 import inspect
 import os
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
 from evalship.cases import Case, chunks_as_data
 from evalship.core.errors import CannotMeasure, UsageError, unknown
-from evalship.core.jsontext import Json, as_text
-from evalship.core.reply import Reply
-from evalship.core.scope import InScope, current_scope
+from evalship.core.jsontext import Json
+from evalship.core.scope import InScope
 from evalship.core.secrets import is_secret_name
-from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import (
     Crashed,
@@ -29,8 +24,9 @@ from evalship.core.usercode import (
     prefer_folder_of,
 )
 from evalship.evals.result import Output
+from evalship.evals.targets.app import AppCall
 from evalship.evals.targets.exceptions import classify
-from evalship.evals.targets.target import Target, no_answer, retrieval, to_tool_calls
+from evalship.evals.targets.target import ChecksFor, Target, no_answer
 from evalship.evals.targets.traffic import Traffic
 from evalship.providers import PRESETS
 from evalship.suite import Suite
@@ -70,12 +66,12 @@ def placeholder_keys() -> Iterator[dict[str, str]]:
         os.environ.__class__ = real
 
 
-def python_target(suite: Suite, reference: object) -> Target:
+def python_target(suite: Suite, reference: object, checks_for: ChecksFor) -> Target:
     function, missing = _load(reference, suite.sources.folder("target"))
     source = Path(getattr(inspect.getmodule(function), "__file__", None) or "")
     home = (suite.sources.folder("target") / str(reference).rpartition(":")[0]).resolve()
     wanted = _named_parameters(function)
-    name, timeout = suite.label, suite.settings.timeout
+    timeout = suite.settings.timeout
     watch = cache(Traffic)  # From the first case on, since other suites may run before this one.
 
     def require_keys() -> None:
@@ -101,25 +97,21 @@ def python_target(suite: Suite, reference: object) -> Target:
         traffic = watch()
         if not callable(reference):
             prefer_folder_of(home)
-        app = Step.begin(kind="app", name=name, input=case.given)
-        steps, began = [app], time.perf_counter()
+        app = AppCall(suite, case)
         try:
             async with asyncio.timeout(timeout):
                 try:
-                    with InScope(replace(current_scope(), step=app, steps=steps)):
+                    with InScope(app.scope):
                         returned = await call(function, _own_copy(case.given), **arguments(case))
-                    result = _read(returned)
+                    result = _read(app, returned)
                 except Crashed as crash:
                     result = await classify(crash)
         except TimeoutError:
             result = no_answer("timeout", f"the target did not return within {timeout:g} s")
         except RecursionError:
             result = no_answer("crashed", "the input is nested too deeply")
-        app.latency = result.latency = time.perf_counter() - began
-        app.outcome, app.reason, app.output = result.outcome, result.reason, result.text
-        app.cost_usd = None if traffic.has_uncounted() else 0.0
-        result.steps[:0] = steps
-        return result
+        app.end(result)
+        return app.finish(result, uncounted=traffic.has_uncounted())
 
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
     return Target(
@@ -169,19 +161,8 @@ def _own_copy(value: Any) -> Any:
     return [_own_copy(item) for item in value] if type(value) is list else value
 
 
-def _read(returned: Any) -> Transcript:
-    calls: list[Json] = []
-    steps: list[Step] = []
+def _read(app: AppCall, returned: Any) -> Transcript:
     try:
-        if isinstance(returned, Output):
-            calls = to_tool_calls(returned.tool_calls)
-            steps = [] if returned.context is None else [retrieval(returned.context)]
-            returned = returned.value
-        if isinstance(returned, Reply):
-            calls, returned = calls or returned.tool_calls, returned.text
-        if isinstance(returned, Iterator | AsyncIterator):
-            raise TypeError("an iterator is no answer: join its pieces and return the text")
-        text = as_text(returned).encode(errors="replace").decode()
+        return app.read(returned if isinstance(returned, Output) else Output(returned))
     except Exception as error:
         return no_answer("crashed", f"cannot read what the target returned: {error}")
-    return Transcript.of_answer(text, calls, steps=steps)

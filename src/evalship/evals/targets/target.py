@@ -1,21 +1,20 @@
 """What an eval calls: the suite's prompt, a function, an HTTP app, a program or saved outputs."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from msgspec import Struct
 
-from evalship.cases import Case, to_chunks
-from evalship.core.errors import CallFailed, UsageError, unknown
-from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import function_of
+from evalship.cases import Case
+from evalship.checks import Check
+from evalship.core.errors import CallFailed, UsageError
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Request
-from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.pipeline import Pipeline
 from evalship.suite import Suite, TargetSettings
 from evalship.wires import ModelMissing
+
+ChecksFor = Callable[[Case], list[Check]]
 
 
 class Target(Struct):
@@ -31,32 +30,9 @@ def no_answer(outcome: Outcome, reason: str) -> Transcript:
     return Transcript(outcome=outcome, reason=reason)
 
 
-def retrieval(chunks: Any) -> Step:
-    """The step for the chunks that an app says it retrieved."""
-    return Step.begin(kind="retrieval", output=to_chunks(chunks), outcome="ok")
-
-
 def failed(failure: CallFailed) -> Transcript:
     outcome = "model_not_found" if isinstance(failure, ModelMissing) else failure.outcome
     return no_answer(outcome, failure.reason)
-
-
-def to_tool_calls(calls: Any) -> list[Json]:
-    """Tool calls in OpenAI's shape, from names, mappings or an SDK's objects."""
-    shaped = []
-    for call in calls or ():
-        if isinstance(call, str):
-            call = {"name": call}
-        call = _fields(call)
-        call = _fields(function_of(call))
-        given = (call[key] for key in ("arguments", "args", "input") if key in call)
-        function = {"name": call["name"], "arguments": as_text(next(given, None) or {})}
-        shaped.append({"type": "function", "function": function})
-    return shaped
-
-
-def _fields(value: Any) -> Json:
-    return value if isinstance(value, dict) else vars(value)
 
 
 def case_request(suite: Suite, case: Case, *, attach: bool = True) -> Request:
@@ -89,35 +65,25 @@ def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
     )
 
 
-def recorded_target(column: str) -> Target:
-    def output(case: Case) -> Any:
-        found: Any = case.vars
-        for name in [column] if column in found else column.split("."):
-            known = found if isinstance(found, dict) else {}
-            if name not in known:
-                raise UsageError(unknown("column", name, known))
-            found = found[name]
-        return found
-
-    async def answer(case: Case) -> Transcript:
-        return Transcript.of_answer(as_text(output(case)))
-
-    return Target(answer, output)
-
-
-def app_target(suite: Suite, settings: TargetSettings) -> Target:
+def app_target(suite: Suite, settings: TargetSettings, checks_for: ChecksFor) -> Target:
     """The target that a suite's `target` key names."""
     with suite.errors_at("target"):
-        if settings.recorded:
-            return recorded_target(settings.recorded)
+        if settings.recorded or settings.transcript:
+            from evalship.evals.targets.recorded import recorded_target, transcript_target
+
+            if suite.chosen:
+                raise UsageError("this suite's runs are recorded already. Leave out --model.")
+            if settings.transcript:
+                return transcript_target(settings.transcript)
+            return recorded_target(str(settings.recorded))
         if settings.http:
             from evalship.evals.targets.http import http_target
 
-            return http_target(suite, settings.http)
+            return http_target(suite, settings.http, checks_for)
         if settings.command:
             from evalship.evals.targets.command import command_target
 
-            return command_target(suite, settings.command)
+            return command_target(suite, settings.command, checks_for)
         from evalship.evals.targets.python import python_target
 
-        return python_target(suite, settings.python)
+        return python_target(suite, settings.python, checks_for)

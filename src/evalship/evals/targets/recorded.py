@@ -1,0 +1,75 @@
+"""Runs that are over: saved outputs, saved messages, and the history that an app returns."""
+
+from typing import Any
+
+from evalship.cases import Case
+from evalship.core.errors import UsageError, unknown
+from evalship.core.history import to_chat
+from evalship.core.jsontext import Json, as_text, parse_json
+from evalship.core.linking import steps_of
+from evalship.core.messages import is_chat, text_of
+from evalship.core.steps import Step
+from evalship.core.transcript import Transcript
+from evalship.evals.targets.target import Target
+
+
+def recorded_target(column: str) -> Target:
+    async def answer(case: Case) -> Transcript:
+        return Transcript.of_answer(as_text(_cell(case, column)))
+
+    return Target(answer, lambda case: _cell(case, column))
+
+
+def transcript_target(column: str) -> Target:
+    def history(case: Case) -> list[Json]:
+        found = _cell(case, column)
+        try:
+            return to_chat(parse_json(found) if isinstance(found, str) else found)
+        except ValueError as error:
+            raise UsageError(f'cannot read "{column}" as a list of messages: {error}.') from None
+
+    async def answer(case: Case) -> Transcript:
+        chat = history(case)
+        # An input that is text may be the user's goal, or any one of the turns.
+        steps = steps_after(case.input, chat) if is_chat(case.input) else []
+        steps = steps or steps_of(chat)
+        said = (step.output["content"] for step in reversed(steps) if step.kind == "model")
+        return Transcript.of_answer(next(filter(str.strip, said), ""), steps=steps)
+
+    return Target(answer, history)
+
+
+def _cell(case: Case, column: str) -> Any:
+    found: Any = case.vars
+    for name in [column] if column in found else column.split("."):
+        known = found if isinstance(found, dict) else {}
+        if name not in known:
+            raise UsageError(unknown("column", name, known))
+        found = found[name]
+    return found
+
+
+def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Step]:
+    """The steps of a history, without the earlier turns that it repeats from the input.
+
+    The run begins at the input's last user message. It is found by its text, since an app may add
+    instructions, wrap the text in a template, or keep tool calls that the input does not have.
+    """
+    chat = to_chat(history)
+    given = input if is_chat(input) else [{"role": "user", "content": input}]
+    asked = [text_of(one.get("content")).strip() for one in given if one["role"] == "user"]
+    users = [at for at, message in enumerate(chat) if message["role"] == "user"]
+    found = [at for at in users if asked and asked[-1] in chat[at]["content"]]
+    times = sum(asked[-1] in text for text in asked)  # The user may have said the same before.
+    if len(found) < times and 1 < len(asked) <= len(users):
+        start = users[len(asked) - 1]
+    elif found:
+        start = found[:times][-1]
+    else:
+        return steps_of(chat, parent)
+    last = max(at for at, message in enumerate(given) if message["role"] == "user")
+    # The input may go on after the user's message, with calls that were made before this run.
+    repeated = sum(message["role"] == "assistant" for message in given[last:])
+    answers = [at for at in range(start, len(chat)) if chat[at]["role"] == "assistant"]
+    rest = answers[repeated - 1] + 1 if 0 < repeated <= len(answers) else start + 1
+    return steps_of([chat[start], *chat[rest:]], parent)

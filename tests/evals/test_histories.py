@@ -1,0 +1,107 @@
+"""Runs that an app reports as messages, and runs that were recorded."""
+
+import json
+
+import pytest
+
+import evalship
+from evalship import Output
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+def called(name, result="done"):
+    call = {"id": "c1", "type": "function", "function": {"name": name, "arguments": '{"n": 1}'}}
+    return [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": result},
+    ]
+
+
+def one_case(function, input="hi", checks=({"forbid": ["zzz"]},)):
+    return evalship.evaluate(function, [{"input": input}], checks).cases[0]
+
+
+def tools(case):
+    return [(step.name, step.output) for step in case.steps if step.kind == "tool"]
+
+
+EARLIER = [user("yes"), *called("cancel"), said("Cancelled."), user("yes")]
+NOW = [*called("refund"), said("Refunded.")]
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("input", "history"),
+    [
+        (EARLIER, EARLIER + NOW),
+        (EARLIER, [SYSTEM, *EARLIER, *NOW]),
+        (EARLIER, NOW),
+        (EARLIER, EARLIER[-1:] + NOW),
+        ([user("yes"), said("Cancelled."), user("yes")], EARLIER + NOW),
+        (EARLIER, [*EARLIER[:-1], user("Customer: yes"), *NOW]),
+        (EARLIER, [*EARLIER[:-1], user("oui"), *NOW]),
+        (EARLIER[:3], EARLIER[:3] + NOW),
+        ("refund", [user("an example"), *called("cancel"), user("refund"), *NOW]),
+        ("refund", [user("refund"), *NOW, user("refund"), said("Refunded.")]),
+    ],
+)
+def test_a_history_counts_only_the_calls_of_this_run(input, history):
+    assert tools(one_case(lambda _: Output("Refunded.", messages=history), input)) == [
+        ("refund", "done")
+    ]
+
+
+def test_a_history_may_hold_an_sdks_objects():
+    from openai.types.chat import ChatCompletionMessage
+
+    history = [user("hi"), ChatCompletionMessage(**NOW[0]), *NOW[1:]]
+    assert tools(one_case(lambda _: Output("a", messages=history))) == [("refund", "done")]
+
+
+@pytest.mark.parametrize("more", [{}, {"messages": NOW}])
+def test_a_call_that_the_app_reports_is_one_step(more):
+    calls = [{"name": "refund", "arguments": {"n": 1}}]
+    case = one_case(lambda _: Output("a", tool_calls=calls, **more))
+    steps = [(step.name, step.input, step.outcome) for step in case.steps if step.kind == "tool"]
+    assert steps == [("refund", {"n": 1}, "ok")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"messages": [{"parts": []}]}, "message 1 is not in OpenAI's"),
+        ({"messages": "hello"}, "a history is a list"),
+        ({"cost_usd": -1}, "cost_usd must be a number from 0"),
+        ({"cost_usd": float("nan")}, "cost_usd must be a number from 0"),
+    ],
+)
+def test_what_cannot_be_read_fails_its_case(fields, cause):
+    case = one_case(lambda _: Output("a", **fields))
+    assert case.outcome == "crashed"
+    assert cause in case.reason
+
+
+@pytest.mark.parametrize("column", ["messages", "run"])
+@pytest.mark.parametrize("cell", [list, json.dumps])
+def test_a_recorded_run_answers_with_its_last_text(write, cli, column, cell):
+    history = [user("hi"), said("Hello."), user("refund"), *NOW, user("bye"), *called("close")]
+    write("runs.jsonl", [{"input": "Get a refund.", "expect": "Refunded.", column: cell(history)}])
+    keys = {"target": {"transcript": column}, "cases": "runs.jsonl"}
+    (case,) = cli("run", write("a.eval.yaml", keys), "--json", "-").suite["cases"]
+    assert (case["output"], case["outcome"]) == ("Refunded.", "ok")
+    assert [step["name"] for step in case["steps"] if step["kind"] == "tool"] == ["refund", "close"]
+
+
+def test_a_recorded_run_that_cannot_be_read_is_refused_with_its_line(write, cli):
+    write("runs.jsonl", [{"input": "a", "expect": "a", "run": run} for run in (NOW, "It broke")])
+    ran = cli("run", write("a.eval.yaml", {"target": {"transcript": "run"}, "cases": "runs.jsonl"}))
+    assert ran.code == 2
+    assert "runs.jsonl:2" in ran.err
+    assert 'cannot read "run" as a list of messages' in ran.err
