@@ -6,6 +6,8 @@ from typing import Any
 
 import pytest
 
+_PASSED = "evalship"  # The section for the report of a suite that passed although a tool failed.
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     help = "collect *.eval.yaml: gate the suites that have a baseline, and run the others"
@@ -28,6 +30,13 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Fil
     if is_baseline(file_path):
         return BaselineFile.from_parent(parent, path=file_path)
     return SuiteFile.from_parent(parent, path=file_path) if is_suite(file_path) else None
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    for passed in terminalreporter.stats.get("passed", ()):
+        for _, text in passed.get_sections(f"Captured {_PASSED}"):
+            terminalreporter.section(f"{passed.head_line} passed, but a tool failed", yellow=True)
+            terminalreporter.line(text)
 
 
 class SuiteFile(pytest.File):
@@ -72,6 +81,8 @@ class SuiteItem(pytest.Item):
             problem = str(error)
         else:
             problem = "\n".join(report_lines(report)) if report.exit_code else ""
+            if report.run.failed_tools and not problem:
+                self.add_report_section("call", _PASSED, "\n".join(report_lines(report)))
         if problem:
             pytest.fail(problem, pytrace=False)
 

@@ -3,25 +3,28 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from evalship.reports.report import Report
 from evalship.reports.text import harmless
 
-_MOST_ANNOTATIONS = 10  # GitHub drops the rest.
+_MOST_ANNOTATIONS = 10  # Of errors, and of warnings. GitHub drops the rest.
 _MOST_SUMMARY_BYTES = 2**20  # GitHub shows nothing of a larger summary.
 
 
 def annotations(reports: Sequence[Report]) -> list[str]:
     """Only a run or a gate can fail the job, so only they are annotated."""
-    failed = [one for one in reports if one.status != "passed" and one.kind in ("run", "gate")]
+    reports = [one for one in reports if one.kind in ("run", "gate")]
+    failed = [one for one in reports if one.status != "passed"]
     verdicts = [
-        _error(r.run.path or "", f"{r.run.name}: {r.headline.text}", "\n".join(r.summary()[:3]))
+        _annotation(
+            r.run.path or "", f"{r.run.name}: {r.headline.text}", "\n".join(r.summary()[:3])
+        )
         for r in failed
     ]
-    cases = islice(_case_errors(failed), _MOST_ANNOTATIONS)
-    return [*verdicts, *cases][:_MOST_ANNOTATIONS]
+    errors = islice(chain(verdicts, _case_errors(failed)), _MOST_ANNOTATIONS)
+    return [*errors, *islice(_case_warnings(reports), _MOST_ANNOTATIONS)]
 
 
 def add_summary(markdown: str) -> None:
@@ -34,15 +37,22 @@ def add_summary(markdown: str) -> None:
 def _case_errors(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         for entry in report.failures():
-            yield _error(entry.case.where, f"{report.run.name}: {entry.label}", entry.text)
+            yield _annotation(entry.case.where, f"{report.run.name}: {entry.label}", entry.text)
 
 
-def _error(where: str, title: str, text: str) -> str:
+def _case_warnings(reports: Sequence[Report]) -> Iterator[str]:
+    for report in reports:
+        title = f"{report.run.name}: passed, but a tool failed"
+        for entry in report.hidden_failures():
+            yield _annotation(entry.case.where, title, entry.text, "warning")
+
+
+def _annotation(where: str, title: str, text: str, level: str = "error") -> str:
     file, _, number = where.rpartition(":")
     file, number = (file, number) if number.isdecimal() else (where, "1")
     place = Path(os.path.relpath(file or ".", os.environ.get("GITHUB_WORKSPACE"))).as_posix()
     properties = f"file={_escape_property(place)},line={number},title={_escape_property(title)}"
-    return f"::error {properties}::{_escape_message(text)}"
+    return f"::{level} {properties}::{_escape_message(text)}"
 
 
 def _escape_message(text: str) -> str:

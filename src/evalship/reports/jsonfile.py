@@ -23,9 +23,19 @@ def render(reports: Sequence[Report]) -> Iterator[bytes]:
     for at, report in enumerate(reports):
         yield b'%b\n%b,\n"cases":[' % (b"," if at else b"", encode(report.data())[:-1])
         for number, case in enumerate(report.run.cases):
-            yield (b",\n" if number else b"\n") + encode(case)
+            yield (b",\n" if number else b"\n") + _case(case)
         yield b"]}"
     yield b"]}\n"
+
+
+def _case(case: CaseResult) -> bytes:
+    """A case's fields, and the id of the step at which it first went wrong."""
+    id = None
+    if wrong := case.wrong_step:
+        # A call that got no result has no step, so the model step that made it stands for it.
+        is_listed = any(step.id == wrong.id for step in case.steps)
+        id = wrong.id if is_listed else wrong.id.rpartition("-")[0]
+    return b'%b,"wrong_step":%b}' % (encode(case)[:-1], encode(id))
 
 
 def read_results(path: Path) -> list[SuiteResult]:

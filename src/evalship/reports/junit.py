@@ -32,7 +32,8 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
             name = line(f"{case.id}{repeat}: {input_text(case.input)[:200]}", 120)
             seconds = case.latency if entry.seconds is None else entry.seconds
             if entry.status == "passed":
-                yield _test(suite, name, seconds, "passed", "", "")
+                text = entry.text if entry.hides_failure else ""
+                yield _test(suite, name, seconds, "passed", "", text)
             else:
                 message = line(f"{entry.label}: {case.reason}", 400)
                 yield _test(suite, name, seconds, entry.status, message, entry.text)
@@ -43,6 +44,8 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
 def _test(suite: str, name: str, seconds: float, status: Status, message: str, text: str) -> str:
     head = f'<testcase classname="{suite}" name="{escape(name)}" time="{seconds:.3f}"'
     if status == "passed":
+        if text and not message:
+            return f"{head}><system-out>{escape(harmless(text))}</system-out></testcase>\n"
         return f"{head}/>\n"
     tag = _ELEMENTS[status]
     return (

@@ -40,8 +40,8 @@ def _section(report: Report, room: int) -> str:
     shown: list[str] = []
     more = 0
     for entry in report.to_review():
-        if not more and len(shown) < _MOST_CASES and len(entry.text.encode()) < room:
-            shown.append(entry.text)
+        if not more and len(shown) < _MOST_CASES and len((text := entry.text).encode()) < room:
+            shown.append(text)
             room -= len(shown[-1].encode())
         else:
             more += 1

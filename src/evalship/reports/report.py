@@ -10,12 +10,12 @@ from typing import Literal
 from msgspec import Struct
 
 from evalship.core.jsontext import Json
-from evalship.core.messages import function_of
 from evalship.evals import CaseResult, Slice, SuiteResult
-from evalship.reports.text import columns, input_text, line
+from evalship.reports.example import Example as Example
+from evalship.reports.text import Tone as Tone
+from evalship.reports.text import line
 
 Status = Literal["passed", "failed", "error", "excused"]
-Tone = Literal["plain", "good", "bad", "warn", "even", "muted"]
 
 NO_LABEL = "(no label)"  # In `confusions`, for an output that is none of the labels.
 _CI_WIDTH = 400
@@ -44,40 +44,6 @@ class TextTable(Struct):
     rows: Sequence[Sequence[str | Sentence]]
     align: str  # "<" or ">" for each column.
     header: Sequence[str] = ()
-
-
-class Example(Struct):
-    """A case as text: its input, then what was expected, what came back and why that is wrong."""
-
-    case: CaseResult
-    label: str = ""
-    before: CaseResult | None = None  # The same case on side A, or in the old version.
-    sides: tuple[str, str] = ("A", "B")  # What to call `before` and `case`.
-
-    def lines(
-        self, width: int | None, paint: Callable[[str, Tone], str] = lambda text, tone: text
-    ) -> list[str]:
-        """Each value is cut to `width`, or else to fit the terminal."""
-        case = self.case
-        critical = "critical" if case.critical and not self.before else ""
-        label = " ".join(filter(None, [f"[{line(case.id, 40)}]", critical, self.label]))
-        title = line(input_text(case.input), width or max(30, columns() - len(label) - 6))
-        sign = "" if self.before and self.sides == ("A", "B") else f"{paint('✗', 'bad')} "
-        lines = [f"{sign}{title}  {paint(label, 'muted')}"]
-        for name, value in self._values():
-            room = width or (2 * columns() - 14 if name == "why" else None)
-            lines.append(f"  {paint(f'{name:<8}', 'muted')}  {line(value, room)}")
-        return lines
-
-    def _values(self) -> list[tuple[str, object]]:
-        case, before = self.case, self.before
-        expected = [] if case.expect is None else [("expected", case.expect)]
-        if before:
-            sides = zip(self.sides, map(answer_text, (before, case)), strict=True)
-            return [*expected, *sides, ("why", case.reason or before.reason)]
-        if case.output is None:
-            return [("why", case.reason)]
-        return [*expected, ("got", answer_text(case).strip() or "(nothing)"), ("why", case.reason)]
 
 
 class Diff(Struct):
@@ -123,6 +89,11 @@ class CaseEntry(Struct):
     before: CaseResult | None = None  # The same case on side A, or in the old version.
     seconds: float | None = None  # The first run's latency, if `case` is a rerun.
     sides: tuple[str, str] = ("A", "B")  # What to call `before` and `case`.
+
+    @property
+    def hides_failure(self) -> bool:
+        """Whether the case passed although one of its tools failed."""
+        return self.case.passed and bool(self.case.failed_calls)
 
     @property
     def text(self) -> str:
@@ -186,20 +157,18 @@ class Report(Struct, kw_only=True):
                 yield from (entry for entry in self.entries() if entry.status == wanted)
 
     def to_review(self) -> Iterator[CaseEntry]:
-        """The failures, and then those that the gate let through, such as an allowed break."""
+        """The failures, those that the gate let through, and passes in which a tool failed."""
         yield from self.failures()
         if self.kind == "gate" and self.run.gate and self.run.gate.failures:
             kinds = ("critical", "broke", "rejudged", "failing")
             excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
             yield from sorted(excused, key=lambda entry: entry.kind == "failing")
+        yield from self.hidden_failures()
+
+    def hidden_failures(self) -> Iterator[CaseEntry]:
+        if self.run.failed_tools:
+            yield from (entry for entry in self.entries() if entry.hides_failure)
 
 
 def status_of(exit_code: int) -> Status:
     return "passed" if exit_code == 0 else "failed" if exit_code == 1 else "error"
-
-
-def answer_text(case: CaseResult) -> str:
-    """What came back, tool calls included."""
-    calls = map(function_of, case.tool_calls)
-    called = [f"{call.get('name')}({call.get('arguments') or ''})" for call in calls]
-    return " ".join([case.output, *called] if case.output else called)

@@ -4,9 +4,11 @@ from evalship.evals import Estimate
 from evalship.reports.numbers import count, money
 from evalship.reports.report import Diff, Example, Report, Section, Sentence, TextTable, Tone
 from evalship.reports.text import harmless, headed_table, line, paint, table
+from evalship.reports.timeline import Timeline
 
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
 _FULL_WIDTH = 2000  # Of a value, under --all.
+_MOST_STEPS, _ALL_STEPS = 60, 2000  # Of one trace.
 
 
 def report_lines(report: Report, *, everything: bool = False) -> list[str]:
@@ -36,6 +38,12 @@ def table_lines(block: TextTable) -> list[str]:
     return table(rows, block.align)
 
 
+def timeline_lines(block: Timeline, *, everything: bool = False) -> list[str]:
+    """A run by itself, as `traces ID` shows it."""
+    most, width = (_ALL_STEPS, _FULL_WIDTH) if everything else (_MOST_STEPS, None)
+    return [paint(block.summary, "bold"), *block.lines(most, width, _paint)]
+
+
 def estimate_lines(estimate: Estimate) -> list[str]:
     """What `--dry-run` prints for one suite."""
     judges = f" ({estimate.judge_calls:,} to judges)" if estimate.judge_calls else ""
@@ -61,7 +69,7 @@ def _section(section: Section, width: int | None) -> list[str]:
     lines = [paint(line(section.title, 200), "bold")] if section.title else []
     for block in section.blocks:
         if isinstance(block, Example):
-            lines += [f"  {row}" for row in block.lines(width, _paint)]
+            lines += [f"  {row}" for row in block.lines(width, _paint, everything=bool(width))]
         elif isinstance(block, Diff):
             lines += [paint(line(block.title, 200), "bold")] if block.title else []
             lines += [f"  {_text(row)}" for row in block.rows()]

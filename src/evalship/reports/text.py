@@ -7,11 +7,15 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 from unicodedata import east_asian_width
 
 from evalship.core.jsontext import as_text
 from evalship.core.messages import is_chat, last_user_text
+
+Tone = Literal["plain", "good", "bad", "warn", "even", "muted"]
+Paint = Callable[[str, Tone], str]
 
 # Control characters, line separators, the marks that reverse text, and what XML cannot hold.
 _UNSAFE = re.compile(

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 
 from msgspec.structs import asdict
 
@@ -13,6 +14,7 @@ from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.evals import CaseResult, SuiteResult
 from evalship.reports.advice import advice
+from evalship.reports.example import answer_of
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.report import (
     NO_LABEL,
@@ -32,7 +34,9 @@ from evalship.reports.text import input_text, line
 
 _MOST_CASES = 6  # Across all outcomes. With the rest of the report, they fill about a screen.
 _MOST_CONFUSIONS = 5
+_MOST_HIDDEN = 2  # Cases that passed although a tool failed.
 _MOST_ROWS = 10
+_MOST_TOOLS = 5
 _PARTIAL = "This run is partial. To finish it, repeat the command with --resume."
 
 
@@ -46,6 +50,7 @@ def run_report(result: SuiteResult) -> Report:
         status=status_of(code),
         subtitle="  ".join(filter(None, [result.model, result.selection])),
         headline=_headline(result, "good" if code == 0 else "bad"),
+        figures=_pass_k(result),
         warnings=[Sentence(text, "warn") for text in warnings(result)],
         cost=[Sentence(_cost(result), "muted")],
         next_steps=[Sentence(_PARTIAL, is_minor=True)] if can_resume else [],
@@ -93,6 +98,8 @@ def run_data(result: SuiteResult) -> Json:
     data.update(score=result.score, interval=result.interval, failure_shares=result.failure_shares)
     if result.repeats > 1:
         data["pass_rates"] = {id: n / result.repeats for id, n in _pass_counts(result).items()}
+    else:
+        del data["pass_k"]
     return data
 
 
@@ -118,12 +125,23 @@ def _shares(result: SuiteResult) -> Iterator[Share]:
         yield Share(outcome, share, remedy, f"{percent(share, 0)} {outcome}: {remedy}")
 
 
+def _pass_k(result: SuiteResult) -> list[Sentence]:
+    chances = [f"pass^{k} {percent(chance)}" for k, chance in enumerate(result.pass_k, 1)]
+    if len(chances) > _MOST_ROWS:
+        chances[_MOST_ROWS - 2 : -1] = ["…"]
+    text = f"The chance that k runs of a case all pass: {', '.join(chances)}"
+    return [Sentence(text)] if chances else []
+
+
 def _cost(run: SuiteResult) -> str:
     parts = []
     if run.calls or run.cached:
         parts.append(count(run.calls, "call") + (f", {run.cached:,} cached" if run.cached else ""))
         known = f" (at least {money(run.known_cost_usd)})" if run.known_cost_usd else ""
         parts.append(f"cost {money(run.cost_usd)}{known if run.cost_usd is None else ''}")
+    if run.user_calls:
+        calls = count(run.user_calls, "call")
+        parts.append(f"of which the simulated user {calls}, cost {money(run.user_cost_usd)}")
     if run.latency_p50 is not None:
         parts.append(f"latency p50 {duration(run.latency_p50)}, p95 {duration(run.latency_p95)}")
     return " · ".join([*parts, f"took {duration(run.seconds)}"])
@@ -135,10 +153,32 @@ def warnings(result: SuiteResult) -> list[str]:
     if result.fallbacks:
         fell = count(result.fallbacks, "case")
         notes.append(f"{fell} went to another model, because the provider of the first failed.")
+    if result.failed_tools:
+        notes += _tool_failures(result)
     if result.trust:
         from evalship.reports.judges import trust_lines
 
         notes += trust_lines(result)
+    return notes
+
+
+def _tool_failures(result: SuiteResult) -> list[str]:
+    """For each tool that failed, how often, and its first error."""
+    errors: dict[str, str] = {}
+    passes: Counter[str] = Counter()
+    for case in result.cases:
+        for step in case.failed_calls:
+            errors.setdefault(step.name, step.reason)
+        passes.update({step.name for step in case.failed_calls if case.passed})
+    ranked = Counter(result.failed_tools).most_common()
+    notes = [
+        f'The tool "{line(name, 60)}" failed in {count(cases, "case")}'
+        + (f", of which {passes[name]:,} passed" if passes[name] else "")
+        + (f": {line(errors[name], 200)}" if errors.get(name) else ".")
+        for name, cases in ranked[:_MOST_TOOLS]
+    ]
+    if rest := ranked[_MOST_TOOLS:]:
+        notes.append(f"{count(len(rest), 'other tool')} failed too.")
     return notes
 
 
@@ -152,6 +192,8 @@ def more(hidden: int, hint: str = "") -> str:
 
 def _sections(report: Report, everything: bool) -> Iterator[Section]:
     result, failures = report.run, sum(report.run.outcomes.values())
+    if result.failed_tools:
+        yield from _hidden_failures(report, everything)
     if failures:
         yield from _failures(result, everything)
     if failures > 1:
@@ -172,12 +214,22 @@ def _sections(report: Report, everything: bool) -> Iterator[Section]:
         yield Section(f"Of {count(failures, 'failure')}", shares)
 
 
+def _hidden_failures(report: Report, everything: bool) -> Iterator[Section]:
+    entries = report.hidden_failures()
+    shown = [Example(one.case) for one in islice(entries, None if everything else _MOST_HIDDEN)]
+    if shown:
+        rest = sum(1 for _ in entries)
+        title = f"Passed, but a tool failed ({len(shown) + rest:,})"
+        yield Section(title, shown, more(rest, ": --all"))
+
+
 def _failures(result: SuiteResult, everything: bool) -> Iterator[Section]:
     most = None if everything else max(1, _MOST_CASES // len(result.outcomes))
     groups, is_cut = by_outcome(result.cases, most), False
     for outcome in result.failure_shares:
         cases, total = groups[outcome], result.outcomes[outcome]
-        if not everything and len({case.reason for case in cases}) == 1 and cases[0].output is None:
+        is_one_error = len({case.reason for case in cases}) == 1 and answer_of(cases[0]) is None
+        if is_one_error and not everything:
             cases = cases[:1]  # They all had the same error.
         hidden = 0 if everything else total - len(cases)
         is_cut |= hidden > 0

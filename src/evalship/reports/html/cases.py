@@ -1,6 +1,7 @@
 """Which cases a page lists, in what order, and what it shows of each."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -8,15 +9,23 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalship.checks import ABSENT, cell_json, differences, normalise, preview
+from evalship.checks import ABSENT, cell_json, differences, preview
 from evalship.core.jsontext import as_text, encode, parse_json
-from evalship.core.messages import is_chat
+from evalship.core.messages import is_chat, text_of
 from evalship.evals import CaseResult
-from evalship.evals.judges.judge import as_dialogue
+from evalship.reports.example import (
+    answer_of,
+    expected_text,
+    expects_calls,
+    says_it,
+    sources,
+    title_of,
+)
+from evalship.reports.html.steps import MOST_ROWS, ROW_CHARS, Fold, folds
 from evalship.reports.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
-from evalship.reports.report import CaseEntry, Report, answer_text
-from evalship.reports.text import input_text
+from evalship.reports.report import CaseEntry, Report
+from evalship.reports.timeline import Timeline, case_timeline
 
 MOST_CASES = 10_000  # Both limits are for one suite.
 MOST_BYTES = 20_000_000
@@ -24,10 +33,14 @@ _MOST_FIELDS = 20
 _MOST_CHUNKS = 20
 _TITLE_CHARS = 300
 _NOTE_CHARS = 2000
+_STEPS_IN_VIEW = 12
+_ON_THE_RUN = ("state", "retrieved", "max_steps", "never_calls", "actions", "tool_calls")
 
 # The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
 _KINDS = ("critical", "broke", "rejudged", "failing", "flaky", "failed", "fixed", "known", "passed")
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
+
+Text = tuple[str, str, Pieces]  # A heading, a class and the text.
 
 
 class CaseRow(Struct):
@@ -36,10 +49,12 @@ class CaseRow(Struct):
     label: str
     title: str
     tags: tuple[str, ...]
-    texts: list[tuple[str, str, Pieces]]  # A heading, a class and the text.
+    texts: list[Text]
     fields: list[tuple[str, str | None, str | None]]  # A path, the expected value and the actual.
     verdicts: list[tuple[str, bool, str]]
+    sources: str  # The heading of the chunks.
     chunks: list[tuple[str, Pieces]]
+    runs: list[tuple[str, str, list[Fold]]]  # A name, a summary and the steps.
     about: str
     request_id: str | None
 
@@ -58,7 +73,7 @@ def listing(report: Report) -> Listing:
     queue = []
     for at, entry in enumerate(entries()):
         seen[entry.kind] += 1
-        weight = min(len(encode((entry.case, entry.before))), 5 * MOST_CHARS)
+        weight = _weight(entry.case) + (_weight(entry.before) if entry.before else 0)
         # Kinds take turns within a rank, so that a common failure cannot crowd out a rare one.
         queue.append((_rank(entry), seen[entry.kind], at, weight))
     kept, room = set(), MOST_BYTES
@@ -77,19 +92,30 @@ def listing(report: Report) -> Listing:
 
 
 def _rank(entry: CaseEntry) -> int:
+    if entry.hides_failure:
+        return _RANKS["fixed"]
     return _RANKS.get("known" if entry.tone == "muted" else entry.kind, _RANKS["failed"])
 
 
+def _weight(case: CaseResult) -> int:
+    """About how many bytes of the page a case takes."""
+    weight = min(len(encode(replace(case, steps=[]))), 5 * MOST_CHARS)
+    if len(case.steps) > 2:
+        sizes = (min(len(encode(step)), 2 * ROW_CHARS) for step in case.steps[:MOST_ROWS])
+        weight += sum(sizes)
+    return weight
+
+
 def _row(entry: CaseEntry) -> CaseRow:
-    case, title = entry.case, input_text(entry.case.input)
-    texts = []
-    if is_chat(case.input):
-        texts.append(("Input", "", clipped(as_dialogue(case.input))))
-    elif len(title) > _TITLE_CHARS or "\n" in title:
-        texts.append(("Input", "", clipped(title)))
-    wrong = "wrong_answer" in (case.outcome, *(one.outcome for one in case.checks))
-    fields = _fields(case) if wrong and not entry.before else []
-    texts += _answers(entry, mark=wrong and not fields)
+    case, before, title = entry.case, entry.before, title_of(entry.case)
+    run = case_timeline(case)
+    runs = [("Run", run)]
+    if before:
+        names = (side.capitalize() for side in entry.sides)
+        runs = list(zip(names, (case_timeline(before), run), strict=True))
+    fields = [] if before else _fields(case)
+    texts = [*_inputs(case, title, run), *_answers(entry, run)]
+    chunks = sources(case, _MOST_CHUNKS)
     judges = [replace(one, name=f"judge {one.name}") for one in case.judges]
     verdicts = [(one.name, one.passed, one.reason) for one in [*case.checks, *judges]]
     if not case.passed and all(one.outcome != case.outcome for one in [*case.checks, *judges]):
@@ -100,19 +126,24 @@ def _row(entry: CaseEntry) -> CaseRow:
         )
     verdicts.sort(key=lambda verdict: (verdict[1], not verdict[2]))
     outcome = "passed" if case.passed else case.outcome
+    tone = "known" if entry.tone == "muted" else entry.tone
+    kinds = [entry.kind] if entry.kind == outcome else [entry.kind, outcome]
+    label = entry.note
+    if case.failed_calls:
+        kinds.append("tool_failed")
+        label = " · ".join(filter(None, [label, "a tool failed"]))
     return CaseRow(
-        tone="known" if entry.tone == "muted" else entry.tone,
-        kinds=[entry.kind] if entry.kind == outcome else [entry.kind, outcome],
-        label=entry.note,
+        tone="warn" if entry.hides_failure else tone,
+        kinds=kinds,
+        label=label,
         title=_short(title or case.id),
         tags=case.tags,
         texts=texts,
         fields=fields,
         verdicts=[(name, passed, _short(why, _NOTE_CHARS)) for name, passed, why in verdicts],
-        chunks=[
-            (chunk.id or str(number), clipped(chunk.text, _NOTE_CHARS))
-            for number, chunk in enumerate(case.context[:_MOST_CHUNKS], 1)
-        ],
+        sources=_sources_title(case, len(chunks)),
+        chunks=[(_short(name), clipped(chunk.text, _NOTE_CHARS)) for name, chunk in chunks],
+        runs=[(name, one.summary, folds(one, _STEPS_IN_VIEW)) for name, one in runs if one],
         about=_about(case),
         request_id=case.request_id,
     )
@@ -135,32 +166,62 @@ def _short(text: str, most: int = _TITLE_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
-def _answers(entry: CaseEntry, *, mark: bool) -> list[tuple[str, str, Pieces]]:
+def _sources_title(case: CaseResult, shown: int) -> str:
+    if total := len(case.context):
+        return f"Sources ({total:,})" if shown == total else f"Sources ({shown} of {total:,})"
+    return "Nothing was retrieved." * any(step.kind == "retrieval" for step in case.steps)
+
+
+def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Text]:
+    """What the case was given, where neither its title nor its run shows all of it."""
+    if is_chat(case.input):
+        turns = [one for one in case.input if not run or one["role"] in ("system", "developer")]
+        if text := "\n".join(f"{one['role']}: {text_of(one.get('content'))}" for one in turns):
+            yield "Input", "", clipped(text)
+    elif len(title) > _TITLE_CHARS or "\n" in title:
+        yield "Input", "", clipped(title)
+    if case.vars:
+        rows = (f"{name}: {_short(as_text(one), _NOTE_CHARS)}" for name, one in case.vars.items())
+        yield "Variables", "", clipped("\n".join(rows))
+
+
+def _answers(entry: CaseEntry, run: Timeline | None) -> list[Text]:
     case, before = entry.case, entry.before
-    expect, got = as_text(case.expect), answer_text(case)
+    expect, got = expected_text(case), answer_of(case)
     if before:
-        a, b = marked(answer_text(before), got)
+        a, b = marked(answer_of(before) or "", got or "")
         sides = [(entry.sides[0].capitalize(), "a", a), (entry.sides[1].capitalize(), "b", b)]
         return [("Expected", "expected", clipped(expect)), *sides] if expect else sides
-    if case.output is None:
+    if got is None or (run and says_it(run, case)):
         return [("Expected", "", clipped(expect))] if expect else []
     if not expect:
         return [("Got", "", clipped(got))]
-    expected, actual = marked(expect, got) if mark else (clipped(expect), clipped(got))
-    return [("Expected", "expected", expected), ("Got", "got", actual)]
+    left, right = marked(expect, got) if _compares_words(case) else (clipped(expect), clipped(got))
+    return [("Expected", "expected", left), ("Got", "got", right)]
+
+
+def _compares_words(case: CaseResult) -> bool:
+    """Whether a check failed on the answer as a whole, and not on its fields or on the run."""
+    wrong = [one for one in case.checks if one.outcome == "wrong_answer" and not one.passed]
+    if not case.checks:  # A gate's rerun may have kept only its outcome.
+        return case.outcome == "wrong_answer"
+    return not isinstance(case.expect, dict) and any(
+        not (one.fields or one.missing or expects_calls(case) or one.name.startswith(_ON_THE_RUN))
+        for one in wrong
+    )
 
 
 def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
-    """Where an answer in JSON differs from the one expected."""
+    """The fields of an answer in JSON that a check found wrong."""
+    wrong = tuple(path for one in case.checks if not one.step for path in one.fields)
     with suppress(ValueError, RecursionError):
-        expect = cell_json(case.expect)
-        if isinstance(expect, dict | list):
-            got = parse_json(case.output or "")
-            found = islice(differences(expect, got, prepare=normalise), _MOST_FIELDS)
+        if wrong and isinstance(expect := cell_json(case.expect), dict | list):
+            inside = tuple(path + mark for path in wrong for mark in ".[")
+            found = differences(expect, parse_json(case.output or ""))
+            read = (one for one in found if one.path in wrong or one.path.startswith(inside))
             return [
                 (_short(one.path), _value(one.expected), _value(one.got))
-                for one in found
-                if one.path
+                for one in islice(read, _MOST_FIELDS)
             ]
     return []
 

@@ -16,8 +16,9 @@ from evalship.core.jsontext import as_text
 from evalship.core.messages import text_of
 from evalship.reports import advice, numbers
 from evalship.reports.builders.gate import stored_report
-from evalship.reports.html import charts
+from evalship.reports.html import charts, steps
 from evalship.reports.text import input_text, line, visible
+from evalship.reports.timeline import timeline
 
 _FOLDER = Path(__file__).parent
 _STYLE, _SCRIPT = ((_FOLDER / name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -59,10 +60,12 @@ def _environment() -> Environment:
     environment.globals.update(
         advice=advice.advice,
         charts=charts,
+        folds=steps.folds,
         report_of=stored_report,
         policy=POLICY,
         script=Markup(_SCRIPT),
         style=Markup(_STYLE),
+        timeline_of=timeline,
         version=__version__,
         zip=zip,
     )
