@@ -54,7 +54,7 @@ def _turns(steps: Sequence[Step]) -> set[str]:
     """The steps that each hold one thing that the user said, and the answer to it."""
     apps = [step for step in steps if step.kind == "app"]
     ids = {step.id for step in steps}
-    return {step.id for step in apps if step.name == TURN} or {
+    return {step.id for step in apps if step.name == TURN and not step.is_span} or {
         step.id for step in apps if step.parent not in ids and _is_speech(step.input)
     }
 

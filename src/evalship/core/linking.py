@@ -126,23 +126,20 @@ def _merge_spans(steps: list[Step]) -> list[Step]:
     by_id = {step.id: step for step in steps}
     models = [step for step in steps if step.kind == "model"]
     dropped: dict[str, Step] = {}
-    alone = []
     for step in models:
         if outer := _span_around(step, by_id):
             dropped[outer.id] = step  # The last, if the SDK retried.
-        elif not step.is_span:
-            alone.append(step)
-    spans: defaultdict[Hashable, deque[Step]] = defaultdict(deque)
+    running: list[Step] = []
     for step in models:
-        for mark in _marks(step) if step.is_span and step.id not in dropped else ():
-            spans[mark].append(step)
-    for step in alone:
-        for queue in (spans[mark] for mark in _marks(step)):
-            while queue and (queue[0].id in dropped or queue[0].ended < step.started):
-                queue.popleft()
-            if queue and queue[0].started <= step.ended:
-                dropped[queue.popleft().id] = step
-                break
+        if step.id in dropped:
+            continue
+        running = [one for one in running[-_SEARCHED:] if one.ended >= step.started]
+        if twin := next((one for one in running if _is_same_call(one, step)), None):
+            running.remove(twin)
+            kept, span = (step, twin) if twin.is_span else (twin, step)
+            dropped[span.id] = kept
+        else:
+            running.append(step)
     for outer in models:
         if outer.id in dropped:
             _fill(dropped[outer.id], outer)
@@ -163,10 +160,18 @@ def _span_around(step: Step, by_id: dict[str, Step]) -> Step | None:
     return None
 
 
-def _marks(step: Step) -> list[Hashable]:
-    """What two records of one call have in common, besides their time."""
-    tokens = step.usage and (step.usage.input_tokens, step.usage.output_tokens)
-    return [mark for mark in (step.call_id, _said(step.output), tokens) if mark]
+def _is_same_call(first: Step, second: Step) -> bool:
+    """Whether two model steps that overlap in time are records of one call."""
+    said = {_said(first.output), _said(second.output)} - {None}
+    if len(said) > 1 or not (first.is_span or second.is_span):
+        return False
+    if first.call_id and second.call_id:
+        return first.call_id == second.call_id
+    # Equal requests may run side by side, so two spans must show signs of different emitters.
+    if first.is_span and second.is_span and not (first.call_id or second.call_id):
+        return False
+    used = {(it.usage.input_tokens, it.usage.output_tokens) for it in (first, second) if it.usage}
+    return len(used) < 2
 
 
 def _merge_recorded(timed: list[Step], recorded: list[Step]) -> list[Step]:
@@ -232,7 +237,10 @@ def _add_tools(steps: list[Step]) -> list[Step]:
         elif step.kind == "model":
             if is_chat(step.input):
                 new = _unheard(step.input, heard)
-                step.input = [one for one in new if not _match_result(one, step, calls, linked)]
+                follows = all(one["role"] != "assistant" for one in new)
+                step.input = [
+                    it for it in new if not _match_result(it, step, calls, linked, follows)
+                ]
             heard.add(_said(step.output))
             calls += (_OpenCall(call, order) for call in _calls(step))
         linked.append(step)
@@ -264,16 +272,15 @@ def _match_tool(step: Step, calls: deque[_OpenCall]) -> None:
 
 
 def _match_result(
-    message: Json, request: Step, calls: deque[_OpenCall], linked: list[Step]
+    message: Json, request: Step, calls: deque[_OpenCall], linked: list[Step], follows_answer: bool
 ) -> bool:
     """If a message is the result of an open call, give it to that call's step."""
     if message["role"] != "tool":
         return False
     id, name = message.get("tool_call_id"), message.get("name")
+    # Some records give a call no id, or another one than its result has.
     fitting = [call for call in calls if call.asked.call_id == id] or [
-        call
-        for call in calls
-        if name in (None, call.asked.name) and (not id or call.asked.call_id == call.asked.id)
+        call for call in calls if follows_answer and name in (None, call.asked.name)
     ]
     if not fitting:
         return False

@@ -170,7 +170,7 @@ class Reply(Step):
 
     def copy(self) -> Step:
         step = super().copy()
-        step.output = self.message or None
+        step.output = self.message or self.output
         return step
 
     def __repr__(self) -> str:
