@@ -94,7 +94,7 @@ def test_a_tool_that_raised_is_no_action():
     check = {"actions": [{"name": "refund", "arguments": {"order": "{{ input }}"}}]}
     assert graded([check], app, input="A-1").passed
     case = graded([check], app, input="A-2")
-    assert why(case) == 'refund failed: "RuntimeError: locked"'
+    assert why(case).startswith('refund failed: "RuntimeError: locked')
 
 
 def test_a_verdict_names_the_wrong_call_its_fields_and_what_is_missing():

@@ -18,7 +18,6 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
-from evalship.core.linking import steps_of, tool_steps
 from evalship.core.patterns import REGEX_SECONDS
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
@@ -208,7 +207,8 @@ def _fault(expected: ExpectedCall, call: MadeCall, exact: bool) -> Reason | None
             raise NoEvidence(
                 f"the step of {call.name} has no arguments. Make its tracing record them"
             )
-    elif expected.arguments or call.step.outcome != "ok":  # A tool that ran may take plain text.
+    # A tool that gave a result may be one that takes plain text.
+    elif expected.arguments or call.step.outcome != "ok" or call.step.output is None:
         text = f"{call.name}: its arguments are not a JSON object: {preview(call.arguments)}"
         return Reason(text, call.step.id)
     fault = summarise(found)
@@ -220,8 +220,7 @@ def _distance(fault: Reason) -> float:
 
 
 def _made(transcript: Transcript) -> list[MadeCall]:
-    calls = transcript.calls or tool_steps(steps_of(transcript.messages[-1:]))
-    return [MadeCall(step.name, _arguments(step.input), step) for step in calls]
+    return [MadeCall(step.name, _arguments(step.input), step) for step in transcript.calls]
 
 
 def _arguments(given: Any) -> Any:

@@ -27,6 +27,13 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
             reply.reason = reply.attempts[-1].reason = f"{verdict.name}: {verdict.reason}"
     if reply.outcome == "ok":
         reply.text = relabel(plan.guards, reply.text)
+        # Guards read the first choice, and the gateway would pass on a body that has them all.
+        if reply.completion and _asks_for_choices(plan, request):
+            reply.completion.raw = b""
+
+
+def _asks_for_choices(plan: Plan, request: Request) -> bool:
+    return "n" in request.body or any("n" in model.params for model in plan.models.values())
 
 
 class StreamBuffer:
