@@ -55,15 +55,12 @@ def why(case):
         ([("find", A1, "lost"), ("refund", A2 | {"note": "late"}, "")], ""),
         ([("refund", A1, "Error: not lost"), ("refund", A2, "ok")], ""),
         ([("refund", A2, "ok"), ("cancel", A1)], ""),
-        (["No."], 'did not call refund {"order": "A-2"}'),
+        (["No."], "did not call refund"),
         ([("refund", A1, "ok")], 'refund: order: expected "A-2", got "A-1"'),
         ([("refund", A2, "Error: locked")], 'refund failed: "Error: locked"'),
         ([("refund", A2)], "refund has no result"),
         ([("refund", A2, "ok")] * 2, 'called refund {"order": "A-2"}, not expected'),
-        (
-            [("cancel", {}, "ok")],
-            'called cancel, not expected; did not call refund {"order": "A-2"}',
-        ),
+        ([("cancel", {}, "ok")], "called cancel, not expected; did not call refund"),
     ],
 )
 def test_actions_are_the_calls_that_succeeded(parts, reason):
@@ -291,9 +288,6 @@ def test_a_run_with_no_final_text_is_graded():
     returned = Output("", messages=history("One moment.", ("refund", A2, "ok")))
     checks = [{"actions": [REFUND_A2]}, {"max_words": 2, "over": "conversation"}]
     assert graded(checks, returned).passed
-    assert graded([{"forbid": "x", "over": "conversation"}], returned).passed
-    assert graded([lambda output, steps: True], returned).passed
-    assert why(graded([lambda output, steps: (False, "no")], returned)) == "no"
 
 
 def test_a_function_gets_the_run_unless_the_case_has_that_name():

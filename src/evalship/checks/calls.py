@@ -1,5 +1,6 @@
 """The checks on a run's tool calls: `tool_calls`, `actions` and `never_calls`."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -155,7 +156,10 @@ def _in_any_order(
     if not (wrong or missing):
         return None
     reasons = [reason for _, reason in sorted(wrong, key=lambda item: item[0].started)]
-    text = join_first([*reasons, *(f"did not call {_shown(it)}" for it in missing)], between="; ")
+    # The arguments tell which call is missing, where there are several of its tool.
+    names = Counter(call.name for call in wanted)
+    absent = [f"did not call {_shown(it) if names[it.name] > 1 else it.name}" for it in missing]
+    text = join_first([*reasons, *absent], between="; ")
     first = reasons[0] if reasons else Reason("")
     return Reason(
         text, first.step, first.fields, tuple(call.data() for call in missing[:MOST_MARKED])
@@ -255,4 +259,4 @@ def _names(calls: list[MadeCall] | list[ExpectedCall]) -> str:
 
 
 def _shown(call: MadeCall | ExpectedCall) -> str:
-    return call.name[:60] + (f" {preview(call.arguments, 80)}" if call.arguments else "")
+    return call.name[:60] + (f" {preview(call.arguments)}" if call.arguments else "")
