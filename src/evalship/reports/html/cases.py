@@ -33,7 +33,7 @@ _MOST_FIELDS = 20
 _MOST_CHUNKS = 20
 _TITLE_CHARS = 300
 _NOTE_CHARS = 2000
-_STEPS_IN_VIEW = 12
+_STEPS_IN_VIEW = 8
 _ON_THE_RUN = ("state", "retrieved", "max_steps", "never_calls", "actions", "tool_calls")
 
 # The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
