@@ -34,6 +34,8 @@ def render(reports: Sequence[Report]) -> str:
 def _section(report: Report, room: int) -> str:
     name = line(report.run.name, 80).replace("`", "'")
     parts = [f"### {_SIGNS[report.status]} `{name}` {report.headline.text}"]
+    if lead := report.lead():
+        parts.append(_code([line(sentence, 400) for sentence in lead]))
     if report.table:
         rows = [report.table.header, *([*map(str, row)] for row in report.table.rows)]
         parts.append(_code(table(rows, report.table.align, indent="")))
@@ -51,7 +53,8 @@ def _section(report: Report, room: int) -> str:
         parts.append(_code(shown))
     for diff in report.diffs[:_MOST_DIFFS]:
         parts.append(_code([line(diff.title, 200), *map(str, diff.rows())], "diff"))
-    parts.append(_code([line(sentence, 400) for sentence in report.summary()[:50]]))
+    if rest := report.summary()[len(lead) :]:
+        parts.append(_code([line(sentence, 400) for sentence in rest[:50]]))
     return "\n\n".join(parts)
 
 

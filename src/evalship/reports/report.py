@@ -119,6 +119,7 @@ class Report(Struct, kw_only=True):
     status: Status
     subtitle: str = ""  # The model, and the options that picked the cases.
     headline: Headline
+    verdict_first: bool = False  # The headline, `reasons` and `next_steps` come before the cases.
 
     reasons: list[Sentence] = []  # Why it did not pass.
     figures: list[Sentence] = []
@@ -141,6 +142,10 @@ class Report(Struct, kw_only=True):
     pairs: Callable[[], Iterable[CaseEntry]] | None = None  # Each case once, with its result in A.
     data: Callable[[], Json]  # For programs: the figures, without the cases.
 
+    def lead(self) -> list[str]:
+        """Those of the `summary` that come before the cases."""
+        return list(map(str, self.reasons + self.next_steps)) if self.verdict_first else []
+
     def summary(self) -> list[str]:
         """The sentences that a CI system shows under the headline."""
         shares = [Sentence(share.text) for share in self.shares if self.kind == "run"]
@@ -148,7 +153,9 @@ class Report(Struct, kw_only=True):
         verdict = shares + self.reasons + self.figures + self.changes
         closing = self.notes + self.warnings + self.cost + self.next_steps
         blocks = [*verdict, *history, *closing]
-        return [str(one) for one in blocks if isinstance(one, Sentence) and not one.is_minor]
+        texts = [str(one) for one in blocks if isinstance(one, Sentence) and not one.is_minor]
+        lead = self.lead()
+        return lead + [text for text in texts if text not in lead]
 
     def failures(self) -> Iterator[CaseEntry]:
         """The cases that count against the verdict, with the answered ones first."""
@@ -159,10 +166,10 @@ class Report(Struct, kw_only=True):
     def to_review(self) -> Iterator[CaseEntry]:
         """The failures, those that the gate let through, and passes in which a tool failed."""
         yield from self.failures()
-        if self.kind == "gate" and self.run.gate and self.run.gate.failures:
-            kinds = ("critical", "broke", "rejudged", "failing")
+        if self.kind == "gate" and (gate := self.run.gate) and (gate.failures or gate.given_up):
+            kinds = ("critical", "broke", "drifted", "given-up", "rejudged", "failing")
             excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
-            yield from sorted(excused, key=lambda entry: entry.kind == "failing")
+            yield from sorted(excused, key=lambda entry: kinds.index(entry.kind))
         yield from self.hidden_failures()
 
     def hidden_failures(self) -> Iterator[CaseEntry]:

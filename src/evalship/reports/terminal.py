@@ -1,4 +1,4 @@
-"""Reports in a terminal. The cases come first, so that the verdict stays on the screen."""
+"""Reports in a terminal. A run's cases come first, so that its score stays on the screen."""
 
 from evalship.evals import Estimate
 from evalship.reports.numbers import count, money
@@ -16,18 +16,21 @@ def report_lines(report: Report, *, everything: bool = False) -> list[str]:
     if report.subtitle:
         name = paint(line(report.run.name), "bold")
         lines += [name + paint(f"  {line(report.subtitle)}", "dim"), ""]
+    verdict = [_paint(report.headline.text, report.headline.tone)] if report.headline.text else []
+    verdict += [f"  {_text(reason)}" for reason in report.reasons]
+    steps = list(map(_text, report.next_steps))
+    if report.verdict_first:
+        lines += [*verdict, *steps, ""]
+        verdict, steps = [], []
     for section in report.sections(everything):
         lines += _section(section, _FULL_WIDTH if everything else None)
     if report.table:
         sides = zip(("   ", "A  ", "B  "), table_lines(report.table), strict=True)
         lines += [*map("".join, sides), ""]
-    if report.headline.text:
-        lines.append(_paint(report.headline.text, report.headline.tone))
-    lines += [f"  {_text(reason)}" for reason in report.reasons]
     closing = [*report.warnings, *report.cost]
     if report.kind == "run":
         closing = [*report.cost, *report.warnings]
-    return [*lines, *map(_text, [*report.figures, *report.notes, *closing, *report.next_steps])]
+    return [*lines, *verdict, *map(_text, [*report.figures, *report.notes, *closing]), *steps]
 
 
 def table_lines(block: TextTable) -> list[str]:

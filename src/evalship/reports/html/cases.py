@@ -37,7 +37,10 @@ _STEPS_IN_VIEW = 8
 _ON_THE_RUN = ("state", "retrieved", "max_steps", "never_calls", "actions", "tool_calls")
 
 # The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
-_KINDS = ("critical", "broke", "rejudged", "failing", "flaky", "failed", "fixed", "known", "passed")
+_KINDS = (
+    *("critical", "broke", "drifted", "given-up", "rejudged", "failing", "flaky"),
+    *("failed", "fixed", "known", "passed"),
+)
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 
 Text = tuple[str, str, Pieces]  # A heading, a class and the text.
