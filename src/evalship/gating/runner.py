@@ -24,6 +24,7 @@ from evalship.evals import (
     SuiteResult,
     runs,
 )
+from evalship.gating.balance import weigh
 from evalship.gating.baseline import (
     Baseline,
     Damaged,
@@ -36,8 +37,9 @@ from evalship.gating.baseline import (
     short_path,
 )
 from evalship.gating.commit import Commit
-from evalship.gating.history import loosened, losses, no_longer_critical
+from evalship.gating.history import compare_baselines, loosened, no_longer_critical
 from evalship.gating.inventory import Inventory, edits
+from evalship.gating.reuse import save_gate
 from evalship.gating.rules import GateRules, Reruns
 from evalship.gating.tally import LEAST_RUNS, CaseRun
 from evalship.suite import GateSettings, Suite, files_under, search_paths
@@ -50,6 +52,7 @@ class CaseRuns:
 
     def __init__(self, runner: Runner, result: SuiteResult) -> None:
         self.result = result
+        self.cases = runner.cases
         self.runs: dict[str, list[CaseRun]] = {}
         self.unanswered: dict[str, CaseResult] = {}  # Each case's latest unanswered run.
         self._runner = runner
@@ -108,14 +111,7 @@ class CaseRuns:
         waiting = {failure.id: failure for failure in failures}
         for case in chain(self.result.cases if waiting else (), self._failed_reruns.values()):
             if case.id in waiting and case.answered and not case.passed:
-                failure = waiting.pop(case.id)
-                failure.input, failure.expect, failure.output = case.input, case.expect, case.output
-                failure.tool_calls = case.tool_calls
-                failure.outcome, failure.reason = case.outcome, case.reason
-                if failure.counted:  # Give only the newly failing checks as the reason.
-                    lost = [v for v in case.checks + case.judges if v.name in failure.checks]
-                    reasons = [f"{v.name}: {v.reason}" for v in lost if not v.passed]
-                    failure.reason = "; ".join(reasons) or case.reason
+                waiting.pop(case.id).fill(case)
 
 
 class GateRunner:
@@ -154,7 +150,7 @@ class GateRunner:
             if getattr(settings, key) is None:
                 continue
             if not all(getattr(case, name) for case in shared):
-                message = f'this baseline has no {name} for "{key}" to compare. CaseRun: {record}'
+                message = f'this baseline has no {name} for "{key}" to compare. Run: {record}'
                 raise UsageError(message, where)
             if not self.runner.options.fresh:
                 message = f'a cached reply has no {name} for "{key}" to compare. Leave out --cache.'
@@ -167,16 +163,15 @@ class GateRunner:
             gate = result.gate = await decide(self.baseline, self.inventory, case_runs, settings)
             if self.base:
                 self._add_history(gate, self.base, case_runs)
+        save_gate(self.runner, self.inventory, self.baseline, result, case_runs.runs)
         return result
 
     def _add_history(self, gate: GateResult, base: Commit, case_runs: CaseRuns) -> None:
         gate.base, gate.removed_suites = base.ref, self.removed_suites
         if self.earlier:
             earlier = self.inventory.match(self.earlier)
-            gate.given_up = case_runs.with_inputs(losses(earlier, self.baseline))
-            was, now = earlier.fingerprint, self.baseline.fingerprint
-            found = edits(was.checks | was.judges, now.checks | now.judges)
-            gate.checks_given_up = {name: e for name, e in found.items() if e != "added"}
+            compare_baselines(gate, earlier, self.baseline, case_runs.result.cases)
+            weigh(gate, self.runner.cases)
         try:
             rules = base.rules(self.runner.suite)
         # Not an error, since this change may be the one that fixes the suite.
@@ -300,6 +295,8 @@ async def decide(
     case_runs.describe(verdict.failures)
     lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
     verdict.inputs = case_runs.inputs({id for ids in lists for id in ids[:MOST_CASES_NAMED]})
+    verdict.served_models = baseline.served_changes(result.cases)
+    weigh(verdict, case_runs.cases)
     return verdict
 
 
