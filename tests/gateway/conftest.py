@@ -16,7 +16,8 @@ from threading import Thread
 import pytest
 
 from evalship.core.runtime import flush_all, run
-from evalship.gateway.app import ApiKeys, Gateway
+from evalship.gateway.app import Gateway
+from evalship.gateway.callers import ApiKeys
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
 from evalship.gateway.metrics import WorkerMetrics

@@ -5,7 +5,9 @@
 
 A request's `model` is a suite's name. With no suites, provider:name passes through.
 SIGHUP reloads the suites. SIGTERM lets the requests in progress finish.
-EVALSHIP_API_KEYS (with commas between) sets the keys that callers must send.
+EVALSHIP_API_KEYS (with commas between) sets the keys that callers must send, and
+EVALSHIP_KEY_<NAME> one that traces and metrics show by its name.
+Apps may post their OpenTelemetry spans to /v1/traces.
 
 Exit: 0 stopped, 2 bad usage or suite, 3 a provider's key is missing, 130 Ctrl-C.
 """

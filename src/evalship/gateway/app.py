@@ -1,21 +1,17 @@
-"""The gateway's routes, and who may call them."""
+"""The gateway's routes."""
 
 import asyncio
-import os
 import traceback
-from collections.abc import Mapping
-from hashlib import sha256
 
 from aiohttp import web
 from msgspec import Struct
-from msgspec.structs import replace
 
 from evalship import tracing
 from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.jsontext import Json, encode
 from evalship.core.messages import estimate_tokens
-from evalship.core.secrets import remember
+from evalship.gateway.callers import ApiKeys, Caller
 from evalship.gateway.calls import Call, read_body, read_call
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.errors import without_addresses
@@ -38,41 +34,6 @@ _APIS = {
 }
 _TOKEN_COUNTS = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
 _POSTS = (*_APIS, *_TOKEN_COUNTS, "/v1/flag")
-
-
-class ApiKeys:
-    """The keys in EVALSHIP_API_KEYS. With none, anyone may call."""
-
-    def __init__(self) -> None:
-        listed = os.environ.get("EVALSHIP_API_KEYS", "")
-        keys = [key.strip() for key in listed.split(",") if key.strip()]
-        if listed and not keys:
-            raise UsageError("EVALSHIP_API_KEYS is set but holds no key. Add one, or unset it.")
-        for key in keys:
-            remember(key)
-        # Comparing hashes, and not keys, defeats timing attacks.
-        self._known = frozenset(map(_digest, keys))
-        self.required = bool(keys)
-
-    def caller(self, headers: Mapping[str, str]) -> str:
-        """The hash of a request's key, which separates callers' caches even if none is needed."""
-        scheme, _, key = headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            key = headers.get("x-api-key", "")
-        caller = _digest(key.strip()) if key else ""
-        if self.required and caller not in self._known:
-            refusal = GatewayError(
-                "This gateway needs one of its own keys, as `Authorization: Bearer KEY`.",
-                401,
-                "invalid_api_key",
-            )
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            raise refusal
-        return caller
-
-
-def _digest(key: str) -> str:
-    return sha256(key.encode(errors="surrogateescape")).hexdigest()
 
 
 class _Flag(Struct, forbid_unknown_fields=True):
@@ -109,10 +70,8 @@ class Gateway:
                 return _json({"status": "ok"})
             caller = self._keys.caller(headers)
             if api is None or http.method != "POST":
-                return await self._other(http)
-            call = read_call(api, await read_body(http), headers, self.catalog)
-            if caller:
-                call.request.scope = replace(call.request.scope, caller=caller)
+                return await self._other(http, caller)
+            call = read_call(api, await read_body(http), headers, caller, self.catalog)
             return await self._answer(http, call)
         except GatewayError as error:
             refusal = error
@@ -159,7 +118,9 @@ class Gateway:
         suite = entry.suite.name if entry.suite else ""
         # Callers can invent names, so a model gets its own label only once it has answered.
         entry.exists = entry.exists or reply.completion is not None
-        self.metrics.served(suite, reply.model if entry.exists else "other", reply)
+        self.metrics.served(
+            suite, reply.model if entry.exists else "other", call.caller.name, reply
+        )
         if self._logs:
             log_request(
                 path=http.path,
@@ -174,7 +135,7 @@ class Gateway:
                 cost_usd=reply.cost_usd,
             )
 
-    async def _other(self, http: web.BaseRequest) -> web.Response:
+    async def _other(self, http: web.BaseRequest, caller: Caller) -> web.Response:
         """The routes that call no model."""
         match http.method, http.path.strip("/").split("/", 2):
             case "GET", ["metrics"]:
@@ -194,7 +155,7 @@ class Gateway:
                 await self._flag(request_id, flag.note or "")
                 return _json({"request_id": request_id, "flagged": True})
             case "POST", _ if api := _TOKEN_COUNTS.get(http.path):
-                call = read_call(api, await read_body(http), http.headers, self.catalog)
+                call = read_call(api, await read_body(http), http.headers, caller, self.catalog)
                 count: Json = {"input_tokens": estimate_tokens(call.request.body)}
                 kind = {"object": "response.input_tokens"} if api is RESPONSES else {}
                 return _json(kind | count | {"estimated": True})

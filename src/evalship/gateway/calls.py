@@ -15,6 +15,7 @@ from evalship.core.jsontext import Json
 from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Reply
 from evalship.core.request import Native, Request, Wire
+from evalship.gateway.callers import Caller, scope_for
 from evalship.gateway.catalog import Catalog, CatalogEntry
 from evalship.gateway.errors import remedy
 from evalship.suite import Suite
@@ -48,6 +49,7 @@ class Call(Struct):
     """One request to the gateway, parsed, with the reply that it is getting."""
 
     api: WireServer
+    caller: Caller
     entry: CatalogEntry
     request: Request
     stream: bool
@@ -72,10 +74,11 @@ class Call(Struct):
 async def read_body(http: web.BaseRequest) -> Json:
     """The JSON object in a request's body."""
     # A small body comes with its headers, and then there is nothing to wait for.
-    return decode(http.content.read_nowait() if http.content.is_eof() else await _receive(http))
+    return decode(http.content.read_nowait() if http.content.is_eof() else await receive(http))
 
 
-async def _receive(http: web.BaseRequest) -> bytearray:
+async def receive(http: web.BaseRequest) -> bytearray:
+    """A request's body, unzipped, within the limits on its size and its time to arrive."""
     too_large = GatewayError(
         f"The body is over {_MAX_BODY_BYTES // 2**20} MiB.", 413, "request_too_large"
     )
@@ -97,7 +100,9 @@ async def _receive(http: web.BaseRequest) -> bytearray:
     return raw
 
 
-def read_call(api: WireServer, body: Json, headers: Mapping[str, str], catalog: Catalog) -> Call:
+def read_call(
+    api: WireServer, body: Json, headers: Mapping[str, str], caller: Caller, catalog: Catalog
+) -> Call:
     """The call that a body asks for. Modifies `body`. Raises GatewayError."""
     envelope = validate(body, _Envelope)
     for key in _Envelope.__struct_fields__:
@@ -142,10 +147,10 @@ def read_call(api: WireServer, body: Json, headers: Mapping[str, str], catalog: 
     uncacheable = lost or (envelope.stream and (chat.get("logprobs") or (chat.get("n") or 1) > 1))
     if uncacheable:
         request.scope = replace(request.scope, fresh=True)
-    request.scope = request.scope.with_headers(headers)
+    request.scope = scope_for(request.scope, caller, headers, body)
     params = chat if entry.suite else {}
     options = envelope.stream_options or {}
-    return Call(api, entry, request, bool(envelope.stream), options, params)
+    return Call(api, caller, entry, request, bool(envelope.stream), options, params)
 
 
 def _for_suite(suite: Suite, chat: Json, lost: Untranslated, extras: _Extras) -> Request:

@@ -65,8 +65,8 @@ class WorkerMetrics:
     def refused(self, code: str) -> None:
         self.numbers[self._start(("refused", code)) + _REQUESTS] += 1
 
-    def served(self, suite: str, model: str, reply: Reply) -> None:
-        series = ("served", suite, model, reply.outcome, reply.cache)
+    def served(self, suite: str, model: str, key: str, reply: Reply) -> None:
+        series = ("served", suite, model, reply.outcome, reply.cache, key)
         numbers, row = self.numbers, self._starts.get(series) or self._start(series)
         numbers[row + _REQUESTS] += 1
         numbers[row + _LATENCY + bisect_left(_BOUNDS, reply.latency)] += 1
@@ -102,7 +102,7 @@ class WorkerMetrics:
 
     def _add(self, series: _Series) -> int:
         used, label = len(self._starts), msgspec.json.encode(series)
-        other = series if series[0] == "refused" else (series[0], "other", "other", *series[3:])
+        other = series if series[0] == "refused" else (series[0], "other", "other", *series[3:5])
         if series != other and (used >= _ROWS - _SPARE_ROWS or len(label) > _LABEL_BYTES):
             return self._start(other)
         self._labels[used * _LABEL_BYTES : (used + 1) * _LABEL_BYTES] = label.ljust(_LABEL_BYTES)
@@ -128,10 +128,12 @@ def exposition(workers: list[WorkerMetrics]) -> str:
         for series, start in worker.series():
             row = list(worker.numbers[start : start + _WIDTH])
             match series:
-                case "served", suite, model, outcome, cache:
-                    add("requests", row, suite=suite, model=model, outcome=outcome, cache=cache)
-                    add("models", row, suite=suite, model=model)
-                    add("spend", row, suite=suite, model=model)
+                case "served", suite, model, outcome, cache, *named:
+                    labels = {"suite": suite, "model": model}
+                    key = {"key": named[0]} if any(named) else {}
+                    add("requests", row, **labels, outcome=outcome, cache=cache, **key)
+                    add("models", row, **labels)
+                    add("spend", row, **labels, **key)
                 case "judge", suite, model:
                     add("spend", row, suite=suite, model=model)
                 case "refused", code:

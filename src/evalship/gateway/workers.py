@@ -10,7 +10,8 @@ from queue import SimpleQueue
 
 from evalship.core.browsers import is_loopback
 from evalship.core.errors import UsageError
-from evalship.gateway.app import ApiKeys, Gateway
+from evalship.gateway.app import Gateway
+from evalship.gateway.callers import ApiKeys
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import Listener
 from evalship.gateway.logs import notify
@@ -146,11 +147,12 @@ def _allow_many_connections() -> None:
 
 def _banner(catalog: Catalog, listener: Listener, keys: ApiKeys) -> str:
     others = "any provider:name, or an OpenAI model's name" if catalog.is_open else "none"
+    required = f"required ({', '.join(keys.names)})" if keys.names else "required"
     rows = {
         "suites": ", ".join(catalog.suites) or "none",
         "not served": catalog.skipped and f'{", ".join(catalog.skipped)} (no "model")',
         "other models": ", ".join(catalog.allowed) or others,
-        "keys": "required" if keys.required else "not required (this machine only)",
+        "keys": required if keys.required else "not required (this machine only)",
     }
     lines = [f"  {name:<13} {value}" for name, value in rows.items() if value]
     return "\n".join([f"Serving on {listener.url}/v1", *lines])

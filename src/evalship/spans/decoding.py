@@ -3,10 +3,12 @@
 import base64
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct, field
@@ -18,6 +20,8 @@ from evalship.spans.dialects import RawSpan, Span, interpret
 MAX_BODY_BYTES = 32 * 2**20
 _MAX_SPANS = 50_000
 _SMALLER = "Send smaller batches, for example with OTEL_BSP_MAX_EXPORT_BATCH_SIZE=64."
+_ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))")
+_Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 _STATUS_CODES = {"STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2}
 
 
@@ -82,13 +86,16 @@ def _from_protobuf(body: bytes) -> Iterator[RawSpan]:
     traces = require("opentelemetry.proto.trace.v1.trace_pb2", "otel")
     from google.protobuf.message import DecodeError
 
-    try:
-        return _spans_in(traces.TracesData.FromString(body))
-    except DecodeError:
-        raise ValueError("it cannot be parsed. Send JSON as application/json.") from None
+    with suppress(DecodeError):
+        request = traces.TracesData.FromString(body)
+        if request.resource_spans or not body:  # Other bytes may pass for unknown fields.
+            return _spans_in(request)
+    raise ValueError("it cannot be parsed. Send JSON as application/json.")
 
 
 def _from_json(body: bytes) -> Iterator[RawSpan]:
+    if b"\\ud" in body:  # JavaScript may cut a text in the middle of an emoji.
+        body = _ESCAPES.sub(lambda escape: b"?" if escape[1] else escape[0], body)
     request = msgspec.json.decode(body, type=_JsonRequest, strict=False)
     if not request.resource_spans and msgspec.json.decode(body).keys() - {"resourceSpans"}:
         raise ValueError('it has no "resourceSpans".')
@@ -103,7 +110,7 @@ def _spans_in(request: Any) -> Iterator[RawSpan]:
                 trace, id = _hex(span.trace_id, 16), _hex(span.span_id, 8)
                 if not (trace and id):
                     raise ValueError("a span has no trace id or no span id.")
-                status = span.status
+                status = span.status or _JsonStatus()
                 yield RawSpan(
                     trace,
                     id,
@@ -193,10 +200,10 @@ class _JsonSpan(_JsonEntity):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
-    start_time_unix_nano: int = 0
-    end_time_unix_nano: int = 0
+    start_time_unix_nano: _Time = 0
+    end_time_unix_nano: _Time = 0
     events: list[_JsonEntity] = []
-    status: _JsonStatus = field(default_factory=_JsonStatus)
+    status: _JsonStatus | None = None
 
 
 class _JsonScope(_JsonRecord):

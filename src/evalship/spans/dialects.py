@@ -5,16 +5,18 @@ dialect is detected: each fact has a list of the attributes that may state it, t
 """
 
 import re
-from typing import Any
+import time
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import without_nulls
-from evalship.core.outcomes import UNANSWERED, Outcome
+from evalship.core.outcomes import OUTCOMES, UNANSWERED, Outcome
+from evalship.core.request import Chunk, listed
 from evalship.core.steps import Step, StepKind
 from evalship.spans import messages as shapes
-from evalship.spans.costs import model_id, spend
+from evalship.spans.costs import is_amount, model_id, spend
 from evalship.spans.messages import messages_in, messages_or_text, parsed, unflatten
 from evalship.wires import brief, error_from_json
 
@@ -97,6 +99,9 @@ class Span(Struct, gc=False):
     user: str = ""
     session: str = ""
     service: str = ""
+    # Only evalship's own export states these.
+    source: Literal["eval", "judge"] | None = None
+    store: str = ""  # The id of the trace store that has the step already.
 
 
 def interpret(raw: RawSpan) -> Span:
@@ -106,8 +111,10 @@ def interpret(raw: RawSpan) -> Span:
         if name.startswith(("gen_ai.client.", "gen_ai.content.")):  # These hold attributes.
             facts = fields | facts
     word = as_text(_first(facts, _KIND)).rpartition(".")[2].lower()
-    step = Step(raw.id, raw.start / 1e9, _kind(word, raw, facts), raw.name, raw.parent)
-    step.outcome, step.latency = "ok", max(raw.end - raw.start, 0) / 1e9
+    start = raw.start or raw.end or time.time_ns()
+    step = Step(raw.id, start / 1e9, _kind(word, raw, facts), raw.name, outcome="ok")
+    step.parent = None if raw.parent == raw.id else raw.parent
+    step.latency = max(raw.end - start, 0) / 1e9
     try:
         if step.kind == "model":
             _read_model(step, facts, raw.events, embeds="embed" in word)
@@ -120,10 +127,11 @@ def interpret(raw: RawSpan) -> Span:
     except RecursionError:
         step.input = step.output = None
     _read_error(step, raw)
-    if "evalship.outcome" in facts:
-        _read_own(step, facts)
     user, session = as_text(_first(facts, _USER)), as_text(_first(facts, _SESSION))
-    return Span(raw.trace, step, user, session, as_text(raw.service))
+    span = Span(raw.trace, step, user, session, as_text(raw.service))
+    if "evalship.outcome" in facts:
+        _read_own(span, facts)
+    return span
 
 
 def _first(facts: Json, names: tuple[str, ...]) -> Any:
@@ -196,7 +204,7 @@ def _answer(facts: Json, given: Any) -> Json | None:
     if "ai.operationId" in facts:
         calls = parsed(facts.get("ai.response.toolCalls"))
         parts = [as_text(facts.get("ai.response.object") or facts.get("ai.response.text"))]
-        for call in calls if isinstance(calls, list) else ():
+        for call in listed(calls):
             parts += [call | {"type": "tool-call"}] if isinstance(call, dict) else []
         return _joined(messages_in({"role": "assistant", "parts": parts})) if any(parts) else None
     flat = unflatten(facts, "llm.output_messages.") or [
@@ -219,8 +227,7 @@ def _joined(chat: list[Json]) -> Json | None:
 
 def _listed_events(facts: Json) -> list[tuple[str, Json]]:
     """The events that Logfire and older pydantic-ai put in one attribute."""
-    listed = parsed(facts.get("events"))
-    events = listed if isinstance(listed, list) else ()
+    events = listed(parsed(facts.get("events")))
     return [(as_text(one.get("event.name")), one) for one in events if isinstance(one, dict)]
 
 
@@ -257,6 +264,7 @@ def _read_tool(step: Step, facts: Json, events: list[tuple[str, Json]]) -> None:
 
 
 def _read_retrieval(step: Step, facts: Json) -> None:
+    step.name = step.name.removeprefix("retrieval ")
     query = facts.get("reranker.query") or parsed(_first(facts, _INPUT))
     step.input = query.get("query", query) if isinstance(query, dict) else query
     flat = unflatten(facts, "retrieval.documents.") or unflatten(
@@ -311,7 +319,21 @@ def _outage(error: str) -> Outcome | None:
     return next((outcome for outcome, words in _OUTAGES.items() if words.search(error)), None)
 
 
-def _read_own(step: Step, facts: Json) -> None:
-    """A span that evalship exported gets its step's id back, so that it is seen as a repeat."""
-    if _OWN_ID.fullmatch(id := as_text(facts.get("evalship.request_id"))):
-        step.id = id
+def _read_own(span: Span, facts: Json) -> None:
+    """Read a span that evalship exported. It gets its step's id back, to be seen as a repeat."""
+    step = span.step
+    id = as_text(facts.get("evalship.step_id") or facts.get("evalship.request_id"))
+    if not _OWN_ID.fullmatch(id) or facts["evalship.outcome"] not in OUTCOMES:
+        return
+    step.id, step.outcome = id, facts["evalship.outcome"]
+    if _OWN_ID.fullmatch(parent := as_text(facts.get("evalship.parent_id"))):
+        step.parent = parent
+    if step.kind == "model":
+        cost = facts.get("evalship.cost_usd")
+        step.cost_usd = cost if is_amount(cost) else None
+    elif step.kind == "retrieval":
+        step.output = [Chunk("", as_text(id)) for id in listed(facts.get("evalship.chunk_ids"))]
+    span.store = as_text(facts.get("evalship.store_id"))
+    span.service = as_text(facts.get("evalship.suite")) or span.service
+    if facts.get("evalship.source") in ("eval", "judge"):
+        span.source = facts["evalship.source"]

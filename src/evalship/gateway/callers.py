@@ -1,0 +1,112 @@
+"""Who is calling: the gateway key, and the user, session and trace that a request names."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from hashlib import sha256
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import Json
+from evalship.core.scope import Scope
+from evalship.core.secrets import remember
+from evalship.core.steps import Step
+from evalship.wires.server import GatewayError
+
+_NAMED = "EVALSHIP_KEY_"
+_TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-\w\w")
+_LONGEST_ID = 256
+
+
+class Caller(Struct, frozen=True):
+    """The holder of one key."""
+
+    digest: str = ""  # It separates callers' caches, even on a gateway that needs no key.
+    name: str = ""  # From EVALSHIP_KEY_<NAME>.
+    label: str | None = None  # What traces show: the name, or else the start of the digest.
+
+
+_ANYONE = Caller()
+
+
+class ApiKeys:
+    """The keys in EVALSHIP_API_KEYS and each EVALSHIP_KEY_<NAME>. With none, anyone may call."""
+
+    def __init__(self) -> None:
+        # Looking up hashes, and not keys, defeats timing attacks.
+        self._known: dict[str, Caller] = {}
+        if os.environ.get("EVALSHIP_API_KEYS"):
+            self._add("EVALSHIP_API_KEYS", "")
+        for variable in sorted(os.environ):
+            if variable.startswith(_NAMED):
+                self._add(variable, variable.removeprefix(_NAMED).lower())
+        self.required = bool(self._known)
+        self.names = sorted({caller.name for caller in self._known.values()} - {""})
+
+    def _add(self, variable: str, name: str) -> None:
+        keys = [key.strip() for key in os.environ[variable].split(",") if key.strip()]
+        if not keys:
+            raise UsageError(f"{variable} is set but holds no key. Add one, or unset it.")
+        for key in keys:
+            remember(key)
+            digest = _digest(key)
+            if (other := self._known.get(digest, _ANYONE).name) not in ("", name):
+                raise UsageError(
+                    f"{variable} has the same key as {_NAMED}{other.upper()}, so their requests "
+                    "could not be told apart. Give each its own."
+                )
+            self._known[digest] = Caller(digest, name, name or digest[:8])
+
+    def caller(self, headers: Mapping[str, str]) -> Caller:
+        """Whose key a request has. Raises GatewayError if one is needed and it has none of ours."""
+        scheme, _, given = headers.get("Authorization", "").partition(" ")
+        scheme = scheme.lower()
+        key = given if scheme == "bearer" else headers.get("x-api-key", "")
+        if not self.required:
+            return Caller(_digest(key.strip())) if key else _ANYONE
+        if scheme == "basic" and not key:  # Langfuse's SDK sends its secret key as a password.
+            with suppress(ValueError):
+                key = base64.b64decode(given).decode().partition(":")[2]
+        if caller := self._known.get(_digest(key.strip())):
+            return caller
+        refusal = GatewayError(
+            "This gateway needs one of its own keys, as `Authorization: Bearer KEY`.",
+            401,
+            "invalid_api_key",
+        )
+        refusal.headers["WWW-Authenticate"] = "Bearer"
+        raise refusal
+
+
+def _digest(key: str) -> str:
+    return sha256(key.encode(errors="surrogateescape")).hexdigest()
+
+
+def scope_for(scope: Scope, caller: Caller, headers: Mapping[str, str], body: Json) -> Scope:
+    """The scope of a caller's request. A `traceparent` that is not valid is ignored."""
+    user = body.get("user") or body.get("safety_identifier")
+    if not user and type(metadata := body.get("metadata")) is dict:
+        user = metadata.get("user_id")
+    session = headers.get("x-session-id")
+    if caller.digest or user or session:
+        user, session = user and _as_id(user), session and _as_id(session)
+        scope = replace(
+            scope,
+            caller=caller.digest,
+            key=caller.label,
+            user=user or None,
+            session=session or None,
+        )
+    if (header := headers.get("traceparent")) and (ids := _TRACEPARENT.match(header)):
+        # The export reads the header again, for whether the caller samples this trace.
+        scope = replace(scope, trace=ids[1], step=Step(ids[2], 0.0, "app", input=ids[0]))
+    return scope.with_headers(headers)
+
+
+def _as_id(value: object) -> str:
+    text = str(value) if type(value) in (str, int) else ""
+    return text[:_LONGEST_ID].encode(errors="replace").decode()
