@@ -14,7 +14,7 @@
 
 from evalship.cases.case import Attachment, Case, Turn, attach, chunks_as_data, to_chunks
 from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Row, snake_case
-from evalship.cases.fields import to_cases
+from evalship.cases.fields import other_variables, to_cases
 from evalship.cases.needs import Needs, diagnose, lacks_header, source_of_expect
 from evalship.cases.records import JsonText
 from evalship.cases.sources import READERS, case_files, read_cases, source_rows
@@ -38,6 +38,7 @@ __all__ = [
     "chunks_as_data",
     "diagnose",
     "lacks_header",
+    "other_variables",
     "read_cases",
     "snake_case",
     "source_of_expect",

@@ -79,6 +79,11 @@ class Case(Struct):
     turns: tuple[Turn, ...] = ()  # Only in a scripted conversation.
 
     @property
+    def has_script(self) -> bool:
+        """Whether it lists `turns`. A lone `input` in a scripted suite is a turn too."""
+        return bool(self.turns) and isinstance(self.input, list)
+
+    @property
     def given(self) -> Any:
         """The input, or the variables of a case that has none."""
         return self.vars if self.input is None else self.input

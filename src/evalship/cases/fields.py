@@ -12,13 +12,13 @@ import msgspec
 
 from evalship.cases.case import Case, attach, locate, to_chunks
 from evalship.cases.cells import LIST_START, cell_checks, cell_list, dig
-from evalship.cases.columns import Layout, Row
+from evalship.cases.columns import Layout, Row, snake_case
 from evalship.cases.conversations import withhold_answer
 from evalship.cases.inference import infer
 from evalship.cases.needs import Needs
 from evalship.cases.scripts import add_script
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import Json, as_text
 
 # pandas turns 1 and 0 into 1.0 and 0.0 in a column that has blanks.
 _YES = ("yes", "true", "1", "1.0", "x")
@@ -97,6 +97,13 @@ def _fill(case: Case, fields: dict[str, Any], layout: Layout, folder: Path) -> N
         case.critical = _is_critical(str(critical).strip())
     if checks := fields.get("checks"):
         case.checks = cell_checks(checks)
+
+
+def other_variables(case: Case) -> Json:
+    """A case's variables, without the column that its input was read from."""
+    column = case.header.fields.get("input", "")
+    hidden = (column, snake_case(column))
+    return {name: value for name, value in case.vars.items() if name not in hidden}
 
 
 def _is_critical(word: str) -> bool:

@@ -1,31 +1,37 @@
 """One case, from its input to its result: ask the target, run the checks, then the judges."""
 
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from evalship.cases import Case
+from evalship.cases import Case, Turn
 from evalship.checks import Check, grade
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import canonical
-from evalship.core.outcomes import OUTCOMES, UNANSWERED, Outcome
-from evalship.core.reply import Reply, Verdict, total_cost
-from evalship.core.scope import InScope, Scope, find_outage
-from evalship.core.secrets import remember_environment, scrub, scrub_data
+from evalship.core.outcomes import UNANSWERED, Outcome
+from evalship.core.reply import Reply, Verdict
+from evalship.core.scope import InScope, Scope, current_scope, find_outage
+from evalship.core.secrets import remember_environment
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed
+from evalship.evals import case_result
+from evalship.evals.case_checks import CaseChecks
+from evalship.evals.conversation import Conversation, at_turn
 from evalship.evals.missing_chunks import require_no_placeholder
 from evalship.evals.result import CaseResult
 from evalship.evals.targets.exceptions import classify
 from evalship.evals.targets.target import app_target, prompt_target
 from evalship.pipeline import Pipeline, assemble
 from evalship.providers import embedder
-from evalship.suite import Suite, build_unique_check
+from evalship.suite import Suite
 
 if TYPE_CHECKING:
     from evalship.evals.judges.judge import Judges
+    from evalship.evals.simulated_user import UserModel
+
+_ANY_TURN = Turn("Hello")  # Stands for what a simulated user will say.
 
 
 class CaseRunner:
@@ -34,8 +40,10 @@ class CaseRunner:
         self.fresh = fresh
         self.pipeline: Pipeline | None = None
         self.judges: Judges | None = None
+        self.user: UserModel | None = None
+        self.checks = CaseChecks(suite)
+        self.checks_for = self.checks.all
         self._embeds = False
-        self._own_checks: dict[bytes, list[Check]] = {}
         settings = suite.settings
         if settings.target:
             self.target = app_target(suite, settings.target, self.checks_for)
@@ -48,147 +56,198 @@ class CaseRunner:
             from evalship.evals.judges import judge
 
             self.judges = judge.Judges(suite)
+        if suite.user:
+            from evalship.evals import simulated_user
+
+            self.user = simulated_user.UserModel(suite, suite.user)
 
     def prepare(self) -> None:
         """Raise CannotMeasure for a missing key, and load the embedder before timeouts start."""
         self.target.require_keys()
         if self.judges:
             self.judges.require_keys()
+        if self.user:
+            self.user.pipeline.require_keys()
         if self._embeds:
             embedder.load()
-
-    def checks_for(self, case: Case) -> list[Check]:
-        """The suite's checks, then the case's own."""
-        suite = self.suite
-        if not case.checks:
-            return suite.checks
-        # The default `equals` does not apply to a case with checks of its own and no `expect`.
-        shared = suite.checks if suite.settings.checks or case.expect is not None else []
-        key = canonical([case.checks, len(shared)])
-        if key not in self._own_checks:
-            if len(self._own_checks) > 1000:
-                self._own_checks.clear()
-            checks = list(shared)
-            for spec in case.checks:
-                checks.append(build_unique_check(spec, suite.sources.folder("cases"), checks))
-            self._own_checks[key] = checks
-        return self._own_checks[key]
 
     def validate(self, case: Case) -> None:
         """Raise now whatever would keep this case from being run or graded."""
         try:
             require_no_placeholder(case)
-            self.target.validate(case)
-            transcript = Transcript()
-            self._add_case(transcript, case)
-            for check in self.checks_for(case):
-                if "embedder" in check.kind.needs and not self._embeds:
-                    embedder.require_embedder()  # Only now, since production never runs it.
-                    self._embeds = True
-                if check.kind.is_number and case.semicolons and case.expect:
-                    _require_one_reading(case.expect)
-                check.validate(transcript)
+            if case.turns or self.user:
+                self._validate_conversation(case)
+            else:
+                self.target.validate(case)
+                self._validate_checks(case, self.checks_for(case))
             if self.judges:
                 self.judges.validate(case)
         except UsageError as error:
             raise self.suite.explain(case, error) from None
 
+    def _validate_conversation(self, case: Case) -> None:
+        if self.user:
+            self.user.validate(case)
+        checks = self.checks.at_end(case)
+        self._validate_checks(case, checks)
+        is_checked = bool(checks or self.judges)
+        for number, turn in enumerate(case.turns or [_ANY_TURN], 1):
+            asked = at_turn(case, [{"role": "user", "content": turn.user}], turn.expect)
+            self.target.validate(asked)
+            try:
+                checks = self.checks.at_turn(case, turn)
+                self._validate_checks(asked, checks)
+            except UsageError as error:
+                raise UsageError(f"turn {number}: {error.message}") from None
+            is_checked |= bool(checks)
+        if not is_checked:
+            raise UsageError(
+                "nothing would be checked. Give a turn an `expect` or `checks`, as in "
+                "{user: Where is my parcel?, expect: on its way}."
+            )
+
+    def _validate_checks(self, case: Case, checks: list[Check]) -> None:
+        transcript = None
+        for check in checks:
+            if "embedder" in check.kind.needs and not self._embeds:
+                embedder.require_embedder()  # Only now, since production never runs it.
+                self._embeds = True
+            if check.kind.is_number and case.semicolons and case.expect:
+                _require_one_reading(case.expect)
+            if check.reads:  # Any other was validated when it was built.
+                transcript = transcript or self._add_case(Transcript(), case)
+                check.validate(transcript)
+
     async def run(self, case: Case, repeat: int = 0) -> CaseResult:
-        scope = Scope("eval", self.fresh, repeat)
-        with InScope(scope):
-            transcript = await self.target.answer(case)
-            self._add_case(transcript, case)
-            result = _result(case, transcript, repeat)
-            # Checks' own model calls are collected apart: their outages count, but not their cost.
-            by_checks: list[Step] = []
-            if transcript.messages:
-                with InScope(replace(scope, steps=by_checks)):
-                    result.checks = await self._check(case, transcript)
-                _conclude(result, result.checks)
-                if self.judges and result.outcome == "ok":
-                    _add_judging(result, *await self.judges.grade(transcript))
-        if outage := find_outage(transcript.steps) or (by_checks and find_outage(by_checks)):
-            _mark_unanswered(result, outage)
-        result.passed = result.outcome == "ok"
-        if not result.passed:
-            result.reason = scrub(result.reason).encode(errors="replace").decode()
+        # Checks' own model calls are collected apart: their outages count, but not their cost.
+        by_checks: list[Step] = []
+        with InScope(Scope("eval", self.fresh, repeat)):
+            if case.turns or self.user:
+                result = await self._converse(case, by_checks)
+            else:
+                transcript = self._add_case(await self.target.answer(case), case)
+                result = case_result.begin(case, transcript, self.suite.recorded)
+                if transcript.messages:
+                    checks = self.checks_for(case)
+                    result.checks = await self._check(checks, checks, transcript, by_checks)
+                    case_result.conclude(result, result.checks)
+                    if self.judges and result.outcome == "ok":
+                        case_result.add_judging(result, *await self.judges.grade(transcript))
+                case_result.add_outage(result, find_outage(transcript.steps))
+        if by_checks:
+            case_result.add_outage(result, find_outage(by_checks))
+        return case_result.finish(result, case, repeat, self.suite.recorded)
+
+    async def _converse(self, case: Case, by_checks: list[Step]) -> CaseResult:
+        conversation = Conversation(self.target, case, current_scope())
+        replies: list[Reply] = []
+        failure = None
+        if self.user:
+            replies, failure = await self.user.talk(case, conversation)
+        for turn in case.turns:
+            if not conversation.is_broken:
+                await conversation.say(turn.user)
+        whole = self._add_case(conversation.so_far(), case)
+        result = case_result.begin(case, whole, None)
+        result.latency = sum(run.latency for run in conversation.runs)
+        if conversation.is_broken:
+            result.reason = f"turn {len(conversation.runs)}: {result.reason}"
+        elif case.turns and case.expect is None:
+            result.expect = case.turns[-1].expect
+        if failure is None:
+            await self._grade_conversation(result, case, conversation, whole, by_checks)
+        for run in conversation.runs:
+            case_result.add_outage(result, find_outage(run.steps))
+        case_result.add_user(result, replies, failure)
         return result
 
-    def _add_case(self, transcript: Transcript, case: Case) -> None:
+    async def _grade_conversation(
+        self,
+        result: CaseResult,
+        case: Case,
+        conversation: Conversation,
+        whole: Transcript,
+        by_checks: list[Step],
+    ) -> None:
+        every = self.checks_for(case)
+        graded: list[tuple[Transcript, list[Verdict]]] = []
+        for number, run in enumerate(conversation.runs, 1):
+            turn = case.turns[number - 1] if case.turns else _ANY_TURN
+            asked = at_turn(case, run.input, turn.expect)
+            self._add_case(run, asked)
+            checks = self.checks.at_turn(case, turn) if run.messages else []
+            verdicts = await self._check(checks, every, run, by_checks)
+            for at, check in enumerate(checks):
+                if check.reads_conversation and not check.is_guard and number > 1:
+                    so_far = self._add_case(conversation.so_far(number), asked)
+                    [verdicts[at]] = await self._check([check], every, so_far, by_checks)
+            graded.append((run, verdicts))
+        # The gate follows each turn of a script apart. A simulated user's turns differ each time.
+        result.checks = case_result.of_turns(result, graded, apart=bool(case.turns))
+        if not conversation.is_broken:
+            result.checks += await self._check(self.checks.at_end(case), every, whole, by_checks)
+        case_result.conclude(result, result.checks)
+        if self.judges and result.outcome == "ok":
+            await self._judge_conversation(result, self.judges, conversation.runs, whole)
+
+    async def _judge_conversation(
+        self, result: CaseResult, judges: "Judges", runs: list[Transcript], whole: Transcript
+    ) -> None:
+        """A judge that compares with `expect` is asked about each turn that has one."""
+        comparing = [name for name, judge in judges.by_name.items() if judge.needs_expect]
+        graded, spent = [], []
+        for run in runs:
+            verdicts, replies = await judges.grade(run, comparing * (run.expect is not None))
+            graded.append((run, verdicts))
+            spent += replies
+        last = [
+            name for name in judges.by_name if whole.expect is not None or name not in comparing
+        ]
+        verdicts, replies = await judges.grade(whole, last)
+        verdicts = case_result.merged([*case_result.of_turns(result, graded), *verdicts])
+        case_result.add_judging(result, verdicts, spent + replies)
+
+    def _add_case(self, transcript: Transcript, case: Case) -> Transcript:
         """Add what the checks need from the case. Retrieved chunks replace the case's context."""
         transcript.input, transcript.expect = case.input, case.expect
         transcript.vars = self.suite.variables(case.input, case.vars)
         transcript.context = case.context
         for step in transcript.steps:
-            if step.kind == "retrieval":
+            if step.kind == "retrieval" and step.output is not None:
                 transcript.context = step.output
+        return transcript
 
-    async def _check(self, case: Case, transcript: Transcript) -> list[Verdict]:
-        checks, timeout = self.checks_for(case), self.suite.settings.timeout
-        guarded = transcript.replies[0].verdicts if self.pipeline else ()
+    async def _check(
+        self, checks: list[Check], every: list[Check], transcript: Transcript, by_checks: list[Step]
+    ) -> list[Verdict]:
+        """The verdicts of `checks`, which are some or all of `every` check of the case."""
+        # A prompt's guards have run already. One that crashed is run again, since the pipeline
+        # cannot tell if it met an outage.
+        guarded = transcript.replies[-1].verdicts if self.pipeline and checks else ()
         if guarded:
-            # A guard that crashed is run again, since the pipeline cannot tell if it met an outage.
             known = {v.name: v for v in guarded if v.outcome != "crashed"}
             left = [check for check in checks if check.name not in known]
-            rest = iter(await grade(left, transcript, timeout, _outcome_of))
+            rest = iter(await self._grade(left, transcript, by_checks))
             verdicts = [known.get(check.name) or next(rest) for check in checks]
         else:
-            verdicts = await grade(checks, transcript, timeout, _outcome_of)
-        if transcript.tool_calls and not transcript.text.strip():
-            _require_text(checks, verdicts)
+            verdicts = await self._grade(checks, transcript, by_checks)
+        if not transcript.text.strip() and transcript.tool_calls and not _reads_calls(every):
+            # Skipping such a reply is right in production, but here it would pass untested.
+            reason = "the reply only calls a tool, and no check expects a call"
+            for at, check in enumerate(checks):
+                if check.skips_tool_replies:
+                    verdicts[at] = Verdict(check.name, False, check.outcome, reason)
         return verdicts
 
-
-def _result(case: Case, transcript: Transcript, repeat: int) -> CaseResult:
-    """The stored form of a transcript, before it is graded."""
-    calls = transcript.tool_calls
-    result = CaseResult(
-        id=case.id,
-        input=case.given,
-        expect=case.expect,
-        output=scrub(transcript.text) if transcript.messages else None,
-        passed=False,
-        outcome=transcript.outcome,
-        reason=transcript.reason,
-        tags=case.tags,
-        critical=case.critical,
-        context=transcript.context,
-        tool_calls=scrub_data(calls) if calls else [],
-        latency=transcript.latency,
-        steps=[_scrubbed(step) for step in transcript.linked],
-        repeat=repeat,
-        where=case.where,
-    )
-    if replies := transcript.replies:
-        last = replies[-1]
-        result.model, result.request_id, result.route = last.name, last.id, last.route
-        result.served_model = last.served_model
-        if transcript.steps[0].kind == "app" and transcript.steps[0].cost_usd is None:
-            result.partial_cost_usd = sum(reply.cost_usd or 0.0 for reply in replies)
-        else:
-            result.cost_usd = total_cost([reply.cost_usd for reply in replies])
-            result.uncached_cost_usd = total_cost(map(_uncached_cost, replies))
-        for reply in replies:
-            for attempt in reply.attempts:
-                result.calls += not attempt.cached
-                result.cached += attempt.cached
-    return result
-
-
-def _scrubbed(step: Step) -> Step:
-    given, output, reason = scrub_data((step.input, step.output, step.reason))
-    return replace(step, input=given, output=output, reason=reason)
-
-
-def _add_judging(result: CaseResult, verdicts: list[Verdict], replies: list[Reply]) -> None:
-    result.judges = verdicts
-    result.judge_calls = sum(not attempt.cached for reply in replies for attempt in reply.attempts)
-    result.judge_cost_usd = total_cost(reply.cost_usd for reply in replies)
-    result.uncached_cost_usd = total_cost((result.uncached_cost_usd, *map(_uncached_cost, replies)))
-    _conclude(result, verdicts)
-    for reply in replies:
-        if reply.outcome == "model_not_found":
-            result.outcome, result.reason = reply.outcome, f"the judge {reply.reason}"
+    async def _grade(
+        self, checks: list[Check], transcript: Transcript, by_checks: list[Step]
+    ) -> list[Verdict]:
+        grading = grade(checks, transcript, self.suite.settings.timeout, _outcome_of)
+        for check in checks:
+            if check.kind.is_function:  # No other can call a model.
+                with InScope(replace(current_scope(), steps=by_checks)):
+                    return await grading
+        return await grading
 
 
 async def _outcome_of(crash: Crashed) -> Outcome:
@@ -196,8 +255,8 @@ async def _outcome_of(crash: Crashed) -> Outcome:
     return outcome if outcome in UNANSWERED else "crashed"
 
 
-def _require_one_reading(expect: str) -> None:
-    if found := re.search(r"(?<![\d.,])([1-9]\d{0,2})[.,](\d{3})(?![\d.,]*\d)", expect):
+def _require_one_reading(expect: object) -> None:
+    if found := re.search(r"(?<![\d.,])([1-9]\d{0,2})[.,](\d{3})(?![\d.,]*\d)", str(expect)):
         whole, rest = found.groups()
         raise UsageError(
             f'in a file with semicolons, "{found[0]}" could be read two ways. '
@@ -205,42 +264,14 @@ def _require_one_reading(expect: str) -> None:
         )
 
 
-def _require_text(checks: list[Check], verdicts: list[Verdict]) -> None:
-    """Fail the guards that skipped a reply with no text, unless some check reads its tool calls.
-
-    Skipping is right in production, but in an eval it would pass a case without testing it.
-    """
-    for check in checks:
-        reads_calls = "tool_calls" in check.kind.needs or "tool_calls" in check.variables
-        if reads_calls or (check.is_guard and not check.skips_tool_replies):
-            return
-    reason = "the reply only calls a tool, and no check expects a call"
-    for at, check in enumerate(checks):
-        if check.skips_tool_replies:
-            verdicts[at] = Verdict(check.name, False, check.outcome, reason)
-
-
-def _mark_unanswered(result: CaseResult, outage: Step) -> None:
-    """Mark a case that met an outage, even if the app caught the error and answered."""
-    hides_failure = outage.outcome in UNANSWERED and result.outcome != "ok"
-    if hides_failure or outage.outcome == "model_not_found":
-        result.outcome, result.reason = outage.outcome, outage.reason
-    elif result.outcome not in UNANSWERED:
-        result.fallback = True
-
-
-def _uncached_cost(reply: Reply) -> float | None:
-    return reply.completion.cost_usd if reply.cached and reply.completion else reply.cost_usd
-
-
-def _conclude(result: CaseResult, verdicts: list[Verdict]) -> None:
-    """Give the result its most serious failed verdict's outcome, and all their reasons."""
-    failed = [verdict for verdict in verdicts if not verdict.passed]
-    if not failed:
-        return
-    for verdict in failed:
-        verdict.reason = scrub(verdict.reason)
-    if result.outcome == "ok":  # A reply that was cut off fails its checks for that reason alone.
-        failed.sort(key=lambda verdict: OUTCOMES.index(verdict.outcome))
-        result.outcome = failed[0].outcome
-        result.reason = "; ".join(f"{verdict.name}: {verdict.reason}" for verdict in failed)
+def _reads_calls(checks: Iterable[Check]) -> bool:
+    """Whether some check has something to grade in a run that ends with no text."""
+    return any(
+        "tool_calls" in check.kind.needs
+        or "tool_calls" in check.variables
+        or "state" in check.kind.needs
+        or check.needs_steps
+        or check.parts
+        or (check.is_guard and not check.skips_tool_replies)
+        for check in checks
+    )

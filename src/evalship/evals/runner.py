@@ -181,9 +181,10 @@ class Runner:
                     raise UsageError(unpriced(model.id), suite.where("model"))
 
     def models(self) -> list[Model]:
-        """Every model that the run calls itself, judges included."""
+        """Every model that the run calls itself, judges and a simulated user included."""
         pipeline, judges = self.case_runner.pipeline, self.judges.models if self.judges else ()
-        return [*(pipeline.models.values() if pipeline else ()), *judges]
+        user = [self.case_runner.user.model] if self.case_runner.user else []
+        return [*(pipeline.models.values() if pipeline else ()), *judges, *user]
 
     def prepare(self) -> None:
         """Check the API keys, load the embedder and join the cluster. A dry run skips this."""

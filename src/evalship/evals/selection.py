@@ -33,7 +33,7 @@ class Selection:
         for case in self._suite.cases():
             case_runner.validate(case)
             self.has_context = self.has_context or bool(case.context) or "context" in case.vars
-            if case.checks or not self._count:
+            if case.checks or case.turns or not self._count:
                 checks = case_runner.checks_for(case)
                 self.has_budget |= any("usage" in check.kind.needs for check in checks)
             if only:

@@ -105,8 +105,10 @@ def _models_to_compare(suite: Suite, given: Sequence[str]) -> dict[str, ModelSet
     found = _distinct(suite, given if len(given) > 1 else [*own, *given])
     if len(found) > 1:
         return found
-    # Fall back on the suite's aliases, without those that only judge or verify.
+    # Fall back on the suite's aliases, without those that only judge, verify or play a user.
     helpers = {judge.model for judge in settings.judges}
+    if suite.user:
+        helpers.add(suite.user.user)
     if isinstance(settings.cache.semantic, SemanticSettings):
         helpers.add(settings.cache.semantic.verifier or "")
     return _distinct(suite, [*(name for name in settings.models if name not in helpers), *own])

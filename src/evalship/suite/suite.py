@@ -149,6 +149,21 @@ class Suite:
             folder=self.sources.folder("trace"),
         )
 
+    def plan_for(self, model: str, guards: Iterable[Check] = ()) -> Plan:
+        """The plan for a judge or a simulated user: one model, and the suite's other settings."""
+        settings = self.settings
+        return Plan(
+            name=self.name,
+            models={model: self.model_settings(model)},
+            ladder=[model],
+            guards=list(guards),
+            cache=replace(settings.cache, semantic=False),
+            trace=settings.trace,
+            timeout=settings.timeout,
+            retries=settings.retries,
+            folder=self.sources.folder("trace"),
+        )
+
     def variables(self, input: Any, vars: Json) -> Json:
         """The suite's variables, then the case's, then those of an input that is a mapping."""
         merged = {**self.settings.vars, **vars}
@@ -262,7 +277,7 @@ class Suite:
     def explain(self, case: Case, error: UsageError) -> UsageError:
         """The error to show for a case that cannot be run or graded."""
         message, columns = f'case "{case.id}": {error.message}', self.settings.columns
-        if not error.where:
+        if not error.where and not case.has_script:
             found = diagnose(case, columns, self.needs, self.recorded)
             if found and not self._others_have_more(case):
                 return found

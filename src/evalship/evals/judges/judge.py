@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from functools import cached_property
 from hashlib import sha256
 
-from msgspec.structs import replace
-
 from evalship.cases import Case
 from evalship.checks import KINDS, Check
 from evalship.core.errors import UsageError
@@ -21,7 +19,7 @@ from evalship.core.transcript import Transcript
 from evalship.evals.judges.labels import Label, labels_path, read_labels
 from evalship.evals.judges.questions import RUBRICS, is_about_context, question_for
 from evalship.evals.judges.ruling import read_ruling
-from evalship.pipeline import Plan, assemble
+from evalship.pipeline import assemble
 from evalship.suite import Context, JudgeSettings, Suite
 
 INSTRUCTIONS = """\
@@ -138,19 +136,7 @@ class Judge:
         if self.needs_context:
             self.reads |= {"context"}
         model = suite.model_settings(settings.model)
-        self.pipeline = assemble(
-            Plan(
-                name=suite.name,
-                models={settings.model: model},
-                ladder=[settings.model],
-                guards=[_READABLE],
-                cache=replace(suite.settings.cache, semantic=False),
-                trace=suite.settings.trace,
-                timeout=suite.settings.timeout,
-                retries=suite.settings.retries,
-                folder=suite.sources.folder("trace"),
-            )
-        )
+        self.pipeline = assemble(suite.plan_for(settings.model, [_READABLE]))
         self.model = self.pipeline.models[settings.model]
         shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
@@ -255,10 +241,12 @@ class Judges:
         target = self.suite.settings.target
         retrieves = target and (target.python or (target.http and target.http.context))
         context = (Chunk("what the app will return"),) if retrieves else case.context
-        for judge in self.by_name.values():
-            judge.ask(
-                Transcript(input=case.input, vars=variables, context=context, expect=case.expect)
-            )
+        given = (holder.expect for holder in (case, *case.turns))
+        for expect in [it for it in given if it is not None] or [None]:
+            for judge in self.by_name.values():
+                judge.ask(
+                    Transcript(input=case.input, vars=variables, context=context, expect=expect)
+                )
         note = "Judges are not shown the files that cases attach."
         if case.files and note not in self.notes:
             self.notes.append(note)
@@ -268,9 +256,10 @@ class Judges:
             judge.pipeline.require_keys()
 
     async def grade(
-        self, transcript: Transcript, names: Iterable[str] = ()
+        self, transcript: Transcript, names: Iterable[str] | None = None
     ) -> tuple[list[Verdict], list[Reply]]:
         """The verdicts of these judges, or else of all, and the replies that they cost."""
-        asked = (self.by_name[name].grade(transcript) for name in names or self.by_name)
+        names = self.by_name if names is None else names
+        asked = (self.by_name[name].grade(transcript) for name in names)
         graded = await asyncio.gather(*asked)
         return [verdict for verdict, _ in graded], [reply for _, spent in graded for reply in spent]
