@@ -267,7 +267,7 @@ def test_a_script_reads_the_same_from_every_kind_of_file(suite, run, write, serv
     block = "- Hello, you\n- user: 42\n  expect: 1.10"
     write("a.yaml", "- turns:\n" + "".join(f"  {line}\n" for line in block.splitlines()))
     write("b.jsonl", [{"turns": turns}])
-    write("c.json", {"turns": turns})
+    write("c.json", {"cases": [{"turns": turns}]})
     write("d.csv", 'Turns;Expect\n"Hello, you\r\n42\n";1.10\n')
     book = Workbook()
     for row in ("Turns", block, json.dumps(turns), repr(turns)):
