@@ -29,6 +29,7 @@ from evalship.pipeline import Lease
 from evalship.providers import Model
 from evalship.suite import Suite
 
+_MOST_UNWRITTEN = 64
 _PARTIAL = (
     "The cost is unknown: besides its calls through evalship.Client, the target opened "
     "connections, started programs or called a model from a thread of its own."
@@ -254,6 +255,18 @@ class Runner:
                 result.stopped = cause
                 result.notes.append(note)
 
+        finished: dict[int, CaseResult] = {}
+
+        def record() -> None:
+            if not finished:
+                return
+            journal.add(finished)
+            for found in finished.values():
+                totals.add(found)
+            if bar is not None:
+                bar.update(len(finished))
+            finished.clear()
+
         async def worker() -> None:
             for index, case, repeat in jobs:
                 try:
@@ -261,10 +274,12 @@ class Runner:
                 except BudgetSpent as error:
                     stop("max_cost", str(error))
                     return
-                journal.add(index, found)
-                totals.add(found)
-                if bar is not None:
-                    bar.update()
+                finished[index] = found
+                # Results from the cache cost nothing to get again, so several share a write.
+                if not self._is_free(found) or len(finished) >= _MOST_UNWRITTEN:
+                    record()
+                elif len(finished) == 1:
+                    asyncio.get_running_loop().call_soon(record)
                 if found.outcome == "model_not_found":
                     stop(found.outcome, f"Stopped: {found.reason}")
                 if result.stopped == "model_not_found":
@@ -276,8 +291,13 @@ class Runner:
         try:
             await run_workers(min(self.concurrency, result.total), worker)
         finally:
+            record()
             if bar is not None:
                 bar.close()
+
+    def _is_free(self, case: CaseResult) -> bool:
+        has_calls = case.calls or case.judge_calls or case.user_calls
+        return not (has_calls or self.suite.settings.target)
 
     def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
         suite, options = self.suite, self.options

@@ -65,21 +65,26 @@ class Journal(Sequence[CaseResult]):
     def has(self, index: int) -> bool:
         return index in self._places
 
-    def add(self, index: int, result: CaseResult) -> None:
-        self._places[index] = result
+    def add(self, results: dict[int, CaseResult]) -> None:
+        """Store results, by their indexes, in one write."""
+        self._places.update(results)
         if self._path is None:
             return
-        try:
-            line = encode((index, result)) + b"\n"
-        except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.
-            return
+        data, starts = bytearray(), {}
+        for index, result in results.items():
+            try:
+                line = encode((index, result))
+            except (TypeError, ValueError, RecursionError):  # A Python input with no JSON form.
+                continue
+            starts[index] = len(data)
+            data += line + b"\n"
         try:
             if self._file is None:
                 self._path.touch(mode=0o600)
                 self._file = self._path.open("ab", buffering=0)
                 if self._is_torn:
                     self._file.write(b"\n")
-            if self._file.write(line) != len(line):
+            if self._file.write(data) != len(data):
                 raise OSError(0, "No space left on device")
         except OSError as error:
             self.close()
@@ -89,7 +94,8 @@ class Journal(Sequence[CaseResult]):
             return
         # The offset comes from the file, since another process may be appending to it.
         if not self._hold:
-            self._places[index] = self._file.tell() - len(line)
+            offset = self._file.tell() - len(data)
+            self._places.update({index: offset + start for index, start in starts.items()})
 
     def close(self) -> None:
         if self._file is not None:

@@ -28,12 +28,9 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     if reply.outcome == "ok":
         reply.text = relabel(plan.guards, reply.text)
         # Guards read the first choice, and the gateway would pass on a body that has them all.
-        if reply.completion and _asks_for_choices(plan, request):
-            reply.completion.raw = b""
-
-
-def _asks_for_choices(plan: Plan, request: Request) -> bool:
-    return "n" in request.body or any("n" in model.params for model in plan.models.values())
+        completion = reply.completion
+        if completion and completion.wire == "chat" and completion.raw.count(b'"message"') > 1:
+            completion.raw = b""
 
 
 class StreamBuffer:
