@@ -288,6 +288,9 @@ def test_a_run_with_no_final_text_is_graded():
     returned = Output("", messages=history("One moment.", ("refund", A2, "ok")))
     checks = [{"actions": [REFUND_A2]}, {"max_words": 2, "over": "conversation"}]
     assert graded(checks, returned).passed
+    assert graded([{"forbid": "x", "over": "conversation"}], returned).passed
+    assert graded([lambda output, steps: True], returned).passed
+    assert why(graded([lambda output, steps: (False, "no")], returned)) == "no"
 
 
 def test_a_function_gets_the_run_unless_the_case_has_that_name():
