@@ -114,7 +114,8 @@ class Summary(Struct, kw_only=True):
     batch: str = ""  # The same for all the runs of one command.
     selection: str | None = None  # The options that picked only some of the cases.
     complete: bool = False
-    stopped: str | None = None  # If it is partial: "interrupted", "max_cost" or "model_not_found".
+    # If it is partial: "interrupted", "max_cost", "model_not_found" or "model_unused".
+    stopped: str | None = None
     total: int = 0  # All cases and repeats, run or not.
     finished: int = 0
     passed: int = 0

@@ -31,8 +31,8 @@ from evalship.suite import Suite
 
 _MOST_UNWRITTEN = 64
 _PARTIAL = (
-    "The cost is unknown: besides its calls through evalship.Client, the target opened "
-    "connections, started programs or called a model from a thread of its own."
+    "The cost is unknown: the target may have paid for calls that are not among its steps. "
+    "Trace them, or return the run's cost as cost_usd."
 )
 
 
@@ -223,6 +223,8 @@ class Runner:
             with Lease().hold() if fresh else nullcontext():
                 jobs = _jobs(self.cases if cases is None else cases, repeats, journal)
                 await self._work(jobs, result, journal, totals)
+            if cases is None:
+                self._check_target(result)
         except asyncio.CancelledError:
             result.stopped = "interrupted"
             raise
@@ -299,14 +301,31 @@ class Runner:
         has_calls = case.calls or case.judge_calls or case.user_calls
         return not (has_calls or self.suite.settings.target)
 
+    def _check_target(self, result: SuiteResult) -> None:
+        """Say so if --model or --max-cost did not reach an app, which only its results can show."""
+        if self.case_runner.pipeline or self.suite.recorded or result.stopped:
+            return
+        cases = result.cases
+        if self.options.budget and any(it.answered and it.cost_usd is None for it in cases):
+            result.notes.append("--max-cost cannot see what the target itself spends.")
+        unreached = self.suite.chosen and "model" not in self.case_runner.target.reads
+        if (
+            unreached
+            and result.finished > result.unanswered
+            and not any(it.request_id for it in cases)
+        ):
+            result.stopped = "model_unused"
+            result.notes.append(
+                "--model reached nothing, so this run says nothing about that model. Call it "
+                'through evalship.Client, or give the target a parameter "model".'
+            )
+
     def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
         suite, options = self.suite, self.options
         notes = list(self.judges.notes) if self.judges else []
         target, shared = suite.settings.target, suite.settings.vars.keys() | {"context"}
         if not target and suite.prompt.places_input and suite.prompt.names <= shared:
             notes.append("The prompt does not read {{ input }}, so no input reaches the model.")
-        if options.budget and target and (target.http or target.command):
-            notes.append("--max-cost cannot see what the target itself spends.")
         return SuiteResult(
             name=suite.name,
             run_id=new_id(now),
