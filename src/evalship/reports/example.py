@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from evalship.checks import KINDS
 from evalship.core.jsontext import as_text
-from evalship.core.linking import with_open_calls
 from evalship.core.messages import function_of, text_of
+from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
 from evalship.evals import CaseResult
 from evalship.reports.numbers import count
@@ -97,18 +98,25 @@ def says_it(run: Timeline, case: CaseResult) -> bool:
     """Whether a run shows the answer well enough, as no text was expected to compare it with."""
     answer = (answer_of(case) or "").strip()
     is_shown = not answer or any(row.said.strip() == answer for row in run.rows)
-    return is_shown and (case.passed or case.expect is None or expects_calls(case))
+    return is_shown and (case.expect is None or not failed_on_answer(case))
 
 
-def expects_calls(case: CaseResult) -> bool:
-    """Whether `expect` is about calls and not about the answer, as the failed checks read it."""
-    calls = {step.id for step in with_open_calls(case.steps) if step.kind == "tool"}
-    return any(one.missing or one.step in calls for one in case.checks)
+def failed_on_answer(case: CaseResult) -> list[Verdict]:
+    """The failed verdicts that are about the answer, and not about what the run did."""
+    failed = [one for one in (*case.checks, *case.judges) if not one.passed]
+    return [one for one in failed if "text" in _needs(one)]
+
+
+def _needs(verdict: Verdict) -> tuple[str, ...]:
+    """What a check reads. One that was given a name of its own is told by what it blames."""
+    if kind := KINDS.get(verdict.name):
+        return kind.needs
+    return ("tool_calls",) if verdict.step or verdict.missing else ("text",)
 
 
 def expected_text(case: CaseResult) -> str:
     """`expect` as text. Calls are written as a run's are."""
-    if not (isinstance(case.expect, list) and expects_calls(case)):
+    if not (isinstance(case.expect, list) and any("tool_calls" in _needs(v) for v in case.checks)):
         return as_text(case.expect)
     calls = [function_of(one) if isinstance(one, dict) else {"name": one} for one in case.expect]
     if not all(isinstance(call, dict) and "name" in call for call in calls):

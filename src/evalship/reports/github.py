@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from evalship.reports.report import Report
+from evalship.reports.report import HIDDEN_FAILURE, Report
 from evalship.reports.text import harmless
 
 _MOST_ANNOTATIONS = 10  # Of errors, and of warnings. GitHub drops the rest.
@@ -42,7 +42,7 @@ def _case_errors(reports: Sequence[Report]) -> Iterator[str]:
 
 def _case_warnings(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
-        title = f"{report.run.name}: passed, but a tool failed"
+        title = f"{report.run.name}: {HIDDEN_FAILURE}"
         for entry in report.hidden_failures():
             yield _annotation(entry.case.where, title, entry.text, "warning")
 

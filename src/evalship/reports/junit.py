@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from html import escape
 
+from evalship.reports.example import title_of
 from evalship.reports.report import Report, Status
-from evalship.reports.text import harmless, input_text, line
+from evalship.reports.text import harmless, line
 
 _ELEMENTS = {"failed": "failure", "error": "error", "excused": "skipped"}
 
@@ -29,7 +30,7 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
         for entry in report.entries():
             case = entry.case
             repeat = f" #{case.repeat + 1}" if run.repeats > 1 else ""
-            name = line(f"{case.id}{repeat}: {input_text(case.input)[:200]}", 120)
+            name = line(f"{case.id}{repeat}: {title_of(case)[:200]}", 120)
             seconds = case.latency if entry.seconds is None else entry.seconds
             if entry.status == "passed":
                 text = entry.text if entry.hides_failure else ""

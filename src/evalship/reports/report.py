@@ -18,6 +18,7 @@ from evalship.reports.text import line
 Status = Literal["passed", "failed", "error", "excused"]
 
 NO_LABEL = "(no label)"  # In `confusions`, for an output that is none of the labels.
+HIDDEN_FAILURE = "passed, but a tool failed"
 _CI_WIDTH = 400
 
 
@@ -97,7 +98,8 @@ class CaseEntry(Struct):
 
     @property
     def text(self) -> str:
-        example = Example(self.case, line(self.label, 80), self.before, self.sides)
+        label = HIDDEN_FAILURE if self.status == "passed" and self.hides_failure else self.label
+        example = Example(self.case, line(label, 80), self.before, self.sides)
         return "\n".join(example.lines(_CI_WIDTH))
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from heapq import merge
 from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -17,7 +18,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.linking import with_open_calls
 from evalship.core.reply import Verdict, total_cost
 from evalship.core.request import Chunk
-from evalship.core.steps import Step
+from evalship.core.steps import TURN, Step
 from evalship.evals import CaseResult
 from evalship.reports.numbers import count, duration, money
 from evalship.reports.text import Paint, columns, line
@@ -29,6 +30,7 @@ Mark = Literal["", "failed", "wrong"]
 _MOST_DEPTH = 4
 _MOST_FLAGGED = 4  # Marked rows that are kept however far they are from the first.
 _MOST_IDS = 10
+_LONE = ([], ["model"], ["app"], ["app", "model"])
 _SIGNS = {"": " ", "failed": "!", "wrong": "✗"}
 
 
@@ -146,9 +148,10 @@ def timeline(steps: Sequence[Step]) -> Timeline | None:
 
 def case_timeline(case: CaseResult) -> Timeline | None:
     """The block for a case, unless its input, answer and sources say it all."""
-    if len(case.steps) < 2 and not (case.tool_calls or isinstance(case.input, list)):
-        return None
     verdicts = [one for one in (*case.checks, *case.judges) if not one.passed]
+    is_lone = [step.kind for step in case.steps] in _LONE and not case.tool_calls
+    if is_lone and not isinstance(case.input, list) and not any(one.missing for one in verdicts):
+        return None  # This is most cases, so they skip the work below.
     rows = _rows(_with_exchange(case), verdicts)
     for call in chain.from_iterable(one.missing for one in verdicts):
         step = Step("", 0.0, "tool", call["name"], input=call.get("arguments"))
@@ -159,7 +162,8 @@ def case_timeline(case: CaseResult) -> Timeline | None:
         _mark_first_wrong(rows)
     summary = _summary(rows, case.steps, case.latency, case.cost_usd)
     if case.user_calls:
-        summary += f" · simulated user {money(case.user_cost_usd)}"
+        summary += f" · simulated user: {count(case.user_calls, 'call')}"
+        summary += f", {money(case.user_cost_usd)}" if case.user_cost_usd else ""
     return Timeline(rows, summary)
 
 
@@ -193,52 +197,67 @@ def _with_exchange(case: CaseResult) -> list[Step]:
 def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
     """A row for each line of the dialogue, and among them one for each step that has no line."""
     blamed = {one.step: one.fields for one in verdicts if one.step}
-    spoken = lines(steps)
-    steps = with_open_calls(steps)
+    spoken, steps = lines(steps), with_open_calls(steps)
     places = {step.id: at for at, step in enumerate(steps)}
-    has_line = {one.step.id for one in spoken if one.role != "user"}
     turns = {one.step.id for one in spoken if one.step.kind == "app"}
+    outer = turns | _wrappers(steps)
+    has_line = {one.step.id for one in spoken if one.role != "user"}
     # A step that failed because its child did is not a second failure.
     excused = {step.parent for step in steps if _has_failed(step)}
-    ends = dict(places)
+    ends, depths = _ends(steps), _depths(steps, outer)
+
+    silent = []
+    for step in (step for step in steps if step.id not in has_line):
+        has_own_fault = _has_failed(step) and step.id not in excused
+        if step.id in outer and has_own_fault:  # It raised after all that is inside it.
+            silent.append((ends[step.id] + 0.5, Row("app", step)))
+        elif step.id not in outer and (step.name or has_own_fault or step.id in blamed):
+            silent.append((places[step.id] + 0.25, Row(step.kind, step)))
+    silent.sort(key=itemgetter(0))
+    rows = [row for _, row in merge(_placed(spoken, places), silent, key=itemgetter(0))]
+
+    last, turn = {}, None
+    for row in rows:
+        if row.role not in ("user", "assistant"):
+            row.depth = depths.get(row.step.id, 0)
+        if row.role != "user" and _has_failed(row.step):
+            row.mark = "" if row.step.kind == "app" and row.step.id in excused else "failed"
+        last[row.step.id] = row
+        turn = row.step.id if row.step.id in turns else turn
+        if turn and row.role == "assistant":  # A turn is blamed for its answer.
+            last[turn] = row
+    for id in blamed.keys() & last.keys():
+        last[id].mark, last[id].fields = "wrong", blamed[id]
+    return rows
+
+
+def _wrappers(steps: Sequence[Step]) -> set[str]:
+    """The app steps that stand for the whole run or a whole turn, and so need no row."""
+    by_id, children = {step.id: step for step in steps}, Counter(step.parent for step in steps)
+    return {
+        step.id
+        for step in steps
+        if step.kind == "app"
+        if not (parent := by_id.get(step.parent or ""))
+        or (parent.name == TURN and children[parent.id] == 1)
+    }
+
+
+def _ends(steps: Sequence[Step]) -> dict[str, int]:
+    """For each step, the place of the last one inside it."""
+    ends = {step.id: at for at, step in enumerate(steps)}
     for step in reversed(steps):
         if step.parent in ends:
             ends[step.parent] = max(ends[step.parent], ends[step.id])
+    return ends
 
-    silent = []
-    for step in steps:
-        is_outer = step.id in turns or (step.kind == "app" and step.parent not in places)
-        has_own_fault = _has_failed(step) and step.id not in excused
-        if step.id in has_line:
-            continue
-        if is_outer and has_own_fault:
-            silent.append((ends[step.id] + 0.5, Row("app", step)))
-        elif not is_outer and (step.name or has_own_fault or step.id in blamed):
-            silent.append((places[step.id] + 0.25, Row(step.kind, step)))
-    silent.sort(key=lambda item: item[0])
-    rows = [row for _, row in merge(_placed(spoken, places), silent, key=lambda item: item[0])]
 
+def _depths(steps: Sequence[Step], outer: set[str]) -> dict[str | None, int]:
     depths: dict[str | None, int] = {}
-    holders = {row.step.id for row in rows if row.role in ("tool", "app")} - turns
     for step in steps:
-        is_inside = step.parent in holders and step.parent in depths
-        is_nested = is_inside and steps[places[step.parent or ""]].parent in places
-        depths[step.id] = depths.get(step.parent, 0) + is_nested
-    for row in rows:
-        row.depth = min(depths.get(row.step.id, 0), _MOST_DEPTH)
-        if row.role != "user" and _has_failed(row.step):
-            row.mark = "" if row.role == "app" and row.step.id in excused else "failed"
-    # A turn has several rows. It is blamed for the last, which is its answer.
-    last = {row.step.id: row for row in rows}
-    turn = None
-    for row in rows:
-        turn = row.step.id if row.step.id in turns else turn
-        if turn and row.role == "assistant":
-            last[turn] = row
-    for id, fields in blamed.items():
-        if id in last:
-            last[id].mark, last[id].fields = "wrong", fields
-    return rows
+        is_nested = step.parent in depths and step.parent not in outer
+        depths[step.id] = min(depths.get(step.parent, 0) + is_nested, _MOST_DEPTH)
+    return depths
 
 
 def _placed(spoken: list[Line], places: dict[str, int]) -> list[tuple[float, Row]]:

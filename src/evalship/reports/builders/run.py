@@ -14,9 +14,10 @@ from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.evals import CaseResult, SuiteResult
 from evalship.reports.advice import advice
-from evalship.reports.example import answer_of
+from evalship.reports.example import answer_of, title_of
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.report import (
+    HIDDEN_FAILURE,
     NO_LABEL,
     CaseEntry,
     Example,
@@ -30,7 +31,7 @@ from evalship.reports.report import (
     Tone,
     status_of,
 )
-from evalship.reports.text import input_text, line
+from evalship.reports.text import line
 
 _MOST_CASES = 6  # Across all outcomes. With the rest of the report, they fill about a screen.
 _MOST_CONFUSIONS = 5
@@ -141,7 +142,7 @@ def _cost(run: SuiteResult) -> str:
         parts.append(f"cost {money(run.cost_usd)}{known if run.cost_usd is None else ''}")
     if run.user_calls:
         calls = count(run.user_calls, "call")
-        parts.append(f"of which the simulated user {calls}, cost {money(run.user_cost_usd)}")
+        parts.append(f"simulated user's share: {calls}, cost {money(run.user_cost_usd)}")
     if run.latency_p50 is not None:
         parts.append(f"latency p50 {duration(run.latency_p50)}, p95 {duration(run.latency_p95)}")
     return " · ".join([*parts, f"took {duration(run.seconds)}"])
@@ -171,8 +172,9 @@ def _tool_failures(result: SuiteResult) -> list[str]:
             errors.setdefault(step.name, step.reason)
         passes.update({step.name for step in case.failed_calls if case.passed})
     ranked = Counter(result.failed_tools).most_common()
+    unit = "run" if result.repeats > 1 else "case"
     notes = [
-        f'The tool "{line(name, 60)}" failed in {count(cases, "case")}'
+        f'The tool "{line(name, 60)}" failed in {count(cases, unit)}'
         + (f", of which {passes[name]:,} passed" if passes[name] else "")
         + (f": {line(errors[name], 200)}" if errors.get(name) else ".")
         for name, cases in ranked[:_MOST_TOOLS]
@@ -219,7 +221,7 @@ def _hidden_failures(report: Report, everything: bool) -> Iterator[Section]:
     shown = [Example(one.case) for one in islice(entries, None if everything else _MOST_HIDDEN)]
     if shown:
         rest = sum(1 for _ in entries)
-        title = f"Passed, but a tool failed ({len(shown) + rest:,})"
+        title = f"{HIDDEN_FAILURE.capitalize()} ({len(shown) + rest:,})"
         yield Section(title, shown, more(rest, ": --all"))
 
 
@@ -243,7 +245,7 @@ def _pass_rates(result: SuiteResult, everything: bool) -> Section:
     passes = _pass_counts(result)
     listed = {case.id: case for case in result.cases if everything or not case.passed}
     rows = [
-        [f"{passes[id]}/{result.repeats}", line(id, 40), line(input_text(case.input), 60)]
+        [f"{passes[id]}/{result.repeats}", line(id, 40), line(title_of(case), 60)]
         for id, case in sorted(listed.items(), key=lambda item: passes[item[0]])
     ]
     steady = sum(number == result.repeats for number in passes.values())

@@ -16,7 +16,7 @@ from evalship.evals import CaseResult
 from evalship.reports.example import (
     answer_of,
     expected_text,
-    expects_calls,
+    failed_on_answer,
     says_it,
     sources,
     title_of,
@@ -34,7 +34,6 @@ _MOST_CHUNKS = 20
 _TITLE_CHARS = 300
 _NOTE_CHARS = 2000
 _STEPS_IN_VIEW = 8
-_ON_THE_RUN = ("state", "retrieved", "max_steps", "never_calls", "actions", "tool_calls")
 
 # The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
 _KINDS = (
@@ -205,13 +204,10 @@ def _answers(entry: CaseEntry, run: Timeline | None) -> list[Text]:
 
 def _compares_words(case: CaseResult) -> bool:
     """Whether a check failed on the answer as a whole, and not on its fields or on the run."""
-    wrong = [one for one in case.checks if one.outcome == "wrong_answer" and not one.passed]
     if not case.checks:  # A gate's rerun may have kept only its outcome.
         return case.outcome == "wrong_answer"
-    return not isinstance(case.expect, dict) and any(
-        not (one.fields or one.missing or expects_calls(case) or one.name.startswith(_ON_THE_RUN))
-        for one in wrong
-    )
+    is_whole = any(v.outcome == "wrong_answer" and not v.fields for v in failed_on_answer(case))
+    return is_whole and not expected_text(case).lstrip().startswith("{")
 
 
 def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
