@@ -23,7 +23,7 @@ from evalship.core.request import Chunk
 from evalship.core.scope import InScope, current_scope
 from evalship.core.steps import Step, StepKind
 from evalship.core.usercode import describe
-from evalship.tracing import CUT
+from evalship.tracing import CUT, Arguments, begin_step, end_step
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -116,12 +116,12 @@ class _OpenStep:
         step.parent = outer.step.id if outer.step else None
         if step.kind == "model":
             step.cost_usd = None
-        self.scope = replace(
-            outer,
-            step=step,
-            user=marker.user or outer.user,
-            session=marker.session or outer.session,
-        )
+        if marker.user or marker.session:
+            user, session = marker.user or outer.user, marker.session or outer.session
+            outer = replace(outer, user=user, session=session)
+        self._outer = outer
+        self.scope = replace(outer, step=step, trace=outer.trace or step.id)
+        self._trace = begin_step(outer.trace or step.id, step)
         if outer.steps is not None:
             outer.steps.append(step)
 
@@ -129,7 +129,7 @@ class _OpenStep:
         return InScope(self.scope)
 
     def take_input(self, given: Any) -> None:
-        given = _copy(given)
+        given = Arguments(_copy(given)) if isinstance(given, Arguments) else _copy(given)
         if self.step.kind == "model" and given is not None and not is_chat(given):
             values = given.values() if isinstance(given, dict) else ()
             asked = [{"role": "user", "content": as_text(given)}]
@@ -145,6 +145,8 @@ class _OpenStep:
             step.outcome, step.reason = "crashed", _copy(describe(error))
         with suppress(Exception):
             step.output = None if result is None else _output(step.kind, result)
+        with suppress(Exception):
+            end_step(self._trace, step, self._outer)
 
 
 def _wrapper(
@@ -262,7 +264,9 @@ def _arguments(names: list[str], args: tuple[Any, ...], kwargs: Json, kind: Step
         given["args"] = args[len(names) :]
     if names[:1] in (["self"], ["cls"]):
         given.pop(names[0], None)
-    return given if kind == "tool" or len(given) > 1 else next(iter(given.values()), None)
+    if kind == "tool":
+        return given
+    return Arguments(given) if len(given) > 1 else next(iter(given.values()), None)
 
 
 def _output(kind: StepKind, result: Any) -> Any:

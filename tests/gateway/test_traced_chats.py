@@ -23,4 +23,4 @@ def test_a_chat_through_the_gateway_stores_each_message_once(server, gateway, cl
     found.sort(key=lambda it: len(it["messages"]))
     assert [it["messages"] for it in found] == [it.body["messages"] for it in server.calls]
     with open_store() as db:
-        assert bytes_used(db) < 350_000  # An empty store's tables take half of this.
+        assert bytes_used(db) < 450_000  # An empty store's tables take half of this.

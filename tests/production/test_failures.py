@@ -286,7 +286,7 @@ def test_a_trace_names_the_model_that_served_it(client, traces, cli):
 
 
 def test_too_many_chunks_to_look_for_are_cut_and_not_kept(client, traces, disk, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.text._MOST_SEARCHED", 50_000)
+    monkeypatch.setattr("evalship.tracing.chunks._MOST_SEARCHED", 50_000)
     chunks = [f"private note {number}." for number in range(50)]
     turns = [{"role": "user", "content": f"See {chunk}"} for chunk in chunks]
     client().ask(turns, context=chunks)

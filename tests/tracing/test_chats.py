@@ -14,7 +14,6 @@ import pytest
 
 from evalship.core.runtime import flush_all
 from evalship.tracing.pieces import PieceSearch, join_pieces, store_pieces
-from evalship.tracing.queries import get_trace
 
 TEMPLATED = [
     {"role": "system", "content": "Answer as the shop would. " * 40},
@@ -161,29 +160,6 @@ def test_pieces_join_and_match_as_their_text_does():
             assert PieceSearch(db).contains(1, packed, phrase) == (phrase.lower() in text.lower())
 
 
-def test_a_trace_gives_its_transcript_and_its_place_in_a_run(server, client, cli, write, traces):
-    server.reply = "Five days."
-    lone = client().ask("When?", vars={"tone": "kind"})
-    write(
-        "app.py",
-        "import evalship\ndef ask(input): return evalship.Client('openai:small').ask(input).text",
-    )
-    write(
-        "a.eval.yaml",
-        {"target": {"python": "app.py:ask"}, "cases": [{"input": "Why?", "expect": "Five days."}]},
-    )
-    assert cli("run", "a.eval.yaml").code == 0
-    [inner] = traces("--evals")
-
-    transcript = get_trace(lone.request_id).transcript
-    assert (transcript.input, transcript.vars) == ("When?", {"tone": "kind"})
-    assert transcript.text == transcript.written == "Five days."
-    [step] = transcript.steps
-    assert (step.id, step.kind, step.name, step.parent) == (lone.id, "model", lone.model, None)
-    assert len(get_trace(inner["request_id"]).step.parent) == 24
-    assert not {"kind", "parent", "step"} & set(inner)
-
-
 def test_a_store_and_a_spool_of_format_1_open_whole(project, client, traces, wait_days):
     sample = Path(__file__).parents[1] / "formats/samples/1"
     then = json.loads((sample / "traces.json").read_bytes())["traces"]
@@ -203,6 +179,6 @@ def test_a_store_and_a_spool_of_format_1_open_whole(project, client, traces, wai
     client().flag(id)
     wait_days(2)
     assert [it["messages"] for it in traces()] == [long, long, then[1]["messages"]]
-    assert [(it.kind, it.parent) for it in get_trace(id).transcript.steps] == [("model", None)]
+    assert [(it["kind"], it["parent"]) for it in traces(id)[0]["steps"]] == [("model", None)]
     wait_days(2)
     assert [it["messages"] for it in traces()] == [[], long, then[1]["messages"]]

@@ -168,7 +168,9 @@ class Store:
         db.execute("COMMIT")
 
 
-def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[object]]) -> None:
+def insert_rows(
+    db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[object]], on_conflict: str = ""
+) -> None:
     """Run `INSERT ... INTO table` for many rows.
 
     `executemany` gives up the GIL for each row, and then waits behind the thread that serves
@@ -180,7 +182,7 @@ def insert_rows(db: sqlite3.Connection, insert: str, rows: Sequence[Sequence[obj
         part = rows[start : start + min(_ROWS_PER_INSERT, 2 ** (left.bit_length() - 1))]
         start += len(part)
         marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
-        db.execute(f"{insert} VALUES {marks}", tuple(chain.from_iterable(part)))
+        db.execute(f"{insert} VALUES {marks} {on_conflict}", tuple(chain.from_iterable(part)))
 
 
 def delete_all(db: sqlite3.Connection, table: str) -> int:

@@ -158,8 +158,8 @@ class Pipeline:
             await self._cache.semantic.prepare()
 
     async def flag(self, request_id: str, note: str = "") -> None:
-        """Mark a reply as wrong, and stop serving it from the cache."""
-        if receipt := await asyncio.to_thread(self.tracer.flag, request_id, note):
+        """Mark a trace as wrong, and stop serving its replies from the cache."""
+        for receipt in await asyncio.to_thread(self.tracer.flag, request_id, note):
             await self._cache.reject(receipt)
 
     async def reject(self, request: Request, reply: Reply) -> None:

@@ -3,11 +3,18 @@
 from collections.abc import Callable
 
 from evalship.core.outcomes import Outcome
-from evalship.production.summary import FailureSummary, FigureChange, TraceTotals
+from evalship.production.summary import (
+    MOST_TOOLS,
+    FailureSummary,
+    FigureChange,
+    ToolFailures,
+    TraceTotals,
+)
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
+TOOLS_TITLE = "Tools that failed, even where the run went on"
 _MAX_SLICES = 48
 # How to write each figure that can change. Any other name is an outcome, whose figure is a rate.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -30,6 +37,8 @@ def failures_report(summary: FailureSummary, period: str) -> list[str]:
     if summary.requests:
         verdict = paint(f"{headline(summary, period)}.", "bold" if summary.failures else "green")
         lines += [verdict, *table(figures(summary))]
+    if summary.tools:
+        lines += ["", paint(TOOLS_TITLE, "bold"), *_tools(summary)]
     if summary.before and summary.requests:
         rows = [[name, old, "→", new] for name, old, new in map(change_row, summary.changes)]
         title = change_title(summary, summary.before) + ("" if rows else ".")
@@ -142,6 +151,22 @@ def _shares(summary: FailureSummary) -> list[str]:
             paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
         ]
     return lines
+
+
+def tool_rate(tool: ToolFailures) -> str:
+    return (
+        f"{tool.failures:,} of {count(tool.calls, 'call')} ({percent(tool.failures / tool.calls)})"
+    )
+
+
+def _tools(summary: FailureSummary) -> list[str]:
+    lines = []
+    for tool in summary.tools[:MOST_TOOLS]:
+        lines += [
+            f"  {line(tool.name, 60)}: {tool_rate(tool)}",
+            paint(f"       {line(f'latest: {tool.latest}  {tool.reason}')}", "dim"),
+        ]
+    return [*lines, *and_more(len(summary.tools) - MOST_TOOLS, ", which --json lists")]
 
 
 def _slices(summary: FailureSummary) -> list[str]:

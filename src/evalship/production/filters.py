@@ -29,6 +29,8 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     add("--suite", metavar="NAME", help="just this suite")
     add("--model", help="just this provider:name")
     add("--route", metavar="NAME", help="just this route")
+    add("--user", metavar="ID", help="just this user's: the id, or the hash that traces show")
+    add("--session", metavar="ID", help="just this session's")
     add("--evals", action="store_true", help="the calls of evals and judges, not production's")
     options.report_arguments(parser, *formats)
 
@@ -52,6 +54,8 @@ def filter_from(args: Namespace) -> "Filter":
         suite=Path(args.suite).name.partition(".")[0] if is_file else args.suite,
         model=args.model,
         route=args.route,
+        user=args.user,
+        session=args.session,
         outcomes=outcomes,
     )
 

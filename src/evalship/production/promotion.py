@@ -105,7 +105,7 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
     name, target = f"trace {trace.request_id}", suite.settings.target
     if trace.source == "judge":
         raise UsageError(f"{name} is a judge's call. Promote the request that it judged.")
-    transcript = trace.transcript
+    transcript = Transcript(trace.output or "", input=trace.input, vars=trace.vars)
     input = _input(suite, transcript, trace.messages)
     if input in (CUT, WITHHELD) or (input is None and not transcript.vars):
         raise UsageError(
@@ -194,7 +194,7 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
         yield f"Its input was redacted{held}. Put in made-up values if they matter."
     if CUT in text:
         yield f"Its input was too long to keep, and was cut at {CUT}. Paste in the rest."
-    if f"[{ATTACHMENT}]" in as_text([trace.transcript.input, trace.messages]):
+    if f"[{ATTACHMENT}]" in as_text([trace.input, trace.messages]):
         yield "Its attachments are missing, as traces keep none. List them under files."
     found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
     if missing := ", ".join(id for id in trace.chunk_ids if id not in found):

@@ -17,6 +17,7 @@ from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
 By = Literal["model", "route", "suite", "hour", "day"]
 
 SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
+MOST_TOOLS = 10  # That a report shows, each with its latest error.
 
 # Fewer requests than this say little about a 95th percentile or a mean cost.
 _MIN_REQUESTS = 40
@@ -66,6 +67,16 @@ class FigureChange(Struct):
     now: float
 
 
+class ToolFailures(Struct):
+    """A tool that raised or reported an error, whether or not its traces failed."""
+
+    name: str
+    calls: int  # Those that were seen as steps of their own.
+    failures: int
+    latest: str  # The id of the last trace in which it failed.
+    reason: str = ""  # Its error there.
+
+
 class FailureSummary(TraceTotals, kw_only=True):
     """The totals of a period, with its slices and changes. This is also the JSON report."""
 
@@ -74,6 +85,7 @@ class FailureSummary(TraceTotals, kw_only=True):
     until: float
     dropped: int  # Traces that could not be saved, and so are in no figure here.
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
+    tools: list[ToolFailures]  # The most failures first.
     by: By | None
     slices: list[TraceTotals]
     before: TraceTotals | None  # The equally long period that ends at `since`, if it has traces.
@@ -124,6 +136,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         until=until,
         dropped=_dropped(chosen, until),
         latest={kind: get_trace(max(ids.get(kind, "") for ids in lasts)) for kind in now.outcomes},
+        tools=_failing_tools(chosen),
         by=by,
         slices=slices,
         before=before,
@@ -157,6 +170,28 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
         for group in groups:
             group.samples = samples[group.key]
     return groups
+
+
+def _failing_tools(chosen: Filter) -> list[ToolFailures]:
+    where, values = replace(chosen, outcomes=()).sql()
+    query = f"""SELECT tools, count(*), max(id) FROM traces
+        WHERE {where} AND trace_id IS NOT NULL AND tools IS NOT NULL GROUP BY tools"""
+    tools: dict[str, ToolFailures] = {}
+    for listed, traces, latest in select(query, values):
+        for name, failed, calls in msgspec.json.decode(listed):
+            tool = tools.setdefault(name, ToolFailures(name, 0, 0, ""))
+            tool.calls += calls * traces
+            if failed:
+                tool.failures, tool.latest = (
+                    tool.failures + calls * traces,
+                    max(tool.latest, latest),
+                )
+    failing = [tool for tool in tools.values() if tool.failures]
+    failing.sort(key=lambda tool: (-tool.failures, tool.name))
+    for tool in failing[:MOST_TOOLS]:
+        steps = (it for it in get_trace(tool.latest).steps if it.outcome == "crashed")
+        tool.reason = next((it.reason for it in steps if it.name == tool.name), "")
+    return failing
 
 
 def _samples(slicer: str, where: str, values: list[object]) -> defaultdict[Any, list[_Sample]]:

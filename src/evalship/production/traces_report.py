@@ -8,7 +8,9 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
 from evalship.reports.numbers import duration, money
+from evalship.reports.terminal import timeline_lines
 from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
+from evalship.reports.timeline import timeline
 from evalship.tracing.queries import FORMAT, Trace
 
 NO_TEXT = "It has no text: the suite keeps none, or it is expired or damaged."
@@ -55,6 +57,11 @@ def trace_facts(trace: Trace) -> dict[str, str]:
         "flagged": (trace.note or "yes") if trace.flagged else "",
         "time": _local_time(trace, "%Y-%m-%d %H:%M:%S %Z"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
+        "version": trace.version,
+        "user": trace.user,
+        "session": trace.session,
+        "key": trace.key,
+        "trace id": trace.trace_id,
         "model": trace.model,
         "served model": trace.served_model,
         "temperature": "not sent" if trace.temperature is None else f"{trace.temperature:g}",
@@ -67,21 +74,27 @@ def trace_facts(trace: Trace) -> dict[str, str]:
         "first word": "" if trace.first_word is None else duration(trace.first_word),
         "chunks": ", ".join(trace.chunk_ids),
     }
+    if not trace.attempts and trace.steps:  # No request of ours is in it.
+        facts |= dict.fromkeys(("temperature", "route", "cache"))
     return {name: value for name, value in facts.items() if value}
 
 
 def trace_report(trace: Trace) -> list[str]:
-    """The lines that show one request in full."""
+    """The lines that show one trace in full."""
     facts = trace_facts(trace)
     if trace.reason and trace.reason != trace.note:
         facts = {"why": trace.reason, **facts}
     rows = [[paint(name, "dim"), line(value, 2000)] for name, value in facts.items()]
     lines = [f"{paint(trace.request_id, 'bold')}  {_outcome(trace)}", *table(rows)]
+    if run := timeline(trace.steps):
+        lines += ["", *timeline_lines(run, everything=True)]
     lines += _section("Attempts", table(list(map(_attempt, trace.attempts)), "><<>"))
     lines += _section("Guards", table(list(map(_verdict, trace.guards))))
     lines += _section("Judges", table(list(map(_verdict, trace.judges))))
     if not trace.has_text:
         return [*lines, "", NO_TEXT]
+    if run and len(trace.steps) > 1:  # The run has shown what was said.
+        return lines
     if not is_chat(trace.input):
         lines += _section("Input", _quoted(trace.input))
     variables = [[line(name, 30), line(value)] for name, value in trace.vars.items()]

@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import msgspec
 
@@ -48,10 +49,12 @@ _MESSAGE_VALUES = frozenset((*ROLES, "text", "function"))
 
 
 class _Head(msgspec.Struct, array_like=True):
-    """The first two parts of a snapshot."""
+    """The first parts of a snapshot."""
 
     input: Any
     vars: Json
+    messages: msgspec.Raw
+    output: Any
 
 
 _HEAD = msgspec.json.Decoder(_Head)
@@ -60,24 +63,26 @@ _HEAD = msgspec.json.Decoder(_Head)
 class Masker:
     """The built-in redaction, and then a suite's own patterns and functions."""
 
-    def __init__(self, rules: Sequence[Any], folder: Path) -> None:
-        self._rules = [_build_rule(rule, folder) for rule in rules]
+    def __init__(self, rules: Sequence[Any], folder: Path, others: "Sequence[Masker]" = ()) -> None:
+        """It also applies the rules of `others`."""
+        self._rules: list[Callable[[str], str]] = [_build_rule(rule, folder) for rule in rules]
+        self._rules += [rule for other in others for rule in other._rules]
         self._paused_until = 0.0
         self._warn = WarnOnce()
         # System prompts and earlier turns come again with each request, and are masked only once.
         self._masked: dict[str, str] = {}
         self._masked_size = 0
         # Variables repeat too. A suite's own rule may fail on them once, which must not be cached.
-        self._variables = lru_cache(maxsize=0 if rules else 8)(self._mask_variables)
+        self._variables = lru_cache(maxsize=0 if self._rules else 8)(self._mask_variables)
 
-    def snapshot(self, data: bytes) -> str:
-        """The snapshot masked, as JSON."""
+    def snapshot(self, data: bytes, found: dict[str, str] | None = None) -> str:
+        """The snapshot masked, as JSON. `found` gets the private values that it holds."""
         if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
             plain = data.decode()
             if scrub(plain) == plain and self._has_plain_fields(data):
                 return plain
         try:
-            return self._mask_parts(data)
+            return self._mask_parts(data, found)
         except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
             return blank(WITHHELD).decode()
 
@@ -88,17 +93,24 @@ class Masker:
         if data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
             return True
         head = _HEAD.decode(data)
+        if isinstance(head.output, dict | list):
+            return False
         if type(head.input) is dict and _private_fields(head.input):
             return False
         return not (head.vars and _private_fields(head.vars))
 
-    def _mask_parts(self, data: bytes) -> str:
+    def _mask_parts(self, data: bytes, found: dict[str, str] | None) -> str:
         input, variables, messages, *rest, reasons = _PARTS.decode(data)
         rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
         masked_variables, changed, hidden = self._variables(scrub(bytes(variables).decode()))
         given = input
         # A value that is private in one place may be repeated in another, with no label beside it.
-        if hidden := hidden | self._private_values(input, tool_calls=rest[1]):
+        asked = messages if input is None and found is not None else input
+        hidden = hidden | self._private_values(asked, tool_calls=rest[1])
+        if found is not None:
+            hidden |= _private_fields(rest[0])
+            found |= hidden if len(found) < _MOST_FIELDS else {}
+        if hidden:
             input, messages, *rest = _replace_values([input, messages, *rest], hidden)
         masked_input = self._value(input)
         changed = changed or masked_input != given
@@ -155,16 +167,24 @@ class Masker:
         self._masked_size += _ENTRY_SIZE + len(text)
         return masked
 
+    def call_id(self, id: str) -> str:
+        """A tool call's id. If it looks like a secret, a hash still pairs it with its result."""
+        return id if self.text(id) == id else f"call_{crc32(id.encode()):08x}"
+
     def _value(self, value: Any, key: str = "") -> Any:
         if mask := _mask_of(key, value):
             return mask
         if isinstance(value, dict):
             if content := plain_content(value):
                 return {**value, "content": self.text(content)}
-            return {
+            masked = {
                 name if name in _MESSAGE_KEYS else self.text(name): self._value(item, name[-40:])
                 for name, item in value.items()
             }
+            name = "id" if "function" in value else "tool_call_id"
+            if type(id := value.get(name)) is str and masked.get(name) != id:
+                masked[name] = self.call_id(id)
+            return masked
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
         if not value or value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
@@ -172,10 +192,10 @@ class Masker:
         # A field's name tells what kind of number it holds, as in {"phone": 5550100}.
         if key not in _MESSAGE_KEYS and (number := str(value)).isdecimal() and len(number) < 20:
             named = redact(f"{key}: {number}").rpartition(": ")[2]
-            masked = self.text(number) if self._rules and named == number else named
-            return value if masked == number else masked
-        masked = self.text(str(value))
-        return value if masked == str(value) else masked
+            text = self.text(number) if self._rules and named == number else named
+            return value if text == number else text
+        text = self.text(str(value))
+        return value if text == str(value) else text
 
 
 def _mask_of(name: str, value: Any) -> str | None:
@@ -197,6 +217,11 @@ def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
     for name, value in islice(data.items(), _MOST_FIELDS):
         found |= _private_fields(value, mask or _mask_of(name[-40:], value))
     return dict(islice(found.items(), _MOST_FIELDS))
+
+
+def without_values(masked: str, masks: dict[str, str]) -> str:
+    """A masked snapshot without the values that another step of its trace showed to be private."""
+    return encode(_replace_values(msgspec.json.decode(masked), masks)).decode()
 
 
 def _replace_values(data: Any, masks: dict[str, str]) -> Any:

@@ -23,8 +23,9 @@ from evalship.core.runtime import Batches
 from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
 from evalship.core.steps import Step
+from evalship.tracing.chunks import chunk_ids
 from evalship.tracing.masker import Masker
-from evalship.tracing.text import LONGEST, Text, chunk_ids, max_tokens_of
+from evalship.tracing.text import LONGEST, Text, max_tokens_of
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",

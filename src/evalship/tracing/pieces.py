@@ -10,7 +10,7 @@ Pieces are masked already, and are never shared between partitions. They expire 
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from itertools import accumulate, chain
 from operator import sub
@@ -58,6 +58,15 @@ def join_pieces(db: Connection, partition: int, packed: bytes) -> str:
     numbers = _unpack(packed)
     pieces = dict(_read(db, partition, set(numbers)))
     return b"".join([pieces[number] for number in numbers]).decode()
+
+
+def rewrite_pieces(
+    db: Connection, partition: int, packed: bytes, change: Callable[[bytes], bytes]
+) -> None:
+    """Change a text's pieces in place, so that none of the old is left for another text to hold."""
+    for number, piece in _read(db, partition, set(_unpack(packed))):
+        if (new := change(piece)) != piece:
+            db.execute(f"UPDATE {PIECES}{partition} SET piece = ? WHERE number = ?", (new, number))
 
 
 def delete_unused(db: Connection, partition: int, gone: list[bytes], kept: Iterable[bytes]) -> None:

@@ -3,107 +3,36 @@
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, encode
-from evalship.core.outcomes import Outcome
-from evalship.core.reply import Attempt, Usage, Verdict
-from evalship.core.steps import Step, new_id
+from evalship.core.jsontext import encode
+from evalship.core.steps import new_id
 from evalship.core.store import StoreError
-from evalship.core.transcript import Transcript
 from evalship.tracing import spool
+from evalship.tracing.identity import hash_key, hashed
 from evalship.tracing.pieces import PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
-from evalship.tracing.store import TEXTS, Detail, open_store, partitions
-from evalship.tracing.text import Text
+from evalship.tracing.store import COLUMNS, TEXTS, TraceRow, open_store, partitions
+from evalship.tracing.trace import Trace as Trace
+from evalship.tracing.trace import read_step, read_trace
+from evalship.tracing.trees import NAMED, only
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
 _PAGE_CHARACTERS = 20_000_000  # Long chats make a page end sooner.
-_SELECT = """SELECT id, started, source, suite, outcome, model, route, cache, latency / 1e6,
-    first_word / 1e6, cost, flagged, kind, parent, detail, {text} FROM traces"""
+_SELECT = f"SELECT {COLUMNS}, flagged, version, trace_id, {{text}} FROM traces"
+_STEPS = "SELECT facts, {step_text} FROM steps WHERE trace = ?"
+_SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
+        AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
+    FROM (SELECT lower(?) AS phrase))"""
 _TEXT = """'[' || ifnull(iif(typeof(text) = 'blob', join_pieces(shelf, text), text), 'null')
     || ',' || ifnull(note, 'null') || ',' || ifnull(judges, '[]') || ']'"""
 _FOUND = """iif(typeof(text) = 'blob', pieces_contain(shelf, text, phrase),
     instr(lower(text), phrase)) OR instr(lower(note), phrase) OR instr(lower(judges), phrase)"""
-_STORED_TEXT = msgspec.json.Decoder(tuple[Text | None, str | None, list[Verdict]])
-
-
-class Trace(Struct, kw_only=True, dict=True):
-    """One request. Its text is masked, and is there only if `has_text`.
-
-    Its fields are what `evalship traces --json` writes.
-    """
-
-    request_id: str
-    time: str = ""  # ISO 8601, in UTC.
-    started: float = 0.0  # Unix time.
-    source: str = "production"
-    suite: str = ""
-    outcome: Outcome
-    reason: str = ""
-    model: str = ""
-    served_model: str | None = None  # As the provider's reply names it.
-    route: str = "default"
-    cache: str = "off"
-    temperature: float | None = None
-    max_tokens: int | None = None
-    finish_reason: str | None = None
-    usage: Usage | None = None
-    cost_usd: float | None = None
-    latency: float = 0.0
-    first_word: float | None = None
-    chunk_ids: list[str] = []
-    attempts: list[Attempt] = []
-    guards: list[Verdict] = []
-    judges: list[Verdict] = []
-    flagged: bool = False
-    note: str = ""
-    has_text: bool = False
-    masked: bool = False  # Whether `input` or `vars` differ from what was sent.
-    input: Any = None
-    vars: Json = {}
-    messages: list[Any] = []
-    output: str | None = None
-    tool_calls: list[Json] = []
-    matched: str | None = None
-
-    @cached_property
-    def step(self) -> Step:
-        """The request as a step. A trace that was read from JSON has no parent."""
-        return Step(
-            self.request_id,
-            self.started,
-            name=self.model,
-            outcome=self.outcome,
-            reason=self.reason,
-            latency=self.latency,
-            cost_usd=self.cost_usd,
-        )
-
-    @property
-    def transcript(self) -> Transcript:
-        """The request as checks and `promote` read it. It has no chunks, as traces keep none."""
-        answer: Json = {"role": "assistant", "content": self.output}
-        if self.tool_calls:
-            answer["tool_calls"] = self.tool_calls
-        return Transcript(
-            self.output or "",
-            [answer] if self.output or self.tool_calls else [],
-            [self.step],
-            self.outcome,
-            self.reason,
-            self.latency,
-            self.input,
-            self.vars,
-        )
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -115,6 +44,8 @@ class Filter(Struct, frozen=True, kw_only=True):
     suite: str | None = None
     model: str | None = None
     route: str | None = None
+    user: str | None = None  # An id or its hash, as is `session`.
+    session: str | None = None
     outcomes: tuple[str, ...] = ()
     failed: bool = False
     flagged: bool = False
@@ -122,7 +53,8 @@ class Filter(Struct, frozen=True, kw_only=True):
 
     def sql(self) -> tuple[str, list[object]]:
         """A condition on the table of traces, and its parameters."""
-        terms = [f"source {'!=' if self.evals else '='} 'production'"]
+        # A trace has no kind while its spans have nothing to do with a model.
+        terms = [f"source {'!=' if self.evals else '='} 'production'", "kind IS NOT NULL"]
         values: list[object] = []
         # An id begins with its time, so a period is a range of the primary key.
         for test, moment in (("id >= ?", self.since), ("id < ?", self.until)):
@@ -133,14 +65,26 @@ class Filter(Struct, frozen=True, kw_only=True):
             if (value := getattr(self, column)) is not None:
                 terms.append(f"{column} = ?")
                 values.append(value)
+        for column in ("user", "session"):
+            if (value := getattr(self, column)) is not None:
+                terms.append(f'"{column}" IN (?, ?)')
+                values += [value.encode(errors="replace").decode(), _hash_of(value)]
         if self.outcomes:
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
         terms += ["outcome != 'ok'"] * self.failed + ["flagged"] * self.flagged
         if self.search:
-            terms.append("(SELECT {found} FROM (SELECT lower(?) AS phrase))")
+            terms.append(_SEARCH)
             values.append(encode(self.search)[1:-1].decode())
         return " AND ".join(terms), values
+
+
+def _hash_of(id: str) -> str:
+    store = open_store()
+    if not store.path.exists():
+        return ""
+    with store as db:
+        return hashed(id, hash_key(db))
 
 
 def select(query: str, values: list[object]) -> list[Any]:
@@ -171,27 +115,31 @@ def traced_suites() -> list[str]:
     return sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
 
 
-def get_trace(request_id: str) -> Trace:
-    """The trace with this id, or with an id that begins so."""
-    start = request_id.strip().lower()
+def get_trace(id: str, suite: str | None = None) -> Trace:
+    """The trace with this id, or with an id that begins so, or that holds a call with this id.
+
+    If it has calls through `suite`, its messages are those of one of them.
+    """
+    start = id.strip().lower()
     rows = []
     if start.isascii() and start:
-        rows = select(f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"])
-    if len(rows) > 1:
-        raise UsageError(f'several traces have an id that begins "{start}". Give all of it.')
-    if not rows:
+        rows = select(f"{_SELECT} WHERE {NAMED} LIMIT 2", [start] * 3) or select(
+            f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
+        )
+    if not (row := only(rows, start)):
         raise UsageError(
-            f'no trace in {open_store().path.parent} has the id "{request_id[:40]}". '
+            f'no trace in {open_store().path.parent} has the id "{id[:40]}". '
             "It may have expired, or be in another EVALSHIP_HOME."
         )
-    return _trace(rows[0])
+    return _trace(row, suite)
 
 
 @contextmanager
 def _reading(query: str, values: list[object]) -> Iterator[Iterable[Any]]:
     """Run a query, in which `{text}` is a trace's text and `{found}` is a search of it.
 
-    It first drains the spool and erases what has expired, since no app may be running to do so.
+    `{step_text}` and `{step_found}` are the same for a step. It first drains the spool and
+    erases what has expired, since no app may be running to do so.
     """
     store = open_store()
     with suppress(StoreError):  # A store that is busy can still be read.
@@ -206,17 +154,19 @@ def _reading(query: str, values: list[object]) -> Iterator[Iterable[Any]]:
         db.create_function("pieces_contain", 3, _unless_damaged(PieceSearch(db).contains))
         db.execute("BEGIN")  # So that no partition is dropped before the query has run.
         present = partitions(db)
-        query = query.replace("{text}", _in_partition(present, _TEXT))
-        query = query.replace("{found}", _in_partition(present, _FOUND))
+        for name, column in (("text", _TEXT), ("found", _FOUND)):
+            query = query.replace(f"{{{name}}}", _in_partition(present, column, "traces.id"))
+            of_step = _in_partition(present, column, "trace || '/' || steps.id")
+            query = query.replace(f"{{step_{name}}}", of_step)
         with closing(db.execute(query, values)) as rows:
             yield rows
         db.execute("COMMIT")
 
 
-def _in_partition(present: list[int], column: str) -> str:
-    """SQL that reads a column from whichever partition holds the trace's text."""
+def _in_partition(present: list[int], column: str, id: str) -> str:
+    """SQL that reads a column from whichever partition holds the text with this id."""
     cases = (
-        f"WHEN {partition} THEN (SELECT {column} FROM {TEXTS}{partition} WHERE id = traces.id)"
+        f"WHEN {partition} THEN (SELECT {column} FROM {TEXTS}{partition} WHERE id = {id})"
         for partition in present
     )
     return f"CASE shelf WHEN -1 THEN NULL {' '.join(cases)} END"
@@ -233,54 +183,10 @@ def _unless_damaged(read: Callable[..., Any]) -> Callable[..., Any]:
     return guarded
 
 
-def _trace(row: tuple[Any, ...]) -> Trace:
-    id, started, source, suite, outcome, model, route, cache, latency, first_word = row[:10]
-    cost, flagged, kind, parent, packed, stored = row[10:]
-    try:
-        detail = msgspec.msgpack.decode(packed, type=Detail)
-        kept, note, judges = _STORED_TEXT.decode(stored) if stored else (None, None, [])
-    except (TypeError, ValueError, RecursionError):  # One damaged trace must not hide the rest.
-        detail, kept, note, judges = Detail([], [], [], None, None), None, None, []
-    text = kept or Text()
-    reasons = iter(text.reasons)
-    reason = next(reasons, "")
-    attempts = [replace(one, reason=next(reasons, "")) for one in detail.attempts]
-    guards = [replace(one, reason=next(reasons, "")) for one in detail.verdicts]
-    last = attempts[-1] if attempts else Attempt(model, outcome)
-    objections = (judge.reason for judge in judges if judge.outcome == outcome)
-    trace = Trace(
-        request_id=id,
-        time=datetime.fromtimestamp(started, UTC).isoformat(timespec="milliseconds"),
-        started=started,
-        source=source,
-        suite=suite,
-        outcome=outcome,
-        reason=reason or note or next(objections, ""),
-        model=model,
-        served_model=last.served_model,
-        route=route,
-        cache=cache,
-        temperature=last.temperature,
-        max_tokens=detail.max_tokens,
-        finish_reason=last.finish_reason,
-        usage=last.usage,
-        cost_usd=cost,
-        latency=latency,
-        first_word=first_word,
-        chunk_ids=detail.chunk_ids,
-        attempts=attempts,
-        guards=guards,
-        judges=judges,
-        flagged=bool(flagged),
-        note=note or "",
-        has_text=bool(kept),
-        masked=text.masked,
-        input=text.input,
-        vars=text.vars,
-        messages=text.messages,
-        output=text.output if kept else None,
-        tool_calls=text.tool_calls,
-        matched=text.matched,
-    )
-    trace.step.kind, trace.step.parent = kind, parent
+def _trace(values: tuple[Any, ...], suite: str | None = None) -> Trace:
+    *facts, flagged, version, trace_id, text = values
+    row = TraceRow(*facts[:15], "model", None, *facts[15:], trace_id or "")
+    steps = [read_step(*one) for one in select(_STEPS, [row.id])] if trace_id else []
+    trace = read_trace(row, text, list(filter(None, steps)), suite)
+    trace.flagged, trace.version = bool(flagged), version
     return trace

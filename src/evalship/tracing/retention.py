@@ -121,7 +121,9 @@ def _delete_traces(store: Store, chosen: str) -> Iterator[None]:
         if last is None:
             return
         with writing(store) as db:
-            db.execute(f"DELETE FROM traces WHERE id BETWEEN ? AND ? AND {chosen}", (first, last))
+            gone = f"FROM traces WHERE id BETWEEN ? AND ? AND {chosen}"
+            db.execute(f"DELETE FROM steps WHERE trace IN (SELECT id {gone})", (first, last))
+            db.execute(f"DELETE {gone}", (first, last))
         yield
 
 

@@ -13,20 +13,21 @@ import msgspec
 
 from evalship.core.steps import new_id
 from evalship.core.store import Store, StoreError, make_private
-from evalship.tracing.store import TraceRow, insert_traces, writing
+from evalship.tracing.store import Stored, writing
+from evalship.tracing.trees import insert_traces
 
 _NAME = "traces.spool"
 _DRAIN_BYTES = 2**20
 _DRAIN_SECONDS = 3600
 _MOST_BYTES = 32 * 2**20  # It grows this large only while the store cannot be written.
-_LINE = msgspec.json.Decoder(tuple[TraceRow, str | None])
+_LINE = msgspec.json.Decoder(Stored)
 
 
-def append(store: Store, row: TraceRow, text: str | None) -> bool:
-    """Add a trace, and say if the spool is large or old enough to need draining. Raises OSError."""
+def append(store: Store, traces: list[Stored]) -> bool:
+    """Add traces, and say if the spool is large or old enough to need draining. Raises OSError."""
     path = f"{store.path.parent}/{_NAME}"
     # It starts on a new line, since a writer that was killed may have left half of one.
-    line = b"\n" + msgspec.json.encode((row, text))
+    line = b"".join([b"\n" + msgspec.json.encode(one) for one in traces])
     while True:
         file = _open(path)
         try:

@@ -1,17 +1,16 @@
 """The text of a trace: copied and trimmed when the request ends, for `masker` to mask later."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from evalship.core.jsontext import Json, encode
-from evalship.core.messages import token_cap
+from evalship.core.messages import is_chat, text_of, token_cap
 from evalship.core.reply import Reply
-from evalship.core.request import Chunk, Request
-from evalship.core.secrets import scrub
-from evalship.tracing.redaction import redact
+from evalship.core.request import Request
+from evalship.core.steps import Step
+from evalship.tracing.chunks import ChunkReplacer, SearchTooLong
 
 CUT = "[cut]"
 WITHHELD = "[withheld]"
@@ -23,10 +22,6 @@ _MOST_BYTES = 4_000_000  # Of one trace. Past it, each text is cut to a tenth of
 # A text is masked with this much more than is kept, so a secret at the cut is seen whole.
 MARGIN = 1_000
 TO_CUT = "\uffff"  # Ends a text whose margin must be cut off once it is masked.
-_SHORTEST_CHUNK = 8  # Replacing a shorter one would garble ordinary words.
-# Looking for every chunk in every text is quadratic, so a trace may search this many characters.
-_MOST_SEARCHED = 100_000_000
-_SEARCH_OVERHEAD = 250  # What starting a search costs, in characters.
 
 
 class Text(Struct, array_like=True, gc=False):
@@ -35,15 +30,22 @@ class Text(Struct, array_like=True, gc=False):
     input: Any = None
     vars: Json = {}
     messages: list[Json] = []
-    output: str = ""
+    output: Any = ""  # Text, unless it is what a tool or the app returned.
     tool_calls: list[Json] = []
     matched: str | None = None
     reasons: list[str] = []  # The request's, then each attempt's, then each guard's.
     masked: bool = False  # Whether `input` or `vars` differ from what was sent.
 
 
-def snapshot(request: Request, reply: Reply) -> bytes:
-    """The text as JSON, which the caller cannot change afterwards. It is not masked yet."""
+class Arguments(dict[str, Any]):
+    """A step's input, if it is several arguments of a function and not one mapping."""
+
+
+def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None) -> bytes:
+    """The text as JSON, which the caller cannot change afterwards. It is not masked yet.
+
+    `marks` are those of the chunks that it may quote.
+    """
     reasons = []
     if reply.reason or len(reply.attempts) > 1 or reply.verdicts:
         reasons = [reply.reason, *[attempt.reason for attempt in reply.attempts]]
@@ -58,17 +60,41 @@ def snapshot(request: Request, reply: Reply) -> bytes:
         reply.matched,
         reasons,
     )
-    if not request.context:
+    if not marks:
         size = 0
         for message in messages:
             content = message.get("content") or ""
             size += len(content) if type(content) is str else LONGEST
         if size < LONGEST and len(data := encode(parts)) < LONGEST:
             return data
+    return _trimmed(parts, marks or {})
+
+
+def step_snapshot(step: Step, marks: dict[str, str]) -> bytes:
+    """`snapshot` for a step that is not a request of ours. A retrieval's chunks are left out."""
+    input, output, reasons = step.input, step.output, [step.reason] if step.reason else []
+    variables, messages, calls = {}, [], []
+    if isinstance(input, Arguments):
+        input, variables = None, input
+    if step.kind == "retrieval":
+        output = None
+    elif step.kind == "model":
+        if is_chat(input):
+            input, messages = None, input
+        if isinstance(output, dict):
+            output, calls = text_of(output.get("content")), output.get("tool_calls") or []
+    parts = (input, variables, messages, output, calls, None, reasons)
+    if not marks and len(data := encode(parts)) < LONGEST:
+        may_attach = b'"content":[' in data or b";base64," in data
+        if not may_attach:
+            return data
+    return _trimmed(parts, marks)
+
+
+def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> bytes:
     plain = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
-    marks = _chunk_marks(request.context)
     for longest in (LONGEST, LONGEST // 10):
-        data = encode(_trim(plain, _ChunkReplacer(marks), longest))
+        data = encode(_trim(plain, ChunkReplacer(marks), longest))
         if len(data) <= _MOST_BYTES:
             return data
     return blank(CUT)
@@ -90,59 +116,19 @@ def plain_content(value: Json) -> str:
     )
 
 
-def chunk_ids(context: Sequence[Chunk]) -> list[str]:
-    """The chunks' ids, masked. One without an id is known by its number, as in the prompt."""
-    ids = (chunk.id or str(number) for number, chunk in enumerate(context, 1))
-    return [redact(name) if "@" in name else scrub(name) for name in ids]
-
-
 def max_tokens_of(request: Request) -> int | None:
     most = token_cap(request.body)
     return most if most and most < 2**63 else None
 
 
-def _chunk_marks(context: Sequence[Chunk]) -> list[tuple[str, str]]:
-    marks = [
-        (chunk.text.strip(), f"[chunk {name}]")
-        for chunk, name in zip(context, chunk_ids(context), strict=True)
-        if len(chunk.text.strip()) >= _SHORTEST_CHUNK
-    ]
-    # A prompt may show its chunks as JSON.
-    quoted = [(encode(text)[1:-1].decode(), mark) for text, mark in marks]
-    return marks + [form for form, mark in zip(quoted, marks, strict=True) if form != mark]
-
-
-class _ChunkReplacer:
-    """Replaces the chunks in the texts of one trace with their marks."""
-
-    def __init__(self, marks: list[tuple[str, str]]) -> None:
-        self.marks = marks
-        self._left = _MOST_SEARCHED
-
-    def replace(self, text: str) -> str:
-        # Chunks are usually in order, so one pass takes them out and leaves little to search.
-        pieces, position = [], 0
-        for chunk, mark in self.marks:
-            found = text.find(chunk, position)
-            if found < 0:
-                break
-            pieces += [text[position:found], mark]
-            position = found + len(chunk)
-        text = "".join(pieces) + text[position:]
-        for chunk, mark in self.marks:
-            if self._left < 0:
-                return CUT  # It may still hold a chunk, which no trace keeps.
-            self._left -= len(text) + _SEARCH_OVERHEAD
-            text = text.replace(chunk, mark)
-        return text
-
-
-def _trim(value: Any, chunks: _ChunkReplacer, longest: int) -> Any:
+def _trim(value: Any, chunks: ChunkReplacer, longest: int) -> Any:
     if isinstance(value, str):
         if value.startswith("data:") and ";base64," in value[:100]:
             return f"[{ATTACHMENT}]"
-        if chunks.marks and len(value) >= _SHORTEST_CHUNK:
-            value = chunks.replace(value)
+        try:
+            value = chunks.replace(value) if chunks.marks else value
+        except SearchTooLong:
+            return CUT
         return value[: longest + MARGIN] + TO_CUT if len(value) > longest + MARGIN else value
     if isinstance(value, dict):
         content = "" if chunks.marks else plain_content(value)

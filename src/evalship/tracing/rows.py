@@ -1,0 +1,111 @@
+"""The facts that a trace keeps of a request or a step: all but its text."""
+
+import time
+from math import nan
+
+import msgspec
+from msgspec.structs import replace
+
+from evalship.core.reply import Reply
+from evalship.core.request import Request
+from evalship.core.scope import Scope
+from evalship.core.secrets import scrub
+from evalship.core.settings import TraceSettings
+from evalship.core.steps import Step
+from evalship.tracing.chunks import chunk_ids
+from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime
+from evalship.tracing.store import NO_DETAIL, TraceRow
+from evalship.tracing.text import max_tokens_of
+
+_LONGEST_NAME = 200
+_MOST_CHUNK_IDS = 1_000
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class RowMaker:
+    def __init__(self, suite: str, settings: TraceSettings) -> None:
+        self._suite = suite
+        self._keep = Lifetime(settings.keep)
+        self._keep_ok_text = Lifetime(min(settings.keep, OK_TEXT_DAYS))
+
+    def of_request(self, request: Request, reply: Reply, receipt: bytes | None) -> TraceRow:
+        attempts, verdicts, started = reply.attempts, reply.verdicts, reply.started
+        ok, max_tokens, scope = reply.outcome == "ok", None, request.scope
+        if ok and len(attempts) == 1:
+            escalated, cost = False, attempts[0].cost_usd
+        else:
+            escalated = any(attempt.model != reply.model for attempt in attempts)
+            cost, max_tokens = reply.cost_usd, max_tokens_of(request)
+            attempts = [replace(one, model=scrub(one.model), reason="") for one in attempts]
+        if verdicts:
+            verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
+        chunks = chunk_ids(request.context) if request.context else ()
+        none = None if scope.trace else nan
+        row = TraceRow(
+            reply.id,
+            started,
+            scope.source,
+            reply.outcome,
+            int(reply.latency * 1e6),
+            none if reply.first_word is None else int(reply.first_word * 1e6),
+            none if cost is None else cost,
+            reply.cache,
+            1 if escalated else 0,
+            self._suite,
+            reply.name if ok else scrub(reply.model),
+            reply.route,
+            self._keep.end(started),
+            (self._keep_ok_text if ok else self._keep).end(started),
+            bytearray(_pack((attempts, verdicts, chunks, receipt, max_tokens))),
+            "model",
+            reply.parent,
+            scope.user or none,
+            scope.session or none,
+            scope.key or none,
+            (attempts and attempts[-1].served_model) or none,
+        )
+        if scope.trace:
+            row.trace, row.is_request = scope.trace, True
+            row.call_id, row.usage = reply.call_id, reply.usage
+        return row
+
+    def of_step(self, step: Step, scope: Scope, suite: str) -> TraceRow:
+        """Its names are not masked yet."""
+        now = time.time()
+        started = step.started or now
+        moment = min(started, now)  # A wrong clock must not make it last longer.
+        detail = NO_DETAIL
+        if step.kind == "retrieval" and step.output:
+            names = [_name(name) for name in chunk_ids(step.output[:_MOST_CHUNK_IDS])]
+            detail = bytearray(_pack(((), (), names, None, None)))
+        return TraceRow(
+            step.id,
+            started,
+            scope.source,
+            step.outcome,
+            max(0, int(step.latency * 1e6)),
+            None,
+            step.cost_usd,
+            "off",
+            0,
+            _name(suite),
+            _name(step.name),
+            "default",
+            self._keep.end(moment),
+            (self._keep_ok_text if step.outcome == "ok" else self._keep).end(moment),
+            detail,
+            step.kind,
+            step.parent,
+            scope.user or None,
+            scope.session or None,
+            scope.key or None,
+            trace=scope.trace or step.id,
+            has_content=step.input is not None or step.output is not None,
+            call_id=step.call_id and _name(step.call_id),
+            usage=step.usage,
+        )
+
+
+def _name(text: str) -> str:
+    text = scrub(text)[:_LONGEST_NAME]
+    return text if text.isascii() else text.encode(errors="replace").decode()
