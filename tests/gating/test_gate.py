@@ -29,7 +29,7 @@ def test_one_broken_case_fails_the_gate_and_the_report_shows_it(feature):
     for text in "[c7] passed 5/5 → 0/5", "expected  yes", "got       certainly not":
         assert text in ran.err
     assert "prompt, params, model names and checks are unchanged" in ran.err
-    assert "evalship baseline evals/s.eval.yaml --accept" in ran.err
+    assert "evalship baseline evals/s.eval.yaml --update --accept" in ran.err
 
 
 def test_a_changed_prompt_is_named(feature):
@@ -441,7 +441,7 @@ def test_the_headline_says_that_added_cases_fail(feature, project):
     feature.fail(*range(20, 50))
     ran = feature.gate("--markdown", "report.md")
     assert (ran.code, len(ran.gate["failing"])) == (0, 30)
-    assert "Pass: 30 added cases fail\nScore 100% on 20 of 50 cases" in ran.err
+    assert "Pass: 30 added cases fail\n" in ran.err and "Score 100% on 20 of 50 cases" in ran.err
     comment = (project / "report.md").read_text()
     assert "Pass: 30 added cases fail" in comment and "[c20] failing" in comment
 

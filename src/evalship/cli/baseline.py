@@ -1,18 +1,21 @@
 """Record how often each case passes, in NAME.baseline.json beside the suite. Commit that file.
 
   evalship baseline evals/refunds.eval.yaml
-  evalship baseline --update      # after adding, editing or fixing cases
+  evalship baseline --update      # after a change; also resolves a merge conflict
+  evalship baseline --update --accept --reason "Refunds go to billing"
   evalship baseline --add         # on another day, if the gate fails with nothing changed
 
-Every run is fresh, never from the cache. Without --accept, it refuses a score of zero, and a
-result that the gate would fail against the present baseline.
+No run comes from the cache. Without --accept, it refuses a score of zero, and a result that the
+gate would fail, except that --update takes one that is better overall.
 
 Exit: 0 written, 1 refused, 2 bad usage, 3 could not measure, 130 interrupted.
 """
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from evalship.commands import options
+
+_MOST_REASON = 300
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -20,14 +23,22 @@ def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--runs", type=options.positive, metavar="N", help="runs of each case (default: 5)")
     add("--accept", action="store_true", help="write it even if it is worse")
+    add("--reason", type=_reason, metavar="TEXT", help="why, kept in the file for the reviewer")
     modes = parser.add_mutually_exclusive_group()
     for mode, help in {
-        "update": "run once; measure in full only the new, edited and flipped cases",
+        "update": "reuse the last hour's gate, or run once; measure in full only what changed",
         "add": "pool more runs, from another day, into the baseline",
     }.items():
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=help)
     options.call_arguments(parser)
     options.report_arguments(parser)
+
+
+def _reason(text: str) -> str:
+    text = " ".join(text.encode(errors="replace").decode().split())
+    if not 0 < len(text) <= _MOST_REASON:
+        raise ArgumentTypeError(f"say why in 1 to {_MOST_REASON} characters")
+    return text
 
 
 def main(args: Namespace) -> int:
@@ -38,8 +49,9 @@ def main(args: Namespace) -> int:
     from evalship.reports.builders.baseline import baseline_report, interrupted_report
 
     def plan() -> list[Job]:
+        mode = args.mode or "record"
         recorders = [
-            Recorder(runner, runs=args.runs, mode=args.mode or "record", accept=args.accept)
+            Recorder(runner, runs=args.runs, mode=mode, accept=args.accept, reason=args.reason)
             for runner in options.runners(args, args.suites, fresh=True)
         ]
         paths = [recorder.path for recorder in recorders]

@@ -39,21 +39,31 @@ class Failure(Struct, kw_only=True):
     counted: str | None = None  # The check that those counts are of, if not of the whole case.
     verdicts: list[Verdict] = []  # Of all its checks, and then its judges.
     context: tuple[Chunk, ...] = ()
-    steps: list[Step] = []  # Empty for a lone request.
+    vars: Json = {}
+    steps: list[Step] = []  # Empty for a lone request, like the next two.
+    latency: float = 0.0
+    cost_usd: float | None = None
     old: tuple[int, int] | None = None  # Passes and runs today, of the version at `--base`.
     old_output: str | None = None
     old_tool_calls: list[Json] = []
+    old_steps: list[Step] = []
 
     def fill(self, case: "CaseResult") -> None:
         """Take what a report shows from the run in which the case failed."""
         self.input, self.expect, self.output = case.input, case.expect, case.output
-        self.tool_calls, self.context = case.tool_calls, case.context
+        self.tool_calls, self.context, self.vars = case.tool_calls, case.context, case.vars
         self.outcome, self.reason = case.outcome, case.reason
         self.verdicts = [*case.checks, *case.judges]
-        self.steps = [] if [step.kind for step in case.steps] == ["model"] else case.steps
+        if len(case.steps) > 1:
+            self.steps, self.latency, self.cost_usd = case.steps, case.latency, case.cost_usd
         if self.counted:  # Give only the newly failing checks as the reason.
             lost = [one for one in self.verdicts if one.name in self.checks and not one.passed]
             self.reason = "; ".join(f"{one.name}: {one.reason}" for one in lost) or case.reason
+
+    def fill_old(self, case: "CaseResult") -> None:
+        """Take the same from a run of the version at `--base`."""
+        self.old_output, self.old_tool_calls = case.output, case.tool_calls
+        self.old_steps = case.steps if len(case.steps) > 1 else []
 
 
 class Flips(Struct, kw_only=True):
@@ -165,6 +175,7 @@ class GateResult(Struct, kw_only=True):
     prompts: tuple[str, str] | None = None  # The prompt then and now, if they differ.
     base_score: float | None = None  # In its baseline.
     gained: list[str] = []  # Cases that never passed in its baseline, and are steady in this one.
+    fixed_at_base: list[str] = []  # Fixed or gained cases that its version passes today too.
     reasons: list[str] = []  # Given to `baseline --reason` since then.
     given_up: list[Loss] | None = None  # None when that commit has no baseline.
     checks_given_up: dict[str, Edit] = {}  # Checks and judges removed or edited since then.
@@ -176,6 +187,12 @@ class GateResult(Struct, kw_only=True):
     def score_fell(self) -> bool:
         """Whether a rule on the whole score failed, as opposed to one on single cases."""
         return not {"floor", "flips", "drop"}.isdisjoint(self.failed_rules)
+
+    @property
+    def is_trade(self) -> bool:
+        """Whether it fails only for breaks that its fixes outweigh, which need no `--accept`."""
+        is_known = self.verdict == "regression" and not self.undecided_rules and not self.rejudged
+        return is_known and self.balance == "better" and self.failed_rules == ["broke"]
 
     @property
     def exit_code(self) -> int:

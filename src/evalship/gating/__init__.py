@@ -2,7 +2,9 @@
 
 runner             `evalship gate`: runs a suite and the reruns that the rules ask for
 rules, noise       the verdict, and the statistics behind it
+balance            whether the fixes outweigh the breaks
 recorder           `evalship baseline`: measures a suite and writes the file
+reuse, merge       what `--update` can start from: a recent gate, and a merge conflict
 baseline, tally    the baseline file, and its counts of passes and runs
 inventory          matches today's cases and checks with the baseline's
 history            what a change removed or loosened since another commit, for `--base`

@@ -40,6 +40,7 @@ def weigh(gate: GateResult, cases: Iterable[Case], passed_at_base: Collection[st
         fixed.update(gate.gained)
         broke.update(loss.id for loss in gate.given_up or () if loss.kind == "worse")
         rulers.append(gate.checks_given_up)
+    gate.fixed_at_base = sorted(fixed.intersection(passed_at_base))
     fixed.difference_update(passed_at_base)
     # A softer check fixes cases by itself. An added one cannot.
     if any(edit != "added" for edits in rulers for edit in edits.values()):

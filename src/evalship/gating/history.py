@@ -13,10 +13,14 @@ from evalship.suite import GateSettings
 
 
 def compare_baselines(
-    gate: GateResult, earlier: Baseline, baseline: Baseline, cases: Sequence[CaseResult]
+    gate: GateResult,
+    earlier: Baseline,
+    baseline: Baseline,
+    cases: Sequence[CaseResult],
+    broke: Collection[str] = (),
 ) -> None:
     """Add to a gate what its baseline has gained and given up since an earlier one."""
-    gate.given_up = losses(earlier, baseline, cases)
+    gate.given_up = losses(earlier, baseline, cases, broke)
     was, now = earlier.fingerprint, baseline.fingerprint
     found = edits(was.checks | was.judges, now.checks | now.judges)
     gate.checks_given_up = {name: edit for name, edit in found.items() if edit != "added"}
@@ -32,11 +36,11 @@ def compare_baselines(
 
 def loosened(before: GateSettings, now: GateSettings) -> list[str]:
     """The settings that let more through than they did, as in "max_broke 0 → 2"."""
-    unlimited, found = float("inf"), []
-    unset = {"tolerance": -1, "max_cost_increase": unlimited, "max_latency_increase": unlimited}
+    found = []
     for name in GateSettings.__struct_fields__:
         values = getattr(before, name), getattr(now, name)
-        old, new = (unset[name] if value is None else value for value in values)
+        unset = -1 if name == "tolerance" else float("inf")
+        old, new = (unset if value is None else value for value in values)
         if new < old if name == "runs" else new > old:
             found.append(f"{name} {' → '.join(as_text(value) or 'unset' for value in values)}")
     return found

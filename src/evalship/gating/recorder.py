@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from statistics import median_low
 from typing import Literal
@@ -12,19 +12,24 @@ from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
 from evalship.core.reply import Usage
-from evalship.evals import BudgetSpent, CaseResult, GateResult, Loss, Runner, SuiteResult
+from evalship.evals import BudgetSpent, CaseResult, GateResult, Runner, SuiteResult
+from evalship.gating.balance import weigh
 from evalship.gating.baseline import (
     Baseline,
+    Conflicted,
     Damaged,
     Record,
     baseline_path,
     find_baseline,
     pooled,
     record,
+    served_models,
     write_baseline,
 )
-from evalship.gating.history import losses
+from evalship.gating.history import compare_baselines
 from evalship.gating.inventory import Inventory
+from evalship.gating.merge import resolve
+from evalship.gating.reuse import recent_gate
 from evalship.gating.rules import GateRules
 from evalship.gating.runner import CaseRuns, command, decide, require_baseline, saving
 from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
@@ -46,9 +51,11 @@ class Recording(Struct, kw_only=True):
     refusal: Refusal | None = None
     unanswered: list[CaseResult] = []
     baseline: Baseline | None = None  # As written.
-    outlook: GateResult | None = None  # The score, tolerance and reach that gates will have.
+    # The limits that gates will have, and what was gained and given up against the last baseline.
+    outlook: GateResult | None = None
     measured: int = 0  # Cases that were run in full.
-    given_up: list[Loss] = []
+    reused: SuiteResult | None = None  # The gate whose runs were used.
+    merged: bool = False  # Whether it started from a merge conflict.
     failing_critical: list[str] = []
 
     @property
@@ -68,9 +75,10 @@ class Recorder:
         runs: int | None = None,
         mode: Mode = "record",
         accept: bool = False,
+        reason: str | None = None,
     ) -> None:
         assert runner.case_runner.fresh, "replayed answers would measure the noise as zero"
-        self.runner, self.mode, self.accept = runner, mode, accept
+        self.runner, self.mode, self.accept, self.reason = runner, mode, accept, reason
         self.settings = runner.suite.settings.gate
         self.runs = runs or self.settings.runs
         self.first_runs = 1 if mode == "update" else self.runs
@@ -78,11 +86,14 @@ class Recorder:
         self.inventory = Inventory(runner)
         self.present: Baseline | None = None
         self.found = find_baseline(runner.suite)
+        self.merged = False
         if mode != "record" or self.found:
             try:
                 _, self.present = require_baseline(runner.suite, self.inventory)
-            except Damaged:
-                if not (accept and mode == "record"):
+            except Damaged as error:
+                if self.found and mode == "update" and isinstance(error, Conflicted):
+                    self.present, self.merged = resolve(self.found, self.inventory), True
+                elif not (accept and mode == "record"):
                     raise
         shared = self.present.shared(self.inventory.digests) if self.present else []
         self.kept = {case.id: case for case in shared if mode != "record"}
@@ -101,7 +112,7 @@ class Recorder:
         if self.mode == "add" and present and present.fingerprint != self.inventory.fingerprint:
             raise UsageError(
                 "--add pools runs of one feature, but the prompt, models or checks have changed "
-                f"since this baseline. CaseRun: {command(suite, 'baseline')}",
+                f"since this baseline. Run: {command(suite, 'baseline')}",
                 str(self.path),
             )
         pipeline = self.runner.case_runner.pipeline
@@ -116,20 +127,33 @@ class Recorder:
             raise UsageError(f"cannot write {self.path}: its folder is read-only.")
 
     async def run(self) -> Recording:
-        result = await self.runner.run(repeats=self.first_runs)
-        recording = Recording(result=result, path=self.path, mode=self.mode, refusal="partial")
+        reused = None
+        if self.present and self.mode == "update":
+            reused = recent_gate(self.runner, self.inventory, self.present)
+        if reused:
+            result = self.runner.last = _paid_for(reused[0])
+        else:
+            result = await self.runner.run(repeats=self.first_runs)
+        recording = Recording(
+            result=result, path=self.path, mode=self.mode, refusal="partial", merged=self.merged
+        )
         if result.complete:
-            with saving(result), suppress(BudgetSpent):
-                recording.refusal = await self._record(recording, CaseRuns(self.runner, result))
+            case_runs = CaseRuns(self.runner, result)
+            if reused:
+                recording.reused, case_runs.runs = reused
+            # A gate that is reused stays in the store as it was.
+            with nullcontext() if reused else saving(result), suppress(BudgetSpent):
+                recording.refusal = await self._record(recording, case_runs)
         return recording
 
     async def _record(self, recording: Recording, case_runs: CaseRuns) -> Refusal | None:
         result, present, full = recording.result, self.present, list(self.inventory.digests)
+        gate = recording.reused.gate if recording.reused else None
+        if gate and (refusal := self._refuse(gate, result)):
+            return refusal
         missing = await _answer(case_runs, full, self.first_runs)
         if self.mode == "update" and not missing:
-            full = self._stale(case_runs)
-            if full and self.runs > 1:
-                await case_runs.rerun(full, self.runs - 1)
+            full = self._stale(case_runs, gate)
             missing = await _answer(case_runs, full, self.runs)
         if missing:
             recording.unanswered = [case_runs.unanswered[id] for id in missing]
@@ -139,59 +163,81 @@ class Recorder:
             return "unpriced"
 
         baseline = self._build(case_runs, set(full))
-        if present and not self.accept:
+        if present and not gate and not self.accept:
             _lead_with_median(case_runs, self.first_runs)
             gate = await decide(
                 present, self.inventory, case_runs, self.settings, reports_a_pass=False
             )
-            if gate.verdict != "pass":
-                result.gate = gate
-                is_loss = gate.verdict == "regression" or gate.rejudged or gate.unmatched
-                return "gate" if is_loss else "partial"
+            if refusal := self._refuse(gate, result):
+                return refusal
         if not self.accept and not any(case.passed.passes for case in baseline.cases.values()):
             return "zero"
 
+        recording.outlook = self._outlook(baseline, case_runs, gate)
+        # Running the same command again should leave the same file.
+        if self.reason and (recording.outlook.given_up or baseline.reasons[-1:] != [self.reason]):
+            baseline.reasons = [*baseline.reasons, self.reason]
         write_baseline(self.path, baseline)
         if self.found and self.found != self.path:
             self.found.unlink()
             result.notes.append(f"{self.found} is replaced by a file with the suite's whole name.")
         recording.baseline, recording.measured = baseline, len(full)
-        recording.outlook = self._outlook(baseline, case_runs)
-        recording.given_up = case_runs.with_inputs(losses(present, baseline)) if present else []
         critical = self.inventory.critical
         recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
         return None
+
+    def _refuse(self, gate: GateResult, result: SuiteResult) -> Refusal | None:
+        """Why a result with this verdict may not be written, if it may not."""
+        if self.accept or gate.verdict == "pass" or (self.mode == "update" and gate.is_trade):
+            return None
+        result.gate = gate
+        is_loss = gate.verdict == "regression" or gate.rejudged or gate.unmatched
+        return "gate" if is_loss else "partial"
 
     def _first_look(self, baseline: Baseline, case_runs: CaseRuns) -> GateRules:
         first = {id: made[0] for id, made in case_runs.runs.items()}
         return GateRules(baseline, self.inventory.digests, first, self.settings)
 
-    def _outlook(self, baseline: Baseline, case_runs: CaseRuns) -> GateResult:
-        """The floor and tolerance that later gates will have, without a verdict on this run."""
-        gate = self._first_look(baseline, case_runs).verdict({})
-        limits = {name: getattr(gate, name) for name in _LIMITS}
-        return GateResult(verdict="pass", score=gate.baseline, **limits)
+    def _outlook(
+        self, baseline: Baseline, case_runs: CaseRuns, gate: GateResult | None
+    ) -> GateResult:
+        """The limits that later gates will have, and how this baseline differs from the last."""
+        look = self._first_look(baseline, case_runs).verdict({})
+        limits = {name: getattr(look, name) for name in _LIMITS}
+        outlook = GateResult(verdict="pass", score=look.baseline, **limits)
+        if self.present:
+            broke = set(gate.broke if gate else ())
+            compare_baselines(outlook, self.present, baseline, case_runs.result.cases, broke)
+            weigh(outlook, self.runner.cases)
+        if gate and (gate.broke or gate.drifted):
+            outlook.balance, outlook.drifted = gate.balance, gate.drifted
+        return outlook
 
-    def _stale(self, case_runs: CaseRuns) -> list[str]:
-        """For `--update`: the cases whose record one run has shown to be out of date."""
+    def _stale(self, case_runs: CaseRuns, reused: GateResult | None) -> list[str]:
+        """For `--update`: the cases whose record the runs so far have shown to be out of date."""
         assert self.present is not None
-        gate, settings = self._first_look(self.present, case_runs), self.settings
-        if "cost" in gate.failed or gate.timed_again:
-            return list(self.inventory.digests)
+        look, settings = self._first_look(self.present, case_runs), self.settings
+        failed = reused.failed_rules if reused else look.failed
+        # The provider's bad day is no reason to stop protecting a case.
+        drifted = set(reused.drifted if reused else ())
+        ids = [id for id in self.inventory.digests if id not in drifted]
+        if "cost" in failed or look.timed_again:
+            return ids
 
         def is_current(old: Record, run: CaseRun) -> bool:
             return not (
                 _flipped(old.passed, run.passed)
                 or run.checks.keys() - old.checks.keys()
                 or any(_flipped(was, run.result(name)) for name, was in old.checks.items())
-                or (old.passed.flaky and "floor" in gate.failed)
+                or (old.passed.flaky and ("floor" in failed or "drop" in failed))
                 or (settings.tolerance is None and old.passed.runs < LEAST_RUNS)
                 or (settings.max_cost_increase is not None and not old.cost)
                 or (settings.max_latency_increase is not None and not old.latency)
             )
 
-        current = {id for id, old in self.kept.items() if is_current(old, gate.first[id])}
-        return [id for id in self.inventory.digests if id not in current]
+        current = {id for id, old in self.kept.items() if is_current(old, look.first[id])}
+        current.difference_update(reused.broke if reused else ())
+        return [id for id in ids if id not in current]
 
     def _build(self, case_runs: CaseRuns, full: set[str]) -> Baseline:
         cost = self.settings.max_cost_increase is not None
@@ -210,9 +256,20 @@ class Recorder:
                     latency=old.latency if latency else None,
                 )
             else:
-                new = record(id, digest, case_runs.runs[id], cost=cost, latency=latency)
+                made = case_runs.runs[id][: self.runs]  # A reused gate may have made more.
+                new = record(id, digest, made, cost=cost, latency=latency)
                 cases[id] = pooled(old, new) if old and self.mode == "add" else new
-        return Baseline(now, cases, self.inventory.columns)
+        earlier = self.present.served_models if self.present and self.mode == "add" else {}
+        served = served_models(case_runs.result.cases, earlier)
+        reasons = self.present.reasons if self.present else []
+        return Baseline(now, cases, self.inventory.columns, served, reasons)
+
+
+def _paid_for(gate: SuiteResult) -> SuiteResult:
+    """A gate's run with no verdict and no spending, so that only further calls are counted."""
+    spending = "calls", "judge_calls", "cost_usd", "known_cost_usd", "uncached_cost_usd"
+    zeros = dict.fromkeys([*spending, "judge_cost_usd", "seconds"], 0)
+    return replace(gate, gate=None, notes=[], **zeros)
 
 
 def _lead_with_median(case_runs: CaseRuns, runs: int) -> None:
@@ -230,13 +287,13 @@ def _flipped(was: Tally, passed: bool | None) -> bool:
 
 
 async def _answer(case_runs: CaseRuns, ids: list[str], runs: int) -> list[str]:
-    """Rerun unanswered cases while that helps. Returns those that still lack answered runs."""
+    """Give each case this many answered runs, while trying helps. Returns those that lack some."""
     lacked = len(ids) * runs + 1
     while True:
         lacking = Counter[str]()
-        for id in case_runs.unanswered.keys() & ids:
+        for id in ids:
             case_runs.runs[id] = [run for run in case_runs.runs[id] if run.answered]
-            lacking[id] = runs - len(case_runs.runs[id])
+            lacking[id] = max(0, runs - len(case_runs.runs[id]))
         short = [id for id in ids if lacking[id] > 0]
         if not short or lacking.total() >= lacked:
             return short

@@ -31,13 +31,13 @@ def save_gate(
     runner: Runner, inventory: Inventory, baseline: Baseline, result: SuiteResult, made: Runs
 ) -> None:
     """Keep a gate's runs, if they can stand in for new ones."""
-    gate = result.gate
-    is_complete = gate and gate.verdict != "unmeasured" and not gate.unanswered
-    # An app can change without any sign of it in the suite.
-    if not is_complete or not runner.options.fresh or runner.suite.settings.target:
+    if runner.suite.settings.target:  # An app can change without any sign of it in the suite.
         return
-    path = _path(runner, inventory, baseline)
+    gate, path = result.gate, _path(runner, inventory, baseline)
     with suppress(OSError, EvalshipError):  # Without the file, `baseline` runs the cases itself.
+        if not gate or gate.verdict == "unmeasured" or gate.unanswered or not runner.options.fresh:
+            path.unlink(missing_ok=True)  # This gate may have seen what an earlier one did not.
+            return
         make_private(path.parent)
         with replacing(path) as file:
             file.write(encode(_Saved(result.run_id, made)))

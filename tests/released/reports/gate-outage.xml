@@ -3,10 +3,10 @@
 <testsuite name="shop" tests="13" failures="0" errors="5" skipped="0" time="TIME">
 <testcase classname="shop" name="verdict" time="TIME"><error message="Unmeasured: 4 unanswered">Unanswered cases decide the verdict, so this run proves nothing.
 4 provider_error: check base_url and the provider&#x27;s status, or add a second model
-Score 66.7% on 12 cases; baseline 100%, floor 83.3% (tolerance 16.7 points, from 5 runs)
+Once that is put right: evalship gate evals/shop.eval.yaml
+Score 66.7% on 12 cases; the baseline has 100%, and under 83.3% is too low.
 Unanswered (4): Ticket 0 [04b59cb65791], Ticket 1 [f3e395dfbb45], Ticket 2 [3b2a647378cb], …
-12 calls · cost $0.00011 · latency p50 TIME, p95 TIME · took TIME
-Once that is put right: evalship gate evals/shop.eval.yaml</error></testcase>
+12 calls · cost $0.00011 · latency p50 TIME, p95 TIME · took TIME</error></testcase>
 <testcase classname="shop" name="04b59cb65791: Ticket 0" time="TIME"><error message="unanswered: HTTP 503: overloaded">✗ Ticket 0  [04b59cb65791] unanswered
   why       HTTP 503: overloaded</error></testcase>
 <testcase classname="shop" name="f3e395dfbb45: Ticket 1" time="TIME"><error message="unanswered: HTTP 503: overloaded">✗ Ticket 1  [f3e395dfbb45] unanswered

@@ -1,14 +1,13 @@
 <?xml version="1.0" encoding="UTF-8"?>
 <testsuites name="evalship">
 <testsuite name="shop" tests="13" failures="3" errors="0" skipped="0" time="TIME">
-<testcase classname="shop" name="verdict" time="TIME"><failure message="Regression: 2 broke, 1 fixed">2 steady cases failed too often for noise to explain.
-Score 83.3% on 12 cases; baseline 91.7%, floor 75% (tolerance 16.7 points, from 5 runs)
-Fixed (1): Ticket 0 [04b59cb65791]
+<testcase classname="shop" name="verdict" time="TIME"><failure message="Level overall, but the gate fails: 2 broke, 1 fixed">2 cases passed in the baseline, but failed again and again today.
 Changed since the baseline: the prompt.
-24 calls · cost $0.00034 · latency p50 TIME, p95 TIME · took TIME
 To try a fix: evalship run evals/shop.eval.yaml --no-cache --only=f3e395dfbb45 --only=3b2a647378cb
-To accept this result: evalship baseline evals/shop.eval.yaml --accept
-Fixed cases are unprotected until `baseline --update` or --accept.</failure></testcase>
+To accept it (`--reason` says why): evalship baseline evals/shop.eval.yaml --update --accept
+Score 83.3% on 12 cases; the baseline has 91.7%, and under 75% is too low.
+Fixed (1): Ticket 0 [04b59cb65791]
+24 calls · cost $0.00034 · latency p50 TIME, p95 TIME · took TIME</failure></testcase>
 <testcase classname="shop" name="04b59cb65791: Ticket 0" time="TIME"/>
 <testcase classname="shop" name="f3e395dfbb45: Ticket 1" time="TIME"><failure message="broke, passed 5/5 → 0/5: equals: expected &quot;billing&quot;, got &quot;returns&quot;">✗ Ticket 1  [f3e395dfbb45] broke, passed 5/5 → 0/5
   expected  billing

@@ -1,5 +1,6 @@
 """The Report of a baseline: what was written, or why nothing was."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ from msgspec.structs import replace
 from evalship.evals import SuiteResult
 from evalship.gating import Recording
 from evalship.reports.advice import advice
-from evalship.reports.builders.gate import command, cost_remedy, gate_report, losses, reach, reasons
+from evalship.reports.builders import gate_wording as words
+from evalship.reports.builders.gate import gate_report
 from evalship.reports.builders.run import by_outcome, run_data, run_report
-from evalship.reports.numbers import count, percent, points
+from evalship.reports.numbers import count, percent
 from evalship.reports.report import Example, Headline, Report, Section, Sentence, status_of
 from evalship.reports.text import line
 
@@ -29,9 +31,11 @@ def baseline_report(recording: Recording) -> Report:
         report.next_steps = [Sentence(f"Nothing was written. {_refusal(recording)}", "bad")]
     else:
         report.headline, report.figures = _written(recording)
-        report.next_steps = [
-            Sentence(f"Wrote {line(str(recording.path), 500)}. Commit it.", "good")
-        ]
+        then = "That resolves its conflict: git add it." if recording.merged else "Commit it."
+        report.next_steps = [Sentence(f"Wrote {line(str(recording.path), 500)}. {then}", "good")]
+    if recording.reused:
+        when = time.strftime("%H:%M", time.localtime(recording.reused.started))
+        report.cost = [Sentence(f"Reused the runs of the gate at {when}.", "muted"), *report.cost]
     return replace(
         report,
         kind="baseline",
@@ -67,11 +71,15 @@ def _written(recording: Recording) -> tuple[Headline, list[Sentence]]:
         f"{count(len(tallies), 'case')}, {runs}: {always:,} always passed, "
         f"{len(tallies) - always - flaky:,} always failed, {flaky:,} flaky"
     )
-    limits = (
-        f"Baseline {percent(gate.baseline)}, floor {percent(gate.floor)} (tolerance "
-        f"{points(gate.tolerance)}, {'as written' if gate.written_tolerance else 'measured'})"
-    )
-    figures = [Sentence(limits), Sentence(reach(gate))]
+    figures = [
+        Sentence(f"Score {percent(gate.baseline)}. For the gate, {words.floor(gate)}."),
+        Sentence(words.reach(gate)),
+    ]
+    if gate.gained or words.worse(gate):
+        figures.insert(0, Sentence(f"{gate.balance.capitalize()} overall. It {words.trade(gate)}."))
+    if gate.drifted:
+        names = words.some_cases(gate.drifted, {})
+        figures.append(Sentence(f"Cases that the provider broke keep their old record: {names}"))
     if ids := recording.failing_critical:
         warning = f"The gate will fail while a critical case does: {line(', '.join(ids), 80)}"
         figures.append(Sentence(warning, "warn"))
@@ -80,9 +88,10 @@ def _written(recording: Recording) -> tuple[Headline, list[Sentence]]:
 
 def _sections(recording: Recording) -> Iterator[Section]:
     """What a new baseline gave up, or a few of the cases behind a refusal."""
-    if recording.given_up:
-        title = f"Given up, against the last baseline ({len(recording.given_up):,})"
-        yield Section(title, losses(recording.given_up, _MOST_CASES))
+    if (gate := recording.outlook) and gate.given_up:
+        title = f"Given up, against the last baseline ({len(gate.given_up):,})"
+        # Every case that got worse is named. Edited and removed ones come after them.
+        yield Section(title, words.losses(gate.given_up, len(words.worse(gate)) + _MOST_CASES))
     cases = [case for case in recording.unanswered if not case.fallback]
     if recording.refusal == "zero":
         groups = by_outcome(recording.result.cases, _MOST_CASES)
@@ -93,7 +102,7 @@ def _sections(recording: Recording) -> Iterator[Section]:
 
 def _refusal(recording: Recording) -> str:
     result = recording.result
-    again = command(result, "baseline")
+    again = words.command(result, "baseline")
     again += "" if recording.mode == "record" else f" --{recording.mode}"
     if recording.refusal == "unanswered":
         case = recording.unanswered[0]
@@ -102,11 +111,11 @@ def _refusal(recording: Recording) -> str:
         cases = count(len(recording.unanswered), "case")
         return f"{cases} stayed unanswered after another try ({cause}).\nThen: {again}"
     if recording.refusal == "unpriced":
-        return f"The cost of some cases is unknown. {cost_remedy(result)}"
+        return f"The cost of some cases is unknown. {words.cost_remedy(result)}"
     if recording.refusal == "zero":
         return (
             f"With a score of zero, the gate protects nothing.\nIf that is meant: {again} --accept"
         )
     if recording.refusal == "gate":
         return f"The gate would not pass this result.\nTo take it on purpose: {again} --accept"
-    return reasons(result)[0] if result.gate is None else f"Try again: {again}"
+    return words.explanation(result)[0] if result.gate is None else f"Try again: {again}"
