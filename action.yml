@@ -1,5 +1,7 @@
 name: evalship gate
-description: Fail a pull request that makes an LLM feature worse, and keep one comment up to date.
+description: >-
+  Fail a pull request that makes an LLM feature worse, and keep one comment up to date. On any
+  other event, such as a nightly schedule, gate the feature itself.
 
 inputs:
   suites:
@@ -48,7 +50,11 @@ runs:
           echo "::warning title=evalship::$note"
           echo "$note" >> "$GITHUB_STEP_SUMMARY"
         else
-          if git cat-file -e "$BASE^{commit}" 2> /dev/null; then arguments+=(--base "$BASE"); fi
+          if git cat-file -e "$BASE^{commit}" 2> /dev/null; then
+            arguments+=(--base "$BASE" --changed)
+          elif [ -n "$BASE" ]; then
+            echo "::warning title=evalship::The old version is not in this clone, so it cannot be run. Check out with fetch-depth: 0."
+          fi
           evalship gate "${arguments[@]}" --markdown "$RUNNER_TEMP/evalship.md"
         fi
 

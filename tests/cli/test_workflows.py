@@ -124,9 +124,31 @@ def step(request, cli, server, project, monkeypatch, program):
 
 
 def test_a_regression_fails_the_job_and_leaves_a_report(step, server, project):
-    server.reply = '{"sentiment": "negative"}'
+    suite = project / "evals/sentiment.eval.yaml"
+    suite.write_text(suite.read_text().replace('"{{ input }}"', '"{{ input }} Be harsh."'))
+    tones = {True: '{"sentiment": "negative"}', False: '{"sentiment": "positive"}'}
+    server.reply = lambda call: tones["Be harsh." in call.text]
     assert step("Gate", OUTSIDER="false", NEEDS_KEYS="true", BASE="HEAD").returncode == 1
-    assert "10 broke, 10 fixed" in (project / "evalship.md").read_text()
+    comment = (project / "evalship.md").read_text()
+    assert "10 broke, 10 fixed" in comment and "Your change broke" in comment
+
+
+def test_a_worse_provider_fails_the_night_and_costs_an_unrelated_change_nothing(step, server):
+    server.reply = '{"sentiment": "negative"}'
+    server.calls.clear()
+    done = step("Gate", OUTSIDER="false", NEEDS_KEYS="true", BASE="HEAD")
+    assert (done.returncode, server.calls) == (0, [])
+    done = step("Gate", OUTSIDER="false", NEEDS_KEYS="true", BASE="")
+    assert done.returncode == 1 and "10 broke" in done.stdout and "::warning" not in done.stdout
+
+
+def test_the_workflow_runs_each_night_with_its_keys_and_comments_only_on_pull_requests(cli):
+    cli("init")
+    workflow = yaml.safe_load(Path(WORKFLOW).read_text())
+    assert {"pull_request", "schedule"} <= workflow[True].keys()  # YAML reads `on` as true.
+    job = workflow["jobs"]["gate"]
+    for condition in job["env"]["OUTSIDER"], job["steps"][-1]["if"]:
+        assert "github.event_name == 'pull_request' &&" in condition
 
 
 def test_a_fork_gets_a_dry_run_and_a_visible_skip(step, server, project):

@@ -1,6 +1,11 @@
 name: __NAME__
 
-on: pull_request
+on:
+  pull_request:
+  # Each night, it gates the feature itself, which catches a provider that has got worse.
+  schedule:
+    - cron: "17 3 * * *"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -18,7 +23,7 @@ jobs:
         working-directory: __FOLDER__
     env:
       # Pull requests from forks and from Dependabot get no secrets, and cannot comment.
-      OUTSIDER: ${{ github.event.pull_request.head.repo.full_name != github.repository || github.actor == 'dependabot[bot]' }}
+      OUTSIDER: ${{ github.event_name == 'pull_request' && (github.event.pull_request.head.repo.full_name != github.repository || github.actor == 'dependabot[bot]') }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -59,12 +64,14 @@ jobs:
             note="The gate was skipped, because this pull request gets no keys. The suites are valid."
             echo "::warning title=evalship::$note"
             echo "$note" >> "$GITHUB_STEP_SUMMARY"
+          elif [ -n "$BASE" ]; then
+            evalship gate --base "$BASE" --changed --markdown "$RUNNER_TEMP/evalship.md"
           else
-            evalship gate --base "$BASE" --markdown "$RUNNER_TEMP/evalship.md"
+            evalship gate
           fi
 
       - name: Keep one comment up to date
-        if: ${{ !cancelled() && env.OUTSIDER != 'true' }}
+        if: ${{ !cancelled() && github.event_name == 'pull_request' && env.OUTSIDER != 'true' }}
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
