@@ -30,6 +30,7 @@ def arguments(parser: ArgumentParser) -> None:
         "add": "pool more runs, from another day, into the baseline",
     }.items():
         modes.add_argument(f"--{mode}", dest="mode", action="store_const", const=mode, help=help)
+    parser.set_defaults(mode="record")
     options.call_arguments(parser)
     options.report_arguments(parser)
 
@@ -49,9 +50,8 @@ def main(args: Namespace) -> int:
     from evalship.reports.builders.baseline import baseline_report, interrupted_report
 
     def plan() -> list[Job]:
-        mode = args.mode or "record"
         recorders = [
-            Recorder(runner, runs=args.runs, mode=mode, accept=args.accept, reason=args.reason)
+            Recorder(runner, runs=args.runs, mode=args.mode, accept=args.accept, reason=args.reason)
             for runner in options.runners(args, args.suites, fresh=True)
         ]
         paths = [recorder.path for recorder in recorders]

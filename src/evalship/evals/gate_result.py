@@ -191,8 +191,11 @@ class GateResult(Struct, kw_only=True):
     @property
     def is_trade(self) -> bool:
         """Whether it fails only for breaks that its fixes outweigh, which need no `--accept`."""
-        is_known = self.verdict == "regression" and not self.undecided_rules and not self.rejudged
-        return is_known and self.balance == "better" and self.failed_rules == ["broke"]
+        # A gate that is failing anyway does not time a slow run again, so that rule never fails.
+        is_slow = self.latency and (self.latency.now or 0) > self.latency.allowed
+        if self.verdict != "regression" or self.undecided_rules or self.rejudged or is_slow:
+            return False
+        return self.balance == "better" and self.failed_rules == ["broke"]
 
     @property
     def exit_code(self) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from statistics import median_low
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -267,8 +267,11 @@ class Recorder:
 
 def _paid_for(gate: SuiteResult) -> SuiteResult:
     """A gate's run with no verdict and no spending, so that only further calls are counted."""
-    spending = "calls", "judge_calls", "cost_usd", "known_cost_usd", "uncached_cost_usd"
-    zeros = dict.fromkeys([*spending, "judge_cost_usd", "seconds"], 0)
+    zeros: dict[str, Any] = {
+        name: 0
+        for name in gate.__struct_fields__
+        if name.endswith(("calls", "cost_usd", "seconds"))
+    }
     return replace(gate, gate=None, notes=[], **zeros)
 
 
