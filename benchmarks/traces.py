@@ -11,11 +11,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from evalship.core.messages import tool_call
 from evalship.core.reply import Attempt, Completion, Reply, Usage
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all
+from evalship.core.scope import Scope
 from evalship.core.settings import TraceSettings
-from evalship.core.steps import new_id
+from evalship.core.steps import Step, new_id
 from evalship.core.store import bytes_used
 from evalship.tracing import Tracer
 from evalship.tracing.store import open_store
@@ -75,6 +77,37 @@ def chats(number, turns):
         return cpu / number / turns * 1e6, bytes_used(db) / number
 
 
+def cpu_a_step(number):
+    """Microseconds of all threads for each step of an agent's runs, which come as spans do."""
+    tracer = Tracer("reviews", TraceSettings(), Path())
+    best = float("inf")
+    for lap in range(7):
+        runs = [(run(f"{lap} of {n}"), Scope(trace=os.urandom(16).hex())) for n in range(number)]
+        start = time.process_time()
+        for steps, scope in runs:
+            tracer.record_steps(steps, scope)
+        flush_all()
+        best = min(best, time.process_time() - start)
+    assert not tracer.dropped
+    return best / number / 4 * 1e6
+
+
+def run(order):
+    """A root, a call that asks for a tool, the tool, and the call that answers."""
+    question, answer = f"Where is order {order}?", f"Order {order} is on its way."
+    call = tool_call(None, "track", {"order": order})
+    calling = {"role": "assistant", "content": None, "tool_calls": [call]}
+    asked = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
+    told = [*asked, calling, {"role": "tool", "tool_call_id": call["id"], "content": "sent"}]
+    root = Step(os.urandom(8).hex(), time.time(), "app", "agent", None, question, answer, "ok")
+    parts = [
+        ("model", "small", root.id, asked, calling),
+        ("tool", "track", root.id, {"order": order}, "sent"),
+        ("model", "small", root.id, told, {"role": "assistant", "content": answer}),
+    ]
+    return [*(Step(os.urandom(8).hex(), time.time(), *part, "ok") for part in parts), root]
+
+
 def fill(number):
     """A week of traffic on three models, of which one request in twenty fails."""
     tracer = Tracer("reviews", TraceSettings(), Path())
@@ -114,6 +147,7 @@ def main(traces=1_000_000):
             ("200 kB in one token", "a1" * 100_000, 100),
         ):
             print(f"{name:<40}{cpu_a_trace(text, number):>8.1f} µs of CPU a trace")
+        print(f"{'an agent, in runs of four steps':<40}{cpu_a_step(250):>8.1f} µs of CPU a step")
         os.environ["EVALSHIP_HOME"] = f"{folder}/chats"
         cpu, size = chats(10, 60)
         print(f"{'chats of 60 turns and 120 kB':<40}{cpu:>8.1f} µs, and {size / 1e3:.0f} kB a chat")

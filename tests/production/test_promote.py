@@ -1,4 +1,6 @@
 import json
+import runpy
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from evalship.core import runtime
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all
 from evalship.service import Service
+from scripted import chat
 
 FILES = {
     "cases.csv": b'\xef\xbb\xbfinput;expect\r\n"old; one";ok',
@@ -70,12 +73,12 @@ def test_the_reply_never_becomes_the_right_answer(suite, promote, project):
 
 def test_a_case_replays_the_request_that_was_served(server, suite, promote, cli):
     app = suite(prompt=[{"system": "Be {{ tone }}."}], vars={"tone": "kind"}, cache={"mode": "off"})
-    chat = [
+    turns = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "Hello"},
         {"role": "user", "content": "Help"},
     ]
-    request_id = app.ask(chat, tone="brief").request_id
+    request_id = app.ask(turns, tone="brief").request_id
     promote(request_id, "--expect", '{"a": 1}')
 
     [case] = cli("run", "a.eval.yaml", "--only", "promoted", "--json", "-").suite["cases"]
@@ -170,3 +173,105 @@ def test_a_request_that_passed_through_the_gateway_is_promoted_by_its_messages(
 
     assert promote(reply.request_id, "--expect", "ok").code == 0
     assert last_case(project)["input"] == "Help"
+
+
+AGENT = """
+import evalship
+from contextlib import suppress
+
+client = evalship.Client("openai:small", prompt=[{"system": "Be kind."}], cache="off")
+sessions = {}
+
+@evalship.step(kind="tool")
+def refund(order):
+    raise LookupError("no such order")
+
+@evalship.step
+def answer(said, session=None):
+    history = sessions.setdefault(session, []) if isinstance(said, str) else list(said)
+    history += [{"role": "user", "content": said}] if isinstance(said, str) else []
+    while (reply := client.ask(history)).tool_calls:
+        with suppress(LookupError):
+            refund("A-2")
+        history += [reply.message, {"role": "tool", "tool_call_id": "c1", "content": "error"}]
+    history.append(reply.message)
+    return reply.text
+"""
+CALL = {"id": "c1", "type": "function", "function": {"name": "refund", "arguments": "{}"}}
+SAID = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": "Hello"},
+    {"role": "user", "content": "Refund A-2"},
+]
+
+
+@pytest.fixture
+def agent(server, write):
+    def reply(call):
+        if call.text == "Refund A-2":
+            return chat(None, "tool_calls", tool_calls=[CALL])
+        return "Hello" if call.text == "Hi" else "I have refunded."
+
+    server.reply = reply
+    write("cases.jsonl", "")
+    keys = {"target": {"python": "agent.py:answer"}, "checks": ["contains"], "cases": "cases.jsonl"}
+    write("a.eval.yaml", keys)
+    return runpy.run_path(write("agent.py", AGENT))
+
+
+@pytest.mark.parametrize("source", ["one turn", "whole chat", "gateway", "export"])
+def test_a_conversation_is_promoted_up_to_the_users_turn(
+    agent, promote, traces, cli, project, source
+):
+    if source == "gateway":
+        result = {"role": "tool", "tool_call_id": "c1", "content": "error"}
+        after = [{"role": "assistant", "content": None, "tool_calls": [CALL]}, result]
+        messages = [{"role": "system", "content": "Be kind."}, *SAID, *after]
+        runtime.run(Service.passthrough("openai:small").send(Request({"messages": messages})))
+    else:
+        with evalship.step("chat") if source == "whole chat" else nullcontext():
+            agent["answer"]("Hi"), agent["answer"]("Refund A-2")
+    named = [traces()[0]["steps"][-1]["id"]]
+    if source == "export":
+        named += ["--from", "all.json"]
+        cli("traces", "--json", "all.json")
+
+    assert "has 2 turns" in promote(*named, "--turn", 3).err
+    assert promote(*named, "--turn", 1, "--expect", "Hello").code == 0
+    assert last_case(project)["input"] == "Hi"
+    assert "nothing fixed" not in promote(*named, "--expect", "could not").out
+    assert last_case(project)["input"] == SAID
+
+    first, last = cli("run", "a.eval.yaml", "--json", "-").suite["cases"]
+    assert first["passed"] and not last["passed"]
+    assert [it["outcome"] for it in last["steps"] if it["kind"] == "tool"] == ["crashed"]
+
+
+def test_it_says_when_the_failure_would_pass(agent, promote, traces, project):
+    agent["answer"]("Refund A-2", session="s-3")
+
+    assert "nothing fixed" in promote(traces()[0]["request_id"], "--expect", "refunded").out
+    assert (last_case(project)["input"], last_case(project)["session"]) == ("Refund A-2", "s-3")
+
+
+def test_a_prompt_gets_what_its_own_call_was_given(suite, client, promote, project):
+    app = suite(prompt="{{ tone }}: {{ input }}")
+    with evalship.step("handler") as run:
+        run.input = {"body": "raw"}
+        app.ask("Help", tone="kind")
+        client().ask("Give this chat a title")
+
+    assert promote(run.id, "--expect", "ok").code == 0
+    assert (last_case(project)["input"], last_case(project)["tone"]) == ("Help", "kind")
+
+
+def test_a_recorded_run_is_promoted_with_its_calls(agent, promote, traces, write, cli):
+    agent["answer"]("Refund A-2")
+    checks = [{"never_calls": ["refund"]}]
+    write(
+        "a.eval.yaml", {"target": {"transcript": "run"}, "checks": checks, "cases": "cases.jsonl"}
+    )
+
+    assert promote(traces()[0]["request_id"]).code == 0
+    [case] = cli("run", "a.eval.yaml", "--json", "-").suite["cases"]
+    assert (case["output"], case["passed"]) == ("I have refunded.", False)

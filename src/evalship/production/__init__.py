@@ -3,7 +3,7 @@
 failures, traces, promote          the commands
 filters                            the options that `failures` and `traces` share
 summary                            adds up the traces of a period
-promotion                          turns traces into cases
+promotion, replay                  turn traces into cases, up to a turn of the user's
 failures_report, failures_page     a summary in the terminal and in HTML
 traces_report                      traces in the terminal and in JSON
 

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("ids", nargs="*", metavar="ID", help="request ids (default with --from: all in the file)")
+    add("ids", nargs="*", metavar="ID", help="of traces or calls (default with --from: all in it)")
     add("--to", required=True, metavar="SUITE", help="the suite that gets the cases")
     add("--expect", metavar="ANSWER", help="the right answer: text, or a JSON object or list")
+    help = "take a conversation up to this turn of the user's, from 1 (default: the last)"
+    add("--turn", type=options.positive, metavar="N", help=help)
     help = "read the traces from the output of `traces --json` on another machine"
     add("--from", dest="source", metavar="FILE", help=help)
     options.report_arguments(parser)
@@ -35,7 +37,7 @@ def main(args: Namespace) -> int:
 
     with Reports(args) as reports:
         suite = one_suite(args.to)
-        promoted = promote(suite, _traces(args), cell_json(args.expect))
+        promoted = promote(suite, _traces(args, suite.name), cell_json(args.expect), args.turn)
         reports.show(
             paint(f"  {one}", "yellow") if one.tone == "warn" else str(one)
             for one in describe(promoted, str(suite.path))
@@ -44,7 +46,7 @@ def main(args: Namespace) -> int:
         return 0
 
 
-def _traces(args: Namespace) -> "list[Trace]":
+def _traces(args: Namespace, suite: str) -> "list[Trace]":
     from pathlib import Path
 
     from evalship.core.errors import UsageError
@@ -55,4 +57,4 @@ def _traces(args: Namespace) -> "list[Trace]":
         return read_traces(Path(args.source), args.ids)
     if not args.ids:
         raise UsageError("name the traces to promote. `evalship traces --failed` lists some.")
-    return [get_trace(request_id) for request_id in args.ids]
+    return [get_trace(request_id, suite) for request_id in args.ids]

@@ -10,17 +10,20 @@ import msgspec
 from msgspec import Struct
 
 from evalship.cases import Case, to_chunks
+from evalship.checks import grade
+from evalship.core import runtime
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text, refuse_newer
 from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import is_chat
+from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Reply
 from evalship.core.request import Chunk, Request
 from evalship.core.transcript import Transcript
 from evalship.evals.missing_chunks import PROMOTED_TAG
+from evalship.production.replay import Replay, replay
 from evalship.reports.report import Sentence
 from evalship.reports.text import line
-from evalship.suite import INSTRUCTIONS, Suite
+from evalship.suite import Suite
 from evalship.suite.append import append_cases
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
 from evalship.tracing.queries import FORMAT, Trace
@@ -55,16 +58,21 @@ def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
     except (msgspec.DecodeError, RecursionError) as error:
         message = f"this is not what `evalship traces --json PATH` writes: {error}."
         raise UsageError(message, str(path)) from error
-    missing = [id for id in ids if id not in traces]
+    calls = {step.id: it for it in traces.values() for step in it.steps if step.kind == "model"}
+    named = calls | {it.trace_id: it for it in traces.values() if it.trace_id} | traces
+    missing = [id for id in ids if id not in named]
     if missing or not traces:
         which = f'no trace with the id "{missing[0]}"' if missing else "no traces"
         raise UsageError(f"this file has {which}. Export them again.", str(path))
-    return [traces[id] for id in ids or traces]
+    return [named[id] for id in ids or traces]
 
 
-def promote(suite: Suite, traces: Sequence[Trace], expect: Any = None) -> list[Promoted]:
+def promote(
+    suite: Suite, traces: Sequence[Trace], expect: Any = None, turn: int | None = None
+) -> list[Promoted]:
     """Add a case for each trace: `promote(suite, [trace], expect="5 days")`.
 
+    It has the conversation up to the user's turn number `turn`, which is by default the last.
     If any trace cannot become a case, none is added. A trace's reply never becomes `expect`,
     since it is usually what went wrong.
     """
@@ -74,10 +82,18 @@ def promote(suite: Suite, traces: Sequence[Trace], expect: Any = None) -> list[P
     shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
     defaults = msgspec.json.decode(masker.snapshot(shared), type=Text)
     chunks = _known_chunks(suite, traces)
-    cases = [_case(suite, trace, defaults.vars, chunks) | {"expect": expect} for trace in traces]
+    cases = [
+        _case(suite, trace, replay(suite, trace, turn), defaults.vars, chunks) | {"expect": expect}
+        for trace in traces
+    ]
     promoted = []
     for trace, case, result in zip(traces, cases, append_cases(suite, cases), strict=True):
         notes = list(_expect_notes(suite, result.case, expect))
+        if not notes and case["id"] == trace.request_id and _would_pass(suite, result.case, trace):
+            notes.append(
+                "The run in this trace passes the suite's checks, so the case may pass with "
+                "nothing fixed. Give it an expect or a check that this run fails."
+            )
         if result.is_filled:
             notes.append("Its expect was blank, and is now filled in.")
         if result.is_new:
@@ -101,21 +117,26 @@ def describe(promoted: Sequence[Promoted], suite_path: str) -> list[Sentence]:
     return sentences
 
 
-def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, Chunk]) -> Json:
-    name, target = f"trace {trace.request_id}", suite.settings.target
+def _case(
+    suite: Suite, trace: Trace, asked: Replay, defaults: Json, chunks: dict[str | None, Chunk]
+) -> Json:
+    name, target, input = f"trace {trace.request_id}", suite.settings.target, asked.input
     if trace.source == "judge":
         raise UsageError(f"{name} is a judge's call. Promote the request that it judged.")
-    transcript = Transcript(trace.output or "", input=trace.input, vars=trace.vars)
-    input = _input(suite, transcript, trace.messages)
-    if input in (CUT, WITHHELD) or (input is None and not transcript.vars):
+    if input in (CUT, WITHHELD) or (input is None and not asked.vars):
         raise UsageError(
             f"{name} has no input to make a case of. The text of a success goes after 3 days "
             "unless it is flagged, and the suite's `trace` settings may keep none."
         )
-    own = {k: v for k, v in transcript.vars.items() if k not in defaults or defaults[k] != v}
-    case = {"id": trace.request_id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
-    if suite.recorded:
-        case["output"] = transcript.text
+    own = {k: v for k, v in asked.vars.items() if k not in defaults or defaults[k] != v}
+    id = trace.request_id + (f"-{asked.earlier_turn}" if asked.earlier_turn else "")
+    case: Json = {"id": id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
+    if target and target.transcript:
+        said = input if is_chat(input) else [{"role": "user", "content": as_text(input)}]
+        case["output"] = said + asked.after
+    elif suite.recorded:
+        answers = (it["content"] for it in reversed(asked.after) if it["role"] == "assistant")
+        case["output"] = text_of(next(answers, "")) if asked.earlier_turn else trace.output or ""
     # A placeholder outside `context` would later be taken for the user's own words, because some
     # cases files have no column for the id or tag that marks a case as promoted.
     text = as_text(case)
@@ -127,7 +148,7 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
     if _needs_chunks(suite):
         case["context"] = [
             {"id": id, "text": chunks[id].text if id in chunks else f"[chunk {id}]"}
-            for id in trace.chunk_ids
+            for id in asked.chunk_ids
         ]
     if not target:
         try:
@@ -136,19 +157,6 @@ def _case(suite: Suite, trace: Trace, defaults: Json, chunks: dict[str | None, C
             message = f"{name} does not fit the prompt of {suite.name}: {error.message}"
             raise UsageError(message) from error
     return case
-
-
-def _input(suite: Suite, transcript: Transcript, sent: list[Json]) -> Any:
-    """What the caller gave. A request that went through no suite has only the messages `sent`."""
-    input = transcript.input
-    if input is None and not transcript.vars:
-        input = sent or None
-    if not is_chat(input):
-        return input
-    if suite.prompt.instructs:
-        input = [turn for turn in input if turn["role"] not in INSTRUCTIONS] or input
-    only = input[0].get("content") if len(input) == 1 and input[0]["role"] == "user" else None
-    return only if isinstance(only, str) else input
 
 
 def _needs_chunks(suite: Suite) -> bool:
@@ -185,11 +193,25 @@ def _expect_notes(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
         yield f"{why} The suite will not run until then."
 
 
+def _would_pass(suite: Suite, case: Case, trace: Trace) -> bool:
+    """Whether what went wrong in a trace escapes the checks. No model or user's code is run."""
+    went_wrong = trace.flagged or any(step.outcome == "crashed" for step in trace.steps)
+    is_quick = all(it.kind.make and "embedder" not in it.kind.needs for it in suite.checks)
+    if not (went_wrong and trace.output and is_quick) or suite.settings.judges or case.checks:
+        return False
+    run = Transcript.of_answer(trace.output, trace.tool_calls, steps=trace.steps)
+    run.input, run.expect, run.context = case.input, case.expect, case.context
+    run.vars = suite.variables(case.input, case.vars)
+    verdicts = runtime.run(grade(suite.checks, run, suite.settings.timeout))
+    return all(verdict.passed for verdict in verdicts)
+
+
 def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
     text = as_text([case["input"], case["vars"]])
     marks = ", ".join(dict.fromkeys(_PLACEHOLDER.findall(text)))
     # A user's own redaction function may have changed the input without leaving a placeholder.
-    if (trace.masked and marks) or (masked and CUT not in text):
+    is_masked = trace.masked or trace.input is None  # Of messages, a trace does not say.
+    if (is_masked and marks) or (masked and CUT not in text):
         held = f", and holds {marks}" if marks else ""
         yield f"Its input was redacted{held}. Put in made-up values if they matter."
     if CUT in text:
@@ -202,6 +224,8 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
         if case.get("context"):
             remedy += " The suite will not run until then."
         yield f"Its chunks are missing, as traces keep only their ids: {missing}. {remedy}"
+    if suite.user:
+        yield "Its input is what the user said. Rewrite it as the user's goal."
     if pinned := ", ".join(name for name in case["vars"] if name in suite.settings.vars):
         yield f"It has its own {pinned}, which differed from the suite's."
     if trace.suite and trace.suite != suite.name:

@@ -16,7 +16,7 @@ _SHOWN = 20
 
 def arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("ids", nargs="*", metavar="ID", help="request ids to show in full")
+    add("ids", nargs="*", metavar="ID", help="the traces to show in full, or any call in each")
     filter_arguments(parser, None)
     add("--failed", action="store_true", help="just the failures")
     add("--flagged", action="store_true", help="just those that were flagged")

@@ -166,7 +166,7 @@ def _add_text(trace: Trace, main: StoredStep | None, last: StoredStep, root: Sto
     if root.text.output is not None:
         trace.output = as_text(root.text.output)
     if root.text.input is not None or root.text.vars:
-        trace.call = main and CallInput(asked.input, asked.vars, main.detail.chunk_ids)
+        trace.call = CallInput(asked.input, asked.vars, main.detail.chunk_ids if main else [])
         trace.input, trace.vars = root.text.input, dict(root.text.vars)
         trace.masked |= root.text.masked
         if trace.vars:  # As for a target, a function's first argument is its input.

@@ -1,5 +1,6 @@
 """The pages about production: failures over time, the list of traces, and one trace."""
 
+import re
 import time
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from evalship.core.outcomes import OUTCOMES
 from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
 from evalship.production.promotion import describe, promote
+from evalship.production.replay import count_turns
 from evalship.production.summary import By, summarise
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, traced_suites
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
@@ -56,8 +58,13 @@ def promote_trace(request: PageRequest) -> Page:
     """Make the trace a golden case, and show it again with what happened."""
     trace, name = _find(request.id), request.form.get("suite", "")
     expect = request.form.get("expect", "").replace("\r\n", "\n").strip()
+    turn = request.form.get("turn", "").strip()
     try:
-        added = promote(request.project.load(name), [trace], cell_json(expect or None))
+        if not re.fullmatch("[1-9][0-9]{0,5}|", turn):
+            raise UsageError("The turn must be a whole number, from 1.")
+        suite = request.project.load(name)
+        chosen = get_trace(trace.request_id, suite.name)
+        added = promote(suite, [chosen], cell_json(expect or None), int(turn) if turn else None)
     except EvalshipError as error:
         return _render_trace(
             request, trace, status=400, problem=str(error), expect=expect, chosen=name
@@ -69,6 +76,7 @@ def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
     suites = request.project.suites()
     own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
+    values["turns"] = count_turns(trace)
     choices = {path: path for path in suites}
     return page("trace.html", trace=trace, report=traces_report, suites=choices, **values | more)
 
@@ -88,6 +96,8 @@ def _filter(query: dict[str, str]) -> Filter:
         evals=query.get("source") == "evals",
         since=time.time() - 3600 * _PERIODS[since][1] if since else None,
         suite=query.get("suite") or None,
+        user=query.get("user") or None,
+        session=query.get("session") or None,
         outcomes=(show,) if show in OUTCOMES else (),
         failed=show == "failed",
         flagged=show == "flagged",
