@@ -1,5 +1,6 @@
 """Test an LLM feature, gate it in CI, and ship the file that you tested."""
 
+import os
 from importlib import import_module
 
 __version__ = "0.1.0"
@@ -38,6 +39,9 @@ _EXPORTS = {
     "evals.result": ("CaseResult", "Output", "SuiteResult"),
     "instrument": ("step",),
 }
+
+if "EVALSHIP_EVAL_REPORT" in os.environ:  # This process is an eval's `command` target.
+    import_module("evalship.core.program").report_at_exit()
 
 
 def __getattr__(name: str) -> object:

@@ -4,10 +4,7 @@ A request takes the scope that it is made in. An eval sets one for each case, so
 app makes at any depth are charged to that case, while real traffic beside it stays production.
 """
 
-import atexit
 import os
-import sys
-from collections import deque
 from collections.abc import Iterable, Mapping, MutableSequence
 from contextvars import ContextVar, Token
 from typing import Literal
@@ -18,11 +15,13 @@ from msgspec.structs import replace
 from evalship.core.outcomes import UNANSWERED
 from evalship.core.steps import Step
 
-# How a scope reaches an app in another process, and how that app reports an outage back.
+# How a scope reaches an app in another process, and how that app reports back.
 EVAL_HEADER = "x-evalship-eval"
 EVAL_VARIABLE = "EVALSHIP_EVAL"
 FALLBACK_HEADER = "x-evalship-fallback"
-OUTAGE_PREFIX = "evalship: a model was unavailable: "  # On a command's stderr.
+MODEL_VARIABLE = "EVALSHIP_EVAL_MODEL"
+SESSION_VARIABLE = "EVALSHIP_SESSION"
+REPORT_VARIABLE = "EVALSHIP_EVAL_REPORT"  # A file, to which a program adds its steps as it exits.
 
 
 class Scope(Struct, frozen=True):
@@ -62,14 +61,13 @@ def _process_scope() -> Scope:
     """Production, unless this process is an eval's `command` target."""
     if EVAL_VARIABLE not in os.environ:
         return Scope()
-    steps = deque[Step](maxlen=100)
-
-    @atexit.register
-    def report_outage() -> None:
-        if outage := find_outage(steps):
-            print(f"\n{OUTAGE_PREFIX}{outage.outcome}: {outage.reason}", file=sys.stderr)
-
-    return Scope("eval", fresh=os.environ[EVAL_VARIABLE] == "fresh", steps=steps)
+    return Scope(
+        "eval",
+        fresh=os.environ[EVAL_VARIABLE] == "fresh",
+        steps=[] if REPORT_VARIABLE in os.environ else None,
+        session=os.environ.get(SESSION_VARIABLE),
+        model=os.environ.get(MODEL_VARIABLE) or None,
+    )
 
 
 _scope = ContextVar("evalship.scope", default=_process_scope())  # noqa: B039 - it is frozen.

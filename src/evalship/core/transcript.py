@@ -81,7 +81,7 @@ class Transcript(Struct, dict=True):
     @property
     def cost_usd(self) -> float | None:
         """None if any part is unknown, or if no call to a model was seen."""
-        has_model = any(step.kind == "model" for step in self.steps)
+        has_model = any(step.kind == "model" or step.cost_usd for step in self.steps)
         return total_cost(step.cost_usd for step in self.linked) if has_model else None
 
     def variables(self) -> Json:

@@ -3,7 +3,8 @@
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
+from functools import cache
 from typing import Any
 from uuid import uuid4
 
@@ -11,24 +12,32 @@ import msgspec
 from msgspec.structs import replace
 
 from evalship.cases import Case, to_chunks
-from evalship.core.errors import UsageError
+from evalship.checks import Check
+from evalship.core.errors import UsageError, warn
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.linking import link
 from evalship.core.messages import function_of
 from evalship.core.reply import Reply
 from evalship.core.request import listed
 from evalship.core.scope import current_scope
-from evalship.core.steps import Step
+from evalship.core.settings import ModelSettings
+from evalship.core.steps import Step, Usage
+from evalship.core.traffic import Traffic
 from evalship.core.transcript import Transcript
 from evalship.evals.result import Output
 from evalship.evals.targets.recorded import steps_after
+from evalship.providers.prices import Prices
 from evalship.suite import Suite
+
+_BILLED = ("ok", "truncated", "filtered")
+
+warn_once = cache(warn)
 
 
 class AppCall:
     """Gathers the steps of a run, under one step for the app itself."""
 
-    def __init__(self, suite: Suite, case: Case) -> None:
+    def __init__(self, suite: Suite, case: Case, checks: list[Check]) -> None:
         self.root = Step.begin(kind="app", name=suite.label, input=case.given)
         self.steps = [self.root]
         outer = current_scope()
@@ -41,7 +50,7 @@ class AppCall:
             session=self.session,
             model=encode(chosen).decode() if chosen else None,
         )
-        self._case = case
+        self._suite, self._case, self._checks = suite, case, checks
         self._stated_cost: float | None = None
         self._reported: list[Json] = []
         self._began = time.perf_counter()
@@ -78,16 +87,53 @@ class AppCall:
         root.outcome, root.reason = result.outcome, result.reason
         root.output = result.text if result.messages else None
 
-    def finish(self, result: Transcript, *, uncounted: bool = False) -> Transcript:
-        """Add the steps. `uncounted` means that the app may have paid for calls that they lack."""
-        result.steps[:0] = self.steps
+    def needs_spans(self, result: Transcript) -> bool:
+        """Whether a check reads a part of the run that the app has not reported by itself."""
+        if not result.messages or any(step.kind == "model" for step in result.steps):
+            return False
+        given = {"tool_calls"} & result.messages[-1].keys()
+        if self._case.context or result.steps:
+            given.add("context")
+        has_turns = self._suite.settings.conversation
+        return any(
+            check.reads_steps and given.isdisjoint(check.kind.needs)
+            for check in self._checks
+            if not (has_turns and check.reads_conversation)
+        )
+
+    def finish(
+        self, result: Transcript, spans: list[Step], gap: str = "", sent: Traffic | None = None
+    ) -> Transcript:
+        """Add the steps. `gap` says why spans may be missing, and `sent` what the app sent."""
+        if gap and result.outcome == "ok" and self.needs_spans(result):
+            result.outcome, result.reason = "no_steps", f"only a part of the run was seen: {gap}"
+        # A tool that is marked with `step` has a span too, if its framework is traced.
+        marked = {step.name for step in self.steps if step.kind == "tool"}
+        spans = [emptied(it) if it.kind == "tool" and it.name in marked else it for it in spans]
+        for step in spans:
+            if step.usage:
+                self._reprice(step, step.usage)
+        steps = result.steps
+        steps[:0] = [self.root, *spans, *self.steps[1:]]
         if self._reported:
-            self._add_reported(result.steps)
+            self._add_reported(steps)
+        traced = sum(step.kind == "model" and step.outcome in _BILLED for step in link(spans))
+        traced += sum(step.kind == "model" and type(step) is Step for step in self.steps)
+        uncounted = bool(gap or (sent and sent.exceeds(traced)))
         if self._stated_cost is not None:
-            self._apply_cost(result.steps, self._stated_cost, uncounted)
+            self._apply_cost(steps, self._stated_cost, uncounted)
         elif uncounted:
             self.root.cost_usd = None
         return result
+
+    def _reprice(self, step: Step, usage: Usage) -> None:
+        """Use the suite's own price for a span's model. Spans often name another provider."""
+        settings = self._suite.settings
+        for model in (*settings.models.values(), *listed(settings.model)):
+            if isinstance(model, ModelSettings) and model.price:
+                name = model.id.partition(":")[2]
+                if name in (step.name, step.name.partition(":")[2]):
+                    step.cost_usd = Prices(model.price).cost(usage)
 
     def _add_reported(self, steps: list[Step]) -> None:
         """Give a step to each call that the app says it made, unless it has one."""
@@ -107,6 +153,11 @@ class AppCall:
             self.root.cost_usd = max(stated - seen, 0.0)
         elif uncounted:  # It is too little to be the whole, so it is the part that was not seen.
             self.root.cost_usd = stated
+
+
+def emptied(span: Step) -> Step:
+    """What holds a span's place in the tree, when another step has its call."""
+    return Step(span.id, span.started, "app", span.name, span.parent, outcome="ok")
 
 
 def _without_unknown_cost(step: Step) -> Step:
@@ -141,9 +192,15 @@ def _fields(value: Any) -> Json:
     return value if isinstance(value, dict) else vars(value)
 
 
-def offered_model(suite: Suite) -> Json:
-    """The field `model`, for an app that asks for it: that of `--model`, or else the suite's."""
-    ladder = listed(suite.settings.model)
-    if len(suite.chosen) > 1:
-        raise UsageError("this target takes one model, and not a ladder. Name one.")
-    return {"model": suite.model_settings(ladder[0]).id} if ladder else {}
+def offered_fields(suite: Suite, wanted: Collection[str], case: Case) -> Json:
+    """`session` and `model`, for an app that asks for them. A case's own fields come first."""
+    fields = {"session": current_scope().session or ""}
+    if "model" in wanted and suite.chosen:
+        if "model" in suite.variables(case.input, case.vars):
+            raise UsageError(
+                'its own "model" would hide --model from the target. Remove one of the two.'
+            )
+        if len(suite.chosen) > 1:
+            raise UsageError("the target takes one model, and not a ladder. Name one.")
+        fields["model"] = suite.model_settings(suite.chosen[0]).id
+    return fields

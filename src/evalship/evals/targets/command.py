@@ -4,24 +4,31 @@ import asyncio
 import os
 import shutil
 import signal
-import time
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from evalship.cases import Case
-from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text
-from evalship.core.outcomes import OUTCOMES
-from evalship.core.scope import EVAL_VARIABLE, OUTAGE_PREFIX, current_scope
-from evalship.core.steps import Step
+import msgspec
+
+from evalship.cases import Case, to_chunks
+from evalship.core.errors import UsageError, unknown
+from evalship.core.jsontext import Json, as_text
+from evalship.core.program import ProgramReport
+from evalship.core.scope import EVAL_VARIABLE, MODEL_VARIABLE, REPORT_VARIABLE, SESSION_VARIABLE
 from evalship.core.store import home
+from evalship.core.traffic import Traffic
 from evalship.core.transcript import Transcript
+from evalship.evals.result import Output
+from evalship.evals.targets.app import AppCall
+from evalship.evals.targets.receiver import RemoteSpans, SpanSource
 from evalship.evals.targets.target import ChecksFor, Target, no_answer
 from evalship.suite import Suite
 from evalship.wires import brief
 
 LARGEST_OUTPUT = 64 * 2**20
 TRY_AGAIN_LATER = 75  # EX_TEMPFAIL in sysexits.h.
+_OTLP = "OTEL_EXPORTER_OTLP_"
 
 
 def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> Target:
@@ -34,10 +41,9 @@ def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> T
             "Give the program and each argument as an item, as in [node, app.js]."
         )
 
-    async def answer(case: Case) -> Transcript:
-        began, mode = time.perf_counter(), "fresh" if current_scope().fresh else "cached"
-        # The home is passed on because the program starts in another folder.
-        ours = {EVAL_VARIABLE: mode, "EVALSHIP_HOME": str(home())}
+    source = SpanSource()
+
+    async def run(app: AppCall, case: Case, environment: dict[str, str]) -> Transcript:
         try:
             process = await asyncio.create_subprocess_exec(
                 program,
@@ -46,22 +52,95 @@ def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> T
                 stdout=PIPE,
                 stderr=PIPE,
                 cwd=folder,
-                env={"PYTHONUTF8": "1", **os.environ, **ours},
+                env={"PYTHONUTF8": "1", **os.environ, **environment},
                 start_new_session=True,
             )
         except OSError as error:
             return no_answer("crashed", f'cannot run "{name}": {error.strerror}')
         try:
             async with asyncio.timeout(timeout):
-                result = await _talk(process, case.given)
+                return await _talk(process, case.given)
         except TimeoutError:
-            result = no_answer("timeout", f"the command did not end within {timeout:g} s")
+            return no_answer("timeout", f"the command did not end within {timeout:g} s")
         finally:
             _kill(process)
-        result.latency = time.perf_counter() - began
-        return result
+
+    async def answer(case: Case) -> Transcript:
+        app = AppCall(suite, case, checks_for(case))
+        with TemporaryDirectory(prefix="evalship-", ignore_cleanup_errors=True) as temporary:
+            report, output = Path(temporary, "steps.jsonl"), Path(temporary, "output.json")
+            async with source.collect(app.root, _collector()) as spans:
+                environment = {
+                    **_span_variables(spans),
+                    EVAL_VARIABLE: "fresh" if app.scope.fresh else "cached",
+                    MODEL_VARIABLE: app.scope.model or "",
+                    "EVALSHIP_HOME": str(home()),  # Since the program starts in another folder.
+                    "EVALSHIP_OUTPUT": str(output),
+                    SESSION_VARIABLE: app.session,
+                    REPORT_VARIABLE: str(report),
+                }
+                result = await run(app, case, environment)
+            sent = None
+            try:
+                sent = _read_report(report, app)
+                if result.messages and output.exists():
+                    fields = msgspec.json.decode(_read(output), type=dict)
+                    result = app.read(_output(result.written, fields))
+            except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
+                result = no_answer("crashed", f"cannot read what the program reported: {error}")
+        app.end(result)
+        return app.finish(result, spans.steps, spans.gap(), sent)
 
     return Target(answer, takes_input=True)
+
+
+def _collector() -> str:
+    """Where the program would send its spans outside an eval, if the environment says."""
+    base = os.environ.get(f"{_OTLP}ENDPOINT", "").rstrip("/")
+    return os.environ.get(f"{_OTLP}TRACES_ENDPOINT") or (base and f"{base}/v1/traces")
+
+
+def _span_variables(spans: RemoteSpans) -> dict[str, str]:
+    variables = {"TRACEPARENT": spans.traceparent}
+    protocol = os.environ.get(f"{_OTLP}TRACES_PROTOCOL") or os.environ.get(f"{_OTLP}PROTOCOL")
+    if spans.collector and protocol == "grpc":  # Those could not be passed on.
+        return variables
+    variables[f"{_OTLP}TRACES_ENDPOINT"] = f"{spans.own_url}/v1/traces"
+    if not spans.collector:
+        # A Client reports its steps by itself, so it has nobody to export to.
+        variables |= {f"{_OTLP}ENDPOINT": spans.own_url, "EVALSHIP_EVAL_EXPORT": "off"}
+        if protocol != "http/json":
+            variables[f"{_OTLP}TRACES_PROTOCOL"] = "http/protobuf"
+    return variables
+
+
+def _read(path: Path) -> bytes:
+    if path.stat().st_size > LARGEST_OUTPUT:
+        raise ValueError(f"it is over {LARGEST_OUTPUT >> 20} MiB")
+    return path.read_bytes()
+
+
+def _read_report(path: Path, app: AppCall) -> Traffic | None:
+    """Add the program's steps from `Client` and `step`, and return what else it sent."""
+    if not path.exists():
+        return None
+    reports = msgspec.json.Decoder(ProgramReport).decode_lines(_read(path))
+    steps = [step for report in reports for step in (*report.steps, *report.replies)]
+    for step in sorted(steps, key=lambda step: step.started):
+        step.parent = step.parent or app.root.id
+        if step.kind == "retrieval" and step.output is not None:
+            step.output = to_chunks(step.output)
+        app.steps.append(step)
+    sent = [report.traffic for report in reports]
+    return Traffic(sum(one.model_calls for one in sent), sum(one.other for one in sent))
+
+
+def _output(answer: str, fields: Json) -> Output:
+    known = Output.__struct_fields__[1:]
+    for name in fields:
+        if name not in known:
+            raise ValueError(unknown("key", name, known))
+    return Output(answer, **fields)
 
 
 async def _talk(process: Process, input: object) -> Transcript:
@@ -85,24 +164,11 @@ async def _talk(process: Process, input: object) -> Transcript:
         await asyncio.wait([complaints], timeout=1)
     finally:
         complaints.cancel()
-    lines = stderr.decode(errors="replace").strip().splitlines()
-    outages = _outages(lines)
     if not code:
-        return Transcript.of_answer(output.decode(errors="replace").rstrip("\r\n"), steps=outages)
+        return Transcript.of_answer(output.decode(errors="replace").rstrip("\r\n"))
+    lines = stderr.decode(errors="replace").strip().splitlines()
     reason = brief(f"exit code {code}: {' '.join(lines[-3:])}".strip(": "))
-    if outages or code != TRY_AGAIN_LATER:
-        return Transcript(steps=outages, outcome="crashed", reason=reason)
-    return no_answer("provider_error", reason)
-
-
-def _outages(stderr: list[str]) -> list[Step]:
-    """The outage that a Client in the program reported as it exited."""
-    for line in stderr:
-        for outcome in OUTCOMES if line.startswith(OUTAGE_PREFIX) else ():
-            if reported := line.partition(f"{OUTAGE_PREFIX}{outcome}:")[1]:
-                reason = brief(line.removeprefix(reported))
-                return [Step.begin(outcome=outcome, reason=reason, fallback=True)]
-    return []
+    return no_answer("provider_error" if code == TRY_AGAIN_LATER else "crashed", reason)
 
 
 async def _keep_tail(stream: asyncio.StreamReader, kept: bytearray) -> None:

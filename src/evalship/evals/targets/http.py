@@ -10,18 +10,20 @@ from uuid import uuid4
 
 import jmespath
 import msgspec
+from msgspec.structs import replace
 
 from evalship.cases import Case, chunks_as_data
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.messages import is_chat, last_user_text
 from evalship.core.outcomes import Outcome
-from evalship.core.scope import EVAL_HEADER, FALLBACK_HEADER, current_scope
+from evalship.core.scope import EVAL_HEADER, FALLBACK_HEADER, InScope, current_scope
 from evalship.core.steps import Step
 from evalship.core.template import Template
 from evalship.core.transcript import Transcript
 from evalship.evals.result import Output
-from evalship.evals.targets.app import AppCall
+from evalship.evals.targets.app import AppCall, offered_fields, warn_once
+from evalship.evals.targets.receiver import RemoteSpans, SpanSource
 from evalship.evals.targets.target import ChecksFor, Target, failed, no_answer
 from evalship.providers import http
 from evalship.providers.access import Address
@@ -29,20 +31,35 @@ from evalship.suite import Context, HttpTarget, Suite
 from evalship.wires import brief, broken_reply, error_from_json
 
 _ONE_VARIABLE = re.compile(r"\{\{\s*(\w+)\s*\}\}")
-_LISTS = ("context", "tool_calls")
+_LISTS = ("context", "tool_calls", "messages")
+_VALUES = ("state", "cost_usd")  # In a stream, the last one counts.
+_NO_SPANS = (
+    'the app sent no spans. Set "target.http.otlp_port" to the port that it exports to on this '
+    'machine, and have it continue the header "traceparent". Or set "target.http.messages".'
+)
 _UNFINISHED: dict[str, Outcome] = {"length": "truncated", "content_filter": "filtered"}
 
 
 def http_target(suite: Suite, settings: HttpTarget, checks_for: ChecksFor) -> Target:
     names: set[str] = set()
     fill = None if settings.body is None else _filler(settings.body, names)
-    paths = {name: _path(getattr(settings, name)) for name in ("output", "context", "tool_calls")}
+    paths = {name: _path(getattr(settings, name)) for name in ("output", *_LISTS, *_VALUES)}
+    source = SpanSource(settings.otlp_port)
+    if suite.chosen and "model" not in names:
+        raise UsageError(
+            '--model would not reach this app. Put {{ model }} in its "body", or leave it out.'
+        )
     timeout = suite.settings.timeout
 
     @cache  # Made late, so that a dry run needs none of the variables in it.
     def endpoint() -> http.Endpoint:
         with suite.errors_at("target"):
             return http.Endpoint(Address(settings.url, settings.headers))
+
+    def prepare() -> None:
+        endpoint()
+        if settings.otlp_port:
+            source.listen()
 
     def body(case: Case) -> Any:
         if fill is None:
@@ -54,18 +71,27 @@ def http_target(suite: Suite, settings: HttpTarget, checks_for: ChecksFor) -> Ta
                 "id": case.id,
                 "context": Context(case.context),
                 "messages": case.input if chat else [{"role": "user", "content": case.input}],
+                **offered_fields(suite, names, case),
                 **suite.variables(case.input, case.vars),
                 "input": last_user_text(case.input) if chat else case.input,
             }
         )
 
-    async def answer(case: Case) -> Transcript:
-        fresh = current_scope().fresh
-        headers = {EVAL_HEADER: "1", **({"cache-control": "no-store"} if fresh else {})}
-        reading, app = _Reading(paths), AppCall(suite, case)
+    async def post(app: AppCall, case: Case, spans: RemoteSpans) -> Transcript:
+        fresh = app.scope.fresh
+        offered = {"traceparent": spans.traceparent, "x-session-id": app.session}
+        headers = {
+            EVAL_HEADER: "1",
+            "x-evalship-otlp-endpoint": f"{source.listen().url}/v1/traces",
+            **{name: offered[name] for name in offered.keys() - map(str.lower, settings.headers)},
+            **({"cache-control": "no-store"} if fresh else {}),
+        }
+        reading = _Reading(paths)
         try:
             async with asyncio.timeout(timeout) as deadline:
-                response = await endpoint().post(encode(body(case)), headers)
+                with InScope(replace(current_scope(), session=app.session)):
+                    sent = encode(body(case))
+                response = await endpoint().post(sent, headers)
                 if fresh:
                     http.refuse_cached(response)
                 if response.content_type == "text/event-stream":
@@ -74,17 +100,27 @@ def http_target(suite: Suite, settings: HttpTarget, checks_for: ChecksFor) -> Ta
                     reading.take(await http.read(response))
             result = reading.answer(app)
             if FALLBACK_HEADER in response.headers:
-                result.steps.append(Step.begin(outcome="ok", fallback=True))
+                app.steps.append(Step.begin(outcome="ok", fallback=True))
         except TimeoutError:
             result = no_answer("timeout", f"no whole reply within {timeout:g} s")
         except CallFailed as failure:
             result = failed(failure)
         except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
             result = no_answer("crashed", f"cannot read what the app returned: {error}")
-        app.end(result)
-        return app.finish(result)
+        return result
 
-    return Target(answer, body, endpoint, reads=frozenset(names), takes_input=fill is None)
+    async def answer(case: Case) -> Transcript:
+        app = AppCall(suite, case, checks_for(case))
+        async with source.collect(app.root) as spans:
+            app.end(result := await post(app, case, spans))
+            needed = app.needs_spans(result)
+            if result.messages:
+                await source.wait(spans, needed=needed)
+        if needed and not source.sends:
+            warn_once(_NO_SPANS)
+        return app.finish(result, spans.steps, spans.gap())
+
+    return Target(answer, body, prepare, reads=frozenset(names), takes_input=fill is None)
 
 
 class _Reading:
@@ -138,8 +174,11 @@ class _Reading:
             place = f' at "{path.expression}"' if path else ""
             shown = self._last[:2000].decode(errors="replace")
             return no_answer("invalid_output", brief(f"the reply has nothing{place}: {shown}"))
-        lists = {name: _joined(found[name]) for name in _LISTS if self._paths[name]}
-        result = app.read(Output("".join(map(as_text, found["output"])), **lists))
+        more = {name: _joined(found[name]) for name in _LISTS if self._paths[name]}
+        more |= {name: found[name][-1] for name in _VALUES if found[name]}
+        if not found["messages"]:
+            more.pop("messages", None)
+        result = app.read(Output("".join(map(as_text, found["output"])), **more))
         if self._finished != "ok":
             result.outcome = self._finished
             result.reason = f"the app says that it was {self._finished}"

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from evalship.cases import Case, chunks_as_data
+from evalship.core import traffic
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.jsontext import Json
+from evalship.core.request import listed
 from evalship.core.scope import InScope
 from evalship.core.secrets import is_secret_name
 from evalship.core.transcript import Transcript
@@ -24,13 +26,15 @@ from evalship.core.usercode import (
     prefer_folder_of,
 )
 from evalship.evals.result import Output
-from evalship.evals.targets.app import AppCall
+from evalship.evals.targets import local_spans
+from evalship.evals.targets.app import AppCall, offered_fields, warn_once
 from evalship.evals.targets.exceptions import classify
 from evalship.evals.targets.target import ChecksFor, Target, no_answer
-from evalship.evals.targets.traffic import Traffic
+from evalship.pipeline import production_requests
 from evalship.providers import PRESETS
 from evalship.suite import Suite
 
+_REQUIRED = inspect.Parameter.empty
 _PLACEHOLDER = "placeholder"
 # Azure's client needs more than a key.
 _SETTINGS = {"AZURE_OPENAI_ENDPOINT": "https://example.invalid", "OPENAI_API_VERSION": _PLACEHOLDER}
@@ -72,7 +76,12 @@ def python_target(suite: Suite, reference: object, checks_for: ChecksFor) -> Tar
     home = (suite.sources.folder("target") / str(reference).rpartition(":")[0]).resolve()
     wanted = _named_parameters(function)
     timeout = suite.settings.timeout
-    watch = cache(Traffic)  # From the first case on, since other suites may run before this one.
+
+    @cache  # From the first case on, since other suites may run before this one.
+    def start_watching() -> int:
+        local_spans.install()
+        traffic.install()
+        return traffic.shared.other
 
     def require_keys() -> None:
         if missing:
@@ -86,32 +95,52 @@ def python_target(suite: Suite, reference: object, checks_for: ChecksFor) -> Tar
             "tags": list(case.tags),
             "files": [file.path for file in case.files],
             "context": chunks_as_data(case.context),
-            **suite.variables(case.input, case.vars),
+            **offered_fields(suite, wanted, case),
         }
-        for name, required in wanted.items():
-            if required and name not in fields:
+        default = wanted.get("session")
+        if not (default is _REQUIRED or isinstance(default, str | None)):
+            del fields["session"]  # It means another kind, such as a database's.
+        fields |= suite.variables(case.input, case.vars)
+        if wanted.get("model") is _REQUIRED and "model" not in fields:
+            if not (ladder := listed(suite.settings.model)):
+                raise UsageError('the target takes a "model". Give it with --model, or a default.')
+            fields["model"] = suite.model_settings(ladder[0]).id
+        for name, default in wanted.items():
+            if default is _REQUIRED and name not in fields:
                 raise UsageError(f"the target takes an {unknown('field', name, fields)}")
         return {name: _own_copy(fields[name]) for name in wanted if name in fields}
 
-    async def answer(case: Case) -> Transcript:
-        traffic = watch()
-        if not callable(reference):
-            prefer_folder_of(home)
-        app = AppCall(suite, case)
+    async def run(app: AppCall, case: Case) -> Transcript:
         try:
             async with asyncio.timeout(timeout):
                 try:
                     with InScope(app.scope):
                         returned = await call(function, _own_copy(case.given), **arguments(case))
-                    result = _read(app, returned)
+                    return _read(app, returned)
                 except Crashed as crash:
-                    result = await classify(crash)
+                    return await classify(crash)
         except TimeoutError:
-            result = no_answer("timeout", f"the target did not return within {timeout:g} s")
+            return no_answer("timeout", f"the target did not return within {timeout:g} s")
         except RecursionError:
-            result = no_answer("crashed", "the input is nested too deeply")
-        app.end(result)
-        return app.finish(result, uncounted=traffic.has_uncounted())
+            return no_answer("crashed", "the input is nested too deeply")
+
+    async def answer(case: Case) -> Transcript:
+        if not callable(reference):
+            prefer_folder_of(home)
+        other_since, unscoped = start_watching(), production_requests()
+        app = AppCall(suite, case, checks_for(case))
+        spans, watch = local_spans.LocalSpans(app.steps), traffic.Watch(app.steps, other_since)
+        try:
+            app.end(result := await run(app, case))
+            if needed := app.needs_spans(result):
+                await spans.wait()
+        finally:
+            gap, steps, sent = spans.gap(), spans.close(), watch.stop()
+        if needed and not steps and local_spans.remedies:
+            warn_once(f"to see the app's steps, run: {' && '.join(local_spans.remedies)}")
+        # A Client's call from a thread that has no scope.
+        sent.model_calls += production_requests() - unscoped
+        return app.finish(result, steps, gap, sent)
 
     version = sha256(source.read_bytes()).hexdigest() if source.is_file() else ""
     return Target(
@@ -136,8 +165,8 @@ def _load(reference: object, folder: Path) -> tuple[Callable[..., Any], str]:
     return function, cause if used else ""
 
 
-def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    """The parameters after the input, and whether each is required."""
+def _named_parameters(function: Callable[..., Any]) -> Json:
+    """The parameters after the input, and their defaults."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # Some built-in functions have no signature.
@@ -145,11 +174,11 @@ def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
     if not parameters or parameters[0].kind is parameters[0].KEYWORD_ONLY:
         raise UsageError("the target takes no positional argument. Give it one, for the input.")
     wanted = {
-        parameter.name: parameter.default is parameter.empty
+        parameter.name: parameter.default
         for parameter in parameters[1:]
         if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
-    if wanted.pop("expect", False):
+    if wanted.pop("expect", None) is _REQUIRED:
         raise UsageError('a target never sees "expect", the right answer. Remove that parameter.')
     return wanted
 

@@ -7,7 +7,7 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.history import to_chat
 from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.linking import steps_of
-from evalship.core.messages import is_chat, text_of
+from evalship.core.messages import text_of
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.evals.targets.target import Target
@@ -31,7 +31,7 @@ def transcript_target(column: str) -> Target:
     async def answer(case: Case) -> Transcript:
         chat = history(case)
         # An input that is text may be the user's goal, or any one of the turns.
-        steps = steps_after(case.input, chat) if is_chat(case.input) else []
+        steps = steps_after(case.input, chat) if _as_chat(case.input) else []
         steps = steps or steps_of(chat)
         said = (step.output["content"] for step in reversed(steps) if step.kind == "model")
         return Transcript.of_answer(next(filter(str.strip, said), ""), steps=steps)
@@ -49,6 +49,14 @@ def _cell(case: Case, column: str) -> Any:
     return found
 
 
+def _as_chat(input: Any) -> list[Json]:
+    """Empty if the input is not a conversation."""
+    try:
+        return to_chat(input) if isinstance(input, list) else []
+    except ValueError:
+        return []
+
+
 def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Step]:
     """The steps of a history, without the earlier turns that it repeats from the input.
 
@@ -56,10 +64,10 @@ def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Ste
     instructions, wrap the text in a template, or keep tool calls that the input does not have.
     """
     chat = to_chat(history)
-    given = input if is_chat(input) else [{"role": "user", "content": input}]
-    asked = [text_of(one.get("content")).strip() for one in given if one["role"] == "user"]
+    given = _as_chat(input) or [{"role": "user", "content": text_of(input)}]
+    asked = [one["content"].strip() for one in given if one["role"] == "user"]
     users = [at for at, message in enumerate(chat) if message["role"] == "user"]
-    found = [at for at in users if asked and asked[-1] in chat[at]["content"]]
+    found = [at for at in users if any(asked[-1:]) and asked[-1] in chat[at]["content"]]
     times = sum(asked[-1] in text for text in asked)  # The user may have said the same before.
     if len(found) < times and 1 < len(asked) <= len(users):
         start = users[len(asked) - 1]

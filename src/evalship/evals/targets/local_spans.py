@@ -1,0 +1,205 @@
+"""The OpenTelemetry spans that a Python target makes, in this process.
+
+An app may make its provider at any time, keep it to itself, or have none. So spans are noted where
+the SDK starts them, and the global provider, which can be set only once, is left to the app.
+"""
+
+import asyncio
+import time
+from functools import cache, partial, wraps
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from evalship.core.errors import install_command
+from evalship.core.imports import after_import
+from evalship.core.scope import current_scope
+from evalship.core.steps import Step
+from evalship.evals.targets.app import emptied
+
+_WAIT_SECONDS = 2  # For spans that a background task has yet to end.
+_MOST_SPANS = 20_000
+_ADDED = "evalship.added"  # The tracer of the instrumentation that was switched on here.
+# A framework's module, and its instrumentor's module and class.
+_OPENINFERENCE = {
+    "agents.run": ("openai_agents", "OpenAIAgentsInstrumentor"),
+    "langchain_core": ("langchain", "LangChainInstrumentor"),
+}
+
+_by_run: dict[int, "LocalSpans"] = {}
+_by_span: dict[int, "LocalSpans"] = {}
+remedies: list[str] = []  # What to install, to see more of this app.
+
+
+class LocalSpans:
+    """Collects the spans of one run, until `close`. `steps` is the list in its scope."""
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps = steps
+        self._spans: list[tuple[Any, str]] = []  # Each with the step that it began in.
+        _by_run[id(steps)] = self
+
+    def add(self, span: Any) -> None:
+        if len(self._spans) < _MOST_SPANS:
+            scope = current_scope()
+            step = scope.step if scope.steps is self._steps and scope.step else self._steps[0]
+            self._spans.append((span, step.id))
+            _by_span[span.context.span_id] = self
+
+    def gap(self) -> str:
+        """Why some of the run may be missing, if it may."""
+        if len(self._spans) >= _MOST_SPANS:
+            return f"it made {_MOST_SPANS:,} spans or more"
+        unended = (span.name for span, _ in self._spans if span.end_time is None)
+        return next((f'its span "{name}" never ended' for name in unended), "")
+
+    async def wait(self) -> None:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while self.gap() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def close(self) -> list[Step]:
+        del _by_run[id(self._steps)]
+        spans = list(self._spans)
+        if not spans:
+            return []
+        from evalship.spans import read_span
+
+        known = {f"{span.context.span_id:016x}": began_in for span, began_in in spans}
+        root = self._steps[0].id
+        own: list[Step] = []
+        added: list[Step] = []
+        for span, began_in in spans:
+            _by_span.pop(span.context.span_id, None)
+            step = read_span(span).step
+            # The parent is the nearer of its own span and the `evalship.step` that it began in.
+            if step.parent not in known or began_in not in (known[step.parent], root):
+                step.parent = began_in
+            if span.end_time is None:
+                step.outcome = "cancelled"
+            (added if span.instrumentation_scope.name == _ADDED else own).append(step)
+        return own + [_unless_seen(step, own) for step in added]
+
+
+def _unless_seen(step: Step, own: list[Step]) -> Step:
+    """The step, or an empty one in its place if the app's own tracing shows the same call."""
+    for other in own if step.kind != "app" else ():
+        is_like = other.kind == step.kind and (step.kind != "tool" or other.name == step.name)
+        if is_like and other.started <= step.ended and step.started <= other.ended:
+            return emptied(step)
+    return step
+
+
+@cache
+def install() -> None:
+    after_import("opentelemetry.sdk.trace", _watch_sdk)
+    after_import("opentelemetry.trace", _stand_in_for_provider)
+    after_import("pydantic_ai", _instrument_pydantic_ai)
+    for framework, instrumentor in _OPENINFERENCE.items():
+        after_import(framework, partial(_instrument, *instrumentor))
+
+
+def _run_of(context: Any = None) -> LocalSpans | None:
+    """A parent comes first, since an app's worker may keep the scope of the case that began it."""
+    from opentelemetry.trace import get_current_span
+
+    parent = get_current_span(context).get_span_context().span_id
+    return _by_span.get(parent) or _by_run.get(id(current_scope().steps))
+
+
+def _watch_sdk(sdk: ModuleType) -> None:
+    start = sdk.Tracer.start_span
+
+    @wraps(start)
+    def start_span(tracer: Any, name: str, context: Any = None, *args: Any, **kwargs: Any) -> Any:
+        span = start(tracer, name, context, *args, **kwargs)
+        if run := _by_run and _run_of(context):
+            if not span.is_recording():  # The app's sampler dropped it, so it is still not sent.
+                span = start(_tracer("app", sampled=False), name, context, *args, **kwargs)
+            # The spans that Client exports are steps already.
+            if span.is_recording() and "evalship.outcome" not in span.attributes:
+                run.add(span)
+        return span
+
+    sdk.Tracer.start_span = start_span
+
+
+@cache
+def _tracer(name: str, *, sampled: bool = True) -> Any:
+    """A tracer whose spans go to no exporter."""
+    from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
+
+    quiet = sampling.StaticSampler(sampling.Decision.RECORD_ONLY)
+    # The app's sampler may follow a parent's flag, so these spans must pass theirs on unchanged.
+    inheriting = sampling.ParentBased(
+        sampling.ALWAYS_ON, remote_parent_not_sampled=quiet, local_parent_not_sampled=quiet
+    )
+    # OpenInference writes several attributes for each message.
+    limits = SpanLimits(max_span_attributes=SpanLimits.UNSET)
+    sampler = inheriting if sampled else quiet
+    return TracerProvider(sampler, shutdown_on_exit=False, span_limits=limits).get_tracer(name)
+
+
+@cache
+def _has_sdk() -> bool:
+    if find_spec("opentelemetry") and find_spec("opentelemetry.sdk"):
+        return True
+    remedies.append(install_command("otel"))
+    return False
+
+
+def _stand_in_for_provider(api: ModuleType) -> None:
+    """Until the app sets a provider, its tracers are proxies that record nothing."""
+    real = api.ProxyTracer._tracer.fget
+
+    def tracer(proxy: Any) -> Any:
+        found = real(proxy)
+        is_needed = isinstance(found, api.NoOpTracer) and _run_of() and _has_sdk()
+        return _tracer("app") if is_needed else found
+
+    api.ProxyTracer._tracer = property(tracer)
+
+
+def _private_provider() -> Any:
+    """It records only within a run, so that nothing new reaches the app's own collector."""
+    from opentelemetry import trace
+
+    class RunTracer(trace.ProxyTracer):
+        @property
+        def _tracer(self) -> Any:
+            return _tracer(_ADDED) if _run_of() else trace.NoOpTracer()
+
+    class RunProvider(trace.NoOpTracerProvider):
+        def get_tracer(self, *args: Any, **kwargs: Any) -> Any:
+            return RunTracer(_ADDED)
+
+    return RunProvider()
+
+
+def _instrument_pydantic_ai(module: ModuleType) -> None:
+    if _has_sdk() and not getattr(module.Agent, "_instrument_default", True):
+        from opentelemetry.metrics import NoOpMeterProvider
+
+        providers = {"tracer_provider": _private_provider(), "meter_provider": NoOpMeterProvider()}
+        module.Agent.instrument_all(module.InstrumentationSettings(**providers))
+
+
+def _instrument(package: str, kind: str, framework: ModuleType) -> None:
+    try:
+        instrumentor = getattr(import_module(f"openinference.instrumentation.{package}"), kind)()
+    except ImportError:
+        remedies.append(f"pip install openinference-instrumentation-{package.replace('_', '-')}")
+        return
+    if instrumentor.is_instrumented_by_opentelemetry or not _has_sdk():
+        return
+    # The Agents SDK's own processors are kept.
+    instrumentor.instrument(tracer_provider=_private_provider(), exclusive_processor=False)
+
+    def give_way(**options: Any) -> Any:
+        """There is one instrumentor, and it would ignore the app's own, later call."""
+        del instrumentor.instrument
+        instrumentor.uninstrument()
+        return instrumentor.instrument(**options)
+
+    instrumentor.instrument = give_way
