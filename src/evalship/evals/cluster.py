@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from evalship.cases import Case
 from evalship.core import runtime
-from evalship.core.errors import CannotMeasure, EvalshipError, require
+from evalship.core.errors import CannotMeasure, EvalshipError, UsageError, require
 from evalship.core.jsontext import as_text, encode
 from evalship.core.store import home
 from evalship.evals.case_runner import CaseRunner
@@ -46,6 +46,12 @@ class Cluster:
         self._task = self._ray.remote(max_retries=_RETRIES)(_run_case)
         suite = case_runner.suite
         assert suite.path is not None
+        if (target := suite.settings.target) and target.http and target.http.otlp_port:
+            raise UsageError(
+                'workers cannot share one "otlp_port". Leave out --ray, or have the app send its '
+                "spans where the header x-evalship-otlp-endpoint says.",
+                suite.where("target"),
+            )
         environment = {name: os.environ.get(name, "") for name in _variables(suite)}
         self._job = _Job(
             _portable(suite.path),

@@ -1,6 +1,7 @@
 """What a run may cost: the estimate of `--dry-run`, and the limit of `--max-cost`."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -9,8 +10,11 @@ from evalship.core.errors import CannotMeasure
 from evalship.core.jsontext import as_text
 from evalship.core.messages import estimate_tokens
 from evalship.core.reply import Usage, total_cost
+from evalship.core.store import StoreError
+from evalship.evals import runs
 from evalship.evals.result import CaseResult
 from evalship.evals.targets.target import case_request
+from evalship.suite import Suite
 
 if TYPE_CHECKING:
     from evalship.evals.runner import Runner
@@ -29,6 +33,7 @@ class Estimate(Struct):
     output_tokens: int
     cost_usd: float | None
     missing: list[str]  # Keys that the real run needs.
+    from_last_run: bool = False  # A target's calls and cost cannot be foreseen in any other way.
 
 
 def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
@@ -56,7 +61,7 @@ def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
     except CannotMeasure as error:
         missing.append(str(error))
     total = len(runner.cases) * repeats
-    return Estimate(
+    found = Estimate(
         name=suite.name,
         total=total,
         calls=total * len(judges) + (0 if suite.recorded else total),
@@ -66,6 +71,24 @@ def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
         cost_usd=None if cost is None else cost * repeats,
         missing=list(dict.fromkeys(missing)),
     )
+    if not (pipeline or suite.recorded):
+        _use_last_run(found, suite)
+    return found
+
+
+def _use_last_run(found: Estimate, suite: Suite) -> None:
+    with suppress(StoreError):  # A damaged run is reported by the commands that need it.
+        for last, _, _ in runs.of_suite(suite.name, suite.path):
+            if last.chosen != suite.chosen_ids or not last.complete or last.unanswered:
+                continue
+            calls = last.calls + last.cached
+            if last.finished and (calls > last.judge_calls + last.user_calls or last.cost_usd):
+                scale, cost = found.total / last.finished, last.uncached_cost_usd
+                own = round((calls - last.judge_calls) * scale) or found.total
+                found.calls, found.from_last_run = own + found.judge_calls, True
+                found.cost_usd = None if cost is None else cost * scale
+                found.input_tokens = found.output_tokens = 0
+            return
 
 
 class BudgetSpent(CannotMeasure):
@@ -105,15 +128,16 @@ class Budget:
         """Count a case that was admitted. None if it never finished."""
         self._running -= 1
         self._changed.set()
-        if result is None or not (result.calls or result.judge_calls):
+        if result is None:
             return
-        cost = total_cost((result.cost_usd if result.calls else 0.0, result.judge_cost_usd))
+        has_spent = result.calls or result.cost_usd
+        if not (has_spent or result.judge_calls or result.user_calls):
+            return
+        own = result.cost_usd if has_spent else 0.0
+        cost = total_cost((own, result.judge_cost_usd, result.user_cost_usd))
         if cost is None:
-            if result.partial_cost_usd is not None:
-                self._unpriced = (
-                    "--max-cost cannot be kept, because only a part of the target's cost is known. "
-                    "Use --limit to bound the run."
-                )
+            if why := _blind_spot(result):
+                self._unpriced = why
             elif result.answered and self._dearest is None and not guess:
                 self._unpriced = unpriced(result.model or "the judge")
             # Calls that timed out or broke off may have been billed in full.
@@ -124,6 +148,25 @@ class Budget:
 
     def _expected(self, guess: float) -> float:
         return guess if self._dearest is None else self._dearest
+
+
+def _blind_spot(result: CaseResult) -> str:
+    """Why `--max-cost` cannot be kept, if a target paid for something at an unknown price."""
+    steps = result.steps
+    if result.partial_cost_usd is not None:
+        return (
+            "--max-cost cannot be kept, because only a part of the target's cost is known. "
+            "Use --limit to bound the run."
+        )
+    for step in steps if steps and steps[0].kind == "app" else ():
+        if step.kind == "model" and step.outcome == "ok" and step.cost_usd is None:
+            if step.usage:
+                return unpriced(step.name)
+            return (
+                "--max-cost cannot be kept, because the target does not say what its calls cost. "
+                "Return it as cost_usd, or use --limit to bound the run."
+            )
+    return ""
 
 
 def unpriced(model: str) -> str:
