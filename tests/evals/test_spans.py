@@ -226,7 +226,7 @@ def export(url, trace, *spans):
         {
             "traceId": trace,
             "spanId": id * 16,
-            "parentSpanId": parent.ljust(16, parent),
+            "parentSpanId": (parent * 16)[:16],
             "name": "work",
             "startTimeUnixNano": "1",
             "endTimeUnixNano": "2",
