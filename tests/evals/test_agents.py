@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -113,11 +114,13 @@ def run(write, server, monkeypatch):
             "target": target,
             "cases": cases,
             "checks": [{"actions": None, "tools": ["refund"]}, {"max_steps": 3}],
-            "models": {"m": {"id": "openai:m", "price": {"input": 1000, "output": 0}}},
+            "models": {
+                name: {"id": f"openai:{name}", "price": {"input": 1000, "output": 0}}
+                for name in ("m", "scripted")  # LangChain's spans name the model that answered.
+            },
         }
         command = [sys.executable, "-m", "evalship", "run", write("a.eval.yaml", keys), *options]
-        done = subprocess.run([*command, "--json", "-"], capture_output=True, timeout=300)
-        assert done.stdout, done.stderr
+        done = subprocess.run([*command, "--json", "-"], stdout=subprocess.PIPE, timeout=300)
         return json.loads(done.stdout)["suites"][0]
 
     return run
@@ -133,7 +136,8 @@ def assert_each_case_has_its_own_run(suite):
         assert case["cost_usd"] == pytest.approx(0.02)
         if n == 7:
             assert (case["outcome"], tool["outcome"]) == ("wrong_answer", "crashed")
-            assert "the bank is closed" in tool["reason"]
+            # The Agents SDK keeps an exception's text out of its spans.
+            assert re.search("the bank is closed|Error running tool", tool["reason"])
             assert case["wrong_step"] == tool["id"]
         else:
             assert (case["outcome"], tool["output"]) == ("ok", f"refunded {n}")
@@ -154,8 +158,15 @@ def test_an_agents_own_tracing_goes_on(write, run, project, framework):
     assert (project / "exported").read_text().split().count("refund") == 16
 
 
+def test_an_agent_whose_tracing_is_off_is_unanswered_and_told_why(write, run, monkeypatch, capfd):
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    write("app.py", REFUND + APPS["openai-agents"])
+    assert run({"python": "app.py:answer"})["outcomes"] == {"no_steps": 16}
+    assert capfd.readouterr().err.count("Leave the Agents SDK's tracing on") == 1
+
+
 def test_an_agent_that_is_imported_late_shows_its_run_on_ray(write, run):
-    write("agent.py", REFUND + APPS["pydantic-ai"])
+    write("agent.py", REFUND + APPS["langgraph"])
     write("app.py", "def answer(text):\n    import agent\n    return agent.answer(text)")
     assert_each_case_has_its_own_run(run({"python": "app.py:answer"}, "--ray", "local"))
 

@@ -12,7 +12,8 @@ def after_import(name: str, hook: Callable[[ModuleType], object]) -> None:
     if name in sys.modules:
         hook(import_module(name))
     else:
-        sys.meta_path.insert(0, _Finder(name, hook))
+        # Other tools' import hooks stay ahead of this one, which would otherwise hide them.
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder(name, hook))
 
 
 class _Finder:

@@ -1,6 +1,7 @@
 """One call of an app, whether a function, a server or a program, and the transcript of its run."""
 
 import math
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
@@ -127,12 +128,12 @@ class AppCall:
         return result
 
     def _reprice(self, step: Step, usage: Usage) -> None:
-        """Use the suite's own price for a span's model. Spans often name another provider."""
+        """Use the suite's price for a span's model. A span may name another provider, or a date."""
         settings = self._suite.settings
         for model in (*settings.models.values(), *listed(settings.model)):
             if isinstance(model, ModelSettings) and model.price:
-                name = model.id.partition(":")[2]
-                if name in (step.name, step.name.partition(":")[2]):
+                name = re.escape(model.id.partition(":")[2])
+                if re.fullmatch(rf"([^:]*:)?{name}(-[\d-]{{8,10}})?", step.name):
                     step.cost_usd = Prices(model.price).cost(usage)
 
     def _add_reported(self, steps: list[Step]) -> None:

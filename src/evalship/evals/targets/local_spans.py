@@ -6,7 +6,7 @@ the SDK starts them, and the global provider, which can be set only once, is lef
 
 import asyncio
 import time
-from functools import cache, partial, wraps
+from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -21,15 +21,10 @@ from evalship.evals.targets.app import emptied
 _WAIT_SECONDS = 2  # For spans that a background task has yet to end.
 _MOST_SPANS = 20_000
 _ADDED = "evalship.added"  # The tracer of the instrumentation that was switched on here.
-# A framework's module, and its instrumentor's module and class.
-_OPENINFERENCE = {
-    "agents.run": ("openai_agents", "OpenAIAgentsInstrumentor"),
-    "langchain_core": ("langchain", "LangChainInstrumentor"),
-}
 
 _by_run: dict[int, "LocalSpans"] = {}
 _by_span: dict[int, "LocalSpans"] = {}
-remedies: list[str] = []  # What to install, to see more of this app.
+remedies: list[str] = []  # What the user can do if a run shows no steps.
 
 
 class LocalSpans:
@@ -96,8 +91,8 @@ def install() -> None:
     after_import("opentelemetry.sdk.trace", _watch_sdk)
     after_import("opentelemetry.trace", _stand_in_for_provider)
     after_import("pydantic_ai", _instrument_pydantic_ai)
-    for framework, instrumentor in _OPENINFERENCE.items():
-        after_import(framework, partial(_instrument, *instrumentor))
+    after_import("agents", _instrument_openai_agents)
+    after_import("langchain_core", lambda _: _instrument("langchain", "LangChainInstrumentor"))
 
 
 def _run_of(context: Any = None) -> LocalSpans | None:
@@ -145,7 +140,7 @@ def _tracer(name: str, *, sampled: bool = True) -> Any:
 def _has_sdk() -> bool:
     if find_spec("opentelemetry") and find_spec("opentelemetry.sdk"):
         return True
-    remedies.append(install_command("otel"))
+    remedies.append(f"Run: {install_command('otel')}")
     return False
 
 
@@ -185,21 +180,35 @@ def _instrument_pydantic_ai(module: ModuleType) -> None:
         module.Agent.instrument_all(module.InstrumentationSettings(**providers))
 
 
-def _instrument(package: str, kind: str, framework: ModuleType) -> None:
+def _instrument_openai_agents(module: ModuleType) -> None:
+    is_the_sdk = hasattr(module, "set_trace_processors")  # Many apps have an agents.py.
+    # Without this option, the instrumentor would remove the SDK's own export.
+    if is_the_sdk and _instrument(
+        "openai_agents", "OpenAIAgentsInstrumentor", exclusive_processor=False
+    ):
+        remedies.append(
+            "Leave the Agents SDK's tracing on. To stop its export to OpenAI, call "
+            "agents.set_trace_processors([]) on import."
+        )
+
+
+def _instrument(package: str, kind: str, **options: Any) -> bool:
+    """Switch on an OpenInference instrumentor, unless the app has. False if it is missing."""
     try:
         instrumentor = getattr(import_module(f"openinference.instrumentation.{package}"), kind)()
-    except ImportError:
-        remedies.append(f"pip install openinference-instrumentation-{package.replace('_', '-')}")
-        return
-    if instrumentor.is_instrumented_by_opentelemetry or not _has_sdk():
-        return
-    # The Agents SDK's own processors are kept.
-    instrumentor.instrument(tracer_provider=_private_provider(), exclusive_processor=False)
+        if not _has_sdk() or instrumentor.is_instrumented_by_opentelemetry:
+            return _has_sdk()
+        instrumentor.instrument(tracer_provider=_private_provider(), **options)
+    except Exception:  # It may also be too old for the framework. The app must still run.
+        name = package.replace("_", "-")
+        remedies.append(f"Run: pip install -U openinference-instrumentation-{name}")
+        return False
 
-    def give_way(**options: Any) -> Any:
+    def give_way(**own: Any) -> Any:
         """There is one instrumentor, and it would ignore the app's own, later call."""
         del instrumentor.instrument
         instrumentor.uninstrument()
-        return instrumentor.instrument(**options)
+        return instrumentor.instrument(**own)
 
     instrumentor.instrument = give_way
+    return True

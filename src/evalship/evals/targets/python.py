@@ -136,8 +136,9 @@ def python_target(suite: Suite, reference: object, checks_for: ChecksFor) -> Tar
                 await spans.wait()
         finally:
             gap, steps, sent = spans.gap(), spans.close(), watch.stop()
-        if needed and not steps and local_spans.remedies:
-            warn_once(f"to see the app's steps, run: {' && '.join(local_spans.remedies)}")
+        is_blind = needed and all(step.kind == "app" for step in (*steps, *app.steps))
+        for remedy in local_spans.remedies if is_blind else ():
+            warn_once(f"the app's framework made no spans. {remedy}")
         # A Client's call from a thread that has no scope.
         sent.model_calls += production_requests() - unscoped
         return app.finish(result, steps, gap, sent)
