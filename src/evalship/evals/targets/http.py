@@ -174,7 +174,7 @@ class _Reading:
             place = f' at "{path.expression}"' if path else ""
             shown = self._last[:2000].decode(errors="replace")
             return no_answer("invalid_output", brief(f"the reply has nothing{place}: {shown}"))
-        more = {name: _joined(found[name]) for name in _LISTS if self._paths[name]}
+        more: Json = {name: _joined(found[name]) for name in _LISTS if self._paths[name]}
         more |= {name: found[name][-1] for name in _VALUES if found[name]}
         if not found["messages"]:
             more.pop("messages", None)
