@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -164,13 +164,19 @@ def _use_template(check: Check, make: Make, templated: Templated) -> None:
 def _use_expect(check: Check, make: Make, make_for_field: Make, at: At | None) -> None:
     check.variables = frozenset(("expect",))
 
-    def test_for(transcript: Transcript) -> AnyTest:
-        if at is None or not isinstance(expect := cell_json(transcript.expect), dict):
-            return _make_test(make, '"expect"', transcript.expect)
+    def test_of(given: Any) -> AnyTest:
+        if at is None or not isinstance(expect := cell_json(given), dict):
+            return _make_test(make, '"expect"', given)
         try:
             return _make_test(make_for_field, f'"expect" at "{at.path}"', at(expect))
         except CheckFailed as error:
             raise UsageError(f'"expect" {error}. Add it, or correct `at`.') from None
+
+    test_of_label = lru_cache(maxsize=256)(test_of)  # Many cases share a few short answers.
+
+    def test_for(transcript: Transcript) -> AnyTest:
+        given = transcript.expect
+        return test_of_label(given) if type(given) is str and len(given) < 100 else test_of(given)
 
     check.test_for = test_for
 
