@@ -61,11 +61,6 @@ class Check(Struct, kw_only=True, eq=False):
         """Whether a step that is yet to arrive could change its verdict."""
         return self.needs_steps or self.kind.needs in (("tool_calls",), ("context",))
 
-    @property
-    def reads_run(self) -> bool:
-        """Whether it grades what the whole run did, and not the text of one reply."""
-        return self.reads_steps or "state" in self.kind.needs or bool(self.parts)
-
     def validate(self, transcript: Transcript) -> None:
         """Raise UsageError if this case cannot be checked, whatever the reply."""
         try:
