@@ -278,6 +278,19 @@ def test_a_model_step_with_no_text_is_no_evidence(check):
     assert "a model step has no text" in case.reason
 
 
+def test_a_tool_step_shows_no_speech_and_may_lack_its_arguments():
+    def app(text):
+        with evalship.step("refund", kind="tool"):
+            return "Done."
+
+    checks = [
+        {"actions": "refund"},
+        {"actions": [REFUND_A2]},
+        {"regex": ".", "over": "conversation"},
+    ]
+    assert [it.outcome for it in graded(checks, app).checks] == ["ok", "no_steps", "no_steps"]
+
+
 def test_an_app_may_say_that_it_called_nothing():
     assert graded([{"never_calls": "wipe"}, {"actions": []}], Output("Hi", tool_calls=[])).passed
     assert not graded([{"actions": []}], Output("Hi", tool_calls=["refund"])).passed

@@ -80,7 +80,7 @@ async def grade(
     `timeout` applies to each user's function or embedding. When such a function raises,
     `outcome_of` decides whether that was an outage or a bug.
     """
-    verdicts = []
+    verdicts: list[Verdict] = []
     for check in checks:
         outcome = check.outcome
         reason: Any
@@ -93,6 +93,8 @@ async def grade(
                     reason = await reason
         except Exception as error:
             outcome, reason = _failure(check, error)
+            if outcome == "no_steps" and any(it.reason == reason for it in verdicts):
+                reason = reason.partition(". ")[0]  # An earlier verdict gives the remedy.
             if outcome_of and isinstance(error, Crashed):
                 outcome = await outcome_of(error)
         verdicts.append(_failed(check, outcome, reason) if reason else Verdict(check.name, True))

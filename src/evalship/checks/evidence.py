@@ -14,6 +14,10 @@ _NO_STEP = (
     "no step of the run was seen. Return evalship.Output(answer, messages=history), call models "
     "through evalship.Client, mark tools with evalship.step, or send OpenTelemetry spans"
 )
+_NO_MODEL = (
+    "no model step was seen, so what the assistant said is unknown. Return "
+    "evalship.Output(answer, messages=history), or send OpenTelemetry spans"
+)
 _NO_TEXT = (
     "a model step has no text, so what it said and called is unknown. Make the app's tracing "
     "record messages, or return evalship.Output(answer, messages=history)"
@@ -66,7 +70,7 @@ def _knows_calls(transcript: Transcript) -> bool:
 
 def _replies(transcript: Transcript) -> None:
     if not any(step.kind == "model" for step in transcript.steps):
-        raise NoEvidence(_NO_STEP if not transcript.calls else _NO_TEXT)
+        raise NoEvidence(_NO_MODEL if transcript.calls else _NO_STEP)
     _no_silent_model(transcript)
 
 

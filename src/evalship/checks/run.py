@@ -14,14 +14,14 @@ from evalship.core.transcript import Transcript
 
 
 def max_steps(argument: Any) -> Test:
-    limit = int(limit_of(argument, "steps"))
+    limit = limit_of(argument, "steps")
 
     def test(_: Any, transcript: Transcript) -> str | None:
         steps = [step for step in transcript.linked if step.kind in ("model", "tool")]
         if len(steps) <= limit:
             return None
         count = f"{len(steps):,} step{'s' * (len(steps) != 1)}"
-        return Reason(f"{count}, limit {limit:,}", steps[limit].id)
+        return Reason(f"{count}, limit {limit:,.9g}", steps[int(limit)].id)
 
     return test
 
