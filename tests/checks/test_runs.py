@@ -335,3 +335,10 @@ def test_a_function_gets_the_run_unless_the_case_has_that_name():
 def test_a_faulty_check_is_refused(check, message):
     with pytest.raises(UsageError, match=message):
         graded([check], "")
+
+
+def test_pass_k_is_the_chance_that_k_runs_of_a_case_all_pass():
+    answers = {"steady": ["a", "a", "a"], "flaky": ["a", "b", "a"], "broken": ["b", "b", "b"]}
+    cases = [{"input": name, "expect": "a"} for name in answers]
+    result = evalship.evaluate(lambda name: answers[name].pop(), cases, repeat=3)
+    assert result.pass_k == [5 / 9, 4 / 9, 3 / 9]
