@@ -125,6 +125,11 @@ def expected_text(case: CaseResult) -> str:
     return ", ".join(named) or "no call"
 
 
+def has_sources(case: CaseResult) -> bool:
+    """Whether it was given chunks or looked for some, even if it found none."""
+    return bool(case.context) or "retrieval" in [step.kind for step in case.steps]
+
+
 def sources(case: CaseResult, most: int) -> list[tuple[str, Chunk]]:
     """Chunks, each named as the prompt named it. If some must go, those that are cited stay."""
     numbered = list(enumerate(case.context, 1))
@@ -137,10 +142,10 @@ def sources(case: CaseResult, most: int) -> list[tuple[str, Chunk]]:
 
 
 def _source_lines(case: CaseResult, everything: bool) -> list[str]:
-    if not case.answered or case.passed:
+    if case.passed or not case.answered or not has_sources(case):
         return []
     shown = sources(case, _ALL_SOURCES if everything else _MOST_SOURCES)
     lines = [f"{name} {chunk.text}" for name, chunk in shown]
     if hidden := len(case.context) - len(shown):
         lines.append(f"… and {count(hidden, 'more source')}")
-    return lines or ["(none)"] * any(step.kind == "retrieval" for step in case.steps)
+    return lines or ["(none)"]

@@ -94,7 +94,7 @@ class CaseEntry(Struct):
     @property
     def hides_failure(self) -> bool:
         """Whether the case passed although one of its tools failed."""
-        return self.case.passed and bool(self.case.failed_calls)
+        return self.case.passed and len(self.case.steps) > 1 and bool(self.case.failed_calls)
 
     @property
     def text(self) -> str:

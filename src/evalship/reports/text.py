@@ -41,6 +41,8 @@ def harmless(text: str) -> str:
 def line(value: object, width: int | None = None) -> str:
     """Any value on one harmless line, with its middle cut out if it is longer than `width`."""
     text, width = as_text(value), width or columns() - 14
+    if len(text) <= width and text.isprintable() and "::" not in text and "##[" not in text:
+        return text.strip()  # Most values need nothing more.
     if len(text) > 4 * width:
         text = text[: 2 * width] + text[-2 * width :]
     rows = filter(None, map(str.strip, text.split("\n")))

@@ -148,10 +148,10 @@ def timeline(steps: Sequence[Step]) -> Timeline | None:
 
 def case_timeline(case: CaseResult) -> Timeline | None:
     """The block for a case, unless its input, answer and sources say it all."""
-    verdicts = [one for one in (*case.checks, *case.judges) if not one.passed]
     is_lone = [step.kind for step in case.steps] in _LONE and not case.tool_calls
-    if is_lone and not isinstance(case.input, list) and not any(one.missing for one in verdicts):
+    if is_lone and not isinstance(case.input, list) and not any(one.missing for one in case.checks):
         return None  # This is most cases, so they skip the work below.
+    verdicts = [one for one in (*case.checks, *case.judges) if not one.passed]
     rows = _rows(_with_exchange(case), verdicts)
     for call in chain.from_iterable(one.missing for one in verdicts):
         step = Step("", 0.0, "tool", call["name"], input=call.get("arguments"))

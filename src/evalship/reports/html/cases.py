@@ -17,6 +17,7 @@ from evalship.reports.example import (
     answer_of,
     expected_text,
     failed_on_answer,
+    has_sources,
     says_it,
     sources,
     title_of,
@@ -115,9 +116,9 @@ def _row(entry: CaseEntry) -> CaseRow:
     if before:
         names = (side.capitalize() for side in entry.sides)
         runs = list(zip(names, (case_timeline(before), run), strict=True))
-    fields = [] if before else _fields(case)
+    fields = [] if before or case.passed else _fields(case)
     texts = [*_inputs(case, title, run), *_answers(entry, run)]
-    chunks = sources(case, _MOST_CHUNKS)
+    chunks = sources(case, _MOST_CHUNKS) if case.context else []
     judges = [replace(one, name=f"judge {one.name}") for one in case.judges]
     verdicts = [(one.name, one.passed, one.reason) for one in [*case.checks, *judges]]
     if not case.passed and all(one.outcome != case.outcome for one in [*case.checks, *judges]):
@@ -131,7 +132,7 @@ def _row(entry: CaseEntry) -> CaseRow:
     tone = "known" if entry.tone == "muted" else entry.tone
     kinds = [entry.kind] if entry.kind == outcome else [entry.kind, outcome]
     label = entry.note
-    if case.failed_calls:
+    if run and case.failed_calls:
         kinds.append("tool_failed")
         label = " · ".join(filter(None, [label, "a tool failed"]))
     return CaseRow(
@@ -143,7 +144,7 @@ def _row(entry: CaseEntry) -> CaseRow:
         texts=texts,
         fields=fields,
         verdicts=[(name, passed, _short(why, _NOTE_CHARS)) for name, passed, why in verdicts],
-        sources=_sources_title(case, len(chunks)),
+        sources=_sources_title(len(chunks), len(case.context)) if has_sources(case) else "",
         chunks=[(_short(name), clipped(chunk.text, _NOTE_CHARS)) for name, chunk in chunks],
         runs=[(name, one.summary, folds(one, _STEPS_IN_VIEW)) for name, one in runs if one],
         about=_about(case),
@@ -168,10 +169,10 @@ def _short(text: str, most: int = _TITLE_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}…"
 
 
-def _sources_title(case: CaseResult, shown: int) -> str:
-    if total := len(case.context):
-        return f"Sources ({total:,})" if shown == total else f"Sources ({shown} of {total:,})"
-    return "Nothing was retrieved." * any(step.kind == "retrieval" for step in case.steps)
+def _sources_title(shown: int, total: int) -> str:
+    if not total:
+        return "Nothing was retrieved."
+    return f"Sources ({total:,})" if shown == total else f"Sources ({shown} of {total:,})"
 
 
 def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Text]:
@@ -204,7 +205,7 @@ def _answers(entry: CaseEntry, run: Timeline | None) -> list[Text]:
 
 def _compares_words(case: CaseResult) -> bool:
     """Whether a check failed on the answer as a whole, and not on its fields or on the run."""
-    if not case.checks:  # A gate's rerun may have kept only its outcome.
+    if case.passed or not case.checks:  # A gate's rerun may have kept only its outcome.
         return case.outcome == "wrong_answer"
     is_whole = any(v.outcome == "wrong_answer" and not v.fields for v in failed_on_answer(case))
     return is_whole and not expected_text(case).lstrip().startswith("{")
