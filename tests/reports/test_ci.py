@@ -72,7 +72,7 @@ def test_markdown_keeps_what_a_model_wrote_inside_code(regressed, cli):
     assert ran.out.startswith("<!-- evalship -->\n\n### ❌ `a` Regression: 1 broke\n")
     prose, code = ("".join(ran.out.split("```")[start::2]) for start in (0, 1))
     assert "<script>" in code
-    assert "evalship baseline evals/a.eval.yaml --accept" in code
+    assert "evalship baseline evals/a.eval.yaml --update --accept" in code
     assert not any(live in prose for live in ("<script>", "@all", "![i]"))
     assert not set(ran.out) & set("\x1b\x00")
 

@@ -40,7 +40,7 @@ def test_a_gate_report_leads_with_the_verdict_and_what_broke(reviews, cli, repor
     cli("baseline")
     reviews.symmetric_difference_update({1, 7, 9})
     page = report("gate")
-    assert page.inner_text("h1") == "Regression: 2 broke, 1 fixed"
+    assert page.inner_text("h1") == "Level overall, but the gate fails: 2 broke, 1 fixed"
     assert page.locator(".stats dd").all_inner_texts()[::2] == ["75%", "83.3%"]
     assert titles(page)[:4] == ["review 7", "review 9", "review 1", "review 2"]
     first = page.locator(".case").first
@@ -50,7 +50,7 @@ def test_a_gate_report_leads_with_the_verdict_and_what_broke(reviews, cli, repor
     assert page.locator(".matrix td").all_inner_texts() == ["5", "1", "2", "4"]
     page.click("code:has-text('baseline evals')")  # One click selects a command, ready to copy.
     selected = page.evaluate("getSelection().toString().trim()")
-    assert selected == "evalship baseline evals/reviews.eval.yaml --accept"
+    assert selected == "evalship baseline evals/reviews.eval.yaml --update --accept"
     assert fits_a_phone(page)
 
 

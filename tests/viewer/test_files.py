@@ -106,7 +106,7 @@ def test_a_gate_shows_what_the_baseline_itself_gave_up(reviews, cli, program):
     html = cli("gate", "--base", "HEAD", "--html", "-").out
     assert "gave up 1 case" in html
     assert "review 4 [c4] passed 5/5 → 0/5" in html
-    assert "no regression" in html
+    assert "given-up" in html
 
 
 def test_a_proposed_route_is_shown_ready_to_paste(server, write, cli):

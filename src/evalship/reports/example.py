@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from evalship.checks import KINDS
 from evalship.core.jsontext import as_text
-from evalship.core.messages import function_of, text_of
+from evalship.core.messages import text_of
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
 from evalship.evals import CaseResult
@@ -116,13 +116,9 @@ def _needs(verdict: Verdict) -> tuple[str, ...]:
 
 def expected_text(case: CaseResult) -> str:
     """`expect` as text. Calls are written as a run's are."""
-    if not (isinstance(case.expect, list) and any("tool_calls" in _needs(v) for v in case.checks)):
-        return as_text(case.expect)
-    calls = [function_of(one) if isinstance(one, dict) else {"name": one} for one in case.expect]
-    if not all(isinstance(call, dict) and "name" in call for call in calls):
-        return as_text(case.expect)
-    named = (call_text(as_text(call["name"]), call.get("arguments")) for call in calls)
-    return ", ".join(named) or "no call"
+    if isinstance(case.expect, list) and any("tool_calls" in _needs(one) for one in case.checks):
+        return ", ".join(map(call_text, case.expect)) or "no call"
+    return as_text(case.expect)
 
 
 def has_sources(case: CaseResult) -> bool:

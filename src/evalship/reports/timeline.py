@@ -16,6 +16,7 @@ from msgspec import Struct
 from evalship.core.dialogue import Line, lines
 from evalship.core.jsontext import as_text
 from evalship.core.linking import with_open_calls
+from evalship.core.messages import function_of
 from evalship.core.reply import Verdict, total_cost
 from evalship.core.request import Chunk
 from evalship.core.steps import TURN, Step
@@ -58,7 +59,7 @@ class Row(Struct):
             return self.said
         if self.role == "model":
             return self.step.name or "(unnamed)"
-        return call_text(self.step.name, self.step.input)
+        return _call_text(self.step.name, self.step.input)
 
     @property
     def result(self) -> str:
@@ -167,7 +168,15 @@ def case_timeline(case: CaseResult) -> Timeline | None:
     return Timeline(rows, summary)
 
 
-def call_text(name: str, arguments: Any) -> str:
+def call_text(call: Any) -> str:
+    """A call from a message or from `expect`, where a name alone is a call too."""
+    function = function_of(call) if isinstance(call, dict) else None
+    if isinstance(function, dict) and "name" in function:
+        return _call_text(as_text(function["name"]), function.get("arguments"))
+    return as_text(call)
+
+
+def _call_text(name: str, arguments: Any) -> str:
     return name if arguments is None else f"{name}({as_text(arguments or '')})"
 
 

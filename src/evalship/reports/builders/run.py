@@ -43,7 +43,7 @@ _PARTIAL = "This run is partial. To finish it, repeat the command with --resume.
 
 def run_report(result: SuiteResult) -> Report:
     code = result.exit_code
-    can_resume = not result.complete and result.path
+    can_resume = not result.complete and result.path and result.stopped != "model_unused"
     report: Report = Report(
         kind="run",
         run=result,
@@ -117,6 +117,8 @@ def _headline(result: SuiteResult, tone: Tone) -> Headline:
     else:
         text = f"{title} (95% interval {interval(result.interval)})"
         text += f", with {errors:,} unanswered" if errors else ""
+    if result.stopped == "model_unused":
+        text = title = "Could not measure: the model of --model was never called"
     return Headline(text, tone, title, detail)
 
 

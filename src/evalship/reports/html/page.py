@@ -18,7 +18,7 @@ from evalship.reports import advice, numbers
 from evalship.reports.builders.gate import stored_report
 from evalship.reports.html import charts, steps
 from evalship.reports.text import input_text, line, visible
-from evalship.reports.timeline import timeline
+from evalship.reports.timeline import call_text, timeline
 
 _FOLDER = Path(__file__).parent
 _STYLE, _SCRIPT = ((_FOLDER / name).read_text("utf-8") for name in ("page.css", "page.js"))
@@ -71,6 +71,7 @@ def _environment() -> Environment:
     )
     environment.filters.update(
         as_text=as_text,
+        call_text=call_text,
         counted=numbers.count,
         duration=numbers.duration,
         input_text=input_text,
