@@ -44,7 +44,7 @@ class UserModel:
         """Take turns until the user is done. Returns its replies, and its failure if it failed."""
         replies: list[Reply] = []
         while len(replies) < self.max_turns and not conversation.is_broken:
-            reply = await self.pipeline.send(Request(request_body(case, conversation.turns)))
+            reply = await self.pipeline.send(Request(self.request_body(case, conversation.turns)))
             replies.append(reply)
             text, *done = _DONE.split(reply.text, maxsplit=1)
             if reply.outcome == "ok" and done and conversation.turns:
@@ -58,14 +58,13 @@ class UserModel:
             await conversation.say(text.strip())
         return replies, None
 
-
-def request_body(case: Case, turns: Sequence[Step]) -> Json:
-    """The user sees its goal and the answers, and no tool call. The roles are swapped."""
-    messages = [
-        {"role": "system", "content": INSTRUCTIONS.format(goal=as_text(case.input))},
-        {"role": "user", "content": _GREETING},
-    ]
-    for turn in turns:
-        messages.append({"role": "assistant", "content": turn.input})
-        messages.append({"role": "user", "content": turn.output.strip() or "(no reply)"})
-    return {"temperature": 0, "messages": messages}
+    def request_body(self, case: Case, turns: Sequence[Step]) -> Json:
+        """The user sees its goal and the answers, and no tool call. The roles are swapped."""
+        messages = [
+            {"role": "system", "content": INSTRUCTIONS.format(goal=as_text(case.input))},
+            {"role": "user", "content": _GREETING},
+        ]
+        for turn in turns:
+            messages.append({"role": "assistant", "content": turn.input})
+            messages.append({"role": "user", "content": turn.output.strip() or "(no reply)"})
+        return {"temperature": 0, "messages": messages}
