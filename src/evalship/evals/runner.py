@@ -160,7 +160,8 @@ class Runner:
         self._run_case: Callable[[Case, int], Awaitable[CaseResult]] = self.case_runner.run
         self._validate()
         if options.budget and self.cases:
-            self._guess = (estimate(self).cost_usd or 0) / len(self.cases)  # For one case.
+            turns = sum(len(case.turns) or 1 for case in self.cases)
+            self._guess = (estimate(self).cost_usd or 0) / turns  # For a case, or a script's turn.
         if options.ray:
             from evalship.evals.cluster import Cluster
 
@@ -195,13 +196,14 @@ class Runner:
 
     async def _run_within(self, budget: Budget, case: Case, repeat: int) -> CaseResult:
         """Raises BudgetSpent if there is no money left for the case."""
-        await budget.admit(self._guess)
+        turns = len(case.turns) or 1
+        await budget.admit(self._guess, turns)
         result = None
         try:
             result = await self._run_case(case, repeat)
             return result
         finally:
-            budget.settle(result, self._guess)
+            budget.settle(result, self._guess, turns)
 
     async def run(self, cases: Sequence[Case] | None = None, repeats: int = 1) -> SuiteResult:
         """Run the suite and store the run; or run just these cases, and store nothing."""
