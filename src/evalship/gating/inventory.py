@@ -52,12 +52,14 @@ class Inventory:
         return sorted(set(map(_snake_case, names)) - {"input"})
 
     def _own_checks(self, case: Case) -> list[Check]:
-        return self._case_runner.checks_for(case)[-len(case.checks) :] if case.checks else []
+        return self._case_runner.checks.own(case) if case.checks or case.turns else []
 
     def _digest(self, case: Case, columns: Collection[str]) -> str:
         """Two hashes: of the input, files and own checks, and of the values in these columns."""
         cells = {_snake_case(k): value for k, value in case.vars.items() if k not in case.inferred}
         cells["expect"] = case.expect
+        if case.has_script:
+            cells["expect"] = [_spelling(it.expect) for it in (*case.turns, case)]
         if recorded := self._suite.recorded:
             # Outputs, and the chunks that were recorded with them, are what is being gated.
             cells.pop(_snake_case(recorded), None)
