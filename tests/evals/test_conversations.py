@@ -373,3 +373,46 @@ def test_a_users_failure_leaves_the_case_unanswered(simulated, run, said):
     [case] = ran.suite["cases"]
     assert (ran.code, ran.suite["unanswered"], case["passed"]) == (3, 1, False)
     assert case["reason"].startswith(f"the simulated user, turn {len(said)}: ")
+
+
+def test_a_dry_run_counts_each_turn_and_all_that_a_user_may_take(suite, simulated, cli, server):
+    suite(judges=[{"name": name, "model": "bot"} for name in ("correct", "relevant")])
+    assert "6 calls (3 to judges)" in cli("run", "a.eval.yaml", "--dry-run").out
+    simulated(conversation={"user": "person", "max_turns": 4})
+    assert "8 calls" in cli("run", "a.eval.yaml", "--dry-run").out
+    assert server.calls == []
+
+
+def test_max_cost_allows_for_the_length_of_each_script(suite, run):
+    scripts = [[{"user": f"{at}", "expect": "1"}] * (10 if at else 1) for at in range(8)]
+    suite([{"turns": script} for script in scripts], params={"max_tokens": 1})
+    found = run("--max-cost", 0.25).suite
+    assert (found["stopped"], found["cost_usd"]) == ("max_cost", pytest.approx(0.21))
+
+
+def test_max_cost_counts_the_simulated_user(simulated, run):
+    free = {"id": "openai:bot", "price": {"input": 0, "output": 0}}
+    costly = {"id": "openai:person", "price": {"input": 0, "output": 1000}}
+    conversation = {"user": "person", "max_turns": 1}
+    simulated("a", models={"bot": free, "person": costly}, conversation=conversation)
+    found = run("--repeat", 30, "--max-cost", 0.041).suite
+    assert (found["stopped"], found["cost_usd"]) == ("max_cost", pytest.approx(0.04))
+
+
+def test_the_gate_follows_each_turn_and_knows_an_edited_script(suite, cli, server):
+    def write(**last):
+        script = [{"user": "a", "expect": "never"}, {"user": "b", "expect": "3", **last}]
+        suite([{"id": "long", "turns": script}, {"turns": SCRIPT[:2]}, {"input": "c", "expect": 1}])
+
+    def gate(**last):
+        write(**last)
+        return cli("gate", "a.eval.yaml", "--json", "-").suite["gate"]
+
+    write()
+    assert cli("baseline", "a.eval.yaml").code == 0
+    assert gate()["verdict"] == "pass"
+    assert gate(expect="4")["edited"] == gate(checks="json")["edited"] == ["long"]
+    server.reply = lambda call: "wrong" if call.text == "b" else str(len(call.body["messages"]))
+    found = gate()
+    assert (found["verdict"], found["broke"]) == ("regression", ["long"])
+    assert found["failures"][0]["reason"].startswith("turn 2: equals")
