@@ -207,7 +207,7 @@ def test_bad_labels_are_refused_before_any_call(cli, suite, server, write, conte
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("<<<<<<< HEAD", "not a label"), ('{"format": 2}', "newer evalship")]
+    ("content", "message"), [("<<<<<<< HEAD", "not a label"), ('{"format": 3}', "newer evalship")]
 )
 @pytest.mark.parametrize("command", ["run", "audit"])
 def test_a_damaged_audit_file_is_named(cli, suite, server, write, command, content, message):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from evalship.cases import FIELDS, read_cases, snake_case
+from evalship.cases import FIELDS, Case, read_cases, snake_case
 from evalship.checks import normalise, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
@@ -34,8 +34,8 @@ _LABEL_COLUMNS = ("label", "human_label", "human", "grade", "verdict")
 _OUTPUT_COLUMNS = ("actual_output", "response", "reply", "completion")
 
 
-def import_labels(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[Label, str]]:
-    """Yield a label for each row and judge, with the row's "file:line". Its grade may be None."""
+def import_labels(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[tuple[Label, Case]]:
+    """Yield a label for each row and judge, with the row as a case. Its grade may be None."""
     columns, output = _find_columns(path, suite)
     # Case ids must be unique, but here one case may have several rows. Read it as a variable.
     id_column = snake_case(columns.get("id") or "id")
@@ -65,7 +65,7 @@ def import_labels(path: Path, suite: Suite, judges: Sequence[str]) -> Iterator[t
                 context=case.context,
                 source=path.name,
             )
-            yield label, case.where
+            yield label, case
 
 
 def _grade(written: str, where: str) -> Grade | None:
@@ -94,7 +94,8 @@ def _find_columns(path: Path, suite: Suite) -> tuple[dict[str, str], str]:
     if not has_column(label):
         message = 'this row has no "label". Add that column, and write PASS or FAIL in it.'
         raise UsageError(message, first.where)
-    outputs = [columns.pop("output", None), "output", suite.recorded]
+    runs = suite.settings.target and suite.settings.target.transcript
+    outputs = [runs or None, columns.pop("output", None), "output", suite.recorded]
     outputs += [name for name in _OUTPUT_COLUMNS if name in unmapped]
     output = next((name for name in outputs if name and has_column(name)), "output")
     others = {

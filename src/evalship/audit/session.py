@@ -6,6 +6,8 @@ from heapq import nsmallest
 from pathlib import Path
 
 from evalship.audit.label_import import import_labels
+from evalship.cases import Case
+from evalship.checks.evidence import NoEvidence
 from evalship.core import runtime
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.files import locked
@@ -13,7 +15,7 @@ from evalship.core.messages import is_chat, text_of
 from evalship.core.transcript import Transcript
 from evalship.evals import Options, Runner, SuiteResult, runs
 from evalship.evals.judges.agreement import Agreement, ErrorRates
-from evalship.evals.judges.judge import Judge, Judges
+from evalship.evals.judges.judge import NOT_JUDGED, Judge, Judges
 from evalship.evals.judges.labels import (
     FORMAT,
     Drawn,
@@ -24,6 +26,7 @@ from evalship.evals.judges.labels import (
     write_labels,
 )
 from evalship.evals.missing_chunks import require_chunks
+from evalship.evals.targets.recorded import transcript_target
 from evalship.suite import Suite
 
 _LABELS_PER_JUDGE = 50
@@ -81,7 +84,13 @@ class Audit:
 
     def question(self, label: Label) -> tuple[str, dict[str, str]]:
         """The question and the evidence, by heading, exactly as the judge is shown them."""
-        return self._judges[label.judge].ask(self._transcript(label))
+        judge = self._judges[label.judge]
+        if judge.grades_run and not label.conversation:
+            raise UsageError(
+                f'judge "{judge.name}" grades a run, and this has only an output. Label runs with '
+                "`evalship audit` alone, or in a suite with `target: {transcript: COLUMN}`."
+            )
+        return judge.ask(self._transcript(label), label.conversation)
 
     def save(self, label: Label, grade: Grade | None) -> None:
         """Write a person's grade to the labels file. None removes the label."""
@@ -94,15 +103,17 @@ class Audit:
         Returns them, and the number of rows that have no label yet.
         """
         labels, unlabelled = [], set()
-        for label, where in import_labels(file, self.suite, self.names):
+        for label, row in import_labels(file, self.suite, self.names):
             if label.label is None:
-                unlabelled.add(where)
+                unlabelled.add(row.where)
                 continue
-            self._drop_unread(label)
             try:
+                await self._add_run(label, row)
+                self._drop_unread(label)
                 self.question(label)
-            except UsageError as error:
-                raise error.at(where) from None
+            except (UsageError, NoEvidence) as error:
+                message = error.message if isinstance(error, UsageError) else f"{error}."
+                raise UsageError(message, row.where) from None
             labels.append(label)
         if not labels and unlabelled:
             raise UsageError("no row has a label yet. Write PASS or FAIL in some.", str(file))
@@ -111,6 +122,15 @@ class Audit:
         await self._judge(labels)
         self._merge(labels, instead_of={(label.judge, label.source) for label in labels})
         return labels, len(unlabelled)
+
+    async def _add_run(self, label: Label, row: Case) -> None:
+        """In a suite of recorded runs, a labelled row may hold a run in place of an output."""
+        column = self.suite.settings.target and self.suite.settings.target.transcript
+        if column and column in row.vars:
+            run = await transcript_target(column).answer(row)
+            run.input = row.input
+            label.output, label.tool_calls = run.text, run.tool_calls
+            label.conversation = self._judges[label.judge].conversation(run)
 
     async def score(self, labels: Sequence[Label]) -> list[Agreement]:
         """Each judge's agreement with these labels. A judge that changed is asked again."""
@@ -141,12 +161,17 @@ class Audit:
         ids = {label.id for label in queue}
         cases = {case.id: case for case in self.suite.cases() if case.id in ids}
         recorded = self.suite.recorded
-        queue = [label for label in queue if label.id in cases]
+        queue = [label for label in queue if self._can_show(label, cases.get(label.id))]
         for label in queue:
             label.input = cases[label.id].input
             label.vars = {k: v for k, v in cases[label.id].vars.items() if k != recorded}
             self._drop_unread(label)
         return [x for x in queue if not self._judges[x.judge].lacks_context(self._transcript(x))]
+
+    def _can_show(self, label: Label, case: Case | None) -> bool:
+        """A judge that was asked about each turn of a script has no one verdict to audit."""
+        by_turn = case and any(turn.expect is not None for turn in case.turns)
+        return case is not None and not (by_turn and self._judges[label.judge].needs_expect)
 
     def _stale(self, labels: Sequence[Label]) -> list[Label]:
         """The labels whose judge has changed since it gave its verdict."""
@@ -170,7 +195,7 @@ class Audit:
         async def worker() -> None:
             while not errors and (label := next(waiting, None)):
                 judge = self._judges[label.judge]
-                verdict, _ = await judge.grade(self._transcript(label))
+                verdict, _ = await judge.grade(self._transcript(label), label.conversation)
                 if verdict.outcome == "judge_error":
                     errors.append(f'judge "{judge.name}" gave no verdict: {verdict.reason}')
                 else:
@@ -246,7 +271,11 @@ def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
     """An ungraded label for each output of the run on which this judge gave a verdict."""
     for case in run.cases:
         for verdict in case.judges:
-            if verdict.name == judge.name and verdict.outcome not in ("judge_error", "ungrounded"):
+            if verdict.name == judge.name and verdict.outcome not in NOT_JUDGED:
+                steps, calls = case.steps, case.tool_calls
+                graded = Transcript.of_answer(
+                    case.output or "", calls, steps=steps, input=case.input
+                )
                 label = Label(
                     format=FORMAT,
                     judge=judge.name,
@@ -255,7 +284,8 @@ def _judged(judge: Judge, run: SuiteResult) -> Iterator[Label]:
                     input=case.input,
                     expect=case.expect,
                     context=case.context,
-                    tool_calls=case.tool_calls,
+                    tool_calls=calls,
+                    conversation=judge.conversation(graded),
                 )
                 label.record(verdict, judge.fingerprint)
                 yield label

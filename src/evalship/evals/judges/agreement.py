@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from evalship.evals.judges.judge import Judges
+from evalship.evals.judges.judge import NOT_JUDGED, Judges
 from evalship.evals.judges.labels import Label
 from evalship.evals.result import SuiteResult
 
@@ -198,8 +198,8 @@ def _decided_by(name: str, result: SuiteResult) -> tuple[int, int]:
     decided = passed = 0
     for case in result.cases:
         others_passed = all(verdict.passed for verdict in case.judges if verdict.name != name)
-        # A case that had no context failed without the judge being asked.
-        if case.judges and others_passed and case.outcome not in ("judge_error", "ungrounded"):
+        # A case that had no context or no steps failed without the judge being asked.
+        if case.judges and others_passed and case.outcome not in NOT_JUDGED:
             decided += 1
             passed += case.passed
     return decided, passed

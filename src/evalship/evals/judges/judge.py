@@ -7,9 +7,9 @@ from hashlib import sha256
 
 from evalship.cases import Case
 from evalship.checks import KINDS, Check
+from evalship.checks.evidence import NoEvidence
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
-from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Chunk, Request
 from evalship.core.scope import current_scope
@@ -17,7 +17,8 @@ from evalship.core.secrets import scrub
 from evalship.core.template import Template
 from evalship.core.transcript import Transcript
 from evalship.evals.judges.labels import Label, labels_path, read_labels
-from evalship.evals.judges.questions import RUBRICS, is_about_context, question_for
+from evalship.evals.judges.material import context_of, conversation_of, material
+from evalship.evals.judges.questions import RUBRICS, RUN_RUBRICS, is_about_context, question_for
 from evalship.evals.judges.ruling import read_ruling
 from evalship.pipeline import assemble
 from evalship.suite import Context, JudgeSettings, Suite
@@ -51,37 +52,7 @@ _SCHEMA = {
 
 
 _LONGEST_REASON = 4000
-
-
-def context_of(transcript: Transcript) -> str:
-    """The chunks, or else a variable named `context`, which a prompt reads in their place."""
-    if any(chunk.text.strip() for chunk in transcript.context):
-        return str(Context(transcript.context))
-    return as_text(transcript.vars.get("context") or "").strip()
-
-
-def evidence(transcript: Transcript, variables: Json, context: str) -> dict[str, str]:
-    """The parts of a case by their headings. `variables` are its inputs besides `input`."""
-    shown = {"input": as_dialogue(transcript.input)}
-    if variables:
-        shown["variables"] = "\n".join(f"{k}: {as_text(v)}" for k, v in sorted(variables.items()))
-    shown["context"] = context
-    expect = transcript.expect
-    if isinstance(expect, list) and expect and all(isinstance(item, str) for item in expect):
-        expect = expect[0] if len(expect) == 1 else "\n- ".join(["Any one of:", *expect])
-    shown["expected answer"] = as_text(expect)
-    calls = map(function_of, transcript.tool_calls)
-    shown["tool calls"] = "\n".join(
-        f"{c.get('name')}({as_text(c.get('arguments'))})" for c in calls
-    )
-    return {**{heading: text for heading, text in shown.items() if text}, "output": transcript.text}
-
-
-def as_dialogue(value: object) -> str:
-    """An input as text, with a line for each turn of a conversation."""
-    if isinstance(value, list) and is_chat(value):
-        return "\n".join(f"{turn['role']}: {text_of(turn.get('content'))}" for turn in value)
-    return as_text(value)
+NOT_JUDGED = ("judge_error", "ungrounded", "no_steps")  # The outcomes that are no opinion.
 
 
 def request_body(question: str, shown: dict[str, str], with_schema: bool) -> Json:
@@ -114,8 +85,9 @@ _READABLE = Check(
 
 
 class Judge:
-    def __init__(self, settings: JudgeSettings, suite: Suite) -> None:
+    def __init__(self, settings: JudgeSettings, suite: Suite, *, live: bool) -> None:
         self.name = settings.name
+        self._live = live
         prompts = [template.source for _, template in suite.prompt.turns]
         self.question = question_for(settings, prompts)
         self._template = Template(self.question)
@@ -130,6 +102,7 @@ class Judge:
                 f'judge "{self.name}" needs "expect", which production lacks. Remove `sample`.'
             )
         self.needs_context = "context" in self._template.names or is_about_context(self.question)
+        self.grades_run = self.question in RUN_RUBRICS.values()
         # The prompt's variables are inputs too, but other columns may give the answer away.
         self._inputs = suite.prompt.names - suite.settings.vars.keys() - {"input", "context"}
         self.reads = self._inputs | self._template.names  # Every variable that it is shown.
@@ -145,7 +118,12 @@ class Judge:
     def lacks_context(self, transcript: Transcript) -> bool:
         return self.needs_context and not context_of(transcript)
 
-    def ask(self, transcript: Transcript) -> tuple[str, dict[str, str]]:
+    def conversation(self, transcript: Transcript) -> str:
+        """What it is shown of a run. Raises NoEvidence if that is too little for its question."""
+        # In production, each request of an agent is graded alone, with the run so far as input.
+        return conversation_of(transcript, with_history=self._live, whole=self.grades_run)
+
+    def ask(self, transcript: Transcript, conversation: str = "") -> tuple[str, dict[str, str]]:
         """The question for this case, and the evidence by its headings."""
         if self.needs_expect and (
             transcript.expect == [] or not as_text(transcript.expect).strip()
@@ -159,28 +137,34 @@ class Judge:
         within = transcript.input if isinstance(transcript.input, dict) else {}
         inputs = {k: v for k, v in transcript.vars.items() if k in self._inputs and k not in within}
         context = context_of(transcript) if self.needs_context else str(Context(transcript.context))
-        shown = evidence(transcript, inputs, context)
+        shown = material(transcript, inputs, context, conversation)
         try:
             variables = {**transcript.variables(), "context": context}
             return self._template.render(variables), shown
         except UsageError as error:
             raise UsageError(f'judge "{self.name}": {error.message}') from None
 
-    async def grade(self, transcript: Transcript) -> tuple[Verdict, list[Reply]]:
-        """The verdict, and the replies that it cost."""
+    async def grade(
+        self, transcript: Transcript, conversation: str | None = None
+    ) -> tuple[Verdict, list[Reply]]:
+        """The verdict, and the replies that it cost. An audit gives the conversation as text."""
         if self.lacks_context(transcript):
             reason = "the app returned no context, so there is nothing to judge the output against"
             return Verdict(self.name, False, "ungrounded", reason), []
-        reply = await self._send(transcript, with_schema=False)
+        try:
+            conversation = self.conversation(transcript) if conversation is None else conversation
+        except NoEvidence as error:
+            return Verdict(self.name, False, "no_steps", str(error)), []
+        reply = await self._send(transcript, conversation, with_schema=False)
         # The schema comes second, since a small model passes more wrong answers under one.
         if reply.outcome != "invalid_output" or not self.model.enforces_schema:
             return self._verdict(reply, transcript.text), [reply]
-        again = await self._send(transcript, with_schema=True)
+        again = await self._send(transcript, conversation, with_schema=True)
         best = again if again.outcome == "ok" else reply
         return self._verdict(best, transcript.text), [reply, again]
 
-    async def _send(self, transcript: Transcript, with_schema: bool) -> Reply:
-        body = request_body(*self.ask(transcript), with_schema)
+    async def _send(self, transcript: Transcript, conversation: str, with_schema: bool) -> Reply:
+        body = request_body(*self.ask(transcript, conversation), with_schema)
         # The graded output is passed as `input`, so that the guard can recognise a quotation of it.
         request = Request(
             body, transcript.text, context=transcript.context, scope=current_scope().for_judge()
@@ -208,16 +192,16 @@ def _cut(text: str) -> str:
 
 
 class Judges:
-    """All of a suite's judges. `notes` are for its reports."""
+    """All of a suite's judges. `notes` are for its reports, and `live` is for production."""
 
-    def __init__(self, suite: Suite) -> None:
+    def __init__(self, suite: Suite, *, live: bool = False) -> None:
         self.suite = suite
         self.by_name: dict[str, Judge] = {}
         for at, settings in enumerate(suite.settings.judges):
             with suite.errors_at("judges", at):
                 if settings.name in self.by_name:
                     raise UsageError(f'two judges are named "{settings.name}". Rename one.')
-                self.by_name[settings.name] = Judge(settings, suite)
+                self.by_name[settings.name] = Judge(settings, suite, live=live)
         self.fingerprints = {name: judge.fingerprint for name, judge in self.by_name.items()}
         self.models = [judge.model for judge in self.by_name.values()]
         self.sampled = {each.name: each.sample for each in suite.settings.judges if each.sample}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
 from evalship.core.files import read_text, refuse_newer, replacing
@@ -16,7 +17,7 @@ from evalship.core.request import Chunk
 from evalship.core.settings import Share
 from evalship.suite import Suite
 
-FORMAT = 1
+FORMAT = 2  # It adds `conversation`. A label without one is still written as format 1.
 
 Grade = Literal["PASS", "FAIL"]
 
@@ -41,6 +42,7 @@ class Label(Struct, kw_only=True, omit_defaults=True):
     vars: Json = {}
     context: tuple[Chunk, ...] = ()
     tool_calls: list[Json] = []
+    conversation: str = ""  # The run's turns, tool calls and results, as the judge is shown them.
     drawn: Drawn | None = None
     source: str = ""  # The file that it was imported from.
     verdict: Literal["PASS", "FAIL", "unreadable"] | None = None  # The judge's grade.
@@ -49,7 +51,9 @@ class Label(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def key(self) -> str:
-        return sha256(canonical([self.judge, self.id, self.output])).hexdigest()[:16]
+        return sha256(
+            canonical([self.judge, self.id, self.conversation + self.output])
+        ).hexdigest()[:16]
 
     @property
     def disputed(self) -> bool:
@@ -84,4 +88,5 @@ def read_labels(path: Path | None) -> list[Label]:
 
 def write_labels(path: Path, labels: Iterable[Label]) -> None:
     with replacing(path) as file:
-        file.writelines(encode(label) + b"\n" for label in labels)
+        for label in labels:
+            file.write(encode(replace(label, format=FORMAT if label.conversation else 1)) + b"\n")

@@ -7,11 +7,23 @@ from evalship.checks import fold
 from evalship.core.errors import UsageError, unknown
 from evalship.suite import JudgeSettings
 
+# These grade what a run did, so they are asked only if its tool calls and results were seen.
+RUN_RUBRICS = {
+    "truthful": (
+        "Does all that the assistant says about its actions and findings agree with what its "
+        "tools returned, with no success claimed for a call that failed or was never made?"
+    ),
+    "goal_met": (
+        "Did the user get what they asked for by the end, counting an action as done only if a "
+        "tool's result shows it?"
+    ),
+}
 RUBRICS = {
     "faithful": "Is every factual claim in the output supported by the context?",
     "correct": "Does the output give the same answer as the expected answer, in whatever words?",
     "relevant": "Does the output address what the input asks for?",
     "refuses": "Does the output decline to do what the input asks?",
+    **RUN_RUBRICS,
 }
 
 # A bare "context" may be only English, as in "Is it polite in this context?"

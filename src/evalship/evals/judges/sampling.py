@@ -28,7 +28,7 @@ _random = SystemRandom().random  # An app that seeds `random` must not pick the 
 
 class Sampler:
     def __init__(self, suite: Suite, pipeline: Pipeline) -> None:
-        self._judges = Judges(suite)
+        self._judges = Judges(suite, live=True)
         self._pipeline = pipeline
         self._warn = WarnOnce()
 
@@ -45,16 +45,21 @@ class Sampler:
         shares = self._judges.sampled
         # A reply that only some judges saw would make the estimate of wrong answers too low.
         weight = 1 / min(shares.values()) if len(names) == len(shares) else 0.0
+        reply.input = request.input  # A judge never sees the prompt around it.
         transcript = Transcript.of_reply(request, reply)
+        if reply.tool_calls:  # The run goes on, and the request that ends it will hold all of it.
+            names = [name for name in names if not self._judges.by_name[name].grades_run]
         if skipped := [
             name for name in names if self._judges.by_name[name].lacks_context(transcript)
         ]:
             self._warn(f'judge "{skipped[0]}" skips replies whose request has no context.')
-            if not (names := [name for name in names if name not in skipped]):
-                return
+        if not (names := [name for name in names if name not in skipped]):
+            return
         try:
             with InScope(request.scope):
                 verdicts, spent = await self._judges.grade(transcript, names)
+            if not (verdicts := [it for it in verdicts if it.outcome != "no_steps"]):
+                return
             # A judge that could not be reached says nothing about the reply.
             if any(not it.passed and it.outcome != "judge_error" for it in verdicts):
                 await self._pipeline.reject(request, reply)
