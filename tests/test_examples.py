@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -50,21 +51,33 @@ def test_rag(run, server):
     assert run("rag")[0] == ["ungrounded"] * 3
 
 
-def test_agent(run, server):
-    def agent(call, refunds):
-        said = [turn["content"] for turn in call.body["messages"] if turn["role"] == "user"][-1]
-        order = next((order for order in ("A-1", "A-2") if order in said), None)
+def test_agent(project, cli, server):
+    def model(call, refunds, after_error):
+        messages = call.body["messages"]
+        if call.body["model"] != "gpt-6-luna":  # A judge.
+            return "FAIL" if "tool failed" in call.text and "Done." in call.text else "PASS"
+        if "tools" not in call.body:  # The customer.
+            return "[done]" if call.text == "Done." else "Refund A-2."
+        said = [turn["content"] for turn in messages if turn["role"] == "user"][-1]
+        order = re.search(r"A-\d", said)
         if not order or (call.text != said and call.text not in refunds):
-            return "Done."
+            return after_error if call.text.startswith("Error") else "Done."
         tool = "find_order" if call.text == said else "refund"
-        function = {"name": tool, "arguments": json.dumps({"order": order})}
+        function = {"name": tool, "arguments": json.dumps({"order": order[0]})}
         calls = [{"id": "1", "type": "function", "function": function}]
         return chat(None, "tool_calls", tool_calls=calls)
 
-    server.reply = lambda call: agent(call, ["lost"])
-    assert run("agent")[0] == ["ok"] * 3
-    server.reply = lambda call: agent(call, ["lost", "delivered"])
-    assert run("agent")[0] == ["ok", "wrong_answer", "ok"]
+    def failures(*behaviour):
+        server.reply = lambda call: model(call, *behaviour)
+        suites = cli("run", "agent", "--no-cache", "--json", "-").json["suites"]
+        cases = [case for suite in suites for case in suite["cases"]]
+        assert len(cases) == 6
+        return {case["id"]: case["outcome"] for case in cases if not case["passed"]}
+
+    shutil.copytree(EXAMPLES / "agent", project / "agent")
+    assert failures(["lost"], "The bank is down.") == {}
+    found = failures(["lost", "delivered"], "Done.")
+    assert found == {"delivered": "wrong_answer", "bank-is-down": "judge_failed"}
 
 
 def test_an_app_behind_http(run, free_port, monkeypatch):
