@@ -19,6 +19,7 @@ _HOLDERS = (
     *("messages", "message", "choices", "candidates", "generations", "contents"),
     *("output", "outputs", "input", "inputs", "prompt", "update", "kwargs", "data"),
 )
+_SAID = frozenset(("content", "contents", "parts", "tool_calls", "function_call", "refusal"))
 _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "AIMessageChunk")
 _ROLES = {"model": "assistant", "AIMessageChunk": "assistant"}
 _CALL_TYPES = ("tool_call", "tool-call")
@@ -61,7 +62,8 @@ def _in_order(items: Any) -> list[Any]:
 def messages_in(value: Any) -> list[Json]:
     """The Chat messages in a value, which has none if it is of no known shape."""
     items: list[Json] = []
-    _collect(value, items)
+    if value:
+        _collect(value, items)
     try:
         return to_chat(items) if items else items
     except ValueError:
@@ -103,7 +105,7 @@ def _collect(value: Any, items: list[Json]) -> None:
             _collect(item, items)
     elif isinstance(value, dict):
         kind = value.get("type")
-        if "role" in value or (kind in _LANGCHAIN_TYPES and "content" in value):
+        if ("role" in value or kind in _LANGCHAIN_TYPES) and not _SAID.isdisjoint(value):
             _add_message(value, items)
         elif isinstance(kind, str) and kind.endswith(("_call", "_call_output")):
             items.append(value)
