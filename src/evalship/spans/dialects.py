@@ -28,7 +28,7 @@ _KIND = (
 )
 _KINDS: dict[str, StepKind] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "completion"), "model"),
-    **dict.fromkeys(("llm", "generation", "dogenerate", "dostream"), "model"),
+    **dict.fromkeys(("llm", "generation", "dogenerate", "dostream", "acompletion", "responses"), "model"),
     **dict.fromkeys(("embedding", "embeddings", "doembed"), "model"),
     **dict.fromkeys(("tool", "execute_tool", "toolcall"), "tool"),
     **dict.fromkeys(("retriever", "retrieval", "vector_db_retrieve", "reranker"), "retrieval"),
@@ -117,7 +117,7 @@ def interpret(raw: RawSpan) -> Span:
     step.latency = max(raw.end - start, 0) / 1e9
     try:
         if step.kind == "model":
-            _read_model(step, facts, raw.events, embeds="embed" in word)
+            _read_model(step, facts, raw.events, embeds="embed" in (word or raw.name.lower()))
         elif step.kind == "tool":
             _read_tool(step, facts, raw.events)
         elif step.kind == "retrieval":
@@ -143,21 +143,20 @@ def _first(facts: Json, names: tuple[str, ...]) -> Any:
 
 
 def _kind(word: str, raw: RawSpan, facts: Json) -> StepKind:
-    kind = _KINDS.get(word, "app")
-    if kind == "app":
-        # Before `gen_ai.operation.name` was required, a span that named a model was a call.
-        names_model = "gen_ai.request.model" in facts or "langfuse.observation.model.name" in facts
-        if not word and "gen_ai.tool.name" in facts:
-            return "tool"
-        return "model" if names_model and word in ("", "span") else "app"
     # LlamaIndex gives a kind to its private helpers, and ADK to a summary of parallel calls.
     if "._" in raw.name or raw.name == "execute_tool (merged)":
         return "app"
-    # Logfire's span for a stream ends at the first byte, and a log entry then has the whole call.
-    is_opening = facts.get("logfire.span_type") == "span" and "request_data" in facts
-    if is_opening and raw.status != _ERROR and "gen_ai.usage.input_tokens" not in facts:
-        return kind if _first(facts, _OUTPUT) else "app"
-    return kind
+    if "request_data" in facts and (form := facts.get("logfire.span_type")):
+        # Logfire's span for a stream ends at the first byte. A log entry then has the whole call.
+        is_whole = raw.status == _ERROR or "gen_ai.usage.input_tokens" in facts
+        return "model" if is_whole or form == "log" or _first(facts, _OUTPUT) else "app"
+    if word not in ("", "span"):
+        return _KINDS.get(word, "app")
+    # Before the conventions asked for an operation, a span was known by what it named.
+    if "gen_ai.tool.name" in facts:
+        return "tool"
+    names_model = "gen_ai.request.model" in facts or "langfuse.observation.model.name" in facts
+    return "model" if names_model else "app"
 
 
 def _read_model(step: Step, facts: Json, events: list[tuple[str, Json]], *, embeds: bool) -> None:
@@ -174,9 +173,13 @@ def _read_model(step: Step, facts: Json, events: list[tuple[str, Json]], *, embe
         step.started, step.latency = step.started - took, took
     if embeds:  # Its input is usually chunks, whose text a trace does not keep.
         return
-    sent, chosen = _in_events(events or _listed_events(facts))
+    sent, chosen = _in_events(events + _listed_events(facts))
+    step.output = _answer(facts, answer)
+    if not (chosen or step.output):  # Logfire lists the answer as further messages.
+        while sent and sent[-1]["role"] == "assistant":
+            chosen.insert(0, sent.pop())
     step.input = _request(facts, given) or messages_in(sent) or None
-    step.output = _answer(facts, answer) or _joined(messages_in(chosen))
+    step.output = step.output or _joined(messages_in(chosen))
     finish = str(_first(facts, _FINISH)).lower()
     if "length" in finish or "max_" in finish:
         step.outcome, step.reason = "truncated", "the reply was cut off at the limit of tokens"
