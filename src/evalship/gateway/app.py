@@ -16,6 +16,7 @@ from evalship.gateway.calls import Call, read_body, read_call
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.errors import without_addresses
 from evalship.gateway.ids import ProviderIds
+from evalship.gateway.intake import SPAN_PATHS, SpanIntake
 from evalship.gateway.logs import log_request, notify
 from evalship.gateway.metrics import WorkerMetrics, exposition
 from evalship.gateway.relay import StreamRelay, error_response, send_whole
@@ -33,7 +34,7 @@ _APIS = {
     "/v1/embeddings": EMBEDDINGS,
 }
 _TOKEN_COUNTS = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
-_POSTS = (*_APIS, *_TOKEN_COUNTS, "/v1/flag")
+_POSTS = (*_APIS, *_TOKEN_COUNTS, "/v1/flag", SPAN_PATHS[0])
 
 
 class _Flag(Struct, forbid_unknown_fields=True):
@@ -58,6 +59,7 @@ class Gateway:
         self._all_metrics = all_metrics
         self._logs = logs
         self._ids = ProviderIds()
+        self._intake = SpanIntake(self._ids)
         self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -154,6 +156,8 @@ class Gateway:
                 request_id = await asyncio.to_thread(self._ids.request_id, flag.request_id)
                 await self._flag(request_id, flag.note or "")
                 return _json({"request_id": request_id, "flagged": True})
+            case "POST", _ if http.path in SPAN_PATHS:
+                return await self._intake.post(http, caller, self.catalog)
             case "POST", _ if api := _TOKEN_COUNTS.get(http.path):
                 call = read_call(api, await read_body(http), http.headers, caller, self.catalog)
                 count: Json = {"input_tokens": estimate_tokens(call.request.body)}

@@ -28,7 +28,9 @@ _KIND = (
 )
 _KINDS: dict[str, StepKind] = {
     **dict.fromkeys(("chat", "text_completion", "generate_content", "completion"), "model"),
-    **dict.fromkeys(("llm", "generation", "dogenerate", "dostream", "acompletion", "responses"), "model"),
+    **dict.fromkeys(
+        ("llm", "generation", "dogenerate", "dostream", "acompletion", "responses"), "model"
+    ),
     **dict.fromkeys(("embedding", "embeddings", "doembed"), "model"),
     **dict.fromkeys(("tool", "execute_tool", "toolcall"), "tool"),
     **dict.fromkeys(("retriever", "retrieval", "vector_db_retrieve", "reranker"), "retrieval"),

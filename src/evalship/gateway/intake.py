@@ -1,0 +1,81 @@
+"""Taking in the spans that apps post, and handing them to the trace store."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from evalship import tracing
+from evalship.core.errors import UsageError, WarnOnce
+from evalship.core.scope import Scope
+from evalship.core.store import StoreError
+from evalship.gateway.callers import Caller, scope_for
+from evalship.gateway.calls import receive
+from evalship.gateway.catalog import Catalog
+from evalship.gateway.ids import ProviderIds
+from evalship.spans import BodyRefused, Span, read_body
+from evalship.wires.server import GatewayError
+
+SPAN_PATHS = ("/v1/traces", "/api/public/otel/v1/traces")  # The second is Langfuse's.
+
+
+class SpanIntake:
+    """Reads one body at a time, on a thread, so that requests to models do not wait for it."""
+
+    def __init__(self, ids: ProviderIds) -> None:
+        self._ids = ids
+        self._turn = asyncio.Lock()
+        self._warn = WarnOnce()
+
+    async def post(self, http: web.BaseRequest, caller: Caller, catalog: Catalog) -> web.Response:
+        body, kind = bytes(await receive(http)), http.content_type
+        scope = scope_for(Scope(), caller, http.headers, {})
+        # A span may belong to any suite, so it is masked by the rules of all.
+        tracer = tracing.strictest(one.service.pipeline.tracer for one in catalog.suites.values())
+        try:
+            async with self._turn:
+                await asyncio.to_thread(self._take, body, kind, scope, tracer)
+        except BodyRefused as error:
+            code = "request_too_large" if error.status == 413 else "bad_request"
+            raise GatewayError(f"The spans are refused: {error}", error.status, code) from None
+        except UsageError as error:
+            self._warn(message := f"Spans in protobuf cannot be read: {error}")
+            raise GatewayError(message, 501, "not_installed") from None
+        if "json" in kind:
+            return web.Response(body=b"{}", content_type="application/json")
+        return web.Response(body=b"", content_type="application/x-protobuf")
+
+    def _take(self, body: bytes, kind: str, scope: Scope, tracer: tracing.Tracer) -> None:
+        spans = read_body(body, kind)
+        if any(span.store for span in spans):  # Our own export, which may have come back.
+            own = tracer.store_id()
+            spans = [span for span in spans if span.store != own]
+        requests: dict[str, str] = {}
+        with suppress(StoreError):  # The spans are worth keeping even if they cannot be matched.
+            requests = self._ids.requests_of(span.step for span in spans)
+        for run in _runs(spans):
+            steps = [span.step for span in run]
+            of_run = replace(
+                scope,
+                source=next((span.source for span in run if span.source), scope.source),
+                trace=run[0].trace,
+                step=None,
+                user=next((span.user for span in run if span.user), None),
+                session=next((span.session for span in run if span.session), None),
+            )
+            if not tracer.record_steps(
+                steps, of_run, requests=requests, suite=run[-1].service, wait=True
+            ):
+                raise GatewayError("The trace store is behind. Try again.", 503, "unavailable")
+
+
+def _runs(spans: list[Span]) -> Iterator[list[Span]]:
+    """The spans of each trace, apart for each user. Those that name none go with the first."""
+    first_users = {span.trace: span.user for span in reversed(spans) if span.user}
+    runs = defaultdict[object, list[Span]](list)
+    for span in spans:
+        runs[span.trace, span.user or first_users.get(span.trace), span.source].append(span)
+    return iter(runs.values())
