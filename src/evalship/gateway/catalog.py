@@ -18,6 +18,7 @@ from evalship.gateway.errors import without_addresses
 from evalship.gateway.listener import Listener
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite
+from evalship.tracing import Tracer
 from evalship.wires.server import GatewayError
 
 # Some providers put the name in the URL's path, where "..", "?" or "#" would lead elsewhere.
@@ -49,6 +50,7 @@ class Catalog:
         self._paths, self.allowed, self._listener, self._workers = paths, allowed, listener, workers
         self.suites: dict[str, CatalogEntry] = {}
         self.skipped: list[str] = []
+        self.tracers: list[Tracer] = []  # Of every suite, served or not.
         self._models: dict[str, CatalogEntry] = before._models if before else {}
         files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
         # Decided once, so that a reload that finds no suite cannot let every model through.
@@ -57,6 +59,8 @@ class Catalog:
             suite = load_suite(file)
             if not suite.settings.model and file not in map(Path, paths):
                 self.skipped.append(suite.name)
+                folder = suite.sources.folder("trace")
+                self.tracers.append(Tracer(suite.name, suite.settings.trace, folder))
             elif earlier := self.suites.get(suite.name):
                 assert earlier.suite is not None
                 message = f"this suite has the same name as {earlier.suite.path}. Rename one."
@@ -68,8 +72,10 @@ class Catalog:
                 service.pipeline.require_keys()
                 guarded = any(guard.enforce for guard in service.pipeline.plan.guards)
                 self.suites[suite.name] = CatalogEntry(service, suite, guarded=guarded)
-        if not (self.suites or allowed or self.is_open):
-            raise UsageError('no suite here has a "model" to serve. Add one, or use --allow-model.')
+                self.tracers.append(service.pipeline.tracer)
+        # With only suites that have no model, there are still their apps' spans to take in.
+        if not (files or allowed or self.is_open):
+            raise UsageError("there is no suite here to serve. Add one, or use --allow-model.")
         # Stands in for every model that passes through, to handle flags and to preload code.
         self.plain = Service.passthrough("openai:any")
         if self.is_open:

@@ -34,7 +34,7 @@ class SpanIntake:
         body, kind = bytes(await receive(http)), http.content_type
         scope = scope_for(Scope(), caller, http.headers, {})
         # A span may belong to any suite, so it is masked by the rules of all.
-        tracer = tracing.strictest(one.service.pipeline.tracer for one in catalog.suites.values())
+        tracer = tracing.strictest(catalog.tracers)
         try:
             async with self._turn:
                 await asyncio.to_thread(self._take, body, kind, scope, tracer)

@@ -152,6 +152,7 @@ def _banner(catalog: Catalog, listener: Listener, keys: ApiKeys) -> str:
         "suites": ", ".join(catalog.suites) or "none",
         "not served": catalog.skipped and f'{", ".join(catalog.skipped)} (no "model")',
         "other models": ", ".join(catalog.allowed) or others,
+        "spans": f"{listener.url}/v1/traces",
         "keys": required if keys.required else "not required (this machine only)",
     }
     lines = [f"  {name:<13} {value}" for name, value in rows.items() if value]
