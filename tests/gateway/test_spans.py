@@ -124,7 +124,7 @@ def test_late_repeated_and_orphaned_spans_make_one_trace(gateway, whole, failure
 
 def test_spans_are_masked_by_every_suites_rules(gateway, whole, disk, monkeypatch):
     monkeypatch.setenv("EVALSHIP_API_KEYS", "gateway-secret-1")
-    door = gateway(agent="target: agent.py:run\ntrace: {redact: ['ORD-\\d+']}")
+    door = gateway(agent="target: {python: agent.py:run}\ntrace: {redact: ['ORD-\\d+']}")
     question = "I am pat@example.org, about ORD-771, with gateway-secret-1"
     failed = span("lookup", {"gen_ai.tool.name": "lookup"}, error="no pat@example.org")
     asked = model_span(question, more={"user.id": "pat@example.org"})

@@ -101,7 +101,10 @@ class ProviderIds:
             if ids:
                 at = bisect_left(ids, new_id(call.started - 0.001))
                 found[call.id] = ids.pop(min(at, len(ids) - 1))
-            elif own := _OWN.fullmatch(call.call_id or ""):
+            # A provider's id may look like ours, but would not begin with the time of the call.
+            elif (own := _OWN.fullmatch(call.call_id or "")) and (
+                new_id(call.started - 3600) < own[1] < new_id(call.ended + 3600)
+            ):
                 found[call.id] = own[1]
         return found
 
