@@ -39,6 +39,11 @@ _SHORT_ANSWER = 60  # Characters. Such a turn is read together with the question
 _MOST_REMEMBERED = 8_000_000  # Characters of texts whose masked form is remembered.
 _ENTRY_SIZE = 200  # What remembering a text takes, besides the text.
 _PARTS = msgspec.json.Decoder(tuple[Any, msgspec.Raw, Any, Any, Any, Any, Any])
+# A tool's name and a call's id look like a person's name and a token to the quick test.
+_CALL_ID = r"(?:call|toolu)_[A-Za-z0-9]{1,25}"
+_CALL_LABELS = re.compile(rb'"(?:%b"|function":\{"name":"[A-Za-z_]{1,64}")' % _CALL_ID.encode())
+_is_call_id = re.compile(_CALL_ID).fullmatch
+_FIELD = re.compile(rb'"([^"\\]++)\\*+"\s*+:')  # Also in JSON that is quoted, as arguments are.
 _SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
 # A reason may shorten a quote with "…". No rule would recognise half an address or half a number,
 # so the words next to the cut are removed.
@@ -46,18 +51,6 @@ _AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
 # The keys and values that give a chat message its structure. They are never masked.
 _MESSAGE_KEYS = frozenset(("", "role", "content", "type", "text", "function", "name", "arguments"))
 _MESSAGE_VALUES = frozenset((*ROLES, "text", "function"))
-
-
-class _Head(msgspec.Struct, array_like=True):
-    """The first parts of a snapshot."""
-
-    input: Any
-    vars: Json
-    messages: msgspec.Raw
-    output: Any
-
-
-_HEAD = msgspec.json.Decoder(_Head)
 
 
 class Masker:
@@ -77,27 +70,14 @@ class Masker:
 
     def snapshot(self, data: bytes, found: dict[str, str] | None = None) -> str:
         """The snapshot masked, as JSON. `found` gets the private values that it holds."""
-        if not self._rules and len(data) < LONGEST // 10 and not may_be_sensitive(data):
+        if not self._rules and len(data) < LONGEST // 10 and _is_plain(data):
             plain = data.decode()
-            if scrub(plain) == plain and self._has_plain_fields(data):
+            if scrub(plain) == plain:
                 return plain
         try:
             return self._mask_parts(data, found)
         except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
             return blank(WITHHELD).decode()
-
-    def _has_plain_fields(self, data: bytes) -> bool:
-        """Whether no field of the input or the variables is private by its name."""
-        if b'"arguments"' in data:
-            return False
-        if data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
-            return True
-        head = _HEAD.decode(data)
-        if isinstance(head.output, dict | list):
-            return False
-        if type(head.input) is dict and _private_fields(head.input):
-            return False
-        return not (head.vars and _private_fields(head.vars))
 
     def _mask_parts(self, data: bytes, found: dict[str, str] | None) -> str:
         input, variables, messages, *rest, reasons = _PARTS.decode(data)
@@ -169,7 +149,8 @@ class Masker:
 
     def call_id(self, id: str) -> str:
         """A tool call's id. If it looks like a secret, a hash still pairs it with its result."""
-        return id if self.text(id) == id else f"call_{crc32(id.encode()):08x}"
+        is_plain = (not self._rules and _is_call_id(id) and scrub(id) == id) or self.text(id) == id
+        return id if is_plain else f"call_{crc32(id.encode()):08x}"
 
     def _value(self, value: Any, key: str = "") -> Any:
         if mask := _mask_of(key, value):
@@ -177,14 +158,15 @@ class Masker:
         if isinstance(value, dict):
             if content := plain_content(value):
                 return {**value, "content": self.text(content)}
-            masked = {
-                name if name in _MESSAGE_KEYS else self.text(name): self._value(item, name[-40:])
+            id_key = "id" if "function" in value else "tool_call_id"
+            return {
+                name if name in _MESSAGE_KEYS else self.text(name): (
+                    self.call_id(item)
+                    if name == id_key and type(item) is str
+                    else self._value(item, name[-40:])
+                )
                 for name, item in value.items()
             }
-            name = "id" if "function" in value else "tool_call_id"
-            if type(id := value.get(name)) is str and masked.get(name) != id:
-                masked[name] = self.call_id(id)
-            return masked
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
         if not value or value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
@@ -196,6 +178,20 @@ class Masker:
             return value if text == number else text
         text = self.text(str(value))
         return value if text == str(value) else text
+
+
+def _is_plain(data: bytes) -> bool:
+    """A quick test that the built-in rules would change nothing in a snapshot."""
+    if b'"function"' in data:
+        data = _CALL_LABELS.sub(b"", data)
+    elif data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
+        return not may_be_sensitive(data)
+    return not may_be_sensitive(data) and not any(map(_is_private, _FIELD.findall(data)))
+
+
+@lru_cache(maxsize=1024)
+def _is_private(field: bytes) -> bool:
+    return bool(field_mask(field.decode()[-40:], ""))
 
 
 def _mask_of(name: str, value: Any) -> str | None:
