@@ -133,7 +133,7 @@ def test_only_a_failed_or_flagged_run_keeps_all_its_text(
     trace = traces(reply.request_id)[0]
     assert trace["outcome"] == ending.replace("flagged", "wrong_answer")
     kept = [step["input"] is not None for step in trace["steps"][1:]]
-    assert kept == ([False, False, True, False] if ending == "ok" else [True] * 4)
+    assert kept == [ending != "ok"] * 4
     assert (b"zebra" in disk()) == (ending != "ok")
     wait_days(31)
     assert traces() == [] and b"A-2" not in disk()

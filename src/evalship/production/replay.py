@@ -73,7 +73,7 @@ def _asked(suite: Suite, trace: Trace) -> CallInput:
 def _conversation(trace: Trace) -> list[Json]:
     """The messages as the app wrote them, or else as a model got them, or else as steps show."""
     given = trace.call.input if trace.call else trace.input
-    for chat in (given, trace.messages if given is None else None, trace.input):
+    for chat in (given, trace.messages if given is None else [], trace.input):
         if is_chat(chat) and _user_turns(chat):
             return list(chat)
     if given is not None:

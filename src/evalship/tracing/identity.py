@@ -1,8 +1,8 @@
 """The ids of users and sessions. One that is personal data is stored as a keyed hash."""
 
 import hmac
-from sqlite3 import Connection
 
+from evalship.core.store import Store
 from evalship.tracing.masker import Masker
 
 _LONGEST = 200
@@ -14,10 +14,16 @@ def is_personal(id: str, masker: Masker) -> bool:
     return is_odd or masker.text(id) != id
 
 
-def hash_key(db: Connection) -> bytes:
+def hash_key(store: Store) -> bytes:
     """It is in the store, so that all processes that share the store agree."""
-    key: bytes = db.execute("SELECT secret FROM hash_key").fetchone()[0]
+    with store as db:
+        key: bytes = db.execute("SELECT secret FROM hash_key").fetchone()[0]
     return key
+
+
+def store_id(store: Store) -> str:
+    """A random name for the store, on which all that share it agree."""
+    return hashed("", hash_key(store))
 
 
 def hashed(id: str, key: bytes) -> str:

@@ -16,7 +16,7 @@ from evalship.tracing import spool
 from evalship.tracing.identity import hash_key, hashed
 from evalship.tracing.pieces import PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
-from evalship.tracing.store import COLUMNS, TEXTS, TraceRow, open_store, partitions
+from evalship.tracing.store import COLUMNS, TEXTS, open_store, partitions, row_of
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
 from evalship.tracing.trees import NAMED, only
@@ -81,10 +81,7 @@ class Filter(Struct, frozen=True, kw_only=True):
 
 def _hash_of(id: str) -> str:
     store = open_store()
-    if not store.path.exists():
-        return ""
-    with store as db:
-        return hashed(id, hash_key(db))
+    return hashed(id, hash_key(store)) if store.path.exists() else ""
 
 
 def select(query: str, values: list[object]) -> list[Any]:
@@ -184,8 +181,9 @@ def _unless_damaged(read: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _trace(values: tuple[Any, ...], suite: str | None = None) -> Trace:
-    *facts, flagged, version, trace_id, text = values
-    row = TraceRow(*facts[:15], "model", None, *facts[15:], trace_id or "")
+    flagged, version, trace_id, text = values[-4:]
+    row = row_of(values)
+    row.trace = trace_id or ""
     steps = [read_step(*one) for one in select(_STEPS, [row.id])] if trace_id else []
     trace = read_trace(row, text, list(filter(None, steps)), suite)
     trace.flagged, trace.version = bool(flagged), version

@@ -92,7 +92,7 @@ class RowMaker:
             _name(step.name),
             "default",
             self._keep.end(moment),
-            (self._keep_ok_text if step.outcome == "ok" else self._keep).end(moment),
+            self._keep_ok_text.end(moment),  # Until its trace fails.
             detail,
             step.kind,
             step.parent,

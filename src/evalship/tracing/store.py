@@ -130,8 +130,13 @@ class TraceRow(Struct, array_like=True, gc=False):
 
 
 Stored = tuple[TraceRow, str | None]  # With its masked text.
-_FIELDS = TraceRow.__struct_fields__
-column_values = attrgetter(*_FIELDS[:15], *_FIELDS[17:21])
+_FIELDS = [name.strip('",').replace("shelf", "partition") for name in COLUMNS.split()]
+column_values = attrgetter(*_FIELDS)
+
+
+def row_of(values: Sequence[Any]) -> TraceRow:
+    """From a query that begins with COLUMNS."""
+    return TraceRow(**dict(zip(_FIELDS, values, strict=False)))
 
 
 class Detail(Struct, array_like=True):
@@ -216,7 +221,7 @@ def move_text(
     kept, old_note, old_judges = read_text(db, old, id)
     create_partition(db, new)
     kept = kept or text
-    packed = store_pieces(db, new, [kept])[0] if len(kept or "") > _LONGEST_UNSPLIT else kept
+    packed = store_pieces(db, new, [kept])[0] if kept and len(kept) > _LONGEST_UNSPLIT else kept
     if judges and old_judges:  # Each call of a trace may be judged.
         judges = f"{old_judges[:-1]},{judges[1:]}"
     values = (id, packed, note or old_note, judges or old_judges)

@@ -72,18 +72,18 @@ def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None
 
 def step_snapshot(step: Step, marks: dict[str, str]) -> bytes:
     """`snapshot` for a step that is not a request of ours. A retrieval's chunks are left out."""
-    input, output, reasons = step.input, step.output, [step.reason] if step.reason else []
-    variables, messages, calls = {}, [], []
-    if isinstance(input, Arguments):
-        input, variables = None, input
+    text = Text(step.input, output=step.output, reasons=[step.reason] if step.reason else [])
+    if isinstance(step.input, Arguments):
+        text.input, text.vars = None, step.input
     if step.kind == "retrieval":
-        output = None
+        text.output = None
     elif step.kind == "model":
-        if is_chat(input):
-            input, messages = None, input
-        if isinstance(output, dict):
-            output, calls = text_of(output.get("content")), output.get("tool_calls") or []
-    parts = (input, variables, messages, output, calls, None, reasons)
+        if is_chat(step.input):
+            text.input, text.messages = None, step.input
+        if isinstance(step.output, dict):
+            text.output = text_of(step.output.get("content"))
+            text.tool_calls = step.output.get("tool_calls") or []
+    parts = msgspec.structs.astuple(text)[:-1]
     if not marks and len(data := encode(parts)) < LONGEST:
         may_attach = b'"content":[' in data or b";base64," in data
         if not may_attach:

@@ -36,6 +36,7 @@ from evalship.tracing.store import (
     move_text,
     read_text,
     rewrite_text,
+    row_of,
 )
 from evalship.tracing.text import CUT, blank
 
@@ -62,9 +63,9 @@ _RENEW_STEP = "ON CONFLICT (trace, id) DO UPDATE SET shelf = excluded.shelf, fac
 
 def insert_traces(db: Connection, stored: Sequence[Stored]) -> None:
     """Store lone requests and steps, each with its masked text. A repeat changes nothing."""
+    insert_lone(db, [one for one in stored if not one[0].trace])  # First: a span may stand for one.
     if steps := [one for one in stored if one[0].trace]:
-        stored = [one for one in stored if not one[0].trace] + _insert_steps(db, steps)
-    insert_lone(db, stored)
+        insert_lone(db, _insert_steps(db, steps))
 
 
 class Found(NamedTuple):
@@ -135,15 +136,15 @@ def _adopt(db: Connection, tree: _Tree, span: TraceRow) -> bool:
         FROM traces WHERE id = ? AND trace_id IS NULL"""
     if not (found := db.execute(query, (span.request,)).fetchone()):
         return False
-    row = TraceRow(*found[:15], "model", span.id, *found[15:19], span.trace, is_request=True)
+    row = replace(row_of(found), parent=span.id, trace=span.trace, is_request=True)
     is_other = row.key != span.key or (row.user and tree.user and row.user != tree.user)
     if is_other or row.source != span.source or len(tree.rows) >= MOST_STEPS - 1:
         return False
     text, note, judges = read_text(db, row.partition, row.id)
-    outcome, (flagged, judged, *sample) = row.outcome, found[19:]
+    flagged, judged, *sample = found[-5:]
     attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
     if attempts:
-        row.outcome = attempts[-1].outcome if flagged or judged == 0 else outcome
+        row.outcome = attempts[-1].outcome if flagged or judged == 0 else row.outcome
         row.usage = attempts[-1].usage
     tree.add(row, text)
     if flagged or judges:

@@ -1,37 +1,30 @@
-"""`evalship.step`: marking the parts of an app, so that a run is seen as one tree of steps."""
+"""`evalship.step`, as a decorator of any sort of function and as a block."""
 
 import inspect
-import sys
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields, is_dataclass
-from enum import Enum
 from functools import wraps
-from itertools import islice
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar, get_args, overload
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from evalship.cases import to_chunks
 from evalship.core.errors import UsageError, unknown
-from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import is_chat
-from evalship.core.reply import Reply
-from evalship.core.request import Chunk
+from evalship.core.jsontext import Json
+from evalship.core.runtime import is_child
 from evalship.core.scope import InScope, current_scope
 from evalship.core.steps import Step, StepKind
 from evalship.core.usercode import describe
-from evalship.tracing import CUT, Arguments, begin_step, end_step
+from evalship.instrument.values import arguments_of, copy_of, input_of, output_of, positional_names
+from evalship.tracing import begin_step, chunk_marks, may_export, strictest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _KINDS = get_args(StepKind)
-_MOST_VALUES = 50_000  # In the copy of one input or output.
-_DEEPEST = 30
 _MOST_YIELDED = 20_000
-_SHORTEST_PASSAGE = 20
+_MOST_WAITING = 200  # Steps that have ended, in a trace that has not.
 
 
 @overload
@@ -95,13 +88,13 @@ class StepMarker:
 
     def __call__(self, function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
-            return type(function)(self(function.__func__))  # type: ignore[return-value]
+            return type(function)(self(function.__func__))
         name = getattr(function, "__name__", type(function).__name__)
-        positional = _positional_names(function)
+        positional = positional_names(function)
 
         def begin(args: tuple[Any, ...], kwargs: Json) -> _OpenStep:
             opened = _OpenStep(self, name)
-            opened.take_input(_arguments(positional, args, kwargs, self.kind))
+            opened.take_input(arguments_of(positional, args, kwargs, self.kind))
             return opened
 
         return wraps(function)(_wrapper(function, begin))  # type: ignore[return-value]
@@ -129,12 +122,8 @@ class _OpenStep:
         return InScope(self.scope)
 
     def take_input(self, given: Any) -> None:
-        given = Arguments(_copy(given)) if isinstance(given, Arguments) else _copy(given)
-        if self.step.kind == "model" and given is not None and not is_chat(given):
-            values = given.values() if isinstance(given, dict) else ()
-            asked = [{"role": "user", "content": as_text(given)}]
-            given = next(filter(is_chat, values), asked)
-        self.step.input = given
+        with suppress(Exception):
+            self.step.input = input_of(self.step.kind, given)
 
     def end(self, result: Any, error: BaseException | None = None) -> None:
         step = self.step
@@ -142,11 +131,30 @@ class _OpenStep:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             step.outcome = "ok"
         elif isinstance(error, Exception | SystemExit):
-            step.outcome, step.reason = "crashed", _copy(describe(error))
+            step.outcome, step.reason = "crashed", copy_of(describe(error))
         with suppress(Exception):
-            step.output = None if result is None else _output(step.kind, result)
+            step.output = None if result is None else output_of(step.kind, result)
         with suppress(Exception):
-            end_step(self._trace, step, self._outer)
+            self._record()
+
+    def _record(self) -> None:
+        step, trace, outer = self.step, self._trace, self._outer
+        trace.running.discard(step.id)
+        if step.kind == "retrieval" and step.output:
+            trace.add_marks(chunk_marks(step.output))
+        # In an eval the outermost step has a parent, which is no part of the trace.
+        kept = step if outer.trace else replace(step, parent=None)
+        trace.ended.append((replace(self.scope, step=None), kept))
+        is_over = step.parent not in trace.running
+        if is_over or len(trace.ended) >= _MOST_WAITING:
+            # A run that has called no suite, or may yet call another, falls under all of them.
+            tracer = strictest(list(trace.tracers) if is_over and trace.tracers else None)
+            for scope, group in groupby(trace.take_ended(), itemgetter(0)):
+                tracer.record_steps([one for _, one in group], scope, spools=True)
+            if is_child() and tracer.has_unsaved:
+                tracer.save()
+        if may_export():
+            strictest().export_step(step, outer)
 
 
 def _wrapper(
@@ -247,107 +255,3 @@ class _Yields:
         if len(self._items) < _MOST_YIELDED:
             self._items.append(item)
         return item
-
-
-def _positional_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # Some built-in functions have no signature.
-        return []
-    return [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
-
-
-def _arguments(names: list[str], args: tuple[Any, ...], kwargs: Json, kind: StepKind) -> Any:
-    """The arguments by name. A lone one stands for itself, unless it is a tool's."""
-    given = dict(zip(names, args, strict=False)) | kwargs
-    if len(args) > len(names):
-        given["args"] = args[len(names) :]
-    if names[:1] in (["self"], ["cls"]):
-        given.pop(names[0], None)
-    if kind == "tool":
-        return given
-    return Arguments(given) if len(given) > 1 else next(iter(given.values()), None)
-
-
-def _output(kind: StepKind, result: Any) -> Any:
-    if kind == "retrieval":
-        return _chunks(result)
-    if kind == "model" and isinstance(result, Reply):
-        return result.message
-    output = _copy(result)
-    if kind != "model" or is_chat([output]):
-        return output
-    with suppress(LookupError, TypeError):  # A response of OpenAI's SDK.
-        return output["choices"][0]["message"]
-    return {"role": "assistant", "content": as_text(output)}
-
-
-def _chunks(result: Any) -> tuple[Chunk, ...]:
-    """What a retriever found. In a shape that is not known, each longer text is a chunk."""
-    if isinstance(result, str | list | tuple):  # An iterator is the app's to read.
-        with suppress(UsageError):
-            return tuple(Chunk(_copy(it.text), it.id) for it in to_chunks(result))
-    data = _copy(result)
-    with suppress(UsageError):
-        if isinstance(data, dict) and all(isinstance(it, str) for it in data.values()):
-            return to_chunks(data)
-    return tuple(_passages(data))
-
-
-def _passages(data: Any) -> Iterator[Chunk]:
-    if isinstance(data, str) and len(data) >= _SHORTEST_PASSAGE:
-        yield Chunk(data)
-    elif isinstance(data, dict | list):
-        with suppress(UsageError):
-            if isinstance(data, dict):
-                yield from to_chunks([data])
-                return
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from _passages(item)
-
-
-def _copy(value: Any) -> Any:
-    """A bounded copy as JSON data, which the app cannot change afterwards."""
-    left = _MOST_VALUES
-
-    def copy(value: Any, depth: int) -> Any:
-        nonlocal left
-        left -= 1
-        if type(value) is str:
-            return value if value.isascii() else value.encode(errors="replace").decode()
-        if value is None or type(value) in (bool, int, float):
-            return value
-        if left < 0 or depth > _DEEPEST:
-            return CUT
-        try:
-            if isinstance(value, Mapping):
-                items = islice(value.items(), left)
-                return {copy(str(key), 0): copy(item, depth + 1) for key, item in items}
-            if isinstance(value, list | tuple | set | frozenset):
-                return [copy(item, depth + 1) for item in islice(value, left)]
-            return copy(_unwrap(value), depth + 1)
-        except Exception:
-            return f"<{type(value).__name__}>"
-
-    return copy(value, 0)
-
-
-def _unwrap(value: Any) -> Any:
-    """The data in an object. No `repr` is called, since some run a query or show a key."""
-    if isinstance(value, Reply | Chunk):
-        return value.text
-    results = sys.modules.get("evalship.evals.result")
-    if isinstance(value, Enum) or (results and isinstance(value, results.Output)):
-        return value.value
-    if isinstance(value, Struct):
-        return asdict(value)
-    if is_dataclass(value):
-        return {it.name: getattr(value, it.name) for it in fields(value) if it.repr}
-    kind = type(value)
-    if hasattr(kind, "model_dump"):
-        return value.model_dump(exclude_none=True, warnings=False)
-    if isinstance(value, int | float):
-        return float(value) if isinstance(value, float) else int(value)
-    if isinstance(value, bytes | bytearray) or kind.__str__ is object.__str__:
-        return f"<{kind.__name__}>"
-    return "".join(str(value))  # `str` may return a subclass as it is.
