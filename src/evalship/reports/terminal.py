@@ -63,6 +63,8 @@ def estimate_lines(estimate: Estimate) -> list[str]:
     ]
     if estimate.input_tokens:
         lines.append(paint("Retries, escalation and a model's reasoning come on top.", "dim"))
+    if estimate.from_last_run:
+        lines.append(paint("The target's calls and cost are those of its last whole run.", "dim"))
     return lines + [
         paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing
     ]

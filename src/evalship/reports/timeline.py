@@ -31,7 +31,7 @@ Mark = Literal["", "failed", "wrong"]
 _MOST_DEPTH = 4
 _MOST_FLAGGED = 4  # Marked rows that are kept however far they are from the first.
 _MOST_IDS = 10
-_LONE = ([], ["model"], ["app"], ["app", "model"])
+_LONE: list[list[str]] = [[], ["model"], ["app"], ["app", "model"]]
 _SIGNS = {"": " ", "failed": "!", "wrong": "✗"}
 
 

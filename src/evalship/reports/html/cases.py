@@ -130,7 +130,7 @@ def _row(entry: CaseEntry) -> CaseRow:
     verdicts.sort(key=lambda verdict: (verdict[1], not verdict[2]))
     outcome = "passed" if case.passed else case.outcome
     tone = "known" if entry.tone == "muted" else entry.tone
-    kinds = [entry.kind] if entry.kind == outcome else [entry.kind, outcome]
+    kinds: list[str] = [entry.kind] if entry.kind == outcome else [entry.kind, outcome]
     label = entry.note
     if run and case.failed_calls:
         kinds.append("tool_failed")
