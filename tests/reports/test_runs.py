@@ -18,6 +18,7 @@ from evalship.core.steps import Step
 from evalship.reports.html.steps import folds
 from evalship.reports.marks import changed_lines
 from evalship.reports.timeline import timeline
+from evalship.spans import read_body
 from scripted import chat
 
 TEXT_FORMATS = ("terminal", "markdown", "junit", "github")
@@ -116,7 +117,7 @@ def test_a_tool_that_raised_shows_although_every_case_passed(agent, reports, cli
     assert shown["github"].startswith("::warning file=evals/a.eval.yaml")
     for format, text in shown.items():
         assert "RuntimeError: the bank is down" in text, format
-    for format in ("markdown", "junit", "github"):
+    for format in TEXT_FORMATS:
         assert ("!", "tool", "refund") in rows_of(shown[format]), format
     assert 'The tool "refund" failed in 1 case, of which 1 passed' in shown["terminal"]
     assert "first wrong step" not in "".join(shown.values())
@@ -260,6 +261,22 @@ def test_real_runs_each_have_one_first_wrong_step(data, write, reports):
     assert shown["junit"].count("first wrong step") == suite["total"] - suite["passed"] > 50
     assert shown["html"].count("first wrong step") == suite["total"] - suite["passed"]
     assert len(shown["markdown"].encode()) < 60_000
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("genai.pb", "langfuse.pb", "openai-agents.pb", "openinference.pb", "pydantic-ai.pb"),
+        *("vercel.json", "vercel-legacy.json"),
+    ],
+)
+def test_one_run_has_the_same_rows_whichever_framework_sent_its_spans(data, name):
+    spans = read_body((data / "otlp" / name).read_bytes())
+    rows = timeline(link(span.step for span in spans)).rows
+    assert [(row.role, row.depth) for row in rows] == [
+        (role, 0) for role in ("user", "model", "tool", "assistant")
+    ]
+    assert (rows[2].text, rows[2].result) == ('weather({"city": "Oslo"})', "sunny")
 
 
 def test_repeats_give_pass_k_in_each_summary(write, server, reports):

@@ -1,10 +1,11 @@
 """Results as people and CI systems read them.
 
 report                       the Report, which every format reads
+example, timeline            its blocks for one case, and for a case's or a trace's run
 builders/                    make the Report of a run, a gate, a baseline or a comparison
 terminal, github, FORMATS    one module for each format
 advice, judges               sentences that other commands' reports use too
-numbers, text                how figures and users' text are written
+numbers, text, marks         how figures, users' text and diffs are written
 
 This file imports none of them, because `--help` reads FORMATS.
 """

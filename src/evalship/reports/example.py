@@ -48,17 +48,13 @@ class Example(Struct):
         for name, value in self._values(run):
             add(name, value, width or (2 * columns() - 14 if name == "why" else None))
         narrow = width if everything else width and _ROW_WIDTH
-        shown = before if before and case.passed and not before.passed else case
-        for at, text in enumerate(_source_lines(shown, everything)):
+        failed = before if before and case.passed else case
+        for at, text in enumerate(_source_lines(failed, everything)):
             add("" if at else "sources", text, narrow)
-        runs = [("run", run)]
-        if before:
-            runs = list(zip(self.sides, (case_timeline(before), run), strict=True))
-        for name, block in runs:
-            if block:
-                add(f"run {name}" if len(name) == 1 else name, block.summary)
-                rows = block.lines(_ALL_ROWS if everything else _MOST_ROWS, narrow, paint)
-                lines += [f"  {row}" for row in rows]
+        for side, block in runs_of(run, before, self.sides):
+            add("run", f"{side}: {block.summary}" if side else block.summary)
+            rows = block.lines(_ALL_ROWS if everything else _MOST_ROWS, narrow, paint)
+            lines += [f"  {row}" for row in rows]
         return lines
 
     def _values(self, run: Timeline | None) -> Iterator[tuple[str, object]]:
@@ -74,6 +70,14 @@ class Example(Struct):
             yield "got", answer.strip() or "(nothing)"
         if not case.passed or before:
             yield "why", case.reason or (before and before.reason)
+
+
+def runs_of(
+    run: Timeline | None, before: CaseResult | None, sides: tuple[str, str]
+) -> list[tuple[str, Timeline]]:
+    """The runs to draw. If there are two sides, each has its side's name."""
+    named = zip(sides, (case_timeline(before), run), strict=True) if before else [("", run)]
+    return [(side, block) for side, block in named if block]
 
 
 def title_of(case: CaseResult) -> str:
@@ -95,7 +99,7 @@ def answer_of(case: CaseResult) -> str | None:
 
 
 def says_it(run: Timeline, case: CaseResult) -> bool:
-    """Whether a run shows the answer well enough, as no text was expected to compare it with."""
+    """Whether the answer's row in the run is enough, since there is no text to compare it with."""
     answer = (answer_of(case) or "").strip()
     is_shown = not answer or any(row.said.strip() == answer for row in run.rows)
     return is_shown and (case.expect is None or not failed_on_answer(case))

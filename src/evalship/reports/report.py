@@ -175,7 +175,7 @@ class Report(Struct, kw_only=True):
         yield from self.hidden_failures()
 
     def hidden_failures(self) -> Iterator[CaseEntry]:
-        if self.run.failed_tools:
+        if self.run.failed_tools and self.kind != "baseline":
             yield from (entry for entry in self.entries() if entry.hides_failure)
 
 

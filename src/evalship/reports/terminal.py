@@ -1,14 +1,26 @@
 """Reports in a terminal. A run's cases come first, so that its score stays on the screen."""
 
+from itertools import islice
+
 from evalship.evals import Estimate
 from evalship.reports.numbers import count, money
-from evalship.reports.report import Diff, Example, Report, Section, Sentence, TextTable, Tone
+from evalship.reports.report import (
+    HIDDEN_FAILURE,
+    Diff,
+    Example,
+    Report,
+    Section,
+    Sentence,
+    TextTable,
+    Tone,
+)
 from evalship.reports.text import harmless, headed_table, line, paint, table
 from evalship.reports.timeline import Timeline
 
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
 _FULL_WIDTH = 2000  # Of a value, under --all.
-_MOST_STEPS, _ALL_STEPS = 60, 2000  # Of one trace.
+_MOST_STEPS, _ALL_STEPS = 60, 300  # Of one trace.
+_MOST_HIDDEN = 2  # Cases that passed although a tool failed.
 
 
 def report_lines(report: Report, *, everything: bool = False) -> list[str]:
@@ -22,7 +34,11 @@ def report_lines(report: Report, *, everything: bool = False) -> list[str]:
     if report.verdict_first:
         lines += [*verdict, *steps, ""]
         verdict, steps = [], []
-    for section in report.sections(everything):
+    sections = [*report.sections(everything)]
+    # What matters most is nearest to the verdict.
+    at = len(sections) if report.verdict_first else 0
+    sections[at:at] = _hidden_failures(report, everything)
+    for section in sections:
         lines += _section(section, _FULL_WIDTH if everything else None)
     if report.table:
         sides = zip(("   ", "A  ", "B  "), table_lines(report.table), strict=True)
@@ -68,6 +84,14 @@ def estimate_lines(estimate: Estimate) -> list[str]:
     return lines + [
         paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing
     ]
+
+
+def _hidden_failures(report: Report, everything: bool) -> list[Section]:
+    entries = report.hidden_failures()
+    shown = [Example(one.case) for one in islice(entries, None if everything else _MOST_HIDDEN)]
+    rest = sum(1 for _ in entries)
+    title = f"{HIDDEN_FAILURE.capitalize()} ({len(shown) + rest:,})"
+    return [Section(title, shown, f"… and {rest:,} more: --all" if rest else "")] if shown else []
 
 
 def _section(section: Section, width: int | None) -> list[str]:

@@ -241,13 +241,17 @@ def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
 
 
 def _wrappers(steps: Sequence[Step]) -> set[str]:
-    """The app steps that stand for the whole run or a whole turn, and so need no row."""
+    """The app steps that need no row: a whole run, a whole turn, and a framework's own spans.
+
+    Each framework nests its spans differently, so without them one run looks the same in all.
+    """
     by_id, children = {step.id: step for step in steps}, Counter(step.parent for step in steps)
     return {
         step.id
         for step in steps
         if step.kind == "app"
-        if not (parent := by_id.get(step.parent or ""))
+        if step.is_span
+        or not (parent := by_id.get(step.parent or ""))
         or (parent.name == TURN and children[parent.id] == 1)
     }
 
@@ -262,10 +266,10 @@ def _ends(steps: Sequence[Step]) -> dict[str, int]:
 
 
 def _depths(steps: Sequence[Step], outer: set[str]) -> dict[str | None, int]:
+    holders = {step.id for step in steps if step.kind != "model"} - outer
     depths: dict[str | None, int] = {}
     for step in steps:
-        is_nested = step.parent in depths and step.parent not in outer
-        depths[step.id] = min(depths.get(step.parent, 0) + is_nested, _MOST_DEPTH)
+        depths[step.id] = min(depths.get(step.parent, 0) + (step.parent in holders), _MOST_DEPTH)
     return depths
 
 

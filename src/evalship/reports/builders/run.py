@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from itertools import islice
 
 from msgspec.structs import asdict
 
@@ -17,7 +16,6 @@ from evalship.reports.advice import advice
 from evalship.reports.example import answer_of, title_of
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.report import (
-    HIDDEN_FAILURE,
     NO_LABEL,
     CaseEntry,
     Example,
@@ -35,7 +33,6 @@ from evalship.reports.text import line
 
 _MOST_CASES = 6  # Across all outcomes. With the rest of the report, they fill about a screen.
 _MOST_CONFUSIONS = 5
-_MOST_HIDDEN = 2  # Cases that passed although a tool failed.
 _MOST_ROWS = 10
 _MOST_TOOLS = 5
 _PARTIAL = "This run is partial. To finish it, repeat the command with --resume."
@@ -196,8 +193,6 @@ def more(hidden: int, hint: str = "") -> str:
 
 def _sections(report: Report, everything: bool) -> Iterator[Section]:
     result, failures = report.run, sum(report.run.outcomes.values())
-    if result.failed_tools:
-        yield from _hidden_failures(report, everything)
     if failures:
         yield from _failures(result, everything)
     if failures > 1:
@@ -216,15 +211,6 @@ def _sections(report: Report, everything: bool) -> Iterator[Section]:
     if failures:
         shares = [Sentence(share.text) for share in report.shares]
         yield Section(f"Of {count(failures, 'failure')}", shares)
-
-
-def _hidden_failures(report: Report, everything: bool) -> Iterator[Section]:
-    entries = report.hidden_failures()
-    shown = [Example(one.case) for one in islice(entries, None if everything else _MOST_HIDDEN)]
-    if shown:
-        rest = sum(1 for _ in entries)
-        title = f"{HIDDEN_FAILURE.capitalize()} ({len(shown) + rest:,})"
-        yield Section(title, shown, more(rest, ": --all"))
 
 
 def _failures(result: SuiteResult, everything: bool) -> Iterator[Section]:

@@ -18,6 +18,7 @@ from evalship.reports.example import (
     expected_text,
     failed_on_answer,
     has_sources,
+    runs_of,
     says_it,
     sources,
     title_of,
@@ -112,10 +113,6 @@ def _weight(case: CaseResult) -> int:
 def _row(entry: CaseEntry) -> CaseRow:
     case, before, title = entry.case, entry.before, title_of(entry.case)
     run = case_timeline(case)
-    runs = [("Run", run)]
-    if before:
-        names = (side.capitalize() for side in entry.sides)
-        runs = list(zip(names, (case_timeline(before), run), strict=True))
     fields = [] if before or case.passed else _fields(case)
     texts = [*_inputs(case, title, run), *_answers(entry, run)]
     chunks = sources(case, _MOST_CHUNKS) if case.context else []
@@ -146,7 +143,10 @@ def _row(entry: CaseEntry) -> CaseRow:
         verdicts=[(name, passed, _short(why, _NOTE_CHARS)) for name, passed, why in verdicts],
         sources=_sources_title(len(chunks), len(case.context)) if has_sources(case) else "",
         chunks=[(_short(name), clipped(chunk.text, _NOTE_CHARS)) for name, chunk in chunks],
-        runs=[(name, one.summary, folds(one, _STEPS_IN_VIEW)) for name, one in runs if one],
+        runs=[
+            (side.capitalize() or "Run", block.summary, folds(block, _STEPS_IN_VIEW))
+            for side, block in runs_of(run, before, entry.sides)
+        ],
         about=_about(case),
         request_id=case.request_id,
     )
