@@ -151,8 +151,9 @@ def test_spans_are_masked_by_every_suites_rules(gateway, whole, disk, monkeypatc
         (lambda: gzip.compress(bytes(33 * 2**20), 1), {"Content-Encoding": "gzip"}, 413, "32 MiB"),
         (lambda: gzip.compress(bytes(33 * 2**20), 1), PROTOBUF, 413, "32 MiB"),
         (lambda: export(*[{"traceId": TRACE, "spanId": TRACE[:16]}] * 50_001), JSON, 413, "50,000"),
+        (lambda: export(span("a", {"input.value": [[]] * 1_000_000})), JSON, 413, "JSON objects"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_body_is_refused_whole(gateway, traces, body, headers, status, cause):
     answer = gateway().post("/v1/traces", body() if callable(body) else body, headers)

@@ -299,6 +299,12 @@ def test_a_graphs_state_reads_as_one_turn():
     ]
 
 
+def test_a_decorated_functions_lone_argument_is_its_input():
+    given = {"args": ["Weather in Oslo?"], "kwargs": {}}
+    [step] = steps(span("agent", {"langfuse.observation.input": given}))
+    assert step.input == "Weather in Oslo?"
+
+
 def test_a_span_of_the_sdk_reads_as_it_would_have_over_http():
     with TracerProvider().get_tracer("app").start_as_current_span("chat") as made:
         made.set_attribute("gen_ai.request.model", "m")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from evalship import tracing
 from evalship.core.errors import UsageError, WarnOnce
+from evalship.core.runtime import flush_all
 from evalship.core.scope import Scope
 from evalship.core.store import StoreError
 from evalship.gateway.callers import Caller, scope_for
@@ -20,6 +21,7 @@ from evalship.spans import BodyRefused, Span, read_body
 from evalship.wires.server import GatewayError
 
 SPAN_PATHS = ("/v1/traces", "/api/public/otel/v1/traces")  # The second is Langfuse's.
+_LARGE_BYTES = 2**21  # The sender of such a body waits until it is stored, which bounds memory.
 
 
 class SpanIntake:
@@ -70,6 +72,8 @@ class SpanIntake:
                 steps, of_run, requests=requests, suite=run[-1].service, wait=True
             ):
                 raise GatewayError("The trace store is behind. Try again.", 503, "unavailable")
+        if len(body) > _LARGE_BYTES:
+            flush_all("traces")
 
 
 def _runs(spans: list[Span]) -> Iterator[list[Span]]:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from evalship.core.errors import EvalshipError, require
 from evalship.core.jsontext import Json
@@ -19,6 +19,7 @@ from evalship.spans.dialects import RawSpan, Span, interpret
 
 MAX_BODY_BYTES = 32 * 2**20
 _MAX_SPANS = 50_000
+_MAX_OBJECTS = 1_000_000
 _SMALLER = "Send smaller batches, for example with OTEL_BSP_MAX_EXPORT_BATCH_SIZE=64."
 _ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))")
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -39,6 +40,9 @@ def read_body(body: bytes, content_type: str = "") -> list[Span]:
         body = _unzip(body)
     if len(body) > MAX_BODY_BYTES:
         raise BodyRefused(413, f"the spans are over {MAX_BODY_BYTES >> 20} MiB. {_SMALLER}")
+    # Small objects take 30 times their size once decoded, also those inside an attribute's text.
+    if len(body) > _MAX_OBJECTS and body.count(b"{") + body.count(b"[") > _MAX_OBJECTS:
+        raise BodyRefused(413, f"the spans hold over {_MAX_OBJECTS:,} JSON objects. {_SMALLER}")
     is_json = "json" in content_type.lower() or body.startswith(b"{")
     try:
         found = _from_json(body) if is_json else _from_protobuf(body)
@@ -155,7 +159,7 @@ def _value(value: Any) -> Any:
 # parser cannot be used: it takes the hex ids for base64, and it is many times slower.
 
 
-class _JsonRecord(Struct, rename="camel", gc=False):
+class _JsonRecord(Struct, rename="camel", frozen=True, gc=False):
     pass
 
 
@@ -173,22 +177,22 @@ class _JsonValue(_JsonRecord):
 
 class _JsonPair(_JsonRecord):
     key: str = ""
-    value: _JsonValue = field(default_factory=_JsonValue)
+    value: _JsonValue = _JsonValue()
 
 
 class _JsonArray(_JsonRecord):
-    values: list[_JsonValue] = []
+    values: tuple[_JsonValue, ...] = ()
 
 
 class _JsonMap(_JsonRecord):
-    values: list[_JsonPair] = []
+    values: tuple[_JsonPair, ...] = ()
 
 
 class _JsonEntity(_JsonRecord):
     """An event or a resource."""
 
     name: str = ""
-    attributes: list[_JsonPair] = []
+    attributes: tuple[_JsonPair, ...] = ()
 
 
 class _JsonStatus(_JsonRecord):
@@ -202,18 +206,18 @@ class _JsonSpan(_JsonEntity):
     parent_span_id: str | None = None
     start_time_unix_nano: _Time = 0
     end_time_unix_nano: _Time = 0
-    events: list[_JsonEntity] = []
+    events: tuple[_JsonEntity, ...] = ()
     status: _JsonStatus | None = None
 
 
 class _JsonScope(_JsonRecord):
-    spans: list[_JsonSpan] = []
+    spans: tuple[_JsonSpan, ...] = ()
 
 
 class _JsonSource(_JsonRecord):
-    resource: _JsonEntity = field(default_factory=_JsonEntity)
-    scope_spans: list[_JsonScope] = []
+    resource: _JsonEntity = _JsonEntity()
+    scope_spans: tuple[_JsonScope, ...] = ()
 
 
 class _JsonRequest(_JsonRecord):
-    resource_spans: list[_JsonSource] = []
+    resource_spans: tuple[_JsonSource, ...] = ()

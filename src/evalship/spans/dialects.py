@@ -130,7 +130,9 @@ def interpret(raw: RawSpan) -> Span:
         step.input = step.output = None
     _read_error(step, raw)
     user, session = as_text(_first(facts, _USER)), as_text(_first(facts, _SESSION))
-    span = Span(raw.trace, step, user, session, as_text(raw.service))
+    span = Span(raw.trace, step, user, session)
+    if not (service := as_text(raw.service)).startswith("unknown_service"):  # The SDKs' default.
+        span.service = service
     if "evalship.outcome" in facts:
         _read_own(span, facts)
     return span
@@ -279,9 +281,12 @@ def _read_retrieval(step: Step, facts: Json) -> None:
 
 
 def _read_app(step: Step, facts: Json, events: list[tuple[str, Json]]) -> None:
-    if "._" in step.name or "request_data" in facts:  # A helper's values repeat those of the call.
+    given = parsed(_first(facts, _INPUT))
+    # These hold a framework's inner workings, or repeat the values of a call.
+    is_workflow = isinstance(given, dict) and ("init_state" in given or {*given} == {"ctx", "ev"})
+    if is_workflow or "._" in step.name or "request_data" in facts:
         return
-    step.input, step.output = parsed(_first(facts, _INPUT)), parsed(_first(facts, _OUTPUT))
+    step.input, step.output = shapes.app_arguments(given), parsed(_first(facts, _OUTPUT))
     if events and step.input is None:
         step.input, step.output = (found or None for found in _in_events(events))
     # An agent's every part is given the whole conversation, which its model steps have already.

@@ -24,15 +24,18 @@ _LANGCHAIN_TYPES = ("human", "ai", "system", "tool", "AIMessageChunk")
 _ROLES = {"model": "assistant", "AIMessageChunk": "assistant"}
 _CALL_TYPES = ("tool_call", "tool-call")
 _RESULT_TYPES = ("tool_call_response", "tool-result")
+_MAX_VALUES = 200_000
 _MAX_KEY_PARTS = 12
 
 
 def parsed(value: Any) -> Any:
-    """The data in an attribute that holds JSON. Any other value is unchanged."""
+    """The data in an attribute that holds JSON. Any other value is unchanged, as is a huge one."""
     if type(value) is str and value.startswith(("{", "[", '"')):
+        if len(value) > _MAX_VALUES and value.count(",") > _MAX_VALUES:
+            return value
         try:
             return msgspec.json.decode(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             pass
     return value
 
@@ -219,6 +222,14 @@ def tool_arguments(value: Any) -> Any:
             return named
         case {"kwargs": dict(named), **rest} if not any(rest.values()):
             return named
+    return value
+
+
+def app_arguments(value: Any) -> Any:
+    """A function's arguments as a decorator recorded them. A lone one stands for itself."""
+    match value:
+        case {"args": list(given), "kwargs": dict(named)} if len(given) + len(named) < 2:
+            return next(iter(given or named.values()), None)
     return value
 
 
