@@ -41,6 +41,8 @@ class Service:
     ) -> Reply:
         reply = await self.pipeline.send(request, emit, reply)
         if reply.outcome == "ok" and request.scope.source == "production":
+            if request.scope.step:  # It may hold objects of the app's that cannot be copied.
+                request = replace(request, scope=replace(request.scope, step=None))
             self._sampler.offer(request, reply)
         return reply
 

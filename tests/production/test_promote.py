@@ -247,6 +247,14 @@ def test_a_conversation_is_promoted_up_to_the_users_turn(
     assert [it["outcome"] for it in last["steps"] if it["kind"] == "tool"] == ["crashed"]
 
 
+def test_turns_that_were_sent_one_at_a_time_can_be_chosen(agent, client, promote, project):
+    with evalship.step("chat") as run:
+        client().ask("Hi"), client().ask("And again"), client().ask("Bye")
+
+    assert promote(run.id, "--turn", 2, "--expect", "ok").code == 0
+    assert last_case(project)["input"] == [*SAID[:2], {"role": "user", "content": "And again"}]
+
+
 def test_it_says_when_the_failure_would_pass(agent, promote, traces, project):
     agent["answer"]("Refund A-2", session="s-3")
 

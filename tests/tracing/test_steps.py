@@ -4,6 +4,7 @@ import json
 import os
 import random
 import sqlite3
+import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -264,18 +265,33 @@ def test_an_id_that_is_personal_is_kept_as_a_hash(client, traces, disk):
     assert traces("--user", "pat@example.org") == traces("--user", personal["user"]) == [personal]
 
 
+@pytest.mark.parametrize("format", ["1", "2"])
+def test_an_older_store_keeps_its_traces_and_takes_steps(project, traces, wait_days, format):
+    sample = Path(__file__).parents[1] / "formats/samples" / format
+    then = json.loads((sample / "traces.json").read_bytes())["traces"]
+    wait_days((then[0]["started"] - time.time()) / 86400 + 0.001)
+    (project / ".evalship").mkdir()
+    with closing(sqlite3.connect(".evalship/traces.db")) as db:
+        db.executescript((sample / "home/traces.sql").read_text(encoding="utf-8"))
+
+    send(span(1, parent=None), span(2, "tool"), user="pat@example.org")
+    new, *old = traces()
+    assert traces("--user", "pat@example.org") == [new] and len(new["steps"]) == 2
+    assert [{key: now[key] for key in then[0]} for now in old] == then
+
+
 def test_a_judges_verdict_on_one_call_fails_its_run(server, client, traces, wait_days):
     server.reply = lambda call: "FAIL" if call.body["model"] == "judge" else "ok"
     judge = {"name": "kind", "question": "Is it kind?", "model": "openai:judge", "sample": 1}
     app = client(judges=[judge])
     with evalship.step("support") as run:
-        run.input = "zebra"
+        run.input = threading.Lock()
         app.ask("hi")
         app.flush()
 
     wait_days(4)
     [trace] = traces()
-    assert (trace["outcome"], trace["input"], len(trace["steps"])) == ("judge_failed", "zebra", 2)
+    assert (trace["outcome"], trace["input"], len(trace["steps"])) == ("judge_failed", "<lock>", 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

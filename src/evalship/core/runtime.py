@@ -279,8 +279,9 @@ class Batches(Generic[T]):
             self._drain()
         return True
 
-    def has_room(self, size: int) -> bool:
-        return self._bytes + size <= _MAX_QUEUED_BYTES
+    @property
+    def queued_bytes(self) -> int:
+        return self._bytes
 
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued has been written."""

@@ -228,5 +228,5 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
         yield "Its input is what the user said. Rewrite it as the user's goal."
     if pinned := ", ".join(name for name in case["vars"] if name in suite.settings.vars):
         yield f"It has its own {pinned}, which differed from the suite's."
-    if trace.suite and trace.suite != suite.name:
+    if trace.suite not in ("", suite.name) and not (suite.settings.target and trace.steps[1:]):
         yield f'It was served by "{trace.suite}", not by this suite.'

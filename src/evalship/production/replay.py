@@ -26,7 +26,10 @@ class Replay(Struct):
 
 def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     """`turn` counts the user's messages from 1, and is by default the last."""
-    asked = _asked(suite, trace)
+    asked, run = _asked(suite, trace), _from_steps(trace)
+    # Where the provider remembers the conversation, each call has only one turn of it.
+    if turn and _has_history(run) and _only_text(asked.input) == last_user_text(run):
+        asked = CallInput(run, asked.vars, asked.chunk_ids)
     is_conversation = is_chat(asked.input) and bool(_user_turns(asked.input))
     chat = asked.input if is_conversation else [{"role": "user", "content": asked.input}]
     starts = _user_turns(chat)
@@ -40,7 +43,6 @@ def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     input = _as_input(suite, trace, chat[:cut]) if is_conversation else asked.input
     if turn < len(starts):
         return Replay(input, asked.vars, asked.chunk_ids, chat[cut : starts[turn]], turn)
-    run = _from_steps(trace)
     after = run[max(_user_turns(run), default=-1) + 1 :]
     return Replay(input, asked.vars, asked.chunk_ids, after)
 
@@ -58,9 +60,7 @@ def _asked(suite: Suite, trace: Trace) -> CallInput:
     if not trace.call or not suite.settings.target:
         return call
     given = trace.input
-    # A span's input is whatever the framework passed around, unless it is plainly the user's.
-    is_data = given is not None and not isinstance(given, str) and not is_chat(given)
-    if given is None or _OBJECT.fullmatch(as_text(given)) or (is_data and trace.trace_id):
+    if given is None or (isinstance(given, str) and _OBJECT.fullmatch(given)):
         return CallInput(call.input, {}, trace.chunk_ids)
     chat = _conversation(trace)
     # An app that remembers a session is given one turn, which means little without the others.
@@ -107,8 +107,14 @@ def _as_input(suite: Suite, trace: Trace, chat: list[Json]) -> Any:
         chat = _without_instructions(chat)
     if suite.user:  # A model plays the user, and the input is its goal.
         return "\n".join(text_of(chat[at].get("content")) for at in _user_turns(chat))
-    only = chat[0].get("content") if len(chat) == 1 else None
-    return only if isinstance(only, str) else chat
+    return (len(chat) == 1 and _only_text(chat)) or chat
+
+
+def _only_text(input: Any) -> str | None:
+    """An input as text, if all that it has besides instructions is one text of the user's."""
+    if is_chat(input) and len(said := _without_instructions(input)) == 1:
+        input = said[0].get("content")
+    return input if isinstance(input, str) else None
 
 
 def _without_instructions(chat: list[Json]) -> list[Json]:

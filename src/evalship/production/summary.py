@@ -174,8 +174,9 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
 
 def _failing_tools(chosen: Filter) -> list[ToolFailures]:
     where, values = replace(chosen, outcomes=()).sql()
+    # The first test spares a store of lone requests a second scan.
     query = f"""SELECT tools, count(*), max(id) FROM traces
-        WHERE {where} AND trace_id IS NOT NULL AND tools IS NOT NULL GROUP BY tools"""
+        WHERE EXISTS (SELECT 1 FROM steps) AND {where} AND tools IS NOT NULL GROUP BY tools"""
     tools: dict[str, ToolFailures] = {}
     for listed, traces, latest in select(query, values):
         for name, failed, calls in msgspec.json.decode(listed):

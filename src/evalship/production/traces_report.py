@@ -42,7 +42,8 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     room = max(24, columns() - len(head) + len("input"))
     groups: dict[str, list[str]] = {}
     for trace, start in zip(traces, starts, strict=True):
-        input = opening(input_text(trace.messages if trace.input is None else trace.input), room)
+        given = trace.messages or None if trace.input is None else trace.input
+        input = opening(input_text(given), room)
         groups.setdefault(_group(trace, by), []).append(f"{start}  {input}".rstrip())
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
@@ -93,12 +94,14 @@ def trace_report(trace: Trace) -> list[str]:
     lines += _section("Judges", table(list(map(_verdict, trace.judges))))
     if not trace.has_text:
         return [*lines, "", NO_TEXT]
-    if run and len(trace.steps) > 1:  # The run has shown what was said.
-        return lines
+    variables = table([[line(name, 30), line(value)] for name, value in trace.vars.items()])
+    if run and len(trace.steps) > 1:  # The run has shown the rest.
+        told = (it.get("content") for it in trace.messages if it["role"] in ("system", "developer"))
+        instructions = _section("Instructions", _quoted(*map(text_of, told)))
+        return lines + _section("Variables", variables) + instructions
     if not is_chat(trace.input):
         lines += _section("Input", _quoted(trace.input))
-    variables = [[line(name, 30), line(value)] for name, value in trace.vars.items()]
-    lines += _section("Variables", table(variables))
+    lines += _section("Variables", variables)
     turns = []
     for turn in trace.messages:
         turns.append(paint(f"  {line(turn.get('role'), 30)}", "dim"))

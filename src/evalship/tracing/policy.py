@@ -99,8 +99,9 @@ class TracePolicy:
 
     def _masked_facts(self, row: TraceRow, marks: dict[str, str] | None) -> TraceRow:
         row = replace(row, user=self._stored_id(row.user), session=self._stored_id(row.session))
-        if row.kind != "model":
-            row.model = self.masker.text(row.model)
+        if row.trace and not row.is_request:
+            row.model, row.suite = self.masker.text(row.model), self.masker.text(row.suite)
+        if row.kind == "tool":
             row.call_id = row.call_id and self.masker.call_id(row.call_id)
         if marks and self.text != "none":
             row.fingerprints = tuple(fingerprints(marks, self.masker.text))

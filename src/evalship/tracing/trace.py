@@ -165,9 +165,12 @@ def _add_text(trace: Trace, main: StoredStep | None, last: StoredStep, root: Sto
         return
     if root.text.output is not None:
         trace.output = as_text(root.text.output)
-    if root.text.input is not None or root.text.vars:
+    given = root.text.input
+    # A span's input is whatever the framework passed around, unless it is plainly the user's.
+    is_said = isinstance(given, str) or is_chat(given)
+    if is_said or (root.row.is_ours and (given is not None or root.text.vars)):
         trace.call = CallInput(asked.input, asked.vars, main.detail.chunk_ids if main else [])
-        trace.input, trace.vars = root.text.input, dict(root.text.vars)
+        trace.input, trace.vars = given, dict(root.text.vars)
         trace.masked |= root.text.masked
         if trace.vars:  # As for a target, a function's first argument is its input.
             trace.input = trace.vars.pop(next(iter(trace.vars)))

@@ -33,6 +33,7 @@ from evalship.tracing.store import annotate, open_store, writing
 from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
+_WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _USUAL_SIBLING_SECONDS = 0.4
 _SWEEP_SECONDS = 0.5
@@ -149,7 +150,7 @@ class Tracer:
         """Queue steps of the trace `scope.trace` that have ended. False if any was dropped.
 
         `requests` gives our own request for each span that is known to stand for one. With `wait`,
-        it makes room in a full queue first. `spools` is as the attribute.
+        it lets a long queue drain first. `spools` is as the attribute.
         """
         try:
             entries = self._entries(steps, scope, suite, requests)
@@ -160,10 +161,9 @@ class Tracer:
             return True
         is_whole = True
         for entry in entries:
-            size = entry.size
-            if wait and not self._batches.has_room(size):
+            if wait and self._batches.queued_bytes > _WAITING_BYTES:
                 self._batches.flush()
-            is_whole &= self._batches.add(entry, size)
+            is_whole &= self._batches.add(entry, entry.size)
         return is_whole
 
     def _entries(
@@ -178,7 +178,8 @@ class Tracer:
         for step in steps:
             row = self._rows.of_step(step, scope, suite)
             row.request = requests.get(step.id)
-            text = self._policy.snapshot(step_snapshot, step, marks)
+            has_text = row.has_content or step.reason
+            text = self._policy.snapshot(step_snapshot, step, marks) if has_text else None
             entries.append(Unmasked(row, text, own.get(step.id)))
         return entries
 
