@@ -1,7 +1,7 @@
 target:
   http:
     url: ${APP_URL}/chat
-    body: {message: "{{ input }}", session: "{{ uuid }}"}
+    body: {message: "{{ input }}", session: "{{ session }}"}
     output: delta
 cases:
   - {input: When do you open?, expect: "9"}

@@ -158,6 +158,28 @@ def test_an_agents_own_tracing_goes_on(write, run, project, framework):
     assert (project / "exported").read_text().split().count("refund") == 16
 
 
+def test_a_model_call_that_the_app_traces_apart_from_its_framework_counts_once(write, run):
+    own = """
+from opentelemetry import trace
+import openai.resources.chat.completions as sdk
+
+def create(*args, plain=sdk.AsyncCompletions.create, **kwargs):
+    async def traced():
+        with trace.get_tracer("shop").start_as_current_span("chat") as span:
+            reply = await plain(*args, **kwargs)
+            span.set_attribute("openinference.span.kind", "LLM")
+            span.set_attribute("input.value", json.dumps(kwargs, default=str))
+            span.set_attribute("output.value", reply.model_dump_json())
+            span.set_attribute("llm.token_count.prompt", 10)
+            return reply
+    return traced()
+
+sdk.AsyncCompletions.create = create
+"""
+    write("app.py", f"import json\n{REFUND}{APPS['openai-agents']}{own}")
+    assert_each_case_has_its_own_run(run({"python": "app.py:answer"}))
+
+
 def test_an_agent_whose_tracing_is_off_is_unanswered_and_told_why(write, run, monkeypatch, capfd):
     monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
     write("app.py", REFUND + APPS["openai-agents"])

@@ -13,7 +13,7 @@ import msgspec
 
 from evalship.cases import Case, to_chunks
 from evalship.core.errors import UsageError, unknown
-from evalship.core.jsontext import Json, as_text
+from evalship.core.jsontext import as_text
 from evalship.core.program import ProgramReport
 from evalship.core.scope import EVAL_VARIABLE, MODEL_VARIABLE, REPORT_VARIABLE, SESSION_VARIABLE
 from evalship.core.store import home
@@ -84,8 +84,7 @@ def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> T
             try:
                 sent = _read_report(report, app)
                 if result.messages and output.exists():
-                    fields = msgspec.json.decode(_read(output), type=dict)
-                    result = app.read(_output(result.written, fields))
+                    result = app.read(_read_output(output, result.written))
             except (UsageError, LookupError, TypeError, ValueError, RecursionError) as error:
                 result = no_answer("crashed", f"cannot read what the program reported: {error}")
         app.end(result)
@@ -114,17 +113,11 @@ def _span_variables(spans: RemoteSpans) -> dict[str, str]:
     return variables
 
 
-def _read(path: Path) -> bytes:
-    if path.stat().st_size > LARGEST_OUTPUT:
-        raise ValueError(f"it is over {LARGEST_OUTPUT >> 20} MiB")
-    return path.read_bytes()
-
-
 def _read_report(path: Path, app: AppCall) -> Traffic | None:
     """Add the program's steps from `Client` and `step`, and return what else it sent."""
     if not path.exists():
         return None
-    reports = msgspec.json.Decoder(ProgramReport).decode_lines(_read(path))
+    reports = msgspec.json.Decoder(ProgramReport).decode_lines(path.read_bytes())
     steps = [step for report in reports for step in (*report.steps, *report.replies)]
     for step in sorted(steps, key=lambda step: step.started):
         step.parent = step.parent or app.root.id
@@ -135,7 +128,10 @@ def _read_report(path: Path, app: AppCall) -> Traffic | None:
     return Traffic(sum(one.model_calls for one in sent), sum(one.other for one in sent))
 
 
-def _output(answer: str, fields: Json) -> Output:
+def _read_output(path: Path, answer: str) -> Output:
+    if path.stat().st_size > LARGEST_OUTPUT:
+        raise ValueError(f"it is over {LARGEST_OUTPUT >> 20} MiB")
+    fields = msgspec.json.decode(path.read_bytes(), type=dict)
     known = Output.__struct_fields__[1:]
     for name in fields:
         if name not in known:

@@ -6,6 +6,7 @@ the SDK starts them, and the global provider, which can be set only once, is lef
 
 import asyncio
 import time
+from collections.abc import Iterator
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -74,16 +75,23 @@ class LocalSpans:
             if span.end_time is None:
                 step.outcome = "cancelled"
             (added if span.instrumentation_scope.name == _ADDED else own).append(step)
-        return own + [_unless_seen(step, own) for step in added]
+        return own + list(_unless_seen(added, own))
 
 
-def _unless_seen(step: Step, own: list[Step]) -> Step:
-    """The step, or an empty one in its place if the app's own tracing shows the same call."""
-    for other in own if step.kind != "app" else ():
-        is_like = other.kind == step.kind and (step.kind != "tool" or other.name == step.name)
-        if is_like and other.started <= step.ended and step.started <= other.ended:
-            return emptied(step)
-    return step
+def _unless_seen(added: list[Step], own: list[Step]) -> Iterator[Step]:
+    """The steps, with an empty one for each call that the app's own tracing shows too."""
+
+    def likeness(step: Step) -> tuple[str, str]:
+        return step.kind, step.name if step.kind == "tool" else ""
+
+    waiting = sorted(own, key=lambda step: -step.started)
+    busy_until: dict[tuple[str, str], float] = {}
+    for step in sorted(added, key=lambda step: step.ended):
+        while waiting and waiting[-1].started <= step.ended:
+            other = waiting.pop()
+            busy_until[likeness(other)] = max(busy_until.get(likeness(other), 0), other.ended)
+        overlaps = busy_until.get(likeness(step), 0) >= step.started
+        yield emptied(step) if overlaps and step.kind != "app" else step
 
 
 @cache
