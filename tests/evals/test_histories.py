@@ -65,6 +65,14 @@ def test_a_history_may_hold_an_sdks_objects():
     assert tools(one_case(lambda _: Output("a", messages=history))) == [("refund", "done")]
 
 
+def test_a_set_in_the_state_is_read_in_order():
+    names = list("abcdefghij")
+    case = one_case(
+        lambda _: Output("a", state={"n": set(names)}), checks=[{"state": {"n": names}}]
+    )
+    assert case.passed
+
+
 @pytest.mark.parametrize("more", [{}, {"messages": NOW}])
 def test_a_call_that_the_app_reports_is_one_step(more):
     calls = [{"name": "refund", "arguments": {"n": 1}}]

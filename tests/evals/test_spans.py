@@ -282,6 +282,15 @@ def test_no_run_check_passes_on_spans_that_were_cut_short(run, server, monkeypat
     assert (ran.code, outcomes(ran.suite)) == (3, ["no_steps"])
 
 
+def test_a_judge_of_the_run_waits_for_a_servers_spans(run, server):
+    http = traced_server(server, tool_then_root)
+    app = server.reply
+    server.reply = lambda call: "PASS" if call.path.startswith("/v1") else app(call)
+    ran = run({"http": http}, orders(1), judges=[{"name": "truthful", "model": "openai:j"}])
+    assert outcomes(ran.suite) == ["ok"]
+    assert "refund(" in server.calls[-1].text
+
+
 def test_nothing_waits_for_spans_that_no_check_needs(run, server, monkeypatch):
     monkeypatch.setattr(receiver, "WAIT_SECONDS", 3600)
     calls = [{"name": "refund", "arguments": {"order": "0"}}]

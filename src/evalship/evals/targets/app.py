@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from functools import cache
 from typing import Any
 from uuid import uuid4
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from evalship.cases import Case, to_chunks
 from evalship.checks import Check
 from evalship.core.errors import UsageError, warn
-from evalship.core.jsontext import Json, as_text, encode
+from evalship.core.jsontext import Json, as_text, canonical, encode
 from evalship.core.linking import link
 from evalship.core.messages import function_of
 from evalship.core.reply import Reply
@@ -67,7 +67,7 @@ class AppCall:
         if isinstance(answer, Iterator | AsyncIterator):
             raise TypeError("an iterator is no answer: join its pieces and return the text")
         # Copies, since the app may keep one history or state for all cases, and change it later.
-        history, state = msgspec.json.decode(encode((output.messages, output.state)))
+        history, state = msgspec.json.decode(encode(output.messages)), _copy_state(output.state)
         text = as_text(answer).encode(errors="replace").decode()
         result = Transcript.of_answer(text, calls, state=state)
         if output.context is not None:
@@ -89,12 +89,14 @@ class AppCall:
         root.output = result.text if result.messages else None
 
     def needs_spans(self, result: Transcript) -> bool:
-        """Whether a check reads a part of the run that the app has not reported by itself."""
+        """Whether a check or judge reads a part of the run that the app has not reported."""
         if not result.messages or any(step.kind == "model" for step in result.steps):
             return False
         given = {"tool_calls"} & result.messages[-1].keys()
         if self._case.context or result.steps:
             given.add("context")
+        if "tool_calls" not in given and _judges_runs(self._suite):
+            return True
         has_turns = self._suite.settings.conversation
         return any(
             check.reads_steps and given.isdisjoint(check.kind.needs)
@@ -110,7 +112,7 @@ class AppCall:
             result.outcome, result.reason = "no_steps", f"only a part of the run was seen: {gap}"
         # A tool that is marked with `step` has a span too, if its framework is traced.
         marked = {step.name for step in self.steps if step.kind == "tool"}
-        spans = [emptied(it) if it.kind == "tool" and it.name in marked else it for it in spans]
+        spans = without(spans, (it for it in spans if it.kind == "tool" and it.name in marked))
         for step in spans:
             if step.usage:
                 self._reprice(step, step.usage)
@@ -156,9 +158,22 @@ class AppCall:
             self.root.cost_usd = stated
 
 
-def emptied(span: Step) -> Step:
-    """What holds a span's place in the tree, when another step has its call."""
-    return Step(span.id, span.started, "app", span.name, span.parent, outcome="ok")
+def _judges_runs(suite: Suite) -> bool:
+    if not suite.settings.judges:
+        return False
+    from evalship.evals.judges.questions import RUN_RUBRICS
+
+    return any(it.name in RUN_RUBRICS and not it.question for it in suite.settings.judges)
+
+
+def without(spans: list[Step], repeats: Iterable[Step]) -> list[Step]:
+    """Drop the spans whose calls other steps have. Their children move up."""
+    parents = {step.id: step.parent for step in repeats}
+    for step in spans:
+        if step.parent in parents:
+            above = parents[step.parent]
+            step.parent = parents.get(above or "", above)
+    return [step for step in spans if step.id not in parents]
 
 
 def _without_unknown_cost(step: Step) -> Step:
@@ -168,6 +183,13 @@ def _without_unknown_cost(step: Step) -> Step:
         attempts = [replace(one, cost_usd=one.cost_usd or 0.0) for one in step.attempts]
         return replace(step, attempts=attempts)
     return replace(step, cost_usd=0.0)
+
+
+def _copy_state(state: Any) -> Any:
+    try:  # A set is sorted, so that it compares the same way in every run.
+        return msgspec.json.decode(canonical(state))
+    except TypeError:  # Keys that are not text cannot be.
+        return msgspec.json.decode(encode(state))
 
 
 def _dollars(value: Any) -> float:

@@ -17,7 +17,7 @@ from evalship.core.errors import install_command
 from evalship.core.imports import after_import
 from evalship.core.scope import current_scope
 from evalship.core.steps import Step
-from evalship.evals.targets.app import emptied
+from evalship.evals.targets.app import without
 
 _WAIT_SECONDS = 2  # For spans that a background task has yet to end.
 _MOST_SPANS = 20_000
@@ -75,11 +75,11 @@ class LocalSpans:
             if span.end_time is None:
                 step.outcome = "cancelled"
             (added if span.instrumentation_scope.name == _ADDED else own).append(step)
-        return own + list(_unless_seen(added, own))
+        return without(own + added, _seen_twice(added, own))
 
 
-def _unless_seen(added: list[Step], own: list[Step]) -> Iterator[Step]:
-    """The steps, with an empty one for each call that the app's own tracing shows too."""
+def _seen_twice(added: list[Step], own: list[Step]) -> Iterator[Step]:
+    """The added spans whose calls the app's own tracing shows too."""
 
     def likeness(step: Step) -> tuple[str, str]:
         return step.kind, step.name if step.kind == "tool" else ""
@@ -90,8 +90,8 @@ def _unless_seen(added: list[Step], own: list[Step]) -> Iterator[Step]:
         while waiting and waiting[-1].started <= step.ended:
             other = waiting.pop()
             busy_until[likeness(other)] = max(busy_until.get(likeness(other), 0), other.ended)
-        overlaps = busy_until.get(likeness(step), 0) >= step.started
-        yield emptied(step) if overlaps and step.kind != "app" else step
+        if step.kind != "app" and busy_until.get(likeness(step), 0) >= step.started:
+            yield step
 
 
 @cache
