@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import urllib.error
 import urllib.request
 
 import pytest
@@ -26,7 +27,7 @@ def tool_facts(order):
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": "refund",
         "gen_ai.tool.call.arguments": json.dumps({"order": order}),
-        "gen_ai.tool.call.result": "done",
+        "gen_ai.tool.call.result": "paid back",
     }
 
 
@@ -257,7 +258,7 @@ def traced_server(server, batches, url=None):
 
 
 def tool_then_root(order, parent):
-    return [[("b", "a", tool_facts(order))]] * 2 + [[("a", parent, {})]]
+    return [[("b", "a", tool_facts(order))]] * 2 + [[("a", parent, {"output.value": "Done."})]]
 
 
 def test_a_servers_late_and_repeated_spans_reach_their_own_case(run, server):
@@ -282,13 +283,25 @@ def test_no_run_check_passes_on_spans_that_were_cut_short(run, server, monkeypat
     assert (ran.code, outcomes(ran.suite)) == (3, ["no_steps"])
 
 
+def test_a_batch_that_cannot_be_read_is_refused_and_its_case_unanswered(run, server):
+    def reply(call):
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            urllib.request.urlopen(call.headers["x-evalship-otlp-endpoint"], b"{broken")
+        return as_json("Done.")
+
+    server.reply = reply
+    (case,) = run({"http": {"url": server.origin}}, orders(1), checks=REFUNDS).suite["cases"]
+    assert case["outcome"] == "no_steps"
+    assert "a batch of spans was refused" in case["reason"]
+
+
 def test_a_judge_of_the_run_waits_for_a_servers_spans(run, server):
     http = traced_server(server, tool_then_root)
     app = server.reply
     server.reply = lambda call: "PASS" if call.path.startswith("/v1") else app(call)
     ran = run({"http": http}, orders(1), judges=[{"name": "truthful", "model": "openai:j"}])
     assert outcomes(ran.suite) == ["ok"]
-    assert "refund(" in server.calls[-1].text
+    assert "paid back" in server.calls[-1].text
 
 
 def test_nothing_waits_for_spans_that_no_check_needs(run, server, monkeypatch):
@@ -367,6 +380,23 @@ def test_a_programs_client_and_steps_count_and_follow_the_model(write, run, serv
     assert (ran.code, case["cost_usd"], server.calls[0].body["model"]) == (0, 0.02, "big")
     app, tool, model = case["steps"]
     assert (tool["parent"], model["parent"]) == (app["id"], tool["id"])
+
+
+@pytest.mark.real
+def test_a_programs_and_a_servers_spans_reach_a_clusters_workers(write, server):
+    write("app.py", EXPORTS)
+    targets = {
+        "command": [sys.executable, "app.py"],
+        "http": traced_server(server, tool_then_root),
+    }
+    for kind, target in targets.items():
+        write(
+            f"{kind}.eval.yaml", {"target": {kind: target}, "cases": orders(4), "checks": REFUNDS}
+        )
+    command = [sys.executable, "-m", "evalship", "run", "--ray", "local", "--json", "-"]
+    command += [f"{kind}.eval.yaml" for kind in targets]
+    suites = json.loads(subprocess.check_output(command, timeout=300))["suites"]
+    assert [suite["passed"] for suite in suites] == [4, 4]
 
 
 # --model and sessions

@@ -120,7 +120,9 @@ class AppCall:
         steps[:0] = [self.root, *spans, *self.steps[1:]]
         if self._reported:
             self._add_reported(steps)
-        traced = sum(step.kind == "model" and step.outcome in _BILLED for step in link(spans))
+        once = spans and link(spans)
+        traced = sum(step.kind == "model" and step.outcome in _BILLED for step in once)
+        # These are marked with `step`, which is another way to trace an SDK's call.
         traced += sum(step.kind == "model" and type(step) is Step for step in self.steps)
         uncounted = bool(gap or (sent and sent.exceeds(traced)))
         if self._stated_cost is not None:

@@ -5,6 +5,7 @@ the SDK starts them, and the global provider, which can be set only once, is lef
 """
 
 import asyncio
+import os
 import time
 from collections.abc import Iterator
 from functools import cache, wraps
@@ -96,6 +97,9 @@ def _seen_twice(added: list[Step], own: list[Step]) -> Iterator[Step]:
 
 @cache
 def install() -> None:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        remedies.append("Unset OTEL_SDK_DISABLED.")
+        return
     after_import("opentelemetry.sdk.trace", _watch_sdk)
     after_import("opentelemetry.trace", _stand_in_for_provider)
     after_import("pydantic_ai", _instrument_pydantic_ai)

@@ -7,7 +7,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import cache
+from math import inf
 from typing import Any
+
+from msgspec.structs import replace
 
 from evalship.core.errors import CallFailed, CannotMeasure, UsageError
 from evalship.core.messages import text_of
@@ -38,7 +41,10 @@ class RemoteSpans:
 
     @property
     def steps(self) -> list[Step]:
-        return list(self._steps.values())
+        """None starts before the call did, though the app's clock may be behind or coarse."""
+        steps = self._steps.values()
+        behind = max(0, self._root.started - min((step.started for step in steps), default=inf))
+        return [replace(step, started=step.started + behind) for step in steps]
 
     def add(self, steps: list[Step], size: int) -> None:
         self._bytes += size
@@ -63,14 +69,18 @@ class RemoteSpans:
         answered = time.monotonic()
         while not self.refused and time.monotonic() < answered + WAIT_SECONDS:
             # An earlier batch may hold a whole tree, and yet only the start of the run.
-            is_last = self._arrived > answered or any(map(self._has_answer, self._steps.values()))
+            is_last = self._arrived > answered or any(map(self._is_the_end, self._steps.values()))
             has_calls = not for_calls or any(step.kind != "app" for step in self._steps.values())
             is_quiet = time.monotonic() > self._arrived + _QUIET_SECONDS
             if is_last and has_calls and is_quiet and not self.gap():
                 return
             await asyncio.sleep(0.05)
 
-    def _has_answer(self, step: Step) -> bool:
+    def _is_the_end(self, step: Step) -> bool:
+        """Whether it holds the answer, or is an outermost span that lasted until the answer."""
+        is_outermost = step.kind == "app" and step.parent == self._root.id
+        if is_outermost and abs(step.ended - self._root.ended) < _QUIET_SECONDS:
+            return True
         said = step.output.get("content") if isinstance(step.output, dict) else step.output
         return bool(self._root.output) and text_of(said).strip() == self._root.output.strip()
 
