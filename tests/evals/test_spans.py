@@ -128,6 +128,19 @@ def test_a_run_with_a_span_that_never_ends_is_unanswered(tracer, monkeypatch):
     assert '"agent" never ended' in case.reason
 
 
+@pytest.mark.parametrize(("recovers", "answered"), [(False, False), (True, True)])
+def test_an_outage_in_a_models_span_is_one_though_the_app_hides_it(tracer, recovers, answered):
+    facts = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m"}
+
+    def app(text):
+        tracer.start_span("chat", attributes=facts | {"error.type": "429"}).end()
+        if recovers:
+            tracer.start_span("chat", attributes=facts).end()
+        return "Sorry."
+
+    assert evalship.evaluate(app, [{"input": "a", "expect": "b"}]).cases[0].answered == answered
+
+
 def test_a_marked_tool_that_has_a_span_too_is_one_call(tracer):
     @evalship.step(kind="tool")
     def refund(order):

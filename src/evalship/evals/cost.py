@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -97,7 +97,8 @@ def _calls(runner: "CaseRunner", case: Case) -> Iterator[tuple[str, Model | None
     turns = [Turn("x" * 4 * _USER_TOKENS)] * user.max_turns if user else case.turns
     history: list[Json] = []
     said = 0  # The tokens of all the turns so far.
-    for turn in turns or [None]:
+    asks: Sequence[Turn | None] = turns or [None]
+    for turn in asks:
         asked = case
         if turn:
             if user:
