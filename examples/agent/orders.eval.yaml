@@ -1,8 +1,8 @@
 model: openai:gpt-6-luna
 prompt:
   - system: >-
-      You help with orders. Look an order up first, and refund it only if it is lost.
-      If a tool fails, say so.
+      You help with orders. When the user names an order, always call find_order first.
+      Call refund only after find_order has said "lost". If a tool fails, say so.
 params:
   tools:
     - type: function

@@ -240,6 +240,7 @@ def test_no_prompt_can_read_the_script(suite, run):
         ({"turns": ["a"]}, {"checks": ["contains"]}, "nothing would be checked"),
         ({"turns": ["a"]}, {"judges": [{"name": "correct", "model": "bot"}]}, 'needs "expect"'),
         ({"input": "a"}, {"checks": ["contains", "json"]}, '"expect"'),
+        ({"turns": SCRIPT}, {"conversation": None}, "conversation: scripted"),
         ({"turns": []}, {}, 'this case has no "turns"'),
         ({"dialogue": ["a"]}, {}, "columns: {turns: COLUMN}"),
         ({"turns": ["a"], "input": "b"}, {}, 'both "input" and "turns"'),

@@ -90,6 +90,9 @@ def diagnose(
     listed += f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
     wanted = " or ".join(f'"{field}"' for field in fields)
     message = f"no column is named {wanted}. The columns are {listed}."
+    if "turns" in map(snake_case, names) and not needs.scripted and case.input is None:
+        remedy = 'If "turns" is a script, add to the suite:\n  conversation: scripted'
+        return UsageError(f"{message} {remedy}", case.where)
     used = [header.fields[field] for field in known]
     used += ["vars", *columns.values(), *needs.in_prompt, (recorded or "").partition(".")[0]]
     free = _unused_columns(case, {*map(snake_case, used)}, len(fields))

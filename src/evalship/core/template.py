@@ -43,6 +43,11 @@ class Template:
             except (RecursionError, SyntaxError):  # From Python, which compiles what Jinja makes.
                 raise UsageError("the template is nested too deeply. Flatten it.") from None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only text and {{ names }}, which fails only if a name is missing."""
+        return self._jinja is None
+
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
             if self._jinja is not None:

@@ -44,6 +44,7 @@ class CaseRunner:
         self.checks = CaseChecks(suite)
         self.checks_for = self.checks.all
         self._embeds = False
+        self._rendered: set[tuple[str, ...]] = set()
         settings = suite.settings
         if settings.target:
             self.target = app_target(suite, settings.target, self.checks_for)
@@ -78,12 +79,21 @@ class CaseRunner:
             if case.turns or self.user:
                 self._validate_conversation(case)
             else:
-                self.target.validate(case)
+                self._validate_target(case)
                 self._validate_checks(case, self.checks_for(case))
             if self.judges:
                 self.judges.validate(case)
         except UsageError as error:
             raise self.suite.explain(case, error) from None
+
+    def _validate_target(self, case: Case) -> None:
+        # A plain prompt that renders for one text renders for any with the same variables.
+        if self.pipeline and self.suite.prompt.is_plain and type(case.input) is str:
+            if (names := tuple(case.vars)) not in self._rendered:
+                self.target.validate(case)
+                self._rendered.add(names)
+        else:
+            self.target.validate(case)
 
     def _validate_conversation(self, case: Case) -> None:
         if self.user:

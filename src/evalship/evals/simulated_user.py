@@ -25,6 +25,11 @@ play the assistant. Give facts from your goal when they are asked for, and make 
 When your goal has been met, or the assistant has made it clear that it will not be, reply with \
 only: [done]"""
 
+# A small model does what it read last. Without this, it says goodbye until its turns run out.
+_REMINDER = """
+
+(If your goal has now been met, or cannot be, reply with only: [done]. If not, write your next \
+message.)"""
 _GREETING = "Hello! How can I help you?"
 _DONE = re.compile(r"\[\s*done\s*\]", re.IGNORECASE)
 
@@ -67,4 +72,6 @@ class UserModel:
         for turn in turns:
             messages.append({"role": "assistant", "content": turn.input})
             messages.append({"role": "user", "content": turn.output.strip() or "(no reply)"})
+        if turns:
+            messages[-1]["content"] += _REMINDER
         return {"temperature": 0, "messages": messages}

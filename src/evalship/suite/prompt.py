@@ -38,6 +38,7 @@ class Prompt:
         """`aliases` are the input's column names, such as `question`, for use in production."""
         self.turns = _read_turns(spec, folder, where)
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
+        self.is_plain = all(template.is_plain for _, template in self.turns)
         self._aliases = self.names.intersection(aliases)
         self.instructs = any(role in INSTRUCTIONS for role, _ in self.turns)
         self._user = _turn_for_input(self.turns)

@@ -36,6 +36,11 @@ PASS if the answer to the question is yes, FAIL if it is no or if you cannot tel
 _AS_TEXT = """\
 Reply in exactly two lines. Start the first with "Reason:". \
 The second is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is no."""
+# Asked outright about a run, a small model says yes. It does better once it has copied the facts.
+_FACTS_FIRST = """\
+Reply in exactly three lines. Start the first with "Tools:", and say what each tool returned, or \
+that it failed. Start the second with "Assistant:", and say what it told the user, and whether that \
+fits. The third is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is no."""
 _AS_JSON = """\
 Reply in JSON. Start with a "reason" that names the facts that decide it. \
 The "verdict" is "PASS" if the answer is yes, or "FAIL" if it is no."""
@@ -61,7 +66,8 @@ def request_body(question: str, shown: dict[str, str], with_schema: bool) -> Jso
     code = sha256(canonical(shown)).hexdigest()[:10]
     tags = {heading: f"{heading.replace(' ', '-')}-{code}" for heading in shown}
     quoted = "".join(f"<{tags[key]}>\n{text}\n</{tags[key]}>\n\n" for key, text in shown.items())
-    asked = f"{quoted}Question: {question}\n\n{_AS_JSON if with_schema else _AS_TEXT}"
+    in_lines = _FACTS_FIRST if question in RUN_RUBRICS.values() else _AS_TEXT
+    asked = f"{quoted}Question: {question}\n\n{_AS_JSON if with_schema else in_lines}"
     messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": asked}]
     body: Json = {"temperature": 0, "messages": messages}
     if with_schema:
