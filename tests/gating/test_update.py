@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from scripted import as_json, error
+from scripted import as_json, chat, error
 
 NEW = "Think: {{ input }}"
 
@@ -82,6 +82,19 @@ def test_a_better_change_that_costs_too_much_still_needs_accept(feature):
     assert feature.command("baseline", "--update").code == 1
 
 
+def test_a_better_change_that_is_too_slow_still_needs_accept(feature):
+    feature.suite(gate={"max_latency_increase": 0})
+    feature.fail(*range(15))
+    feature.record()
+    baseline = json.loads(feature.file.read_text())
+    for case in baseline["cases"]:  # Leave nothing to the speed of this machine.
+        case["latency"] = [0.001, 0]
+    feature.file.write_text(json.dumps(baseline))
+    feature.server.reply = lambda call: chat("no" if "c19" in call.text else "yes", delay=0.06)
+    assert feature.gate().gate["balance"] == "better"
+    assert feature.command("baseline", "--update").code == 1
+
+
 def test_reusing_a_gate_leaves_its_stored_run_as_it_was(recorded, project):
     edit(recorded, range(20), [20])
     recorded.gate()
@@ -111,6 +124,14 @@ def test_a_gate_is_not_reused_if_its_runs_may_be_out_of_date(recorded, project, 
     changes.get(since, list)()
     recorded.record("--update", *["--model=openai:n"] * (since == "model"))
     assert len(recorded.calls) == 40
+
+
+def test_an_earlier_gate_is_not_reused_after_one_that_proved_nothing(recorded):
+    assert recorded.gate().code == 0
+    recorded.fail(30, reply=["no", error(503)])
+    assert recorded.gate().code == 3
+    recorded.fail(30)
+    assert recorded.command("baseline", "--update").code == 1
 
 
 def test_an_apps_gate_is_never_reused(feature, write):
