@@ -15,11 +15,13 @@ from functools import cache
 from math import exp, log
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from msgspec.structs import replace
 
 from evalship.evals import GateResult
 from evalship.gating.baseline import Baseline, Fingerprint, Record, pooled, record
+from evalship.gating.pairs import OldVersion
 from evalship.gating.rules import GateRules
 from evalship.gating.tally import CaseRun
 from evalship.suite.settings import GateSettings
@@ -37,6 +39,11 @@ def mixed(flaky: float) -> Callable[[Random], float]:
 USUAL = mixed(0.22)
 
 
+def agent(rng: Random) -> float:
+    """The pass rates of gpt-4o on tau-bench's airline tasks: pass^1 is 0.420, and pass^2 0.273."""
+    return rng.betavariate(0.635, 0.877)
+
+
 def unchanged(rng: Random, rates: Rates) -> Rates:
     return rates
 
@@ -45,9 +52,15 @@ def flaky_broken(rng: Random, rates: Rates) -> Rates:
     return [rate if rate == 1 else 0 for rate in rates]
 
 
-def one_broken(rng: Random, rates: Rates) -> Rates:
-    broken = rng.choice([at for at, rate in enumerate(rates) if rate == 1])
-    return [0 if at == broken else rate for at, rate in enumerate(rates)]
+def one_falls(to: float) -> Change:
+    def change(rng: Random, rates: Rates) -> Rates:
+        fallen = rng.choice([at for at, rate in enumerate(rates) if rate == 1])
+        return [to if at == fallen else rate for at, rate in enumerate(rates)]
+
+    return change
+
+
+one_broken = one_falls(0)
 
 
 def diffuse(points: float) -> Change:
@@ -58,12 +71,20 @@ def diffuse(points: float) -> Change:
     return change
 
 
-def another_day(rng: Random, rates: Rates, drift: float) -> Rates:
-    """The odds of every flaky case move together, by a factor of e^Normal(0, drift)."""
-    if not drift:
-        return rates
-    shift = rng.gauss(0, drift)
-    return [1 / (1 + exp(log((1 - p) / p) - shift)) if 0 < p < 1 else p for p in rates]
+def drift(spread: float) -> Change:
+    """The odds of every flaky case move together, by a factor of e^Normal(0, spread)."""
+
+    def day(rng: Random, rates: Rates) -> Rates:
+        shift = rng.gauss(0, spread)
+        return [1 / (1 + exp(log((1 - p) / p) - shift)) if 0 < p < 1 else p for p in rates]
+
+    return day
+
+
+def some_wrong(rng: Random, rates: Rates) -> Rates:
+    """A different 1% of the cases is wrong all day."""
+    wrong = set(rng.sample(range(len(rates)), len(rates) // 100))
+    return [0 if at in wrong else rate for at, rate in enumerate(rates)]
 
 
 @cache
@@ -76,16 +97,28 @@ def baseline_of(passes: Sequence[int], runs: int) -> list[Record]:
     return [replace(counted(count, runs), id=str(at)) for at, count in enumerate(passes)]
 
 
-def gate(records: list[Record], run: Callable[[int], bool]) -> GateResult:
-    """One whole gate, where `run` runs the case at an index."""
+def gate(
+    records: list[Record],
+    run: Callable[[int], bool],
+    run_old: Callable[[int], bool] | None = None,
+    has_target: bool = False,
+    detect: float | None = None,
+) -> GateResult:
+    """One whole gate, where `run` runs the case at an index, and `run_old` is the control."""
     first = {case.id: RUNS[run(at)] for at, case in enumerate(records)}
     baseline = Baseline(Fingerprint(), {case.id: case for case in records})
-    rules = GateRules(baseline, dict.fromkeys(first, ""), first, GateSettings())
+    old = OldVersion(baseline.cases, may_excuse=not has_target) if run_old else OldVersion()
+    settings = GateSettings(detect=detect)
+    rules = GateRules(baseline, dict.fromkeys(first, ""), first, settings, old=old)
     reruns: dict[str, list[CaseRun]] = {}
-    while wanted := rules.cases_to_rerun(reruns) or rules.fixes_to_rerun(reruns):
-        for id in wanted:
+    while any(wanted := rules.next_runs(reruns)) or any(wanted := rules.fixes_to_rerun(reruns)):
+        for id in wanted.new:
             reruns.setdefault(id, []).append(RUNS[run(int(id))])
-    return rules.verdict(reruns)
+        for id in wanted.old:
+            old.runs.setdefault(id, []).append(RUNS[run_old(int(id))])
+    result = rules.verdict(reruns)
+    result.reruns += sum(map(len, old.runs.values()))
+    return result
 
 
 @dataclass
@@ -101,8 +134,10 @@ def simulate(
     trials: int,
     change: Change = unchanged,
     shape: Callable[[Random], float] = USUAL,
-    drift: float = 0,
+    day: Change = unchanged,
     days: int = 1,
+    base: bool = False,
+    **keys: Any,
 ) -> Measured:
     """Each trial draws a new suite, records five runs on each day, and gates it on another."""
     rng = Random(cases)
@@ -111,7 +146,7 @@ def simulate(
     def recorded(rates: Rates) -> list[Record]:
         passes = [
             int(5 * p) if p in (0, 1) else sum([draw() < p for _ in range(5)])
-            for p in another_day(rng, rates, drift)
+            for p in day(rng, rates)
         ]
         return baseline_of(passes, 5)
 
@@ -120,8 +155,10 @@ def simulate(
         records = recorded(rates)
         for _ in range(days - 1):
             records = list(map(pooled, records, recorded(rates)))
-        now = change(rng, another_day(rng, rates, drift))
-        return gate(records, lambda at: draw() < now[at])
+        today = day(rng, rates)
+        now = change(rng, today)
+        control = (lambda at: draw() < today[at]) if base else None
+        return gate(records, lambda at: draw() < now[at], control, **keys)
 
     fails = reruns = detectable = fixes = 0.0
     for _ in range(trials):

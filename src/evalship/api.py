@@ -62,6 +62,7 @@ def gate(
     *,
     model: str | list[str] | None = None,
     concurrency: int | None = None,
+    base: str | None = None,
     cache: bool = False,
     max_cost: float | None = None,
 ) -> SuiteResult:
@@ -69,11 +70,13 @@ def gate(
 
     Example:
         assert evalship.gate("evals/refunds.eval.yaml").gate.verdict == "pass"
+
+    With a git ref as `base`, it judges the change since that commit, as `--base` does.
     """
     from evalship.gating import GateRunner
 
     runner = Runner(_load(suite, model), _options(concurrency, cache, max_cost))
-    return _held(runtime.run(GateRunner(runner).run()))
+    return _held(runtime.run(GateRunner(runner, base=base).run()))
 
 
 def _listed(cases: Any) -> Any:

@@ -36,7 +36,7 @@ def test_a_diffuse_drop_is_caught():
 
 
 def test_more_days_quieten_false_alarms_from_drift():
-    one, three = (bench.simulate(200, 150, drift=1, days=days).fails for days in (1, 3))
+    one, three = (bench.simulate(200, 150, day=bench.drift(1), days=days).fails for days in (1, 3))
     assert three < one / 3
 
 
@@ -74,7 +74,7 @@ def test_reruns_end_and_only_answered_failures_make_a_regression(passes, rng, ma
         Baseline(Fingerprint(), records), dict.fromkeys(first, ""), first, settings, ["0"]
     )
     reruns = {}
-    while wanted := gate.cases_to_rerun(reruns):
+    while wanted := gate.next_runs(reruns).new:
         for id in wanted:
             reruns.setdefault(id, []).append(rng.choice(chances[id]))
             assert len(reruns[id]) < 200

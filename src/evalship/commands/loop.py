@@ -19,6 +19,8 @@ class Job(Struct):
     # Reports on the cases that had finished at Ctrl-C. Without it, the command just stops.
     if_interrupted: Callable[[SuiteResult], Report] | None = None
     repeats: int = 1  # Of each case, for the estimate of --dry-run.
+    most_runs: Callable[[], float] | None = None  # Of the suite, if a gate takes every round.
+    skipped: str = ""  # What --dry-run says of a job that calls nothing.
 
 
 def run_jobs(
@@ -37,7 +39,10 @@ def run_jobs(
         jobs = plan()
         repeats = {runner: job.repeats for job in jobs for runner in job.runners}
         if args.dry_run:
-            return output.estimates(list(repeats), repeats.__getitem__)
+            if skipped := [job.skipped for job in jobs if job.skipped]:
+                output.show(skipped)
+            most = {job.runners[0]: job.most_runs() for job in jobs if job.most_runs}
+            return output.estimates(list(repeats), repeats.__getitem__, most)
         for runner in repeats:
             runner.prepare()
 

@@ -5,18 +5,21 @@ import signal
 import sys
 import threading
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from importlib import import_module
 from io import BufferedWriter
+from math import ceil
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Self
 
+from msgspec.structs import asdict
+
 from evalship.core.errors import UsageError
 from evalship.core.files import replacing
-from evalship.core.jsontext import encode
+from evalship.core.jsontext import Json, encode
 from evalship.core.streams import Pipe
 from evalship.reports import FORMATS
 
@@ -103,16 +106,42 @@ class Reports(ExitStack):
             if errors := github.annotations(shown):
                 self.show(errors)
 
-    def estimates(self, runners: "Sequence[Runner]", repeats: Callable[["Runner"], int]) -> int:
+    def estimates(
+        self,
+        runners: "Sequence[Runner]",
+        repeats: Callable[["Runner"], int],
+        most_runs: "Mapping[Runner, float] | None" = None,
+    ) -> int:
         """Print and write what `--dry-run` found, and return its exit code."""
         from evalship.evals import estimate
         from evalship.reports.jsonfile import FORMAT
         from evalship.reports.terminal import estimate_lines
 
-        found = [estimate(runner, repeats(runner)) for runner in runners]
-        self.show(["\n\n".join("\n".join(estimate_lines(one)) for one in found)])
+        texts, found = [], []
+        for runner in runners:
+            one = estimate(runner, repeats(runner))
+            lines, data = estimate_lines(one), asdict(one)
+            if (most := (most_runs or {}).get(runner, 1)) > 1:
+                lines.insert(2, _add_rounds(data, most, runner.suite.settings.gate.detect))
+            texts.append("\n".join(lines))
+            found.append(data)
+        self.show(["\n\n".join(texts)])
         self.json({"format": FORMAT, "dry_run": True, "suites": found})
         return 0
+
+
+def _add_rounds(estimate: Json, most_runs: float, detect: float | None) -> str:
+    """Add the cost of all of a gate's rounds to its estimate, and return a line that gives it."""
+    from evalship.reports.numbers import count, money
+
+    calls = estimate["most_calls"] = ceil(estimate["calls"] * most_runs)
+    cost = estimate["most_cost_usd"] = estimate["cost_usd"] and estimate["cost_usd"] * most_runs
+    amount = f"up to {count(calls, 'call')} in all" + (f", for about {money(cost)}" if cost else "")
+    if not detect:
+        return f"If the score looks low, rounds beside the old version make it {amount}."
+    # Here the rounds are usual, so whoever budgets by these two fields has to allow for them.
+    estimate.update(calls=calls, cost_usd=cost)
+    return f'The rounds for "detect: {detect:g}" make it {amount}. They stop early when they can.'
 
 
 def _render(format: str, reports: "Sequence[Report]") -> Content:

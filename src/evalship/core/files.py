@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -14,10 +15,25 @@ from evalship.core.errors import UsageError
 
 MAX_LINE = 16 * 2**20
 
+_read: ContextVar[list[Path] | None] = ContextVar("files_read", default=None)
+
+
+@contextmanager
+def files_read() -> Iterator[list[Path]]:
+    """Collect the path of each user's file that the block reads."""
+    paths: list[Path] = []
+    token = _read.set(paths)
+    try:
+        yield paths
+    finally:
+        _read.reset(token)
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turn a failure to open or decode a file into one clear message."""
+    if (paths := _read.get()) is not None:
+        paths.append(path)
     try:
         yield
     except OSError as error:

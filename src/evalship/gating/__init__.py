@@ -1,7 +1,11 @@
 """The baseline, and the gate that compares a run with it. docs/gate.md states the rules.
 
-runner             `evalship gate`: runs a suite and the reruns that the rules ask for
+runner             `evalship gate`, for one suite
+decision           makes the reruns that the rules ask for
 rules, noise       the verdict, and the statistics behind it
+pairs, drop        the parts of the verdict that compare two versions: one case, and the score
+control            runs the version at `--base`, in `control_process`, from the files of `commit`
+footprint          the files that a suite reads, for the control and `--changed`
 balance            whether the fixes outweigh the breaks
 recorder           `evalship baseline`: measures a suite and writes the file
 reuse, merge       what `--update` can start from: a recent gate, and a merge conflict

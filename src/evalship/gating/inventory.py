@@ -36,7 +36,7 @@ class Inventory:
         self.digests: dict[str, str] = {}  # In the order of the file.
         self.critical: list[str] = []
         for case in runner.cases:
-            self.digests[case.id] = self._digest(case, self.columns)
+            self.digests[case.id] = self.digest(case, self.columns)
             if case.critical:
                 self.critical.append(case.id)
 
@@ -54,7 +54,7 @@ class Inventory:
     def _own_checks(self, case: Case) -> list[Check]:
         return self._case_runner.checks.own(case) if case.checks or case.turns else []
 
-    def _digest(self, case: Case, columns: Collection[str]) -> str:
+    def digest(self, case: Case, columns: Collection[str]) -> str:
         """Two hashes: of the input, files and own checks, and of the values in these columns."""
         cells = {_snake_case(k): value for k, value in case.vars.items() if k not in case.inferred}
         cells["expect"] = case.expect
@@ -82,7 +82,7 @@ class Inventory:
             pairs.add(self._keyed(self._format_1_guesses, pairs))
         else:
             if then != self.columns:  # So that no edit to a prompt or check changes a case.
-                pairs.add(self._keyed(lambda case: [self._digest(case, then)], pairs))
+                pairs.add(self._keyed(lambda case: [self.digest(case, then)], pairs))
             pairs.add({id: [digest] for id, digest in self.digests.items()})
             # A column that is no longer read may have been deleted or renamed.
             if not set(then) <= set(self.columns):

@@ -10,14 +10,23 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from evalship.core.sequential import needed
 from evalship.evals import Flips, Rule, Spend
-from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
+from evalship.gating.tally import LEAST_RUNS, Tally
 
 # An unchanged suite may fail one gate in a hundred. The floor, the breaks, the flips, and cost
 # with latency each get a quarter of that.
 FALSE_ALARMS = 0.01 / 4
 Z = NormalDist().inv_cdf(1 - FALSE_ALARMS)
 POWER = NormalDist().inv_cdf(0.8)
+# Further rounds test what the floor and the flips do, so they get the budget of both.
+DROP_ALARMS = 2 * FALSE_ALARMS
+MISSES = 0.05  # How often a sequential test may rule out a loss that is really there.
+Z_MISS = NormalDist().inv_cdf(1 - MISSES)
+# One unchanged run in twenty is low enough, in its score or its flips, for further rounds.
+Z_LOOK = NormalDist().inv_cdf(1 - 0.05 / 2)
+# In a noisy suite that can be a very large fall, so a score this far down gets them too.
+LOOK_AT = 0.05
 
 Tallies = Counter[Tally]  # How many cases have each tally.
 
@@ -35,9 +44,14 @@ def case_variance(tally: Tally) -> float:
     return passes * (runs - passes) / (runs * (runs - 1)) if tally.flaky else 0.0
 
 
-def run_variance(tallies: Tallies) -> float:
-    """The variance of (passes in a new run − passes that the baseline expects)."""
-    return sum(count * case_variance(t) * (1 + 1 / t.runs) for t, count in tallies.items())
+def run_variance(tallies: Tallies, runs: int = 1) -> float:
+    """The variance of (mean passes in these new runs − passes that the baseline expects)."""
+    return sum(count * case_variance(t) * (1 / runs + 1 / t.runs) for t, count in tallies.items())
+
+
+def _noise_left(runs: int) -> float:
+    """The share of one run's variance that the mean of these runs has. The baseline's stays."""
+    return (1 / runs + 1 / LEAST_RUNS) / (1 + 1 / LEAST_RUNS)
 
 
 def day_variance(tallies: Tallies) -> float:
@@ -72,6 +86,11 @@ def allowance(variance: float) -> float:
     two rare failures both miss five baseline runs and hit the sixth one time in 36.
     """
     return max(2.0, _solve(variance, Z, 1 / LEAST_RUNS))
+
+
+def _last_allowance(variance: float) -> float:
+    """The same for the mean of many runs, where nearly all the noise left is the baseline's."""
+    return max(1.0, _solve(variance, Z, 1 / LEAST_RUNS**2))
 
 
 def detectable(variance: float, allowed: float) -> float:
@@ -140,16 +159,22 @@ def _odds(passes: range, runs: int, failures: int) -> float:
 
 
 class Scores:
-    """One run of some cases against their tallies. Amounts are in cases, and exact."""
+    """Some cases' tallies, against the share of `runs` new runs that each passed.
 
-    def __init__(self, pairs: Sequence[tuple[Tally, CaseRun]], written: float | None) -> None:
-        tallies = Counter([tally for tally, _ in pairs])
-        passing = Counter([tally for tally, run in pairs if run.passed])
+    Amounts are in cases, and exact for one run.
+    """
+
+    def __init__(
+        self, pairs: Sequence[tuple[Tally, float]], written: float | None, runs: int = 1
+    ) -> None:
+        self._tallies = tallies = Counter([tally for tally, _ in pairs])
+        passing = [(tally, count * share) for (tally, share), count in Counter(pairs).items()]
+        self._runs = runs
         self.cases = len(pairs)
-        self.passed = passing.total()
+        self.passed = sum(passes for _, passes in passing)
         self.expected = sum(Fraction(n * t.passes, t.runs) for t, n in tallies.items())
 
-        within, between = run_variance(tallies), day_variance(tallies)
+        within, between = run_variance(tallies, runs), day_variance(tallies)
         self._variance = within + between
         self._always = sum(n for t, n in tallies.items() if t.always)
         self.flips: Flips | None = None
@@ -166,15 +191,15 @@ class Scores:
         # with one odd run in the baseline stands for 1/runs of a flip in the new run.
         odd = Counter({t: n for t, n in tallies.items() if t.passes in (1, t.runs - 1)})
         usual = sum((-n if t.passes == 1 else n) / t.runs for t, n in odd.items())
-        self._flip_variance = run_variance(odd)
+        self._flip_variance = run_variance(odd, runs)
         if between:  # A bad day moves these cases in proportion to their part of the noise.
             self._flip_variance += between * (self._flip_variance / within) ** 2
         self._flip_allowance = allowance(self._flip_variance)
-        self.flips = Flips(
-            down=self._always - sum(n for t, n in passing.items() if t.always),
-            up=sum(n for t, n in passing.items() if not t.passes),
-            allowed=max(2, floor(usual + self._flip_allowance)),
-        )
+        down = self._always - sum(passes for t, passes in passing if t.always)
+        up = sum(passes for t, passes in passing if not t.passes)
+        self._extra_flips = down - up - usual
+        allowed = max(2, floor(usual + self._flip_allowance))
+        self.flips = Flips(down=round(down), up=round(up), allowed=allowed)
 
     def failed(self) -> list[Rule]:
         rules: list[Rule] = ["floor"] if self.passed < self.expected - self.tolerance else []
@@ -182,15 +207,58 @@ class Scores:
             rules.append("flips")
         return rules
 
+    def looks_low(self, detect: float | None) -> bool:
+        """Whether more runs are worth their cost: a drop is likely, or `detect` not ruled out."""
+        drop = float(self.expected - self.passed)
+        if detect and drop > detect - Z_MISS * sqrt(self._variance + self._added(detect)):
+            return True
+        # The bar stays where it was for one run, so that bad luck soon falls below it.
+        z = Z_LOOK / sqrt(_noise_left(self._runs))
+        is_low = drop > max(1, min(z * sqrt(self._variance), LOOK_AT * self.cases))
+        return is_low or self._extra_flips > max(1, z * sqrt(self._flip_variance))
+
+    def _added(self, drop: float) -> float:
+        """The variance that a drop adds. It is that of steady cases which now fail at random."""
+        steady = max(0.0, self.expected - 3 * run_variance(self._tallies))
+        return drop * float(steady / (self.expected or 1)) / self._runs
+
+    def margin(self, detect: float | None) -> float:
+        """The drop that paired rounds must rule out: the least that one run is not allowed."""
+        return min(self._allowance, self._flip_allowance, detect or self._allowance)
+
+    def most_rounds(self, detect: float | None) -> int:
+        """How many rounds of both versions it takes to show a drop of that margin."""
+        margin = self.margin(detect)
+        one_run = sum(count * case_variance(t) for t, count in self._tallies.items())
+        return needed(margin, 2 * one_run + margin, DROP_ALARMS, 2 * MISSES)
+
+    def has_dropped(self, most_rounds: int) -> bool:
+        """Rule 1 for the mean of several runs, with the tolerance that the last round will have.
+
+        Earlier rounds need a larger drop, by O'Brien and Fleming's boundary, so that stopping
+        early adds few false alarms.
+        """
+        left = _noise_left(most_rounds + 1) / _noise_left(self._runs)
+        allowed = _last_allowance(self._last_variance(most_rounds))
+        return float(self.expected - self.passed) * left > allowed
+
+    def _last_variance(self, most_rounds: int) -> float:
+        return run_variance(self._tallies, most_rounds + 1) + day_variance(self._tallies)
+
     def share(self, amount: float | Fraction) -> float:
         return float(amount / self.cases) if self.cases else 0.0
 
-    def detectable(self) -> float | None:
+    def detectable(self, detect: float | None, has_control: bool) -> float | None:
         """The least drop in score, spread over all cases, that fails four gates in five."""
         drop = detectable(self._variance, self._allowance)
         if self.flips and self._always:
             flips = detectable(self._flip_variance, self._flip_allowance)
             drop = min(drop, flips * self.expected / self._always)
+        if detect:
+            wanted = detect * self.cases
+            variance = self._last_variance(self.most_rounds(wanted))
+            alone = _last_allowance(variance) + POWER * sqrt(variance)
+            drop = min(drop, wanted if has_control else max(wanted, alone))
         return self.share(drop) if drop <= self.expected else None
 
 

@@ -26,12 +26,13 @@ from evalship.gating.baseline import (
     served_models,
     write_baseline,
 )
+from evalship.gating.decision import CaseRuns, decide
 from evalship.gating.history import compare_baselines
 from evalship.gating.inventory import Inventory
 from evalship.gating.merge import resolve
 from evalship.gating.reuse import recent_gate
 from evalship.gating.rules import GateRules
-from evalship.gating.runner import CaseRuns, command, decide, require_baseline, saving
+from evalship.gating.runner import command, require_baseline, saving
 from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
 
 Mode = Literal["record", "update", "add"]

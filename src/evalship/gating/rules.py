@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal
+from typing import NamedTuple
 
 from evalship.evals import Failure, GateResult, Kind, Rule, Spend
 from evalship.gating.baseline import Baseline, Record
+from evalship.gating.drop import Drop
 from evalship.gating.noise import (
     FALSE_ALARMS,
     Scores,
@@ -16,7 +17,17 @@ from evalship.gating.noise import (
     is_over,
     often_passes,
 )
-from evalship.gating.tally import LEAST_RUNS, OUTPUT, CaseRun, Tally, tally
+from evalship.gating.pairs import OldVersion, State, Suspect
+from evalship.gating.tally import (
+    LEAST_RUNS,
+    OUTPUT,
+    CaseRun,
+    Reruns,
+    Tally,
+    results,
+    tally,
+    unreachable,
+)
 from evalship.suite import GateSettings
 
 CRITICAL_RUNS = 5
@@ -27,17 +38,27 @@ TIMED_AGAIN = 20  # The most cases that are rerun to confirm a latency regressio
 SUSPICIOUS = 0.05  # Flaky cases that failed together are rerun if the chance of that is below this.
 COLLAPSE_RUNS = 12  # The most runs that each of those cases gets.
 
-Reruns = Mapping[str, Sequence[CaseRun]]
-State = Literal["confirmed", "cleared", "open", "unknown"]
+
+SCORE_RULES = frozenset[Rule](["floor", "flips"])
+_FAILING: tuple[State, ...] = "confirmed", "open", "unknown"
+
+States = dict[str, State]
+
+
+class Wanted(NamedTuple):
+    """The cases to run next: in the new version, or in the old."""
+
+    new: Sequence[str] = ()
+    old: Sequence[str] = ()
 
 
 class GateRules:
     """Compares the first run of every case with the baseline. No method changes any state.
 
-    Rerun the cases that `cases_to_rerun` returns until it returns none: then `verdict` is final.
-    Do the same with `fixes_to_rerun` to confirm the fixed cases.
+    Make the runs that `next_runs` returns until it returns none: then `verdict` is final. Do the
+    same with `fixes_to_rerun` to confirm the fixed cases. The control's runs go into `old`.
 
-    A "suspect" is a case that may have broken. The rules are numbered as in docs/gate.md.
+    A "suspect" is a case that may have broken. docs/gate-statistics.md numbers the rules.
     """
 
     def __init__(
@@ -47,7 +68,9 @@ class GateRules:
         first: Mapping[str, CaseRun],
         settings: GateSettings,
         critical: Collection[str] = (),
+        old: OldVersion | None = None,
     ) -> None:
+        self.old = old or OldVersion()
         self.baseline = baseline
         self.digests = digests
         self.first = first
@@ -56,14 +79,8 @@ class GateRules:
         self.shared = baseline.shared(digests)
         self.answered = [case for case in self.shared if first[case.id].answered]
 
-        # Unanswered cases count as failures. A rule that fails only because of them is undecided.
         self.scores = self._score(self.shared)
-        self.failed = self.scores.failed()
-        self.undecided: list[Rule] = []
-        if len(self.answered) < len(self.shared):
-            without = self._score(self.answered).failed()
-            self.undecided = [rule for rule in self.failed if rule not in without]
-            self.failed = [rule for rule in self.failed if rule in without]
+        self.failed, self.undecided = self._score_rules(self.shared, self.scores)
 
         self.confirming = settings.tolerance is None
         self.suspects = {case.id: lost for case in self.shared if (lost := self._lost(case))}
@@ -82,32 +99,98 @@ class GateRules:
             [case.id for case in self.answered[::step]] if is_over(self.latency) else []
         )
 
-    def cases_to_rerun(self, reruns: Reruns) -> list[str]:
-        """The cases to run once more, never from cache."""
+    def next_runs(self, reruns: Reruns) -> Wanted:
+        """The cases to run once more, never from cache. The two versions take turns."""
+        if self._fails_on_both_sides():
+            return Wanted()
         breaks, critical = self._states(reruns)
-        suspects = _having(breaks, "open") if self.confirming else []
-        if self._failed(breaks, critical):
-            allowed = max(1, SPARE_RERUNS // max(1, len(breaks) - len(_having(breaks, "cleared"))))
+        if behind := self._for_control(breaks, reruns):
+            return Wanted(old=behind)
+        if ids := self._to_rerun(breaks, critical, reruns):
+            return Wanted(new=ids)
+        drop = self._drop(breaks, critical, reruns)
+        return Wanted(drop.to_rerun, drop.for_control) if drop else Wanted()
+
+    def _for_control(self, breaks: States, reruns: Reruns) -> list[str]:
+        old = self.old
+        # If the score has failed, one run of each suspect shows at once whether to blame the day.
+        at_once = old.may_excuse and not SCORE_RULES.isdisjoint(self.failed)
+        return [
+            id
+            for id in _having(breaks, "open")
+            if old.can_run(id)
+            and ((at_once and id not in old.runs) or self._suspect(id, reruns).awaits_control)
+        ]
+
+    def _to_rerun(self, breaks: States, critical: States, reruns: Reruns) -> list[str]:
+        suspects, old = _having(breaks, "open"), self.old
+        drifting = [id for id in suspects if old.only_fails(id) and old.can_run(id)]
+        drifting = [id for id in drifting if not unreachable(reruns.get(id, ()))]
+        if not self.confirming:
+            suspects = []
+        if self._is_lost(breaks, critical):
+            allowed = max(1, SPARE_RERUNS // max(1, len(_having(breaks, *_FAILING))))
             few = set(list(breaks)[:MOST_RERUN])
             suspects = [id for id in suspects if id in few and self._runs(id, reruns)[-1].answered]
-            return [id for id in suspects if len(reruns.get(id, ())) < allowed]
+            # A case that is far into its pairs is seen through, or it might be listed as flaky.
+            spare = [
+                id
+                for id in suspects
+                if len(reruns.get(id, ())) < allowed or len(old.runs.get(id, ())) >= LEAST_RUNS
+            ]
+            return list(dict.fromkeys(spare + drifting))
         pending = [*suspects, *_having(critical, "open")]
-        if {"floor", "flips"} & set(self.undecided):  # An outage: no rerun can make this a pass.
+        if SCORE_RULES & set(self.undecided):  # An outage: no rerun can make this a pass.
             pending = [id for id in pending if self.first[id].answered]
         # Most flaky cases pass their first rerun. After that, rerun only the few that have failed
         # most often: one confirmed break decides the verdict, however many there are.
-        together = {*critical, *self.flaky_suspects}
-        at_once = [id for id in pending if id not in reruns or id in together]
+        together = {*critical, *self.flaky_suspects, *drifting}
+        at_once = [id for id in pending if id not in reruns or id in together] + drifting
         longest = sorted(set(pending) - set(at_once), key=lambda id: (-len(reruns[id]), id))
         slow = [id for id in self.timed_again if id not in reruns]
         return list(dict.fromkeys(at_once + longest[: self.settings.max_broke + AT_ONCE] + slow))
 
-    def fixes_to_rerun(self, reruns: Reruns) -> list[str]:
-        return _having(self._fixes(reruns), "open")
+    def _drop(self, breaks: States, critical: States, reruns: Reruns) -> Drop | None:
+        """The rounds that settle a general drop, unless they could not change the verdict."""
+        can_tell = self.confirming and (self.old.records or self.settings.detect)
+        if not can_tell or self._is_lost(breaks, critical) or SCORE_RULES & set(self.undecided):
+            return None
+        # The breaks that `max_broke` allows are no drop, but nor do they excuse a failed score.
+        allowed = _having(breaks, "confirmed") if SCORE_RULES.isdisjoint(self.failed) else []
+        apart = {*_having(breaks, "drifted"), *allowed}
+        cases = [case for case in self.answered if case.id not in apart]
+        return Drop(cases, self.first, reruns, self.old, self.settings.detect) if cases else None
+
+    def _fails_on_both_sides(self) -> bool:
+        """Whether most steady cases fail in the old version too, so that today shows nothing."""
+        old = self.old
+        if not old.may_excuse or not old.runs:
+            return False
+        steady = [case.id for case in self.shared if case.passed.steady]
+        both = [
+            id
+            for id in steady
+            if id in self.suspects
+            and old.records.get(id, self.baseline.cases[id]).passed.steady
+            and results(None, [self.first[id], *old.runs.get(id, [])[:1]]) == [False, False]
+        ]
+        return 2 * len(both) > len(steady)
+
+    def fixes_to_rerun(self, reruns: Reruns) -> Wanted:
+        return Wanted(new=_having(self._fixes(reruns), "open"))
 
     def verdict(self, reruns: Reruns) -> GateResult:
         breaks, critical = self._states(reruns)
-        failed, undecided = self._failed(breaks, critical), list(self.undecided)
+        drop, drifted = self._drop(breaks, critical, reruns), _having(breaks, "drifted")
+        failed, undecided = self._unexcused({*drifted, *(drop.excused if drop else ())})
+        failed += self._case_rules(breaks, critical)
+        if drop and drop.state == "confirmed":
+            failed.append("drop")
+        elif drop and drop.state == "unknown" and self.settings.detect:
+            undecided.append("drop")
+        unanswered = set(drop.unanswered if drop and "drop" in undecided else ())
+        # The control may have left a case open that has passed, which is no break without it.
+        breaks |= {id: self._break(id, self._runs(id, reruns)) for id in self._unsettled(breaks)}
         doubtful = _having(breaks, "confirmed", "unknown")
         if self.confirming and "broke" not in failed and len(doubtful) > self.settings.max_broke:
             undecided.append("broke")
@@ -122,6 +205,9 @@ class GateRules:
                 "latency"
             )
 
+        if self._fails_on_both_sides():
+            failed, undecided, breaks, drifted = [], ["control"], {}, []
+
         def seen_failing(id: str) -> bool:
             return any(run.answered and not run.passed for run in self._runs(id, reruns))
 
@@ -130,6 +216,7 @@ class GateRules:
         listed: dict[Kind, list[str]] = {
             "critical": _having(critical, "confirmed"),
             "broke": list(filter(seen_failing, _having(breaks, "confirmed", "open"))),
+            "drifted": drifted,
             "flaky": [
                 id
                 for id in _having(breaks, "cleared")
@@ -152,6 +239,7 @@ class GateRules:
             failed_rules=failed,
             undecided_rules=undecided,
             broke=listed["broke"],
+            drifted=drifted,
             flaky=listed["flaky"],
             critical=listed["critical"],
             fixed=_having(self._fixes(reruns), "confirmed"),
@@ -161,25 +249,48 @@ class GateRules:
             unanswered=[
                 id
                 for id, run in self.first.items()
-                if not run.answered or "unknown" in (breaks.get(id), critical.get(id))
+                if not run.answered
+                or id in unanswered
+                or "unknown" in (breaks.get(id), critical.get(id))
             ],
             unconfirmed=[id for id in listed["broke"] if breaks[id] == "open"],
             failures=[self._failure(id, kind, reruns) for id, kind in kinds.items()],
             flips=scores.flips,
+            rounds=drop.rounds if drop else None,
             cost=self.cost,
             latency=latency,
             written_tolerance=not self.confirming,
             max_broke=self.settings.max_broke,
             protected=sum([case.passed.steady for case in self.shared]) if self.confirming else 0,
-            detectable=scores.detectable(),
+            detectable=scores.detectable(self.settings.detect, bool(self.old.records)),
             reruns=sum(map(len, reruns.values())),
             runs=longest.runs,
             days=len(longest.days),
         )
 
     def _score(self, cases: Sequence[Record]) -> Scores:
-        pairs = [(case.passed, self.first[case.id]) for case in cases]
+        pairs = [(case.passed, self.first[case.id].passed) for case in cases]
         return Scores(pairs, self.settings.tolerance)
+
+    def _score_rules(
+        self, cases: Sequence[Record], scores: Scores
+    ) -> tuple[list[Rule], list[Rule]]:
+        """The rules that fail, and those that fail only if unanswered cases count as failed."""
+        failed = without = scores.failed()
+        if len(answered := [case for case in cases if self.first[case.id].answered]) < len(cases):
+            without = self._score(answered).failed()
+        return [r for r in failed if r in without], [r for r in failed if r not in without]
+
+    def _unexcused(self, excused: Collection[str]) -> tuple[list[Rule], list[Rule]]:
+        """The first run's failed and undecided rules, if these cases are left out of the score."""
+        rules = [*self.failed, *self.undecided]
+        if not excused or SCORE_RULES.isdisjoint(rules):
+            return list(self.failed), list(self.undecided)
+        rest = [case for case in self.shared if case.id not in excused]
+        failed, undecided = self._score_rules(rest, self._score(rest))
+        still = {*failed, *undecided, "cost"}
+        failed = [rule for rule in self.failed if rule in failed or rule == "cost"]
+        return failed, [rule for rule in rules if rule in still and rule not in failed]
 
     def _lost(self, case: Record) -> dict[str | None, Tally]:
         """What was steady and failed the first run: the case itself (None), or its checks."""
@@ -209,18 +320,28 @@ class GateRules:
     def _runs(self, id: str, reruns: Reruns) -> list[CaseRun]:
         return [self.first[id], *reruns.get(id, ())]
 
-    def _states(self, reruns: Reruns) -> tuple[dict[str, State], dict[str, State]]:
+    def _states(self, reruns: Reruns) -> tuple[States, States]:
         together = self._collapse(reruns)
-        breaks = {
-            id: together.get(id) or self._break(id, self._runs(id, reruns)) for id in self.suspects
-        }
+        breaks: States = {}
+        for id in self.suspects:
+            state = together.get(id) or self._break(id, self._runs(id, reruns))
+            is_settled = state == "unknown" or together.get(id) == "cleared"
+            if self.old.can_run(id) and not is_settled:
+                state = self._suspect(id, reruns).state(state, len(self.suspects))
+            breaks[id] = state
         return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
+
+    def _suspect(self, id: str, reruns: Reruns) -> Suspect:
+        return Suspect(id, self.suspects[id], reruns.get(id, ()), self.old)
+
+    def _unsettled(self, breaks: States) -> list[str]:
+        return [id for id in _having(breaks, "open") if id in self.old.records]
 
     def _break(self, id: str, runs: list[CaseRun]) -> State:
         """Rule 2: whether this suspect has failed too often for noise to explain."""
         state: State = "cleared"
         for name, before in self.suspects[id].items():
-            seen = _results(name, runs)
+            seen = results(name, runs)
             if True in seen:
                 continue
             if not self.confirming:
@@ -230,15 +351,15 @@ class GateRules:
                 return "confirmed"
             # A judge is skipped whenever a free check fails, so its reruns need a limit.
             if name is None or len(runs) < 3 * needed:
-                state = "unknown" if _unreachable(runs) else "open"
+                state = "unknown" if unreachable(runs) else "open"
         return state
 
-    def _collapse(self, reruns: Reruns) -> dict[str, State]:
+    def _collapse(self, reruns: Reruns) -> States:
         """Rule 2, for flaky cases that failed together: whether noise can explain them all."""
-        states: dict[str, State] = dict.fromkeys(self.flaky_suspects, "cleared")
+        states: States = dict.fromkeys(self.flaky_suspects, "cleared")
         runs = {id: self._runs(id, reruns) for id in self.flaky_suspects}
-        failing = {id: seen for id in runs if True not in (seen := _results(None, runs[id]))}
-        lost = {id for id in failing if _unreachable(runs[id])}
+        failing = {id: seen for id in runs if True not in (seen := results(None, runs[id]))}
+        lost = {id for id in failing if unreachable(runs[id])}
         often = {id for id in failing if often_passes(self.baseline.cases[id].passed)}
         # If no case passes any more, also rerun the cases that seldom passed in the baseline.
         nothing_passes = not self.scores.passed and len(failing) == len(runs)
@@ -255,23 +376,29 @@ class GateRules:
             state = "cleared"
         return states | {id: "unknown" if id in lost else state for id in failing}
 
-    def _fixes(self, reruns: Reruns) -> dict[str, State]:
+    def _fixes(self, reruns: Reruns) -> States:
         """A case that never passed is fixed once it has passed too often for noise to explain."""
         runs = {case.id: self._runs(case.id, reruns) for case in self.maybe_fixed}
-        passing = [case for case in self.maybe_fixed if False not in _results(None, runs[case.id])]
-        states: dict[str, State] = {}
+        passing = [case for case in self.maybe_fixed if False not in results(None, runs[case.id])]
+        states: States = {}
         for case in passing:
             before = case.passed.runs
             needed = failures_to_confirm(before, before, self.flaky, len(passing))
-            if not self.confirming or len(_results(None, runs[case.id])) >= needed:
+            if not self.confirming or len(results(None, runs[case.id])) >= needed:
                 states[case.id] = "confirmed"
-            elif not _unreachable(runs[case.id]):
+            elif not unreachable(runs[case.id]):
                 states[case.id] = "open"
         return states
 
-    def _failed(self, breaks: dict[str, State], critical: dict[str, State]) -> list[Rule]:
-        failed = list(self.failed)
-        if len(_having(breaks, "confirmed")) > self.settings.max_broke:
+    def _is_lost(self, breaks: States, critical: States) -> bool:
+        """Whether the gate is certain to fail."""
+        excusable = SCORE_RULES if self.old.may_excuse else ()
+        failed = [rule for rule in self.failed if rule not in excusable]
+        return bool(failed or self._case_rules(breaks, critical))
+
+    def _case_rules(self, breaks: States, critical: States) -> list[Rule]:
+        failed: list[Rule] = []
+        if self.confirming and len(_having(breaks, "confirmed")) > self.settings.max_broke:
             failed.append("broke")
         if "confirmed" in critical.values():
             failed.append("critical")
@@ -279,12 +406,12 @@ class GateRules:
 
     def _failure(self, id: str, kind: Kind, reruns: Reruns) -> Failure:
         runs, lost = self._runs(id, reruns), self.suspects.get(id, {})
-        if kind == "broke":
-            lost = {name: t for name, t in lost.items() if True not in _results(name, runs)}
+        if kind == "broke":  # Only the control confirms a break in which every part has passed.
+            lost = {name: t for name, t in lost.items() if True not in results(name, runs)} or lost
         # The counts are of the case, or of its first lost check if it was failing already.
         name = None if kind == "critical" else next(iter(lost))
         name = None if name == OUTPUT and kind == "broke" else name
-        seen, before = _results(name, runs), self.baseline.cases.get(id)
+        seen, before = results(name, runs), self.baseline.cases.get(id)
         return Failure(
             id=id,
             kind=kind,
@@ -312,20 +439,12 @@ class GateRules:
 
 def _critical(runs: list[CaseRun]) -> State:
     """Rule 4: a critical case must pass CRITICAL_RUNS answered runs. One failure is a break."""
-    seen = _results(None, runs)[:CRITICAL_RUNS]
+    seen = results(None, runs)[:CRITICAL_RUNS]
     if False in seen:
         return "confirmed"
     if len(seen) == CRITICAL_RUNS:
         return "cleared"
-    return "unknown" if _unreachable(runs) else "open"
-
-
-def _results(check: str | None, runs: list[CaseRun]) -> list[bool]:
-    return [seen for run in runs if run.answered and (seen := run.result(check)) is not None]
-
-
-def _unreachable(runs: list[CaseRun]) -> bool:
-    return len(runs) > 1 and not runs[-1].answered and not runs[-2].answered
+    return "unknown" if unreachable(runs) else "open"
 
 
 def _flaky_parts(case: Record) -> int:
@@ -333,5 +452,5 @@ def _flaky_parts(case: Record) -> int:
     return max(case.passed.flaky, sum([tally.flaky for tally in case.checks.values()]))
 
 
-def _having(states: dict[str, State], *wanted: State) -> list[str]:
+def _having(states: States, *wanted: State) -> list[str]:
     return [id for id, state in states.items() if state in wanted]

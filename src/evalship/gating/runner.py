@@ -2,24 +2,15 @@
 
 import asyncio
 import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
-
-from evalship.cases import Case
 from evalship.core.errors import UsageError
-from evalship.core.reply import total_cost
 from evalship.evals import (
     MOST_CASES_NAMED,
-    BudgetSpent,
     CaseResult,
-    Failure,
     GateResult,
-    Loss,
     Runner,
     SuiteResult,
     runs,
@@ -37,81 +28,18 @@ from evalship.gating.baseline import (
     short_path,
 )
 from evalship.gating.commit import Commit
+from evalship.gating.control import Control
+from evalship.gating.decision import CaseRuns, decide
+from evalship.gating.footprint import is_unchanged
 from evalship.gating.history import compare_baselines, loosened, no_longer_critical
-from evalship.gating.inventory import Inventory, edits
+from evalship.gating.inventory import Inventory
+from evalship.gating.noise import Scores
 from evalship.gating.reuse import save_gate
-from evalship.gating.rules import GateRules, Reruns
-from evalship.gating.tally import LEAST_RUNS, CaseRun
-from evalship.suite import GateSettings, Suite, files_under, search_paths
+from evalship.gating.tally import LEAST_RUNS, results
+from evalship.suite import Suite, files_under, search_paths
+from evalship.suite.prompt import Prompt
 
-NOT_RUN = CaseRun(passed=False, answered=False)
-
-
-class CaseRuns:
-    """Each case's runs, in order. Reruns add to the cost of `result`, but not to its score."""
-
-    def __init__(self, runner: Runner, result: SuiteResult) -> None:
-        self.result = result
-        self.cases = runner.cases
-        self.runs: dict[str, list[CaseRun]] = {}
-        self.unanswered: dict[str, CaseResult] = {}  # Each case's latest unanswered run.
-        self._runner = runner
-        self._cases: dict[str, Case] = {}
-        self._failed_reruns: dict[str, CaseResult] = {}
-        self._patterns: dict[tuple[tuple[str, bool], ...], dict[str, bool]] = {}
-        self._take(result.cases)
-
-    def _take(self, cases: Iterable[CaseResult]) -> None:
-        for case in cases:
-            known = case.answered
-            if not known:
-                self.unanswered[case.id] = case
-            # To save memory, runs with the same passed and failed checks share one dict.
-            pattern = tuple([(each.name, each.passed) for each in case.checks + case.judges])
-            if (checks := self._patterns.get(pattern)) is None:
-                checks = self._patterns[pattern] = dict(pattern)
-            run = CaseRun(case.passed and known, checks, known, case.cost_usd, case.latency)
-            self.runs.setdefault(case.id, []).append(run)
-
-    async def rerun(self, ids: Collection[str], times: int = 1) -> None:
-        """Run these cases again, never from a cache. Raises BudgetSpent if it cannot finish."""
-        runner = self._runner
-        if not runner.case_runner.fresh:
-            runner = self._runner = Runner(runner.suite, replace(runner.options, fresh=True))
-        if missing := set(ids) - self._cases.keys():
-            self._cases.update({case.id: case for case in runner.cases if case.id in missing})
-        more = await runner.run([self._cases[id] for id in ids], times)
-        self._take(more.cases)
-        for case in more.cases:
-            if case.answered and not case.passed:
-                self._failed_reruns.setdefault(case.id, case)
-        result = self.result
-        result.calls += more.calls
-        result.judge_calls += more.judge_calls
-        result.cost_usd = total_cost((result.cost_usd, more.cost_usd))
-        result.uncached_cost_usd = total_cost((result.uncached_cost_usd, more.uncached_cost_usd))
-        result.judge_cost_usd = total_cost((result.judge_cost_usd, more.judge_cost_usd))
-        result.known_cost_usd += more.known_cost_usd
-        result.seconds += more.seconds
-        if not more.complete:
-            result.complete, result.stopped = False, more.stopped
-            result.notes += [note for note in more.notes if note not in result.notes]
-            raise BudgetSpent
-
-    def inputs(self, ids: Collection[str]) -> dict[str, Any]:
-        return {case.id: case.input for case in self._runner.cases if case.id in ids} if ids else {}
-
-    def with_inputs(self, losses: list[Loss]) -> list[Loss]:
-        """These losses with their inputs, where the suite still has the case."""
-        inputs = self.inputs({loss.id for loss in losses})
-        return [replace(loss, input=inputs.get(loss.id)) for loss in losses]
-
-    def describe(self, failures: list[Failure]) -> None:
-        """Fill in each failure from the first answered run in which it failed."""
-        waiting = {failure.id: failure for failure in failures}
-        for case in chain(self.result.cases if waiting else (), self._failed_reruns.values()):
-            if case.id in waiting and case.answered and not case.passed:
-                waiting.pop(case.id).fill(case)
+MOST_LOSSES_RUN = 20  # Cases given up whose old output is fetched, for the reviewer.
 
 
 class GateRunner:
@@ -125,7 +53,11 @@ class GateRunner:
         self.path, self.baseline = require_baseline(runner.suite, self.inventory)
         self._validate()
         self.base = Commit(base, runner.suite.folder) if base else None
-        self.earlier = self.base.baseline(runner.suite) if self.base else None
+        earlier = self.base.baseline(runner.suite) if self.base else None
+        self.earlier = self.inventory.match(earlier) if earlier else None
+        self.control = (
+            Control(self.base, runner, self.inventory, self.earlier) if self.base else None
+        )
         self.removed_suites = list(removed_suites)
 
     def _validate(self) -> None:
@@ -145,6 +77,11 @@ class GateRunner:
                 f'Write a "tolerance" under "gate", or run: {record}',
                 where,
             )
+        if settings.detect is not None and (settings.tolerance is not None or not settings.detect):
+            raise UsageError(
+                '"detect" takes a share above 0, such as 0.1, and no written "tolerance".',
+                suite.where("gate", "detect"),
+            )
         for name in "cost", "latency":
             key = f"max_{name}_increase"
             if getattr(settings, key) is None:
@@ -156,24 +93,58 @@ class GateRunner:
                 message = f'a cached reply has no {name} for "{key}" to compare. Leave out --cache.'
                 raise UsageError(message, suite.where("gate", key))
 
+    def skipped(self) -> SuiteResult | None:
+        """For `--changed`: the result of a suite that cannot have changed since the base."""
+        suite = self.runner.suite
+        assert self.base and suite.path
+        if (
+            suite.settings.target
+            or suite.chosen
+            or not is_unchanged(suite.path, self.path, self.base)
+        ):
+            return None
+        gate = GateResult(verdict="pass", baseline=0, tolerance=0, floor=0, skipped=True)
+        gate.base, gate.removed_suites = self.base.ref, self.removed_suites
+        path = str(suite.path)
+        return SuiteResult(name=suite.name, path=path, model=suite.label, complete=True, gate=gate)
+
+    def most_runs(self) -> float:
+        """How many times over the suite is run, in both versions, if it takes every round."""
+        settings, old = self.runner.suite.settings.gate, self.control and self.control.old
+        shared = self.baseline.shared(self.inventory.digests)
+        paired = sum(bool(c.passed.passes) and c.id in old.records for c in shared) if old else 0
+        if settings.tolerance is not None or not (paired or settings.detect):
+            return 1
+        scores = Scores([(case.passed, 0) for case in shared], None)
+        rounds = scores.most_rounds(settings.detect and settings.detect * len(shared))
+        each = paired + (len(shared) if settings.detect else paired)
+        return 1 + rounds * each / len(self.inventory.digests)
+
     async def run(self) -> SuiteResult:
-        result = await self.runner.run()
-        with saving(result):
+        result, control = await self.runner.run(), self.control
+        with saving(result), control or nullcontext():
             case_runs, settings = CaseRuns(self.runner, result), self.runner.suite.settings.gate
-            gate = result.gate = await decide(self.baseline, self.inventory, case_runs, settings)
-            if self.base:
+            gate = await decide(self.baseline, self.inventory, case_runs, settings, control=control)
+            if self.base and control:
                 self._add_history(gate, self.base, case_runs)
+                await _add_old_runs(gate, control, case_runs)
+            result.gate = gate
+        if settings.detect and (gate.detectable or 1) > settings.detect * 1.1:
+            result.notes.append(
+                f'A baseline of {gate.runs} runs is too rough for "detect: {settings.detect:g}". '
+                "Gate with --base, or record it with more --runs."
+            )
         save_gate(self.runner, self.inventory, self.baseline, result, case_runs.runs)
         return result
 
     def _add_history(self, gate: GateResult, base: Commit, case_runs: CaseRuns) -> None:
+        suite = self.runner.suite
         gate.base, gate.removed_suites = base.ref, self.removed_suites
         if self.earlier:
-            earlier = self.inventory.match(self.earlier)
-            compare_baselines(gate, earlier, self.baseline, case_runs.result.cases)
-            weigh(gate, self.runner.cases)
+            compare_baselines(gate, self.earlier, self.baseline, case_runs.result.cases)
+            gate.inputs |= case_runs.inputs(gate.gained[:MOST_CASES_NAMED])
         try:
-            rules = base.rules(self.runner.suite)
+            old = base.suite(suite)
         # Not an error, since this change may be the one that fixes the suite.
         except UsageError as error:
             case_runs.result.notes.append(
@@ -181,12 +152,45 @@ class GateRunner:
                 f"were not compared: {error.message}"
             )
             return
-        if rules:
-            settings, critical = rules
-            gate.loosened = loosened(settings, self.runner.suite.settings.gate)
-            removed = no_longer_critical(critical, self.runner.cases)
+        if old:
+            gate.loosened = loosened(old.gate, suite.settings.gate)
+            removed = no_longer_critical(old.critical, self.runner.cases)
             gate.removed_critical = list(removed)
             gate.inputs |= {id: case.given for id, case in removed.items()}
+            if old.prompt and (texts := (_text(old.prompt), _text(suite.prompt)))[0] != texts[1]:
+                gate.prompts = texts
+
+
+async def _add_old_runs(gate: GateResult, control: Control, case_runs: CaseRuns) -> None:
+    """Run the old version on what the report shows, and on what the balance would count."""
+    shown = [one for one in gate.failures if one.kind in ("critical", "broke", "drifted")]
+    lost = [loss for loss in gate.given_up or () if loss.kind == "worse"][:MOST_LOSSES_RUN]
+    gains = [*gate.fixed, *(() if gate.broke else gate.gained)]
+    old, ids = control.old, [*gains, *(one.id for one in shown)]
+    ids = [id for id in dict.fromkeys([*ids, *(loss.id for loss in lost)]) if id not in old.runs]
+    if ids and gate.verdict != "unmeasured":
+        with case_runs.after_verdict():
+            await case_runs.run_control(control, ids)
+
+    def example(id: str, passed: bool) -> CaseResult | None:
+        return control.examples.get((id, passed)) or control.examples.get((id, not passed))
+
+    for failure in shown:
+        if case := example(failure.id, failure.id not in gate.drifted):
+            seen = results(failure.counted, old.runs[failure.id])
+            failure.fill_old(case)
+            failure.old = sum(seen), len(seen)
+    for loss in lost:
+        if case := example(loss.id, True):
+            loss.old_output = case.output
+    gate.control = control.use
+    # Where there is a control, a fix counts only once the old version has been seen to fail.
+    unproven = [id for id in gains if set(results(None, old.runs.get(id, ()))) != {False}]
+    weigh(gate, case_runs.cases, unproven if old.records else ())
+
+
+def _text(prompt: Prompt) -> str:
+    return "\n".join(f"{role}: {template.source}" for role, template in prompt.turns)
 
 
 def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateRunner]:
@@ -241,103 +245,3 @@ def saving(result: SuiteResult) -> Iterator[None]:
         raise
     finally:
         runs.save(result)
-
-
-async def decide(
-    baseline: Baseline,
-    inventory: Inventory,
-    case_runs: CaseRuns,
-    settings: GateSettings,
-    *,
-    reports_a_pass: bool = True,
-) -> GateResult:
-    """Compare each case's first run with the baseline, rerun as needed, and give the verdict.
-
-    Later runs that `evidence` already has count as reruns. With `reports_a_pass=False`, a passing
-    gate skips the reruns that would only confirm fixed cases.
-    """
-    result = case_runs.result
-    before, now = baseline.fingerprint, inventory.fingerprint
-    judges = edits(before.judges, now.judges)
-
-    def seen(id: str) -> list[CaseRun]:
-        made = case_runs.runs.get(id, [NOT_RUN])
-        return [_without(judges, run) for run in made] if judges else made
-
-    first = {id: seen(id)[0] for id in inventory.digests}
-    gate = GateRules(baseline, inventory.digests, first, settings, inventory.critical)
-    watched = [*gate.suspects, *gate.critical, *gate.timed_again, *(c.id for c in gate.maybe_fixed)]
-    reruns = {id: later for id in watched if (later := seen(id)[1:])}
-
-    async def rerun(wanted: Callable[[Reruns], list[str]]) -> None:
-        with suppress(BudgetSpent):
-            while result.complete and (ids := wanted(reruns)):
-                await case_runs.rerun(ids)
-                reruns.update({id: seen(id)[1:] for id in ids})
-
-    await rerun(gate.cases_to_rerun)
-    verdict = gate.verdict(reruns)
-    if result.complete and (reports_a_pass or verdict.verdict != "pass"):
-        await rerun(gate.fixes_to_rerun)
-        # The verdict is final already, so running out of money here does not change it.
-        if result.stopped == "max_cost":
-            result.complete, result.stopped = True, None
-        confirmed = gate.verdict(reruns)
-        verdict.fixed, verdict.reruns = confirmed.fixed, confirmed.reruns
-    verdict.has_target = "target" in now.feature
-    verdict.changed = list(edits(before.feature, now.feature))
-    verdict.changed_checks, verdict.changed_judges = edits(before.checks, now.checks), judges
-    if judges:
-        _set_apart(verdict, gate, case_runs)
-    _add_uncompared(verdict, gate, inventory)
-    if not result.complete:
-        verdict.verdict = "unmeasured"
-    case_runs.describe(verdict.failures)
-    lists = verdict.fixed, verdict.added, verdict.edited, verdict.unanswered
-    verdict.inputs = case_runs.inputs({id for ids in lists for id in ids[:MOST_CASES_NAMED]})
-    verdict.served_models = baseline.served_changes(result.cases)
-    weigh(verdict, case_runs.cases)
-    return verdict
-
-
-def _add_uncompared(verdict: GateResult, gate: GateRules, inventory: Inventory) -> None:
-    """List the added and edited cases that fail. They are reported, but are not regressions."""
-    new, listed = [*verdict.added, *verdict.edited], set(verdict.critical)
-    runs = {id: gate.first[id] for id in new if id not in listed}
-    verdict.failing = [id for id, run in runs.items() if run.answered and not run.passed]
-    verdict.failures += [Failure(id=id, kind="failing") for id in verdict.failing]
-    before = gate.baseline
-    lost = [id for id in verdict.removed + verdict.edited if before.cases[id].passed.passes]
-    if before.columns is None and lost and verdict.verdict == "pass":
-        verdict.unmatched = inventory.with_notes(set(verdict.failing))
-        verdict.verdict = "unmeasured" if verdict.unmatched else "pass"
-
-
-def _without(judges: Collection[str], run: CaseRun) -> CaseRun:
-    """A run without these judges' verdicts. If it fails only those, it cannot be compared."""
-    checks = {name: passed for name, passed in run.checks.items() if name not in judges}
-    by_judge = all(checks.values()) and not all(run.checks.values())
-    return replace(run, checks=checks, answered=run.answered and not by_judge)
-
-
-def _set_apart(verdict: GateResult, gate: GateRules, case_runs: CaseRuns) -> None:
-    """Move the cases that only a changed judge decides out of `fixed` and `unanswered`."""
-    judges = verdict.changed_judges
-
-    def failed_them(id: str) -> bool:
-        return any(n in judges and not t.always for n, t in gate.baseline.cases[id].checks.items())
-
-    verdict.fixed = [id for id in verdict.fixed if not failed_them(id)]
-    judged = {id for id in verdict.unanswered if id in case_runs.runs} - case_runs.unanswered.keys()
-    listed = {failure.id for failure in verdict.failures}
-    verdict.rejudged = [
-        id
-        for id in verdict.unanswered
-        if id in judged and id not in listed and (id in gate.suspects or id in gate.critical)
-    ]
-    verdict.unanswered = [id for id in verdict.unanswered if id not in judged]
-    for id in verdict.rejudged:
-        made, before = case_runs.runs[id], gate.baseline.cases.get(id)
-        now = sum(run.passed for run in made), len(made)
-        total = before.passed.total if before else None
-        verdict.failures.append(Failure(id=id, kind="rejudged", before=total, now=now))

@@ -1,7 +1,7 @@
 """Runs of one case, and the counts that a baseline keeps of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from msgspec import Struct
@@ -25,6 +25,10 @@ class CaseRun(Struct, frozen=True, gc=False):
     def crashed(self) -> bool:
         return self.answered and not self.passed and not self.checks
 
+    @property
+    def failed_checks(self) -> list[str]:
+        return [name for name, passed in self.checks.items() if not passed]
+
     def result(self, check: str | None) -> bool | None:
         """Whether the case (None), or one of its checks, passed, if this run can tell."""
         if check is None:
@@ -33,6 +37,18 @@ class CaseRun(Struct, frozen=True, gc=False):
         if self.crashed:
             return False
         return True if check == OUTPUT and self.answered else self.checks.get(check)
+
+
+Reruns = Mapping[str, Sequence[CaseRun]]
+
+
+def results(check: str | None, runs: Sequence[CaseRun]) -> list[bool]:
+    """Whether the case (None), or one of its checks, passed in each run that can tell."""
+    return [seen for run in runs if run.answered and (seen := run.result(check)) is not None]
+
+
+def unreachable(runs: Sequence[CaseRun]) -> bool:
+    return len(runs) > 1 and not runs[-1].answered and not runs[-2].answered
 
 
 class Tally:
@@ -55,6 +71,10 @@ class Tally:
     @property
     def flaky(self) -> bool:
         return 0 < self.passes < self.runs
+
+    @property
+    def share(self) -> float:
+        return self.passes / self.runs
 
     @property
     def total(self) -> tuple[int, int]:
