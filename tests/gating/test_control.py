@@ -97,7 +97,12 @@ def test_the_old_version_is_not_run_for_one_stray_failure(change, feature):
     feature.suite(prompt=NEW)
     feature.fail(1, reply=["no", "yes"])
     ran = change.gate()
-    assert (ran.code, ran.gate["flaky"], change.total("old"), change.total("new")) == (0, ["c1"], 0, 10)
+    assert (ran.code, ran.gate["flaky"], change.total("old"), change.total("new")) == (
+        0,
+        ["c1"],
+        0,
+        10,
+    )
 
 
 def test_a_lucky_rerun_does_not_clear_a_case_that_became_unreliable(change, feature):
@@ -278,7 +283,9 @@ def test_a_stricter_check_does_not_grade_the_old_version(change, feature):
     assert outcome(change.gate()) == (1, ["c1"], [])
 
 
-@pytest.mark.parametrize("checks", [["equals", {"max_words": 3}], [{"contains": None, "name": "equals"}]])
+@pytest.mark.parametrize(
+    "checks", [["equals", {"max_words": 3}], [{"contains": None, "name": "equals"}]]
+)
 def test_the_old_version_must_fail_the_same_checks(change, feature, checks):
     feature.suite(checks=["equals", {"max_words": 3}])
     change.commit()
@@ -337,7 +344,9 @@ def package(tmp_path_factory, monkeypatch):
 
 @pytest.mark.parametrize("failing", [["c1"], [f"c{at}" for at in range(8)]])
 def test_an_app_is_never_excused(change, feature, write, package, failing):
-    app = "def answer(text):\n    import vendor\n    return 'no' if text in vendor.FAILING else 'yes'"
+    app = (
+        "def answer(text):\n    import vendor\n    return 'no' if text in vendor.FAILING else 'yes'"
+    )
     write("evals/app.py", app)
     feature.suite(target={"python": "app.py:answer"}, model=None, prompt=None)
     change.commit()
@@ -458,7 +467,10 @@ def test_detect_runs_rounds_until_a_small_drop_shows(change, feature):
     """Every case passes two runs in three, and then one in two, which one run cannot show."""
 
     def replies(passes, runs):
-        return {f"c{at}": ["yes" if (at + n) % runs < passes else "no" for n in range(200)] for at in range(30)}
+        return {
+            f"c{at}": ["yes" if (at + n) % runs < passes else "no" for n in range(200)]
+            for at in range(30)
+        }
 
     feature.cases(30)
     feature.answers = replies(2, 3)
