@@ -88,8 +88,9 @@ def is_amount(value: Any) -> bool:
 @lru_cache(maxsize=256)
 def _prices(model: str) -> ModelPrices:
     provider, _, name = model.partition(":")
-    preset = PRESETS.get(provider)
-    return ModelPrices(None, preset and preset.prices, name, bool(preset and preset.deployments))
+    if preset := PRESETS.get(provider):
+        return ModelPrices(None, preset.prices, name, bool(preset.deployments))
+    return ModelPrices(None, None, name, False)
 
 
 def _in_attributes(facts: Json) -> Usage | None:

@@ -23,7 +23,7 @@ _MAX_OBJECTS = 1_000_000
 _SMALLER = "Send smaller batches, for example with OTEL_BSP_MAX_EXPORT_BATCH_SIZE=64."
 _ESCAPES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f]..))")
 _Time = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
-_STATUS_CODES = {"STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2}
+_STATUS_CODES: dict[int | str, int] = {"STATUS_CODE_OK": 1, "STATUS_CODE_ERROR": 2}
 
 
 class BodyRefused(EvalshipError):
@@ -163,7 +163,7 @@ class _JsonRecord(Struct, rename="camel", frozen=True, gc=False):
     pass
 
 
-class _JsonValue(_JsonRecord):
+class _JsonValue(_JsonRecord, frozen=True):
     string_value: str | None = None
     int_value: int | None = None
     double_value: float | None = None
@@ -175,32 +175,32 @@ class _JsonValue(_JsonRecord):
         return next((n for n in self.__struct_fields__ if getattr(self, n) is not None), None)
 
 
-class _JsonPair(_JsonRecord):
+class _JsonPair(_JsonRecord, frozen=True):
     key: str = ""
     value: _JsonValue = _JsonValue()
 
 
-class _JsonArray(_JsonRecord):
+class _JsonArray(_JsonRecord, frozen=True):
     values: tuple[_JsonValue, ...] = ()
 
 
-class _JsonMap(_JsonRecord):
+class _JsonMap(_JsonRecord, frozen=True):
     values: tuple[_JsonPair, ...] = ()
 
 
-class _JsonEntity(_JsonRecord):
+class _JsonEntity(_JsonRecord, frozen=True):
     """An event or a resource."""
 
     name: str = ""
     attributes: tuple[_JsonPair, ...] = ()
 
 
-class _JsonStatus(_JsonRecord):
+class _JsonStatus(_JsonRecord, frozen=True):
     code: int | str = 0
     message: str = ""
 
 
-class _JsonSpan(_JsonEntity):
+class _JsonSpan(_JsonEntity, frozen=True):
     trace_id: str = ""
     span_id: str = ""
     parent_span_id: str | None = None
@@ -210,14 +210,14 @@ class _JsonSpan(_JsonEntity):
     status: _JsonStatus | None = None
 
 
-class _JsonScope(_JsonRecord):
+class _JsonScope(_JsonRecord, frozen=True):
     spans: tuple[_JsonSpan, ...] = ()
 
 
-class _JsonSource(_JsonRecord):
+class _JsonSource(_JsonRecord, frozen=True):
     resource: _JsonEntity = _JsonEntity()
     scope_spans: tuple[_JsonScope, ...] = ()
 
 
-class _JsonRequest(_JsonRecord):
+class _JsonRequest(_JsonRecord, frozen=True):
     resource_spans: tuple[_JsonSource, ...] = ()

@@ -210,7 +210,9 @@ def _answer(facts: Json, given: Any) -> Json | None:
         return _joined(messages_in(given[:1] if isinstance(given, list) else given))
     if "ai.operationId" in facts:
         calls = parsed(facts.get("ai.response.toolCalls"))
-        parts = [as_text(facts.get("ai.response.object") or facts.get("ai.response.text"))]
+        parts: list[Any] = [
+            as_text(facts.get("ai.response.object") or facts.get("ai.response.text"))
+        ]
         for call in listed(calls):
             parts += [call | {"type": "tool-call"}] if isinstance(call, dict) else []
         return _joined(messages_in({"role": "assistant", "parts": parts})) if any(parts) else None

@@ -193,7 +193,7 @@ def _block(part: Any) -> Any:
 
 def tool_result(value: Any) -> tuple[Any, bool]:
     """What a tool returned, out of its framework's wrapping, and whether that reports an error."""
-    if not isinstance(value, dict | list):
+    if type(value) not in (dict, list):
         return value, False
     match value:
         case {"type": "tool" | "ToolMessage", "content": content}:  # LangChain.

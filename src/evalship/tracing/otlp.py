@@ -190,13 +190,14 @@ class _Exporter:
     def _parent_context(self, span: _Queued) -> Any:
         from opentelemetry import trace
         from opentelemetry.context import Context
+        from opentelemetry.sdk.trace.sampling import Decision
 
         if not span.parent_id:
             return Context()
         flags = span.outer.trace_flags
         if not span.outer.is_valid:  # Decide as the sampler will for the outermost step.
             decision = self._sampler.should_sample(Context(), span.trace_id, "").decision
-            flags = trace.TraceFlags(int(decision.is_sampled()))
+            flags = trace.TraceFlags(int(decision is Decision.RECORD_AND_SAMPLE))
         outer = span.outer
         parent = trace.SpanContext(
             span.trace_id, span.parent_id, outer.is_remote, flags, outer.trace_state
