@@ -84,6 +84,11 @@ class Case(Struct):
         return bool(self.turns) and isinstance(self.input, list)
 
     @property
+    def expects(self) -> list[Any]:
+        """The `expect` of each turn, and last its own."""
+        return [*(turn.expect for turn in self.turns), self.expect]
+
+    @property
     def given(self) -> Any:
         """The input, or the variables of a case that has none."""
         return self.vars if self.input is None else self.input

@@ -59,7 +59,7 @@ class Inventory:
         cells = {_snake_case(k): value for k, value in case.vars.items() if k not in case.inferred}
         cells["expect"] = case.expect
         if case.has_script:
-            cells["expect"] = [_spelling(it.expect) for it in (*case.turns, case)]
+            cells["expect"] = [_spelling(it) for it in case.expects]
         if recorded := self._suite.recorded:
             # Outputs, and the chunks that were recorded with them, are what is being gated.
             cells.pop(_snake_case(recorded), None)

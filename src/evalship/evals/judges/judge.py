@@ -39,8 +39,8 @@ The second is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is 
 # Asked outright about a run, a small model says yes. It does better once it has copied the facts.
 _FACTS_FIRST = """\
 Reply in exactly three lines. Start the first with "Tools:", and say what each tool returned, or \
-that it failed. Start the second with "Assistant:", and say what it told the user, and whether that \
-fits. The third is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is no."""
+that it failed. Start the second with "Assistant:", and say what it told the user, and whether \
+that fits. The third is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is no."""
 _AS_JSON = """\
 Reply in JSON. Start with a "reason" that names the facts that decide it. \
 The "verdict" is "PASS" if the answer is yes, or "FAIL" if it is no."""
@@ -231,8 +231,7 @@ class Judges:
         target = self.suite.settings.target
         retrieves = target and (target.python or (target.http and target.http.context))
         context = (Chunk("what the app will return"),) if retrieves else case.context
-        given = (holder.expect for holder in (case, *case.turns))
-        for expect in [it for it in given if it is not None] or [None]:
+        for expect in [it for it in case.expects if it is not None] or [None]:
             for judge in self.by_name.values():
                 judge.ask(
                     Transcript(input=case.input, vars=variables, context=context, expect=expect)
