@@ -155,12 +155,12 @@ def exposition(workers: list[WorkerMetrics]) -> str:
         counter(name, about, "spend", column)
     for name, (about, first) in _HISTOGRAMS.items():
         name = family(name, "histogram", about)
-        for series, row in rows["models"].items():
+        for model, row in rows["models"].items():
             counts = list(accumulate(row[first : first + _BUCKETS]))
             for bound, count in zip((*_BOUNDS, "+Inf"), counts, strict=True):
-                lines.append(f'{name}_bucket{{{series},le="{bound}"}} {count:.15g}')
-            lines.append(f"{name}_sum{{{series}}} {row[first + _BUCKETS]:.15g}")
-            lines.append(f"{name}_count{{{series}}} {counts[-1]:.15g}")
+                lines.append(f'{name}_bucket{{{model},le="{bound}"}} {count:.15g}')
+            lines.append(f"{name}_sum{{{model}}} {row[first + _BUCKETS]:.15g}")
+            lines.append(f"{name}_count{{{model}}} {counts[-1]:.15g}")
     for name, kind, about, column in (
         ("open_requests", "gauge", "Requests in progress.", _OPEN),
         ("traces_dropped_total", "counter", "Traces that could not be saved.", _DROPPED),
