@@ -57,7 +57,7 @@ def test_agent(project, cli, server):
         if call.body["model"] != "gpt-6-luna":  # A judge.
             return "FAIL" if "tool failed" in call.text and "Done." in call.text else "PASS"
         if "tools" not in call.body:  # The customer.
-            return "[done]" if call.text == "Done." else "Refund A-2."
+            return "[done]" if call.text.startswith("Done.") else "Refund A-2."
         said = [turn["content"] for turn in messages if turn["role"] == "user"][-1]
         order = re.search(r"A-\d", said)
         if not order or (call.text != said and call.text not in refunds):

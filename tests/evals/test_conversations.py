@@ -345,9 +345,9 @@ def test_the_user_sees_only_its_goal_and_the_answers_and_the_target_never_the_go
         for model in ("person", "bot")
     )
     assert "the goal" in user[-1][0]["content"]
-    assert [(it["role"], it["content"]) for it in user[-1][2:]] == [
-        *(("assistant", "Hi"), ("user", "2"), ("assistant", "More"), ("user", "4")),
-    ]
+    *earlier, last = [(it["role"], it["content"]) for it in user[-1][2:]]
+    assert earlier == [("assistant", "Hi"), ("user", "2"), ("assistant", "More")]
+    assert (last[0], last[1][:3], "[done]" in last[1]) == ("user", "4\n\n", True)
     assert not any(word in str(user) for word in ("secret", "the note", "Mind"))
     assert [messages[-1]["content"] for messages in bot] == ["Q: Hi", "Q: More"]
 
