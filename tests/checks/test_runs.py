@@ -342,3 +342,62 @@ def test_pass_k_is_the_chance_that_k_runs_of_a_case_all_pass():
     cases = [{"input": name, "expect": "a"} for name in answers]
     result = evalship.evaluate(lambda name: answers[name].pop(), cases, repeat=3)
     assert result.pass_k == [5 / 9, 4 / 9, 3 / 9]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "An error occurred while running the tool.",
+        "An error occurred while running the tool. Please try again. Error: closed",
+        "Tool 'refund' timed out after 0.5 seconds.",
+        "Error: ValueError('closed')\n Please fix your mistakes.",
+        "closed\n\nFix the errors and try again.",
+    ],
+)
+def test_a_frameworks_report_of_an_exception_is_no_success(result):
+    case = ran("actions", ("refund", A2, result), expect=[REFUND_A2])
+    assert (case.outcome, case.wrong_step.reason) == ("wrong_answer", result)
+
+
+def test_a_result_that_matches_failed_is_an_error_in_the_report():
+    parts = [("find", A2, "Error log is empty"), ("refund", A1, "Error: no"), ("refund", A2, "ok")]
+    case = ran(WRITES, *parts, expect=[REFUND_A2])
+    assert case.passed
+    assert [(step.input, step.reason) for step in case.failed_calls] == [(A1, "Error: no")]
+
+
+def test_a_call_that_was_retried_is_not_the_first_wrong_step(cli, write):
+    parts = [("refund", A2, "Error: busy"), ("refund", A2, "ok"), ("cancel", A1, "ok")]
+    cases = [{"input": "Refund A-2.", "expect": [REFUND_A2], "run": history(*parts)}]
+    keys = {"target": {"transcript": "run"}, "cases": cases, "checks": [WRITES]}
+    lines = cli("run", write("a.eval.yaml", keys)).out.splitlines()
+    assert [line.split()[0] for line in lines if "→" in line] == ["!", "tool", "✗"]
+    assert ["cancel" in line for line in lines if "first wrong step" in line] == [True]
+    assert ran(WRITES, *parts, expect=[REFUND_A2]).wrong_step.name == "cancel"
+
+
+def test_failed_needs_the_result_that_it_reads():
+    marked = evalship.step("refund", kind="tool")(lambda: None)
+    assert graded([WRITES], lambda _: marked() or "Done.", expect=["refund"]).passed
+    case = graded([WRITES], Output("Done.", tool_calls=["refund"]), expect=["refund"])
+    assert case.outcome == "no_steps"
+
+
+@pytest.mark.parametrize(
+    ("check", "path", "outcome"),
+    [
+        ({"never_calls": ["refund"]}, "chat/completions", "no_steps"),
+        ({"actions": []}, "chat/completions", "no_steps"),
+        ({"max_steps": 1}, "chat/completions", "over_budget"),
+        ({"max_steps": 2}, "chat/completions", "ok"),
+        ({"never_calls": ["refund"]}, "embeddings", "ok"),
+    ],
+)
+def test_one_traced_call_does_not_vouch_for_an_untraced_one(server, check, path, outcome):
+    import httpx
+
+    def app(text):
+        httpx.post(f"{server.url}/{path}", json={"messages": [{"content": text}]})
+        return Client("openai:m").ask(text).text
+
+    assert graded([check], app).outcome == outcome

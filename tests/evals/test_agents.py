@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -136,8 +135,7 @@ def assert_each_case_has_its_own_run(suite):
         assert case["cost_usd"] == pytest.approx(0.02)
         if n == 7:
             assert (case["outcome"], tool["outcome"]) == ("wrong_answer", "crashed")
-            # The Agents SDK keeps an exception's text out of its spans.
-            assert re.search("the bank is closed|Error running tool", tool["reason"])
+            assert "the bank is closed" in tool["reason"]
             assert case["wrong_step"] == tool["id"]
         else:
             assert (case["outcome"], tool["output"]) == ("ok", f"refunded {n}")

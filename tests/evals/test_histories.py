@@ -113,3 +113,41 @@ def test_a_recorded_run_that_cannot_be_read_is_refused_with_its_line(write, cli)
     assert ran.code == 2
     assert "runs.jsonl:2" in ran.err
     assert 'cannot read "run" as a list of messages' in ran.err
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"content": [{"toolUse": {"name": "refund", "toolUseId": "1", "input": {}}}]},
+        {"content": [{"type": "tool-call", "toolName": "refund", "toolCallId": "1"}]},
+        {"content": [{"type": "tool_call", "name": "refund", "args": {}}]},
+        {"content": "", "toolCalls": [{"name": "refund"}]},
+        {"content": "", "additional_kwargs": {"tool_calls": [{"name": "refund"}]}},
+    ],
+)
+def test_a_call_in_another_format_is_not_skipped(answer):
+    history = [user("hi"), {"role": "assistant", **answer}, said("Done.")]
+    case = one_case(lambda _: Output("Done.", messages=history))
+    assert case.outcome == "crashed"
+    assert "message 2 is not in" in case.reason
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [user("Greet them"), *called("refund"), user("They said: hi")],
+        [user("hi"), said("ACTION refund"), {"role": "tool", "name": "refund", "content": "done"}],
+    ],
+)
+def test_no_call_of_the_run_is_lost(history):
+    case = one_case(lambda _: Output("Done.", messages=[*history, said("Done.")]))
+    assert tools(case) == [("refund", "done")]
+
+
+def test_each_of_hundreds_of_parallel_calls_gets_its_result():
+    names = [f"tool{n}" for n in range(300)]
+    calls = [{"id": name, "function": {"name": name}} for name in names]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in names]
+    history = [user("hi"), {"role": "assistant", "tool_calls": calls}, *results]
+    case = one_case(lambda _: Output("Done.", messages=history))
+    assert tools(case) == [(name, name) for name in names]

@@ -11,6 +11,7 @@ import msgspec
 
 from evalship.checks.answers import Embed
 from evalship.checks.arguments import At, Extract, Templated, from_file
+from evalship.checks.calls import is_error
 from evalship.checks.check import AnyTest, Check, compile_unless
 from evalship.checks.kinds import KINDS, OPTIONS, Kind, options_of
 from evalship.checks.run import PARTS
@@ -60,6 +61,8 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
         argument, reads = function.source, function.names
     else:
         own = {key: OPTIONS[key].parse(options[key]) for key in kind.options if key in options}
+        if "failed" in own:
+            check.is_error = partial(is_error, **own)
         bind = partial(_bind, kind, own, embed)
         make = bind(kind.make)
         if path := _path(kind, argument):

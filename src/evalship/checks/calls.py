@@ -99,9 +99,21 @@ def _why_it_failed(step: Step, failed: "Pattern[str] | None") -> str | None:
         return "has no result"
     if step.outcome != "ok":
         return f"failed: {preview(step.reason or step.outcome, 100)}"
-    if failed and failed.search(result := as_text(step.output), timeout=REGEX_SECONDS):
-        return f"failed: {preview(result, 100)}"
-    return None
+    # A function that is marked with `step` has a latency, and may really have returned None.
+    if failed and step.output is None and (step.is_span or not step.latency):
+        raise NoEvidence(
+            f"the result of {step.name} was not seen, and `failed` reads it. Make its tracing "
+            "record results, or return evalship.Output(answer, messages=history)"
+        )
+    return f"failed: {preview(as_text(step.output), 100)}" if is_error(step, failed) else None
+
+
+def is_error(step: Step, failed: "Pattern[str] | None", tools: list[str] | None = None) -> bool:
+    """Whether a call that seemed to succeed gave a result that `actions` takes for an error."""
+    if not failed or step.kind != "tool" or step.outcome != "ok":
+        return False
+    is_read = not tools or step.name in tools
+    return is_read and bool(failed.search(as_text(step.output), timeout=REGEX_SECONDS))
 
 
 def _in_order(wanted: list[ExpectedCall], made: list[MadeCall], exact: bool) -> Reason | None:

@@ -23,6 +23,7 @@ from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.reply import Verdict
+from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import Crashed, describe
 
@@ -48,6 +49,7 @@ class Check(Struct, kw_only=True, eq=False):
     evidence: Evidence | None = None  # What must have been seen of the run.
     needs_steps: bool = False  # Without them, its case is unanswered.
     parts: frozenset[str] = frozenset()  # Those of `run.PARTS` that its function asks for.
+    is_error: Callable[[Step], bool] | None = None  # Whether a call's result matches `failed`.
     unless: Callable[[str], bool] | None = None
     skips_tool_replies: bool = False  # It passes a reply that only calls a tool.
     reads_reasoning: bool = False  # It is given the reply with its <think> block.

@@ -22,6 +22,10 @@ _NO_TEXT = (
     "a model step has no text, so what it said and called is unknown. Make the app's tracing "
     "record messages, or return evalship.Output(answer, messages=history)"
 )
+_NOT_ALL = (
+    "the app made a model call that has no step, so what it called is unknown. Trace that call "
+    "too, or return evalship.Output(answer, messages=history)"
+)
 
 
 class NoEvidence(Exception):
@@ -38,6 +42,8 @@ def calls(transcript: Transcript) -> None:
     """A call, or else proof that there was none: the app says so, or every reply was read."""
     if not _knows_calls(transcript):
         _replies(transcript)
+        if transcript.unseen_replies:
+            raise NoEvidence(_NOT_ALL)
 
 
 def calls_if_traced(transcript: Transcript) -> None:

@@ -18,9 +18,12 @@ def max_steps(argument: Any) -> Test:
 
     def test(_: Any, transcript: Transcript) -> str | None:
         steps = [step for step in transcript.linked if step.kind in ("model", "tool")]
-        if len(steps) <= limit:
+        unseen = transcript.unseen_replies
+        if (total := len(steps) + unseen) <= limit:
             return None
-        count = f"{len(steps):,} step{'s' * (len(steps) != 1)}"
+        count = f"{total:,} step{'s' * (total != 1)}"
+        if unseen:
+            return f"{count} ({unseen:,} seen only as a request to a model), limit {limit:,.9g}"
         return Reason(f"{count}, limit {limit:,.9g}", steps[int(limit)].id)
 
     return test

@@ -4,6 +4,7 @@ Unlike the translations in `wires`, this is for reading a run and not for sendin
 only text, tool calls and their results. A result that reports an error has `is_error`.
 """
 
+import re
 from typing import Any
 
 import msgspec
@@ -20,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "function"), "tool"),
 }
 _NOT_SAID = ("reasoning", "item_reference", "mcp_list_tools", "compaction")
+_NAMES_A_CALL = re.compile(r"(?i)(tool|function).?(call|use|invocation)s?$|^tool-")
 
 
 def to_chat(history: Any) -> list[Json]:
@@ -47,6 +49,7 @@ def _add(item: Json, chat: list[Json]) -> bool:
         chat.append(_result(item.get("tool_call_id"), item.get("content"), failed, item))
     elif role and not item.keys().isdisjoint(("content", "tool_calls", "function_call")):
         _add_message(role, item, chat)
+        return role != "assistant" or not _hides_a_call(item)
     elif kind.endswith("_call_output"):
         chat.append(_result(item.get("call_id"), item.get("output"), item.get("is_error"), item))
     elif kind.endswith("_call"):
@@ -54,6 +57,19 @@ def _add(item: Json, chat: list[Json]) -> bool:
     else:
         return kind in _NOT_SAID
     return True
+
+
+def _hides_a_call(item: Json) -> bool:
+    """Whether an answer has a tool call in some other format, such as Bedrock's or Vercel's."""
+    if item.get("tool_calls") or item.get("function_call"):
+        return False
+    parts = [item, item.get("additional_kwargs"), *listed(item.get("content"))]
+    for part in (part for part in parts if isinstance(part, dict)):
+        kind = str(part.get("type"))
+        names = [kind * (not kind.endswith("tool_use")), *filter(part.get, part)]
+        if any(map(_NAMES_A_CALL.search, names)):
+            return True
+    return False
 
 
 def _add_message(role: str, item: Json, chat: list[Json]) -> None:

@@ -4,6 +4,7 @@ A call may be seen several times: by `Client` or the gateway, as a span, and in 
 app returns. A tool may not be seen at all, except as a result in the next request.
 """
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -16,6 +17,13 @@ from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.steps import TURN, Step, new_id
 
 _SEARCHED = 256  # Candidates for one match, which keeps the time linear.
+# What the OpenAI Agents SDK, LangGraph and pydantic-ai tell a model when its tool has raised.
+_FRAMEWORK_ERROR = re.compile(
+    r"(?s)An error occurred while (running the tool|parsing tool arguments)\."
+    r"|Tool '[^']+' timed out after [\d.]+ seconds\.$"
+    r"|Error.*\n Please fix (your mistakes|the error and try again)\.$"
+    r"|.*\n\nFix the errors and try again\.$"
+)
 
 
 def link(steps: Iterable[Step]) -> list[Step]:
@@ -39,10 +47,20 @@ def steps_of(history: Any, parent: str | None = None) -> list[Step]:
     steps: list[Step] = []
     asked: list[Json] = []
     turn = None
+    called: set[str | None] = set()  # Ids and names.
     for message in chat:
+        name = message.get("name") if message["role"] == "tool" else None
         if message["role"] == "assistant":
             step = Step(new_id(0), 0.0, input=asked, output=message, outcome="ok", cost_usd=None)
             step.parent, asked = turn.id if turn else parent, []
+            steps.append(step)
+            for call in message.get("tool_calls", ()):
+                called |= {call["id"], call["function"]["name"]} - {None}
+        elif isinstance(name, str) and called.isdisjoint((name, message.get("tool_call_id"))):
+            # An app that reads its calls from a model's text records only their results.
+            step = Step(new_id(0), 0.0, "tool", name, turn.id if turn else parent, outcome="ok")
+            step.output = message["content"]
+            _note_error(step, message)
             steps.append(step)
         elif message["role"] == "user" and has_turns:
             turn = Step(new_id(0), 0.0, "app", TURN, parent, input=message["content"], outcome="ok")
@@ -52,6 +70,13 @@ def steps_of(history: Any, parent: str | None = None) -> list[Step]:
             asked.append(message)
     linked = _add_tools([*steps, _holder(asked)])
     return [step for step in linked if step.id]
+
+
+def _note_error(step: Step, message: Json) -> None:
+    content = message.get("content")
+    result = text_of(content) or as_text(content)
+    if message.get("is_error") or _FRAMEWORK_ERROR.match(result):
+        step.outcome, step.reason = "crashed", result
 
 
 def _holder(messages: list[Json]) -> Step:
@@ -76,6 +101,18 @@ def with_open_calls(steps: Iterable[Step]) -> list[Step]:
             waiting[call.call_id, call.name].append(call)
         found |= {call.id: call for call in made}
     return list(found.values())
+
+
+def retried(steps: Iterable[Step]) -> set[str]:
+    """The ids of the tool calls that failed, where a later call to the same tool succeeded."""
+    failures: defaultdict[str, list[str]] = defaultdict(list)
+    found: set[str] = set()
+    for step in (step for step in steps if step.kind == "tool"):
+        if step.has_failed:
+            failures[step.name].append(step.id)
+        elif step.outcome == "ok":
+            found.update(failures.pop(step.name, ()))
+    return found
 
 
 def _calls(step: Step) -> Iterator[Step]:
@@ -228,7 +265,7 @@ class _OpenCall(Struct):
 def _add_tools(steps: list[Step]) -> list[Step]:
     """Match each model's calls with the tool steps and the results that follow."""
     linked: list[Step] = []
-    calls = deque[_OpenCall](maxlen=_SEARCHED)
+    calls = deque[_OpenCall]()
     heard: set[Hashable] = set()
     for order, step in enumerate(steps):
         if step.kind == "tool":
@@ -242,6 +279,8 @@ def _add_tools(steps: list[Step]) -> list[Step]:
                     it for it in new if not _match_result(it, step, calls, linked, follows)
                 ]
             heard.add(_said(step.output))
+            while len(calls) > _SEARCHED:
+                calls.popleft()
             calls += (_OpenCall(call, order) for call in _calls(step))
         linked.append(step)
     return linked
@@ -292,8 +331,7 @@ def _match_result(
         step = call.ran = call.asked
         step.started = min(max(step.started, linked[-1].started), request.started)
         step.outcome, step.reason = "ok", ""
-        if message.get("is_error"):
-            step.outcome, step.reason = "crashed", as_text(result)
+        _note_error(step, message)
         linked.append(step)
     if call.ran.output is None:
         call.ran.output = result

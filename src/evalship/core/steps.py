@@ -52,6 +52,10 @@ class Step(Struct):
         return self.started + self.latency
 
     @property
+    def has_failed(self) -> bool:
+        return self.outcome not in ("ok", "cancelled")
+
+    @property
     def is_span(self) -> bool:
         """Whether it came from OpenTelemetry, whose ids are shorter than ours."""
         return len(self.id) == 16

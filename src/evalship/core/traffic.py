@@ -24,6 +24,7 @@ _MODEL_API = re.compile(
     r"(/completions|/responses|/v1/messages|/embed(dings)?|/rerank|/api/(chat|generate)|/v2/chat"
     r"|/(converse|invoke)(-[a-z-]*stream)?|:\w*([gG]enerateContent|[eE]mbedContents?|[pP]redict))$"
 )
+_NO_REPLY = re.compile(r"(?i)(embed\w*|rerank|invoke|predict)$")  # These may be a search's.
 _POST = re.compile(rb"POST ([^ ?]+)")
 _TELEMETRY = ("evalship.tracing.", "opentelemetry.exporter.")
 # The source of code that has no scope of its own. In a command target, that is the eval.
@@ -35,6 +36,7 @@ class Traffic(Struct):
 
     model_calls: int = 0
     other: int = 0
+    replies: int = 0  # Those of the model calls that are surely this run's, and ask for a reply.
 
     def exceeds(self, traced_calls: int) -> bool:
         """Whether it may have paid for more than the calls that its spans show."""
@@ -56,10 +58,11 @@ class Watch:
         _by_run[self._key] = Traffic()
 
     def stop(self) -> Traffic:
-        own = _by_run.pop(self._key).model_calls
+        own = _by_run.pop(self._key)
         # gRPC connects where no hook can see it.
         other = shared.other - self._before.other + ("grpc" in sys.modules)
-        return Traffic(own + shared.model_calls - self._before.model_calls, other)
+        unscoped = shared.model_calls - self._before.model_calls
+        return Traffic(own.model_calls + unscoped, other, own.replies)
 
 
 @cache
@@ -105,6 +108,7 @@ def _count(posted_to: str) -> None:
     if _MODEL_API.search(posted_to):
         if counts := _by_run.get(id(scope.steps), shared if unscoped else None):
             counts.model_calls += 1
+            counts.replies += not _NO_REPLY.search(posted_to)
     # A tool's or a retriever's connections are its own business, and a model step's are counted.
     elif (scope.step.kind == "app" if scope.step else unscoped) and not _is_telemetry():
         shared.other += 1

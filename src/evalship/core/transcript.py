@@ -29,6 +29,7 @@ class Transcript(Struct, dict=True):
     context: tuple[Chunk, ...] = ()
     expect: Any = None  # Set by an eval once the target has answered. Production has none.
     state: Any = None  # What the app says of the world after the run.
+    unseen_replies: int = 0  # The app asked a model for these, and they have no step.
 
     @classmethod
     def of_answer(cls, written: str, tool_calls: list[Json] | None = None, **fields: Any) -> Self:

@@ -1,10 +1,12 @@
 """Making a case's result from its transcript, its verdicts and what they cost."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from evalship.cases import Case, other_variables, snake_case
+from evalship.checks import Check
 from evalship.core.jsontext import as_text
 from evalship.core.outcomes import OUTCOMES, UNANSWERED
 from evalship.core.reply import Reply, Verdict, total_cost
@@ -72,6 +74,14 @@ def _charge(result: CaseResult, replies: Sequence[Reply]) -> tuple[int, float | 
     result.uncached_cost_usd = total_cost((result.uncached_cost_usd, *map(_uncached_cost, replies)))
     calls = sum(not attempt.cached for reply in replies for attempt in reply.attempts)
     return calls, total_cost(reply.cost_usd for reply in replies)
+
+
+def mark_errors(result: CaseResult, checks: Iterable[Check]) -> None:
+    """Show a call whose result a check takes for an error as one that reported an error."""
+    for is_error in filter(None, (check.is_error for check in checks)):
+        with suppress(TimeoutError):  # The check's own verdict says so.
+            for step in filter(is_error, result.steps):
+                step.outcome, step.reason = "crashed", as_text(step.output)
 
 
 def add_judging(result: CaseResult, verdicts: list[Verdict], replies: list[Reply]) -> None:

@@ -144,6 +144,8 @@ class CaseRunner:
                     if self.judges and result.outcome == "ok":
                         case_result.add_judging(result, *await self.judges.grade(transcript))
                 case_result.add_outage(result, find_outage(transcript.steps))
+        if len(result.steps) > 1:
+            case_result.mark_errors(result, self.checks_for(case))
         if by_checks:
             case_result.add_outage(result, find_outage(by_checks))
         return case_result.finish(result, case, repeat, self.suite.recorded)

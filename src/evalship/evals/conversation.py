@@ -61,6 +61,7 @@ class Conversation:
             messages=[answer] if last.messages else [],
             steps=[step for run in runs for step in run.steps],
             latency=max(run.latency for run in runs),
+            unseen_replies=sum(run.unseen_replies for run in runs),
             state=next((run.state for run in reversed(runs) if run.state is not None), None),
         )
         # Each turn was linked by itself first, which put the untimed steps of its history in it.

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from evalship.core.intervals import wilson
 from evalship.core.jsontext import Json
-from evalship.core.linking import with_open_calls
+from evalship.core.linking import retried, with_open_calls
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
@@ -82,8 +82,7 @@ class CaseResult(Struct, kw_only=True):
     @property
     def failed_calls(self) -> list[Step]:
         """The calls to tools that raised or reported an error, even if the case passed."""
-        tools = (step for step in self.steps if step.kind == "tool")
-        return [step for step in tools if step.outcome not in ("ok", "cancelled")]
+        return [step for step in self.steps if step.kind == "tool" and step.has_failed]
 
     @property
     def wrong_step(self) -> Step | None:
@@ -92,9 +91,11 @@ class CaseResult(Struct, kw_only=True):
             return None
         blamed = {verdict.step for verdict in (*self.checks, *self.judges) if not verdict.passed}
         steps = with_open_calls(self.steps)
-        wrong = [one for one in steps if one.id in blamed or one.outcome not in ("ok", "cancelled")]
+        mended = retried(steps) - blamed if any(blamed) else set()
+        wrong = [one for one in steps if one.id in blamed or one.has_failed]
         parents = {step.parent for step in wrong}  # These failed because their child did.
-        return next((step for step in wrong if step.id not in parents), None)
+        excused = parents | mended
+        return next((step for step in wrong if step.id not in excused), None)
 
 
 class Slice(Struct):

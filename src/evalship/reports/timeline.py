@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from evalship.core.dialogue import Line, lines
 from evalship.core.jsontext import as_text
-from evalship.core.linking import with_open_calls
+from evalship.core.linking import retried, with_open_calls
 from evalship.core.messages import function_of
 from evalship.core.reply import Verdict, total_cost
 from evalship.core.request import Chunk
@@ -66,7 +66,7 @@ class Row(Struct):
         step = self.step
         if self.role in ("user", "missing"):
             return ""
-        if _has_failed(step):
+        if step.has_failed:
             label = "error" if step.outcome == "crashed" else step.outcome
             return f"{label}: {step.reason or as_text(step.output) or 'no reason was given'}"
         if self.role == "retrieval":
@@ -212,12 +212,12 @@ def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
     outer = turns | _wrappers(steps)
     has_line = {one.step.id for one in spoken if one.role != "user"}
     # A step that failed because its child did is not a second failure.
-    excused = {step.parent for step in steps if _has_failed(step)}
+    excused = {step.parent for step in steps if step.has_failed}
     ends, depths = _ends(steps), _depths(steps, outer)
 
     silent = []
     for step in (step for step in steps if step.id not in has_line):
-        has_own_fault = _has_failed(step) and step.id not in excused
+        has_own_fault = step.has_failed and step.id not in excused
         if step.id in outer and has_own_fault:  # It raised after all that is inside it.
             silent.append((ends[step.id] + 0.5, Row("app", step)))
         elif step.id not in outer and (step.name or has_own_fault or step.id in blamed):
@@ -229,7 +229,7 @@ def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
     for row in rows:
         if row.role not in ("user", "assistant"):
             row.depth = depths.get(row.step.id, 0)
-        if row.role != "user" and _has_failed(row.step):
+        if row.role != "user" and row.step.has_failed:
             row.mark = "" if row.step.kind == "app" and row.step.id in excused else "failed"
         last[row.step.id] = row
         turn = row.step.id if row.step.id in turns else turn
@@ -283,12 +283,11 @@ def _placed(spoken: list[Line], places: dict[str, int]) -> list[tuple[float, Row
     return placed[::-1]
 
 
-def _has_failed(step: Step) -> bool:
-    return step.outcome not in ("ok", "cancelled")
-
-
 def _mark_first_wrong(rows: list[Row]) -> None:
-    if first := next((row for row in rows if row.mark and not row.is_earlier), None):
+    marked = [row for row in rows if row.mark and not row.is_earlier]
+    is_blamed = any(row.mark == "wrong" and row.role != "missing" for row in marked)
+    mended = retried(row.step for row in rows) if is_blamed else ()
+    if first := next((it for it in marked if it.mark == "wrong" or it.step.id not in mended), None):
         first.mark, first.is_first_wrong = "wrong", True
 
 
@@ -310,7 +309,7 @@ def _summary(rows: list[Row], steps: Sequence[Step], seconds: float, cost: float
     turns = sum(row.role == "user" for row in own)
     models = sum(step.kind == "model" for step in steps)
     tools = [row.step for row in own if row.role == "tool"]
-    failed = sum(map(_has_failed, tools))
+    failed = sum(step.has_failed for step in tools)
     parts = [
         turns > 1 and count(turns, "turn"),
         models and count(models, "model call"),
@@ -347,7 +346,7 @@ def _row_lines(row: Row, width: int, paint: Paint) -> list[str]:
     room = 2 * width if row.mark else max(30, width - len(indent) - len(note) - 2)
     text, result = line(row.text, room), row.result
     parts = [text or ("" if result else "(nothing)")]
-    if result := result and f"→ {line(result, room if _has_failed(row.step) else width)}":
+    if result := result and f"→ {line(result, room if row.step.has_failed else width)}":
         fits = len(text) + len(result) < min(room, width)
         parts = [f"{text} {result}".lstrip()] if fits or not text else [text, result]
     head = f"{_SIGNS[row.mark]} {row.role:<9}"

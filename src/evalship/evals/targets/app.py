@@ -124,6 +124,8 @@ class AppCall:
         traced = sum(step.kind == "model" and step.outcome in _BILLED for step in once)
         # These are marked with `step`, which is another way to trace an SDK's call.
         traced += sum(step.kind == "model" and type(step) is Step for step in self.steps)
+        if sent and all(step.started for step in steps):  # A history speaks for the whole run.
+            result.unseen_replies = max(sent.replies - traced, 0)
         uncounted = bool(gap or (sent and sent.exceeds(traced)))
         if self._stated_cost is not None:
             self._apply_cost(steps, self._stated_cost, uncounted)

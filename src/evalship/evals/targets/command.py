@@ -124,8 +124,8 @@ def _read_report(path: Path, app: AppCall) -> Traffic | None:
         if step.kind == "retrieval" and step.output is not None:
             step.output = to_chunks(step.output)
         app.steps.append(step)
-    sent = [report.traffic for report in reports]
-    return Traffic(sum(one.model_calls for one in sent), sum(one.other for one in sent))
+    sent = [msgspec.structs.astuple(report.traffic) for report in reports]
+    return Traffic(*map(sum, zip(*sent, strict=True)))
 
 
 def _read_output(path: Path, answer: str) -> Output:

@@ -18,6 +18,7 @@ from evalship.core.errors import install_command
 from evalship.core.imports import after_import
 from evalship.core.scope import current_scope
 from evalship.core.steps import Step
+from evalship.core.usercode import describe
 from evalship.evals.targets.app import without
 
 _WAIT_SECONDS = 2  # For spans that a background task has yet to end.
@@ -35,6 +36,7 @@ class LocalSpans:
     def __init__(self, steps: list[Step]) -> None:
         self._steps = steps
         self._spans: list[tuple[Any, str]] = []  # Each with the step that it began in.
+        self.errors: dict[int, str] = {}  # By span, what a framework caught and left out of it.
         _by_run[id(steps)] = self
 
     def add(self, span: Any) -> None:
@@ -73,6 +75,8 @@ class LocalSpans:
             # The parent is the nearer of its own span and the `evalship.step` that it began in.
             if step.parent not in known or began_in not in (known[step.parent], root):
                 step.parent = began_in
+            if step.kind == "tool" and (error := self.errors.get(span.context.span_id)):
+                step.outcome, step.reason = "crashed", error
             if span.end_time is None:
                 step.outcome = "cancelled"
             (added if span.instrumentation_scope.name == _ADDED else own).append(step)
@@ -202,6 +206,23 @@ def _instrument_openai_agents(module: ModuleType) -> None:
             "Leave the Agents SDK's tracing on. To stop its export to OpenAI, call "
             "agents.set_trace_processors([]) on import."
         )
+        _watch_tool_errors(module.tool)
+
+
+def _watch_tool_errors(tool: ModuleType) -> None:
+    """The SDK keeps a tool's exception out of its span. It is noted for the case alone."""
+    from opentelemetry.trace import get_current_span
+
+    name = "maybe_invoke_function_tool_failure_error_function"
+    if handle := getattr(tool, name, None):
+
+        @wraps(handle)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(error := kwargs.get("error"), Exception) and (run := _run_of()):
+                run.errors[get_current_span().get_span_context().span_id] = describe(error)
+            return handle(*args, **kwargs)
+
+        setattr(tool, name, noting)
 
 
 def _instrument(package: str, kind: str, **options: Any) -> bool:

@@ -1,5 +1,6 @@
 """Runs that are over: saved outputs, saved messages, and the history that an app returns."""
 
+from itertools import takewhile
 from typing import Any
 
 from evalship.cases import Case
@@ -68,6 +69,10 @@ def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Ste
     asked = [one["content"].strip() for one in given if one["role"] == "user"]
     users = [at for at, message in enumerate(chat) if message["role"] == "user"]
     found = [at for at in users if any(asked[-1:]) and asked[-1] in chat[at]["content"]]
+    if len(given) == 1:  # What quotes it straight after a result is the app's own reminder.
+        quoting = {at for at in found if chat[at]["content"].strip() != asked[-1]}
+        reminders = {at for at in quoting if at and chat[at - 1]["role"] == "tool"}
+        found = [at for at in found if at not in reminders]
     times = sum(asked[-1] in text for text in asked)  # The user may have said the same before.
     if len(found) < times and 1 < len(asked) <= len(users):
         start = users[len(asked) - 1]
@@ -80,4 +85,6 @@ def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Ste
     repeated = sum(message["role"] == "assistant" for message in given[last:])
     answers = [at for at in range(start, len(chat)) if chat[at]["role"] == "assistant"]
     rest = answers[repeated - 1] + 1 if 0 < repeated <= len(answers) else start + 1
+    for _ in takewhile(lambda message: message["role"] == "tool", reversed(given)):
+        rest += rest < len(chat) and chat[rest]["role"] == "tool"
     return steps_of([chat[start], *chat[rest:]], parent)
