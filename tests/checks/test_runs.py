@@ -201,7 +201,7 @@ def test_max_steps_counts_models_and_tools_and_blames_the_first_too_many():
         ({"refunded": ["A-2"], "user": {"vip": True}}, ""),
         ({"refunded": []}, 'refunded[0]: not expected, got "A-2"'),
         ({"user": {"vip": 1}}, "user.vip: expected 1, got true"),
-        ({"user": {}}, 'user: expected {}, got {"vip": true, "age": 7}'),
+        ({"user": {}}, 'user: expected {}, got {"age": 7, "vip": true}'),
         ({"paid": None}, "paid: missing, expected null"),
     ],
 )
