@@ -7,6 +7,7 @@ from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
 
+import evalship
 from evalship.core.runtime import flush_all
 from scripted import Response, Server, error
 
@@ -81,6 +82,26 @@ def test_text_that_is_asked_for_is_masked(server, collector, client, fail, monke
     assert json.loads(attributes(span)["gen_ai.input.messages"]) == [
         {"role": "user", "parts": [{"type": "text", "content": "I am [email]"}]}
     ]
+
+
+def test_no_chunk_text_or_persons_name_is_exported(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "SPAN_ONLY")
+
+    @evalship.step(kind="retrieval")
+    def search(query):
+        return [{"id": "d1", "text": "Refunds take five days."}]
+
+    @evalship.step(kind="tool")
+    def look_up(query):
+        return search(query)[0]["text"]
+
+    with evalship.step("chat", user="Pat Smith", session="s-3"):
+        look_up("refunds")
+
+    _, tool, root = map(attributes, received(collector))
+    assert tool["gen_ai.tool.call.result"] == "[chunk d1]"
+    assert json.loads(tool["gen_ai.tool.call.arguments"]) == {"query": "refunds"}
+    assert (root.get("user.id"), root["gen_ai.conversation.id"]) == (None, "s-3")
 
 
 @pytest.mark.parametrize(("name", "value"), [("SDK_DISABLED", "true"), ("TRACES_EXPORTER", "none")])

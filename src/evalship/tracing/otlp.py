@@ -24,8 +24,10 @@ from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
 from evalship.core.steps import Step
 from evalship.tracing.chunks import chunk_ids
+from evalship.tracing.identity import is_personal
 from evalship.tracing.masker import Masker
-from evalship.tracing.text import LONGEST, Text, max_tokens_of
+from evalship.tracing.open_trace import open_traces
+from evalship.tracing.text import LONGEST, Text, max_tokens_of, step_snapshot
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -130,8 +132,9 @@ class _Exporter:
         """Queue the span of an `evalship.step` that has ended, given the scope that it began in."""
         text = None
         if keeps_text and self._with_text and step.kind == "tool":
-            values = Text({"arguments": step.input, "result": step.output})
-            text = encode(msgspec.structs.astuple(values)[:-1])
+            values = Step("", 0.0, "tool", input={"arguments": step.input, "result": step.output})
+            trace = open_traces.get(scope.trace or "")
+            text = step_snapshot(values, trace.marks if trace else {})
         self._queue(step, scope, _of_step(step), [], text)
 
     def _queue(
@@ -209,7 +212,7 @@ class _Exporter:
 
         step, attributes = span.step, without_nulls(**span.attributes)
         for name in ("user.id", "gen_ai.conversation.id"):
-            if name in attributes and self._masker.text(attributes[name]) != attributes[name]:
+            if name in attributes and is_personal(attributes[name], self._masker):
                 del attributes[name]  # It is personal data, such as an e-mail address.
         if span.text:
             text = msgspec.json.decode(self._masker.snapshot(span.text), type=Text)
