@@ -5,6 +5,8 @@ import re
 import signal
 import socket
 
+import evalship
+
 OWN = "evals/reviews.eval.yaml"
 
 
@@ -62,6 +64,26 @@ def test_only_the_printed_token_opens_it_unless_any_user_may(traffic, view):
     assert viewer.get(path).status == 200
     shared = view("--any-user")
     assert (shared.printed, shared.get(path).status) == (f"{shared.url}/", 200)
+
+
+def test_a_conversation_is_promoted_up_to_the_chosen_turn(reviews, view, project):
+    said = [("user", "live 1"), ("assistant", "positive"), ("user", "live 2")]
+    chat = [{"role": role, "content": text} for role, text in said]
+    client = evalship.Client("openai:small")
+    path = f"/traces/{client.ask(chat).request_id}"
+    client.flush()
+    viewer = view()
+    assert 'name="turn" min="1" max="2" value="2"' in viewer.get(path).text
+
+    for turn, problem in (("3", "no turn 3"), ("0", "whole number"), ("x", "whole number")):
+        got = viewer.post(path, suite=OWN, expect="positive", turn=turn)
+        assert (got.status, problem in got.text) == (400, True)
+    # After a mistake elsewhere, the form still has the turn that was chosen.
+    assert 'max="2" value="1"' in viewer.post(path, suite="none", turn="1").text
+    for turn in "12":
+        assert "Added case" in viewer.post(path, suite=OWN, expect="positive", turn=turn).text
+    lines = (project / "evals/reviews.jsonl").read_text().splitlines()
+    assert [json.loads(line)["input"] for line in lines[12:]] == ["live 1", chat]
 
 
 def test_a_page_cannot_name_a_suite_outside_the_project(

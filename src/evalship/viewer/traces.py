@@ -66,9 +66,8 @@ def promote_trace(request: PageRequest) -> Page:
         chosen = get_trace(trace.request_id, suite.name)
         added = promote(suite, [chosen], cell_json(expect or None), int(turn) if turn else None)
     except EvalshipError as error:
-        return _render_trace(
-            request, trace, status=400, problem=str(error), expect=expect, chosen=name
-        )
+        typed = {"expect": expect, "chosen": name, "turn": turn}
+        return _render_trace(request, trace, status=400, problem=str(error), **typed)
     return _render_trace(request, trace, promoted=describe(added, name), chosen=name)
 
 
@@ -76,7 +75,7 @@ def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
     suites = request.project.suites()
     own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
-    values["turns"] = count_turns(trace)
+    values |= {"turns": count_turns(trace), "turn": ""}
     choices = {path: path for path in suites}
     return page("trace.html", trace=trace, report=traces_report, suites=choices, **values | more)
 
