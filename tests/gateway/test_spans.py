@@ -296,3 +296,91 @@ def test_our_own_export_counts_once(gateway, whole, home):
     ]
     assert call["parent"] == tool["parent"] == root["id"]
     assert (trace["user"], trace["cost_usd"]) == ("u-17", pytest.approx(10 * 0.15e-6 + 2 * 0.6e-6))
+
+
+def asked_through(door, server, question, answer, **fields):
+    """Makes a request, and returns a span around it that does not have the reply's id."""
+    server.reply = chat(answer, usage={"prompt_tokens": 1000, "completion_tokens": 100})
+    began = str(time.time_ns())
+    door.ask(question, **fields)
+    times = {"startTimeUnixNano": began, "endTimeUnixNano": str(time.time_ns())}
+    return model_span(question, answer, trace=os.urandom(16).hex(), **times)
+
+
+@pytest.mark.parametrize("text", ["all", "failures", "none"])
+def test_a_span_without_the_replys_id_is_still_its_request(gateway, server, traces, text):
+    door = gateway(support=f"model: openai:gpt-4o-mini\ntrace: {{text: {text}}}")
+    post(door, asked_through(door, server, "Oslo?", "Sunny.", model="support"))
+    [trace] = traces()
+    assert (kinds(trace), trace["cost_usd"]) == (["model"], pytest.approx(COST))
+    assert trace["trace_id"] and trace["suite"] == "support"
+
+
+def test_a_span_takes_no_request_but_its_own(gateway, server, whole):
+    door = gateway()
+    oslo = asked_through(door, server, "Oslo?", "Sunny.")
+    asked_through(door, server, "Bergen?", "Sunny.")
+    asked_through(door, server, "Rome?", "Sunny.", user="bob")
+    times = {name: oslo[name] for name in ["startTimeUnixNano"]}
+    times["endTimeUnixNano"] = str(time.time_ns())
+    others = [
+        model_span(*said, trace=os.urandom(16).hex(), **times)
+        for said in [
+            ("Bergen?", "Wet."),
+            ("Rome?", "Sunny.", {"user.id": "ann"}),
+            ("Bergen?", "Sunny.", {"gen_ai.usage.input_tokens": 999}),
+            ("Bergen?", "Sunny.", {"gen_ai.response.id": "from-elsewhere"}),
+        ]
+    ]
+    post(door, *others, oslo)
+
+    found = whole()
+    assert len(found) == 7
+    assert [
+        one["input"] or one["messages"] for one in found if one["trace_id"] and one["attempts"]
+    ] == [[{"role": "user", "content": "Oslo?"}]]
+
+
+def test_a_span_is_the_user_of_its_nearest_ancestor(gateway, traces):
+    door, root = gateway(), span("nightly job")
+    ann, bob = (span("task", {"user.id": name}, root) for name in ("ann", "bob"))
+    early = [model_span("Ann's", parent=ann), ann, model_span("Bob's", parent=bob), bob, root]
+    post(door, *early)
+    post(door, early[2], model_span("Bob's late one", parent=bob))
+
+    def asked(user):
+        [trace] = traces("--user", user)
+        return [step["input"][0]["content"] for step in trace["steps"] if step["kind"] == "model"]
+
+    assert (asked("ann"), asked("bob")) == (["Ann's"], ["Bob's", "Bob's late one"])
+    assert len(traces()) == 2
+
+
+@pytest.mark.parametrize("model", ["support", "openai:m"])
+def test_a_tool_seen_only_in_requests_is_counted(gateway, server, traces, failures, model):
+    door = gateway(allow=["*"], support="model: openai:m")
+    function = {"name": "refund", "arguments": "{}"}
+    messages = [{"role": "user", "content": "Refund it."}]
+
+    def ask():
+        body = {"model": model, "max_tokens": 9, "messages": messages}
+        return door.post("/v1/messages", body, PARENT).json["content"]
+
+    for id, failed in (("c1", True), ("c2", False)):
+        call = {"id": id, "type": "function", "function": function}
+        server.script(chat(None, "tool_calls", tool_calls=[call]))
+        result = {"type": "tool_result", "tool_use_id": id, "content": "no", "is_error": failed}
+        messages += [{"role": "assistant", "content": ask()}, {"role": "user", "content": [result]}]
+    assert ask() == ask()  # A retry carries the same result again.
+
+    [trace] = traces()
+    assert [one["outcome"] for one in trace["steps"] if one["kind"] == "tool"] == ["crashed", "ok"]
+    [tool] = failures().json["tools"]
+    assert (tool["name"], tool["calls"], tool["failures"]) == ("refund", 2, 1)
+    assert tool["reason"] == "Error: no"
+    assert "is_error" not in json.dumps(server.calls[-1].body)
+
+
+def test_a_cookie_is_masked(gateway, traces):
+    post(gateway(), span("fetch", {"input.value": {"Cookie": "sid=abc", "dish": "a cookie: oat"}}))
+    assert traces()[0]["steps"][0]["input"] == {"Cookie": "[secret]", "dish": "a cookie: oat"}

@@ -71,7 +71,8 @@ def said(role, content):
 def send(*steps, text="all", requests={}, **scope):  # noqa: B006
     """As a process of its own would, which knows nothing of the steps before."""
     tracer = Tracer("", TraceSettings(text=text), Path())
-    assert tracer.record_steps(steps, Scope(**{"trace": TRACE, **scope}), requests=requests)
+    tracer.requests_of = lambda _: requests
+    assert tracer.record_steps(steps, Scope(**{"trace": TRACE, **scope}))
     flush_all()
 
 

@@ -38,6 +38,7 @@ class Request(Struct):
     context: tuple[Chunk, ...] = ()
     native: Native | None = None
     scope: Scope = field(default_factory=current_scope)
+    failed_calls: tuple[str, ...] = ()  # The ids of the tool calls whose results report an error.
 
     @property
     def user_text(self) -> str:

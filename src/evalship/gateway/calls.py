@@ -14,7 +14,7 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Reply
-from evalship.core.request import Native, Request, Wire
+from evalship.core.request import Native, Request, Wire, listed
 from evalship.gateway.callers import Caller, scope_for
 from evalship.gateway.catalog import Catalog, CatalogEntry
 from evalship.gateway.errors import remedy
@@ -148,9 +148,22 @@ def read_call(
     if uncacheable:
         request.scope = replace(request.scope, fresh=True)
     request.scope = scope_for(request.scope, caller, headers, body)
+    if api.wire == "messages" and request.scope.trace:
+        request.failed_calls = _failed_calls(body)
     params = chat if entry.suite else {}
     options = envelope.stream_options or {}
     return Call(api, caller, entry, request, bool(envelope.stream), options, params)
+
+
+def _failed_calls(body: Json) -> tuple[str, ...]:
+    """The ids of the calls whose results Anthropic's format marks as errors. Chat's cannot."""
+    failed = []
+    for message in listed(body.get("messages")):
+        for block in listed(message.get("content")) if isinstance(message, dict) else ():
+            match block:
+                case {"type": "tool_result", "tool_use_id": str(id), "is_error": True}:
+                    failed.append(id)
+    return tuple(failed)
 
 
 def _for_suite(suite: Suite, chat: Json, lost: Untranslated, extras: _Extras) -> Request:

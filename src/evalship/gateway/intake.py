@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -12,7 +11,6 @@ from evalship import tracing
 from evalship.core.errors import UsageError, WarnOnce
 from evalship.core.runtime import flush_all
 from evalship.core.scope import Scope
-from evalship.core.store import StoreError
 from evalship.gateway.callers import Caller, scope_for
 from evalship.gateway.calls import receive
 from evalship.gateway.catalog import Catalog
@@ -55,9 +53,7 @@ class SpanIntake:
         if any(span.store for span in spans):  # Our own export, which may have come back.
             own = tracer.store_id()
             spans = [span for span in spans if span.store != own]
-        requests: dict[str, str] = {}
-        with suppress(StoreError):  # The spans are worth keeping even if they cannot be matched.
-            requests = self._ids.requests_of(span.step for span in spans)
+        tracer.requests_of = self._ids.requests_of
         for run in _runs(spans):
             steps = [span.step for span in run]
             of_run = replace(
@@ -68,17 +64,27 @@ class SpanIntake:
                 user=next((span.user for span in run if span.user), None),
                 session=next((span.session for span in run if span.session), None),
             )
-            if not tracer.record_steps(
-                steps, of_run, requests=requests, suite=run[-1].service, wait=True
-            ):
+            if not tracer.record_steps(steps, of_run, suite=run[-1].service, wait=True):
                 raise GatewayError("The trace store is behind. Try again.", 503, "unavailable")
         if len(body) > _LARGE_BYTES:
             flush_all("traces")
 
 
 def _runs(spans: list[Span]) -> Iterator[list[Span]]:
-    """The spans of each trace, apart for each user. Those that name none go with the first."""
+    """The spans of each trace, apart for each user.
+
+    One that names none is its nearest ancestor's, or else goes with the trace's first user.
+    """
     first_users = {span.trace: span.user for span in reversed(spans) if span.user}
+    children = defaultdict[object, list[Span]](list)
+    for span in spans if first_users else ():
+        children[span.trace, span.step.parent].append(span)
+    named = [span for span in spans if span.user]
+    for span in named:  # The list grows as it is read.
+        for child in children.pop((span.trace, span.step.id), ()):
+            if not child.user:
+                child.user = span.user
+                named.append(child)
     runs = defaultdict[object, list[Span]](list)
     for span in spans:
         runs[span.trace, span.user or first_users.get(span.trace), span.source].append(span)

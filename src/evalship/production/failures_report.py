@@ -68,6 +68,8 @@ def remedy(summary: FailureSummary, outcome: Outcome) -> str:
     """What to do about one kind of failure in production."""
     if outcome == "wrong_answer":  # These were flagged by someone, and have no `expect` to correct.
         return "turn them into cases with evalship promote, then improve the prompt or the model"
+    if outcome == "crashed":  # Production has no target or check.
+        return "find the step that raised with evalship traces ID"
     return advice(outcome, summary.latest[outcome].max_tokens)
 
 

@@ -44,7 +44,7 @@ _CALL_ID = r"(?:call|toolu)_[A-Za-z0-9]{1,25}"
 _CALL_LABELS = re.compile(rb'"(?:%b"|function":\{"name":"[A-Za-z_]{1,64}")' % _CALL_ID.encode())
 _is_call_id = re.compile(_CALL_ID).fullmatch
 _FIELD = re.compile(rb'"([^"\\]++)\\*+"\s*+:')  # Also in JSON that is quoted, as arguments are.
-_SECRET_KEY = re.compile(rf"(?i){SECRET_NAME}$")
+_SECRET_KEY = re.compile(rf"(?i)(?:{SECRET_NAME}|^(?:set-)?cookie)$")
 # A reason may shorten a quote with "…". No rule would recognise half an address or half a number,
 # so the words next to the cut are removed.
 _AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
@@ -191,7 +191,7 @@ def _is_plain(data: bytes) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_private(field: bytes) -> bool:
-    return bool(field_mask(field.decode()[-40:], ""))
+    return field.lower().endswith(b"cookie") or bool(field_mask(field.decode()[-40:], ""))
 
 
 def _mask_of(name: str, value: Any) -> str | None:

@@ -101,6 +101,8 @@ class TracePolicy:
         row = replace(row, user=self._stored_id(row.user), session=self._stored_id(row.session))
         if row.trace and not row.is_request:
             row.model, row.suite = self.masker.text(row.model), self.masker.text(row.suite)
+        if row.results:
+            row.results = tuple(replace(it, tool=self.masker.text(it.tool)) for it in row.results)
         if row.kind == "tool":
             row.call_id = row.call_id and self.masker.call_id(row.call_id)
         if marks and self.text != "none":

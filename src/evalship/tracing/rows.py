@@ -2,23 +2,28 @@
 
 import time
 from math import nan
+from typing import Any
+from zlib import crc32
 
 import msgspec
 from msgspec.structs import replace
 
+from evalship.core.jsontext import as_text
+from evalship.core.messages import is_chat
 from evalship.core.reply import Reply
-from evalship.core.request import Request
+from evalship.core.request import Request, listed
 from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step
 from evalship.tracing.chunks import chunk_ids
 from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime
-from evalship.tracing.store import NO_DETAIL, TraceRow
-from evalship.tracing.text import max_tokens_of
+from evalship.tracing.store import NO_DETAIL, ToolResult, TraceRow
+from evalship.tracing.text import max_tokens_of, messages_of
 
 _LONGEST_NAME = 200
 _MOST_CHUNK_IDS = 1_000
+_MOST_RESULTS = 256
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -67,6 +72,7 @@ class RowMaker:
         if scope.trace:
             row.trace, row.is_request = scope.trace, True
             row.call_id, row.usage = reply.call_id, reply.usage
+            row.results = _results(messages_of(request))
         return row
 
     def of_step(self, step: Step, scope: Scope, suite: str) -> TraceRow:
@@ -103,7 +109,31 @@ class RowMaker:
             has_content=step.input is not None or step.output is not None,
             call_id=step.call_id and _name(step.call_id),
             usage=step.usage,
+            results=_results(step.input) if step.kind == "model" else (),
         )
+
+
+def _results(chat: Any) -> tuple[ToolResult, ...]:
+    """The tools' results that follow a chat's last answer."""
+    if not (isinstance(chat, list) and is_chat(chat[-_MOST_RESULTS:])):
+        return ()
+    results = []
+    for at in range(len(chat) - 1, max(len(chat) - _MOST_RESULTS, 0) - 1, -1):
+        message = chat[at]
+        if message["role"] == "tool":
+            results.append((at, as_text(message.get("tool_call_id")), message.get("is_error")))
+        elif message["role"] == "assistant":
+            names = {}
+            for call in listed(message.get("tool_calls")):
+                match call:
+                    case {"id": str(id), "function": {"name": str(name)}}:
+                        names[id] = _name(name)
+            return tuple(
+                ToolResult(names[id], bool(failed), crc32(ascii((place, id)).encode()))
+                for place, id, failed in results
+                if id in names
+            )
+    return ()
 
 
 def _name(text: str) -> str:

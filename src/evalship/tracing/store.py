@@ -84,6 +84,12 @@ COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, esc
     model, route, expires, shelf, detail, "user", session, "key", served_model"""
 
 
+class ToolResult(Struct, array_like=True, frozen=True, gc=False):
+    tool: str
+    failed: bool
+    place: int  # A checksum of its position and its call's id, which a retry has too.
+
+
 class TraceRow(Struct, array_like=True, gc=False):
     """The facts of a request or a step. They are stored as a list, so a new field goes last.
 
@@ -122,6 +128,11 @@ class TraceRow(Struct, array_like=True, gc=False):
     call_id: str | None = None
     usage: Usage | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
+    results: tuple[ToolResult, ...] = ()  # That this call was the first to give to a model.
+
+    @property
+    def is_model_span(self) -> bool:
+        return self.kind == "model" and len(self.id) == 16
 
     @property
     def is_ours(self) -> bool:

@@ -50,7 +50,7 @@ def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None
     if reply.reason or len(reply.attempts) > 1 or reply.verdicts:
         reasons = [reply.reason, *[attempt.reason for attempt in reply.attempts]]
         reasons += [verdict.reason for verdict in reply.verdicts]
-    messages = request.body.get("messages", ())
+    messages = messages_of(request)
     parts = (
         request.input,
         request.vars,
@@ -68,6 +68,14 @@ def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None
         if size < LONGEST and len(data := encode(parts)) < LONGEST:
             return data
     return _trimmed(parts, marks or {})
+
+
+def messages_of(request: Request) -> Any:
+    """Its messages, where a result that reports an error has `is_error`, as in a history."""
+    messages = request.body.get("messages", ())
+    if failed := request.failed_calls:
+        return [m | {"is_error": True} if m.get("tool_call_id") in failed else m for m in messages]
+    return messages
 
 
 def step_snapshot(step: Step, marks: dict[str, str]) -> bytes:

@@ -29,7 +29,7 @@ from evalship.tracing.open_trace import open_traces
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
 from evalship.tracing.retention import sweep
 from evalship.tracing.rows import RowMaker
-from evalship.tracing.store import annotate, open_store, writing
+from evalship.tracing.store import TraceRow, annotate, open_store, writing
 from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
@@ -85,6 +85,8 @@ class Tracer:
         )
         self._rows = RowMaker(suite, settings)
         self.spools = False  # Whether a child process saves each trace before its request returns.
+        # Gives the id of our own request for each span whose reply id stands for one.
+        self.requests_of: Callable[[Iterable[Step]], Mapping[str, str]] = lambda _: {}
         self._must_drain = False
         self._batches = Batches("traces", self._write)
         # Drains have their own queue, so that one that fails is not counted as a dropped trace.
@@ -143,17 +145,15 @@ class Tracer:
         scope: Scope,
         *,
         suite: str = "",
-        requests: Mapping[str, str] = {},
         wait: bool = False,
         spools: bool = False,
     ) -> bool:
         """Queue steps of the trace `scope.trace` that have ended. False if any was dropped.
 
-        `requests` gives our own request for each span that is known to stand for one. With `wait`,
-        it lets a long queue drain first. `spools` is as the attribute.
+        With `wait`, it lets a long queue drain first. `spools` is as the attribute.
         """
         try:
-            entries = self._entries(steps, scope, suite, requests)
+            entries = self._entries(steps, scope, suite)
         except Exception:
             self._batches.dropped += 1
             return False
@@ -166,9 +166,7 @@ class Tracer:
             is_whole &= self._batches.add(entry, entry.size)
         return is_whole
 
-    def _entries(
-        self, steps: Sequence[Step], scope: Scope, suite: str, requests: Mapping[str, str]
-    ) -> list[Unmasked]:
+    def _entries(self, steps: Sequence[Step], scope: Scope, suite: str) -> list[Unmasked]:
         found = (step for step in steps if step.kind == "retrieval" and step.output)
         own = {step.id: chunk_marks(step.output) for step in found}
         marks = {text: mark for one in own.values() for text, mark in one.items()}
@@ -177,7 +175,6 @@ class Tracer:
         entries = []
         for step in steps:
             row = self._rows.of_step(step, scope, suite)
-            row.request = requests.get(step.id)
             has_text = row.has_content or step.reason
             text = self._policy.snapshot(step_snapshot, step, marks) if has_text else None
             entries.append(Unmasked(row, text, own.get(step.id)))
@@ -289,9 +286,8 @@ class Tracer:
                 cancelled.append(entry.id)
         steps = [row for row, _ in stored if row.trace]
         traces = {row.trace for row in steps}
-        # A span may be here before the request that it stands for has left another queue.
-        if ends := [row.started + row.latency / 1e6 for row in steps if row.request]:
-            time.sleep(max(0, _USUAL_SIBLING_SECONDS - max(0, time.time() - max(ends))))
+        if spans := [row for row in steps if row.is_model_span]:
+            self._find_requests(spans)
         dropped = self._batches.dropped
         with suppress(StoreError):  # First, since a verdict needs its trace.
             spool.drain(self._store)
@@ -307,6 +303,15 @@ class Tracer:
         with suppress(StoreError):  # The batch is safe, and the next one sweeps again.
             self._release(traces)
             sweep(self._store, _SWEEP_SECONDS)
+
+    def _find_requests(self, spans: list[TraceRow]) -> None:
+        # A span may be here before the request that it stands for has left another queue.
+        ended = max(row.started + row.latency / 1e6 for row in spans)
+        time.sleep(max(0, _USUAL_SIBLING_SECONDS - max(0, time.time() - ended)))
+        with suppress(StoreError):  # The spans are worth keeping even if they cannot be matched.
+            requests = self.requests_of(trees.as_step(row) for row in spans if row.call_id)
+            for row in spans:
+                row.request = requests.get(row.id)
 
     def _drain(self, traces: list[set[str]]) -> None:
         spool.drain(self._store)

@@ -39,6 +39,7 @@ from evalship.tracing.store import (
     row_of,
 )
 from evalship.tracing.text import CUT, blank
+from evalship.tracing.twins import LoneRequests
 
 T = TypeVar("T")
 
@@ -106,6 +107,7 @@ class _Tree:
             # Our own record of a request beats its span, and text that was held back may follow.
             if (row.is_request, bool(text)) <= (old.is_request, bool(old.size)):
                 return True
+            row = row if row.is_request else replace(row, cost=old.cost)
         elif len(self.rows) >= MOST_STEPS + (row.parent is None):
             return False
         if text and self.size > _MOST_CHARACTERS and row.parent is not None:
@@ -118,11 +120,15 @@ class _Tree:
 def _insert_steps(db: Connection, steps: list[Stored]) -> list[Stored]:
     """Returns the requests that found their trace full, to be stored as traces of their own."""
     trees = _stored_trees(db, {row.trace for row, _ in steps})
-    surplus = []
+    lone, surplus = LoneRequests(db, steps), []
     for row, text in steps:
         tree = _tree_for(row, trees[row.trace])
-        if row.request and row.request not in tree.rows and row.id not in tree.rows:
-            row = row if _adopt(db, tree, row) else replace(row, cost=0.0)
+        if row.is_model_span and row.id not in tree.rows:
+            if not row.request:
+                if twin := lone.take(row, text):
+                    _adopt(db, tree, replace(row, request=twin))
+            elif row.request not in tree.rows and not _adopt(db, tree, row):
+                row = replace(row, cost=0.0)
         if not tree.add(row, text) and row.is_request:
             surplus.append((row, text))
     if changed := [tree for tree in chain.from_iterable(trees.values()) if tree.new]:
@@ -175,6 +181,9 @@ def _tree_for(row: TraceRow, trees: list[_Tree]) -> _Tree:
         trees += [] if trees else [_Tree(row.trace, row)]
         return trees[0]
     near = [it for it in trees if (it.first.key, it.first.source) == (row.key, row.source)]
+    for id in () if row.user or len(near) < 2 else (row.id, row.parent):
+        if holder := next((it for it in near if id in it.rows), None):
+            return holder
     if same := next((it for it in near if it.user == row.user), None):
         return same
     # Often only some spans of a run say whose it is.
@@ -237,6 +246,10 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
     # An app may send us the spans of all its requests, most of which have no model in them.
     matters = last.is_ours or any(row.kind != "app" or row.has_content for row in rows)
     tools = Counter((row.model, row.outcome == "crashed") for row in rows if row.kind == "tool")
+    # A tool that has no step of its own is seen only in the requests that carry its results.
+    seen = {name for name, _ in tools}
+    results = {one for row in tree.rows.values() for one in row.results if one.tool not in seen}
+    tools.update((one.tool, one.failed) for one in results)
     listed = encode(sorted((*tool, count) for tool, count in tools.items())).decode()
     return summary, deciding.kind if matters else None, last.trace, listed if tools else None
 

@@ -1,0 +1,91 @@
+"""Finding the lone request that a model's span stands for, where the span has no reply id.
+
+An app may call through the gateway with no `traceparent`, and also send spans. Many emitters do not
+record the reply's id, so the two records of a call are matched by their time, tokens and text.
+"""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from sqlite3 import Connection
+
+import msgspec
+
+from evalship.core.jsontext import as_text
+from evalship.core.messages import function_of, is_chat, text_of
+from evalship.core.steps import new_id
+from evalship.tracing.store import COLUMNS, Detail, Stored, TraceRow, read_text, row_of
+from evalship.tracing.text import Text
+
+_SKEW_SECONDS = 1.0  # Between an app's clock and the gateway's.
+_SLACK_MICROSECONDS = 5_000  # Some emitters round their times.
+_MOST_COMPARED = 64
+_LONE = f"SELECT {COLUMNS} FROM traces WHERE id >= ? AND id < ? AND trace_id IS NULL ORDER BY id"
+
+
+class LoneRequests:
+    """Those that began while any of these spans ran."""
+
+    def __init__(self, db: Connection, steps: Sequence[Stored]) -> None:
+        self._db = db
+        self._rows: list[TraceRow] = []
+        spans = [row for row, _ in steps if row.is_model_span and not row.call_id]
+        for period in _periods(spans):
+            self._rows += map(row_of, db.execute(_LONE, period))
+        for row in self._rows:
+            with suppress(ValueError):
+                attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
+                row.usage = attempts[-1].usage if attempts else None
+
+    def take(self, span: TraceRow, text: str | None) -> str | None:
+        """The id of the span's request, which no other span then gets."""
+        if not self._rows or span.call_id:
+            return None
+        first, last = (bisect_left(self._rows, at, key=lambda it: it.id) for at in _period(span))
+        fitting = [row for row in self._rows[first:last] if _fits(row, span)]
+        fitting.sort(key=lambda row: abs(row.started - span.started))
+        said = _gist(text)
+        for row in fitting[:_MOST_COMPARED]:
+            other = said and _gist(read_text(self._db, row.partition, row.id)[0])
+            if other == said if other else (len(fitting) == 1 and row.usage and span.usage):
+                self._rows.remove(row)
+                return row.id
+        return None
+
+
+def _period(span: TraceRow) -> tuple[str, str]:
+    """The range of the ids of the requests that began during a span."""
+    ended = span.started + span.latency / 1e6
+    return new_id(max(span.started - _SKEW_SECONDS, 0))[:12], new_id(ended + _SKEW_SECONDS)[:12]
+
+
+def _periods(spans: list[TraceRow]) -> Iterator[tuple[str, str]]:
+    """Their periods in order, joined where they overlap."""
+    first = last = ""
+    for start, end in sorted(map(_period, spans)):
+        if start > last:
+            if first:
+                yield first, last
+            first = start
+        last = max(last, end)
+    if first:
+        yield first, last
+
+
+def _fits(request: TraceRow, span: TraceRow) -> bool:
+    a, b = request.usage, span.usage
+    if a and b and (a.input_tokens != b.input_tokens or a.output_tokens != b.output_tokens):
+        return False
+    is_other = request.key != span.key or (request.user and span.user and request.user != span.user)
+    return not is_other and request.latency <= span.latency + _SLACK_MICROSECONDS
+
+
+def _gist(stored: str | None) -> Hashable:
+    """What the user last said and what the model answered. None if that was not kept."""
+    with suppress(ValueError, TypeError, AttributeError):
+        text = msgspec.json.decode(stored or "", type=Text)
+        chat = text.input if is_chat(text.input) else text.messages
+        if asked := [text_of(one.get("content")) for one in chat if one.get("role") == "user"]:
+            calls = tuple(as_text(function_of(call).get("name")) for call in text.tool_calls)
+            return asked[-1].strip(), as_text(text.output).strip(), calls
+    return None
