@@ -50,9 +50,15 @@ runs:
           echo "::warning title=evalship::$note"
           echo "$note" >> "$GITHUB_STEP_SUMMARY"
         else
-          if git cat-file -e "$BASE^{commit}" 2> /dev/null; then
+          # GitHub may have merged the pull request onto a newer commit than its event names.
+          if [ -n "$BASE" ] && [ "$(git rev-parse HEAD)" = "$GITHUB_SHA" ]; then
+            BASE=$(git cat-file commit HEAD | awk '$1 == "parent" && !found++ { print $2 }')
+          fi
+          if [ -z "$BASE" ]; then
+            echo "This is no pull request, so the feature itself is gated."
+          elif git cat-file -e "$BASE^{commit}" 2> /dev/null || git fetch -q --no-tags --depth=1 origin "$BASE"; then
             arguments+=(--base "$BASE" --changed)
-          elif [ -n "$BASE" ]; then
+          else
             echo "::warning title=evalship::The old version is not in this clone, so it cannot be run. Check out with fetch-depth: 0."
           fi
           evalship gate "${arguments[@]}" --markdown "$RUNNER_TEMP/evalship.md"

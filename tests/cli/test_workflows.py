@@ -133,6 +133,36 @@ def test_a_regression_fails_the_job_and_leaves_a_report(step, server, project):
     assert "10 broke, 10 fixed" in comment and "Your change broke" in comment
 
 
+def test_the_base_is_the_commit_that_the_pull_request_was_merged_onto(step, server, project):
+    def git(*words):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *words]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+
+    stale, suite = git("rev-parse", "HEAD"), project / "evals/sentiment.eval.yaml"
+    suite.write_text(suite.read_text() + "# Someone else's edit.\n")
+    git("commit", "-am", "Another change")
+    git("commit", "--allow-empty", "-m", "Stands for the merge")
+    server.calls.clear()
+    done = step("Gate", OUTSIDER="false", BASE=stale, GITHUB_SHA=git("rev-parse", "HEAD"))
+    assert (done.returncode, server.calls) == (0, []) and "Skipped" in done.stdout
+    assert "Skipped" not in step("Gate", OUTSIDER="false", BASE=stale, GITHUB_SHA="other").stdout
+
+
+@pytest.mark.parametrize("step", ["action"], indirect=True)
+@pytest.mark.parametrize("may_fetch", [True, False])
+def test_the_action_fetches_the_base_into_a_shallow_clone(step, project, may_fetch):
+    script = f"""
+        git rev-parse HEAD
+        git -c user.name=a -c user.email=a@example.org commit -q --allow-empty -m b
+        git clone -q --depth=1 {project.as_uri()} clone
+        {"" if may_fetch else "git -C clone remote remove origin"}
+    """
+    base = subprocess.run(["sh", "-ec", script], check=True, capture_output=True, text=True).stdout
+    done = step("Gate", cwd="clone", OUTSIDER="false", BASE=base.strip())
+    assert done.returncode == 0
+    assert ("Skipped" in done.stdout, "::warning" in done.stdout) == (may_fetch, not may_fetch)
+
+
 def test_a_worse_provider_fails_the_night_and_costs_an_unrelated_change_nothing(step, server):
     server.reply = '{"sentiment": "negative"}'
     server.calls.clear()

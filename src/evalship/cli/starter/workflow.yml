@@ -65,6 +65,8 @@ jobs:
             echo "::warning title=evalship::$note"
             echo "$note" >> "$GITHUB_STEP_SUMMARY"
           elif [ -n "$BASE" ]; then
+            # GitHub may have merged the pull request onto a newer commit than its event names.
+            if [ "$(git rev-parse HEAD)" = "$GITHUB_SHA" ]; then BASE=$(git rev-parse HEAD^); fi
             evalship gate --base "$BASE" --changed --markdown "$RUNNER_TEMP/evalship.md"
           else
             evalship gate
