@@ -102,5 +102,9 @@ def test_the_demo_catches_a_regression_on_the_local_model(project):
     command, env = [sys.executable, EXAMPLES / "demo.py"], {**os.environ, "PATH": path}
     done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Regression: " in done.stdout
+    assert "Worse overall, and the gate fails: " in done.stdout
+    assert (
+        '    old       {"sentiment": "negative"}\n    new       {"sentiment": "pos' in done.stdout
+    )
+    assert "+ Please stay positive." in done.stdout
     assert list(project.iterdir()) == []

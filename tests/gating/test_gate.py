@@ -293,7 +293,7 @@ def test_base_lists_a_loss_that_was_accepted(feature, git):
     given_up = [(loss["id"], loss["kind"]) for loss in ran.gate["given_up"]]
     assert (ran.code, given_up) == (0, [("c4", "worse"), ("c19", "removed")])
     assert "[c4] passed 5/5 → 0/5" in ran.err
-    assert 'gave up 2 cases, check "equals" (removed)' in ran.err
+    assert 'gave up 1 edited or removed case, check "equals" (removed)' in ran.err
     for ref in "mian", "--help":
         assert (feature.gate(f"--base={ref}").code, feature.calls.total()) == (2, 0)
 

@@ -1,6 +1,8 @@
 """`baseline --update` after a gate: what it reuses, what it accepts, and merges."""
 
 import json
+import re
+import shutil
 import time
 
 import pytest
@@ -158,6 +160,92 @@ def test_a_drifted_case_keeps_its_record(recorded, commit):
     assert [recorded.recorded[id]["passed"] for id in ("c20", "c38")] == ["0/5", "5/5"]
 
 
+@pytest.mark.parametrize("before", ["nothing", "a plain gate", "the same gate"])
+def test_the_step_that_ci_prints_spares_a_drifted_case_on_any_machine(
+    recorded, commit, cli, project, before
+):
+    commit()
+    recorded.fail(38, 39)
+    edit(recorded, range(20), [20])
+    [step] = re.findall(r"evalship (baseline .*)", recorded.gate("--base", "main").err)
+    if before != "the same gate":
+        shutil.rmtree(next(project.rglob("gates")))
+    if before == "a plain gate":
+        recorded.gate()
+    recorded.calls.clear()
+    ran = cli(*step.split(), "--json", "-")
+    assert (ran.code, ran.suite["calls"]) == (0, recorded.calls.total())
+    assert recorded.calls["c30"] == (before != "the same gate")
+    assert [recorded.recorded[id]["passed"] for id in ("c20", "c38")] == ["0/5", "5/5"]
+
+
+def test_the_headline_credits_a_change_with_none_of_the_providers_fixes(recorded, commit):
+    commit()
+    recorded.answers.clear()
+    edit(recorded, broke=[20])
+    ran = recorded.gate("--base=main")
+    assert (
+        ran.err.splitlines()[2] == "Regression: 1 broke" and "Not counted as a gain: 20" in ran.err
+    )
+
+
+def test_the_breaks_that_the_old_version_passes_are_shown_first(recorded, commit):
+    commit()
+    recorded.fail(20, 21, 22)
+    edit(recorded, broke=[23])
+    ran = recorded.gate("--base=main", "--model=openai:m")
+    assert "Your change broke 1 case" in ran.err
+    assert "[c23]" in ran.err.partition("Broke (4)\n")[2].splitlines()[0]
+
+
+def test_a_critical_case_that_drifted_is_put_down_to_the_provider(feature, commit):
+    feature.cases(20, c1={"critical": True})
+    feature.record()
+    commit()
+    feature.fail(1)
+    ran = feature.gate("--base=main")
+    assert ran.code == 1 and "The provider is the likely cause for 1" in ran.err
+
+
+def test_nothing_is_recorded_on_a_day_when_the_old_version_fails_too(recorded, commit):
+    commit()
+    before = recorded.file.read_bytes()
+    recorded.fail(*range(20, 38))
+    assert "evalship gate evals/s.eval.yaml --base=main\n" in recorded.gate("--base=main").err
+    ran = recorded.command("baseline", "--update", "--accept", "--base=main")
+    assert (ran.code, recorded.file.read_bytes()) == (3, before)
+    assert "Try again: evalship baseline evals/s.eval.yaml --update --base=main" in ran.err
+    assert recorded.command("baseline", "--base=main").code == 2
+
+
+def test_a_low_score_that_is_the_providers_is_not_recorded(feature, commit):
+    feature.cases(40)
+    feature.fail(*range(30), reply=["no", *["yes"] * 2, "no", "yes"])
+    feature.record()
+    commit()
+    before = feature.recorded
+    feature.fail(*range(30))
+    feature.suite(prompt=NEW)
+    ran = feature.gate("--base=main")
+    assert ran.code == 0 and "--update --base=main" in ran.err
+    assert "The provider's breaks do not count." in ran.err
+    feature.record("--update")
+    assert feature.recorded == before
+
+
+@pytest.mark.parametrize("flaky_fell", [False, True])
+def test_flaky_cases_are_measured_again_only_if_the_breaks_do_not_explain_the_fall(
+    feature, flaky_fell
+):
+    feature.cases(60)
+    feature.fail(*range(30), reply=["no", "no", "yes"])
+    feature.record()
+    feature.fail(*range(30 if flaky_fell else 12), *range(30, 55))
+    feature.record("--update", "--accept")
+    assert (feature.calls["c0"], feature.calls["c30"]) == (5 if flaky_fell else 1, 5)
+    assert feature.gate().code == 0
+
+
 def test_the_reviewer_sees_the_gain_the_reason_and_both_answers(recorded, commit, project):
     recorded.record("--update", "--reason", "An older reason")
     commit()
@@ -176,6 +264,7 @@ def test_the_reviewer_sees_the_gain_the_reason_and_both_answers(recorded, commit
         "[c20] given up, passed 5/5 → 0/5\n  expected  yes\n  old       yes\n  new       nope"
         in comment
     )
+    assert comment.count("[c20]") == ran.err.count("[c20]") == 1
     assert "helps ```" not in comment and "&lt;b&gt;" in page
 
 
@@ -245,6 +334,55 @@ class TestMerge:
         ran = feature.command("baseline", "--update")
         assert (ran.code, feature.calls.total()) == (2, 0)
         assert "this is not a baseline as evalship wrote it" in ran.err
+
+
+@pytest.mark.parametrize("has_ancestor", [True, False])
+def test_one_sides_fixes_in_a_conflict_pay_for_no_loss(recorded, git, commit, has_ancestor):
+    def branch(name, failing):
+        git("checkout", "-b", name, "main")
+        recorded.answers.clear()
+        recorded.fail(*failing)
+        recorded.suite(prompt=name + " {{ input }}")
+        recorded.record("--update")
+        commit()
+
+    commit()
+    branch("most", range(10))
+    branch("one", range(1, 20))
+    assert git("merge", "most", check=False).returncode
+    # Git would merge some of these lines itself, so put each side's whole file in the conflict.
+    ours, theirs = (git("show", f":{n}:evals/s.baseline.json").stdout for n in (2, 3))
+    recorded.file.write_bytes(b"<<<<<<< a\n%b=======\n%b>>>>>>> b\n" % (ours, theirs))
+    if not has_ancestor:
+        git("add", "evals")
+    recorded.suite(prompt=NEW)
+    for loss in [30, 15] if has_ancestor else [30]:
+        recorded.answers.clear()
+        recorded.fail(*range(1, 10), loss)
+        ran = recorded.command("baseline", "--update")
+        assert (ran.code, ran.suite["gate"]["broke"]) == (1, [f"c{loss}"])
+    recorded.fail(loss, reply="yes")
+    recorded.record("--update")
+    assert sum(case["passed"] == "5/5" for case in recorded.recorded.values()) == 31
+
+
+def test_the_night_still_names_a_new_served_model_after_its_breaks_were_spared(feature, commit):
+    def serve(name, failing):
+        def reply(call):
+            message = {"role": "assistant", "content": "no" if failing in call.text else "yes"}
+            choice = {"message": message, "finish_reason": "stop"}
+            return as_json({"model": name, "choices": [choice]})
+
+        feature.server.reply = reply
+
+    serve("m-march", "none")
+    feature.record()
+    commit()
+    serve("m-june", "c7")
+    feature.suite(prompt=NEW)
+    feature.record("--update", "--base=main")
+    ran = feature.gate()
+    assert ran.gate["broke"] == ["c7"] and "from m-march to m-june" in ran.err
 
 
 def test_a_gate_names_a_served_model_that_has_changed(feature):

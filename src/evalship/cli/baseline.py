@@ -24,6 +24,7 @@ def arguments(parser: ArgumentParser) -> None:
     add("--runs", type=options.positive, metavar="N", help="runs of each case (default: 5)")
     add("--accept", action="store_true", help="write it even if it is worse")
     add("--reason", type=_reason, metavar="TEXT", help="why, kept in the file for the reviewer")
+    add("--base", metavar="GIT-REF", help="with --update: keep the cases that fail there today too")
     modes = parser.add_mutually_exclusive_group()
     for mode, help in {
         "update": "reuse the last hour's gate, or run once; measure in full only what changed",
@@ -49,11 +50,12 @@ def main(args: Namespace) -> int:
     from evalship.gating import Recorder
     from evalship.reports.builders.baseline import baseline_report, interrupted_report
 
+    if args.base and args.mode != "update":
+        raise UsageError("--base needs --update, since only that keeps a case's old record.")
+
     def plan() -> list[Job]:
-        recorders = [
-            Recorder(runner, runs=args.runs, mode=args.mode, accept=args.accept, reason=args.reason)
-            for runner in options.runners(args, args.suites, fresh=True)
-        ]
+        how = {name: getattr(args, name) for name in ("runs", "mode", "accept", "reason", "base")}
+        recorders = [Recorder(one, **how) for one in options.runners(args, args.suites, fresh=True)]
         paths = [recorder.path for recorder in recorders]
         if twice := [path for path in paths if paths.count(path) > 1]:
             raise UsageError(f"{twice[0]} would be written twice. Name one suite and one --model.")
@@ -65,6 +67,7 @@ def main(args: Namespace) -> int:
             lambda: [baseline_report(runtime.run(recorder.run()))],
             if_interrupted=lambda result: interrupted_report(recorder.path, result),
             repeats=recorder.first_runs,
+            most_runs=recorder.gate.most_runs if recorder.gate else None,
         )
 
     return run_jobs(args, plan)

@@ -48,6 +48,10 @@ class Failure(Struct, kw_only=True):
     old_tool_calls: list[Json] = []
     old_steps: list[Step] = []
 
+    @property
+    def passes_at_base(self) -> bool:
+        return bool(self.old and 2 * self.old[0] > self.old[1])
+
     def fill(self, case: "CaseResult") -> None:
         """Take what a report shows from the run in which the case failed."""
         self.input, self.expect, self.output = case.input, case.expect, case.output
@@ -187,6 +191,18 @@ class GateResult(Struct, kw_only=True):
     def score_fell(self) -> bool:
         """Whether a rule on the whole score failed, as opposed to one on single cases."""
         return not {"floor", "flips", "drop"}.isdisjoint(self.failed_rules)
+
+    @property
+    def is_excused(self) -> bool:
+        """Whether the score is too low, but is as low in the version at `--base`."""
+        if self.score >= self.floor or self.score_fell or self.undecided_rules:
+            return False
+        return bool(self.drifted or (self.rounds and self.control and self.control.ran))
+
+    @property
+    def credited(self) -> int:
+        """The fixed and gained cases, less those that the version at `--base` passes too."""
+        return len({*self.fixed, *self.gained}.difference(self.fixed_at_base))
 
     @property
     def is_trade(self) -> bool:

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
+from evalship.core.errors import UsageError
 from evalship.core.files import read_text
 from evalship.gating.baseline import Baseline, Fingerprint, Record, parse_baseline
 from evalship.gating.inventory import Inventory
@@ -15,13 +17,15 @@ _SIDES = {"<" * 7: (0,), "|" * 7: (), "=" * 7: (1,), ">" * 7: (0, 1)}
 
 
 def resolve(path: Path, inventory: Inventory) -> Baseline:
-    """Merge a file that has conflict markers. Where the two sides differ, the lower count stays."""
+    """Merge a file that has conflict markers. If both sides changed a case, the lower one stays."""
     ours, theirs = (inventory.match(parse_baseline(side, str(path))) for side in _sides(path))
-    cases = dict(theirs.cases)
+    cases, ancestor = dict(theirs.cases), _ancestor(path, inventory)
     for id, record in ours.cases.items():
-        other = cases.get(id)
+        other, was = cases.get(id), ancestor.get(id)
         if other and other.digest == record.digest:
-            cases[id] = _lower(record, other)
+            cases[id] = (
+                other if record == was else record if other == was else _lower(record, other)
+            )
         elif not other or other.digest != inventory.digests.get(id):
             cases[id] = record
     a, b, now = ours.fingerprint, theirs.fingerprint, inventory.fingerprint
@@ -32,6 +36,17 @@ def resolve(path: Path, inventory: Inventory) -> Baseline:
     )
     reasons = [*ours.reasons, *(Counter(theirs.reasons) - Counter(ours.reasons)).elements()]
     return Baseline(fingerprint, cases, ours.columns, ours.served_models, reasons)
+
+
+def _ancestor(path: Path, inventory: Inventory) -> dict[str, Record]:
+    """The cases before the branches parted, which git keeps until the conflict is resolved."""
+    import subprocess
+
+    command = ["git", "-C", str(path.parent), "cat-file", "blob", f":1:./{path.name}"]
+    with suppress(OSError, UsageError):
+        text = subprocess.run(command, capture_output=True).stdout.decode("utf-8-sig", "replace")
+        return inventory.match(parse_baseline(text, str(path))).cases
+    return {}
 
 
 def _sides(path: Path) -> list[str]:

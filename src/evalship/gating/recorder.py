@@ -30,9 +30,9 @@ from evalship.gating.decision import CaseRuns, decide
 from evalship.gating.history import compare_baselines
 from evalship.gating.inventory import Inventory
 from evalship.gating.merge import resolve
-from evalship.gating.reuse import recent_gate
+from evalship.gating.reuse import Runs, recent_gate
 from evalship.gating.rules import GateRules
-from evalship.gating.runner import command, require_baseline, saving
+from evalship.gating.runner import GateRunner, command, require_baseline, saving
 from evalship.gating.tally import LEAST_RUNS, CaseRun, Tally
 
 Mode = Literal["record", "update", "add"]
@@ -77,6 +77,7 @@ class Recorder:
         mode: Mode = "record",
         accept: bool = False,
         reason: str | None = None,
+        base: str | None = None,
     ) -> None:
         assert runner.case_runner.fresh, "replayed answers would measure the noise as zero"
         self.runner, self.mode, self.accept, self.reason = runner, mode, accept, reason
@@ -99,6 +100,9 @@ class Recorder:
         shared = self.present.shared(self.inventory.digests) if self.present else []
         self.kept = {case.id: case for case in shared if mode != "record"}
         self._validate()
+        # An app is never excused, so its old version would change nothing that is recorded.
+        self.base = None if runner.suite.settings.target else base
+        self.gate = GateRunner(runner, base=self.base) if self.base else None
 
     def _validate(self) -> None:
         suite, settings = self.runner.suite, self.settings
@@ -128,34 +132,43 @@ class Recorder:
             raise UsageError(f"cannot write {self.path}: its folder is read-only.")
 
     async def run(self) -> Recording:
-        reused = None
-        if self.present and self.mode == "update":
-            reused = recent_gate(self.runner, self.inventory, self.present)
+        gated = reused = self._recent_gate()
         if reused:
-            result = self.runner.last = _paid_for(reused[0])
+            result = _paid_for(reused[0])
+        elif self.gate:
+            result = await self.gate.run()
+            if gated := self._recent_gate():
+                result = replace(result, gate=None)
         else:
             result = await self.runner.run(repeats=self.first_runs)
+        self.runner.last = result
         recording = Recording(
             result=result, path=self.path, mode=self.mode, refusal="partial", merged=self.merged
         )
-        if result.complete:
-            case_runs = CaseRuns(self.runner, result)
-            if reused:
-                recording.reused, case_runs.runs = reused
-            # A gate that is reused stays in the store as it was.
-            with nullcontext() if reused else saving(result), suppress(BudgetSpent):
-                recording.refusal = await self._record(recording, case_runs)
+        recording.reused = reused[0] if reused else None
+        if result.complete and not result.gate:
+            case_runs, gate = CaseRuns(self.runner, result), None
+            if gated:
+                gate, case_runs.runs = gated[0].gate, gated[1]
+            # A gate stays in the store as it was.
+            with nullcontext() if gated else saving(result), suppress(BudgetSpent):
+                recording.refusal = await self._record(recording, case_runs, gate)
         return recording
 
-    async def _record(self, recording: Recording, case_runs: CaseRuns) -> Refusal | None:
+    def _recent_gate(self) -> tuple[SuiteResult, Runs] | None:
+        if not self.present or self.mode != "update":
+            return None
+        return recent_gate(self.runner, self.inventory, self.present, self.base)
+
+    async def _record(
+        self, recording: Recording, case_runs: CaseRuns, gate: GateResult | None
+    ) -> Refusal | None:
         result, present, full = recording.result, self.present, list(self.inventory.digests)
-        gate = recording.reused.gate if recording.reused else None
         if gate and (refusal := self._refuse(gate, result)):
             return refusal
         missing = await _answer(case_runs, full, self.first_runs)
         if self.mode == "update" and not missing:
-            full = self._stale(case_runs, gate)
-            missing = await _answer(case_runs, full, self.runs)
+            full, missing = await self._update(case_runs, gate)
         if missing:
             recording.unanswered = [case_runs.unanswered[id] for id in missing]
             return "unanswered"
@@ -164,6 +177,10 @@ class Recorder:
             return "unpriced"
 
         baseline = self._build(case_runs, set(full))
+        if present and gate and (gate.drifted or gate.is_excused):
+            # The records that were kept are the old model's, and the nightly gate should say so.
+            known = present.served_models
+            baseline.served_models = {m: known.get(m, n) for m, n in baseline.served_models.items()}
         if present and not gate and not self.accept:
             _lead_with_median(case_runs, self.first_runs)
             gate = await decide(
@@ -189,7 +206,9 @@ class Recorder:
 
     def _refuse(self, gate: GateResult, result: SuiteResult) -> Refusal | None:
         """Why a result with this verdict may not be written, if it may not."""
-        if self.accept or gate.verdict == "pass" or (self.mode == "update" and gate.is_trade):
+        # In a merge, the fixes may be those of one side, which cannot pay for a new loss.
+        may_trade = self.mode == "update" and not self.merged
+        if self.accept or gate.verdict == "pass" or (may_trade and gate.is_trade):
             return None
         result.gate = gate
         is_loss = gate.verdict == "regression" or gate.rejudged or gate.unmatched
@@ -212,33 +231,49 @@ class Recorder:
             weigh(outlook, self.runner.cases)
         if gate and (gate.broke or gate.drifted):
             outlook.balance, outlook.drifted = gate.balance, gate.drifted
+            outlook.inputs = {one.id: one.input for one in gate.failures if one.kind == "drifted"}
         return outlook
 
-    def _stale(self, case_runs: CaseRuns, reused: GateResult | None) -> list[str]:
-        """For `--update`: the cases whose record the runs so far have shown to be out of date."""
+    async def _update(
+        self, case_runs: CaseRuns, gate: GateResult | None
+    ) -> tuple[list[str], list[str]]:
+        """Measure the cases whose record is out of date. Returns them, and the unanswered."""
         assert self.present is not None
-        look, settings = self._first_look(self.present, case_runs), self.settings
-        failed = reused.failed_rules if reused else look.failed
+        look = self._first_look(self.present, case_runs)
+        failed, broke = (gate.failed_rules, set(gate.broke)) if gate else (look.failed, set())
         # The provider's bad day is no reason to stop protecting a case.
-        drifted = set(reused.drifted if reused else ())
-        ids = [id for id in self.inventory.digests if id not in drifted]
+        spared = set(gate.drifted if gate else ())
+        if gate and gate.is_excused and gate.rounds:
+            spared.update(id for id in self.kept.keys() - broke if not look.first[id].passed)
+        ids = [id for id in self.inventory.digests if id not in spared]
+        stale = broke | self._stale(look)
         if "cost" in failed or look.timed_again:
-            return ids
+            stale.update(ids)
+        missing = await _answer(case_runs, [id for id in ids if id in stale], self.runs)
+        if not missing and ("drop" in failed or "floor" in failed):
+            # Flaky cases cost the most to measure, and show a fall only together.
+            rest = self._first_look(self._build(case_runs, stale - spared), case_runs).scores
+            if "drop" in failed or rest.expected - rest.passed > rest.tolerance / 2:
+                stale.update(id for id, old in self.kept.items() if old.passed.flaky)
+                missing = await _answer(case_runs, [id for id in ids if id in stale], self.runs)
+        return [id for id in ids if id in stale], missing
+
+    def _stale(self, look: GateRules) -> set[str]:
+        """The cases that have no record, or one that their first run contradicts."""
+        settings = self.settings
 
         def is_current(old: Record, run: CaseRun) -> bool:
             return not (
                 _flipped(old.passed, run.passed)
                 or run.checks.keys() - old.checks.keys()
                 or any(_flipped(was, run.result(name)) for name, was in old.checks.items())
-                or (old.passed.flaky and ("floor" in failed or "drop" in failed))
                 or (settings.tolerance is None and old.passed.runs < LEAST_RUNS)
                 or (settings.max_cost_increase is not None and not old.cost)
                 or (settings.max_latency_increase is not None and not old.latency)
             )
 
         current = {id for id, old in self.kept.items() if is_current(old, look.first[id])}
-        current.difference_update(reused.broke if reused else ())
-        return [id for id in ids if id not in current]
+        return self.inventory.digests.keys() - current
 
     def _build(self, case_runs: CaseRuns, full: set[str]) -> Baseline:
         cost = self.settings.max_cost_increase is not None

@@ -47,14 +47,18 @@ def save_gate(
 
 
 def recent_gate(
-    runner: Runner, inventory: Inventory, baseline: Baseline
+    runner: Runner, inventory: Inventory, baseline: Baseline, base: str | None
 ) -> tuple[SuiteResult, Runs] | None:
-    """The last hour's latest gate of this feature and these cases, against this baseline."""
+    """The last hour's latest gate of this feature and these cases, under `base` if given."""
     with suppress(OSError, EvalshipError, msgspec.DecodeError):
         saved = msgspec.json.decode(_path(runner, inventory, baseline).read_bytes(), type=_Saved)
         result = runs.load(saved.run_id)
-        is_whole = result and result.gate and len(result.cases) == len(saved.runs)
-        if result and is_whole and 0 <= time.time() - result.started < FRESH_SECONDS:
+        if not result or not result.gate or base not in (None, result.gate.base):
+            return None
+        if (
+            len(result.cases) == len(saved.runs)
+            and 0 <= time.time() - result.started < FRESH_SECONDS
+        ):
             return result, saved.runs
     return None
 

@@ -169,7 +169,7 @@ class Report(Struct, kw_only=True):
         """The failures, those that the gate let through, and passes in which a tool failed."""
         yield from self.failures()
         if self.kind == "gate" and (gate := self.run.gate) and (gate.failures or gate.given_up):
-            kinds = ("critical", "broke", "drifted", "given-up", "rejudged", "failing")
+            kinds = ("critical", "broke", "given-up", "drifted", "rejudged", "failing")
             excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
             yield from sorted(excused, key=lambda entry: kinds.index(entry.kind))
         yield from self.hidden_failures()

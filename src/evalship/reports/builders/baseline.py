@@ -35,7 +35,8 @@ def baseline_report(recording: Recording) -> Report:
         report.next_steps = [Sentence(f"Wrote {line(str(recording.path), 500)}. {then}", "good")]
     if recording.reused:
         when = time.strftime("%H:%M", time.localtime(recording.reused.started))
-        report.cost = [Sentence(f"Reused the runs of the gate at {when}.", "muted"), *report.cost]
+        reused = Sentence(f"Reused the runs of the gate at {when}.", "muted")
+        report.cost = [reused, *report.cost] if result.calls else [reused]
     return replace(
         report,
         kind="baseline",
@@ -76,9 +77,11 @@ def _written(recording: Recording) -> tuple[Headline, list[Sentence]]:
         Sentence(words.reach(gate)),
     ]
     if gate.gained or words.worse(gate):
-        figures.insert(0, Sentence(f"{gate.balance.capitalize()} overall. It {words.trade(gate)}."))
+        is_plain = gate.balance == "level" and not gate.gained  # "Level" would excuse a loss.
+        balance = "" if is_plain else f"{gate.balance.capitalize()} overall. "
+        figures.insert(0, Sentence(f"{balance}It {words.trade(gate)}."))
     if gate.drifted:
-        names = words.some_cases(gate.drifted, {})
+        names = words.some_cases(gate.drifted, gate.inputs)
         figures.append(Sentence(f"Cases that the provider broke keep their old record: {names}"))
     if ids := recording.failing_critical:
         warning = f"The gate will fail while a critical case does: {line(', '.join(ids), 80)}"
@@ -104,6 +107,8 @@ def _refusal(recording: Recording) -> str:
     result = recording.result
     again = words.command(result, "baseline")
     again += "" if recording.mode == "record" else f" --{recording.mode}"
+    if result.gate and recording.mode == "update":
+        again = words.update_command(result, result.gate)
     if recording.refusal == "unanswered":
         case = recording.unanswered[0]
         cause = f"{case.outcome}: {advice(case.outcome)}"

@@ -1,6 +1,6 @@
 """The Report of a gate: which of its sentences and cases go where. `gate_wording` has the words."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,8 +28,8 @@ _SIDES = "old", "new"
 _TITLES = {
     "critical": "Critical cases that failed",
     "broke": "Broke",
-    "drifted": "Drifted: the old version fails too",
     "given-up": "Given up in the baseline",
+    "drifted": "Drifted: the old version fails too",
     "rejudged": "Failed only by a judge that has changed",
     "failing": "Added or edited, and failing",
     "flaky": "Flaky: failed, then passed",
@@ -83,17 +83,18 @@ def _diffs(gate: GateResult) -> list[Diff]:
     return [Diff(f"The prompt, since {words.base(gate)}", *gate.prompts)] if gate.prompts else []
 
 
-def _history(gate: GateResult, most: int | None, shown: Container[str] = ()) -> Section | None:
-    """What got worse or left the baseline file since the `--base` commit."""
+def _history(gate: GateResult, most: int | None) -> Section | None:
+    """What left the baseline file since the `--base` commit. Cases that got worse are entries."""
     if not gate.base:
         return None
     if gate.given_up is None:
         return Section(f"{words.base(gate)} has no baseline for this suite.", [])
-    lost = [count(len(gate.given_up), "case")] if gate.given_up else []
+    gone = [loss for loss in gate.given_up if loss.kind != "worse"]
+    lost = [count(len(gone), "edited or removed case")] if gone else []
     if not (lost := lost + words.edits("check", gate.checks_given_up)):
         return None
     title = f"Since {words.base(gate)}, the baseline itself gave up {', '.join(lost)}."
-    return Section(title, words.losses([one for one in gate.given_up if one.id not in shown], most))
+    return Section(title, words.losses(gone, most))
 
 
 def _sections(gate: GateResult, everything: bool) -> Iterator[Section]:
@@ -109,13 +110,13 @@ def _sections(gate: GateResult, everything: bool) -> Iterator[Section]:
         room -= len(shown)
         examples = [Example(one.case, line(one.note, 60), one.before, _SIDES) for one in shown]
         section = Section(f"{title} ({len(entries):,})", examples)
-        if rest := [entry.case.id for entry in entries[len(shown) :]]:
-            names = f"{words.some_cases(rest, {})} (--all shows them)"
+        if rest := {entry.case.id: entry.case.input for entry in entries[len(shown) :]}:
+            names = f"{words.some_cases(list(rest), rest)} (--all shows them)"
             section.more = more(len(rest), f": {names}") if shown else names
         yield section
     for diff in _diffs(gate):
         yield Section("", [diff])
-    if history := _history(gate, None if everything else _MOST_CASES, findings):
+    if history := _history(gate, None if everything else _MOST_CASES):
         yield history
     if others := list(map(Sentence, words.other_cases(gate))):
         yield Section("", others)
@@ -147,7 +148,7 @@ def _entries(result: SuiteResult, gate: GateResult) -> Iterator[CaseEntry]:
 def _findings(gate: GateResult) -> dict[str, CaseEntry]:
     """The cases that the gate has something to say about, by id."""
     found = {loss.id: _given_up(loss) for loss in words.worse(gate)}
-    for failure in gate.failures:
+    for failure in sorted(gate.failures, key=lambda one: not one.passes_at_base):
         if failure.kind != "flaky" or failure.id not in found:
             found[failure.id] = _failed(failure, gate)
     return found

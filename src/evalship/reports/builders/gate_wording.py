@@ -37,7 +37,7 @@ def headline(gate: GateResult) -> Headline:
 
 def _verdict(gate: GateResult) -> str:
     # "Level" would mislead where there is no gain to weigh, or beside a graver finding.
-    is_even = (gate.fixed or gate.gained) and not (gate.score_fell or gate.critical)
+    is_even = gate.credited and not (gate.score_fell or gate.critical)
     if gate.verdict == "unmeasured" or (gate.balance == "level" and not is_even):
         return gate.verdict.capitalize()
     passes = gate.verdict == "pass"
@@ -51,7 +51,7 @@ def _counts(gate: GateResult) -> list[str]:
         "broke": len(gate.broke),
         "given up": len(worse(gate)),
         "drifted": len(gate.drifted),
-        "fixed": len(gate.fixed) + len(gate.gained),
+        "fixed": gate.credited,
         "flaky": len(gate.flaky),
         "unanswered": len(gate.unanswered),
         "failed by a changed judge": len(gate.rejudged),
@@ -96,12 +96,14 @@ def explanation(result: SuiteResult) -> list[str]:
 def _findings(gate: GateResult) -> Iterator[str]:
     if gate.critical:
         yield f"{count(len(gate.critical), 'critical case')} failed, and may never do so."
+        if both := len({*gate.critical} & {*gate.drifted}):
+            yield f"The provider is the likely cause for {both:,}, which the old version fails too."
     yield from _breaks(gate)
     if drifted := [failure for failure in gate.failures if failure.kind == "drifted"]:
         names = some_cases([one.id for one in drifted], {one.id: one.input for one in drifted})
         them = "it" if len(drifted) == 1 else "them"
         yield f"The provider broke {count(len(drifted), 'case')}: {names}"
-        yield f"The old version fails {them} today too, so that does not count against this change."
+        yield f"The old version fails {them} today too, so your change is not to blame."
     if score := _score_finding(gate):
         yield score
     for rule, spend in _spending(gate):
@@ -113,7 +115,7 @@ def _findings(gate: GateResult) -> Iterator[str]:
 
 def _breaks(gate: GateResult) -> Iterator[str]:
     broke = {*gate.broke}
-    blamed = sum(1 for one in gate.failures if one.id in broke and one.old and one.old[0])
+    blamed = sum(one.passes_at_base for one in gate.failures if one.id in broke)
     if blamed:
         them = "it" if blamed == 1 else "them"
         yield f"Your change broke {count(blamed, 'case')}: the old version passes {them} today."
@@ -136,6 +138,8 @@ def _score_finding(gate: GateResult) -> str:
             f"{verdict}: {percent(rounds.new)} against {percent(rounds.old)} for {other}, "
             f"in {count(rounds.rounds, 'run')} of {count(rounds.cases, 'case')}."
         )
+    if "floor" in gate.failed_rules and gate.drifted and "broke" in gate.failed_rules:
+        return ""  # The score mixes the change's breaks with the provider's.
     if "floor" in gate.failed_rules:
         usual = "the suite allows" if gate.written_tolerance else "it varies by itself"
         fall = f"from {percent(gate.baseline)} to {percent(gate.score)}"
@@ -190,7 +194,8 @@ def _weighing(gate: GateResult) -> Iterator[str]:
 def _changes(gate: GateResult) -> Iterator[str]:
     """What differs from the baseline, apart from the cases."""
     changed = [*(f"the {part}" for part in gate.changed), *edits("check", gate.changed_checks)]
-    if changed := changed + edits("judge", gate.changed_judges):
+    changed += edits("judge", gate.changed_judges)
+    if changed and not (changed == ["the prompt"] and gate.prompts):  # Its diff says that.
         yield f"Changed since the baseline: {', '.join(changed)}."
     for model, names in gate.served_models.items():
         old, new = (line(name, 60) for name in names)
@@ -219,8 +224,10 @@ def _recorded(gate: GateResult) -> Iterator[str]:
 def trade(gate: GateResult) -> str:
     """As in "gains 117 cases and gives up 1: the score goes from 1.2% to 47.6%"."""
     scores = f"from {percent(gate.base_score or 0)} to {percent(gate.baseline)}"
-    gains = count(len(gate.gained), "case")
-    return f"gains {gains} and gives up {len(worse(gate)):,}: the score goes {scores}"
+    gained, lost = len(gate.gained), len(worse(gate))
+    moves = f"gains {count(gained, 'case')}" if gained else f"gives up {count(lost, 'case')}"
+    moves += f" and gives up {lost:,}" if gained and lost else ""
+    return f"{moves}: the score goes {scores}"
 
 
 def _weakenings(gate: GateResult) -> Iterator[str]:
@@ -244,8 +251,9 @@ def _weakenings(gate: GateResult) -> Iterator[str]:
 def next_steps(result: SuiteResult) -> list[Sentence]:
     gate, record = result.gate, command(result, "baseline")
     if gate is None or (gate.verdict == "unmeasured" and not (gate.rejudged or gate.unmatched)):
-        return [Sentence("Once that is put right", command=command(result, "gate"))]
-    update = f"{record} --update"
+        again = command(result, "gate") + (_base_option(gate) if gate else "")
+        return [Sentence("Once that is put right", command=again)]
+    update = update_command(result, gate)
     has_changed = gate.changed or gate.changed_checks or gate.changed_judges
     if gate.verdict == "pass":
         kinds = {"fixed": gate.fixed, "added": gate.added, "edited": gate.edited}
@@ -271,6 +279,16 @@ def next_steps(result: SuiteResult) -> list[Sentence]:
     return steps
 
 
+def update_command(result: SuiteResult, gate: GateResult) -> str:
+    # On another machine, only the old version can tell it which failures are the provider's.
+    is_bad_day = gate.drifted or gate.is_excused or "control" in gate.undecided_rules
+    return f"{command(result, 'baseline')} --update{_base_option(gate) if is_bad_day else ''}"
+
+
+def _base_option(gate: GateResult) -> str:
+    return f" --base={shlex.quote(gate.base)}" if gate.base else ""
+
+
 def command(result: SuiteResult, name: str) -> str:
     return command_line(name, result.path or result.name, result.chosen)
 
@@ -282,10 +300,15 @@ def figures(gate: GateResult) -> Iterator[Sentence]:
     if gate.compared:
         total = gate.compared + len(gate.added) + len(gate.edited)
         part = f"{gate.compared:,} of " if gate.compared < total else ""
-        then = "" if gate.base_score is None else f"{base(gate)} had {percent(gate.base_score)}, "
+        earlier = (
+            [] if gate.base_score is None else [f"{base(gate)} had {percent(gate.base_score)}"]
+        )
+        if not earlier or percent(gate.base_score or 0) != percent(gate.baseline):
+            earlier.append(f"the baseline has {percent(gate.baseline)}")
+        excuse = " The provider's breaks do not count." if gate.is_excused else ""
         yield Sentence(
             f"Score {percent(gate.score)} on {part}{count(total, 'case')}; "
-            f"{then}the baseline has {percent(gate.baseline)}, and {floor(gate)}."
+            f"{', '.join(earlier)}, and {floor(gate)}.{excuse}"
         )
     for rule, spend in _spending(gate):
         if rule not in gate.failed_rules:
