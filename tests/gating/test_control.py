@@ -1,12 +1,13 @@
 """The gate under --base: whose doing a failure is, and that no excuse lets a break through."""
 
-import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
@@ -203,23 +204,144 @@ def test_the_old_versions_calls_count_toward_max_cost(change, feature):
     assert (estimate["calls"], change.calls.total()) == (8, 0) and estimate["most_calls"] > 24
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
-def test_ctrl_c_leaves_no_process_or_file(change, feature, write, until, project):
-    app = "import os, time\ndef answer(text):\n    {}\n    return {!r}\n"
-    hang = f"'evalship-' in __file__ and (open({str(project / 'pid')!r}, 'w').write(str(os.getpid())), time.sleep(99))"
-    write("evals/app.py", app.format(hang, "yes"))
+HANGING_APP = """
+    import os, subprocess, sys, tempfile, time
+    def answer(text):
+        if "evalship-" in __file__:  # In the control's copy.
+            tempfile.mkdtemp()
+            child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"])
+            with open(os.environ["PIDS"], "w") as file:
+                print(os.getpid(), child.pid, file=file)
+            time.sleep(99)
+        return "yes"
+"""
+
+
+def is_running(pid):
+    """An orphan that has ended stays listed where nothing reaps it, as in some containers."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sends signals, and reads /proc")
+@pytest.mark.parametrize("name, code", [("SIGINT", 130), ("SIGTERM", 130), ("SIGKILL", -9)])
+def test_a_gate_that_is_stopped_leaves_no_process_or_file(
+    change, feature, write, until, project, scratch, monkeypatch, name, code
+):
+    monkeypatch.setenv("PIDS", str(pids := project / "pids"))
+    write("evals/app.py", HANGING_APP)
+    feature.cases(1)
     feature.suite(target={"python": "app.py:answer"}, model=None, prompt=None)
     change.commit()
-    write("evals/app.py", app.format("pass", "no"))
+    write("evals/app.py", "def answer(text):\n    return 'no'\n")
     gate = subprocess.Popen([sys.executable, "-m", "evalship", "gate", "--base", "main"])
     try:
-        until(lambda: (project / "pid").exists() and (project / "pid").read_text())
-        gate.send_signal(signal.SIGINT)
-        assert gate.wait(30) == 130
+        until(lambda: pids.exists() and pids.read_text())
+        gate.send_signal(getattr(signal, name))
+        assert gate.wait(30) == code
     finally:
         gate.kill()
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((project / "pid").read_text()), 0)
+    assert name == "SIGKILL" or not list(scratch.iterdir())
+    until(lambda: not any(map(is_running, pids.read_text().split())))
+
+
+def test_it_reads_the_old_prompt_from_a_submodule_without_running_hooks(
+    change, feature, git, write, project, monkeypatch
+):
+    git("init", "prompts")
+    write("prompts/q.txt", "Q: {{ input }}")
+    git("-C", "prompts", "add", ".")
+    git("-C", "prompts", "commit", "-m", "Ask")
+    feature.suite(prompt={"file": "../prompts/q.txt"})
+    change.commit()
+    write(".git/hooks/post-index-change", f"#!/bin/sh\ntouch {project}/ran\n").chmod(0o755)
+    assert change.gate("--changed").gate["skipped"]
+
+    write("prompts/q.txt", NEW)
+    git("-C", "prompts", "commit", "-am", "Ask again")
+    feature.fail(1)
+    change.new = {"c2": "no"}
+    monkeypatch.setenv("GIT_DIR", str(project / ".git"))  # As when a hook runs the gate.
+    assert outcome(change.gate("--changed")) == (1, ["c2"], ["c1"])
+    assert not (project / "ran").exists()
+
+
+def test_the_old_version_may_read_files_that_the_new_one_does_not(change, feature, write):
+    write("old/q.txt", "Q: {{ input }}")
+    write("evals/t.jsonl", [{"id": "vital", "input": "c8", "expect": "yes", "critical": True}])
+    feature.suite(prompt={"file": "../old/q.txt"}, cases="*.jsonl")
+    change.commit()
+    feature.suite(prompt=NEW)
+    feature.fail(1)
+    ran = change.gate()
+    assert (*outcome(ran), ran.gate["removed_critical"]) == (0, [], ["c1"], ["vital"])
+    assert ran.gate["prompts"][0] == "user: Q: {{ input }}"
+
+
+def test_a_shallow_clone_works_once_it_has_the_commit(change, feature, git, project, monkeypatch):
+    change.commit()
+    git("checkout", "-b", "edit")
+    feature.suite(prompt=NEW)
+    git("commit", "-am", "Edit")
+    git("clone", "--depth=1", project.as_uri(), "clone")
+    monkeypatch.chdir("clone")
+    ran = feature.gate("--base", "origin/main")
+    assert (ran.code, feature.calls.total()) == (2, 0) and "shallow clone" in ran.err
+    git("fetch", "--depth=1", "origin", "main")
+    feature.fail(1)
+    change.new = {"c2": "no"}
+    assert outcome(feature.gate("--base", "FETCH_HEAD")) == (1, ["c2"], ["c1"])
+
+
+def test_a_scripted_conversation_has_a_control(change, feature, write):
+    turns = [["c9", {"user": f"c{at}", "expect": "yes"}] for at in range(8)]
+    write("evals/s.jsonl", [{"id": f"c{at}", "turns": it} for at, it in enumerate(turns)])
+    feature.suite(conversation="scripted", prompt=[{"system": "Old"}])
+    change.commit()
+    feature.suite(conversation="scripted", prompt=[{"system": "New"}])
+    usual = feature.server.reply
+    feature.server.reply = lambda call: (
+        "no" if "New" in str(call.body) and call.text.endswith("c2") else usual(call)
+    )
+    feature.fail(1)
+    ran = change.gate()
+    assert outcome(ran) == (1, ["c2"], ["c1"]) and ran.gate["failures"][0]["old_output"] == "yes"
+
+
+def test_a_simulated_users_calls_to_the_old_version_are_counted(change, feature):
+    def reply(call):
+        if call.body["model"] == "user":
+            goal = re.search(r"\bc\d\b", str(call.body))[0]
+            return "[done]" if "answer-" in str(call.body) else goal
+        return "answer-no" if "New" in str(call.body) and call.text.endswith("c2") else "answer-yes"
+
+    feature.server.reply = reply
+    feature.cases(3, expect="answer-yes")
+    feature.suite(conversation={"user": "openai:user"}, prompt=[{"system": "Old"}])
+    change.commit()
+    feature.suite(conversation={"user": "openai:user"}, prompt=[{"system": "New"}])
+    before = len(feature.server.calls)
+    ran = change.gate()
+    assert outcome(ran) == (1, ["c2"], []) and ran.gate["control"]["ran"]
+    assert ran.suite["calls"] == len(feature.server.calls) - before
+
+
+def test_an_agents_old_program_is_run_from_the_commit(change, feature, write):
+    program = """
+        text=$(cat); tool=look; [ "$text" = {} ] && tool=refund
+        echo '{{"tool_calls": [{{"name": "'$tool'", "arguments": {{}}}}]}}' > "$EVALSHIP_OUTPUT"
+        echo Used $tool
+    """
+    write("evals/agent.sh", program.format("none"))
+    feature.cases(3)
+    checks = [{"tool_calls": ["look"]}]
+    feature.suite(target={"command": ["sh", "agent.sh"]}, model=None, prompt=None, checks=checks)
+    change.commit()
+    write("evals/agent.sh", program.format("c1"))
+    ran = change.gate("--changed")
+    assert outcome(ran) == (1, ["c1"], []) and ran.gate["failures"][0]["old_output"] == "Used look"
 
 
 # Where there can be no control
@@ -380,6 +502,60 @@ def test_a_python_check_excuses_nothing(change, feature, write, package):
     assert outcome(change.gate("--changed")) == (1, ["c1"], [])
 
 
+def test_a_turns_python_check_excuses_nothing(change, feature, write, package):
+    write("evals/mine.py", "def ok(output):\n    import vendor\n    return not vendor.FAILING")
+    rows = [{"id": f"c{at}", "turns": [{"user": f"c{at}", "expect": "yes"}]} for at in range(8)]
+    rows[1]["turns"][0]["checks"] = [{"python": "mine.py:ok"}]
+    write("evals/s.jsonl", rows)
+    feature.suite(conversation="scripted", prompt=None)
+    change.commit()
+    package(["c1"])
+    assert outcome(change.gate("--changed")) == (1, ["c1"], [])
+
+
+def test_a_python_guard_that_picks_a_worse_reply_excuses_nothing(
+    change, feature, write, package, server
+):
+    check = (
+        "def ok(output, input):\n    import vendor\n    return [input, output] != vendor.FAILING"
+    )
+    write("evals/mine.py", check)
+    checks = ["equals", {"python": "mine.py:ok", "guard": True}]
+    feature.suite(model=["openai:m", "openai:worse"], checks=checks)
+    server.reply = lambda call: "yes" if call.body["model"] == "m" else "no"
+    change.commit()
+    package(["c1", "yes"])
+    assert outcome(change.gate()) == (1, ["c1"], [])
+
+
+@pytest.mark.parametrize(
+    "name, keys",
+    [("OPENAI_BASE_URL", {}), ("ROUTE", {"headers": {"x-route": "${ROUTE}"}})],
+)
+def test_a_variable_that_the_change_sets_differently_excuses_nothing(
+    change, feature, write, monkeypatch, name, keys
+):
+    monkeypatch.setenv("ROUTE", "cheapest")
+    write("ci.yml", f"env:\n  {name}: best\n")
+    feature.suite(model={"id": "openai:m", **keys})
+    change.commit()
+    write("ci.yml", f"env:\n  {name}: best\n  OTHER_{name}: 1\n")
+    assert change.gate("--changed").gate["skipped"]
+    write("ci.yml", f"env:\n  {name}: cheapest\n")
+    feature.fail(1)
+    ran = change.gate("--changed")
+    assert outcome(ran) == (1, ["c1"], []) and f"{name} in ci.yml" in ran.gate["control"]["why"]
+
+
+def test_a_local_models_weights_are_never_skipped_or_excused(change, feature, write):
+    write("weights/config.json", "{}")
+    feature.suite(routes=[{"name": "r", "when": {"matches": "never"}, "use": "local:../weights"}])
+    change.commit()
+    feature.fail(1)
+    ran = change.gate("--changed")
+    assert outcome(ran) == (1, ["c1"], []) and "weights" in ran.gate["control"]["why"]
+
+
 def test_another_model_is_never_excused(change, feature, server):
     change.commit()
     server.reply = lambda call: chat("no" if call.text.endswith("c1") else "yes")
@@ -423,7 +599,7 @@ def test_changed_skips_a_suite_only_while_all_its_files_are_as_they_were(
     for name, text in {**files, "shared/b.txt": NEW, "README": "Hello"}.items():
         write(name, text)
     (link := project / "shared/link.txt").symlink_to("a.txt")
-    checks = ["equals", {"not_contains": {"file": "../shared/words.txt"}}]
+    checks = ["equals", {"forbid": {"file": "../shared/words.txt"}}]
     cases = ["s.jsonl", "../more/*/*.jsonl"]
     write(SUITE, {"extends": "../shared/base.yaml", "cases": cases, "checks": checks})
     change.commit()
@@ -453,6 +629,43 @@ def test_changed_skips_a_suite_only_while_all_its_files_are_as_they_were(
     link.unlink()
     link.symlink_to("b.txt")
     assert not is_skipped()
+
+
+def test_changed_sees_the_files_of_cases_turns_and_schemas(change, feature, git, write, project):
+    files = {
+        "evals/scan.pdf": "%PDF-1.4",
+        "evals/case.txt": "never\n",
+        "evals/turn.txt": "never\n",
+        "evals/schema.json": '{"type": "string"}',
+    }
+    for name, text in files.items():
+        write(name, text)
+    turn = {"user": "c1", "expect": "yes", "checks": [{"forbid": {"file": "turn.txt"}}]}
+    write(
+        "evals/t.eval.yaml",
+        {"model": "openai:m", "conversation": "scripted", "cases": [{"turns": [turn]}]},
+    )
+    own = [{"forbid": {"file": "case.txt"}}]
+    feature.cases(8, c1={"files": ["scan.pdf"]}, c2={"checks": own})
+    feature.server.reply = lambda call: "yes"
+    assert feature.cli("baseline", "evals/t.eval.yaml").code == 0
+    feature.suite(checks=["contains", {"schema": "schema.json"}])
+    feature.server.reply = lambda call: '"yes"'
+    change.commit()
+
+    def to_run():
+        ran = feature.cli("gate", "--base", "main", "--changed", "--dry-run", "--json", "-")
+        return [suite["name"] for suite in ran.json["suites"]]
+
+    assert to_run() == []
+    for name, text in files.items():
+        write(name, text + "\n")
+        assert to_run() == ["t" if "turn" in name else "s"], name
+        write(name, text)
+    write(".gitignore", "case.txt\n")
+    git("rm", "--cached", "evals/case.txt", "evals/turn.txt")
+    git("commit", "-m", "Stop tracking them")
+    assert to_run() == ["s", "t"]
 
 
 def test_changed_needs_a_base(feature):

@@ -40,10 +40,10 @@ def main(args: Namespace) -> int:
 
     def plan() -> list[Job]:
         runners = options.runners(args, args.suites, fresh=not args.cache)
-        return [job(check) for check in gates(runners, args.suites, args.base)]
+        return [job(check) for check in gates(runners, args.suites, args.base, args.changed)]
 
     def job(check: GateRunner) -> Job:
-        if args.changed and (result := check.skipped()):
+        if result := check.skipped:
             text = f"{line(result.name)} is unchanged, and would be skipped."
             return Job([], lambda: [gate_report(result)], skipped=text)
         return Job(

@@ -18,6 +18,11 @@ class UnsetVariable(CannotMeasure):
         return f"{self.name} is not set. The suite reads it as ${{{self.name}}}."
 
 
+def references(text: str) -> list[str]:
+    """The variables that a text reads."""
+    return _REFERENCE.findall(text)
+
+
 def expand(text: str, *, secret: bool = False) -> str:
     """Fill in environment variables. With `secret`, their values are masked from then on."""
 

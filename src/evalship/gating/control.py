@@ -9,13 +9,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from evalship.evals import CaseResult, ControlUse, Runner, SuiteResult
 from evalship.gating.baseline import Baseline
-from evalship.gating.commit import Commit
-from evalship.gating.control_process import Batch, Ready, Start
+from evalship.gating.commit import Commit, scratch_folder
+from evalship.gating.control_process import IS_APP, STOP_SECONDS, Batch, Ready, Start
+from evalship.gating.footprint import Footprint
 from evalship.gating.inventory import Inventory, edits
 from evalship.gating.pairs import OldVersion
 
@@ -23,11 +23,10 @@ if TYPE_CHECKING:
     from subprocess import Popen
 
 _START_SECONDS = 300  # To copy a large repository, and import the app.
-_STOP_SECONDS = 2  # To end the programs that it has started.
 # It takes this process's import path, so that it runs the same evalship.
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from evalship.gating.control_process import serve; serve()"
+    "from evalship.gating.control_process import serve; serve(sys.argv[2])"
 )
 
 
@@ -42,7 +41,12 @@ class Control(ExitStack):
     """
 
     def __init__(
-        self, base: Commit, runner: Runner, inventory: Inventory, earlier: Baseline | None
+        self,
+        base: Commit,
+        runner: Runner,
+        inventory: Inventory,
+        earlier: Baseline | None,
+        today: Footprint,
     ) -> None:
         super().__init__()
         self._base, self._runner, self._inventory = base, runner, inventory
@@ -52,6 +56,7 @@ class Control(ExitStack):
         self.old = OldVersion()
         self.examples: dict[tuple[str, bool], CaseResult] = {}  # A case's first pass, and failure.
         target = runner.suite.settings.target
+        self._files = None if target or today.runs_code else today.files
         if target and target.http:
             self._give_up("an HTTP target only runs today's code.")
         elif earlier is None:
@@ -92,16 +97,14 @@ class Control(ExitStack):
 
     async def _start(self) -> None:
         from subprocess import DEVNULL, PIPE, Popen
-        from tempfile import TemporaryDirectory
 
         suite, options = self._runner.suite, self._runner.options
         assert suite.path is not None
-        folder = TemporaryDirectory(prefix="evalship-", ignore_cleanup_errors=True)
-        self._scratch = scratch = Path(self.enter_context(folder)).resolve()
+        self._scratch = scratch = self.enter_context(scratch_folder())
         command = [sys.executable, "-B", "-P", "-c", _PROGRAM, json.dumps(list(map(str, sys.path)))]
         try:
             self._process = Popen(
-                command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
+                [*command, scratch], stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
             )
         except OSError as error:
             raise _Failed(f"{error.strerror}.") from error
@@ -110,7 +113,7 @@ class Control(ExitStack):
         try:
             async with asyncio.timeout(_START_SECONDS):
                 ready = await self._ask(
-                    Start(self._base, scratch, suite.path, suite.chosen, columns, *limits)
+                    Start(self._base, suite.path, self._files, suite.chosen, columns, *limits)
                 )
         except TimeoutError:
             raise _Failed(f"it did not start within {_START_SECONDS} s.") from None
@@ -124,16 +127,12 @@ class Control(ExitStack):
         old.records = {id: old.records[id] for id in self._ids}
         edited = edits(was.checks | was.judges, now.checks | now.judges)
         old.doubted = {*edited, *ready.python_checks}
-        if ready.has_target or self._runner.suite.settings.target:
-            doubt = "an app's old version may be running new code"
-        elif self._runner.suite.chosen:
-            doubt = "--model is in use"
-        elif ready.outside:
-            doubt = f"it reads {ready.outside[0]}, which is not part of that commit"
-        else:
-            return
-        old.may_excuse = False
-        self.use.why = f"The version at {self._base.ref} can excuse no failure, since {doubt}."
+        suite, doubt = self._runner.suite, ready.doubt
+        if suite.settings.target or suite.chosen:
+            doubt = IS_APP if suite.settings.target else "--model is in use"
+        if doubt:
+            old.may_excuse = False
+            self.use.why = f"The version at {self._base.ref} can excuse no failure, since {doubt}."
 
     async def _ask(self, message: Start | Batch) -> Any:
         process = self._process
@@ -166,7 +165,7 @@ class Control(ExitStack):
 
         process.terminate()
         with suppress(TimeoutExpired):
-            process.wait(_STOP_SECONDS)
+            process.wait(STOP_SECONDS)
         with suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
         with suppress(OSError), process:  # Closes its pipes, and waits for it.

@@ -1,46 +1,89 @@
-"""The files that a suite reads, and whether they are as they were at another commit."""
+"""What a suite reads, and whether that is as it was at another commit."""
 
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from evalship.checks import Check
+from evalship.core.environment import references
 from evalship.core.errors import UsageError
 from evalship.core.files import files_read
-from evalship.core.jsontext import canonical
-from evalship.gating.commit import Commit
-from evalship.suite import build_unique_check, load_suite
+from evalship.core.request import listed
+from evalship.core.settings import ModelSettings
+from evalship.evals.case_checks import CaseChecks
+from evalship.evals.judges.labels import labels_path
+from evalship.gating.commit import Commit, scratch_folder
+from evalship.providers import PRESETS
+from evalship.suite import Suite, is_suite, load_suite
+
+# As in "evalship[redis]==1.2", "evalship@v1" and a lock file's "evalship-1.2.tar.gz".
+_PINNED = r"""evalship(\[[^]]*\])?( *@ *[a-z0-9]+|[ "'=<>~^-]+[0-9]+)"""
 
 
 class Footprint(NamedTuple):
     files: list[Path]  # In the order that they are read, with symlinks resolved.
-    python_checks: set[str]  # Their names. They may read or import anything.
+    functions: list[Check]  # The Python checks. They may read or import anything.
+    models: list[ModelSettings]  # Judges and a simulated user included.
+
+    @property
+    def runs_code(self) -> bool:
+        return bool(self.functions) or any(model.token_function for model in self.models)
 
 
 def footprint(path: Path) -> Footprint:
     """Read a suite, its cases and their checks, and note each file that this takes."""
     with files_read() as files:
         suite = load_suite(path)
-        python = {check.name for check in suite.checks if check.kind.is_function}
-        own = {}
+        own = CaseChecks(suite).own
+        functions = {(c.name, c.is_guard): c for c in suite.checks if c.kind.is_function}
         for case in suite.cases():
             files += [Path(file.path) for file in case.files]
-            own[canonical(case.checks)] = case.checks
-        for specs in own.values():
-            built = (build_unique_check(spec, suite.sources.folder("cases"), ()) for spec in specs)
-            python.update(check.name for check in built if check.kind.is_function)
-    return Footprint([file.resolve() for file in files if file.is_file()], python)
+            if case.checks or case.turns:
+                functions |= {(c.name, c.is_guard): c for c in own(case) if c.kind.is_function}
+    if suite.settings.judges and (labels := labels_path(suite)):
+        files.append(labels)
+    read = dict.fromkeys(file.resolve() for file in dict.fromkeys(files) if file.is_file())
+    return Footprint(list(read), list(functions.values()), _models(suite))
 
 
-def is_unchanged(suite: Path, baseline: Path, base: Commit) -> bool:
+def _models(suite: Suite) -> list[ModelSettings]:
+    settings = suite.settings
+    names = [*listed(settings.model), *(judge.model for judge in settings.judges)]
+    names += [name for route in settings.routes for name in listed(route.use)]
+    return list(map(suite.model_settings, [*names, *([suite.user.user] if suite.user else ())]))
+
+
+def edited_setup(models: Iterable[ModelSettings], own: Collection[str], base: Commit) -> str:
+    """An edit to what both versions share: evalship, or a variable that decides where calls go.
+
+    Only the change's text can show one. `own` names the suite's files, which set neither.
+    """
+    words = {_PINNED: "evalship's version"}
+    for model in models:
+        texts = [model.base_url or "", *model.headers.values()]
+        if not model.base_url and (preset := PRESETS.get(model.id.partition(":")[0].lower())):
+            texts.append(preset.url)
+            words[preset.url_env] = preset.url_env
+        words.update({name: name for name in references(" ".join(texts))})
+    for word, meaning in words.items():
+        for file in base.edits_mentioning(word):
+            if file not in own and not is_suite(Path(file)):
+                return f"{meaning} in {file}"
+    return ""
+
+
+def is_unchanged(suite: Path, today: Footprint, baseline: Path, base: Commit) -> bool:
     """Whether a suite reads the same files with the same bytes as at `base`, and nothing else."""
-    today = footprint(suite)
-    files = dict.fromkeys([*today.files, baseline.resolve()])
-    if today.python_checks or not all(file.is_relative_to(base.root) for file in files):
+    files = [*today.files, baseline.resolve()]
+    if today.runs_code or not all(file.is_relative_to(base.root) for file in files):
         return False
-    # With its symlinks and the files that have since been deleted, the copy shows a link that led
-    # elsewhere, and a pattern that matched more.
-    with suppress(UsageError, OSError), base.copy(files, with_links_and_deleted=True) as root:
+    with suppress(UsageError, OSError), scratch_folder() as scratch:
+        root = base.check_out(scratch, files)
         copies = {file: root / base.name(file) for file in files}
-        if all(file.read_bytes() == copy.read_bytes() for file, copy in copies.items()):
-            return footprint(root / base.name(suite)).files == [copies[f] for f in today.files]
+        return (
+            all(file.read_bytes() == copy.read_bytes() for file, copy in copies.items())
+            and footprint(root / base.name(suite)).files == [copies[f] for f in today.files]
+            and not edited_setup(today.models, (), base)
+        )
     return False

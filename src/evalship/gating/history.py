@@ -1,15 +1,74 @@
 """What a change recorded since another commit, so that a reviewer sees each accepted loss."""
 
+import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from evalship.cases import Case
+from evalship.cases import Case, Needs, read_cases
+from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
+from evalship.core.request import listed
 from evalship.evals import CaseResult, GateResult, Loss
 from evalship.gating.baseline import Baseline, Record
+from evalship.gating.commit import Commit, scratch_folder
 from evalship.gating.inventory import edits
 from evalship.gating.tally import Tally
-from evalship.suite import GateSettings
+from evalship.suite import GateSettings, Sources, Suite, SuiteSettings, validate
+from evalship.suite.prompt import Prompt
+
+
+class OldSuite(NamedTuple):
+    gate: GateSettings
+    critical: list[Case]
+    prompt: Prompt | None
+    patterns: list[str]  # What its `cases` names.
+
+
+def old_suite(base: Commit, suite: Suite, files: Iterable[Path]) -> OldSuite | None:
+    """The suite at a commit, read without running its code. None if it is new.
+
+    `files` are those that it reads today. Most often it read no others, so no more are copied.
+    """
+    assert suite.path is not None
+    with scratch_folder() as scratch:
+        root = base.check_out(scratch, files)
+        if not (path := root / base.name(suite.path)).exists() and not path.is_symlink():
+            return None
+        with suppress(UsageError):
+            old = _read(path, root)
+            if old.prompt and old.patterns == _patterns(suite.sources, base.root):
+                return old
+        try:
+            return _read(path, base.check_out(scratch))
+        except UsageError as error:
+            raise UsageError(error.message.replace(f"{root}{os.sep}", "")) from None
+
+
+def _read(path: Path, root: Path) -> OldSuite:
+    sources = Sources(path, {})
+    settings = validate(sources.data, SuiteSettings, sources.where)
+    cases = read_cases(
+        settings.cases,
+        folder=sources.folder("cases"),
+        columns=settings.columns,
+        document=sources.document("cases"),
+        recorded=settings.target.recorded or settings.target.transcript
+        if settings.target
+        else None,
+        needs=Needs(is_read=lambda _: False),
+    )
+    critical, prompt = [case for case in cases if case.critical], None
+    with suppress(UsageError):  # Its file may be one that git does not track.
+        prompt = Prompt(settings.prompt, sources.folder("prompt"), sources.where)
+    return OldSuite(settings.gate, critical, prompt, _patterns(sources, root))
+
+
+def _patterns(sources: Sources, root: Path) -> list[str]:
+    folder, entries = sources.folder("cases").resolve(), listed(sources.data.get("cases"))
+    return [os.path.relpath(folder / entry, root) for entry in entries if isinstance(entry, str)]
 
 
 def compare_baselines(

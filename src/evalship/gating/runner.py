@@ -2,6 +2,7 @@
 
 import asyncio
 import shlex
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -30,8 +31,14 @@ from evalship.gating.baseline import (
 from evalship.gating.commit import Commit
 from evalship.gating.control import Control
 from evalship.gating.decision import CaseRuns, decide
-from evalship.gating.footprint import is_unchanged
-from evalship.gating.history import compare_baselines, loosened, no_longer_critical
+from evalship.gating.footprint import footprint, is_unchanged
+from evalship.gating.history import (
+    OldSuite,
+    compare_baselines,
+    loosened,
+    no_longer_critical,
+    old_suite,
+)
 from evalship.gating.inventory import Inventory
 from evalship.gating.noise import Scores
 from evalship.gating.reuse import save_gate
@@ -46,19 +53,53 @@ class GateRunner:
     """The gate of one suite. Creating it checks the baseline, and calls no model."""
 
     def __init__(
-        self, runner: Runner, *, base: str | None = None, removed_suites: Sequence[str] = ()
+        self,
+        runner: Runner,
+        *,
+        base: Commit | str | None = None,
+        removed_suites: Sequence[str] = (),
+        only_if_changed: bool = False,
     ) -> None:
         self.runner = runner
         self.inventory = Inventory(runner)
         self.path, self.baseline = require_baseline(runner.suite, self.inventory)
         self._validate()
-        self.base = Commit(base, runner.suite.folder) if base else None
-        earlier = self.base.baseline(runner.suite) if self.base else None
-        self.earlier = self.inventory.match(earlier) if earlier else None
-        self.control = (
-            Control(self.base, runner, self.inventory, self.earlier) if self.base else None
-        )
+        if isinstance(base, str):
+            base = Commit(base, runner.suite.folder) if base else None
+        self.base = base
         self.removed_suites = list(removed_suites)
+        self.skipped: SuiteResult | None = None  # Its result, if it cannot have changed.
+        self.earlier: Baseline | None = None
+        self.control: Control | None = None
+        self._old_suite: OldSuite | UsageError | None = None
+        if self.base:
+            self._read_base(self.base, only_if_changed)
+
+    def _read_base(self, base: Commit, only_if_changed: bool) -> None:
+        suite = self.runner.suite
+        assert suite.path is not None
+        today = footprint(suite.path)
+        has_weights = any(model.folder for model in self.runner.models())
+        may_skip = only_if_changed and not (suite.settings.target or suite.chosen or has_weights)
+        if may_skip and is_unchanged(suite.path, today, self.path, base):
+            gate = GateResult(verdict="pass", baseline=0, tolerance=0, floor=0, skipped=True)
+            gate.base, gate.removed_suites = base.ref, self.removed_suites
+            self.skipped = SuiteResult(
+                name=suite.name,
+                path=str(suite.path),
+                model=suite.label,
+                started=time.time(),
+                complete=True,
+                gate=gate,
+            )
+            return
+        if earlier := base.baseline(suite):
+            self.earlier = self.inventory.match(earlier)
+        self.control = Control(base, self.runner, self.inventory, self.earlier, today)
+        try:
+            self._old_suite = old_suite(base, suite, today.files)
+        except UsageError as error:  # This change may be the one that fixes the suite.
+            self._old_suite = error
 
     def _validate(self) -> None:
         suite, where = self.runner.suite, str(self.path)
@@ -92,21 +133,6 @@ class GateRunner:
             if not self.runner.options.fresh:
                 message = f'a cached reply has no {name} for "{key}" to compare. Leave out --cache.'
                 raise UsageError(message, suite.where("gate", key))
-
-    def skipped(self) -> SuiteResult | None:
-        """For `--changed`: the result of a suite that cannot have changed since the base."""
-        suite = self.runner.suite
-        assert self.base and suite.path
-        if (
-            suite.settings.target
-            or suite.chosen
-            or not is_unchanged(suite.path, self.path, self.base)
-        ):
-            return None
-        gate = GateResult(verdict="pass", baseline=0, tolerance=0, floor=0, skipped=True)
-        gate.base, gate.removed_suites = self.base.ref, self.removed_suites
-        path = str(suite.path)
-        return SuiteResult(name=suite.name, path=path, model=suite.label, complete=True, gate=gate)
 
     def most_runs(self) -> float:
         """How many times over the suite is run, in both versions, if it takes every round."""
@@ -143,16 +169,12 @@ class GateRunner:
         if self.earlier:
             compare_baselines(gate, self.earlier, self.baseline, case_runs.result.cases)
             gate.inputs |= case_runs.inputs(gate.gained[:MOST_CASES_NAMED])
-        try:
-            old = base.suite(suite)
-        # Not an error, since this change may be the one that fixes the suite.
-        except UsageError as error:
+        if isinstance(old := self._old_suite, UsageError):
             case_runs.result.notes.append(
                 f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
-                f"were not compared: {error.message}"
+                f"were not compared: {old.message}"
             )
-            return
-        if old:
+        elif old:
             gate.loosened = loosened(old.gate, suite.settings.gate)
             removed = no_longer_critical(old.critical, self.runner.cases)
             gate.removed_critical = list(removed)
@@ -190,19 +212,34 @@ async def _add_old_runs(gate: GateResult, control: Control, case_runs: CaseRuns)
 
 
 def _text(prompt: Prompt) -> str:
-    return "\n".join(f"{role}: {template.source}" for role, template in prompt.turns)
+    return "\n".join(f"{role}: {text.source}".removesuffix("\n") for role, text in prompt.turns)
 
 
-def gates(runners: Sequence[Runner], paths: Sequence[str], base: str | None) -> list[GateRunner]:
+def gates(
+    runners: Sequence[Runner], paths: Sequence[str], base: str | None, only_if_changed: bool = False
+) -> list[GateRunner]:
     """A gate for each suite. Raises UsageError if these paths hold a baseline with no suite."""
     folders = [path for path in search_paths(paths) if path.is_dir()]
     suites = [runner.suite.path for runner in runners if runner.suite.path]
     for folder in folders:
         for baseline in sorted(filter(is_baseline, files_under(folder))):
             require_suite(baseline, suites)
-    removed = [name for at in folders if base for name in Commit(base, at).removed_suites(at)]
+    if not base:
+        return [GateRunner(runner) for runner in runners]
+    by_root: dict[Path, Commit] = {}  # So that a large repository is listed once.
+
+    def commit(folder: Path) -> Commit:
+        found = Commit(base, folder)
+        return by_root.setdefault(found.root, found)
+
+    removed = [name for folder in folders for name in commit(folder).removed_suites(folder)]
     return [
-        GateRunner(runner, base=base, removed_suites=() if at else removed)
+        GateRunner(
+            runner,
+            base=commit(runner.suite.folder),
+            removed_suites=() if at else removed,
+            only_if_changed=only_if_changed,
+        )
         for at, runner in enumerate(runners)
     ]
 

@@ -69,10 +69,10 @@ class LocalModel(Model):
         if is_model(folder / path):  # Otherwise the path is from the working directory.
             path = folder / path
         is_path = self.name.startswith((".", "~")) or path.is_absolute() or is_model(path)
-        self._folder = path.resolve() if is_path else None
+        self.folder = path.resolve() if is_path else None
         # The files' times are part of the identity, so that retraining clears the cache.
         files = sorted(path.glob("*.*")) if is_path else []
-        self._identify(self._folder, [file.lstat().st_mtime_ns for file in files])
+        self._identify(self.folder, [file.lstat().st_mtime_ns for file in files])
         if not find_spec("mistralrs"):
             self.missing = f'{self.id} needs the "local" extra. Run: {install_command("local")}'
 
@@ -83,7 +83,7 @@ class LocalModel(Model):
         global _loaded_by
         _refuse_after_fork()
         with _loading:
-            folder = self._folder or fetch(self.name)
+            folder = self.folder or fetch(self.name)
             if not is_model(folder):
                 raise UsageError(
                     f"{folder} holds no model: it needs config.json, tokenizer.json and weights "

@@ -23,6 +23,7 @@ class Model(ABC):
 
     wire: Wire = "chat"
     base_url = ""  # Without credentials, so it can be shown.
+    folder: Path | None = None  # Of a local model's weights, if the suite gives their path.
     missing: str | None = None  # What to set before this model can be called.
     enforces_schema = False  # Whether the provider is known to enforce a JSON schema.
     ready = False  # Whether `prepare` has nothing left to do.
