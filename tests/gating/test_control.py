@@ -313,7 +313,7 @@ def test_a_scripted_conversation_has_a_control(change, feature, write):
 def test_a_simulated_users_calls_to_the_old_version_are_counted(change, feature):
     def reply(call):
         if call.body["model"] == "user":
-            goal = re.search(r"\bc\d\b", str(call.body))[0]
+            goal = re.search(r"c\d\b", str(call.body["messages"]))[0]
             return "[done]" if "answer-" in str(call.body) else goal
         return "answer-no" if "New" in str(call.body) and call.text.endswith("c2") else "answer-yes"
 
@@ -357,6 +357,29 @@ def test_an_old_version_that_will_not_start_leaves_the_baseline_to_decide(change
     ran = change.gate()
     assert outcome(ran) == (1, ["c1"], [])
     assert "could not be run" in ran.err and "cannot read evals/q.txt" in ran.err
+
+
+def test_an_http_target_has_no_control(change, feature, server):
+    body = {"model": "m", "messages": [{"role": "user", "content": "{{ input }}"}]}
+    url, output = f"{server.url}/chat/completions", "choices[0].message.content"
+    target = {"http": {"url": url, "body": body, "output": output}}
+    feature.suite(target=target, model=None, prompt=None)
+    change.commit()
+    feature.fail(1)
+    ran = change.gate("--changed")
+    assert outcome(ran) == (1, ["c1"], []) and "an HTTP target" in ran.err
+
+
+def test_a_change_may_repair_a_baseline_that_is_damaged_at_the_base(change, feature, git):
+    change.commit()
+    whole = feature.file.read_text()
+    feature.file.write_text(whole[:50])
+    git("commit", "-am", "Damage it")
+    feature.file.write_text(whole)
+    ran = change.gate("--changed")
+    assert ran.code == 0 and "baseline cannot be read at main" in ran.err
+    feature.fail(1)
+    assert outcome(change.gate()) == (1, ["c1"], [])
 
 
 def test_a_new_suite_has_no_control(change, feature, git):
@@ -516,15 +539,13 @@ def test_a_turns_python_check_excuses_nothing(change, feature, write, package):
 def test_a_python_guard_that_picks_a_worse_reply_excuses_nothing(
     change, feature, write, package, server
 ):
-    check = (
-        "def ok(output, input):\n    import vendor\n    return [input, output] != vendor.FAILING"
-    )
+    check = "def ok(output, input):\n    import vendor\n    return input + output != vendor.FAILING"
     write("evals/mine.py", check)
-    checks = ["equals", {"python": "mine.py:ok", "guard": True}]
+    checks = ["equals", {"python": "mine.py:ok", "enforce": True}]
     feature.suite(model=["openai:m", "openai:worse"], checks=checks)
     server.reply = lambda call: "yes" if call.body["model"] == "m" else "no"
     change.commit()
-    package(["c1", "yes"])
+    package("c1yes")
     assert outcome(change.gate()) == (1, ["c1"], [])
 
 
@@ -545,6 +566,38 @@ def test_a_variable_that_the_change_sets_differently_excuses_nothing(
     feature.fail(1)
     ran = change.gate("--changed")
     assert outcome(ran) == (1, ["c1"], []) and f"{name} in ci.yml" in ran.gate["control"]["why"]
+
+
+@pytest.mark.parametrize("pin", ["evalship[redis]=={}.0", "- uses: acme/evalship@v{}"])
+def test_an_upgrade_of_evalship_is_neither_skipped_nor_excused(change, feature, write, pin):
+    write("pins.txt", pin.format(1))
+    change.commit()
+    write("pins.txt", pin.format(2))
+    feature.fail(1)
+    ran = change.gate("--changed")
+    assert outcome(ran) == (1, ["c1"], []) and "version in pins.txt" in ran.gate["control"]["why"]
+
+
+def test_a_judges_drift_is_excused_only_while_it_is_unedited(change, feature, write):
+    def judged(question):
+        feature.suite(checks=[], judges=[{"name": "j", "model": "openai:j", "question": question}])
+
+    def reply(call):
+        if call.body["model"] == "m":
+            return call.text
+        verdict = "FAIL" if "Q: c1" in call.text and strict else "PASS"
+        return f"Reason: so.\nVerdict: {verdict}"
+
+    feature.server.reply, strict = reply, False
+    judged("Is it polite?")
+    change.commit()
+    assert change.gate("--changed").gate["skipped"]
+    write("evals/s.audit.jsonl", "")
+    strict = True
+    assert outcome(change.gate("--changed")) == (0, [], ["c1"])
+    judged("Is it kind?")
+    gate = change.gate().gate
+    assert (gate["drifted"], gate["rejudged"]) == ([], ["c1"])
 
 
 def test_a_local_models_weights_are_never_skipped_or_excused(change, feature, write):
@@ -605,7 +658,7 @@ def test_changed_skips_a_suite_only_while_all_its_files_are_as_they_were(
     change.commit()
 
     def is_skipped():
-        return not change.gate("--changed", "--dry-run").json["suites"]
+        return not feature.command("gate", "--base=main", "--changed", "--dry-run").json["suites"]
 
     write("README", "Goodbye")
     with monkeypatch.context() as patch:

@@ -60,7 +60,7 @@ class Control(ExitStack):
         if target and target.http:
             self._give_up("an HTTP target only runs today's code.")
         elif earlier is None:
-            self._give_up("this suite, or its baseline, is new.")
+            self._give_up("this suite is new, or had no usable baseline.")
         else:
             records = {case.id: case for case in earlier.shared(inventory.digests)}
             self.old = OldVersion(records, may_excuse=not target and not runner.suite.chosen)

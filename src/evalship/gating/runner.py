@@ -71,7 +71,8 @@ class GateRunner:
         self.skipped: SuiteResult | None = None  # Its result, if it cannot have changed.
         self.earlier: Baseline | None = None
         self.control: Control | None = None
-        self._old_suite: OldSuite | UsageError | None = None
+        self._old_suite: OldSuite | None = None
+        self._notes: list[str] = []
         if self.base:
             self._read_base(self.base, only_if_changed)
 
@@ -93,13 +94,21 @@ class GateRunner:
                 gate=gate,
             )
             return
-        if earlier := base.baseline(suite):
-            self.earlier = self.inventory.match(earlier)
+        with self._noting(f"The baseline cannot be read at {base.ref}, so its records"):
+            if earlier := base.baseline(suite):
+                self.earlier = self.inventory.match(earlier)
         self.control = Control(base, self.runner, self.inventory, self.earlier, today)
-        try:
+        unread = f"The suite cannot be read at {base.ref}, so its critical cases and gate settings"
+        with self._noting(unread):
             self._old_suite = old_suite(base, suite, today.files)
-        except UsageError as error:  # This change may be the one that fixes the suite.
-            self._old_suite = error
+
+    @contextmanager
+    def _noting(self, unread: str) -> Iterator[None]:
+        """A mistake at the base is no error, since this change may be the one that fixes it."""
+        try:
+            yield
+        except UsageError as error:
+            self._notes.append(f"{unread} were not compared: {error.message}")
 
     def _validate(self) -> None:
         suite, where = self.runner.suite, str(self.path)
@@ -169,12 +178,8 @@ class GateRunner:
         if self.earlier:
             compare_baselines(gate, self.earlier, self.baseline, case_runs.result.cases)
             gate.inputs |= case_runs.inputs(gate.gained[:MOST_CASES_NAMED])
-        if isinstance(old := self._old_suite, UsageError):
-            case_runs.result.notes.append(
-                f"The suite cannot be read at {base.ref}, so its critical cases and gate settings "
-                f"were not compared: {old.message}"
-            )
-        elif old:
+        case_runs.result.notes += self._notes
+        if old := self._old_suite:
             gate.loosened = loosened(old.gate, suite.settings.gate)
             removed = no_longer_critical(old.critical, self.runner.cases)
             gate.removed_critical = list(removed)
