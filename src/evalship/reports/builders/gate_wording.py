@@ -90,7 +90,9 @@ def explanation(result: SuiteResult) -> list[str]:
         where = f"with {count(left, 'case')} not run" if left else "during its reruns"
         return [f"The run stopped {where}, and a partial run never passes."]
     found = _unmeasured(result, gate) if gate.verdict == "unmeasured" else _findings(gate)
-    return [*found, *_weighing(gate), *_changes(gate), *_recorded(gate), *_weakenings(gate)]
+    findings, recorded = [*found, *_weighing(gate), *_changes(gate)], list(_recorded(gate))
+    ordered = recorded + findings if gate.verdict == "pass" else findings + recorded
+    return [*ordered, *_weakenings(gate)]
 
 
 def _findings(gate: GateResult) -> Iterator[str]:
@@ -103,7 +105,7 @@ def _findings(gate: GateResult) -> Iterator[str]:
         names = some_cases([one.id for one in drifted], {one.id: one.input for one in drifted})
         them = "it" if len(drifted) == 1 else "them"
         yield f"The provider broke {count(len(drifted), 'case')}: {names}"
-        yield f"The old version fails {them} today too, so your change is not to blame."
+        yield f"The old version fails {them} today too, so that is not your change's doing."
     if score := _score_finding(gate):
         yield score
     for rule, spend in _spending(gate):
