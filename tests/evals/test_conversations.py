@@ -271,12 +271,13 @@ def test_a_script_reads_the_same_from_every_kind_of_file(suite, run, write, serv
     write("c.json", {"cases": [{"turns": turns}]})
     write("d.csv", 'Turns;Expect\n"Hello, you\r\n42\n";1.10\n')
     book = Workbook()
-    for row in ("Turns", block, json.dumps(turns), repr(turns)):
+    labelled = "User: Hello, you\nUser: 42\nExpect: 1.10"
+    for row in ("Turns", block, labelled, json.dumps(turns), repr(turns)):
         book.active.append([row])
     book.save(project / "e.xlsx")
     suite(["a.yaml", "b.jsonl", "c.json", "d.csv", "e.xlsx"], checks=[{"equals": None}])
     found = run().suite
-    assert (found["total"], found["passed"]) == (7, 7)
+    assert (found["total"], found["passed"]) == (8, 8)
     assert len({case["id"].partition("-")[0] for case in found["cases"]}) == 1
     assert {call.text for call in server.calls} == {"Hello, you", "42"}
 

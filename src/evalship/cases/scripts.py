@@ -14,6 +14,7 @@ from evalship.core.jsontext import as_text, parse_list
 MOST_TURNS = 200  # Each turn sends all the earlier ones.
 
 _KEYS = ("user", "expect", "checks")
+_LABEL = re.compile(r"(?i)(user|expect):")
 _IS_DATA = re.compile(r"""(?is)\[\s*["'{].*|\[[^\[\]]*\]|\{.*|-\s.*|(?:.*\n)?(?:user|expect):.*""")
 
 
@@ -49,14 +50,28 @@ def typed_turns(node: Node) -> Any:
 
 def _in_cell(text: str) -> Any:
     """A list as JSON, pandas or YAML writes it, or else a turn on each line."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     if not _IS_DATA.fullmatch(text):
-        return [line.strip() for line in text.splitlines() if line.strip()]
+        return lines
+    if all(map(_LABEL.match, lines)) and sum(line[0] in "uU" for line in lines) > 1:
+        return _labelled(lines)
     if (items := parse_list(text)) is not None:
         return items
     try:
         return typed_turns(Document(text, Path()).root)
     except UsageError as error:
         raise UsageError(f"in `turns`, {error.message}") from None
+
+
+def _labelled(lines: list[str]) -> list[dict[str, str]]:
+    """Lines such as "User: Hello", each of which may be followed by its "Expect: Hi"."""
+    turns: list[dict[str, str]] = []
+    for label, _, said in (line.partition(":") for line in lines):
+        key = label.lower()
+        if key == "user" or not turns or key in turns[-1]:
+            turns.append({})
+        turns[-1][key] = said.strip()
+    return turns
 
 
 def _turn(item: Any, number: int) -> Turn:

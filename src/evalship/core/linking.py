@@ -32,6 +32,10 @@ def link(steps: Iterable[Step]) -> list[Step]:
     A model step keeps only the messages that were new to it. Linking again changes nothing.
     """
     unique = {step.id: step.copy() for step in steps}.values()
+    if len(unique) == 1:  # Most runs are one request for a text, with nothing to link.
+        [only] = unique
+        if only.kind != "tool" and not isinstance(only.input, list):
+            return [only]
     timed = sorted((step for step in unique if step.started), key=lambda step: step.started)
     recorded = [step for step in unique if not step.started]
     return _add_tools(_merge_recorded(_merge_spans(timed), recorded))

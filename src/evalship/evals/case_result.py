@@ -41,8 +41,8 @@ def begin(case: Case, transcript: Transcript, recorded: str | None) -> CaseResul
 
 
 def _scrubbed(step: Step) -> Step:
-    given, output, reason = scrub_data((step.input, step.output, step.reason))
-    return replace(step, input=given, output=output, reason=reason)
+    given, output = scrub_data(step.input), scrub_data(step.output)
+    return replace(step, input=given, output=output, reason=step.reason and scrub_data(step.reason))
 
 
 def _add_spend(result: CaseResult, transcript: Transcript) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from evalship.checks import KINDS
 from evalship.core.jsontext import as_text
-from evalship.core.messages import text_of
+from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
 from evalship.evals import CaseResult
@@ -85,6 +85,10 @@ def title_of(case: CaseResult) -> str:
     turns = case.input
     if len(case.steps) > 1 and isinstance(turns, list) and all(type(x) is str for x in turns):
         return " / ".join(turns)
+    if isinstance(turns, dict) and len(turns) == 1:  # A recorded run may be all that a case has.
+        [only] = turns.values()
+        if is_chat(only) and (first := next((it for it in only if it["role"] == "user"), None)):
+            return text_of(first.get("content")) or input_text(turns)
     return input_text(turns)
 
 
