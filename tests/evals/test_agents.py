@@ -104,7 +104,7 @@ def run(write, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
 
-    def run(target, *options):
+    def run(target, *options, **more):
         cases = [
             {"input": str(n), "expect": [{"name": "refund", "arguments": {"order": str(n)}}]}
             for n in range(16)
@@ -117,6 +117,7 @@ def run(write, server, monkeypatch):
                 name: {"id": f"openai:{name}", "price": {"input": 1000, "output": 0}}
                 for name in ("m", "scripted")  # LangChain's spans name the model that answered.
             },
+            **more,
         }
         command = [sys.executable, "-m", "evalship", "run", write("a.eval.yaml", keys), *options]
         done = subprocess.run([*command, "--json", "-"], stdout=subprocess.PIPE, timeout=300)
@@ -201,3 +202,37 @@ def test_a_node_app_shows_its_run_over_http(run, program, free_port):
             assert_each_case_has_its_own_run(run({"http": {"url": url, "otlp_port": port}}))
         finally:
             app.kill()
+
+
+UNFINISHED = """
+import asyncio, contextlib
+import agents, evalship
+
+agents.set_trace_processors([])
+agents.set_default_openai_api("chat_completions")
+
+async def answer(text, how):
+    async def refund(order: str):
+        await asyncio.sleep("slow" in how)
+
+    is_asked = how not in ("slow", "plain")
+    tool = agents.function_tool(refund, timeout=0.5, needs_approval=is_asked)
+    agent = agents.Agent("support", model="m", tools=[tool])
+    with agents.trace("all") if "trace" in how else contextlib.nullcontext():
+        result = await agents.Runner.run(agent, text)
+        if is_asked and how != "wait":
+            state = result.to_state()
+            getattr(state, how.split()[0])(result.interruptions[0])
+            result = await agents.Runner.run(agent, state)
+    return evalship.Output("Done.", messages=result.to_input_list() if "history" in how else None)
+"""
+
+
+def test_a_tool_that_timed_out_or_was_not_approved_did_not_succeed(write, run):
+    right = {"plain": "ok", "slow": "wrong_answer", "wait": "wrong_answer", "approve": "no_steps"}
+    for seen in ("trace", "history", "trace history"):
+        right |= {f"approve {seen}": "ok", f"reject {seen}": "wrong_answer"}
+    write("app.py", UNFINISHED)
+    cases = [{"id": how, "input": "1", "how": how, "expect": ["refund"]} for how in right]
+    suite = run({"python": "app.py:answer"}, cases=cases, checks=["actions"])
+    assert {case["id"]: case["outcome"] for case in suite["cases"]} == right

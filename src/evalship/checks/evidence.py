@@ -40,10 +40,12 @@ def steps(transcript: Transcript) -> None:
 
 def calls(transcript: Transcript) -> None:
     """A call, or else proof that there was none: the app says so, or every reply was read."""
-    if not _knows_calls(transcript):
+    if not (is_known := _knows_calls(transcript)):
         _replies(transcript)
-        if transcript.unseen_replies:
-            raise NoEvidence(_NOT_ALL)
+    # After a call with no result, an unseen reply means that the run went on unseen.
+    is_open = (call.outcome == "cancelled" for call in transcript.calls)
+    if transcript.unseen_replies and (not is_known or any(is_open)):
+        raise NoEvidence(_NOT_ALL)
 
 
 def calls_if_traced(transcript: Transcript) -> None:

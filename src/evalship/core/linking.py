@@ -14,13 +14,14 @@ from msgspec import Struct
 from evalship.core.history import to_chat
 from evalship.core.jsontext import Json, as_text, canonical, parse_json
 from evalship.core.messages import function_of, is_chat, text_of
-from evalship.core.steps import TURN, Step, new_id
+from evalship.core.steps import NO_RESULT, TURN, Step, new_id
 
 _SEARCHED = 256  # Candidates for one match, which keeps the time linear.
-# What the OpenAI Agents SDK, LangGraph and pydantic-ai tell a model when its tool has raised.
+# What the OpenAI Agents SDK, LangGraph and pydantic-ai tell a model when its tool did not succeed.
 _FRAMEWORK_ERROR = re.compile(
     r"(?s)An error occurred while (running the tool|parsing tool arguments)\."
     r"|Tool '[^']+' timed out after [\d.]+ seconds\.$"
+    r"|Tool execution was not approved\.$"
     r"|Error.*\n Please fix (your mistakes|the error and try again)\.$"
     r"|.*\n\nFix the errors and try again\.$"
 )
@@ -62,9 +63,8 @@ def steps_of(history: Any, parent: str | None = None) -> list[Step]:
                 called |= {call["id"], call["function"]["name"]} - {None}
         elif isinstance(name, str) and called.isdisjoint((name, message.get("tool_call_id"))):
             # An app that reads its calls from a model's text records only their results.
-            step = Step(new_id(0), 0.0, "tool", name, turn.id if turn else parent, outcome="ok")
-            step.output = message["content"]
-            _note_error(step, message)
+            step = Step(new_id(0), 0.0, "tool", name, turn.id if turn else parent, reason=NO_RESULT)
+            _add_result(step, message["content"], message.get("is_error"))
             steps.append(step)
         elif message["role"] == "user" and has_turns:
             turn = Step(new_id(0), 0.0, "app", TURN, parent, input=message["content"], outcome="ok")
@@ -76,10 +76,13 @@ def steps_of(history: Any, parent: str | None = None) -> list[Step]:
     return [step for step in linked if step.id]
 
 
-def _note_error(step: Step, message: Json) -> None:
-    content = message.get("content")
-    result = text_of(content) or as_text(content)
-    if message.get("is_error") or _FRAMEWORK_ERROR.match(result):
+def _add_result(step: Step, result: Any, is_error: object = False) -> None:
+    """Give a tool's step what the model was told. What the step itself saw comes first."""
+    if step.output is None:
+        step.output = result
+    if step.reason == NO_RESULT:
+        step.outcome, step.reason = ("crashed", as_text(result)) if is_error else ("ok", "")
+    if step.outcome == "ok" and isinstance(result, str) and _FRAMEWORK_ERROR.match(result):
         step.outcome, step.reason = "crashed", result
 
 
@@ -133,7 +136,7 @@ def _calls(step: Step) -> Iterator[Step]:
             step.parent,
             input=_arguments(function.get("arguments", function.get("input"))),
             call_id=call.get("id") or id,
-            reason="no result",
+            reason=NO_RESULT,
         )
 
 
@@ -220,7 +223,7 @@ def _merge_recorded(timed: list[Step], recorded: list[Step]) -> list[Step]:
     if not (timed and recorded):
         return timed or recorded
     queues: defaultdict[Hashable, deque[Step]] = defaultdict(deque)
-    for step in timed:
+    for step in sorted(timed, key=lambda step: step.reason == NO_RESULT):
         for key in _twin_keys(step):
             queues[key].append(step)
     silent = deque(step for step in timed if step.kind == "model" and _is_silent(step))
@@ -232,6 +235,8 @@ def _merge_recorded(timed: list[Step], recorded: list[Step]) -> list[Step]:
         if twin := _take(choices, taken):
             twin.call_id = step.call_id or twin.call_id
             _fill(twin, step)
+            if step.kind == "tool":
+                _add_result(twin, step.output, step.has_failed)
             moment = max(moment, twin.started)
         else:
             step.started = moment
@@ -275,6 +280,8 @@ def _add_tools(steps: list[Step]) -> list[Step]:
         if step.kind == "tool":
             step.input = _arguments(step.input)
             _match_tool(step, calls)
+            if step.is_span and step.output is not None:
+                _add_result(step, step.output)
         elif step.kind == "model":
             if is_chat(step.input):
                 new = _unheard(step.input, heard)
@@ -307,7 +314,11 @@ def _match_tool(step: Step, calls: deque[_OpenCall]) -> None:
     def distance(call: _OpenCall) -> tuple[bool, bool, int]:
         return call.asked.call_id != step.call_id, call.asked.input != step.input, -call.order
 
-    named = (call for call in calls if call.ran is None and call.asked.name == step.name)
+    named = [call for call in calls if call.asked.name == step.name]
+    # A call that waited for approval has a second step when it runs.
+    named = [call for call in named if call.ran is None] or [
+        call for call in named if call.ran and call.ran.reason == NO_RESULT
+    ]
     if call := min(named, key=distance, default=None):
         call.ran, step.call_id = step, call.asked.call_id
         # Checks compare what the model asked for, and not the function's other parameters.
@@ -329,14 +340,10 @@ def _match_result(
         return False
     call = max(fitting, key=lambda call: call.order)
     calls.remove(call)
-    content = message.get("content")
-    result = text_of(content) or content
     if call.ran is None:
         step = call.ran = call.asked
         step.started = min(max(step.started, linked[-1].started), request.started)
-        step.outcome, step.reason = "ok", ""
-        _note_error(step, message)
         linked.append(step)
-    if call.ran.output is None:
-        call.ran.output = result
+    content = message.get("content")
+    _add_result(call.ran, text_of(content) or content, message.get("is_error"))
     return True

@@ -11,6 +11,7 @@ from evalship.core.outcomes import Outcome
 
 StepKind = Literal["model", "tool", "retrieval", "app"]
 TURN = "turn"  # The name of an app step that is one turn of a conversation.
+NO_RESULT = "no result"  # The reason of a tool step whose result may yet be found in a message.
 
 
 class Usage(Struct, frozen=True, gc=False):

@@ -6,6 +6,7 @@ the SDK starts them, and the global provider, which can be set only once, is lef
 
 import asyncio
 import os
+import sys
 import time
 from collections.abc import Iterator
 from functools import cache, wraps
@@ -17,7 +18,7 @@ from typing import Any
 from evalship.core.errors import install_command
 from evalship.core.imports import after_import
 from evalship.core.scope import current_scope
-from evalship.core.steps import Step
+from evalship.core.steps import NO_RESULT, Step
 from evalship.core.usercode import describe
 from evalship.evals.targets.app import without
 
@@ -77,10 +78,18 @@ class LocalSpans:
                 step.parent = began_in
             if step.kind == "tool" and (error := self.errors.get(span.context.span_id)):
                 step.outcome, step.reason = "crashed", error
+            elif step.kind == "tool" and step.outcome == "ok" and _may_await_approval(span):
+                step.outcome, step.reason = "cancelled", NO_RESULT
             if span.end_time is None:
                 step.outcome = "cancelled"
             (added if span.instrumentation_scope.name == _ADDED else own).append(step)
         return without(own + added, _seen_twice(added, own))
+
+
+def _may_await_approval(span: Any) -> bool:
+    """The Agents SDK ends such a tool's span as a success, with arguments and no result."""
+    facts = span.attributes
+    return "agents.tool" in sys.modules and "input.value" in facts and "output.value" not in facts
 
 
 def _seen_twice(added: list[Step], own: list[Step]) -> Iterator[Step]:
