@@ -53,7 +53,7 @@ class Wanted(NamedTuple):
 
 
 class GateRules:
-    """Compares the first run of every case with the baseline. No method changes any state.
+    """Compares the first run of every case with the baseline. Answers depend only on the runs.
 
     Make the runs that `next_runs` returns until it returns none: then `verdict` is final. Do the
     same with `fixes_to_rerun` to confirm the fixed cases. The control's runs go into `old`.
@@ -76,6 +76,7 @@ class GateRules:
         self.first = first
         self.settings = settings
         self.critical = critical
+        self._known: dict[str, tuple[object, State]] = {}
         self.shared = baseline.shared(digests)
         self.answered = [case for case in self.shared if first[case.id].answered]
 
@@ -322,14 +323,21 @@ class GateRules:
 
     def _states(self, reruns: Reruns) -> tuple[States, States]:
         together = self._collapse(reruns)
-        breaks: States = {}
-        for id in self.suspects:
-            state = together.get(id) or self._break(id, self._runs(id, reruns))
-            is_settled = state == "unknown" or together.get(id) == "cleared"
-            if self.old.can_run(id) and not is_settled:
-                state = self._suspect(id, reruns).state(state, len(self.suspects))
-            breaks[id] = state
+        breaks = {id: self._state(id, together.get(id), reruns) for id in self.suspects}
         return breaks, {id: _critical(self._runs(id, reruns)) for id in self.critical}
+
+    def _state(self, id: str, together: State | None, reruns: Reruns) -> State:
+        # A step reruns only a few of the suspects, so the others' states are kept.
+        runs, old = self._runs(id, reruns), self.old
+        control = [*old.runs.get(id, ())], old.records.get(id), old.may_excuse, {*old.doubted}
+        evidence = together, runs, control
+        if (known := self._known.get(id)) and known[0] == evidence:
+            return known[1]
+        state = together or self._break(id, runs)
+        if old.can_run(id) and state != "unknown" and together != "cleared":
+            state = self._suspect(id, reruns).state(state, len(self.suspects))
+        self._known[id] = evidence, state
+        return state
 
     def _suspect(self, id: str, reruns: Reruns) -> Suspect:
         return Suspect(id, self.suspects[id], reruns.get(id, ()), self.old)
