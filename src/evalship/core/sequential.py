@@ -64,7 +64,7 @@ def exceeds(sample: Sample, mean: float, error: float) -> bool:
     as the sample grows, is at most `error`."""
     most_lost = mean - min(sample.values)
     if most_lost <= 0:
-        return most_lost < 0 or sample.mean > mean
+        return most_lost < 0 or (any(sample.counts) and sample.mean > mean)
     gains = [(value - mean) / most_lost for value in sample.values]
     seen = list(zip(gains, sample.counts, strict=True))
     logs = [sum(count * log1p(stake * gain) for gain, count in seen) for stake in _STAKES]
