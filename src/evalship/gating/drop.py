@@ -104,15 +104,25 @@ class Drop:
         if exceeds(seen, max(0, given_up + noise) / len(cases), DROP_ALARMS):
             return "confirmed"
         if old.may_excuse:
-            seen = pair_up(
-                (not was.passed and bool(old.failed_checks(was)), not now.passed)
-                for _, was, now in pairs
-            )
-        # A gain that the baseline has recorded must still be there.
-        level, margin = min(0, given_up) / len(cases), self._margin / len(cases)
+            failures = [(id, not a.passed and bool(old.failed_checks(a)), b) for id, a, b in pairs]
+        else:
+            failures = [(id, not was.passed, now) for id, was, now in pairs]
         is_last = rounds >= self._most
-        if falls_short(seen, level + margin, MISSES) or (
-            is_last and seen.mean < level + margin / 2
+
+        def rules_out(drop: float, among: Sequence[Record]) -> bool:
+            ids = {case.id for case in among}
+            seen = pair_up((failed, not now.passed) for id, failed, now in failures if id in ids)
+            # A gain that the baseline has recorded must still be there.
+            level, margin = min(0, self._recorded(among)[0]) / len(among), drop / len(among)
+            return falls_short(seen, level + margin, MISSES) or (
+                is_last and seen.mean < level + margin / 2
+            )
+
+        # Flips can be fewer than the margin, so they are ruled out among the cases that can flip.
+        has_flips = old.may_excuse and "flips" in self._scores.failed()
+        always = [case for case in cases if has_flips and case.passed.always]
+        if rules_out(self._margin, cases) and (
+            not always or rules_out(self._scores.flip_allowance, always)
         ):
             self.excused = list({id for id, _, _ in pairs}) if old.may_excuse else []
             return "cleared"

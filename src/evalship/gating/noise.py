@@ -1,5 +1,6 @@
 """How much an unchanged feature moves between runs: in its score, its cost and its latency."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -22,11 +23,13 @@ POWER = NormalDist().inv_cdf(0.8)
 # Further rounds test what the floor and the flips do, so they get the budget of both.
 DROP_ALARMS = 2 * FALSE_ALARMS
 MISSES = 0.05  # How often a sequential test may rule out a loss that is really there.
-Z_MISS = NormalDist().inv_cdf(1 - MISSES)
+# The first run may rule out a drop of `detect`, and so may the rounds after it: each gets half.
+Z_MISS = NormalDist().inv_cdf(1 - MISSES / 2)
 # One unchanged run in twenty is low enough, in its score or its flips, for further rounds.
 Z_LOOK = NormalDist().inv_cdf(1 - 0.05 / 2)
 # In a noisy suite that can be a very large fall, so a score this far down gets them too.
 LOOK_AT = 0.05
+MOST_ROUNDS = 200  # A `detect` that would take more is refused.
 
 Tallies = Counter[Tally]  # How many cases have each tally.
 
@@ -194,11 +197,11 @@ class Scores:
         self._flip_variance = run_variance(odd, runs)
         if between:  # A bad day moves these cases in proportion to their part of the noise.
             self._flip_variance += between * (self._flip_variance / within) ** 2
-        self._flip_allowance = allowance(self._flip_variance)
+        self.flip_allowance = allowance(self._flip_variance)
         down = self._always - sum(passes for t, passes in passing if t.always)
         up = sum(passes for t, passes in passing if not t.passes)
         self._extra_flips = down - up - usual
-        allowed = max(2, floor(usual + self._flip_allowance))
+        allowed = max(2, floor(usual + self.flip_allowance))
         self.flips = Flips(down=round(down), up=round(up), allowed=allowed)
 
     def failed(self) -> list[Rule]:
@@ -223,14 +226,27 @@ class Scores:
         return drop * float(steady / (self.expected or 1)) / self._runs
 
     def margin(self, detect: float | None) -> float:
-        """The drop that paired rounds must rule out: the least that one run is not allowed."""
-        return min(self._allowance, self._flip_allowance, detect or self._allowance)
+        """The drop that paired rounds must rule out: the least that one run is not allowed.
+
+        A long baseline allows few flips however noisy its other cases are, and ruling out so small
+        a drop among all of them would take hundreds of rounds. Half the tolerance takes about 25.
+        """
+        least = min(self._allowance, max(self.flip_allowance, self._allowance / 2))
+        return min(least, detect or least)
 
     def most_rounds(self, detect: float | None) -> int:
-        """How many rounds of both versions it takes to show a drop of that margin."""
-        margin = self.margin(detect)
+        """How many rounds of both versions it takes to show that drop, or too many flips."""
         one_run = sum(count * case_variance(t) for t, count in self._tallies.items())
-        return needed(margin, 2 * one_run + margin, DROP_ALARMS, 2 * MISSES)
+        drops = (self.margin(detect), one_run), (self.flip_allowance, self._flip_variance)
+        return max(needed(drop, 2 * each + drop, DROP_ALARMS, 2 * MISSES) for drop, each in drops)
+
+    def least_detect(self) -> float:
+        """The smallest `detect`, in thousandths, that takes at most MOST_ROUNDS."""
+
+        def fits(thousandths: int) -> bool:
+            return self.most_rounds(thousandths / 1000 * self.cases) <= MOST_ROUNDS
+
+        return bisect_left(range(1000), True, lo=1, key=fits) / 1000
 
     def has_dropped(self, most_rounds: int) -> bool:
         """Rule 1 for the mean of several runs, with the tolerance that the last round will have.
@@ -252,7 +268,7 @@ class Scores:
         """The least drop in score, spread over all cases, that fails four gates in five."""
         drop = detectable(self._variance, self._allowance)
         if self.flips and self._always:
-            flips = detectable(self._flip_variance, self._flip_allowance)
+            flips = detectable(self._flip_variance, self.flip_allowance)
             drop = min(drop, flips * self.expected / self._always)
         if detect:
             wanted = detect * self.cases
