@@ -1,6 +1,6 @@
 """How often the gate fails, on simulated suites and on recorded runs of real models.
 
-    python benchmarks/gate.py [NOISE_FOLDER] [--trials N]
+    python benchmarks/gate.py [NOISE_FOLDER] [--trials N] [--table NAME]
 
 Every verdict comes from evalship's own gate, reruns included. The figures are seeded, so they
 are the same on every machine. Exits 1 if a target is missed.
@@ -9,13 +9,13 @@ are the same on every machine. Exits 1 if a target is missed.
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from math import exp, log
+from math import exp, inf, log
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -204,13 +204,48 @@ def from_totals(real: dict, rng: Random) -> list[str]:
     return cases + ["1" * runs] * real["always_pass"] + ["0" * runs] * real["always_fail"]
 
 
-# Cases, the change, its name, and the least share of gates that must fail.
-CAUGHT = [
-    (20, one_broken, "1 broken", 0.99),
-    (200, one_broken, "1 broken", 0.99),
-    (1000, one_broken, "1 broken", 0.99),
-    (200, diffuse(5), "5 points diffuse", 0.85),
-    (1000, diffuse(2), "2 points diffuse", 0.88),
+class Target(NamedTuple):
+    """Bounds on the share of gates that fail, and on the calls for each case."""
+
+    least: float = 0
+    most: float = 1
+    calls: float = inf
+
+    def __str__(self) -> str:
+        share = f"≥ {self.least:.0%}" if self.least else f"≤ {self.most:.0%}"
+        return share + f" at ≤ {self.calls:g}" * (self.calls < inf)
+
+    def is_met(self, got: Measured) -> bool:
+        return self.least <= got.fails <= self.most and got.calls <= self.calls
+
+
+QUIET, CAUGHT = Target(most=0.01), Target(0.99)
+CHEAP, ONE_RUN = Target(most=0.01, calls=1.35), Target(most=0.01, calls=1.05)
+AGENT = {"shape": agent, "has_target": True}
+DETECT = AGENT | {"detect": 0.1}
+
+# Cases, a name, what to simulate, and the targets with --base and without it.
+Scenario = tuple[int, str, dict[str, Any], Target | None, Target | None]
+TARGETS: list[Scenario] = [
+    *[(cases, "none", {}, CHEAP, ONE_RUN) for cases in (20, 50, 200, 1000)],
+    *[
+        (cases, f"none; drift of {spread}", {"day": drift(spread)}, QUIET, None)
+        for cases in (200, 1000)
+        for spread in (0.5, 1)
+    ],
+    (200, "none; a different 1% wrong each day", {"day": some_wrong}, QUIET, None),
+    *[(n, "one case broken", {"change": one_broken}, CAUGHT, CAUGHT) for n in (20, 200, 1000)],
+    *[
+        (cases, "one case falls to 15%", {"change": one_falls(0.15)}, Target(0.75), None)
+        for cases in (20, 200, 1000)
+    ],
+    *[(n, "every flaky case broken", {"change": flaky_broken}, None, None) for n in (20, 50)],
+    (200, "5 points, diffuse", {"change": diffuse(5)}, Target(0.95), Target(0.85)),
+    (1000, "2 points, diffuse", {"change": diffuse(2)}, Target(0.92), Target(0.88)),
+    (50, "agent; none", AGENT, QUIET, QUIET),
+    (50, "agent; 10 points", AGENT | {"change": diffuse(10)}, Target(0.55), None),
+    (50, "agent, detect 0.1; none", DETECT, Target(most=0.01, calls=5), QUIET),
+    (50, "agent, detect 0.1; 10 points", DETECT | {"change": diffuse(10)}, Target(0.85), None),
 ]
 SHAPES = [
     (200, "no flaky cases", mixed(0)),
@@ -236,68 +271,88 @@ def row(*cells: object) -> None:
     )
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("noise", nargs="?", type=Path, help="the folder of recorded runs")
-    parser.add_argument("--trials", type=int, default=4000, help="for each row up to 1,000 cases")
-    args = parser.parse_args()
-    met = []
+def trials_for(cases: int, trials: int) -> int:
+    return max(1, trials if cases <= 200 else trials // 2 if cases <= 1000 else trials // 10)
 
-    def report(cases: int, name: str, target: str, holds: Callable[[Measured], bool], **keys):
-        trials = args.trials * 1000 // max(1000, cases)
-        got = simulate(cases, trials, **keys)
-        met.append(holds(got))
-        mark = "" if met[-1] else " MISSED"
-        row(
-            cases,
-            name,
-            trials,
-            f"{got.fails:.2%}",
-            f"{got.calls:.3f}",
-            f"{got.fixes:.2%}",
-            target + mark,
-        )
 
-    columns = "trials", "gates that fail", "calls a case", "list a fix", "target"
-    table("Targets", "cases", "change", *columns)
-    for cases in (20, 50, 200, 1000):
-        report(cases, "none", "≤ 1%, ≤ 1.05 calls", lambda m: m.fails <= 0.01 and m.calls <= 1.05)
-    for cases, change, name, least in CAUGHT:
-        report(
-            cases, name, f"≥ {least:.0%}", lambda m, least=least: m.fails >= least, change=change
-        )
+def report(title: str, scenarios: Sequence[Scenario], trials: int) -> bool:
+    """Print a table of scenarios, and return whether each met its targets."""
+    columns = "calls a case", "target"
+    table(title, "cases", "change", "gates", "fail with --base", *columns, "without", *columns)
+    met, fixes = True, 0.0
+    for cases, name, keys, *targets in scenarios:
+        gates, cells = trials_for(cases, trials), []
+        for base, target in zip((True, False), targets, strict=True):
+            got = simulate(cases, gates, base=base, **keys)
+            is_met = not target or target.is_met(got)
+            met &= is_met
+            fixes = max(fixes, 0 if keys.keys() & {"change", "day"} else got.fixes)
+            mark = "" if is_met else " MISSED"
+            cells += [f"{got.fails:.2%}", f"{got.calls:.2f}", f"{target or ''}{mark}"]
+        row(cases, name, gates, *cells)
+    print(f"\nAt most {fixes:.2%} of the unchanged suites in a row had a case listed as fixed.")
+    return met
 
-    for cases in (20, 50):
-        report(cases, "every flaky case broken", "none", lambda m: True, change=flaky_broken)
 
-    table("Other shapes of noise, nothing changed", "cases", "noise", *columns)
-    for cases, name, shape in SHAPES:
-        report(cases, name, "≤ 1%", lambda m: m.fails <= 0.01, shape=shape)
+def targets(args: argparse.Namespace) -> bool:
+    return report("Targets", TARGETS, args.trials)
 
-    trials = args.trials // 4
+
+def shapes(args: argparse.Namespace) -> bool:
+    # With a target the control excuses nothing, so it can only add false alarms.
+    scenarios = [
+        (cases, f"none; {name}", {"shape": shape, "has_target": True}, QUIET, QUIET)
+        for cases, name, shape in SHAPES
+    ]
+    return report("Other shapes of noise, in a suite with a target", scenarios, 2 * args.trials)
+
+
+def stated(args: argparse.Namespace) -> bool:
     table("The drop that the report says it catches 4 times in 5", "cases", "drop", "caught")
     for cases in (20, 200, 1000):
         points = 100 * simulate(cases, 100).detectable
-        row(cases, f"{points:.1f} points", f"{simulate(cases, trials, diffuse(points)).fails:.0%}")
+        got = simulate(cases, max(1, args.trials // 2), diffuse(points))
+        row(cases, f"{points:.1f} points", f"{got.fails:.0%}")
+    return True
 
-    spans = (1, 2, 3, 5)
-    table("False alarms when days differ", "cases", "drift", *[f"{n}-day baseline" for n in spans])
-    for cases, drift in (200, 0.5), (200, 1), (1000, 0.5):
-        got = [simulate(cases, trials, drift=drift, days=days) for days in spans]
-        row(cases, drift, *[f"{each.fails:.1%}" for each in got])
 
-    if args.noise:
-        table("Real runs, nothing changed", "model", "task", "cases × runs", "gates", "that fail")
-        for real in json.loads((args.noise / "pass_matrices.json").read_bytes()):
-            fails = [result.verdict != "pass" for result in replayed(real["cases"])]
-            size = f"{len(real['cases'])} × {len(real['cases'][0])}"
-            row(real["model"], real["task"], size, len(fails), sum(fails))
-            met.append(sum(fails) <= len(fails) / 100)
-        rng, lines = Random(0), (args.noise / "run_summaries.jsonl").read_bytes().splitlines()
-        matrices = [from_totals(json.loads(line), rng) for line in lines for _ in range(10)]
-        fails = [result.verdict != "pass" for each in matrices for result in replayed(each, 10)]
-        row("totals only", f"{len(lines)} tasks", "10 runs each", len(fails), sum(fails))
-        met.append(sum(fails) <= len(fails) / 100)
+def days(args: argparse.Namespace) -> bool:
+    spans, trials = (2, 3, 5), max(1, args.trials // 2)
+    table("False alarms after --add", "cases", "drift", *[f"{n}-day baseline" for n in spans])
+    for cases, spread in (200, 0.5), (200, 1), (1000, 0.5):
+        got = [simulate(cases, trials, day=drift(spread), days=span) for span in spans]
+        row(cases, spread, *[f"{each.fails:.1%}" for each in got])
+    return True
+
+
+def real(args: argparse.Namespace) -> bool:
+    if not args.noise:
+        return True
+    table("Real runs, nothing changed", "model", "task", "cases × runs", "gates", "that fail")
+
+    def is_quiet(results: Iterable[GateResult], *names: str) -> bool:
+        fails = [result.verdict != "pass" for result in results]
+        row(*names, len(fails), sum(fails))
+        return sum(fails) <= len(fails) / 100
+
+    met = True
+    for task in json.loads((args.noise / "pass_matrices.json").read_bytes()):
+        size = f"{len(task['cases'])} × {len(task['cases'][0])}"
+        met &= is_quiet(replayed(task["cases"]), task["model"], task["task"], size)
+    rng, lines = Random(0), (args.noise / "run_summaries.jsonl").read_bytes().splitlines()
+    matrices = [from_totals(json.loads(line), rng) for line in lines for _ in range(10)]
+    results = (result for each in matrices for result in replayed(each, 10))
+    return is_quiet(results, "totals only", f"{len(lines)} tasks", "10 runs each") and met
+
+
+def main() -> int:
+    tables = {each.__name__: each for each in (targets, shapes, stated, days, real)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("noise", nargs="?", type=Path, help="the folder of recorded runs")
+    parser.add_argument("--trials", type=int, default=2000, help="for each row up to 200 cases")
+    parser.add_argument("--table", action="append", choices=tables, help="print only this one")
+    args = parser.parse_args()
+    met = [tables[name](args) for name in args.table or tables]
     return 0 if all(met) else 1
 
 

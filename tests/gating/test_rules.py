@@ -2,7 +2,10 @@
 
 import json
 import runpy
+from collections import Counter
+from math import sqrt
 from pathlib import Path
+from random import Random
 from types import SimpleNamespace
 
 import pytest
@@ -38,6 +41,63 @@ def test_a_diffuse_drop_is_caught():
 def test_more_days_quieten_false_alarms_from_drift():
     one, three = (bench.simulate(200, 150, day=bench.drift(1), days=days).fails for days in (1, 3))
     assert three < one / 3
+
+
+@pytest.mark.parametrize(
+    ("cases", "name", "trials"),
+    [
+        (20, "none", 2000),
+        (200, "none", 150),
+        (200, "none; drift of 1", 60),
+        (200, "none; a different 1% wrong each day", 50),
+        (200, "one case broken", 30),
+        (20, "one case falls to 15%", 200),
+        (200, "5 points, diffuse", 60),
+        (50, "agent; 10 points", 60),
+        (50, "agent, detect 0.1; none", 200),
+        (50, "agent, detect 0.1; 10 points", 60),
+    ],
+)
+def test_the_targets_under_base_are_met_within_the_error_of_a_few_trials(cases, name, trials):
+    [(keys, target)] = [row[2:4] for row in bench.TARGETS if row[:2] == (cases, name)]
+    got, bound = bench.simulate(cases, trials, base=True, **keys), target.least or target.most
+    error = 2 * sqrt(bound * (1 - bound) / trials)
+    assert target.least - error <= got.fails <= target.most + error and got.calls <= target.calls
+
+
+def noisy_beside_steady():
+    """A baseline of 25 runs: 40 cases that always passed, and 60 that are a coin toss."""
+    return bench.baseline_of([25] * 40 + [12, 13] * 30, 25)
+
+
+def test_a_long_baseline_does_not_make_a_bad_day_dear():
+    rng = Random(0)
+
+    def run(at):
+        return at < 40 or rng.random() < 0.25
+
+    results = [bench.gate(noisy_beside_steady(), run, run) for _ in range(5)]
+    assert {result.verdict for result in results} == {"pass"}
+    assert 0 < max(result.rounds.rounds for result in results if result.rounds) <= 26
+
+
+def test_flips_are_not_excused_for_being_few_beside_the_noise():
+    """Four steady cases fail every other run, which is too seldom for a break."""
+    runs, old_runs = Counter(), Counter()
+
+    def run(at):
+        runs[at] += 1
+        return runs[at] % 2 == 0 if at < 4 else passes(at, runs)
+
+    def run_old(at):
+        old_runs[at] += 1
+        return passes(at, old_runs)
+
+    def passes(at, made):
+        return at < 40 or (at + made[at]) % 2 == 0
+
+    result = bench.gate(noisy_beside_steady(), run, run_old)
+    assert "flips" in result.failed_rules
 
 
 def test_real_runs_of_an_unchanged_prompt_raise_no_alarm(data):
@@ -86,3 +146,23 @@ def test_reruns_end_and_only_answered_failures_make_a_regression(passes, rng, ma
     if result.verdict == "pass":
         assert result.score >= result.floor and len(result.broke) <= max_broke
         assert sum(run.passed for run in runs["0"]) >= 5
+
+
+@given(counts, st.randoms(use_true_random=True), st.booleans(), st.sampled_from([None, 0.5]))
+def test_the_control_ends_and_never_excuses_what_it_passes(passes, rng, has_target, detect):
+    new, old = ([rng.choice([0, 0.5, 1]) for _ in passes] for _ in range(2))
+    calls = Counter()
+
+    def runner(rates):
+        def run(at):
+            calls[at] += 1
+            assert calls[at] < 500
+            return rng.random() < rates[at]
+
+        return run
+
+    records = bench.baseline_of(passes, 5)
+    result = bench.gate(records, runner(new), runner(old), has_target, detect)
+    assert not any(has_target or old[int(id)] == 1 for id in result.drifted)
+    if (5, 1, 0) in zip(passes, old, new, strict=True):
+        assert result.verdict != "pass"
