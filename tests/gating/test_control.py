@@ -69,7 +69,8 @@ def outcome(ran):
 
 def test_it_tells_the_changes_breaks_from_the_providers(change, feature, git, project):
     change.commit()
-    git("stash", "list")
+    feature.suite(prompt="Stashed: {{ input }}")
+    git("stash")
     feature.suite(prompt=NEW)
     feature.fail(1, 2, 3)
     change.new = {"c5": "nope"}
@@ -357,6 +358,25 @@ def test_an_old_version_that_will_not_start_leaves_the_baseline_to_decide(change
     ran = change.gate()
     assert outcome(ran) == (1, ["c1"], [])
     assert "could not be run" in ran.err and "cannot read evals/q.txt" in ran.err
+
+
+@pytest.mark.parametrize(
+    "mistake, cause",
+    [("import os; os._exit(1)", "its process died"), ("import gone", "No module named 'gone'")],
+)
+def test_an_old_app_that_dies_leaves_the_baseline_to_decide(
+    change, feature, git, write, mistake, cause
+):
+    app = "{}\ndef answer(text):\n    return 'no' if text == {!r} else 'yes'\n"
+    write("evals/app.py", app.format("", ""))
+    feature.suite(target={"python": "app.py:answer"}, model=None, prompt=None)
+    change.commit()
+    write("evals/app.py", app.format(mistake, ""))
+    git("commit", "-m", "Break it", "evals/app.py")
+    write("evals/app.py", app.format("", "c1"))
+    sys.modules.pop("app", None)
+    ran = change.gate()
+    assert outcome(ran) == (1, ["c1"], []) and cause in ran.gate["control"]["why"]
 
 
 def test_an_http_target_has_no_control(change, feature, server):
