@@ -351,6 +351,7 @@ def test_pass_k_is_the_chance_that_k_runs_of_a_case_all_pass():
         "An error occurred while running the tool. Please try again. Error: closed",
         "Tool 'refund' timed out after 0.5 seconds.",
         "Error: ValueError('closed')\n Please fix your mistakes.",
+        "The tool call was denied.",
         "closed\n\nFix the errors and try again.",
     ],
 )

@@ -236,3 +236,34 @@ def test_a_tool_that_timed_out_or_was_not_approved_did_not_succeed(write, run):
     cases = [{"id": how, "input": "1", "how": how, "expect": ["refund"]} for how in right]
     suite = run({"python": "app.py:answer"}, cases=cases, checks=["actions"])
     assert {case["id"]: case["outcome"] for case in suite["cases"]} == right
+
+
+PAUSES = {
+    "pydantic-ai": """
+import pydantic_ai
+
+def refund(order: str):
+    raise pydantic_ai.ApprovalRequired
+
+kinds = [str, pydantic_ai.DeferredToolRequests]
+agent = pydantic_ai.Agent("openai-chat:m", tools=[refund], output_type=kinds)
+
+async def answer(text):
+    return await agent.run(text) and "Done."
+""",
+    "langgraph": """
+from langgraph.types import interrupt
+
+def refund(order: str):
+    "Refund an order."
+    interrupt("May I?")
+"""
+    + APPS["langgraph"],
+}
+
+
+@pytest.mark.parametrize("framework", PAUSES)
+def test_a_tool_that_waits_for_approval_has_no_result(write, run, framework):
+    write("app.py", PAUSES[framework])
+    suite = run({"python": "app.py:answer"}, "--limit", "1")
+    assert suite["cases"][0]["reason"] == "actions: refund has no result"

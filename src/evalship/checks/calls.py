@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalship.checks.evidence import NoEvidence
@@ -149,11 +150,8 @@ def _in_any_order(
     wrong: list[tuple[Step, Reason]] = []
     missing = []
     for expected in (call for at, call in enumerate(wanted) if at not in met):
-        near = {
-            at: fault
-            for at, call in spare.items()
-            if call.name == expected.name and (fault := _fault(expected, call, exact))
-        }
+        named = islice((at for at in spare if spare[at].name == expected.name), MOST_MARKED)
+        near = {at: fault for at in named if (fault := _fault(expected, spare[at], exact))}
         tried = [(call, why) for call, why in failures or () if _fits(expected, call, exact)]
         if tried:
             call, why = tried[-1]
@@ -208,6 +206,9 @@ def _fits(expected: ExpectedCall, call: MadeCall, exact: bool) -> bool:
     if call.name != expected.name:
         return False
     if expected.arguments is not None and isinstance(call.arguments, dict):
+        for key, value in expected.arguments.items():  # This settles most pairs at once.
+            if isinstance(value, str | int) and call.arguments.get(key) != value:
+                return False
         return not any(differences(expected.arguments, call.arguments, extra_keys=not exact))
     return not _fault(expected, call, exact)
 

@@ -21,7 +21,7 @@ _SEARCHED = 256  # Candidates for one match, which keeps the time linear.
 _FRAMEWORK_ERROR = re.compile(
     r"(?s)An error occurred while (running the tool|parsing tool arguments)\."
     r"|Tool '[^']+' timed out after [\d.]+ seconds\.$"
-    r"|Tool execution was not approved\.$"
+    r"|(Tool execution was not approved|The tool call was denied)\.$"
     r"|Error.*\n Please fix (your mistakes|the error and try again)\.$"
     r"|.*\n\nFix the errors and try again\.$"
 )

@@ -6,7 +6,6 @@ the SDK starts them, and the global provider, which can be set only once, is lef
 
 import asyncio
 import os
-import sys
 import time
 from collections.abc import Iterator
 from functools import cache, wraps
@@ -25,6 +24,7 @@ from evalship.evals.targets.app import without
 _WAIT_SECONDS = 2  # For spans that a background task has yet to end.
 _MOST_SPANS = 20_000
 _ADDED = "evalship.added"  # The tracer of the instrumentation that was switched on here.
+_FRAMEWORKS = (_ADDED, "openinference.instrumentation.", "pydantic-ai")
 
 _by_run: dict[int, "LocalSpans"] = {}
 _by_span: dict[int, "LocalSpans"] = {}
@@ -78,7 +78,7 @@ class LocalSpans:
                 step.parent = began_in
             if step.kind == "tool" and (error := self.errors.get(span.context.span_id)):
                 step.outcome, step.reason = "crashed", error
-            elif step.kind == "tool" and step.outcome == "ok" and _may_await_approval(span):
+            elif step.kind == "tool" and step.outcome == "ok" and _may_be_paused(span, step):
                 step.outcome, step.reason = "cancelled", NO_RESULT
             if span.end_time is None:
                 step.outcome = "cancelled"
@@ -86,10 +86,10 @@ class LocalSpans:
         return without(own + added, _seen_twice(added, own))
 
 
-def _may_await_approval(span: Any) -> bool:
-    """The Agents SDK ends such a tool's span as a success, with arguments and no result."""
-    facts = span.attributes
-    return "agents.tool" in sys.modules and "input.value" in facts and "output.value" not in facts
+def _may_be_paused(span: Any, tool: Step) -> bool:
+    """Frameworks end the span of a tool that waits for approval as a success with no result."""
+    is_a_frameworks = span.instrumentation_scope.name.startswith(_FRAMEWORKS)
+    return is_a_frameworks and tool.input is not None and tool.output is None
 
 
 def _seen_twice(added: list[Step], own: list[Step]) -> Iterator[Step]:
