@@ -184,8 +184,8 @@ def _is_plain(data: bytes) -> bool:
     """A quick test that the built-in rules would change nothing in a snapshot."""
     if b'"function"' in data:
         data = _CALL_LABELS.sub(b"", data)
-    elif data.startswith(b'["') and b'",{},[{"role"' in data:  # Text, and no variables.
-        return not may_be_sensitive(data)
+    elif data.count(b'":') == data.count(b'"role":') + data.count(b'"content":'):
+        return not may_be_sensitive(data)  # Its only fields are those of messages.
     return not may_be_sensitive(data) and not any(map(_is_private, _FIELD.findall(data)))
 
 
