@@ -12,7 +12,7 @@ import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
 from scripted import chat
-from spanned import TRACE, export, model_span, span
+from spanned import TRACE, export, model_span, said, span
 from traced import disk, failures, traces
 
 __all__ = ["disk", "failures", "traces"]
@@ -384,3 +384,30 @@ def test_a_tool_seen_only_in_requests_is_counted(gateway, server, traces, failur
 def test_a_cookie_is_masked(gateway, traces):
     post(gateway(), span("fetch", {"input.value": {"Cookie": "sid=abc", "dish": "a cookie: oat"}}))
     assert traces()[0]["steps"][0]["input"] == {"Cookie": "[secret]", "dish": "a cookie: oat"}
+
+
+def test_a_cached_reply_that_is_also_a_span_counts_once(gateway, server, traces):
+    door = gateway(support="model: openai:gpt-4o-mini")
+    post(door, *[asked_through(door, server, "Oslo?", "Sunny.", model="support") for _ in "12"])
+    assert [(one["cache"], one["cost_usd"]) for one in traces()] == [
+        ("hit", 0),
+        ("miss", pytest.approx(COST)),
+    ]
+
+
+def test_a_conversation_in_spans_is_promoted_up_to_a_turn(gateway, traces, cli, write):
+    door, root = gateway(), span("agent")
+    turns = [said("system", "Be kind."), said("user", "Hi"), said("assistant", "Hello")]
+    asked = {"gen_ai.input.messages": [*turns, said("user", "Refund A-2")]}
+    call = model_span(answer="I have refunded.", more=asked, parent=root)
+    post(door, root, call)
+    write("a.eval.yaml", "target: {python: app.py:answer}\ncases: cases.jsonl\nchecks: [contains]")
+    cases = write("cases.jsonl", "")
+    assert len(traces()) == 1
+
+    for turn in (["--turn", 1], []):
+        assert (
+            cli("promote", call["spanId"], "--to", "a.eval.yaml", "--expect", "x", *turn).code == 0
+        )
+    first, last = (json.loads(line)["input"] for line in cases.read_text().splitlines())
+    assert (first, [one["content"] for one in last]) == ("Hi", ["Hi", "Hello", "Refund A-2"])

@@ -127,6 +127,7 @@ def _case(
         raise UsageError(
             f"{name} has no input to make a case of. The text of a success goes after 3 days "
             "unless it is flagged, and the suite's `trace` settings may keep none."
+            + (" Spans have text only if their emitter records it." * bool(trace.trace_id))
         )
     own = {k: v for k, v in asked.vars.items() if k not in defaults or defaults[k] != v}
     id = trace.request_id + (f"-{asked.earlier_turn}" if asked.earlier_turn else "")

@@ -5,6 +5,7 @@ record the reply's id, so the two records of a call are matched by their time, t
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
@@ -19,44 +20,61 @@ from evalship.tracing.text import Text
 
 _SKEW_SECONDS = 1.0  # Between an app's clock and the gateway's.
 _SLACK_MICROSECONDS = 5_000  # Some emitters round their times.
-_MOST_COMPARED = 64
-_LONE = f"SELECT {COLUMNS} FROM traces WHERE id >= ? AND id < ? AND trace_id IS NULL ORDER BY id"
+_LATEST_START_SECONDS = 10.0  # An SDK may wait for a connection before it sends.
+_MOST_COMPARED = 64  # Requests on each side of a span's start.
+_LONE = f"""SELECT {COLUMNS} FROM traces WHERE id >= ? AND id < ? AND trace_id IS NULL
+    ORDER BY id LIMIT 50000"""
+_ANY = "any"
 
 
 class LoneRequests:
-    """Those that began while any of these spans ran."""
+    """Those that began at about the time of any of these spans."""
 
     def __init__(self, db: Connection, steps: Sequence[Stored]) -> None:
         self._db = db
-        self._rows: list[TraceRow] = []
+        self._by_tokens = defaultdict[Hashable, list[TraceRow]](list)
+        self._taken: set[str] = set()
         spans = [row for row, _ in steps if row.is_model_span and not row.call_id]
         for period in _periods(spans):
-            self._rows += map(row_of, db.execute(_LONE, period))
-        for row in self._rows:
-            with suppress(ValueError):
-                attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
-                row.usage = attempts[-1].usage if attempts else None
+            for row in map(row_of, db.execute(_LONE, period)):
+                with suppress(ValueError):
+                    attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
+                    row.usage = attempts[-1].usage if attempts else None
+                self._by_tokens[_tokens(row)].append(row)
+                self._by_tokens[_ANY].append(row)
 
     def take(self, span: TraceRow, text: str | None) -> str | None:
         """The id of the span's request, which no other span then gets."""
-        if not self._rows or span.call_id:
+        if not self._by_tokens or span.call_id:
             return None
-        first, last = (bisect_left(self._rows, at, key=lambda it: it.id) for at in _period(span))
-        fitting = [row for row in self._rows[first:last] if _fits(row, span)]
+        fitting = [row for row in self._near(span) if _fits(row, span)]
         fitting.sort(key=lambda row: abs(row.started - span.started))
-        said = _gist(text)
-        for row in fitting[:_MOST_COMPARED]:
+        said = fitting and _gist(text)
+        for row in fitting:
             other = said and _gist(read_text(self._db, row.partition, row.id)[0])
             if other == said if other else (len(fitting) == 1 and row.usage and span.usage):
-                self._rows.remove(row)
+                self._taken.add(row.id)
                 return row.id
         return None
 
+    def _near(self, span: TraceRow) -> Iterator[TraceRow]:
+        """Those that began nearest to a span, and are not known to have used other tokens."""
+        first, last = _period(span)
+        for tokens in (_tokens(span), None) if span.usage else (_ANY,):
+            rows = self._by_tokens[tokens]
+            at = bisect_left(rows, span.started, key=lambda row: row.started)
+            near = rows[max(at - _MOST_COMPARED, 0) : at + _MOST_COMPARED]
+            yield from (it for it in near if first <= it.id < last and it.id not in self._taken)
+
+
+def _tokens(row: TraceRow) -> Hashable:
+    return row.usage and (row.usage.input_tokens, row.usage.output_tokens)
+
 
 def _period(span: TraceRow) -> tuple[str, str]:
-    """The range of the ids of the requests that began during a span."""
-    ended = span.started + span.latency / 1e6
-    return new_id(max(span.started - _SKEW_SECONDS, 0))[:12], new_id(ended + _SKEW_SECONDS)[:12]
+    """The range of the ids that a span's request may have."""
+    latest = span.started + min(span.latency / 1e6, _LATEST_START_SECONDS) + _SKEW_SECONDS
+    return new_id(max(span.started - _SKEW_SECONDS, 0))[:12], new_id(latest)[:12]
 
 
 def _periods(spans: list[TraceRow]) -> Iterator[tuple[str, str]]:
@@ -73,9 +91,6 @@ def _periods(spans: list[TraceRow]) -> Iterator[tuple[str, str]]:
 
 
 def _fits(request: TraceRow, span: TraceRow) -> bool:
-    a, b = request.usage, span.usage
-    if a and b and (a.input_tokens != b.input_tokens or a.output_tokens != b.output_tokens):
-        return False
     is_other = request.key != span.key or (request.user and span.user and request.user != span.user)
     return not is_other and request.latency <= span.latency + _SLACK_MICROSECONDS
 
