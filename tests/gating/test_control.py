@@ -620,7 +620,9 @@ def test_a_judges_drift_is_excused_only_while_it_is_unedited(change, feature, wr
     assert (gate["drifted"], gate["rejudged"]) == ([], ["c1"])
 
 
-def test_a_local_models_weights_are_never_skipped_or_excused(change, feature, write):
+def test_a_local_models_weights_are_never_skipped_or_excused(change, feature, write, monkeypatch):
+    # No case takes the route, so the engine need only seem to be installed.
+    monkeypatch.syspath_prepend(write("engine/mistralrs.py", "").parent)
     write("weights/config.json", "{}")
     feature.suite(routes=[{"name": "r", "when": {"matches": "never"}, "use": "local:../weights"}])
     change.commit()
@@ -776,7 +778,9 @@ def test_detect_runs_rounds_until_a_small_drop_shows(change, feature):
     assert feature.gate().code == 3
 
 
-@pytest.mark.parametrize("settings", [{"detect": 0}, {"detect": 0.1, "tolerance": 0.1}])
+@pytest.mark.parametrize(
+    "settings", [{"detect": 0}, {"detect": 1e-200}, {"detect": 0.1, "tolerance": 0.1}]
+)
 def test_detect_must_be_a_drop_that_is_not_allowed(feature, settings):
     feature.record()
     feature.suite(gate=settings)

@@ -40,7 +40,7 @@ from evalship.gating.history import (
     old_suite,
 )
 from evalship.gating.inventory import Inventory
-from evalship.gating.noise import Scores
+from evalship.gating.noise import MOST_ROUNDS, Scores
 from evalship.gating.reuse import save_gate
 from evalship.gating.tally import LEAST_RUNS, results
 from evalship.suite import Suite, files_under, search_paths
@@ -132,6 +132,14 @@ class GateRunner:
                 '"detect" takes a share above 0, such as 0.1, and no written "tolerance".',
                 suite.where("gate", "detect"),
             )
+        if settings.detect:
+            least = Scores([(case.passed, 0) for case in shared], None).least_detect()
+            if settings.detect < least:
+                raise UsageError(
+                    f'"detect: {settings.detect:g}" is too small for this suite, since a gate runs '
+                    f"at most {MOST_ROUNDS} rounds. Write {least:g} or more, or add cases.",
+                    suite.where("gate", "detect"),
+                )
         for name in "cost", "latency":
             key = f"max_{name}_increase"
             if getattr(settings, key) is None:
