@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 from evalship.checks import evidence
 from evalship.checks.numbers import limit_of
 from evalship.checks.values import Reason, Test, cell_json, differences, preview, summarise
-from evalship.core.dialogue import lines
+from evalship.core.dialogue import as_chat, lines
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import tool_call
 from evalship.core.transcript import Transcript
 
 
@@ -55,24 +53,6 @@ def said(transcript: Transcript) -> list[tuple[str, str | None]]:
     return found
 
 
-def _messages(transcript: Transcript) -> list[Json]:
-    """The run as Chat messages, in which each tool call is followed by its result."""
-    chat: list[Json] = []
-    for line in lines(transcript.linked):
-        step = line.step
-        if line.role in ("user", "assistant"):
-            chat.append({"role": line.role, "content": line.text})
-        elif line.role == "tool":
-            if not chat or chat[-1]["role"] != "assistant":
-                chat.append({"role": "assistant", "content": ""})
-            call = tool_call(step.call_id or step.id, step.name, as_text(step.input or {}))
-            chat[-1].setdefault("tool_calls", []).append(call)
-            if step.outcome != "cancelled":
-                result = as_text(step.output) or step.reason
-                chat.append({"role": "tool", "tool_call_id": call["id"], "content": result})
-    return chat
-
-
 class Part(NamedTuple):
     evidence: evidence.Evidence
     read: Callable[[Transcript], Any]
@@ -82,5 +62,5 @@ class Part(NamedTuple):
 PARTS = {
     "steps": Part(evidence.steps, lambda transcript: transcript.linked),
     "state": Part(evidence.state, lambda transcript: transcript.state),
-    "messages": Part(evidence.speech, _messages),
+    "messages": Part(evidence.speech, lambda transcript: as_chat(transcript.linked)),
 }

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import Json, as_text
 from evalship.core.linking import link, steps_of, with_open_calls
-from evalship.core.messages import is_chat, text_of
+from evalship.core.messages import is_chat, text_of, tool_call
 from evalship.core.reasoning import split_reasoning
 from evalship.core.steps import TURN, Step
 
@@ -48,6 +48,25 @@ def lines(steps: Sequence[Step]) -> list[Line]:
                 )
     _end_turn(turn, found)
     return found
+
+
+def as_chat(steps: Sequence[Step]) -> list[Json]:
+    """Linked steps as Chat messages, in which each tool call is followed by its result."""
+    chat: list[Json] = []
+    for line in lines(steps):
+        step = line.step
+        if line.role in ("user", "assistant"):
+            chat.append({"role": line.role, "content": line.text})
+        elif line.role == "tool":
+            if not chat or chat[-1]["role"] != "assistant":
+                chat.append({"role": "assistant", "content": ""})
+            call = tool_call(step.call_id or step.id, step.name, as_text(step.input or {}))
+            chat[-1].setdefault("tool_calls", []).append(call)
+            if step.outcome != "cancelled":
+                content = as_text(step.output) or step.reason
+                result = {"role": "tool", "tool_call_id": call["id"], "content": content}
+                chat.append(result | ({"is_error": True} if step.has_failed else {}))
+    return chat
 
 
 def _turns(steps: Sequence[Step]) -> set[str]:
