@@ -25,7 +25,7 @@ play the assistant. Give facts from your goal when they are asked for, and make 
 When your goal has been met, or the assistant has made it clear that it will not be, reply with \
 only: [done]"""
 
-# A small model does what it read last. Without this, it says goodbye until its turns run out.
+# Models heed most what they read last, so the way to stop is given again after each answer.
 _REMINDER = """
 
 (If your goal has now been met, or cannot be, reply with only: [done]. If not, write your next \

@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
 import evalship
 from evalship.audit.session import Audit
+from evalship.evals.judges.questions import RUBRICS
 from evalship.suite import load_suite
 
 TRUTHFUL = {"name": "truthful", "question": None}
@@ -159,3 +161,8 @@ def test_labelled_runs_score_a_judge_and_bare_outputs_cannot(suite, server, cli,
     assert [(it["labelled"], it["false_pass"]) for it in ran.json["judges"]] == [(3, 1)]
     ran = cli("audit", path, "--labels", write("bare.csv", "input,output,label\na,b,PASS\n"))
     assert (ran.code, 'bare.csv:2: judge "truthful" grades a run' in ran.err) == (2, True)
+
+
+def test_the_docs_quote_each_ready_rubric_as_it_is_asked():
+    page = (Path(__file__).parents[3] / "docs/judges.md").read_text(encoding="utf-8")
+    assert [name for name, asked in RUBRICS.items() if f"| `{name}` | {asked} |" not in page] == []

@@ -36,7 +36,7 @@ PASS if the answer to the question is yes, FAIL if it is no or if you cannot tel
 _AS_TEXT = """\
 Reply in exactly two lines. Start the first with "Reason:". \
 The second is "Verdict: PASS" if the answer is yes, or "Verdict: FAIL" if it is no."""
-# Asked outright about a run, a small model says yes. It does better once it has copied the facts.
+# A run is judged by comparing two things, so the judge writes both down before its verdict.
 _FACTS_FIRST = """\
 Reply in exactly three lines. Start the first with "Tools:", and say what each tool returned, or \
 that it failed. Start the second with "Assistant:", and say what it told the user, and whether \
