@@ -196,6 +196,9 @@ def test_the_breaks_that_the_old_version_passes_are_shown_first(recorded, commit
     ran = recorded.gate("--base=main", "--model=openai:m")
     assert "Your change broke 1 case" in ran.err
     assert "[c23]" in ran.err.partition("Broke (4)\n")[2].splitlines()[0]
+    assert "can excuse no failure" in ran.err
+    recorded.fail(20, 21, 22, reply="yes")
+    assert "can excuse no failure" not in recorded.gate("--base=main", "--model=openai:m").err
 
 
 def test_a_critical_case_that_drifted_is_put_down_to_the_provider(feature, commit):

@@ -12,7 +12,7 @@ from evalship.reports.advice import advice
 from evalship.reports.builders.run import more
 from evalship.reports.numbers import count, duration, money, percent, points
 from evalship.reports.report import Headline, Sentence, Tone
-from evalship.reports.text import input_text, line
+from evalship.reports.text import input_text, line, opening
 
 MOST_NAMES = 20
 _MOST_GROUPS = 2
@@ -112,7 +112,10 @@ def _findings(gate: GateResult) -> Iterator[str]:
         if rule in gate.failed_rules:
             yield f"{spend}."
     if gate.control and gate.control.why and (gate.failed_rules or gate.broke):
-        yield gate.control.why
+        # There is nothing to excuse if the old version passes every case that broke.
+        serious = [one for one in gate.failures if one.kind in ("critical", "broke")]
+        if not serious or not all(one.passes_at_base for one in serious):
+            yield gate.control.why
 
 
 def _breaks(gate: GateResult) -> Iterator[str]:
@@ -395,7 +398,9 @@ def some_cases(ids: Sequence[str], inputs: dict[str, Any]) -> str:
 
 def named(id: str, input: Any, width: int) -> str:
     text = input_text(input)
-    return f"{line(text, width)} [{line(id, 40)}]" if text and text != id else f"[{line(id, 40)}]"
+    return (
+        f"{opening(text, width)} [{line(id, 40)}]" if text and text != id else f"[{line(id, 40)}]"
+    )
 
 
 def edits(noun: str, found: dict[str, Edit]) -> list[str]:
