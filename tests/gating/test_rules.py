@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalship.gating.baseline import Baseline, Fingerprint
-from evalship.gating.noise import allowance, failures_to_confirm
+from evalship.gating.noise import MOST_ROUNDS, Scores, allowance, failures_to_confirm
+from evalship.gating.pairs import MOST_PAIRS
 from evalship.gating.rules import GateRules
 from evalship.gating.tally import CaseRun
 from evalship.suite.settings import GateSettings
@@ -109,6 +110,7 @@ def test_the_figures_in_the_docs_are_the_codes():
     assert [round(allowance(variance), 1) for variance in (0, 1, 5, 25)] == [2, 3.7, 7.1, 14.8]
     needed = [[failures_to_confirm(k, 5, flaky) for flaky in (0, 10, 100, 1000)] for k in (5, 4)]
     assert needed == [[5, 10, 17, 30], [10, 23, 48, 102]]
+    assert (MOST_PAIRS, MOST_ROUNDS) == (31, 200)
 
 
 counts = st.lists(st.integers(0, 5), min_size=1, max_size=30)
@@ -166,3 +168,11 @@ def test_the_control_ends_and_never_excuses_what_it_passes(passes, rng, has_targ
     assert not any(has_target or old[int(id)] == 1 for id in result.drifted)
     if (5, 1, 0) in zip(passes, old, new, strict=True):
         assert result.verdict != "pass"
+
+
+@given(counts)
+def test_the_least_detect_is_the_least_that_fits_the_rounds(passes):
+    scores = Scores([(case.passed, 0) for case in bench.baseline_of(passes, 5)], None)
+    least = scores.least_detect()
+    assert scores.most_rounds(least * len(passes)) <= MOST_ROUNDS
+    assert scores.most_rounds((least - 0.001) * len(passes)) > MOST_ROUNDS
