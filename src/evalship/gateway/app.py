@@ -174,7 +174,7 @@ class Gateway:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
         service = self.catalog.plain
         try:
-            name = await asyncio.to_thread(service.pipeline.tracer.suite_of, request_id)
+            name = await asyncio.to_thread(service.pipeline.tracer.flags.suite_of, request_id)
             entry = self.catalog.suites.get(name)
             await (entry.service if entry else service).flag(request_id, note)
         except UsageError as error:

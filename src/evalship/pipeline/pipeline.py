@@ -159,7 +159,7 @@ class Pipeline:
 
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a trace as wrong, and stop serving its replies from the cache."""
-        for receipt in await asyncio.to_thread(self.tracer.flag, request_id, note):
+        for receipt in await asyncio.to_thread(self.tracer.flags.add, request_id, note):
             await self._cache.reject(receipt)
 
     async def reject(self, request: Request, reply: Reply) -> None:

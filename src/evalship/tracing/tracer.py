@@ -1,7 +1,6 @@
 """Recording traces. A request only copies its text; a thread masks and writes it in batches."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,18 +11,18 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
-from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
 from evalship.core.outcomes import Outcome, first
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
-from evalship.core.runtime import Batches, flush_all, is_child
+from evalship.core.runtime import Batches, is_child
 from evalship.core.scope import Scope
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step
 from evalship.core.store import StoreError, home
 from evalship.tracing import spool, trees
 from evalship.tracing.chunks import chunk_marks
+from evalship.tracing.flags import Flags
 from evalship.tracing.identity import store_id
 from evalship.tracing.open_trace import open_traces
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
@@ -34,12 +33,10 @@ from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
 _WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
-_SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _USUAL_SIBLING_SECONDS = 0.4
 _SWEEP_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
 _STRICTEST_FIRST = ("none", "failures", "all")
-_ANY_ID = "(?:[0-9a-f]{8}){2,4}"  # Of a span, a request or a trace.
 _EXPORT = "EVALSHIP_EVAL_EXPORT"
 _OTLP_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -67,7 +64,7 @@ class Tracer:
 
     tracer = Tracer("support", TraceSettings(), Path())
     tracer.record(request, reply)
-    tracer.flag(reply.request_id, "It named the wrong team.")
+    tracer.flags.add(reply.request_id, "It named the wrong team.")
     """
 
     _living: "WeakSet[Tracer]" = WeakSet()
@@ -83,6 +80,7 @@ class Tracer:
         self._policy: TracePolicy = TracePolicy(
             settings, folder, self._store, [other._policy for other in others]
         )
+        self.flags = Flags(self._store, self._policy, self._release)
         self._rows = RowMaker(suite, settings)
         self.spools = False  # Whether a child process saves each trace before its request returns.
         # Gives the id of our own request for each span whose reply id stands for one.
@@ -235,43 +233,6 @@ class Tracer:
     def cancelled(self, request_id: str) -> None:
         """Note that a good reply, which has its trace already, never reached its caller."""
         self._batches.add(_Cancelled(request_id), ROW_BYTES)
-
-    def flag(self, request_id: str, note: str | None = "") -> list[bytes]:
-        """Mark a trace as a wrong answer, which keeps its text. Returns its cache receipts.
-
-        It takes the id of the trace, or of any call to a model in it.
-        """
-        found = self._wait_for(request_id)
-        note = self._policy.note(str(note or ""))
-        held = None if found.trace_id else self._policy.held.get(found.id)
-        text = self._policy.masker.snapshot(held[0].text) if held and held[0].text else None
-        with writing(self._store) as db:
-            id = (trees.find(db, request_id) or found).id  # It may have joined a trace meanwhile.
-            annotate(db, id, failed=True, text=text, note=_json(note) if note else None)
-            trees.add_flag(db, id)
-            receipts = trees.receipts(db, id)
-        self._release({found.trace_id or ""})
-        return receipts
-
-    def suite_of(self, request_id: str) -> str:
-        """The name of the suite that served a request, whichever tracer recorded it."""
-        return self._wait_for(request_id).suite
-
-    def _wait_for(self, request_id: str) -> trees.Found:
-        flush_all("traces")
-        deadline = time.monotonic() + _SIBLING_SECONDS
-        while isinstance(request_id, str) and re.fullmatch(_ANY_ID, request_id):
-            spool.drain(self._store)
-            with self._store as db:
-                if found := trees.find(db, request_id):
-                    return found
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
-        raise UsageError(
-            f"no trace has the id {str(request_id)[:40]!r}. Pass a reply's `request_id`, "
-            "on the machine that served it."
-        )
 
     def _write(self, entries: list[_Queued]) -> None:
         policy = self._policy
