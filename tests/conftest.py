@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from evalship.core.runtime import flush_all
+from postgres import Postgres, programs
 from scripted import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -80,6 +82,44 @@ def server(project, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     yield server
     server.close()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if not programs():
+        missing("PostgreSQL")
+    server = Postgres("fsync=off")
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def postgres(project, postgres_server, monkeypatch):
+    """An empty PostgreSQL database, which all traces go to."""
+    monkeypatch.setenv("EVALSHIP_TRACES_URL", postgres_server.database())
+    yield postgres_server
+    postgres_server.start()  # The test may have stopped it.
+    flush_all("traces")
+    name = postgres_server.url.rpartition("/")[2]
+    postgres_server.sql(
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+        f"WHERE datname = '{name}' AND pid != pg_backend_pid()"
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "engine" in metafunc.fixturenames:
+        engines = ["sqlite", pytest.param("postgres", marks=pytest.mark.real)]
+        is_for_one = metafunc.definition.get_closest_marker("sqlite")
+        metafunc.parametrize("engine", engines[:1] if is_for_one else engines, indirect=True)
+
+
+@pytest.fixture
+def engine(request, project):
+    """Runs a test on each engine of the trace store, unless it is marked `sqlite`."""
+    if request.param == "postgres":
+        request.getfixturevalue("postgres")
+    return request.param
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """Fixtures for the tests that record traces and read them back."""
 
 import time
+from itertools import chain
 
 import pytest
 
 import evalship
 from evalship.core.runtime import flush_all
+from evalship.tracing.store import open_store
 
 
 @pytest.fixture
@@ -54,10 +56,15 @@ def failures(cli):
 
 @pytest.fixture
 def disk(project):
-    """Every byte of the trace store, its log and free pages included."""
+    """Every byte of the trace store, its log and free pages included. In PostgreSQL, every row."""
 
     def disk():
         flush_all()
+        if (store := open_store()).is_shared:
+            with store as db:
+                tables = db.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'evalship'")
+                rows = [row for (name,) in tables for row in db.execute(f"SELECT * FROM {name}")]
+            return b" ".join(it if type(it) is bytes else str(it).encode() for it in chain(*rows))
         return b"".join(path.read_bytes() for path in project.glob(".evalship/traces.db*"))
 
     return disk

@@ -12,6 +12,8 @@ SUITE = {"model": "openai:small", "prompt": {"system": "Be kind.", "user": "Ques
 )
 def test_a_chat_through_the_gateway_stores_each_message_once(server, gateway, cli, model, path):
     door, history = gateway(shop=SUITE, allow=["openai:*"]), []
+    with open_store() as db:
+        empty = bytes_used(db)
     for turn in range(60):
         history.append({"role": "user", "content": f"Asks {turn}".ljust(1000, ".")})
         server.reply = f"Hears {turn}".ljust(1000, ".")
@@ -23,4 +25,4 @@ def test_a_chat_through_the_gateway_stores_each_message_once(server, gateway, cl
     found.sort(key=lambda it: len(it["messages"]))
     assert [it["messages"] for it in found] == [it.body["messages"] for it in server.calls]
     with open_store() as db:
-        assert bytes_used(db) < 450_000  # An empty store's tables take half of this.
+        assert bytes_used(db) - empty < 290_000

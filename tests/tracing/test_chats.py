@@ -14,6 +14,9 @@ import pytest
 
 from evalship.core.runtime import flush_all
 from evalship.tracing.pieces import PieceSearch, join_pieces, store_pieces
+from evalship.tracing.store import open_store
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 TEMPLATED = [
     {"role": "system", "content": "Answer as the shop would. " * 40},
@@ -51,6 +54,7 @@ def bytes_stored():
 
 
 @pytest.mark.parametrize("keys", [{}, {"prompt": TEMPLATED}], ids=["bare", "templated"])
+@pytest.mark.sqlite
 def test_a_chat_stores_each_message_once_and_reads_back_whole(server, client, traces, keys):
     expected = converse(client(**keys), server, 60)
 
@@ -135,6 +139,7 @@ for name in "abc":
     assert len(found) == 45 and bytes_stored() < 140_000
 
 
+@pytest.mark.sqlite
 def test_a_damaged_message_costs_only_the_text_that_uses_it(server, client, traces):
     first, second = converse(client(), server, 2)
     flush_all()
@@ -148,7 +153,7 @@ def test_a_damaged_message_costs_only_the_text_that_uses_it(server, client, trac
 def test_pieces_join_and_match_as_their_text_does():
     chance = random.Random(0)
     words = ['"', "\\", "role", "\0", "é", "A" * 70, "b c " * 20, "\n", "x"]
-    with closing(sqlite3.connect(":memory:")) as db:
+    with open_store() as db:
         for _ in range(300):
             strings = ["".join(chance.choices(words, k=chance.randrange(5))) for _ in range(6)]
             data = [strings, [{"role": one, "content": f"<{one}>"} for one in strings]]
@@ -157,9 +162,10 @@ def test_pieces_join_and_match_as_their_text_does():
             assert join_pieces(db, 1, packed) == text
             start = chance.randrange(len(text))
             phrase = text[start : start + chance.randrange(1, 150)] + chance.choice(("", "x"))
-            assert PieceSearch(db).contains(1, packed, phrase) == (phrase.lower() in text.lower())
+            assert PieceSearch(phrase).contains(db, 1, packed) == (phrase.lower() in text.lower())
 
 
+@pytest.mark.sqlite
 def test_a_store_and_a_spool_of_format_1_open_whole(project, client, traces, wait_days):
     sample = Path(__file__).parents[1] / "formats/samples/1"
     then = json.loads((sample / "traces.json").read_bytes())["traces"]

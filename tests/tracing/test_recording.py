@@ -14,6 +14,8 @@ from evalship import tracing
 from evalship.core import runtime
 from scripted import chat, end, error, stream
 
+pytestmark = pytest.mark.usefixtures("engine")
+
 EMAIL = "pat@example.org"
 RAG = "{{ context }}\n\nQuestion: {{ input }}"
 CHUNKS = [
@@ -224,6 +226,7 @@ else:
     assert sorted(trace["input"] for trace in traces()) == ["first", "second"]
 
 
+@pytest.mark.sqlite
 def test_a_broken_store_fails_no_request_and_its_drops_are_counted(
     client, write, failures, cli, caplog
 ):
@@ -242,6 +245,7 @@ def test_a_broken_store_fails_no_request_and_its_drops_are_counted(
     assert "3 traces could not be saved" in ran.err
 
 
+@pytest.mark.sqlite
 def test_the_queue_is_bounded_while_the_store_is_locked(client, failures, monkeypatch):
     monkeypatch.setattr(runtime, "_MAX_QUEUED_BYTES", 5_000)
     app = client()
@@ -257,6 +261,7 @@ def test_the_queue_is_bounded_while_the_store_is_locked(client, failures, monkey
     assert found["requests"] + found["dropped"] == 100 and found["dropped"] > 50
 
 
+@pytest.mark.sqlite
 def test_a_store_from_a_newer_version_is_refused(client, traces, cli):
     client().ask("hello")
     traces()

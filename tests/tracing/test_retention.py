@@ -3,12 +3,18 @@ import re
 import time
 from pathlib import Path
 
+import pytest
+
 from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
+from evalship.core.store import bytes_used
 from evalship.tracing import Tracer
+from evalship.tracing.store import open_store
 from scripted import error
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 
 def record(tracer, text, outcome="ok"):
@@ -64,8 +70,11 @@ def test_no_copy_of_erased_text_is_left_between_the_rows_that_stay(traces, disk,
         assert set(b"".join(re.findall(rb"<(\d) days>", disk()))) == set(left)
 
 
+@pytest.mark.sqlite
 def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.retention._MOST_BYTES", 1_000_000)
+    with open_store() as db:
+        most = bytes_used(db) + 900_000
+    monkeypatch.setattr("evalship.tracing.retention._MOST_BYTES", most)
     monkeypatch.setattr("evalship.tracing.retention._ROWS_A_STEP", 10)
     tracer = Tracer("a", TraceSettings(), Path())
     record(tracer, "the first failure", "timeout")
@@ -77,7 +86,7 @@ def test_a_full_store_gives_up_the_text_of_old_successes_first(traces, project, 
         time.sleep(0.002)
 
     kept = traces()
-    assert (project / ".evalship/traces.db").stat().st_size < 1_100_000
+    assert (project / ".evalship/traces.db").stat().st_size < most + 100_000
     assert len(kept) == 301 and kept[-1]["input"] == "the first failure"
     assert kept[0]["has_text"] and not kept[-2]["has_text"]
     assert [it["input"][0] for it in kept[:100]] == ["Shared by all. " * 20] * 100

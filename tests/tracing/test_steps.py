@@ -20,7 +20,10 @@ from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step, Usage
 from evalship.service import Service
 from evalship.tracing import Tracer
+from evalship.tracing.store import open_store
 from scripted import chat, error
+
+pytestmark = pytest.mark.usefixtures("engine")
 
 TRACE = "ab" * 16
 CALL = {
@@ -139,7 +142,7 @@ def test_only_a_failed_or_flagged_run_keeps_all_its_text(
     assert (b"zebra" in disk()) == (ending != "ok")
     wait_days(31)
     assert traces() == [] and b"A-2" not in disk()
-    with closing(sqlite3.connect(".evalship/traces.db")) as db:
+    with open_store() as db:
         assert db.execute("SELECT * FROM steps").fetchall() == []
 
 
@@ -182,8 +185,9 @@ def test_a_chunk_is_taken_out_whichever_span_comes_first(traces, disk, order, pa
         send(step)
 
     assert traces()[0]["messages"] == [said("user", f"{padding}[chunk faq] When?")]
-    with closing(sqlite3.connect(".evalship/traces.db")) as db:
-        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    if not open_store().is_shared:
+        with open_store() as db:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     assert b"five days" not in disk()
 
 
@@ -267,6 +271,7 @@ def test_an_id_that_is_personal_is_kept_as_a_hash(client, traces, disk):
 
 
 @pytest.mark.parametrize("format", ["1", "2"])
+@pytest.mark.sqlite
 def test_an_older_store_keeps_its_traces_and_takes_steps(project, traces, wait_days, format):
     sample = Path(__file__).parents[1] / "formats/samples" / format
     then = json.loads((sample / "traces.json").read_bytes())["traces"]

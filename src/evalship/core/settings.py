@@ -105,3 +105,6 @@ class TraceSettings(Settings):
         list[str | dict[Literal["python"], Any]],
         about('More to mask: regexes, or `{python: "file.py:f"}` from text to text.'),
     ] = []
+    url: Annotated[
+        str | None, about("A PostgreSQL URL, for a fleet. `EVALSHIP_TRACES_URL` overrides it.")
+    ] = None

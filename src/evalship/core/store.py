@@ -20,6 +20,10 @@ class StoreError(EvalshipError):
     """A store cannot be used. Commands report it; requests go on without the store."""
 
 
+class StoreUnavailable(StoreError):
+    """A server is down, slow or read-only, which waiting may cure."""
+
+
 class StoreDamaged(StoreError):
     """The file is corrupt, or is not a database."""
 
@@ -50,6 +54,8 @@ class Store:
     user what to do if the file is damaged. `wait` is how many seconds to wait for another process's
     lock. `secure_delete` overwrites deleted rows, whose text would otherwise stay in the file.
     """
+
+    connection_class = sqlite3.Connection
 
     def __init__(
         self,
@@ -126,7 +132,11 @@ class Store:
             self.path.touch(mode=0o600)
         self._opened = self.path.stat()
         db = sqlite3.connect(
-            self.path, timeout=self._wait, isolation_level=None, check_same_thread=False
+            self.path,
+            timeout=self._wait,
+            factory=self.connection_class,
+            isolation_level=None,
+            check_same_thread=False,
         )
         try:
             if self._version(db) < len(self._migrations):

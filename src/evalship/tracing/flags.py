@@ -7,10 +7,9 @@ from collections.abc import Callable
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
 from evalship.core.runtime import flush_all
-from evalship.core.store import Store
 from evalship.tracing import spool, trees
 from evalship.tracing.policy import TracePolicy
-from evalship.tracing.store import annotate, writing
+from evalship.tracing.store import TraceStore, annotate, writing
 
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _ANY_ID = "(?:[0-9a-f]{8}){2,4}"  # Of a span, a request or a trace.
@@ -20,7 +19,7 @@ class Flags:
     """`release` stores the text that is held in memory for those traces that have failed."""
 
     def __init__(
-        self, store: Store, policy: TracePolicy, release: Callable[[set[str]], None]
+        self, store: TraceStore, policy: TracePolicy, release: Callable[[set[str]], None]
     ) -> None:
         self._store = store
         self._policy = policy

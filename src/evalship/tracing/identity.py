@@ -2,8 +2,8 @@
 
 import hmac
 
-from evalship.core.store import Store
 from evalship.tracing.masker import Masker
+from evalship.tracing.store import TraceStore
 
 _LONGEST = 200
 
@@ -14,14 +14,14 @@ def is_personal(id: str, masker: Masker) -> bool:
     return is_odd or masker.text(id) != id
 
 
-def hash_key(store: Store) -> bytes:
+def hash_key(store: TraceStore) -> bytes:
     """It is in the store, so that all processes that share the store agree."""
     with store as db:
         key: bytes = db.execute("SELECT secret FROM hash_key").fetchone()[0]
     return key
 
 
-def store_id(store: Store) -> str:
+def store_id(store: TraceStore) -> str:
     """A random name for the store, on which all that share it agree."""
     return hashed("", hash_key(store))
 

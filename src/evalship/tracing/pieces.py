@@ -14,19 +14,15 @@ from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from itertools import accumulate, chain
 from operator import sub
-from sqlite3 import Connection
 
 import msgspec
 
-from evalship.core.store import insert_rows
+from evalship.tracing.engine import AMONG, PIECES, Connection, listed
 
-PIECES = "pieces_"  # A partition's table is named this, and then its time.
-_TABLE = "CREATE TABLE IF NOT EXISTS {} (number INTEGER PRIMARY KEY, digest UNIQUE, piece)"
 _LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
 _BOUNDARY = re.compile(rb'(?<=")([^"]{%d,}+|(?=role"))' % _LONG_STRING)
 _ESCAPED_QUOTE = b"\0"  # JSON never holds this byte.
 _MOST_COMPARED = 8  # Strings at each end of a trace, in the search for a template's values.
-_LISTED = "(SELECT value FROM json_each(?))"
 _MOST_REMEMBERED = 200_000  # Pieces, during a search.
 _PIECES_A_TURN = 6  # Two messages, of three pieces each. Stored lists depend on this number.
 _NUMBERS = msgspec.json.Decoder(list[int])
@@ -34,22 +30,20 @@ _NUMBERS = msgspec.json.Decoder(list[int])
 
 def store_pieces(db: Connection, partition: int, texts: Sequence[str]) -> list[bytes]:
     """Store the pieces that are new. Returns each text's list of pieces, packed."""
-    table = f"{PIECES}{partition}"
-    db.execute(_TABLE.format(table))
+    part = db.partition(PIECES, partition)
     splits = [_split(text.encode()) for text in texts]
     distinct = dict.fromkeys(chain.from_iterable(splits))
     digests = {piece: sha256(piece).hexdigest()[:32] for piece in distinct}
     # As one row, since fetching each row gives up the GIL to the thread that serves requests.
-    query = f"SELECT json_group_object(digest, number) FROM {table} WHERE digest IN {_LISTED}"
-    known = msgspec.json.decode(db.execute(query, [_json([*digests.values()])]).fetchone()[0])
-    last = db.execute(f"SELECT ifnull(max(number), 0) FROM {table}").fetchone()[0]
-    numbers, new = {}, []
-    for piece, digest in digests.items():
-        if digest not in known:
-            known[digest] = last = last + 1
-            new.append((last, digest, piece.replace(_ESCAPED_QUOTE, b'\\"')))
-        numbers[piece] = known[digest]
-    insert_rows(db, f"INSERT INTO {table}", new)
+    query = f"""SELECT group_concat('"' || digest || '":' || number) FROM {part.table}
+        WHERE {part.rows} AND digest {AMONG}"""
+    [(found,)] = db.execute(query, [listed(digests.values())])
+    known = msgspec.json.decode(f"{{{found or ''}}}")
+    new = {digest: piece for piece, digest in digests.items() if digest not in known}
+    known.update(zip(new, db.new_piece_numbers(part, len(new)), strict=True))
+    rows = [(known[it], it, piece.replace(_ESCAPED_QUOTE, b'\\"')) for it, piece in new.items()]
+    db.insert(part, "number, digest, piece", rows)
+    numbers = {piece: known[digest] for piece, digest in digests.items()}
     return [_pack([numbers[piece] for piece in split]) for split in splits]
 
 
@@ -66,7 +60,9 @@ def rewrite_pieces(
     """Change a text's pieces in place, so that none of the old is left for another text to hold."""
     for number, piece in _read(db, partition, set(_unpack(packed))):
         if (new := change(piece)) != piece:
-            db.execute(f"UPDATE {PIECES}{partition} SET piece = ? WHERE number = ?", (new, number))
+            part = db.partition(PIECES, partition)
+            query = f"UPDATE {part.table} SET piece = ? WHERE {part.rows} AND number = ?"
+            db.execute(query, (new, number))
 
 
 def delete_unused(db: Connection, partition: int, gone: list[bytes], kept: Iterable[bytes]) -> None:
@@ -74,22 +70,25 @@ def delete_unused(db: Connection, partition: int, gone: list[bytes], kept: Itera
     unused = {number for packed in gone for number in _unpack(packed)}
     for packed in kept:
         unused.difference_update(_unpack(packed))
-    db.execute(f"DELETE FROM {PIECES}{partition} WHERE number IN {_LISTED}", [_json(unused)])
+    part = db.partition(PIECES, partition)
+    db.execute(f"DELETE FROM {part.table} WHERE {part.rows} AND number {AMONG}", [listed(unused)])
 
 
 class PieceSearch:
     """Looks for one phrase in many texts, and reads each shared piece only once."""
 
-    def __init__(self, db: Connection) -> None:
-        self._db = db
+    def __init__(self, phrase: str) -> None:
+        self._wanted = phrase.encode().lower()
         self._excerpts: dict[int, dict[int, bytes]] = {}  # By partition, and then by number.
 
-    def contains(self, partition: int, packed: bytes, phrase: str) -> bool:
-        wanted, numbers = phrase.encode().lower(), _unpack(packed)
+    def contains(self, db: Connection, partition: int, text: str | bytes | None) -> bool:
+        if not isinstance(text, bytes):
+            return self._wanted in (text or "").encode().lower()
+        wanted, numbers = self._wanted, _unpack(text)
         if sum(map(len, self._excerpts.values())) > _MOST_REMEMBERED:
             self._excerpts.clear()
         excerpts = self._excerpts.setdefault(partition, {})
-        for number, piece in _read(self._db, partition, set(numbers).difference(excerpts)):
+        for number, piece in _read(db, partition, set(numbers).difference(excerpts)):
             excerpts[number] = _excerpt(piece.lower(), wanted)
         return wanted in b"".join([excerpts[number] for number in numbers])
 
@@ -117,12 +116,11 @@ def _split(text: bytes) -> list[bytes]:
 
 
 def _read(db: Connection, partition: int, numbers: set[int]) -> list[tuple[int, bytes]]:
-    query = f"SELECT number, piece FROM {PIECES}{partition} WHERE number IN {_LISTED}"
-    return db.execute(query, [_json(numbers)]).fetchall() if numbers else []
-
-
-def _json(values: object) -> str:
-    return msgspec.json.encode(values).decode()
+    if not numbers:
+        return []
+    part = db.partition(PIECES, partition)
+    query = f"SELECT number, piece FROM {part.table} WHERE {part.rows} AND number {AMONG}"
+    return db.execute(query, [listed(numbers)]).fetchall()
 
 
 def _pack(numbers: list[int]) -> bytes:

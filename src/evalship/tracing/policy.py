@@ -11,11 +11,10 @@ from msgspec.structs import replace
 
 from evalship.core.reply import Verdict
 from evalship.core.settings import TraceSettings
-from evalship.core.store import Store
 from evalship.tracing.chunks import fingerprints
 from evalship.tracing.identity import hash_key, hashed, is_personal
 from evalship.tracing.masker import Masker, without_values
-from evalship.tracing.store import Stored, TraceRow
+from evalship.tracing.store import Stored, TraceRow, TraceStore
 from evalship.tracing.text import WITHHELD, blank
 
 ROW_BYTES = 1000  # What a request or a step takes in memory, besides its text.
@@ -39,7 +38,11 @@ class Unmasked(Struct, gc=False):
 
 class TracePolicy:
     def __init__(
-        self, settings: TraceSettings, folder: Path, store: Store, others: "Sequence[TracePolicy]"
+        self,
+        settings: TraceSettings,
+        folder: Path,
+        store: TraceStore,
+        others: "Sequence[TracePolicy]",
     ) -> None:
         """It also masks by the rules of `others`."""
         self.settings, self.text = settings, settings.text

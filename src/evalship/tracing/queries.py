@@ -1,9 +1,10 @@
 """Finding and reading traces."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -13,10 +14,11 @@ from evalship.core.jsontext import encode
 from evalship.core.steps import new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
+from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, listed
 from evalship.tracing.identity import hash_key, hashed
 from evalship.tracing.pieces import PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
-from evalship.tracing.store import COLUMNS, TEXTS, open_store, partitions, row_of
+from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stored_texts
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
 from evalship.tracing.trees import NAMED, only
@@ -24,15 +26,17 @@ from evalship.tracing.trees import NAMED, only
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
 _PAGE_CHARACTERS = 20_000_000  # Long chats make a page end sooner.
-_SELECT = f"SELECT {COLUMNS}, flagged, version, trace_id, {{text}} FROM traces"
-_STEPS = "SELECT facts, {step_text} FROM steps WHERE trace = ?"
+_SWEEP_SECONDS = 0.5  # In a shared store, whose replicas sweep it too.
+_SELECT = f"SELECT {COLUMNS}, flagged, version, trace_id FROM traces"
+_SHELF = COLUMNS.split().index("shelf,")
 _SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
         AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
-    FROM (SELECT lower(?) AS phrase))"""
-_TEXT = """'[' || ifnull(iif(typeof(text) = 'blob', join_pieces(shelf, text), text), 'null')
-    || ',' || ifnull(note, 'null') || ',' || ifnull(judges, '[]') || ']'"""
-_FOUND = """iif(typeof(text) = 'blob', pieces_contain(shelf, text, phrase),
-    instr(lower(text), phrase)) OR instr(lower(note), phrase) OR instr(lower(judges), phrase)"""
+    FROM (SELECT CAST(? AS TEXT) AS phrase) AS wanted)"""
+# SQL cannot read a text that is in pieces, so `find_traces` searches those.
+_MAY_MATCH = " OR ".join(
+    [IS_SPLIT, *(f"instr(lower({it}), phrase) > 0" for it in ("text", "note", "judges"))]
+)
+_DAMAGE = (KeyError, ValueError, zlib.error)  # A damaged text must not hide the other traces.
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -72,40 +76,48 @@ class Filter(Struct, frozen=True, kw_only=True):
         if self.outcomes:
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
-        terms += ["outcome != 'ok'"] * self.failed + ["flagged"] * self.flagged
+        terms += ["outcome != 'ok'"] * self.failed + ["flagged = 1"] * self.flagged
         if self.search:
             terms.append(_SEARCH)
-            values.append(encode(self.search)[1:-1].decode())
+            values.append(_phrase(self.search))
         return " AND ".join(terms), values
+
+
+def _phrase(search: str) -> str:
+    """As it stands in JSON, in lower case."""
+    return encode(search.encode(errors="replace").decode())[1:-1].lower().decode()
 
 
 def _hash_of(id: str) -> str:
     store = open_store()
-    return hashed(id, hash_key(store)) if store.path.exists() else ""
+    return hashed(id, hash_key(store)) if store.exists() else ""
 
 
 def select(query: str, values: list[object]) -> list[Any]:
     """The rows of a query on the table `traces`, which may use a condition from `Filter.sql`."""
-    with _reading(query, values) as rows:
-        return list(rows)
+    with _reading() as db:
+        return _run(db, query, values) if db else []
 
 
 def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
     """Newest first, read a page at a time. `before` is the last id of an earlier page."""
     where, values = chosen.sql()
-    query = f"{_SELECT} WHERE {where} AND id < ? ORDER BY id DESC"
+    query = f"{_SELECT} WHERE {where} AND id < ? ORDER BY id DESC LIMIT {_PAGE}"
+    search = PieceSearch(_phrase(chosen.search)) if chosen.search else None
     while True:
-        page, size, is_full = [], 0, False
-        with _reading(query, [*values, before]) as rows:
+        with _reading() as db:
+            if not (db and (rows := _run(db, query, [*values, before]))):
+                return
+            page, found = _Page(db, rows), []
             for row in rows:
-                page.append(row)
-                size += len(row[-1] or "")
-                if is_full := len(page) == _PAGE or size > _PAGE_CHARACTERS:
+                before = row[0]
+                if not search or page.matches(row, search):
+                    found.append(page.read(row))
+                if page.size > _PAGE_CHARACTERS:
                     break
-        yield from map(_trace, page)
-        if not is_full:
+        yield from (_trace(*one) for one in found)
+        if len(rows) < _PAGE and before == rows[-1][0]:
             return
-        before = page[-1][0]
 
 
 def traced_suites() -> list[str]:
@@ -118,73 +130,99 @@ def get_trace(id: str, suite: str | None = None) -> Trace:
     If it has calls through `suite`, its messages are those of one of them.
     """
     start = id.strip().lower()
-    rows = []
-    if start.isascii() and start:
-        rows = select(f"{_SELECT} WHERE {NAMED} LIMIT 2", [start] * 3) or select(
-            f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
-        )
-    if not (row := only(rows, start)):
-        raise UsageError(
-            f'no trace in {open_store().path.parent} has the id "{id[:40]}". '
-            "It may have expired, or be in another EVALSHIP_HOME."
-        )
-    return _trace(row, suite)
+    with _reading() as db:
+        if db and start.isascii() and start:
+            rows = _run(db, f"{_SELECT} WHERE {NAMED} LIMIT 2", [start] * 3) or _run(
+                db, f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
+            )
+            if len(rows) == 1:
+                return _trace(*_Page(db, rows).read(rows[0]), suite)
+        else:
+            rows = []
+    only(rows, start)
+    store = open_store()
+    raise UsageError(
+        f'no trace in {store.name} has the id "{id[:40]}". It may have expired'
+        + ("." if store.is_shared else ", or be in another EVALSHIP_HOME.")
+    )
 
 
 @contextmanager
-def _reading(query: str, values: list[object]) -> Iterator[Iterable[Any]]:
-    """Run a query, in which `{text}` is a trace's text and `{found}` is a search of it.
+def _reading() -> Iterator[Connection | None]:
+    """None if there is no store yet.
 
-    `{step_text}` and `{step_found}` are the same for a step. It first drains the spool and
-    erases what has expired, since no app may be running to do so.
+    It first drains the spool and erases what has expired, since no app may be running to do so.
     """
     store = open_store()
     with suppress(StoreError):  # A store that is busy can still be read.
         spool.drain(store)
-    if not store.path.exists():
-        yield ()
+    if not store.exists():
+        yield None
         return
+    with store:  # So that a server that is down is waited for only once.
+        pass
     with suppress(StoreError):
-        sweep(store)
+        sweep(store, _SWEEP_SECONDS if store.is_shared else float("inf"))
     with store as db:
-        db.create_function("join_pieces", 2, _unless_damaged(partial(join_pieces, db)))
-        db.create_function("pieces_contain", 3, _unless_damaged(PieceSearch(db).contains))
-        db.execute("BEGIN")  # So that no partition is dropped before the query has run.
-        present = partitions(db)
-        for name, column in (("text", _TEXT), ("found", _FOUND)):
-            query = query.replace(f"{{{name}}}", _in_partition(present, column, "traces.id"))
-            of_step = _in_partition(present, column, "trace || '/' || steps.id")
-            query = query.replace(f"{{step_{name}}}", of_step)
-        with closing(db.execute(query, values)) as rows:
-            yield rows
+        db.execute("BEGIN")  # So that no partition is dropped before the queries have run.
+        yield db
         db.execute("COMMIT")
 
 
-def _in_partition(present: list[int], column: str, id: str) -> str:
-    """SQL that reads a column from whichever partition holds the text with this id."""
-    cases = (
-        f"WHEN {partition} THEN (SELECT {column} FROM {TEXTS}{partition} WHERE id = {id})"
-        for partition in present
-    )
-    return f"CASE shelf WHEN -1 THEN NULL {' '.join(cases)} END"
+def _run(db: Connection, query: str, values: Iterable[object]) -> list[Any]:
+    if _SEARCH in query:
+        found = db.text_column(_MAY_MATCH, "traces.shelf", "traces.id")
+        step_found = db.text_column(_MAY_MATCH, "steps.shelf", "trace || '/' || steps.id")
+        query = query.replace(_SEARCH, _SEARCH.format(found=found, step_found=step_found))
+    return db.execute(query, list(values)).fetchall()
 
 
-def _unless_damaged(read: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a damaged text read as NULL, so that it does not hide the other traces."""
+class _Page:
+    """The steps and texts of some rows of `_SELECT`. A long text is joined only if it is read."""
 
-    def guarded(*arguments: Any) -> Any:
-        with suppress(KeyError, ValueError, zlib.error):
-            return read(*arguments)
-        return None
+    def __init__(self, db: Connection, rows: list[Any]) -> None:
+        self._db = db
+        self.size = 0  # Of the texts that have been read.
+        # For each trace, its own text and then each step's: the facts, partition and text's id.
+        self._parts = {row[0]: [("", row[_SHELF], row[0])] for row in rows}
+        if trees := [row[0] for row in rows if row[-1]]:
+            query = f"SELECT trace, id, shelf, facts FROM steps WHERE trace {AMONG} ORDER BY 1, 2"
+            for trace, id, shelf, facts in db.execute(query, [listed(trees)]):
+                self._parts[trace].append((facts, shelf, f"{trace}/{id}"))
+        wanted = defaultdict(list)
+        for _, shelf, id in chain.from_iterable(self._parts.values()):
+            wanted[shelf].append(id)
+        self._texts: dict[str, StoredText] = {}
+        for shelf, ids in wanted.items():
+            self._texts |= stored_texts(db, shelf, ids)
 
-    return guarded
+    def matches(self, row: Any, search: PieceSearch) -> bool:
+        for _, shelf, id in self._parts[row[0]]:
+            for text in self._texts.get(id, ()):
+                with suppress(*_DAMAGE):
+                    if search.contains(self._db, shelf, text):
+                        return True
+        return False
+
+    def read(self, row: Any) -> tuple[Any, list[tuple[str, str | None]]]:
+        return row, [(facts, self._json(shelf, id)) for facts, shelf, id in self._parts[row[0]]]
+
+    def _json(self, shelf: int, id: str) -> str | None:
+        if id not in self._texts:
+            return None
+        stored, note, judges = self._texts[id]
+        text = None
+        with suppress(*_DAMAGE):
+            text = join_pieces(self._db, shelf, stored) if isinstance(stored, bytes) else stored
+        self.size += len(text or "")
+        return f"[{text or 'null'},{note or 'null'},{judges or '[]'}]"
 
 
-def _trace(values: tuple[Any, ...], suite: str | None = None) -> Trace:
-    flagged, version, trace_id, text = values[-4:]
+def _trace(values: Any, parts: list[tuple[str, str | None]], suite: str | None = None) -> Trace:
+    flagged, version, trace_id = values[-3:]
     row = row_of(values)
     row.trace = trace_id or ""
-    steps = [read_step(*one) for one in select(_STEPS, [row.id])] if trace_id else []
-    trace = read_trace(row, text, list(filter(None, steps)), suite)
+    steps = [read_step(*one) for one in parts[1:]]
+    trace = read_trace(row, parts[0][1], list(filter(None, steps)), suite)
     trace.flagged, trace.version = bool(flagged), version
     return trace

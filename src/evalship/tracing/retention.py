@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from sqlite3 import Connection
 
-from evalship.core.store import Store, bytes_used
-from evalship.tracing.pieces import PIECES, delete_unused
-from evalship.tracing.store import TEXTS, create_partition, partitions, writing
+from evalship.core.store import bytes_used
+from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, TraceStore, listed
+from evalship.tracing.pieces import delete_unused
+from evalship.tracing.sqlite import SqliteStore
+from evalship.tracing.store import writing
 
 OK_TEXT_DAYS = 3
 _MOST_BYTES = 2 * 2**30
@@ -25,32 +26,64 @@ class Lifetime:
         return (int(started * 1000) // self._step + _PARTITIONS + 1) * self._step
 
 
-def sweep(store: Store, seconds: float = float("inf")) -> None:
+def sweep(store: TraceStore, seconds: float = float("inf")) -> None:
     """Erase what has expired or does not fit, in short steps so that other writers get a turn.
 
     It stops after `seconds`, and the next call goes on.
     """
     deadline = time.monotonic() + seconds
     erased = False
-    for _ in _erase(store):
+    for _ in _erase(store) if isinstance(store, SqliteStore) else _erase_shared(store):
         erased = True
         if time.monotonic() > deadline:
             break
-    if erased:
+    if erased and isinstance(store, SqliteStore):
         with store as db:
             db.executescript("PRAGMA incremental_vacuum")
             # The log still holds the erased text. If a reader keeps it from being truncated, a
             # partition that has already expired makes the next sweep try again.
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                create_partition(db, 0)
+                db.partition(TEXTS, 0)
 
 
-def _erase(store: Store) -> Iterator[None]:
+def _erase_shared(store: TraceStore) -> Iterator[None]:
+    """PostgreSQL has no size cap, and its autovacuum frees the room. Yields after each step."""
+    now = int(time.time() * 1000)
+    due = f"FROM {{0}} WHERE {{1}} <= {now} ORDER BY {{1}} LIMIT {_ROWS_A_STEP}".format
+    firsts = """SELECT least((SELECT min(shelf) FROM texts), (SELECT min(shelf) FROM pieces),
+        (SELECT min(expires) FROM traces))"""
+    while True:
+        with store as db:
+            [(first,)] = db.execute(firsts)
+        if first is None or first > now:
+            return
+        with writing(store) as db:
+            for table in ("texts", "pieces"):
+                rows = f"ARRAY(SELECT ctid {due(table, 'shelf')})"
+                if db.execute(f"DELETE FROM {table} WHERE ctid = ANY({rows})").rowcount:
+                    break  # Pieces go only while no text is left.
+            ids = listed(id for (id,) in db.execute(f"SELECT id {due('traces', 'expires')}"))
+            _delete_rows(db, f"id {AMONG}", ids)
+            _delete_old_drops(db, now)
+        yield
+
+
+def _delete_rows(db: Connection, chosen: str, *values: object) -> None:
+    db.execute(f"DELETE FROM steps WHERE trace IN (SELECT id FROM traces WHERE {chosen})", values)
+    db.execute(f"DELETE FROM traces WHERE {chosen}", values)
+
+
+def _delete_old_drops(db: Connection, now: int) -> None:
+    oldest = "SELECT started FROM traces ORDER BY id LIMIT 1"
+    db.execute(f"DELETE FROM drops WHERE time < coalesce(({oldest}), ?)", (now / 1000,))
+
+
+def _erase(store: SqliteStore) -> Iterator[None]:
     """Yields after each step."""
     now = int(time.time() * 1000)
     with store as db:
         # A process of the last release that is still running drops texts, but leaves their pieces.
-        present = {*partitions(db), *partitions(db, PIECES)}
+        present = {*db.partitions(), *db.partitions(PIECES)}
     if expired := sorted(partition for partition in present if partition <= now):
         for partition in expired:
             yield from _empty(store, partition)
@@ -59,8 +92,7 @@ def _erase(store: Store) -> Iterator[None]:
             for partition in expired:
                 db.execute(f"DROP TABLE IF EXISTS {TEXTS}{partition}")
                 db.execute(f"DROP TABLE IF EXISTS {PIECES}{partition}")
-            oldest = "SELECT started FROM traces ORDER BY id LIMIT 1"
-            db.execute(f"DELETE FROM drops WHERE time < ifnull(({oldest}), ?)", (now / 1000,))
+            _delete_old_drops(db, now)
         yield
     if _bytes_used(store) > _MOST_BYTES:
         for _ in _make_room(store):
@@ -69,12 +101,12 @@ def _erase(store: Store) -> Iterator[None]:
                 return
 
 
-def _make_room(store: Store) -> Iterator[None]:
+def _make_room(store: SqliteStore) -> Iterator[None]:
     """Delete surplus traces, then the text with the least time left, and only then any trace."""
     with store as db:
         query = "SELECT id FROM traces ORDER BY id DESC LIMIT 1 OFFSET ?"
         surplus = db.execute(query, (_MOST_TRACES,)).fetchone()
-        soonest_first = partitions(db)
+        soonest_first = db.partitions()
     if surplus:
         yield from _delete_traces(store, f"id <= '{surplus[0]}'")
     for partition in soonest_first:
@@ -82,18 +114,18 @@ def _make_room(store: Store) -> Iterator[None]:
     yield from _delete_traces(store, "true")
 
 
-def _empty(store: Store, partition: int, *, may_stop: bool = False) -> Iterator[None]:
+def _empty(store: SqliteStore, partition: int, *, may_stop: bool = False) -> Iterator[None]:
     """Delete a partition's texts, oldest first, and then its pieces.
 
     If the caller may stop once it has room, each step also frees the pieces that it leaves unused.
     """
     texts, pieces = f"{TEXTS}{partition}", f"{PIECES}{partition}"
-    split = f"SELECT text FROM {texts} WHERE typeof(text) = 'blob'"
+    split = f"SELECT text FROM {texts} WHERE {IS_SPLIT}"
     while True:
         with writing(store) as db:
-            if partition not in partitions(db):  # Another process is sweeping too.
+            if partition not in db.partitions():  # Another process is sweeping too.
                 return
-            has_pieces = partition in partitions(db, PIECES)
+            has_pieces = partition in db.partitions(PIECES)
             gone = db.execute(f"{split} AND {_oldest(texts)}").fetchall() if may_stop else []
             # Pieces go only while no text is left, since another process may just have added one.
             if not (_delete_oldest(db, texts) or (has_pieces and _delete_oldest(db, pieces))):
@@ -112,7 +144,7 @@ def _delete_oldest(db: Connection, table: str) -> int:
     return db.execute(f"DELETE FROM {table} WHERE {_oldest(table)}").rowcount
 
 
-def _delete_traces(store: Store, chosen: str) -> Iterator[None]:
+def _delete_traces(store: SqliteStore, chosen: str) -> Iterator[None]:
     step = f"SELECT id FROM traces WHERE id > ? AND {chosen} ORDER BY id LIMIT {_ROWS_A_STEP}"
     last = ""
     while True:
@@ -121,12 +153,10 @@ def _delete_traces(store: Store, chosen: str) -> Iterator[None]:
         if last is None:
             return
         with writing(store) as db:
-            gone = f"FROM traces WHERE id BETWEEN ? AND ? AND {chosen}"
-            db.execute(f"DELETE FROM steps WHERE trace IN (SELECT id {gone})", (first, last))
-            db.execute(f"DELETE {gone}", (first, last))
+            _delete_rows(db, f"id BETWEEN ? AND ? AND {chosen}", first, last)
         yield
 
 
-def _bytes_used(store: Store) -> int:
+def _bytes_used(store: SqliteStore) -> int:
     with store as db:
         return bytes_used(db)

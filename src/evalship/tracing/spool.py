@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from evalship.core.steps import new_id
-from evalship.core.store import Store, StoreError, make_private
-from evalship.tracing.store import Stored, writing
+from evalship.core.store import StoreError, make_private
+from evalship.tracing.store import Stored, TraceStore, writing
 from evalship.tracing.trees import insert_traces
 
 _NAME = "traces.spool"
@@ -23,7 +23,7 @@ _MOST_BYTES = 32 * 2**20  # It grows this large only while the store cannot be w
 _LINE = msgspec.json.Decoder(Stored)
 
 
-def append(store: Store, traces: list[Stored]) -> bool:
+def append(store: TraceStore, traces: list[Stored]) -> bool:
     """Add traces, and say if the spool is large or old enough to need draining. Raises OSError."""
     path = f"{store.path.parent}/{_NAME}"
     # It starts on a new line, since a writer that was killed may have left half of one.
@@ -54,7 +54,7 @@ def _open(path: str) -> int:
         return os.open(path, flags | os.O_CREAT, 0o600)
 
 
-def drain(store: Store) -> None:
+def drain(store: TraceStore) -> None:
     """Move all spooled traces to the store, even those that another process has begun to move."""
     spool = store.path.with_name(_NAME)
     _store_renamed(store)  # First, so that files do not pile up while the store is broken.
@@ -63,7 +63,7 @@ def drain(store: Store) -> None:
     _store_renamed(store)
 
 
-def _store_renamed(store: Store) -> None:
+def _store_renamed(store: TraceStore) -> None:
     try:
         for path in list(store.path.parent.glob(f"{_NAME}.*")):
             with suppress(FileNotFoundError):  # Another process has stored it.

@@ -1,84 +1,41 @@
-"""The file of traces, which all suites and processes of one home share.
+"""The store of traces: a SQLite file, or a PostgreSQL database that a fleet shares.
 
 The table `traces` has a row of facts for each trace. One that is more than a lone request also has
 rows in `steps`, which `trees` writes.
 
 Text is kept apart, in partitions: one for each time at which text expires, and named by that time.
-Deleting rows would not erase text, even securely, because SQLite leaves stale copies behind when it
-moves the rows that stay. A table that is dropped whole leaves nothing.
+A text, its note and its verdicts are all JSON, except that a long text is a list of its pieces.
 """
 
+import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from sqlite3 import Connection
 from typing import Any
+from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Struct
 
+from evalship.core.errors import UsageError, require
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
+from evalship.core.secrets import remember
 from evalship.core.steps import StepKind, Usage
-from evalship.core.store import Store, home, insert_rows
+from evalship.core.store import home
 from evalship.tracing.chunks import Fingerprint
+from evalship.tracing.engine import AMONG as AMONG
+from evalship.tracing.engine import TEXTS as TEXTS
+from evalship.tracing.engine import Connection as Connection
+from evalship.tracing.engine import TraceStore as TraceStore
+from evalship.tracing.engine import listed as listed
 from evalship.tracing.pieces import join_pieces, rewrite_pieces, store_pieces
+from evalship.tracing.sqlite import SqliteStore
 
-# Ids sort by time, so the primary keys only grow at their end, and no other index is needed.
-_FORMAT_1 = (
-    """CREATE TABLE traces (
-        id TEXT PRIMARY KEY,
-        started REAL,
-        source TEXT,
-        outcome TEXT,
-        latency INTEGER,  -- Microseconds, as is first_word.
-        first_word INTEGER,
-        cost REAL,
-        cache TEXT,
-        escalated INTEGER,
-        suite TEXT,
-        model TEXT,
-        route TEXT,
-        expires INTEGER,  -- Unix time in milliseconds.
-        shelf INTEGER,  -- The partition that holds its text.
-        detail BLOB,
-        judged INTEGER,  -- 1 if sampled judges passed it, 0 if not, -1 if they could not say.
-        flagged INTEGER
-    ) WITHOUT ROWID""",
-    "CREATE TABLE drops (time REAL, suite TEXT, count INTEGER)",
-)
-_FORMAT_2 = (
-    "ALTER TABLE traces ADD weight REAL",  # How many replies this judged one stands for.
-    "ALTER TABLE traces ADD judge_cost REAL",  # Of the sampled judges' calls that have a price.
-    "ALTER TABLE traces ADD judge_unpriced INTEGER",  # How many of their calls have none.
-    "ALTER TABLE traces ADD kind TEXT DEFAULT 'model'",
-    "ALTER TABLE traces ADD parent TEXT",  # Format 3 leaves it empty.
-)
-_FORMAT_3 = (
-    *(f'ALTER TABLE traces ADD "{name}" TEXT' for name in ("user", "session", "key", "version")),
-    "ALTER TABLE traces ADD served_model TEXT",
-    "ALTER TABLE traces ADD trace_id TEXT",  # What its steps name as their trace, if it has any.
-    "ALTER TABLE traces ADD tools TEXT",  # JSON: a list of [name, whether it failed, calls].
-    "CREATE INDEX traces_by_trace_id ON traces (trace_id) WHERE trace_id IS NOT NULL",
-    """CREATE TABLE steps (
-        trace TEXT,  -- The id of its row in traces. Its text is under the id "trace/id".
-        id TEXT,
-        kind TEXT,
-        shelf INTEGER,
-        expires INTEGER,
-        facts TEXT,  -- A TraceRow, as JSON.
-        PRIMARY KEY (trace, id)
-    ) WITHOUT ROWID""",
-    "CREATE INDEX calls_by_id ON steps (id) WHERE kind = 'model'",
-    "CREATE TABLE hash_key (secret BLOB)",
-    "INSERT INTO hash_key VALUES (randomblob(32))",
-)
-
-TEXTS = "shelf_"  # A partition's table is named this, and then its time. Format 1 chose the word.
-# All JSON, except that a long `text` is a blob that lists its pieces.
-_TEXTS_TABLE = "CREATE TABLE IF NOT EXISTS {} (id TEXT PRIMARY KEY, text, note, judges)"
+URL_VARIABLE = "EVALSHIP_TRACES_URL"
 _LONGEST_UNSPLIT = 2_000  # Splitting a shorter text would cost more time than writing it.
 COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, escalated, suite,
     model, route, expires, shelf, detail, "user", session, "key", served_model"""
@@ -141,6 +98,7 @@ class TraceRow(Struct, array_like=True, gc=False):
 
 
 Stored = tuple[TraceRow, str | None]  # With its masked text.
+StoredText = tuple[str | bytes | None, str | None, str | None]  # With its note and verdicts.
 _FIELDS = [name.strip('",').replace("shelf", "partition") for name in COLUMNS.split()]
 column_values = attrgetter(*_FIELDS)
 
@@ -161,22 +119,46 @@ class Detail(Struct, array_like=True):
 
 
 NO_DETAIL = bytearray(msgspec.msgpack.encode(Detail([], [], [], None, None)))
-_stores: WeakValueDictionary[object, Store] = WeakValueDictionary()
+_stores: WeakValueDictionary[object, TraceStore] = WeakValueDictionary()
+# Its login has no character that would make a part of the password read as a host or a database.
+_URL = r"postgres(?:ql)?://(?:(?P<user>[^@/:]*)(?::(?P<password>[^@/]*))?@)?[^@\0]*"
 
 
-def open_store() -> Store:
+def open_store(url: str | None = None) -> TraceStore:
+    """The store that the variable names, or else `url`, or else this home's file."""
     path = home() / "traces.db"
-    remedy = "Move it away to start anew."
-    # With small pages, writing a long prompt would be mostly system calls.
-    store = Store(path, [_FORMAT_1, _FORMAT_2, _FORMAT_3], remedy=remedy, page_size=16384)
-    return _stores.setdefault(path, store)
+    setting = URL_VARIABLE if os.environ.get(URL_VARIABLE, "").strip() else "trace.url"
+    url = os.environ.get(URL_VARIABLE, "").strip() or url
+    if store := _stores.get((path, url)):
+        return store
+    if not url:
+        return _stores.setdefault((path, url), SqliteStore(path))
+    check_url(url, setting)
+    require("psycopg", "postgres")
+    from evalship.tracing.postgres import PostgresStore
+
+    return _stores.setdefault((path, url), PostgresStore(url, path, setting))
+
+
+def check_url(url: str, setting: str) -> None:
+    """Refuse what is not a PostgreSQL URL, and have its password masked from now on."""
+    if not (parts := re.fullmatch(_URL, url)):
+        remember(url)
+        raise UsageError(
+            f"{setting} must look like postgresql://user:password@host:5432/database. "
+            "In a password, write @ as %40, / as %2F and % as %25."
+        )
+    for password in filter(None, [parts["password"], *re.findall("[?&]password=([^&]*)", url)]):
+        # Masking a placeholder, as in postgres:postgres, would garble ordinary text.
+        for secret in [url] if password == parts["user"] else [password, unquote(password)]:
+            remember(secret)
 
 
 @contextmanager
-def writing(store: Store) -> Iterator[Connection]:
+def writing(store: TraceStore, *, lone: bool = False) -> Iterator[Connection]:
+    """A transaction. Writers take turns, except that those of new `lone` requests need not."""
     with store as db:
-        db.execute("PRAGMA secure_delete = ON")
-        db.execute("BEGIN IMMEDIATE")
+        db.begin_writing(lone)
         yield db
         db.execute("COMMIT")
 
@@ -184,19 +166,18 @@ def writing(store: Store) -> Iterator[Connection]:
 def insert_lone(db: Connection, requests: Sequence[Stored]) -> None:
     """Store requests as traces of one step. One that is there already is left as it is."""
     rows = [column_values(row) for row, _ in requests]
-    insert_rows(db, f"INSERT INTO traces ({COLUMNS})", rows, "ON CONFLICT DO NOTHING")
+    db.insert("traces", COLUMNS, rows, "ON CONFLICT DO NOTHING")
     insert_texts(db, [(row.id, text, row.partition, row.expires) for row, text in requests])
 
 
 def insert_texts(db: Connection, texts: Sequence[tuple[str, str | None, int, int]]) -> None:
     """Store texts, each given with its id, its partition and when its trace expires."""
-    by_partition: defaultdict[int, list[tuple[str, str]]] = defaultdict(list)
+    by_partition: defaultdict[int, dict[str, str]] = defaultdict(dict)
     for id, text, partition, _ in texts:
         if text:
-            by_partition[partition].append((id, text))
+            by_partition[partition].setdefault(id, text)
     for partition in {one[3] for one in texts}.union(by_partition):
-        create_partition(db, partition)
-        _insert_texts(db, partition, by_partition[partition])
+        _insert_texts(db, partition, list(by_partition[partition].items()))
 
 
 def annotate(
@@ -230,44 +211,40 @@ def move_text(
 ) -> None:
     """Copy a text from one partition to another or the same, with any additions."""
     kept, old_note, old_judges = read_text(db, old, id)
-    create_partition(db, new)
     kept = kept or text
     packed = store_pieces(db, new, [kept])[0] if kept and len(kept) > _LONGEST_UNSPLIT else kept
     if judges and old_judges:  # Each call of a trace may be judged.
         judges = f"{old_judges[:-1]},{judges[1:]}"
     values = (id, packed, note or old_note, judges or old_judges)
-    db.execute(f"INSERT OR REPLACE INTO {TEXTS}{new} VALUES (?, ?, ?, ?)", values)
+    renew = """ON CONFLICT (id) DO UPDATE
+        SET text = excluded.text, note = excluded.note, judges = excluded.judges"""
+    db.insert(db.partition(TEXTS, new), "id, text, note, judges", [values], renew)
 
 
 def read_text(db: Connection, partition: int, id: str) -> tuple[Any, str | None, str | None]:
     """A text, with its note and verdicts. Each is JSON, or None."""
-    create_partition(db, partition)
-    query = f"SELECT text, note, judges FROM {TEXTS}{partition} WHERE id = ?"
-    text, note, judges = db.execute(query, (id,)).fetchone() or (None, None, None)
+    text, note, judges = stored_texts(db, partition, [id]).get(id, (None, None, None))
     return join_pieces(db, partition, text) if isinstance(text, bytes) else text, note, judges
+
+
+def stored_texts(db: Connection, partition: int, ids: Iterable[str]) -> dict[str, StoredText]:
+    """By id, those of these texts that a partition has."""
+    if not db.has_partition(partition):
+        return {}
+    part = db.partition(TEXTS, partition)
+    query = f"SELECT id, text, note, judges FROM {part.table} WHERE {part.rows} AND id {AMONG}"
+    rows = db.execute(query, [listed(ids)])
+    return {id: (db.stored_text(text), note, judges) for id, text, note, judges in rows}
 
 
 def rewrite_text(db: Connection, partition: int, id: str, change: Callable[[bytes], bytes]) -> None:
     """Change a stored text, if the partition has it. A long one is changed piece by piece."""
-    create_partition(db, partition)
-    table = f"{TEXTS}{partition}"
-    for (text,) in db.execute(f"SELECT text FROM {table} WHERE id = ?", (id,)).fetchall():
+    for text, _, _ in stored_texts(db, partition, [id]).values():
         if isinstance(text, bytes):
             rewrite_pieces(db, partition, text, change)
         elif text and (new := change(text.encode()).decode()) != text:
-            db.execute(f"UPDATE {table} SET text = ? WHERE id = ?", (new, id))
-
-
-def create_partition(db: Connection, partition: int) -> None:
-    """Even one that stays empty has a use: its time tells a sweep when there is work to do."""
-    db.execute(_TEXTS_TABLE.format(f"{TEXTS}{partition}"))
-
-
-def partitions(db: Connection, prefix: str = TEXTS) -> list[int]:
-    """The partitions that have a table with this prefix. The first to expire comes first."""
-    query = f"SELECT group_concat(name) FROM sqlite_schema WHERE name GLOB '{prefix}*'"
-    names = db.execute(query).fetchone()[0]
-    return sorted(map(int, names.replace(prefix, "").split(","))) if names else []
+            part = db.partition(TEXTS, partition)
+            db.execute(f"UPDATE {part.table} SET text = ? WHERE {part.rows} AND id = ?", (new, id))
 
 
 def _insert_texts(db: Connection, partition: int, texts: list[tuple[str, str]]) -> None:
@@ -276,6 +253,6 @@ def _insert_texts(db: Connection, partition: int, texts: list[tuple[str, str]]) 
         packed = iter(store_pieces(db, partition, long))
         rows = [(id, next(packed) if len(text) > _LONGEST_UNSPLIT else text) for id, text in texts]
     # A step's text may follow its row, if it was held back until the trace failed.
-    table = f"{TEXTS}{partition}"
-    fill = f"ON CONFLICT (id) DO UPDATE SET text = coalesce({table}.text, excluded.text)"
-    insert_rows(db, f"INSERT INTO {table} (id, text)", rows, fill)
+    part = db.partition(TEXTS, partition)
+    fill = f"ON CONFLICT (id) DO UPDATE SET text = coalesce({part.table}.text, excluded.text)"
+    db.insert(part, "id, text", rows, fill)

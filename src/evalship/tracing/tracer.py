@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from sqlite3 import Connection
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -28,7 +27,7 @@ from evalship.tracing.open_trace import open_traces
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
 from evalship.tracing.retention import sweep
 from evalship.tracing.rows import RowMaker
-from evalship.tracing.store import TraceRow, annotate, open_store, writing
+from evalship.tracing.store import Connection, TraceRow, annotate, open_store, writing
 from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
@@ -76,7 +75,7 @@ class Tracer:
     ) -> None:
         """It also masks by the rules of `others`."""
         self._suite = suite
-        self._store = open_store()
+        self._store = open_store(settings.url)
         self._policy: TracePolicy = TracePolicy(
             settings, folder, self._store, [other._policy for other in others]
         )
@@ -322,7 +321,8 @@ def strictest(tracers: Iterable[Tracer] | None = None) -> Tracer:
     if key not in _joined:
         settings = [other._policy.settings for other in others] or [TraceSettings()]
         text = min((one.text for one in settings), key=_STRICTEST_FIRST.index)
-        joined = TraceSettings(text=text, keep=min(one.keep for one in settings))
+        url = next((one.url for one in settings if one.url), None)
+        joined = TraceSettings(text=text, keep=min(one.keep for one in settings), url=url)
         _joined[key] = Tracer("", joined, Path(), others)
     return _joined[key]
 

@@ -6,11 +6,10 @@ out again from all of them, so the order in which they come does not matter.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import chain
-from sqlite3 import Connection
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -21,11 +20,12 @@ from evalship.core.linking import link
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import total_cost
 from evalship.core.steps import Step, new_id
-from evalship.core.store import insert_rows
 from evalship.tracing.chunks import Fingerprint, SearchTooLong, without_chunks
 from evalship.tracing.store import (
+    AMONG,
     COLUMNS,
     NO_DETAIL,
+    Connection,
     Detail,
     Stored,
     TraceRow,
@@ -33,6 +33,7 @@ from evalship.tracing.store import (
     column_values,
     insert_lone,
     insert_texts,
+    listed,
     move_text,
     read_text,
     rewrite_text,
@@ -48,7 +49,6 @@ NAMED = """id IN (SELECT ? UNION SELECT id FROM traces WHERE trace_id = ?
     UNION SELECT trace FROM steps WHERE kind = 'model' AND id = ?)"""
 MOST_STEPS = 1_000
 _MOST_CHARACTERS = 64_000_000  # Of all a trace's texts, before their shared pieces are taken out.
-_IDS_A_QUERY = 500
 _ROWS = msgspec.json.Decoder(list[TraceRow])
 
 _SUMMARY = f"{COLUMNS}, kind, trace_id, tools"
@@ -161,17 +161,14 @@ def _adopt(db: Connection, tree: _Tree, span: TraceRow) -> bool:
 
 
 def _stored_trees(db: Connection, traces: Collection[str]) -> defaultdict[str, list[_Tree]]:
-    # As one row, since fetching each row gives up the GIL to the thread that serves requests.
-    query = """SELECT group_concat(facts) FROM steps
-        WHERE trace IN (SELECT id FROM traces WHERE trace_id IN ({}))"""
+    chosen = f"IN (SELECT id FROM traces WHERE trace_id {AMONG})"
     trees: defaultdict[str, list[_Tree]] = defaultdict(list)
     by_id: dict[str, _Tree] = {}
-    for (listed,) in _select(db, query, traces):
-        for row in _ROWS.decode(f"[{listed or ''}]"):
-            if row.stored_in not in by_id:
-                by_id[row.stored_in] = _Tree(row.stored_in, row)
-                trees[row.trace].append(by_id[row.stored_in])
-            by_id[row.stored_in].put(row)
+    for row in _steps(db, chosen, listed(traces)):
+        if row.stored_in not in by_id:
+            by_id[row.stored_in] = _Tree(row.stored_in, row)
+            trees[row.trace].append(by_id[row.stored_in])
+        by_id[row.stored_in].put(row)
     return trees
 
 
@@ -204,8 +201,8 @@ def _save(db: Connection, trees: list[_Tree]) -> None:
             shelf = row.partition if summary.outcome == "ok" else row.expires
             rows.append((tree.id, id, row.kind, shelf, row.expires, encode(row).decode()))
             texts.append((f"{tree.id}/{id}", text, shelf, row.expires))
-    insert_rows(db, f"INSERT INTO traces ({_SUMMARY})", summaries, _RENEW_SUMMARY)
-    insert_rows(db, "INSERT INTO steps", rows, _RENEW_STEP)
+    db.insert("traces", _SUMMARY, summaries, _RENEW_SUMMARY)
+    db.insert("steps", "trace, id, kind, shelf, expires, facts", rows, _RENEW_STEP)
     insert_texts(db, texts)
     for tree in trees:
         for flagged, note, judges, judged, sample in tree.feedback:
@@ -250,8 +247,8 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
     seen = {name for name, _ in tools}
     results = {one for row in tree.rows.values() for one in row.results if one.tool not in seen}
     tools.update((one.tool, one.failed) for one in results)
-    listed = encode(sorted((*tool, count) for tool, count in tools.items())).decode()
-    return summary, deciding.kind if matters else None, last.trace, listed if tools else None
+    used = encode(sorted((*tool, count) for tool, count in tools.items())).decode()
+    return summary, deciding.kind if matters else None, last.trace, used if tools else None
 
 
 def as_step(row: TraceRow) -> Step:
@@ -317,18 +314,18 @@ def _cleared(text: bytes, chunks: Collection[Fingerprint]) -> bytes:
 
 def keep_texts(db: Connection, traces: Collection[str]) -> None:
     """Keep the text of all steps as long as their trace, in those of these traces that failed."""
-    query = """SELECT trace, id, shelf, expires FROM steps WHERE shelf != expires
-        AND trace IN (SELECT id FROM traces WHERE outcome != 'ok' AND id IN ({}))"""
-    for trace, id, shelf, expires in list(_select(db, query, traces)):
+    query = f"""SELECT trace, id, shelf, expires FROM steps WHERE shelf != expires
+        AND trace IN (SELECT id FROM traces WHERE outcome != 'ok' AND id {AMONG})"""
+    for trace, id, shelf, expires in db.execute(query, [listed(traces)]).fetchall():
         move_text(db, f"{trace}/{id}", shelf, expires)
         db.execute("UPDATE steps SET shelf = expires WHERE trace = ? AND id = ?", (trace, id))
 
 
 def failed_steps(db: Connection, traces: Collection[str]) -> set[tuple[str, str]]:
     """The trace id and step id of each step of a failed trace, among those with these trace ids."""
-    query = """SELECT trace_id, steps.id FROM traces JOIN steps ON trace = traces.id
-        WHERE outcome != 'ok' AND trace_id IN ({})"""
-    return set(_select(db, query, traces))
+    query = f"""SELECT trace_id, steps.id FROM traces JOIN steps ON trace = traces.id
+        WHERE outcome != 'ok' AND trace_id {AMONG}"""
+    return set(db.execute(query, [listed(traces)]))
 
 
 def find(db: Connection, id: str) -> Found | None:
@@ -392,13 +389,10 @@ def cancel(db: Connection, request_id: str) -> None:
 
 
 def steps_in(db: Connection, id: str) -> list[TraceRow]:
-    query = "SELECT group_concat(facts) FROM steps WHERE trace = ?"
-    return _ROWS.decode(f"[{db.execute(query, (id,)).fetchone()[0] or ''}]")
+    return _steps(db, "= ?", id)
 
 
-def _select(db: Connection, query: str, ids: Collection[str]) -> Iterator[Any]:
-    """The rows of a query in which `{}` stands for a list of ids."""
-    listed = list(ids)
-    for start in range(0, len(listed), _IDS_A_QUERY):
-        part = listed[start : start + _IDS_A_QUERY]
-        yield from db.execute(query.format(",".join("?" * len(part))), part)
+def _steps(db: Connection, chosen: str, value: str) -> list[TraceRow]:
+    # As one row, since fetching each row gives up the GIL to the thread that serves requests.
+    [(facts,)] = db.execute(f"SELECT group_concat(facts) FROM steps WHERE trace {chosen}", [value])
+    return sorted(_ROWS.decode(f"[{facts or ''}]"), key=lambda row: (row.stored_in, row.id))

@@ -8,14 +8,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from sqlite3 import Connection
 
 import msgspec
 
 from evalship.core.jsontext import as_text
 from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.steps import new_id
-from evalship.tracing.store import COLUMNS, Detail, Stored, TraceRow, read_text, row_of
+from evalship.tracing.store import COLUMNS, Connection, Detail, Stored, TraceRow, read_text, row_of
 from evalship.tracing.text import Text
 
 _SKEW_SECONDS = 1.0  # Between an app's clock and the gateway's.

@@ -1,0 +1,81 @@
+"""What the trace store needs of a database. `sqlite` and `postgres` each provide it.
+
+Queries are written once, in the SQL that both accept. Placeholders are `?`, a condition is never a
+number, and a subquery has an alias. `postgres` translates the few words that differ.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+# The two things that are kept in partitions. Format 1 chose the word "shelf".
+TEXTS, PIECES = "shelf_", "pieces_"
+AMONG = "IN (SELECT value FROM json_each(?))"  # Its parameter comes from `listed`.
+IS_SPLIT = "typeof(text) = 'blob'"  # Such a text is a list of its pieces.
+
+Rows = Sequence[Sequence[object]]
+
+
+class Listed(str):
+    """A JSON list of ids or numbers."""
+
+
+def listed(values: Iterable[str | int]) -> Listed:
+    return Listed(msgspec.json.encode(list(values)).decode())
+
+
+class Part(NamedTuple):
+    """Where a partition is: `SELECT ... FROM {table} WHERE {rows}`."""
+
+    table: str
+    rows: str
+    number: int
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    def execute(self, query: str, values: Sequence[Any] = (), /) -> Cursor: ...
+
+    def insert(self, table: str | Part, columns: str, rows: Rows, on_conflict: str = "") -> None:
+        """Insert many rows. In a partition, `ON CONFLICT (id)` means that id in that partition."""
+
+    def begin_writing(self, lone: bool) -> None: ...
+
+    def partition(self, kind: str, number: int) -> Part:
+        """The TEXTS or PIECES that expire at this time. It is created if need be."""
+
+    def partitions(self, kind: str = TEXTS) -> list[int]:
+        """Those that exist. The first to expire comes first."""
+
+    def has_partition(self, number: int) -> bool:
+        """False if reading its texts would have to create it."""
+
+    def text_column(self, column: str, shelf: str, id: str) -> str:
+        """A subquery for a column of the text that has this id in this partition. All are SQL."""
+
+    def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]: ...
+
+    def stored_text(self, value: Any) -> str | bytes | None:
+        """The column `text` as it was inserted."""
+
+
+class TraceStore(AbstractContextManager[Connection], Protocol):
+    """`with store as db: ...` connects if need be. Any failure in it is a StoreError."""
+
+    path: Path  # Of this home's traces.db, even if the traces are elsewhere.
+    name: str  # To show to people. It has no password.
+    is_shared: bool  # Whether it is a server, which may be slow or down.
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
+    def exists(self) -> bool: ...
+    def close(self) -> None: ...
