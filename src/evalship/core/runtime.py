@@ -240,11 +240,18 @@ class Batches(Generic[T]):
     """A queue whose items a background thread passes to `write`, a batch at a time.
 
     `name` says what the items are, such as "traces", for warnings and for `flush_all`. Items that
-    do not fit in the queue, or whose write fails, are counted in `dropped`.
+    do not fit in the queue, or whose write fails, are counted in `dropped`, if `counts` says so.
     """
 
-    def __init__(self, name: str, write: Callable[[list[T]], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        write: Callable[[list[T]], None],
+        counts: Callable[[T], bool] = lambda _: True,
+    ) -> None:
         self.dropped = 0
+        self.is_failing = False  # Whether the last write failed.
+        self._counts = counts
         self.name = name
         self._write = write
         self._warn = WarnOnce()
@@ -263,7 +270,7 @@ class Batches(Generic[T]):
         """Queue an item that holds about `size` bytes. False if it was dropped."""
         with self._lock:
             if self._items and self._bytes + size > _MAX_QUEUED_BYTES:
-                self.dropped += 1
+                self.dropped += self._counts(item)
                 return False
             self._items.append(item)
             self._bytes += size
@@ -297,9 +304,11 @@ class Batches(Generic[T]):
                 items, self._items, self._bytes = self._items, [], 0
             try:
                 self._write(items)
+                self.is_failing = False
             except Exception as error:
                 with self._lock:
-                    self.dropped += len(items)
+                    self.dropped += sum(map(self._counts, items))
+                self.is_failing = True
                 self._warn(f"{self.name} are not being saved: {error}")
             with self._lock:
                 if self._items:
@@ -310,11 +319,24 @@ class Batches(Generic[T]):
             return
 
 
-_queues: WeakSet[Batches[Any]] = WeakSet()
+class _Queue(Protocol):
+    name: str
+
+    def flush(self, timeout: float) -> None: ...
+
+
+_queues: WeakSet[_Queue] = WeakSet()
+_last_queues: WeakSet[_Queue] = WeakSet()
+
+
+def flush_last(queue: _Queue) -> None:
+    """Have `flush_all` wait for a queue that `Batches` write into."""
+    _last_queues.add(queue)
 
 
 def flush_all(name: str | None = None, timeout: float = 10) -> None:
     """Wait until every queue, or every queue with this name, has been written."""
-    for batches in list(_queues):
-        if name in (None, batches.name):
-            batches.flush(timeout)
+    for queues in (_queues, _last_queues):
+        for one in list(queues):
+            if name in (None, one.name):
+                one.flush(timeout)

@@ -11,11 +11,12 @@ from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.jsontext import Json, encode
 from evalship.core.messages import estimate_tokens
+from evalship.core.store import StoreUnavailable
 from evalship.gateway.callers import ApiKeys, Caller
 from evalship.gateway.calls import Call, read_body, read_call
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.errors import without_addresses
-from evalship.gateway.ids import ProviderIds
+from evalship.gateway.ids import find_request
 from evalship.gateway.intake import SPAN_PATHS, SpanIntake
 from evalship.gateway.logs import log_request, notify
 from evalship.gateway.metrics import WorkerMetrics, exposition
@@ -58,8 +59,7 @@ class Gateway:
         self._keys = keys
         self._all_metrics = all_metrics
         self._logs = logs
-        self._ids = ProviderIds()
-        self._intake = SpanIntake(self._ids)
+        self._intake = SpanIntake()
         self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
@@ -77,6 +77,8 @@ class Gateway:
             return await self._answer(http, call)
         except GatewayError as error:
             refusal = error
+        except StoreUnavailable:  # The tracer has logged the cause, once.
+            refusal = GatewayError("The trace store is down. Try again.", 503, "unavailable")
         except EvalshipError as error:  # A local model that will not load, or a broken store.
             notify(str(error))
             refusal = GatewayError(without_addresses(str(error)), 503, "unavailable")
@@ -95,7 +97,7 @@ class Gateway:
         )
 
     async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
-        send = call.entry.service.send
+        send, tracer = call.entry.service.send, call.entry.service.pipeline.tracer
         self.metrics.opened(1)
         try:
             if not call.stream:
@@ -107,11 +109,11 @@ class Gateway:
         except (asyncio.CancelledError, ConnectionError):
             if call.reply.outcome == "ok":  # The model had finished, but the caller had not.
                 call.reply.outcome = "cancelled"
-                call.entry.service.pipeline.tracer.cancelled(call.reply.request_id)
+                tracer.cancelled(call.reply.request_id)
             raise
         finally:  # A caller that hangs up is counted too.
             if call.provider_id and not call.entry.suite:
-                self._ids.add(call.reply.request_id, call.provider_id)
+                tracer.replied_as(call.reply.request_id, call.provider_id)
             self.metrics.opened(-1)
             self._count(http, call)
 
@@ -153,8 +155,7 @@ class Gateway:
             case "POST", ["v1", "flag"]:
                 hint = " A flag marks a reply as wrong, and takes `request_id` and `note`."
                 flag = validate(await read_body(http), _Flag, hint)
-                request_id = await asyncio.to_thread(self._ids.request_id, flag.request_id)
-                await self._flag(request_id, flag.note or "")
+                request_id = await self._flag(flag.request_id, flag.note or "")
                 return _json({"request_id": request_id, "flagged": True})
             case "POST", _ if http.path in SPAN_PATHS:
                 return await self._intake.post(http, caller, self.catalog)
@@ -170,13 +171,15 @@ class Gateway:
         paths = ", ".join([*_POSTS, "/v1/models", "/healthz", "/metrics"])
         raise GatewayError(f"No such path. The gateway serves {paths}.", 404, "not_found")
 
-    async def _flag(self, request_id: str, note: str) -> None:
+    async def _flag(self, id: str, note: str) -> str:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
         service = self.catalog.plain
         try:
-            name = await asyncio.to_thread(service.pipeline.tracer.flags.suite_of, request_id)
+            tracers = [*self.catalog.tracers, service.pipeline.tracer]
+            request_id, name = await asyncio.to_thread(find_request, tracers, id)
             entry = self.catalog.suites.get(name)
             await (entry.service if entry else service).flag(request_id, note)
+            return request_id
         except UsageError as error:
             raise GatewayError(error.message, 404, "not_found") from None
 

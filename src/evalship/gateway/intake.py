@@ -14,7 +14,6 @@ from evalship.core.scope import Scope
 from evalship.gateway.callers import Caller, scope_for
 from evalship.gateway.calls import receive
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.ids import ProviderIds
 from evalship.spans import BodyRefused, Span, read_body
 from evalship.wires.server import GatewayError
 
@@ -25,8 +24,7 @@ _LARGE_BYTES = 2**21  # The sender of such a body waits until it is stored, whic
 class SpanIntake:
     """Reads one body at a time, on a thread, so that requests to models do not wait for it."""
 
-    def __init__(self, ids: ProviderIds) -> None:
-        self._ids = ids
+    def __init__(self) -> None:
         self._turn = asyncio.Lock()
         self._warn = WarnOnce()
 
@@ -35,6 +33,8 @@ class SpanIntake:
         scope = scope_for(Scope(), caller, http.headers, {})
         # A span may belong to any suite, so it is masked by the rules of all.
         tracer = tracing.strictest(catalog.tracers)
+        if tracer.store.is_shared:  # An exporter keeps the spans that get a 503, and tries again.
+            await asyncio.to_thread(tracer.require_store)
         try:
             async with self._turn:
                 await asyncio.to_thread(self._take, body, kind, scope, tracer)
@@ -53,7 +53,6 @@ class SpanIntake:
         if any(span.store for span in spans):  # Our own export, which may have come back.
             own = tracer.store_id()
             spans = [span for span in spans if span.store != own]
-        tracer.requests_of = self._ids.requests_of
         for run in _runs(spans):
             steps = [span.step for span in run]
             of_run = replace(

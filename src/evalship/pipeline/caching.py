@@ -144,9 +144,16 @@ class CachePolicy:
 
     async def reject(self, receipt: bytes) -> None:
         """Drop a reply, and keep its answer out of the cache if the model gives it again."""
-        digest = receipt[-DIGEST_BYTES:]
-        for end in range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES):
-            await self.cache.drop(receipt[end - _KEY_BYTES : end], digest)
+        await reject(self.cache, receipt)
+
+
+async def reject(cache: Cache, receipt: bytes, *, again: bool = True) -> None:
+    """Without `again`, a reply that has taken the place of a rejected one stays."""
+    digest = receipt[-DIGEST_BYTES:]
+    for end in range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES):
+        key = receipt[end - _KEY_BYTES : end]
+        if again or digest not in (await cache.get(key)).rejected:
+            await cache.drop(key, digest)
 
 
 def _is_reusable(reply: Reply, rejected: Digests) -> bool:

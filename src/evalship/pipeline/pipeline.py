@@ -160,11 +160,13 @@ class Pipeline:
     async def flag(self, request_id: str, note: str = "") -> None:
         """Mark a trace as wrong, and stop serving its replies from the cache."""
         for receipt in await asyncio.to_thread(self.tracer.flags.add, request_id, note):
+            self.tracer.rejected(receipt)
             await self._cache.reject(receipt)
 
     async def reject(self, request: Request, reply: Reply) -> None:
         """Stop serving a reply from the cache, because a judge has failed it."""
         if receipt := self._cache.receipt(self.router.choose(request), request, reply):
+            self.tracer.rejected(receipt)
             await self._cache.reject(receipt)
 
 

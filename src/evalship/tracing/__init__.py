@@ -2,7 +2,8 @@
 
 A `Tracer` records. It copies the facts (`rows`) and text (`text`, `chunks`) of a request or a step.
 Its `policy` masks them (`identity`, and `masker` by the rules in `redaction`, `digits` and
-`details`), and it writes them (`store`, `pieces`, `spool`, `otlp`). `trees` joins steps into
+`details`), and it writes them in a `batch`, to a shared store through the `outbox`
+(`store`, `pieces`, `spool`, `otlp`). `trees` joins steps into
 traces, and `open_trace` holds those of `evalship.step` until then. `retention` erases. To read a
 `trace`, import `queries`, which an app that only records never loads.
 """
@@ -12,7 +13,7 @@ from evalship.tracing.masker import Masker
 from evalship.tracing.open_trace import begin_step
 from evalship.tracing.redaction import redact
 from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Arguments, Text, snapshot
-from evalship.tracing.tracer import Tracer, dropped, may_export, strictest
+from evalship.tracing.tracer import Tracer, dropped, may_export, store_is_down, strictest, waiting
 
 __all__ = [
     "ATTACHMENT",
@@ -28,5 +29,7 @@ __all__ = [
     "may_export",
     "redact",
     "snapshot",
+    "store_is_down",
     "strictest",
+    "waiting",
 ]

@@ -1,11 +1,18 @@
-"""The ids of users and sessions. One that is personal data is stored as a keyed hash."""
+"""The ids of users and sessions. One that is personal data is stored as a keyed hash.
+
+The key is in the store, for which a request must not wait. So masking only takes a digest of such
+an id, and the key is applied to that as the row is written.
+"""
 
 import hmac
+from collections.abc import Iterable
+from hashlib import sha256
 
 from evalship.tracing.masker import Masker
-from evalship.tracing.store import TraceStore
+from evalship.tracing.store import TraceRow, TraceStore
 
 _LONGEST = 200
+_UNKEYED = "\0"  # Marks a digest. An id that began with it would count as personal itself.
 
 
 def is_personal(id: str, masker: Masker) -> bool:
@@ -27,5 +34,23 @@ def store_id(store: TraceStore) -> str:
 
 
 def hashed(id: str, key: bytes) -> str:
+    return _keyed(digest(id), key)
+
+
+def digest(id: str) -> str:
     text = id.lower() if "@" in id else id
-    return "h-" + hmac.digest(key, text.encode(errors="replace"), "sha256")[:12].hex()
+    return _UNKEYED + sha256(text.encode(errors="replace")).hexdigest()
+
+
+def apply_key(store: TraceStore, rows: Iterable[TraceRow]) -> None:
+    """Replace the digests in these rows by keyed hashes."""
+    key = b""
+    for row in rows:
+        if type(row.user) is str and row.user.startswith(_UNKEYED):
+            row.user = _keyed(row.user, key := key or hash_key(store))
+        if type(row.session) is str and row.session.startswith(_UNKEYED):
+            row.session = _keyed(row.session, key := key or hash_key(store))
+
+
+def _keyed(digest: str, key: bytes) -> str:
+    return "h-" + hmac.digest(key, digest.encode(), "sha256")[:12].hex()

@@ -12,16 +12,15 @@ from msgspec.structs import replace
 from evalship.core.reply import Verdict
 from evalship.core.settings import TraceSettings
 from evalship.tracing.chunks import fingerprints
-from evalship.tracing.identity import hash_key, hashed, is_personal
+from evalship.tracing.identity import digest, is_personal
 from evalship.tracing.masker import Masker, without_values
-from evalship.tracing.store import Stored, TraceRow, TraceStore
+from evalship.tracing.store import Stored, TraceRow
 from evalship.tracing.text import WITHHELD, blank
 
 ROW_BYTES = 1000  # What a request or a step takes in memory, besides its text.
 _MASKING_SECONDS = 15.0  # For a batch, so that a user's slow function cannot hold up the exit.
 _HELD_BYTES = 8 * 2**20
 _LONGEST_NOTE = 2_000
-_KEY_SECONDS = 1.0
 
 
 class Unmasked(Struct, gc=False):
@@ -38,11 +37,7 @@ class Unmasked(Struct, gc=False):
 
 class TracePolicy:
     def __init__(
-        self,
-        settings: TraceSettings,
-        folder: Path,
-        store: TraceStore,
-        others: "Sequence[TracePolicy]",
+        self, settings: TraceSettings, folder: Path, others: "Sequence[TracePolicy]"
     ) -> None:
         """It also masks by the rules of `others`."""
         self.settings, self.text = settings, settings.text
@@ -55,8 +50,6 @@ class TracePolicy:
         # flagged. They are kept by their trace id, or a lone request by its own.
         self.held: OrderedDict[str, list[Unmasked]] = OrderedDict()
         self._held_bytes = 0
-        self._store = store
-        self._hash_key, self._key_read = b"", -_KEY_SECONDS
 
     def keeps_text(self, outcome: str) -> bool:
         return self.text == "all" or (self.text == "failures" and outcome != "ok")
@@ -113,11 +106,7 @@ class TracePolicy:
         return row
 
     def _stored_id(self, id: object) -> object:
-        if not (isinstance(id, str) and is_personal(id, self.masker)):
-            return id
-        if time.monotonic() > self._key_read + _KEY_SECONDS:  # The store may have been replaced.
-            self._hash_key, self._key_read = hash_key(self._store), time.monotonic()
-        return hashed(id, self._hash_key)
+        return digest(id) if isinstance(id, str) and is_personal(id, self.masker) else id
 
     def _hold(self, entry: Unmasked) -> None:
         self.held.setdefault(entry.row.trace or entry.row.id, []).append(entry)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,29 +10,31 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
-from evalship.core.jsontext import encode
-from evalship.core.outcomes import Outcome, first
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
-from evalship.core.runtime import Batches, is_child
+from evalship.core.runtime import Batches, is_child, reset_in_child
 from evalship.core.scope import Scope
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step
 from evalship.core.store import StoreError, home
-from evalship.tracing import spool, trees
+from evalship.tracing import reply_ids, spool, trees
+from evalship.tracing.batch import Batch, Judged, outcome_of, write
 from evalship.tracing.chunks import chunk_marks
+from evalship.tracing.engine import TraceStore
 from evalship.tracing.flags import Flags
 from evalship.tracing.identity import store_id
 from evalship.tracing.open_trace import open_traces
+from evalship.tracing.outbox import Outbox
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
 from evalship.tracing.retention import sweep
 from evalship.tracing.rows import RowMaker
-from evalship.tracing.store import Connection, TraceRow, annotate, open_store, writing
+from evalship.tracing.store import Stored, open_store
 from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
 _WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
-_USUAL_SIBLING_SECONDS = 0.4
+_SIBLING_SECONDS = 0.4  # How long another queue usually takes to write a trace.
+_NOTE_BYTES = 200
 _SWEEP_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
 _STRICTEST_FIRST = ("none", "failures", "all")
@@ -55,7 +57,21 @@ class _Cancelled(Struct):
     id: str
 
 
-_Queued = Unmasked | _Judged | _Cancelled
+class _ReplyId(Struct, gc=False):
+    request_id: str
+    reply_id: str
+
+
+class _Rejected(Struct):
+    receipt: bytes
+
+
+class _Spooled(Struct):
+    traces: set[str]
+
+
+_Queued = Unmasked | _Judged | _Cancelled | _ReplyId | _Rejected | _Spooled
+_outboxes: dict[TraceStore, Outbox] = {}
 
 
 class Tracer:
@@ -75,27 +91,28 @@ class Tracer:
     ) -> None:
         """It also masks by the rules of `others`."""
         self._suite = suite
-        self._store = open_store(settings.url)
-        self._policy: TracePolicy = TracePolicy(
-            settings, folder, self._store, [other._policy for other in others]
-        )
-        self.flags = Flags(self._store, self._policy, self._release)
+        self.store = store = open_store(settings.url)
+        self._policy: TracePolicy = TracePolicy(settings, folder, [it._policy for it in others])
+        self.flags = Flags(store, self._policy, partial(_release, store))
         self._rows = RowMaker(suite, settings)
         self.spools = False  # Whether a child process saves each trace before its request returns.
-        # Gives the id of our own request for each span whose reply id stands for one.
-        self.requests_of: Callable[[Iterable[Step]], Mapping[str, str]] = lambda _: {}
         self._must_drain = False
-        self._batches = Batches("traces", self._write)
-        # Drains have their own queue, so that one that fails is not counted as a dropped trace.
-        self._drains = Batches[set[str]]("spooled traces", self._drain)
-        self._drops_saved = 0
-        self.store_id = partial(store_id, self._store)
+        self._batches = Batches("traces", self._write, lambda entry: type(entry) is Unmasked)
+        if store.is_shared and store not in _outboxes:
+            _outboxes.setdefault(store, Outbox(store, partial(_tidy, store)))
+        self._outbox = _outboxes.get(store)
+        self._store_id = ""
+        self._reset()
+        reset_in_child(self)
         self._exporter = None
         if may_export():
             from evalship.tracing.otlp import exporter_for
 
             self._exporter = exporter_for(suite, self._policy.masker, self.store_id)
         self._living.add(self)
+
+    def _reset(self) -> None:
+        self._drops_saved = self._batches.dropped  # A parent saves its own.
 
     def __del__(self) -> None:
         if hasattr(self, "_batches"):
@@ -105,6 +122,17 @@ class Tracer:
     def dropped(self) -> int:
         """How many traces this process could not save."""
         return self._batches.dropped
+
+    def require_store(self) -> None:
+        """Raise StoreUnavailable, within two seconds, if a shared store does not answer."""
+        if self._outbox:
+            self._outbox.require()
+
+    def store_id(self) -> str:
+        if not (self._outbox and self._store_id):  # A file may have been replaced.
+            self.require_store()
+            self._store_id = store_id(self.store)
+        return self._store_id
 
     def record(self, request: Request, reply: Reply, receipt: bytes | None = None) -> None:
         """Queue the trace of a request that has ended.
@@ -154,6 +182,7 @@ class Tracer:
         except Exception:
             self._batches.dropped += 1
             return False
+        self.spools |= spools and is_child()
         if spools and is_child() and self._spool(entries):
             return True
         is_whole = True
@@ -187,14 +216,17 @@ class Tracer:
         # The event loop, where this runs, must not wait for users' code.
         if self._policy.calls_functions:
             return False
+        stored = self._policy.masked(entries)
+        return self._append(stored) and self._batches.add(_Spooled(_traces(stored)), 0)
+
+    def _append(self, stored: list[Stored]) -> bool:
         try:
-            stored = self._policy.masked(entries)
-            self._must_drain |= spool.append(self._store, stored)
-        except (OSError, StoreError):
+            self._must_drain |= spool.append(self.store, stored)
+        except OSError:
             return False
         if self._policy.text == "failures":  # Only the store can tell whose held text is needed.
             self._must_drain |= any(row.trace and row.outcome != "ok" for row, _ in stored)
-        return self._drains.add({row.trace for row, _ in stored}, 0)
+        return True
 
     @property
     def has_unsaved(self) -> bool:
@@ -205,9 +237,11 @@ class Tracer:
         """Wait until users' masking functions have run, or the spool has moved into the store."""
         if self._policy.calls_functions:
             self._batches.flush()
-        elif self._must_drain:
-            self._must_drain = False
-            self._drains.flush(_DRAIN_SECONDS)
+        must_drain, self._must_drain = self._must_drain, False
+        if must_drain and (not self._outbox or spool.may_wait(self.store)):
+            self._batches.flush(_DRAIN_SECONDS)
+            if self._outbox:
+                self._outbox.wait(_DRAIN_SECONDS, _DRAIN_SECONDS)
 
     def judged(
         self,
@@ -224,7 +258,7 @@ class Tracer:
         costs = [attempt.cost_usd for one in spent for attempt in one.attempts]
         sample = (weight, sum(filter(None, costs)), costs.count(None))
         text = None
-        if _outcome_of(verdicts) != "ok" and not request.scope.trace:
+        if outcome_of(verdicts) != "ok" and not request.scope.trace:
             text = self._policy.snapshot(snapshot, request, reply, chunk_marks(request.context))
         entry = _Judged(reply.request_id, list(verdicts), text, sample)
         self._batches.add(entry, ROW_BYTES + len(text or b""))
@@ -233,63 +267,74 @@ class Tracer:
         """Note that a good reply, which has its trace already, never reached its caller."""
         self._batches.add(_Cancelled(request_id), ROW_BYTES)
 
+    def replied_as(self, request_id: str, reply_id: str) -> None:
+        """Note the provider's id that a reply kept as it passed through."""
+        if reply_ids.is_storable(reply_id):
+            self._batches.add(_ReplyId(request_id, reply_id), _NOTE_BYTES + len(reply_id))
+
+    def rejected(self, receipt: bytes) -> None:
+        """Tell the replicas that have caches of their own to stop serving a reply."""
+        if self._outbox:
+            self._batches.add(_Rejected(receipt), _NOTE_BYTES)
+
     def _write(self, entries: list[_Queued]) -> None:
-        policy = self._policy
-        stored = policy.masked([entry for entry in entries if type(entry) is Unmasked])
-        judged, cancelled = [], []
-        for entry in entries if len(stored) < len(entries) else ():
-            if isinstance(entry, _Judged):
-                text = policy.masker.snapshot(entry.text) if entry.text else None
-                verdicts = list(map(policy.verdict, entry.verdicts))
-                judged.append((entry.id, verdicts, text, entry.sample))
-            elif isinstance(entry, _Cancelled):
-                cancelled.append(entry.id)
-        steps = [row for row, _ in stored if row.trace]
-        traces = {row.trace for row in steps}
-        if spans := [row for row in steps if row.is_model_span]:
-            self._find_requests(spans)
-        dropped = self._batches.dropped
-        with suppress(StoreError):  # First, since a verdict needs its trace.
-            spool.drain(self._store)
-        with writing(self._store) as db:
-            trees.insert_traces(db, stored)
-            traces.update(_save_verdicts(db, *one) for one in judged)
-            for request_id in cancelled:
-                trees.cancel(db, request_id)
-            if dropped > self._drops_saved:
-                drop = (time.time(), self._suite, dropped - self._drops_saved)
-                db.execute("INSERT INTO drops VALUES (?, ?, ?)", drop)
+        batch, dropped = self._masked(entries), self._batches.dropped
+        batch.dropped = dropped - self._drops_saved or None
+        if spans := [row for row, _ in batch.stored if row.trace and row.is_model_span]:
+            # A span may be here before the request that it stands for has left another queue.
+            ended = max(map(reply_ids.ended, spans))
+            time.sleep(max(0, _SIBLING_SECONDS - max(0, time.time() - ended)))
+        if self._outbox:
+            # `save` does not wait for the outbox, which a child may not live to empty.
+            if self.spools and is_child() and batch.stored and self._append(batch.stored):
+                batch.spooled |= _traces(batch.stored)
+                batch.stored = []
+            self._outbox.put(batch)
+        else:
+            spool.drain_if_possible(self.store)  # First, since a verdict needs its trace.
+            _tidy(self.store, write(self.store, [batch]))
         self._drops_saved = dropped
-        with suppress(StoreError):  # The batch is safe, and the next one sweeps again.
-            self._release(traces)
-            sweep(self._store, _SWEEP_SECONDS)
 
-    def _find_requests(self, spans: list[TraceRow]) -> None:
-        # A span may be here before the request that it stands for has left another queue.
-        ended = max(row.started + row.latency / 1e6 for row in spans)
-        time.sleep(max(0, _USUAL_SIBLING_SECONDS - max(0, time.time() - ended)))
-        with suppress(StoreError):  # The spans are worth keeping even if they cannot be matched.
-            requests = self.requests_of(trees.as_step(row) for row in spans if row.call_id)
-            for row in spans:
-                row.request = requests.get(row.id)
+    def _masked(self, entries: list[_Queued]) -> Batch:
+        policy = self._policy
+        batch = Batch(self._suite, policy.masked([it for it in entries if type(it) is Unmasked]))
+        for entry in entries if len(batch.stored) < len(entries) else ():
+            match entry:
+                case _ReplyId(request_id, reply_id):
+                    batch.reply_ids.append((request_id, reply_id))
+                case _Judged(id, verdicts, raw, sample):
+                    text = policy.masker.snapshot(raw) if raw else None
+                    batch.judged.append(Judged(id, [*map(policy.verdict, verdicts)], text, sample))
+                case _Cancelled(id):
+                    batch.cancelled.append(id)
+                case _Rejected(receipt):
+                    batch.rejected.append(receipt)
+                case _Spooled(traces):
+                    batch.spooled |= traces
+        return batch
 
-    def _drain(self, traces: list[set[str]]) -> None:
-        spool.drain(self._store)
-        self._release(set().union(*traces))
-        sweep(self._store, _SWEEP_SECONDS)
 
-    def _release(self, traces: set[str]) -> None:
-        """Store the text that any tracer holds for those of these traces that have failed."""
-        for policy in (tracer._policy for tracer in (_living() if traces - {""} else ())):
-            if not (wanted := [trace for trace in traces if trace in policy.held]):
-                continue
-            with self._store as db:
-                failed = trees.failed_steps(db, wanted)
-            held = (one for trace in wanted for one in list(policy.held.get(trace, ())))
-            if entries := [one for one in held if (one.row.trace, one.row.id) in failed]:
-                stored = policy.masked(entries, holds=False)
-                with writing(self._store) as db:
-                    trees.insert_traces(db, stored)
+def _traces(stored: list[Stored]) -> set[str]:
+    return {row.trace for row, _ in stored}
+
+
+def _tidy(store: TraceStore, traces: set[str]) -> None:
+    with suppress(StoreError):  # The batch is safe, and the next one sweeps again.
+        _release(store, traces)
+        sweep(store, _SWEEP_SECONDS)
+
+
+def _release(store: TraceStore, traces: set[str]) -> None:
+    """Store the text that any tracer holds for those of these traces that have failed."""
+    tracers = list(Tracer._living) if traces - {""} else ()
+    for policy in (tracer._policy for tracer in tracers if tracer.store is store):
+        if not (wanted := [trace for trace in traces if trace in policy.held]):
+            continue
+        with store as db:
+            failed = trees.failed_steps(db, wanted)
+        held = (one for trace in wanted for one in list(policy.held.get(trace, ())))
+        if entries := [one for one in held if (one.row.trace, one.row.id) in failed]:
+            write(store, [Batch(stored=policy.masked(entries, holds=False))])
 
 
 def may_export() -> bool:
@@ -300,7 +345,7 @@ def may_export() -> bool:
 def _living() -> list[Tracer]:
     """The tracers of this process that write to the present home."""
     folder = home()
-    return [it for it in list(Tracer._living) if it._store.path.parent == folder]
+    return [it for it in list(Tracer._living) if it.store.path.parent == folder]
 
 
 _joined: dict[tuple[Path, frozenset[str]], Tracer] = {}
@@ -329,31 +374,16 @@ def strictest(tracers: Iterable[Tracer] | None = None) -> Tracer:
 
 def dropped() -> int:
     """How many traces this process could not save, over all its tracers."""
-    return Tracer._dropped_earlier + sum(tracer.dropped for tracer in list(Tracer._living))
+    queues: list[Tracer | Outbox] = [*Tracer._living, *_outboxes.values()]
+    return Tracer._dropped_earlier + sum(queue.dropped for queue in queues)
 
 
-def _outcome_of(verdicts: list[Verdict]) -> Outcome:
-    # A judge that could not be reached says nothing about the reply.
-    return first(one.outcome for one in verdicts if not one.passed and one.outcome != "judge_error")
+def waiting() -> int:
+    """How many traces this process has yet to send to a shared store."""
+    return sum(outbox.waiting for outbox in list(_outboxes.values()))
 
 
-def _save_verdicts(
-    db: Connection,
-    request_id: str,
-    verdicts: list[Verdict],
-    text: str | None,
-    sample: tuple[float, ...],
-) -> str:
-    """Returns the trace id, if the request is one step of a trace."""
-    if not (found := trees.find(db, request_id)):
-        return ""
-    outcome = _outcome_of(verdicts)
-    judged = 0 if outcome != "ok" else 1 if all(one.passed for one in verdicts) else -1
-    text = None if found.trace_id else text
-    annotate(db, found.id, failed=outcome != "ok", text=text, judges=_json(verdicts))
-    trees.add_verdict(db, found.id, judged, outcome, *sample)
-    return found.trace_id or ""
-
-
-def _json(value: object) -> str:
-    return encode(value).decode()
+def store_is_down() -> bool:
+    """Whether this process's last write failed, or has had no answer for a while."""
+    is_failing = any(tracer._batches.is_failing for tracer in _living())
+    return is_failing or any(outbox.is_down for outbox in list(_outboxes.values()))
