@@ -1,6 +1,7 @@
 """What tracing costs a request, and how fast a million traces are summed up.
 
 python benchmarks/traces.py [TRACES]
+python benchmarks/traces.py postgres [TRACES [DAYS]]    ten million in 30 days take 6 GB of disk
 """
 
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 from evalship.core.messages import tool_call
@@ -20,6 +22,7 @@ from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step, new_id
 from evalship.core.store import bytes_used
 from evalship.tracing import Tracer
+from evalship.tracing.rows import RowMaker
 from evalship.tracing.store import open_store
 
 SYSTEM = "Classify the review. Answer with one word, positive or negative."
@@ -34,6 +37,7 @@ def exchange(text, started, outcome="ok", model="openai:small"):
     latency = chance.lognormvariate(-0.5, 0.6)
     attempt = Attempt(model, outcome, latency=latency, finish_reason="stop", temperature=0)
     attempt.usage, attempt.cost_usd = Usage(40, 2), 2e-5
+    attempt.served_model = f"{model.partition(':')[2]}-2026-11-01"
     reply = Reply(
         new_id(started), started, name=model, outcome=outcome, text="negative", attempts=[attempt]
     )
@@ -123,6 +127,56 @@ def fill(number):
     assert not tracer.dropped
 
 
+def fill_postgres(server, number, days):
+    """Four suites, three models and 50,000 users. 5% fail, 2% are judged and 1% fail over."""
+    with open_store():  # Makes the tables.
+        pass
+    # Building the indexes afterwards is several times quicker.
+    query = "SELECT indexname, indexdef FROM pg_indexes WHERE indexname LIKE 'traces_by_%'"
+    indexes = server.sql(query)
+    for name, _ in indexes:
+        server.sql(f"DROP INDEX {name}")
+    request, reply = exchange(PROSE, time.time())
+    detail = RowMaker("", TraceSettings()).of_request(request, reply, RECEIPT).detail
+    start, step, kept = time.time() - days * 86400, days * 86400 / number, 31 * 86_400_000
+    server.sql(f"""INSERT INTO traces (id, started, source, outcome, latency, first_word, cost,
+            cache, escalated, suite, model, served_model, route, expires, shelf, detail, "user",
+            session, "key", judged, weight, judge_cost, judge_unpriced, flagged, failovers)
+        SELECT lpad(to_hex(ms), 12, '0') || lpad(to_hex(n), 12, '0'), ms / 1e3::float8,
+            'production', CASE WHEN n % 20 = 7 THEN 'timeout' ELSE 'ok' END,
+            200000 / (random() + 0.05), CASE WHEN n % 10 < 3 THEN 50000 / (random() + 0.05) END,
+            2e-5, 'miss', 0, 'suite' || n % 4, 'openai:model' || n % 3,
+            'model' || n % 3 || '-2026-11-01', 'default', ms + {kept}, ms + {kept},
+            '\\x{detail.hex()}', 'u-' || n / 5 * 7919 % 50000, 's-' || n / 5, 'team' || n % 7,
+            CASE WHEN is_judged THEN 1 END, CASE WHEN is_judged THEN 50 END,
+            CASE WHEN is_judged THEN 1e-4 END, CASE WHEN is_judged THEN 0 END,
+            CASE WHEN n % 1000 = 2 THEN 0 END,
+            CASE WHEN n % 100 = 3 THEN '["eu","timeout",false,"us"]' END
+        FROM (SELECT n, n % 50 = 1 AS is_judged, (({start} + n * {step}::float8) * 1e3)::bigint ms
+            FROM (SELECT generate_series(1::bigint, {number}) n) numbers) times""")
+    for _, definition in indexes:
+        server.sql(definition)
+    server.sql("VACUUM ANALYZE traces")
+
+
+def time_commands(*commands):
+    for command in commands:
+        wall, cpu = seconds(*command.split())
+        print(f"{command:<40}{wall:>8.2f} s ({cpu:.2f} s of the command's own CPU)")
+
+
+def on_postgres(traces=10_000_000, days=30):
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    from postgres import Postgres
+
+    with closing(Postgres("fsync=off")) as server, tempfile.TemporaryDirectory() as folder:
+        os.environ.update(EVALSHIP_HOME=folder, EVALSHIP_TRACES_URL=server.database())
+        fill_postgres(server, traces, days)
+        print(f"{traces:,} traces in {days} days")
+        day = "failures --since 1d"
+        time_commands(day, f"{day} --by key", f"{day} --by user", "traces --user u-7")
+
+
 def seconds(*arguments):
     """The best of three: on the clock, and of CPU."""
     laps = []
@@ -156,10 +210,11 @@ def main(traces=1_000_000):
             fill(traces)
             size = Path(folder, "week/traces.db").stat().st_size
             print(f"\n{traces:,} traces take {size / 1e6:,.0f} MB")
-            for command in ("failures", "failures --by model", "failures --by hour", "traces"):
-                wall, cpu = seconds(*command.split())
-                print(f"{command:<40}{wall:>8.2f} s ({cpu:.2f} s of CPU)")
+            time_commands("failures", "failures --by model", "failures --by hour", "traces")
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    if sys.argv[1:2] == ["postgres"]:
+        on_postgres(*map(int, sys.argv[2:]))
+    else:
+        main(*map(int, sys.argv[1:]))

@@ -7,6 +7,7 @@ import pytest
 import evalship
 from scripted import chat, error
 
+pytestmark = pytest.mark.usefixtures("engine")
 JUDGE = {"name": "true", "question": "Is it true?", "model": "openai:judge", "sample": 1}
 HOSTILE = "</td><script>\x1b[2J\0[/red]\n::error::x\u202e"
 

@@ -97,6 +97,8 @@ class Attempt(Struct, omit_defaults=True):
     cost_usd: float | None = None
     provider_request_id: str | None = None
     served_model: str | None = None
+    alias: str | None = None  # The model's name in the suite's `models`.
+    skipped: bool = False  # It was not called, since it kept failing with this outcome.
 
 
 class Reply(Step):

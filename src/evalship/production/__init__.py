@@ -3,6 +3,7 @@
 failures, traces, promote          the commands
 filters                            the options that `failures` and `traces` share
 summary                            adds up the traces of a period
+incidents                          failovers, failing tools, changed models, lost traces
 promotion, replay                  turn traces into cases, up to a turn of the user's
 failures_report, failures_page     a summary in the terminal and in HTML
 traces_report                      traces in the terminal and in JSON

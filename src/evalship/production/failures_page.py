@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from evalship.production import failures_report
-from evalship.production.summary import SECONDS, FailureSummary, TraceTotals, summarise
+from evalship.production.summary import SECONDS, FailureSummary, TraceTotals, slices_of
 from evalship.reports.html.charts import share
 from evalship.reports.html.page import render
 from evalship.tracing.queries import Filter
@@ -24,13 +24,17 @@ class _Timeline(NamedTuple):
 
 
 def failures_page(
-    summary: FailureSummary, chosen: Filter, period: str, **more: Any
+    summary: FailureSummary, chosen: Filter, period: str, cause: str = "", **more: Any
 ) -> Iterator[str]:
-    """`chosen` is the filter that `summary` was made with. `more` goes to the template."""
+    """`chosen` is the filter that `summary` was made with. `more` goes to the template.
+
+    `cause` says why there are no requests, if that is known.
+    """
     return render(
         "production/failures_page.html",
         summary=summary,
         period=period,
+        cause=cause,
         report=failures_report,
         timeline=_timeline(summary, chosen) if summary.requests else None,
         **more,
@@ -41,7 +45,7 @@ def _timeline(summary: FailureSummary, chosen: Filter) -> _Timeline | None:
     """One bar for each hour, or for each day if the traces span more than three days."""
 
     def slices(unit: Literal["hour", "day"]) -> list[TraceTotals]:
-        return (summary if summary.by == unit else summarise(chosen, unit)).slices
+        return summary.slices if summary.by == unit else slices_of(chosen, unit)
 
     unit, parts = "hour", slices("hour")
     if parts and _start(parts[-1]) - _start(parts[0]) > 3 * SECONDS["day"]:

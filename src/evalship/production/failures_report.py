@@ -1,26 +1,27 @@
 """The report of `evalship failures` in a terminal. The HTML page uses its public parts."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from heapq import nlargest
+from typing import NamedTuple
 
 from evalship.core.outcomes import Outcome
-from evalship.production.summary import (
-    MOST_TOOLS,
-    FailureSummary,
-    FigureChange,
-    ToolFailures,
-    TraceTotals,
-)
+from evalship.production.incidents import MOST_TOOLS, Failover, ToolFailures
+from evalship.production.summary import SECONDS, FailureSummary, FigureChange, TraceTotals
 from evalship.reports.advice import advice
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
 TOOLS_TITLE = "Tools that failed, even where the run went on"
+ALERTS_TITLE = "Needs attention"
 _MAX_SLICES = 48
+_MAX_ALERTS = 5  # Of each kind.
 # How to write each figure that can change. Any other name is an outcome, whose figure is a rate.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "failure_rate": ("failure rate", percent),
     "cache_rate": ("cache rate", percent),
     "escalation_rate": ("escalation rate", percent),
+    "failover_rate": ("failover rate", percent),
     "latency_p50": ("latency p50", duration),
     "latency_p95": ("latency p95", duration),
     "first_word_p95": ("first word p95", duration),
@@ -28,15 +29,27 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
+class Alert(NamedTuple):
+    text: str
+    detail: str = ""
+    trace: str = ""  # The id of one that shows it.
+
+
 def failures_report(summary: FailureSummary, period: str) -> list[str]:
     """The lines to print. `period` is a phrase such as "in the last 7d"."""
-    lines = []
+    lines, found = [], list(alerts(summary))
     if summary.failures:
         lines += [paint(f"Of {count(summary.failures, 'failure')} {period}", "bold")]
         lines += [*_shares(summary), ""]
     if summary.requests:
-        verdict = paint(f"{headline(summary, period)}.", "bold" if summary.failures else "green")
-        lines += [verdict, *table(figures(summary))]
+        colour = "green" if mood(summary) == "good" else "bold"
+        lines += [paint(f"{headline(summary, period)}.", colour), *table(figures(summary))]
+    if found:
+        lines += ["", paint(ALERTS_TITLE, "bold")]
+    for text, detail, trace in found:
+        lines.append(paint(f"  {text}", "yellow"))
+        if detail or trace:
+            lines.append(paint(f"       {f'{detail} {trace}'.strip()}", "dim"))
     if summary.tools:
         lines += ["", paint(TOOLS_TITLE, "bold"), *_tools(summary)]
     if summary.before and summary.requests:
@@ -45,23 +58,88 @@ def failures_report(summary: FailureSummary, period: str) -> list[str]:
         lines += ["", paint(title, "bold"), *table(rows, "<><>")]
     if summary.slices:
         lines += ["", *_slices(summary)]
-    if summary.dropped:
-        lines += ["", paint(dropped_line(summary), "yellow")]
     return lines
 
 
 def headline(summary: FailureSummary, period: str) -> str:
-    ending = f"({percent(summary.failure_rate)})" if summary.failures else period
-    return f"{summary.failures:,} of {count(summary.requests, 'request')} failed {ending}"
+    text = f"{summary.failures:,} of {count(summary.requests, 'request')} failed"
+    if summary.only_outcomes:
+        text += f" with {' or '.join(summary.only_outcomes)}"
+    text += f" ({percent(summary.failure_rate)})" if summary.failures else f" {period}"
+    text += only(summary)
+    if summary.failed_over:
+        text += f", {'and' if summary.failures else 'but'} {summary.failed_over:,} failed over"
+    return text
+
+
+def only(summary: FailureSummary) -> str:
+    """The filters, to follow a phrase about requests."""
+    return f" (only {line(', '.join(summary.filters), 200)})" if summary.filters else ""
+
+
+def mood(summary: FailureSummary) -> str:
+    """It is good only if nothing at all is known to be wrong."""
+    if summary.failures:
+        return "bad"
+    return "warn" if summary.only_outcomes or any(alerts(summary)) else "good"
+
+
+def alerts(summary: FailureSummary) -> Iterator[Alert]:
+    """What an operator should know of, although it may have failed no request."""
+    failovers = [_failover(one, summary.requests) for one in summary.failovers]
+    changes = [
+        Alert(
+            f"{line(one.model, 60)} is served by {line(one.now, 60)} since {utc(one.time)}, "
+            f"and before by {line(one.before, 60)}.",
+            "Run evalship gate to see whether it answers as well. First:",
+            one.first,
+        )
+        for one in summary.served_model_changes
+    ]
+    reloads = [
+        Alert(
+            f"The gateway {line(one.gateway, 60)} could not reload at {utc(one.time)}, and kept "
+            f"its old suites{f' until {utc(one.fixed)}' if one.fixed else ''}.",
+            line(one.error, 300),
+        )
+        for one in summary.failed_reloads
+    ]
+    for kind in (failovers, changes, reloads):
+        yield from kind[:_MAX_ALERTS]
+        if len(kind) > _MAX_ALERTS:
+            yield Alert(f"… and {len(kind) - _MAX_ALERTS:,} more like these, which --json lists")
+    if until := summary.store_down_until:
+        if summary.dropped:
+            lost = (
+                f"{count(summary.dropped, 'trace')} could not be saved, and no figure counts them."
+            )
+            yield Alert(lost, f"The trace store was down or too slow, last at {utc(until)}.")
+        else:
+            yield Alert(f"The trace store was down until {utc(until)}. No trace was lost.")
+
+
+def _failover(one: Failover, requests: int) -> Alert:
+    causes = [f"{number:,} {outcome}" for outcome, number in one.outcomes.items()]
+    causes += [f"{one.skipped:,} skipped"] * bool(one.skipped)
+    ends = [f"{line(name, 60)} answered {number:,}" for name, number in one.answered_by.items()]
+    if unanswered := one.requests - sum(one.answered_by.values()):
+        ends.append(f"no model answered {unanswered:,}")
+    return Alert(
+        f"{line(one.model, 60)} failed over in {one.requests:,} of {count(requests, 'request')} "
+        f"({', '.join(causes)}); {', '.join(ends)}.",
+        f"Latest, at {utc(one.time)}:",
+        one.latest,
+    )
+
+
+def utc(moment: float, form: str = "%Y-%m-%d %H:%M UTC") -> str:
+    """Slices of time are in UTC, and so is every other time in this report."""
+    return time.strftime(form, time.gmtime(moment))
 
 
 def change_title(summary: FailureSummary, before: TraceTotals) -> str:
     since = f"since the period before ({count(before.requests, 'request')})"
     return f"Changed {since}" if summary.changes else f"No clear change {since}"
-
-
-def dropped_line(summary: FailureSummary) -> str:
-    return f"{count(summary.dropped, 'trace')} could not be saved, and no figure counts them."
 
 
 def remedy(summary: FailureSummary, outcome: Outcome) -> str:
@@ -86,6 +164,8 @@ def figures(totals: TraceTotals) -> list[list[str]]:
     ]
     if totals.flagged:
         rows.append(["flagged", f"{totals.flagged:,}"])
+    if totals.good:
+        rows.append(["thumbs-up", f"{totals.good:,}"])
     if totals.judged:
         sample = f"{totals.judged_wrong:,} of {totals.judged:,} sampled replies failed"
         # Only a sample is judged, so the failure rate misses most of the wrong answers.
@@ -108,34 +188,49 @@ def change_row(change: FigureChange) -> list[str]:
     return [name, show(change.before), show(change.now)]
 
 
-def slice_rows(summary: FailureSummary) -> list[list[str]]:
-    """A header, and then the latest or the worst slices."""
-    shown = (
-        summary.slices[-_MAX_SLICES:]
-        if summary.by in ("hour", "day")
-        else summary.slices[:_MAX_SLICES]
-    )
-    rows = [[str(summary.by), "requests", "failed", "p50", "p95", "cost", "cached", "failures"]]
+def slice_table(summary: FailureSummary) -> tuple[list[list[str]], str]:
+    """A header and the latest slices, or the worst and the dearest; and what that leaves out."""
+    slices, half = summary.slices, _MAX_SLICES // 2
+    if summary.by in SECONDS or len(slices) <= _MAX_SLICES:
+        shown, which = slices[-_MAX_SLICES:], "the latest"
+    else:
+        dearest = nlargest(half, slices[half:], key=lambda part: part.known_cost_usd)
+        shown = slices[:half] + dearest
+        which = f"the {half} with the most failures, then the {half} that spent the most"
+    rows = [[str(summary.by), "requests", "failed", "cost", "p50", "p95", "cached", "failures"]]
     rows += [
         [
             line(part.key or "(none)", 40),
             f"{part.requests:,}",
             percent(part.failure_rate),
+            _cost(part),
             duration(part.latency_p50),
             duration(part.latency_p95),
-            _cost(part),
             percent(part.cache_rate, 0),
             ", ".join(f"{percent(n, 0)} {name}" for name, n in list(part.shares.items())[:2]),
         ]
         for part in shown
     ]
-    return rows
+    if len(shown) == len(slices):
+        return rows, ""
+    keys = {part.key for part in shown}
+    rest = [part for part in slices if part.key not in keys]
+    requests = count(sum(part.requests for part in rest), "request")
+    failures = count(sum(part.failures for part in rest), "failure")
+    cost = spend(sum(it.known_cost_usd for it in rest), all(it.cost_usd is not None for it in rest))
+    return rows, (
+        f"… and {len(rest):,} more ({requests}, {failures}, cost {cost}), which --json lists. "
+        f"Above are {which}."
+    )
+
+
+def spend(known: float, is_all: bool) -> str:
+    """A cost, of which only a part is known if some call has no price."""
+    return money(known) if is_all else f"over {money(known)}" if known else money(None)
 
 
 def _cost(totals: TraceTotals) -> str:
-    if totals.cost_usd is None and totals.known_cost_usd:
-        return f"over {money(totals.known_cost_usd)}"
-    return money(totals.cost_usd)
+    return spend(totals.known_cost_usd, totals.cost_usd is not None)
 
 
 def _judge_cost(totals: TraceTotals) -> str:
@@ -172,5 +267,5 @@ def _tools(summary: FailureSummary) -> list[str]:
 
 
 def _slices(summary: FailureSummary) -> list[str]:
-    head, *body = headed_table(slice_rows(summary), "<>>>>>>")
-    return [head, *body, *and_more(len(summary.slices) - len(body), ", which --json lists")]
+    rows, cut = slice_table(summary)
+    return [*headed_table(rows, "<>>>>>>"), *([paint(f"  {cut}", "dim")] if cut else [])]

@@ -14,8 +14,15 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|d|days?|w|weeks?)"
 
 
-class _Since(NamedTuple):
+class _Moment(NamedTuple):
+    text: str
     time: float
+    ago: float | None = None  # In seconds, if it was given as a span.
+
+
+class Period(NamedTuple):
+    since: float | None
+    until: float | None
     phrase: str  # For a report, as in "in the last 2h".
 
 
@@ -23,9 +30,12 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     """Add the options, and one for each of these report formats besides JSON."""
     add = parser.add_argument
     help = f"30m, 2h, 7d, or a date and time (default: {default_since or 'all that is kept'})"
-    add("--since", type=_parse_since, default=default_since, metavar="WHEN", help=help)
+    add("--since", type=_parse_moment, metavar="WHEN", help=help)
+    add("--until", type=_parse_moment, metavar="WHEN", help="just those from before this")
+    parser.set_defaults(default_since=default_since)
     add("--outcome", action="append", default=[], help="just this outcome; may be repeated")
-    add("--by", choices=("model", "route", "suite", "hour", "day"), help="group by this")
+    groups = ("model", "route", "suite", "user", "key", "version", "hour", "day")
+    add("--by", choices=groups, help="group by this")
     add("--suite", metavar="NAME", help="just this suite")
     add("--model", help="just this provider:name")
     add("--route", metavar="NAME", help="just this route")
@@ -33,6 +43,32 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     add("--session", metavar="ID", help="just this session's")
     add("--evals", action="store_true", help="the calls of evals and judges, not production's")
     options.report_arguments(parser, *formats)
+
+
+def period_from(args: Namespace) -> Period:
+    """The period that the options describe. The default length counts back from `--until`."""
+    from evalship.core.errors import UsageError
+
+    since, until = args.since, args.until
+    default = args.default_since and _parse_moment(args.default_since)
+    if not until:
+        if not (since := since or default):
+            return Period(None, None, "")
+        words = "since" if since.ago is None else "in the last"
+        return Period(since.time, None, f"{words} {since.text}")
+    if not since:
+        if not default:
+            return Period(None, until.time, f"before {_named(until)}")
+        end = min(until.time, time.time())
+        return Period(
+            max(0, end - (default.ago or 0)), end, f"in the {default.text} before {_named(until)}"
+        )
+    if since.time >= until.time or (since.ago is not None and since.ago == until.ago):
+        raise UsageError(
+            f"--since {since.text} is not earlier than --until {until.text}, so the period is "
+            "empty. A span such as 2h means that long ago, and a date means its start."
+        )
+    return Period(since.time, until.time, f"from {_named(since)} to {_named(until)}")
 
 
 def filter_from(args: Namespace) -> "Filter":
@@ -48,9 +84,11 @@ def filter_from(args: Namespace) -> "Filter":
         if name not in OUTCOMES:
             raise UsageError(unknown("outcome", name, OUTCOMES))
     is_file = args.suite and args.suite.endswith((".yaml", ".yml"))
+    period = period_from(args)
     return Filter(
         evals=args.evals,
-        since=args.since and args.since.time,
+        since=period.since,
+        until=period.until,
         suite=Path(args.suite).name.partition(".")[0] if is_file else args.suite,
         model=args.model,
         route=args.route,
@@ -62,30 +100,35 @@ def filter_from(args: Namespace) -> "Filter":
 
 def nothing_found(args: Namespace) -> str:
     """What to print when no trace matches: where we looked, and where else they may be."""
-    from evalship.core.store import home
     from evalship.reports.text import harmless
     from evalship.tracing.queries import Filter, find_traces
+    from evalship.tracing.store import open_store
 
     if next(find_traces(Filter(evals=args.evals)), None):
-        return f"No trace matches{f' {args.since.phrase}' if args.since else ''}."
+        return f"No trace matches {period_from(args).phrase}".strip() + "."
     kind = "eval" if args.evals else "production"
-    hint = "If the app keeps its state elsewhere, set EVALSHIP_HOME to that folder."
+    store = open_store()
+    place = store.name if store.is_shared else store.path.parent
+    hint = "If the app keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL as it does."
     if next(find_traces(Filter(evals=not args.evals)), None):
         hint = (
             "Leave out --evals for production's." if args.evals else "--evals shows those of evals."
         )
-    return harmless(f"There are no {kind} traces in {home()}. {hint}")
+    return harmless(f"There are no {kind} traces in {place}. {hint}")
 
 
-def _parse_since(text: str) -> _Since:
+def _named(moment: _Moment) -> str:
+    return moment.text if moment.ago is None else f"{moment.text} ago"
+
+
+def _parse_moment(text: str) -> _Moment:
     from datetime import datetime
 
     if span := re.fullmatch(_SPAN, text.strip().lower()):
-        return _Since(
-            max(0, time.time() - float(span[1]) * _UNITS[span[2][0]]), f"in the last {text}"
-        )
+        ago = float(span[1]) * _UNITS[span[2][0]]
+        return _Moment(text, max(0, time.time() - ago), ago)
     try:
-        return _Since(datetime.fromisoformat(text).timestamp(), f"since {text}")
+        return _Moment(text, datetime.fromisoformat(text).timestamp())
     except (ValueError, OverflowError):
         message = (
             f"{text!r} is not a span such as 30m, 2h or 7d, or a time such as 2027-01-31T09:00"

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from evalship.core.dialogue import lines
+from evalship.core.dialogue import as_chat
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import is_chat, last_user_text, text_of, tool_call, without_nulls
+from evalship.core.jsontext import Json
+from evalship.core.messages import is_chat, last_user_text, text_of
 from evalship.reports.numbers import count
 from evalship.suite import INSTRUCTIONS, Suite
 from evalship.tracing.trace import CallInput, Trace
@@ -26,7 +26,7 @@ class Replay(Struct):
 
 def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     """`turn` counts the user's messages from 1, and is by default the last."""
-    asked, run = _asked(suite, trace), _from_steps(trace)
+    asked, run = _asked(suite, trace), as_chat(trace.steps)
     # Where the provider remembers the conversation, each call has only one turn of it.
     if turn and _has_history(run) and _only_text(asked.input) == last_user_text(run):
         asked = CallInput(run, asked.vars, asked.chunk_ids)
@@ -78,26 +78,8 @@ def _conversation(trace: Trace) -> list[Json]:
             return list(chat)
     if given is not None:
         return [{"role": "user", "content": given}]
-    run = _from_steps(trace)
+    run = as_chat(trace.steps)
     return run if _user_turns(run) else list(trace.messages)
-
-
-def _from_steps(trace: Trace) -> list[Json]:
-    chat: list[Json] = []
-    for line in lines(trace.steps):
-        step = line.step
-        if line.role in ("user", "assistant"):
-            chat.append({"role": line.role, "content": line.text})
-        elif line.role == "tool":
-            call = tool_call(step.call_id or step.id, step.name, step.input)
-            chat.append({"role": "assistant", "content": None, "tool_calls": [call]})
-            if step.outcome != "cancelled":
-                result = as_text(step.reason if step.output is None else step.output)
-                failed = without_nulls(is_error=step.outcome != "ok" or None)
-                chat.append(
-                    {"role": "tool", "tool_call_id": call["id"], "content": result} | failed
-                )
-    return chat
 
 
 def _as_input(suite: Suite, trace: Trace, chat: list[Json]) -> Any:

@@ -4,7 +4,8 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Literal
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -12,12 +13,14 @@ from msgspec.structs import replace
 
 from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
+from evalship.production import incidents
+from evalship.production.incidents import Failover, ServedModelChange, ToolFailures, most_first
 from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
+from evalship.tracing.reloads import FailedReload, failed_reloads
 
-By = Literal["model", "route", "suite", "hour", "day"]
+By = Literal["model", "route", "suite", "user", "key", "version", "hour", "day"]
 
 SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
-MOST_TOOLS = 10  # That a report shows, each with its latest error.
 
 # Fewer requests than this say little about a 95th percentile or a mean cost.
 _MIN_REQUESTS = 40
@@ -37,7 +40,7 @@ class JudgeEstimate(Struct):
 class TraceTotals(Struct, kw_only=True):
     """Figures for a set of requests. Rates are fractions of all requests; `shares`, of failures."""
 
-    key: str | None = None  # For a slice: its model, route or suite, or when it starts.
+    key: str | None = None  # For a slice: what its requests share, or when it starts.
     requests: int
     failures: int
     failure_rate: float
@@ -52,7 +55,9 @@ class TraceTotals(Struct, kw_only=True):
     judge_cost_usd: float | None
     cache_rate: float
     escalation_rate: float
+    failed_over: int  # Requests that went on to another model, since one could not be reached.
     flagged: int
+    good: int  # Replies that were given a thumbs-up.
     judged: int  # Replies that sampled judges gave a verdict on.
     judged_wrong: int
     judge_errors: int
@@ -67,23 +72,19 @@ class FigureChange(Struct):
     now: float
 
 
-class ToolFailures(Struct):
-    """A tool that raised or reported an error, whether or not its traces failed."""
-
-    name: str
-    calls: int  # Those that were seen as steps of their own.
-    failures: int
-    latest: str  # The id of the last trace in which it failed.
-    reason: str = ""  # Its error there.
-
-
 class FailureSummary(TraceTotals, kw_only=True):
     """The totals of a period, with its slices and changes. This is also the JSON report."""
 
     format: int = FORMAT
     since: float | None
     until: float
+    filters: list[str]  # What narrows the requests, in words.
+    only_outcomes: tuple[str, ...]  # If there are any, no others count as failures.
     dropped: int  # Traces that could not be saved, and so are in no figure here.
+    store_down_until: float | None  # The last time that the store took traces again.
+    failovers: list[Failover]  # The most requests first.
+    served_model_changes: list[ServedModelChange]  # The latest first.
+    failed_reloads: list[FailedReload]
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
     tools: list[ToolFailures]  # The most failures first.
     by: By | None
@@ -102,16 +103,35 @@ class _Sample(Struct):
     squares: float
 
 
-class _Group(Struct):
-    """One row of the query. SQLite cannot compute percentiles, so the row lists every timing."""
+class _Sums(NamedTuple):
+    cost: float = 0
+    priced: int = 0
+    cached: int = 0
+    escalated: int = 0
+    judge_cost: float = 0
+    judge_unpriced: int = 0
+    failed_over: int = 0
+    with_tools: int = 0
+    flagged: int = 0
+    good: int = 0
+    judged_right: int = 0
+    judged_wrong: int = 0
+    judge_errors: int = 0
+
+
+class _Group(Struct, gc=False):
+    """One row of the query. It lists every timing, since SQLite cannot compute percentiles.
+
+    PostgreSQL can, but sorts no faster than we do, and could not add up its slices' timings.
+    """
 
     key: Any
     latencies: list[int]
     first_words: list[int]
     failures: list[Outcome]
     failed_ids: list[str]
-    sums: list[float]
-    samples: list[_Sample] = []
+    sums: _Sums
+    samples: Sequence[_Sample] = ()
 
 
 def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
@@ -119,29 +139,66 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
 
     `chosen.outcomes` narrows what counts as a failure. Other requests still count as requests.
     """
-    until = chosen.until or time.time()
+    until = time.time() if chosen.until is None else min(chosen.until, time.time())
+    every = replace(chosen, outcomes=())
     groups = _groups(chosen, by)
-    now = _totals(groups)
-    before = None
+    if any(group.sums.judged_right or group.sums.judged_wrong for group in groups):
+        _add_samples(groups, every, by)
+    now = _totals(whole := _joined(groups))
+    before = earliest = None
     if chosen.since is not None:
-        earlier = replace(chosen, since=2 * chosen.since - until, until=chosen.since)
-        before = _totals(found) if (found := _groups(earlier, None)) else None
-    slices = [_totals([group], _label(group.key, by)) for group in groups] if by else []
-    if by not in SECONDS:
-        slices.sort(key=lambda part: (-part.failures, -part.requests))
-    lasts = [dict(zip(group.failures, group.failed_ids, strict=True)) for group in groups]
+        earliest = 2 * chosen.since - until
+        found = _groups(replace(chosen, since=earliest, until=chosen.since), None)
+        before = _totals(found[0]) if found else None
+    latest = {kind: id for id, kind in sorted(zip(whole.failed_ids, whole.failures, strict=True))}
+    has_either = whole.sums.with_tools or now.failed_over
+    tools, failovers = incidents.tools_and_failovers(every) if has_either else ([], [])
+    dropped, store_down_until = incidents.drops(chosen, until)
     return FailureSummary(
         **msgspec.structs.asdict(now),
         since=chosen.since,
         until=until,
-        dropped=_dropped(chosen, until),
-        latest={kind: get_trace(max(ids.get(kind, "") for ids in lasts)) for kind in now.outcomes},
-        tools=_failing_tools(chosen),
+        filters=_filters(chosen),
+        only_outcomes=chosen.outcomes,
+        dropped=dropped,
+        store_down_until=store_down_until,
+        failovers=failovers,
+        served_model_changes=incidents.served_model_changes(every, earliest) if groups else [],
+        failed_reloads=failed_reloads(chosen.since or 0, until),
+        latest={kind: get_trace(latest[kind]) for kind in now.outcomes},
+        tools=tools,
         by=by,
-        slices=slices,
+        slices=_slices(groups, by) if by else [],
         before=before,
         changes=list(_changes(before, now)) if before and now.requests else [],
     )
+
+
+def slices_of(chosen: Filter, by: By) -> list[TraceTotals]:
+    """Only the slices of a summary, without judges' estimates."""
+    return _slices(_groups(chosen, by), by)
+
+
+def _slices(groups: list[_Group], by: By) -> list[TraceTotals]:
+    slices = [_totals(group, _label(group.key, by)) for group in groups]
+    slices.sort(key=lambda part: part.key or "")
+    if by not in SECONDS:
+        slices.sort(key=lambda part: (-part.failures, -part.requests))
+    return slices
+
+
+def _filters(chosen: Filter) -> list[str]:
+    given = {"suite": chosen.suite, "model": chosen.model, "route": chosen.route}
+    names = (f"{name} {value}" for name, value in given.items() if value is not None)
+    # An id may be personal data, and a report gets passed around.
+    people = (f"one {it}" for it in ("user", "session") if getattr(chosen, it) is not None)
+    return [*["evals and judges"] * chosen.evals, *names, *people]
+
+
+def _slicer(by: By | None) -> str:
+    if by in SECONDS:
+        return f"CAST(floor(started) AS BIGINT) / {SECONDS[by]}"
+    return f'"{by}"' if by else "0"
 
 
 def _groups(chosen: Filter, by: By | None) -> list[_Group]:
@@ -149,121 +206,117 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
     failed = "outcome != 'ok'"
     if chosen.outcomes:
         failed += f" AND outcome IN ({','.join('?' * len(chosen.outcomes))})"
-    slicer = f"CAST(started AS INTEGER) / {SECONDS[by]}" if by in SECONDS else by or "NULL"
     rows = select(
-        f"""SELECT {slicer}, group_concat(latency), group_concat(first_word),
+        f"""SELECT {_slicer(by)}, group_concat(latency), group_concat(first_word),
             group_concat(outcome || ',' || id) FILTER (WHERE {failed}),
-            total(cost), count(cost), total(cache IN ('hit', 'semantic')), total(escalated),
-            count(flagged), total(judge_cost), total(judge_unpriced), group_concat(judged)
+            group_concat(flagged), group_concat(judged),
+            coalesce(sum(cost), 0.0), count(cost),
+            count(*) FILTER (WHERE cache IN ('hit', 'semantic')), sum(escalated),
+            coalesce(sum(judge_cost), 0.0), coalesce(sum(judge_unpriced), 0),
+            count(failovers), count(tools)
         FROM traces WHERE {where} {"GROUP BY 1" if by else ""}""",
         [*chosen.outcomes, *values],
     )
     groups = []
-    for key, latencies, first_words, failures, *sums, judged in rows:
+    for key, latencies, first_words, failures, flagged, judged, *sums in rows:
         if latencies is not None:
             pairs = failures.split(",") if failures else []
+            sums += map(_numbers(flagged).count, (1, 0))
             sums += map(_numbers(judged).count, (1, 0, -1))
             timings = _numbers(latencies), _numbers(first_words)
-            groups.append(_Group(key, *timings, pairs[::2], pairs[1::2], sums))
-    if any(judged for *_, judged in rows):
-        samples = _samples(slicer, where, values)
-        for group in groups:
-            group.samples = samples[group.key]
+            groups.append(_Group(key, *timings, pairs[::2], pairs[1::2], _Sums(*sums)))
     return groups
 
 
-def _failing_tools(chosen: Filter) -> list[ToolFailures]:
-    where, values = replace(chosen, outcomes=()).sql()
-    # The first test spares a store of lone requests a second scan.
-    query = f"""SELECT tools, count(*), max(id) FROM traces
-        WHERE EXISTS (SELECT 1 FROM steps) AND {where} AND tools IS NOT NULL GROUP BY tools"""
-    tools: dict[str, ToolFailures] = {}
-    for listed, traces, latest in select(query, values):
-        for name, failed, calls in msgspec.json.decode(listed):
-            tool = tools.setdefault(name, ToolFailures(name, 0, 0, ""))
-            tool.calls += calls * traces
-            if failed:
-                tool.failures, tool.latest = (
-                    tool.failures + calls * traces,
-                    max(tool.latest, latest),
-                )
-    failing = [tool for tool in tools.values() if tool.failures]
-    failing.sort(key=lambda tool: (-tool.failures, tool.name))
-    for tool in failing[:MOST_TOOLS]:
-        steps = (it for it in get_trace(tool.latest).steps if it.outcome == "crashed")
-        tool.reason = next((it.reason for it in steps if it.name == tool.name), "")
-    return failing
+def _joined(groups: list[_Group]) -> _Group:
+    if len(groups) == 1:
+        return groups[0]
+
+    def all_of(name: str) -> list[Any]:
+        return list(chain.from_iterable(map(attrgetter(name), groups)))
+
+    timings = all_of("latencies"), all_of("first_words")
+    sums = _Sums(*map(sum, zip(*(group.sums for group in groups), strict=True)))
+    return _Group(None, *timings, all_of("failures"), all_of("failed_ids"), sums, all_of("samples"))
 
 
-def _samples(slicer: str, where: str, values: list[object]) -> defaultdict[Any, list[_Sample]]:
-    weight = "iif(judged >= 0, ifnull(weight, 1), 0)"  # Traces of format 1 have none.
+def _add_samples(groups: list[_Group], chosen: Filter, by: By | None) -> None:
+    where, values = chosen.sql()
+    weight = "coalesce(weight, 1)"  # Traces of format 1 have none.
     rows = select(
-        f"""SELECT {slicer}, suite, count(*), total({weight}), total({weight} * (judged = 0)),
-            total({weight} * {weight})
+        f"""SELECT {_slicer(by)}, suite, count(*), sum({weight}) FILTER (WHERE judged >= 0),
+            sum({weight}) FILTER (WHERE judged = 0),
+            sum({weight} * {weight}) FILTER (WHERE judged >= 0)
         FROM traces WHERE {where} AND (outcome IN ('ok', 'wrong_answer') OR judged IS NOT NULL)
         GROUP BY 1, 2""",
         values,
     )
     samples = defaultdict(list)
-    for key, *sample in rows:
-        samples[key].append(_Sample(*sample))
-    return samples
+    for key, suite, replies, weights, wrong, squares in rows:
+        samples[key].append(_Sample(suite, replies, weights or 0, wrong or 0, squares or 0))
+    for group in groups:
+        group.samples = samples[group.key]
 
 
-def _estimate(groups: Sequence[_Group]) -> JudgeEstimate | None:
+def _estimate(parts: Sequence[_Sample]) -> JudgeEstimate | None:
     """Weight each suite by its number of replies, since suites are sampled at different rates."""
+    if not any(part.weight for part in parts):
+        return None
     suites: dict[str, _Sample] = {}
-    for part in chain.from_iterable(group.samples for group in groups):
+    for part in parts:
         whole = suites.setdefault(part.suite, _Sample(part.suite, 0, 0, 0, 0))
         whole.replies += part.replies
         whole.weight += part.weight
         whole.wrong += part.wrong
         whole.squares += part.squares
-    samples = [sample for sample in suites.values() if sample.weight]
-    if not samples:
-        return None
+    samples = [suites[name] for name in sorted(suites) if suites[name].weight]
     replies = sum(one.replies for one in samples)
     rate = sum(one.replies * (one.wrong / one.weight) for one in samples) / replies
     # Kish's effective sample size: a sample with unequal weights is worth fewer replies.
     size = replies**2 / sum(one.squares * (one.replies / one.weight) ** 2 for one in samples)
-    return JudgeEstimate(
-        rate, *wilson(rate * size, size), replies, sorted(one.suite for one in samples)
-    )
+    rate, low, high = map(_rounded, (rate, *wilson(rate * size, size)))
+    return JudgeEstimate(rate, low, high, replies, [one.suite for one in samples])
 
 
 def _numbers(listed: str | None) -> list[int]:
-    return sorted(msgspec.json.decode(f"[{listed or ''}]"))
+    return msgspec.json.decode(f"[{listed}]") if listed else []
 
 
-def _totals(groups: Sequence[_Group], key: str | None = None) -> TraceTotals:
-    latencies = sorted(chain.from_iterable(group.latencies for group in groups))
-    first_words = sorted(chain.from_iterable(group.first_words for group in groups))
-    outcomes = Counter(chain.from_iterable(group.failures for group in groups))
-    sums = [sum(group.sums[at] for group in groups) for at in range(10)]
-    cost, priced, cached, escalated, flagged, judge_cost, judge_unpriced = sums[:7]
-    judged_right, judged_wrong, judge_errors = sums[7:]
-    requests, failures = len(latencies), outcomes.total()
+def _rounded(number: float) -> float:
+    """The last digits of a sum depend on the order in which an engine adds."""
+    return float(f"{number:.10g}") if number else 0.0
+
+
+def _totals(group: _Group, key: str | None = None) -> TraceTotals:
+    latencies, first_words, sums = group.latencies, group.first_words, group.sums
+    latencies.sort()
+    first_words.sort()
+    outcomes = most_first(Counter(group.failures)) if group.failures else {}
+    requests, failures = len(latencies), len(group.failures)
+    cost = _rounded(sums.cost + sums.judge_cost)
     return TraceTotals(
         key=key,
         requests=requests,
         failures=failures,
         failure_rate=failures / max(1, requests),
-        shares={outcome: count / failures for outcome, count in outcomes.most_common()},
-        outcomes=dict(outcomes.most_common()),
+        shares={outcome: count / failures for outcome, count in outcomes.items()},
+        outcomes=outcomes,
         latency_p50=_percentile(latencies, 0.5),
         latency_p95=_percentile(latencies, 0.95),
         first_word_p50=_percentile(first_words, 0.5),
         first_word_p95=_percentile(first_words, 0.95),
-        cost_usd=cost + judge_cost if priced == requests and not judge_unpriced else None,
-        known_cost_usd=cost + judge_cost,
-        judge_cost_usd=None if judge_unpriced else judge_cost,
-        cache_rate=cached / max(1, requests),
-        escalation_rate=escalated / max(1, requests),
-        flagged=int(flagged),
-        judged=int(judged_right + judged_wrong),
-        judged_wrong=int(judged_wrong),
-        judge_errors=int(judge_errors),
-        estimate=_estimate(groups),
+        cost_usd=cost if sums.priced == requests and not sums.judge_unpriced else None,
+        known_cost_usd=cost,
+        judge_cost_usd=None if sums.judge_unpriced else _rounded(sums.judge_cost),
+        cache_rate=sums.cached / max(1, requests),
+        escalation_rate=sums.escalated / max(1, requests),
+        failed_over=sums.failed_over,
+        flagged=sums.flagged,
+        good=sums.good,
+        judged=sums.judged_right + sums.judged_wrong,
+        judged_wrong=sums.judged_wrong,
+        judge_errors=sums.judge_errors,
+        estimate=_estimate(group.samples),
     )
 
 
@@ -271,15 +324,10 @@ def _percentile(microseconds: list[int], share: float) -> float | None:
     return microseconds[int(share * len(microseconds))] / 1e6 if microseconds else None
 
 
-def _label(key: Any, by: By) -> str:
+def _label(key: Any, by: By) -> str | None:
     if by in SECONDS:
         return time.strftime("%Y-%m-%dT%H:00Z", time.gmtime(key * SECONDS[by]))
-    return str(key)
-
-
-def _dropped(chosen: Filter, until: float) -> int:
-    query = "SELECT count FROM drops WHERE time BETWEEN ? AND ? AND suite = coalesce(?, suite)"
-    return sum(row[0] for row in select(query, [chosen.since or 0, until, chosen.suite]))
+    return None if key is None else str(key)
 
 
 def _changes(before: TraceTotals, now: TraceTotals) -> Iterator[FigureChange]:
@@ -304,6 +352,7 @@ def _rates(totals: TraceTotals) -> dict[str, float]:
         **{outcome: count / totals.requests for outcome, count in totals.outcomes.items()},
         "cache_rate": totals.cache_rate,
         "escalation_rate": totals.escalation_rate,
+        "failover_rate": totals.failed_over / totals.requests,
     }
 
 

@@ -1,6 +1,7 @@
 """List the latest traces, or show one in full. Production traffic, unless --evals.
 
   evalship traces --since 2h --outcome truncated
+  evalship traces --user u-1842 --since 2d --until 1d
   evalship traces 01a3f09c27d4e81b5c90f2aa
 
 Exit: 0 shown, 2 bad usage or an unknown id.
@@ -47,7 +48,8 @@ def main(args: Namespace) -> int:
         traces = list(islice(find_traces(chosen), most + 1))
         lines = traces_table(traces[:most], args.by) if traces else [nothing_found(args)]
         if len(traces) > most:
-            lines.append("There are older ones. --limit N lists more.")
+            adds_up = f", and `evalship failures --by {args.by}` adds up all" if args.by else ""
+            lines.append(f"There are older ones. --limit N lists more{adds_up}.")
         reports.show(lines)
         listed = traces[:most] if args.limit else find_traces(chosen)
         reports.write("json", lambda: traces_json(listed))

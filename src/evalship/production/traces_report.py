@@ -7,6 +7,7 @@ from textwrap import indent
 from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
+from evalship.production.failures_report import spend
 from evalship.reports.numbers import duration, money
 from evalship.reports.terminal import timeline_lines
 from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
@@ -26,7 +27,8 @@ def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
 
 def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     """A row for each trace, in the order given or under a heading for each value of `by`."""
-    rows = [["id", "time", "outcome", "model", "latency", "input"]]
+    names = ["user"] * (by != "user" and any(trace.user for trace in traces))
+    rows = [["id", "time", "outcome", "model", "latency", "cost", *names, "input"]]
     rows += [
         [
             trace.request_id,
@@ -34,20 +36,25 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
             _outcome(trace),
             line(trace.model, 32),
             duration(trace.latency),
-            "",
+            _spend([trace]),
+            *(line(trace.user or "", 26) for _ in names),
+            "input",  # Replaced below, once the room for it is known.
         ]
         for trace in traces
     ]
-    head, *starts = table(rows, "<<<<>", indent="")
+    head, *starts = table(rows, "<<<<>>", indent="")
     room = max(24, columns() - len(head) + len("input"))
-    groups: dict[str, list[str]] = {}
+    groups: dict[str | None, list[tuple[Trace, str]]] = {}
     for trace, start in zip(traces, starts, strict=True):
         given = trace.messages or None if trace.input is None else trace.input
-        input = opening(input_text(given), room)
-        groups.setdefault(_group(trace, by), []).append(f"{start}  {input}".rstrip())
+        row = start.removesuffix("input") + opening(input_text(given), room)
+        groups.setdefault(_group(trace, by), []).append((trace, row.rstrip()))
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
-        lines += [*(["", paint(line(name or "(none)"), "bold")] if by else []), *listed]
+        if by:
+            total = f"{len(listed):,} listed, cost {_spend([trace for trace, _ in listed])}"
+            lines += ["", f"{paint(line(name or '(none)'), 'bold')}  {paint(total, 'dim')}"]
+        lines += [row for _, row in listed]
     return lines
 
 
@@ -56,6 +63,7 @@ def trace_facts(trace: Trace) -> dict[str, str]:
     usage = trace.usage
     facts = {
         "flagged": (trace.note or "yes") if trace.flagged else "",
+        "thumbs-up": (trace.note or "yes") if trace.good else "",
         "time": _local_time(trace, "%Y-%m-%d %H:%M:%S %Z"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
         "version": trace.version,
@@ -71,6 +79,7 @@ def trace_facts(trace: Trace) -> dict[str, str]:
         "finish": trace.finish_reason,
         "tokens": f"{usage.input_tokens:,} in, {usage.output_tokens:,} out" if usage else "",
         "cost": money(trace.cost_usd),
+        "judges' cost": "" if trace.judge_cost_usd == 0 else money(trace.judge_cost_usd),
         "latency": duration(trace.latency),
         "first word": "" if trace.first_word is None else duration(trace.first_word),
         "chunks": ", ".join(trace.chunk_ids),
@@ -110,7 +119,12 @@ def trace_report(trace: Trace) -> list[str]:
     return lines + _section("Reply", _quoted(trace.output, trace.tool_calls))
 
 
-def _group(trace: Trace, by: str | None) -> str:
+def _spend(traces: list[Trace]) -> str:
+    costs = [cost for trace in traces for cost in (trace.cost_usd, trace.judge_cost_usd)]
+    return spend(sum(filter(None, costs)), None not in costs)
+
+
+def _group(trace: Trace, by: str | None) -> str | None:
     if by in ("hour", "day"):
         return _local_time(trace, "%Y-%m-%d %H:00" if by == "hour" else "%Y-%m-%d")
     return getattr(trace, by) if by else ""
@@ -128,9 +142,9 @@ def _attempt(attempt: Attempt) -> list[str]:
     status = f" ({attempt.status})" if attempt.status and attempt.status != 200 else ""
     return [
         f"+{duration(attempt.start)}",
-        line(attempt.model, 50),
+        line(f"{attempt.alias} ({attempt.model})" if attempt.alias else attempt.model, 70),
         attempt.outcome + status,
-        "cached" if attempt.cached else duration(attempt.latency),
+        "skipped" if attempt.skipped else "cached" if attempt.cached else duration(attempt.latency),
         line(attempt.reason, 200),
     ]
 

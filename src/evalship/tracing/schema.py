@@ -35,6 +35,7 @@ _FORMAT_3 = (
     "ALTER TABLE traces ADD served_model TEXT",
     "ALTER TABLE traces ADD trace_id TEXT",  # What its steps name as their trace, if it has any.
     "ALTER TABLE traces ADD tools TEXT",  # JSON: a list of [name, whether it failed, calls].
+    "ALTER TABLE traces ADD failovers TEXT",  # JSON lines: [model, outcome, skipped, answered by].
     "CREATE INDEX traces_by_trace_id ON traces (trace_id) WHERE trace_id IS NOT NULL",
     """CREATE TABLE steps (
         trace TEXT,  -- The id of its row in traces. Its text is under the id "trace/id".
