@@ -95,13 +95,14 @@ class Load:
         self.replicas, self.postgres, self.count, self.down = replicas, postgres, count, down
         self.answered = {}  # By request id: its replica, and when the answer came.
         self.failed, self.sent_again = [], 0
-        self.seconds = {"up": [], "down": []}
-        self.state, self.killed, self.restart = "up", None, None
+        self.seconds = {"three": [], "up": [], "down": []}  # The last two are of two replicas.
+        self.state, self.killed, self.restart = "three", None, None
 
     async def ask(self, number):
         if number == self.count // 3:
             self.killed, self.killed_at = self.replicas.pop(), time.monotonic()
             self.killed.process.kill()
+            self.state = "up"
         if number == 2 * self.count // 3:
             self.restart = asyncio.create_task(self.restart_database())
         replica, began = self.replicas[number % len(self.replicas)], time.monotonic()

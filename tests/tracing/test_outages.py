@@ -42,9 +42,23 @@ def test_traces_wait_out_a_restart(postgres, client, traces, until, caplog):
             app.flag(asked[0])
     finally:
         postgres.start()
-    until(lambda: not tracing.waiting())
+    app.flag(asked[-1])
     assert sorted(trace["request_id"] for trace in traces()) == sorted(asked)
     assert (caplog.text.count("is down"), caplog.text.count("is back")) == (1, 1)
+
+
+def test_a_flush_meanwhile_saves_verdicts_on_disk(app, proxy, server, postgres, project, until):
+    server.reply = lambda call: chat("FAIL" if call.body["model"] == "judge" else "ok")
+    proxy.mode = "refuses"
+    client = app(judges=[JUDGE])
+    client.ask("hello")
+    client.flush()
+    assert tracing.waiting() == 0 and list(project.glob(".evalship/*.batches"))
+
+    proxy.acks_to_lose, proxy.mode = 1, "up"
+    until(lambda: not (tracing.store_is_down() or list(project.glob(".evalship/*.batches"))))
+    judged = "SELECT judged, judge_unpriced FROM traces WHERE source = 'production'"
+    assert postgres.sql(judged) == [(0, 1)]
 
 
 def test_what_does_not_fit_is_counted_once(app, proxy, postgres, until, monkeypatch):
@@ -94,18 +108,21 @@ def test_a_connection_that_falls_silent_is_replaced(app, proxy, traces, until, m
     until(lambda: len(traces()) == 2 and not tracing.store_is_down())
 
 
-ASK = f"with evalship.step('chat', user={USER!r}): evalship.Client('openai:small').ask('hello')"
+ASK = f"with evalship.step('chat', user={USER!r}): evalship.Client('openai:m', **keys).ask('hello')"
+FORK = f"if os.fork(): exit(os.wait()[1])\n{ASK}\nos._exit(0)"
 SCRIPTS = {
-    "exit": ASK,
-    "fork": f"if os.fork(): exit(os.wait()[1])\n{ASK}\nos._exit(0)",
+    "exit": f"keys = {{}}\n{ASK}",
+    "fork": f"keys = {{}}\n{FORK}",
+    "fork that masks": f"keys = {{'trace': {{'redact': [{{'python': 'own.py:mask'}}]}}}}\n{FORK}",
 }
 
 
 @pytest.mark.parametrize("mode", ["refuses", "hangs"])
 @pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
 def test_a_process_that_ends_meanwhile_leaves_its_traces_to_the_next(
-    server, proxy, traces, project, monkeypatch, mode, script
+    server, proxy, traces, project, write, monkeypatch, mode, script
 ):
+    write("own.py", "def mask(text): return text")
     monkeypatch.setenv("EVALSHIP_TRACES_URL", proxy.url)
     proxy.mode = mode
     command = [sys.executable, "-c", f"import os, evalship\n{script}"]

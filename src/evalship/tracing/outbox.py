@@ -60,6 +60,9 @@ class Outbox:
         self._is_sending = False
         self._trying_since: float | None = None
         self._error: StoreError | None = None
+        self._failed_in = 0.0  # How long the last try took.
+        self._hurry = threading.Event()
+        self._must_drain = False
         self._said_down = False
 
     @property
@@ -85,6 +88,7 @@ class Outbox:
 
     def require(self) -> None:
         """Raise StoreUnavailable unless the store answers promptly."""
+        self._retry_now()
         if self._patience(_PROMPT_SECONDS) > 0:
             self.put(Batch())
             self.wait(_PROMPT_SECONDS)
@@ -104,6 +108,7 @@ class Outbox:
 
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued is in the store, or else move it to the spool."""
+        self._retry_now()
         if self.wait(_SILENT_SECONDS, timeout):
             return
         if self.is_down:
@@ -114,12 +119,20 @@ class Outbox:
         with suppress(OSError):  # Then the rest stay in memory.
             for group in groups:
                 spool.set_aside(self._store, [one.data for one in group], _MOST_BYTES)
+                self._must_drain = True
                 self._remove(group)
 
     def _at_exit(self) -> None:
         flush_all("traces")
         if lost := self.waiting + self._lost.total():
             warn(f"{lost:,} traces are lost: neither {self._store.name} nor the disk took them.")
+
+    def _retry_now(self) -> None:
+        """The store may be back since the last try. If that failed fast, another costs little."""
+        if (error := self._error) and self._failed_in < _RETRY_SECONDS:
+            self._hurry.set()
+            with self._changed:
+                self._changed.wait_for(lambda: self._error is not error, 1)
 
     def _patience(self, silence: float) -> float:
         """For how many more seconds it is worth waiting."""
@@ -139,19 +152,22 @@ class Outbox:
         while True:
             with self._changed:
                 group = next(_groups(self._packed.values()), [])
-                if not (group or self._error) or (self._error and not retries):
+                has_work = group or self._error or self._must_drain
+                if not has_work or (self._error and not retries):
                     self._is_sending = False
                     return
-            self._trying_since = time.monotonic()
+            began = self._trying_since = time.monotonic()
+            self._must_drain = False
             try:
                 self._write(group)
-                self._error = None
             except StoreUnavailable as error:
-                self._error = error
-            self._trying_since = None
-            if self._error:
+                with self._changed:
+                    self._error, self._failed_in = error, time.monotonic() - began
+                    self._changed.notify_all()
                 self._say_down()
-                time.sleep(_RETRY_SECONDS)
+                self._hurry.wait(_RETRY_SECONDS)
+                self._hurry.clear()
+            self._trying_since = None
 
     def _write(self, group: list[_Packed]) -> None:
         try:

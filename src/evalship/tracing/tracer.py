@@ -380,10 +380,15 @@ def dropped() -> int:
 
 def waiting() -> int:
     """How many traces this process has yet to send to a shared store."""
-    return sum(outbox.waiting for outbox in list(_outboxes.values()))
+    return sum(outbox.waiting for outbox in _living_outboxes())
 
 
 def store_is_down() -> bool:
     """Whether this process's last write failed, or has had no answer for a while."""
     is_failing = any(tracer._batches.is_failing for tracer in _living())
-    return is_failing or any(outbox.is_down for outbox in list(_outboxes.values()))
+    return is_failing or any(outbox.is_down for outbox in _living_outboxes())
+
+
+def _living_outboxes() -> list[Outbox]:
+    folder = home()
+    return [outbox for store, outbox in list(_outboxes.items()) if store.path.parent == folder]
