@@ -23,6 +23,7 @@ _BETWEEN = f"""SELECT reply_id, request_id FROM reply_ids WHERE request_id BETWE
 _EXPIRE = """DELETE FROM reply_ids WHERE request_id IN
     (SELECT request_id FROM reply_ids WHERE request_id < ? ORDER BY request_id LIMIT ?)"""
 _KEEP_SECONDS = TraceSettings().keep * 86400
+_LONGEST_REQUEST_SECONDS = 600
 _CLOCK_SKEW_SECONDS = 2.0  # Between an app and the gateway.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write an id that it has queued.
 _LONGEST = 500
@@ -33,9 +34,13 @@ def is_storable(id: str) -> bool:
 
 
 def save(db: Connection, ids: Sequence[tuple[str, str]]) -> None:
-    if ids:
-        db.insert("reply_ids", "request_id, reply_id", ids, "ON CONFLICT DO NOTHING")
-        db.execute(_EXPIRE, (new_id(time.time() - _KEEP_SECONDS), 1000 + len(ids)))
+    """Those whose traces are gone go too, or they would fill a file that has a size limit."""
+    if not ids:
+        return
+    [oldest] = db.execute("SELECT started FROM traces ORDER BY id LIMIT 1").fetchone() or [0]
+    since = max(time.time() - _KEEP_SECONDS, oldest - _LONGEST_REQUEST_SECONDS)
+    db.execute(_EXPIRE, (new_id(since), 1000 + len(ids)))
+    db.insert("reply_ids", "request_id, reply_id", ids, "ON CONFLICT DO NOTHING")
 
 
 def request_id(store: TraceStore, id: str) -> str:
