@@ -125,6 +125,37 @@ def test_no_case_is_run_on_a_placeholder(suite, cli, write, server, case):
     assert "cases.jsonl:2" in ran.err and "[chunk law] is a placeholder" in ran.err
 
 
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_kept_chunks_are_masked_and_make_a_case_that_runs(
+    suite, promote, cli, traces, server, project, in_a_step
+):
+    app = suite(prompt="{{ context }} {{ input }}", trace={"chunks": True})
+    chunks = [{"id": "law", "text": "Section 9 applies."}, {"text": "Write to pat@example.org."}]
+    if in_a_step:
+        with evalship.step("rag"):
+            search = evalship.step(kind="retrieval")(lambda query: chunks)
+            id = app.ask("Which law?", context=search("law")).request_id
+    else:
+        id = app.ask("Which law?", context=chunks).request_id
+
+    [trace] = traces()
+    assert trace["chunks"] == {"law": "Section 9 applies.", "2": "Write to [email]."}
+    assert trace["vars"] == {} and "[chunk" not in json.dumps(trace)
+    ran = promote(id, "--expect", "ok")
+    assert "holds [email]" in ran.out and "missing" not in ran.out
+    assert cli("run", "a.eval.yaml", "--no-cache").code == 0
+    assert any("[email]" in call.text and "Section 9" in call.text for call in server.calls)
+
+
+def test_a_run_keeps_its_retrievals_chunks_only_if_every_suite_does(client, traces):
+    keeps, drops = client(trace={"chunks": True}), client()
+    with evalship.step("rag"):
+        evalship.step(kind="retrieval")(lambda: [{"id": "law", "text": "Section 9 applies."}])()
+        keeps.ask("hi"), drops.ask("ho")
+
+    assert "Section 9" not in json.dumps(traces())
+
+
 def test_a_trace_whose_input_lost_a_chunk_is_not_promoted(suite, promote):
     law = {"id": "law", "text": "Section 9."}
     ran = promote(suite().ask("Explain: Section 9.", context=[law]).request_id, "--expect", "ok")

@@ -43,6 +43,18 @@ def test_text_of_a_success_goes_after_three_days_and_a_trace_after_thirty(
     assert b"a failure" not in disk() and b"a wrong answer" not in disk()
 
 
+def test_keep_text_sets_how_long_a_success_has_text(client, traces, wait_days):
+    for days in (0.5, 10, 90):
+        client(trace={"keep_text": days}).ask(f"for {days}")
+
+    wait_days(1)
+    assert [trace["input"] for trace in traces()] == ["for 90", "for 10", None]
+    wait_days(11)
+    assert [trace["input"] for trace in traces()] == ["for 90", None, None]
+    wait_days(31)
+    assert traces() == []
+
+
 def test_each_suite_keeps_its_traces_for_its_own_time(client, traces, wait_days):
     for name, keep in (("long", 90), ("short", 1)):
         client(name=name, trace={"keep": keep}).ask("hello")

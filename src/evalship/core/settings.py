@@ -101,6 +101,8 @@ class TraceSettings(Settings):
         Literal["all", "failures", "none"], about("Whose messages and replies are kept.")
     ] = "all"
     keep: Annotated[Seconds, about("Days to keep a trace.")] = 30
+    keep_text: Annotated[Seconds, about("Days to keep a success's text, within `keep`.")] = 3
+    chunks: Annotated[bool, about("Keep retrieved chunks' text, and not only their ids.")] = False
     redact: Annotated[
         list[str | dict[Literal["python"], Any]],
         about('More to mask: regexes, or `{python: "file.py:f"}` from text to text.'),

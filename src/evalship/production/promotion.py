@@ -17,7 +17,7 @@ from evalship.core.files import read_text, refuse_newer
 from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Reply
-from evalship.core.request import Chunk, Request
+from evalship.core.request import Request
 from evalship.core.transcript import Transcript
 from evalship.evals.missing_chunks import PROMOTED_TAG
 from evalship.production.replay import Replay, replay
@@ -118,15 +118,15 @@ def describe(promoted: Sequence[Promoted], suite_path: str) -> list[Sentence]:
 
 
 def _case(
-    suite: Suite, trace: Trace, asked: Replay, defaults: Json, chunks: dict[str | None, Chunk]
+    suite: Suite, trace: Trace, asked: Replay, defaults: Json, chunks: dict[str, str]
 ) -> Json:
     name, target, input = f"trace {trace.request_id}", suite.settings.target, asked.input
     if trace.source == "judge":
         raise UsageError(f"{name} is a judge's call. Promote the request that it judged.")
     if input in (CUT, WITHHELD) or (input is None and not asked.vars):
         raise UsageError(
-            f"{name} has no input to make a case of. The text of a success goes after 3 days "
-            "unless it is flagged, and the suite's `trace` settings may keep none."
+            f"{name} has no input to make a case of. A success keeps its text for "
+            "`trace.keep_text` days unless it is flagged, and `trace.text` may keep none."
             + (" Spans have text only if their emitter records it." * bool(trace.trace_id))
         )
     own = {k: v for k, v in asked.vars.items() if k not in defaults or defaults[k] != v}
@@ -147,9 +147,9 @@ def _case(
             "its place. Write this case by hand, with the chunk's text."
         )
     if _needs_chunks(suite):
+        known = chunks | trace.chunks
         case["context"] = [
-            {"id": id, "text": chunks[id].text if id in chunks else f"[chunk {id}]"}
-            for id in asked.chunk_ids
+            {"id": id, "text": known.get(id, f"[chunk {id}]")} for id in asked.chunk_ids
         ]
     if not target:
         try:
@@ -165,7 +165,7 @@ def _needs_chunks(suite: Suite) -> bool:
     return "context" in suite.prompt.names and not suite.settings.target
 
 
-def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str | None, Chunk]:
+def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str, str]:
     """The text of the traces' chunks, where the suite's cases have it under the same id.
 
     Numeric ids are skipped, since they may be only a position in one request's list.
@@ -175,7 +175,7 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str | None, Chu
         return {}
     try:
         chunks = (it for case in suite.cases() for it in case.context if it.id in wanted)
-        return {it.id: it for it in chunks if it.text != f"[chunk {it.id}]"}
+        return {str(it.id): it.text for it in chunks if it.text != f"[chunk {it.id}]"}
     except UsageError:  # There may be no cases yet. Appending reports any other fault.
         return {}
 
@@ -208,7 +208,7 @@ def _would_pass(suite: Suite, case: Case, trace: Trace) -> bool:
 
 
 def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
-    text = as_text([case["input"], case["vars"]])
+    text = as_text([case["input"], case["vars"], case.get("context") if trace.chunks else ""])
     marks = ", ".join(dict.fromkeys(_PLACEHOLDER.findall(text)))
     # A user's own redaction function may have changed the input without leaving a placeholder.
     is_masked = trace.masked or trace.input is None  # Of messages, a trace does not say.
@@ -220,7 +220,7 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
     if f"[{ATTACHMENT}]" in as_text([trace.input, trace.messages]):
         yield "Its attachments are missing, as traces keep none. List them under files."
     found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
-    if missing := ", ".join(id for id in trace.chunk_ids if id not in found):
+    if missing := ", ".join(id for id in trace.chunk_ids if id not in found | {*trace.chunks}):
         remedy = "The target retrieves its own." if suite.settings.target else "Fill in context."
         if case.get("context"):
             remedy += " The suite will not run until then."

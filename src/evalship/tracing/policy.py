@@ -58,7 +58,7 @@ class TracePolicy:
         if self.text == "none":
             return None
         try:
-            return take(*of)
+            return take(*of, self.settings.chunks)
         except Exception:  # Such as a lone surrogate or a circular value. Only the text is lost.
             return blank(WITHHELD)
 
@@ -101,7 +101,7 @@ class TracePolicy:
             row.results = tuple(replace(it, tool=self.masker.text(it.tool)) for it in row.results)
         if row.kind == "tool":
             row.call_id = row.call_id and self.masker.call_id(row.call_id)
-        if marks and self.text != "none":
+        if marks and self.text != "none" and not self.settings.chunks:
             row.fingerprints = tuple(fingerprints(marks, self.masker.text))
         return row
 

@@ -9,7 +9,6 @@ from evalship.tracing.pieces import delete_unused
 from evalship.tracing.sqlite import SqliteStore
 from evalship.tracing.store import writing
 
-OK_TEXT_DAYS = 3
 _MOST_BYTES = 2 * 2**30
 _MOST_TRACES = 2_000_000  # In a full store. The rest of the room is for text.
 _PARTITIONS = 72  # For each lifetime, so that three days of text expire an hour at a time.

@@ -17,7 +17,7 @@ from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step
 from evalship.tracing.chunks import chunk_ids
-from evalship.tracing.retention import OK_TEXT_DAYS, Lifetime
+from evalship.tracing.retention import Lifetime
 from evalship.tracing.store import NO_DETAIL, ToolResult, TraceRow
 from evalship.tracing.text import max_tokens_of, messages_of
 
@@ -31,7 +31,7 @@ class RowMaker:
     def __init__(self, suite: str, settings: TraceSettings) -> None:
         self._suite = suite
         self._keep = Lifetime(settings.keep)
-        self._keep_ok_text = Lifetime(min(settings.keep, OK_TEXT_DAYS))
+        self._keep_ok_text = Lifetime(min(settings.keep, settings.keep_text))
 
     def of_request(self, request: Request, reply: Reply, receipt: bytes | None) -> TraceRow:
         attempts, verdicts, started = reply.attempts, reply.verdicts, reply.started

@@ -1,5 +1,6 @@
 """The text of a trace: copied and trimmed when the request ends, for `masker` to mask later."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -8,13 +9,14 @@ from msgspec import Struct
 from evalship.core.jsontext import Json, encode
 from evalship.core.messages import is_chat, text_of, token_cap
 from evalship.core.reply import Reply
-from evalship.core.request import Request
+from evalship.core.request import Chunk, Request
 from evalship.core.steps import Step
 from evalship.tracing.chunks import ChunkReplacer, SearchTooLong
 
 CUT = "[cut]"
 WITHHELD = "[withheld]"
 ATTACHMENT = "attachment"
+CHUNKS = "[chunks]"  # Under `trace.chunks`, their texts are stored as a variable of this name.
 ROLES = ("user", "assistant", "system", "developer", "tool")
 
 LONGEST = 20_000  # Characters kept of one text.
@@ -41,7 +43,9 @@ class Arguments(dict[str, Any]):
     """A step's input, if it is several arguments of a function and not one mapping."""
 
 
-def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None) -> bytes:
+def snapshot(
+    request: Request, reply: Reply, marks: dict[str, str] | None = None, keeps_chunks: bool = False
+) -> bytes:
     """The text as JSON, which the caller cannot change afterwards. It is not masked yet.
 
     `marks` are those of the chunks that it may quote.
@@ -50,10 +54,12 @@ def snapshot(request: Request, reply: Reply, marks: dict[str, str] | None = None
     if reply.reason or len(reply.attempts) > 1 or reply.verdicts:
         reasons = [reply.reason, *[attempt.reason for attempt in reply.attempts]]
         reasons += [verdict.reason for verdict in reply.verdicts]
-    messages = messages_of(request)
+    messages, variables = messages_of(request), request.vars
+    if keeps_chunks:
+        marks, variables = None, _with_chunks(variables, request.context)
     parts = (
         request.input,
-        request.vars,
+        variables,
         messages,
         reply.text,
         reply.tool_calls,
@@ -78,13 +84,16 @@ def messages_of(request: Request) -> Any:
     return messages
 
 
-def step_snapshot(step: Step, marks: dict[str, str]) -> bytes:
-    """`snapshot` for a step that is not a request of ours. A retrieval's chunks are left out."""
+def step_snapshot(step: Step, marks: dict[str, str], keeps_chunks: bool = False) -> bytes:
+    """`snapshot` for a step that is not a request of ours."""
+    marks = {} if keeps_chunks else marks
     text = Text(step.input, output=step.output, reasons=[step.reason] if step.reason else [])
     if isinstance(step.input, Arguments):
         text.input, text.vars = None, step.input
     if step.kind == "retrieval":
         text.output = None
+        if keeps_chunks:
+            text.vars = _with_chunks(text.vars, step.output)
     elif step.kind == "model":
         if is_chat(step.input):
             text.input, text.messages = None, step.input
@@ -97,6 +106,10 @@ def step_snapshot(step: Step, marks: dict[str, str]) -> bytes:
         if not may_attach:
             return data
     return _trimmed(parts, marks)
+
+
+def _with_chunks(variables: Json, chunks: Sequence[Chunk] | None) -> Json:
+    return {**variables, CHUNKS: [chunk.text for chunk in chunks]} if chunks else variables
 
 
 def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> bytes:

@@ -15,7 +15,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
 from evalship.core.steps import Step, Usage
 from evalship.tracing.store import Detail, TraceRow
-from evalship.tracing.text import Text
+from evalship.tracing.text import CHUNKS, Text
 from evalship.tracing.trees import as_step, deciding_step, last_call
 
 _ROW = msgspec.json.Decoder(TraceRow)
@@ -63,6 +63,7 @@ class Trace(Struct, kw_only=True):
     latency: float = 0.0
     first_word: float | None = None
     chunk_ids: list[str] = []
+    chunks: dict[str, str] = {}  # Their texts by id, under `trace.chunks`.
     attempts: list[Attempt] = []
     guards: list[Verdict] = []
     judges: list[Verdict] = []
@@ -87,6 +88,11 @@ class StoredStep(Struct):
     text: Text | None
     note: str | None = None
     judges: list[Verdict] = []
+    chunks: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        if self.text and isinstance(texts := self.text.vars.pop(CHUNKS, None), list):
+            self.chunks = dict(zip(self.detail.chunk_ids, map(as_text, texts), strict=False))
 
 
 def read_step(facts: str, text: str | None) -> StoredStep | None:
@@ -153,6 +159,9 @@ def read_trace(
     if trace.has_text:
         main = _main_call(recorded, by_id, suite) if stored else own
         _add_text(trace, main, last, by_id[deciding.id])
+        # An id may be only a position in one call's list, so the main call has the last word.
+        for one in [*by_id.values(), main or last]:
+            trace.chunks |= one.chunks
     return trace
 
 
@@ -207,7 +216,8 @@ def _step(stored: StoredStep) -> Step:
     if attempts:
         step.usage = attempts[-1].usage
     if step.kind == "retrieval":
-        step.output = [{"id": id, "text": f"[chunk {id}]"} for id in stored.detail.chunk_ids]
+        ids, kept = stored.detail.chunk_ids, stored.chunks
+        step.output = [{"id": id, "text": kept.get(id, f"[chunk {id}]")} for id in ids]
     if text is None:
         return step
     step.reason = text.reasons[0] if text.reasons else ""

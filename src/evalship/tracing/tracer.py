@@ -367,7 +367,13 @@ def strictest(tracers: Iterable[Tracer] | None = None) -> Tracer:
         settings = [other._policy.settings for other in others] or [TraceSettings()]
         text = min((one.text for one in settings), key=_STRICTEST_FIRST.index)
         url = next((one.url for one in settings if one.url), None)
-        joined = TraceSettings(text=text, keep=min(one.keep for one in settings), url=url)
+        joined = TraceSettings(
+            text=text,
+            keep=min(one.keep for one in settings),
+            keep_text=min(one.keep_text for one in settings),
+            chunks=all(one.chunks for one in settings),
+            url=url,
+        )
         _joined[key] = Tracer("", joined, Path(), others)
     return _joined[key]
 
