@@ -37,7 +37,7 @@ def is_closed(port):
         (PLAIN, ["--host", ""], 2, "Set EVALSHIP_API_KEYS"),
         (PLAIN, ["--port", "99999"], 2, "cannot listen"),
         (PLAIN + "promt: x", [], 2, "a.eval.yaml:2"),
-        ("target: {recorded: output}", [], 2, 'no suite here has a "model"'),
+        ("target: {recorded: output}", ["evals/a.eval.yaml"], 2, '"model"'),
         ("model: groq:m", [], 3, "GROQ_API_KEY"),
         ("model: {id: 'openai:m', limits: {concurrency: 1}}", ["--workers", "2"], 2, "Redis"),
     ],
