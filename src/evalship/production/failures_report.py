@@ -74,7 +74,7 @@ def headline(summary: FailureSummary, period: str) -> str:
 
 def only(summary: FailureSummary) -> str:
     """The filters, to follow a phrase about requests."""
-    return f" (only {line(', '.join(summary.filters), 200)})" if summary.filters else ""
+    return f" for {line(' and '.join(summary.filters), 200)}" if summary.filters else ""
 
 
 def mood(summary: FailureSummary) -> str:

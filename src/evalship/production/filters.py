@@ -10,6 +10,7 @@ from evalship.commands import options
 if TYPE_CHECKING:
     from evalship.tracing.queries import Filter
 
+_LATEST = 10_000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|d|days?|w|weeks?)"
 
@@ -101,19 +102,23 @@ def filter_from(args: Namespace) -> "Filter":
 def nothing_found(args: Namespace) -> str:
     """What to print when no trace matches: where we looked, and where else they may be."""
     from evalship.reports.text import harmless
-    from evalship.tracing.queries import Filter, find_traces
+    from evalship.tracing.queries import select
     from evalship.tracing.store import open_store
 
-    if next(find_traces(Filter(evals=args.evals)), None):
-        return f"No trace matches {period_from(args).phrase}".strip() + "."
-    kind = "eval" if args.evals else "production"
-    store = open_store()
+    # To be sure that a kind is missing from a large store, all of it would have to be read.
+    query = f"""SELECT count(*), count(*) FILTER (WHERE source = 'production') FROM (
+        SELECT source FROM traces WHERE kind IS NOT NULL ORDER BY id DESC LIMIT {_LATEST}) AS it"""
+    [(latest, served)] = select(query, []) or [(0, 0)]
+    no_match = f"No trace matches {period_from(args).phrase}".strip() + "."
+    if latest - served if args.evals else served:
+        return no_match
+    hint = "Leave out --evals for production's." if args.evals else "--evals shows those of evals."
+    if latest == _LATEST:
+        return f"{no_match} {hint}"
+    if not latest:
+        hint = "If the app keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
+    store, kind = open_store(), "eval" if args.evals else "production"
     place = store.name if store.is_shared else store.path.parent
-    hint = "If the app keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL as it does."
-    if next(find_traces(Filter(evals=not args.evals)), None):
-        hint = (
-            "Leave out --evals for production's." if args.evals else "--evals shows those of evals."
-        )
     return harmless(f"There are no {kind} traces in {place}. {hint}")
 
 

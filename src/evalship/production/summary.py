@@ -24,6 +24,8 @@ SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
 
 # Fewer requests than this say little about a 95th percentile or a mean cost.
 _MIN_REQUESTS = 40
+_SAMPLE = 5_000  # Timings, of which a percentile is nearly always within `_MARGIN` of its place.
+_MARGIN = 125
 _NOTABLE_RATIO = 1.25  # A figure that moves by a smaller factor is not reported as a change.
 
 
@@ -192,7 +194,7 @@ def _filters(chosen: Filter) -> list[str]:
     names = (f"{name} {value}" for name, value in given.items() if value is not None)
     # An id may be personal data, and a report gets passed around.
     people = (f"one {it}" for it in ("user", "session") if getattr(chosen, it) is not None)
-    return [*["evals and judges"] * chosen.evals, *names, *people]
+    return [*["evals"] * chosen.evals, *names, *people]
 
 
 def _slicer(by: By | None) -> str:
@@ -289,8 +291,6 @@ def _rounded(number: float) -> float:
 
 def _totals(group: _Group, key: str | None = None) -> TraceTotals:
     latencies, first_words, sums = group.latencies, group.first_words, group.sums
-    latencies.sort()
-    first_words.sort()
     outcomes = most_first(Counter(group.failures)) if group.failures else {}
     requests, failures = len(latencies), len(group.failures)
     cost = _rounded(sums.cost + sums.judge_cost)
@@ -321,7 +321,17 @@ def _totals(group: _Group, key: str | None = None) -> TraceTotals:
 
 
 def _percentile(microseconds: list[int], share: float) -> float | None:
-    return microseconds[int(share * len(microseconds))] / 1e6 if microseconds else None
+    """It is exact. A long list is not sorted whole, but only where a sample says to look."""
+    rank = int(share * len(microseconds))
+    if (step := len(microseconds) // _SAMPLE) > 2:
+        sample, at = sorted(microseconds[::step]), rank // step
+        low, high = sample[at - _MARGIN], sample[at + _MARGIN]
+        above = [one for one in microseconds if one >= low]
+        near = sorted([one for one in above if one <= high])
+        if 0 <= (place := rank - len(microseconds) + len(above)) < len(near):
+            return near[place] / 1e6
+    microseconds.sort()
+    return microseconds[rank] / 1e6 if microseconds else None
 
 
 def _label(key: Any, by: By) -> str | None:
