@@ -97,8 +97,9 @@ def served_model_changes(chosen: Filter, earliest: float | None) -> list[ServedM
 
     That reply may be as old as `earliest`. The period is read once, and is never sorted.
     """
-    # A reply from the cache names the model that wrote it long ago.
-    asked = "served_model IS NOT NULL AND cache NOT IN ('hit', 'semantic')"
+    # A reply from the cache names the model that wrote it long ago, and after a failover
+    # another region may answer under the same name.
+    asked = "served_model IS NOT NULL AND cache NOT IN ('hit', 'semantic') AND failovers IS NULL"
     where, values = msgspec.structs.replace(chosen, since=None).sql()
     seen: list[str] = []
     changes, after = [], _id_at(chosen.since)
