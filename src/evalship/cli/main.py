@@ -24,8 +24,9 @@ COMMANDS = {
     "promote": ("production.promote", "Turn traces into golden cases"),
     "cache": ("cli.cache", "Inspect, clear or audit the cache"),
     "view": ("cli.view", "Browse runs, traces and audits"),
-    "import": ("promptfoo.command", "Convert a promptfoo config into suites"),
+    "import": ("promptfoo.command", "Convert a promptfoo config, or copy traces to PostgreSQL"),
 }
+_READ_TRACES = ("traces", "failures", "promote", "view")
 
 HELP = """\
 usage: evalship COMMAND [OPTIONS]
@@ -88,6 +89,10 @@ def _command(name: str, argv: list[str]) -> int:
     try:
         if args is None:
             raise UsageError(unknown("command", name, COMMANDS))
+        if name in _READ_TRACES or getattr(args, "tool", None) == "traces":
+            from evalship.production.location import locate_traces
+
+            locate_traces(args)
         code: int = args.main(args)
         sys.stdout.flush()
         return code

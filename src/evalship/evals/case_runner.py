@@ -51,7 +51,7 @@ class CaseRunner:
             remember_environment()  # The app's keys, which its errors may quote.
         else:
             with suite.errors_at("trace"):
-                self.pipeline = assemble(suite.plan())
+                self.pipeline = assemble(suite.for_evals().plan())
             self.target = prompt_target(suite, self.pipeline)
         if settings.judges:
             from evalship.evals.judges import judge

@@ -37,7 +37,7 @@ _DONE = re.compile(r"\[\s*done\s*\]", re.IGNORECASE)
 class UserModel:
     def __init__(self, suite: Suite, settings: SimulatedUser) -> None:
         self.max_turns = settings.max_turns
-        self.pipeline = assemble(suite.plan_for(settings.user))
+        self.pipeline = assemble(suite.for_evals().plan_for(settings.user))
         self.model = self.pipeline.models[settings.user]
 
     def validate(self, case: Case) -> None:

@@ -14,6 +14,7 @@ from evalship.suite.load import (
     make_suite,
     one_suite,
     search_paths,
+    trace_url,
 )
 from evalship.suite.prompt import INSTRUCTIONS, ROLES, Context
 from evalship.suite.settings import (
@@ -51,5 +52,6 @@ __all__ = [
     "make_suite",
     "one_suite",
     "search_paths",
+    "trace_url",
     "validate",
 ]

@@ -1,7 +1,7 @@
 """Finding suites, and making them from files or from Python."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 
@@ -52,6 +52,18 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
         for file in inside or [path]:
             found.setdefault(file.resolve(), file)
     return list(found.values())
+
+
+def trace_url(suites: Sequence[Suite]) -> str | None:
+    """The `trace.url` of suites that must all keep their traces in one place."""
+    for suite in suites:
+        if suite.settings.trace.url != suites[0].settings.trace.url:
+            raise UsageError(
+                f"its trace.url differs from that of {suites[0].path}. Make them the same, "
+                "choose one of the suites, or set EVALSHIP_TRACES_URL.",
+                suite.where("trace", "url"),
+            )
+    return suites[0].settings.trace.url if suites else None
 
 
 def search_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:

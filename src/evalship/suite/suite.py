@@ -117,6 +117,12 @@ class Suite:
         other.settings = replace(self.settings, model=other.chosen, routes=[])
         return other
 
+    def for_evals(self) -> "Suite":
+        """This suite without `trace.url`: an eval neither needs nor fills production's database."""
+        other = copy(self)
+        other.settings = replace(self.settings, trace=replace(self.settings.trace, url=None))
+        return other
+
     def plan(self) -> Plan:
         """What the pipeline needs to serve this suite."""
         settings = self.settings

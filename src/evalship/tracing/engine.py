@@ -65,8 +65,11 @@ class Connection(Protocol):
 
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]: ...
 
-    def stored_text(self, value: Any) -> str | bytes | None:
+    def stored_text(self, value: Any) -> Any:
         """The column `text` as it was inserted."""
+
+    def purge(self, kind: str, number: int) -> None:
+        """Leave no stale copy of the rows that were deleted from a partition."""
 
 
 class TraceStore(AbstractContextManager[Connection], Protocol):

@@ -19,6 +19,7 @@ import msgspec
 
 from evalship.tracing.engine import AMONG, PIECES, Connection, listed
 
+DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
 _LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
 _BOUNDARY = re.compile(rb'(?<=")([^"]{%d,}+|(?=role"))' % _LONG_STRING)
 _ESCAPED_QUOTE = b"\0"  # JSON never holds this byte.
@@ -65,7 +66,9 @@ def rewrite_pieces(
             db.execute(query, (new, number))
 
 
-def delete_unused(db: Connection, partition: int, gone: list[bytes], kept: Iterable[bytes]) -> None:
+def delete_unused(
+    db: Connection, partition: int, gone: Iterable[bytes], kept: Iterable[bytes]
+) -> None:
     """Delete the pieces of texts that are gone, except those that a kept text uses too."""
     unused = {number for packed in gone for number in _unpack(packed)}
     for packed in kept:

@@ -35,7 +35,7 @@ _MOST_CONNECTIONS = 4  # For each process.
 _LOCK = int.from_bytes(b"evalship")
 _TABLES = {TEXTS: "texts", PIECES: "pieces"}
 _SESSION = f"""SET search_path = evalship; SET jit = off; SET client_min_messages = error;
-    SET default_transaction_isolation = 'read committed';
+    SET work_mem = '64MB'; SET default_transaction_isolation = 'read committed';
     SET statement_timeout = '{_READ_SECONDS}s';
     SET idle_in_transaction_session_timeout = '{_WRITE_SECONDS}s'"""
 # What follows format 3 in a new database. A piece may be stored twice, so that writers never wait.
@@ -175,6 +175,9 @@ class PostgresConnection:
 
     def stored_text(self, value: Any) -> Any:
         return b64decode(value) if value and value[0] == "e" else value
+
+    def purge(self, kind: str, number: int) -> None:
+        """That is left to autovacuum."""
 
 
 def _replaced(sql: str, words: dict[str, str]) -> str:

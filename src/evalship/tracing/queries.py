@@ -1,6 +1,5 @@
 """Finding and reading traces."""
 
-import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,9 +13,9 @@ from evalship.core.jsontext import encode
 from evalship.core.steps import new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
-from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, listed
-from evalship.tracing.identity import hash_key, hashed
-from evalship.tracing.pieces import PieceSearch, join_pieces
+from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, TraceStore, listed
+from evalship.tracing.identity import hashed
+from evalship.tracing.pieces import DAMAGE, PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
 from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stored_texts
 from evalship.tracing.trace import Trace as Trace
@@ -36,7 +35,6 @@ _SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
 _MAY_MATCH = " OR ".join(
     [IS_SPLIT, *(f"instr(lower({it}), phrase) > 0" for it in ("text", "note", "judges"))]
 )
-_DAMAGE = (KeyError, ValueError, zlib.error)  # A damaged text must not hide the other traces.
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -71,8 +69,9 @@ class Filter(Struct, frozen=True, kw_only=True):
                 values.append(value)
         for column in ("user", "session"):
             if (value := getattr(self, column)) is not None:
-                terms.append(f'"{column}" IN (?, ?)')
-                values += [value.encode(errors="replace").decode(), _hash_of(value)]
+                forms = stored_forms(value)
+                terms.append(f'"{column}" IN ({",".join("?" * len(forms))})')
+                values += forms
         if self.outcomes:
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
@@ -88,14 +87,19 @@ def _phrase(search: str) -> str:
     return encode(search.encode(errors="replace").decode())[1:-1].lower().decode()
 
 
-def _hash_of(id: str) -> str:
-    store = open_store()
-    return hashed(id, hash_key(store)) if store.exists() else ""
+def stored_forms(id: str) -> list[str]:
+    """What a trace may have in place of a user's or a session's id: itself, and its hashes."""
+    forms = [id.encode(errors="replace").decode()]
+    if (store := open_store()).exists():
+        with store as db:
+            keys = db.execute("SELECT secret FROM hash_key UNION SELECT secret FROM old_hash_keys")
+            forms += [hashed(id, key) for (key,) in keys]
+    return forms
 
 
 def select(query: str, values: list[object]) -> list[Any]:
     """The rows of a query on the table `traces`, which may use a condition from `Filter.sql`."""
-    with _reading() as db:
+    with _reading(open_store()) as db:
         return _run(db, query, values) if db else []
 
 
@@ -105,7 +109,7 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
     query = f"{_SELECT} WHERE {where} AND id < ? ORDER BY id DESC LIMIT {_PAGE}"
     search = PieceSearch(_phrase(chosen.search)) if chosen.search else None
     while True:
-        with _reading() as db:
+        with _reading(open_store()) as db:
             if not (db and (rows := _run(db, query, [*values, before]))):
                 return
             page, found = _Page(db, rows), []
@@ -130,30 +134,35 @@ def get_trace(id: str, suite: str | None = None) -> Trace:
     If it has calls through `suite`, its messages are those of one of them.
     """
     start = id.strip().lower()
-    with _reading() as db:
-        if db and start.isascii() and start:
-            rows = _run(db, f"{_SELECT} WHERE {NAMED} LIMIT 2", [start] * 3) or _run(
-                db, f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
-            )
-            if len(rows) == 1:
-                return _trace(*_Page(db, rows).read(rows[0]), suite)
-        else:
-            rows = []
-    only(rows, start)
-    store = open_store()
+    store, local = open_store(), open_store(None)
+    # Under `trace.url`, the traces of evals are in the local file.
+    if local is not store and (trace := _get(local, start, suite)) and trace.source != "production":
+        return trace
+    if trace := _get(store, start, suite):
+        return trace
     raise UsageError(
         f'no trace in {store.name} has the id "{id[:40]}". It may have expired'
         + ("." if store.is_shared else ", or be in another EVALSHIP_HOME.")
     )
 
 
+def _get(store: TraceStore, start: str, suite: str | None) -> Trace | None:
+    with _reading(store) as db:
+        if not (db and start.isascii() and start):
+            return None
+        rows = _run(db, f"{_SELECT} WHERE {NAMED} LIMIT 2", [start] * 3) or _run(
+            db, f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
+        )
+        row = only(rows, start)
+        return _trace(*_Page(db, rows).read(row), suite) if row else None
+
+
 @contextmanager
-def _reading() -> Iterator[Connection | None]:
+def _reading(store: TraceStore) -> Iterator[Connection | None]:
     """None if there is no store yet.
 
     It first drains the spool and erases what has expired, since no app may be running to do so.
     """
-    store = open_store()
     with suppress(StoreError):  # A store that is busy can still be read.
         spool.drain(store)
     if not store.exists():
@@ -199,7 +208,7 @@ class _Page:
     def matches(self, row: Any, search: PieceSearch) -> bool:
         for _, shelf, id in self._parts[row[0]]:
             for text in self._texts.get(id, ()):
-                with suppress(*_DAMAGE):
+                with suppress(*DAMAGE):
                     if search.contains(self._db, shelf, text):
                         return True
         return False
@@ -212,7 +221,7 @@ class _Page:
             return None
         stored, note, judges = self._texts[id]
         text = None
-        with suppress(*_DAMAGE):
+        with suppress(*DAMAGE):
             text = join_pieces(self._db, shelf, stored) if isinstance(stored, bytes) else stored
         self.size += len(text or "")
         return f"[{text or 'null'},{note or 'null'},{judges or '[]'}]"

@@ -1,7 +1,8 @@
 """How long traces stay, and erasing those that have expired or do not fit."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from evalship.core.store import bytes_used
 from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, TraceStore, listed
@@ -36,7 +37,46 @@ def sweep(store: TraceStore, seconds: float = float("inf")) -> None:
         erased = True
         if time.monotonic() > deadline:
             break
-    if erased and isinstance(store, SqliteStore):
+    if erased:
+        _shrink(store)
+
+
+def erase_traces(store: TraceStore, ids: Collection[str]) -> None:
+    """Erase traces with their steps and every copy of their texts.
+
+    The rows go last, so that an erasure that is cut short can be run again.
+    """
+    with store as db:
+        query = f"SELECT trace, id FROM steps WHERE trace {AMONG}"
+        steps = db.execute(query, [listed(ids)]).fetchall()
+        present = db.partitions()
+    # A request that joined a trace late has a text under its own id too.
+    texts = listed([*ids, *(id for _, id in steps if len(id) > 16), *map("/".join, steps)])
+    for partition in present:
+        with writing(store) as db:
+            part = db.partition(TEXTS, partition)
+            own = f"FROM {part.table} WHERE {part.rows} AND id {AMONG}"
+            gone = db.execute(f"SELECT text {own} AND {IS_SPLIT}", [texts]).fetchall()
+            if db.execute(f"DELETE {own}", [texts]).rowcount:
+                db.purge(TEXTS, partition)
+            if gone:
+                _delete_pieces(db, partition, gone)
+                db.purge(PIECES, partition)
+    with writing(store) as db:
+        _delete_rows(db, f"id {AMONG}", listed(ids))
+    _shrink(store)
+
+
+def _delete_pieces(db: Connection, partition: int, gone: list[Any]) -> None:
+    """`gone` is the rows of split texts that have been deleted."""
+    part = db.partition(TEXTS, partition)
+    kept = db.execute(f"SELECT text FROM {part.table} WHERE {part.rows} AND {IS_SPLIT}")
+    old, left = ((db.stored_text(text) for (text,) in rows) for rows in (gone, kept))
+    delete_unused(db, partition, old, left)
+
+
+def _shrink(store: TraceStore) -> None:
+    if isinstance(store, SqliteStore):
         with store as db:
             db.executescript("PRAGMA incremental_vacuum")
             # The log still holds the erased text. If a reader keeps it from being truncated, a
@@ -130,8 +170,7 @@ def _empty(store: SqliteStore, partition: int, *, may_stop: bool = False) -> Ite
             if not (_delete_oldest(db, texts) or (has_pieces and _delete_oldest(db, pieces))):
                 return
             if gone:
-                kept = (text for (text,) in db.execute(split))
-                delete_unused(db, partition, [text for (text,) in gone], kept)
+                _delete_pieces(db, partition, gone)
         yield
 
 

@@ -55,6 +55,7 @@ _FORMAT_3 = (
     "CREATE INDEX requests_by_reply_id ON reply_ids (reply_id)",
     "CREATE TABLE rejections (id TEXT PRIMARY KEY, receipt BLOB)",  # Flagged replies, for caches.
     "CREATE TABLE hash_key (secret BLOB)",
+    "CREATE TABLE old_hash_keys (secret BLOB PRIMARY KEY)",  # Of files that were copied in.
     "INSERT INTO hash_key VALUES (randomblob(32))",
 )
 MIGRATIONS = (_FORMAT_1, _FORMAT_2, _FORMAT_3)

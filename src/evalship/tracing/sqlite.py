@@ -64,6 +64,12 @@ class SqliteConnection(sqlite3.Connection):
     def stored_text(self, value: Any) -> Any:
         return value
 
+    def purge(self, kind: str, number: int) -> None:
+        self.execute(f"CREATE TABLE kept AS SELECT * FROM {kind}{number}")
+        self.execute(f"DROP TABLE {kind}{number}")
+        self.execute(f"INSERT INTO {self.partition(kind, number).table} SELECT * FROM kept")
+        self.execute("DROP TABLE kept")
+
 
 class SqliteStore(Store):
     is_shared = False

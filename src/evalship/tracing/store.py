@@ -12,7 +12,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from operator import attrgetter
+from pathlib import Path
+from types import EllipsisType
 from typing import Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
@@ -20,7 +23,8 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec import Struct
 
-from evalship.core.errors import UsageError, require
+from evalship.core.environment import UnsetVariable, expand
+from evalship.core.errors import UsageError, require, warn
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
 from evalship.core.secrets import remember
@@ -120,15 +124,31 @@ class Detail(Struct, array_like=True):
 
 NO_DETAIL = bytearray(msgspec.msgpack.encode(Detail([], [], [], None, None)))
 _stores: WeakValueDictionary[object, TraceStore] = WeakValueDictionary()
+_read_from: dict[Path, str | None] = {}  # By home.
+_warn_unset = cache(warn)
 # Its login has no character that would make a part of the password read as a host or a database.
 _URL = r"postgres(?:ql)?://(?:(?P<user>[^@/:]*)(?::(?P<password>[^@/]*))?@)?[^@\0]*"
 
 
-def open_store(url: str | None = None) -> TraceStore:
-    """The store that the variable names, or else `url`, or else this home's file."""
+def url_in_environment() -> str:
+    return os.environ.get(URL_VARIABLE, "").strip()
+
+
+def read_from(url: str | None) -> None:
+    """Have `open_store()` use this `trace.url`."""
+    _read_from[home()] = url
+
+
+def open_store(url: str | EllipsisType | None = ...) -> TraceStore:
+    """The store that the variable names, or else a `trace.url`, or else this home's file."""
     path = home() / "traces.db"
-    setting = URL_VARIABLE if os.environ.get(URL_VARIABLE, "").strip() else "trace.url"
-    url = os.environ.get(URL_VARIABLE, "").strip() or url
+    url = _read_from.get(path.parent) if url is ... else url
+    setting = URL_VARIABLE if url_in_environment() else "trace.url"
+    try:
+        url = url_in_environment() or (url and expand(url.strip())) or None
+    except UnsetVariable as error:  # So that a production suite also runs on a laptop.
+        _warn_unset(f"using the traces of this machine, and not PostgreSQL: {error}")
+        url = None
     if store := _stores.get((path, url)):
         return store
     if not url:

@@ -115,7 +115,8 @@ class Judge:
         if self.needs_context:
             self.reads |= {"context"}
         model = suite.model_settings(settings.model)
-        self.pipeline = assemble(suite.plan_for(settings.model, [_READABLE]))
+        plan = (suite if live else suite.for_evals()).plan_for(settings.model, [_READABLE])
+        self.pipeline = assemble(plan)
         self.model = self.pipeline.models[settings.model]
         shared = {k: v for k, v in suite.settings.vars.items() if k in self._template.names}
         asked = [INSTRUCTIONS, self.question, shared, model.id, model.params]
