@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from evalship.cache import open_cache, redis_for
 from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
-from evalship.core.settings import CacheSettings, ModelSettings, SemanticSettings
+from evalship.core.settings import CacheSettings, ModelSettings, SemanticSettings, TraceSettings
 from evalship.pipeline import Plan, SimilarQuestions, assemble
 from evalship.pipeline.rejections import rejections_for
 from evalship.suite import Suite
@@ -38,10 +38,11 @@ class Service:
             )
 
     @classmethod
-    def passthrough(cls, model: str) -> "Service":
+    def passthrough(cls, model: str, trace_url: str | None = None) -> "Service":
         """One model with no prompt or guards, but with the cache, retries and traces."""
         models = {model: ModelSettings(model)}
-        return cls(Plan(name="", models=models, ladder=[model], passthrough=True))
+        trace = TraceSettings(url=trace_url)
+        return cls(Plan(name="", models=models, ladder=[model], trace=trace, passthrough=True))
 
     async def flag(self, *args: Any, **kwargs: Any) -> None:
         """`Pipeline.flag`, which is refused promptly if a shared store is down."""

@@ -162,12 +162,21 @@ def test_commands_find_a_suites_url_and_evals_keep_out_of_it(
     monkeypatch.setenv("DATABASE", postgres.url)
     write("evals/base.yaml", SUITE % "${DATABASE}")
     suite = write("evals/shop.eval.yaml", "extends: base.yaml")
+    write(
+        "evals/app.py",
+        f"import evalship\napp = evalship.Client.from_suite({str(suite)!r})\n"
+        "answer = evalship.step('run')(lambda text: app.ask(text).text)",
+    )
+    write(
+        "evals/app.eval.yaml",
+        "{target: {python: 'app.py:answer'}, cases: [{input: a, expect: ok}]}",
+    )
     assert cli("run").code == 0
     reply = evalship.Client.from_suite(suite).ask("a question")
 
     assert [it["request_id"] for it in traces()] == [reply.request_id]
     assert postgres.sql("SELECT source FROM traces") == [("production",)]
-    [of_eval] = traces("--evals")
+    of_eval, _ = traces("--evals")
     assert traces(of_eval["request_id"]) == [of_eval]
     write("evals/more.eval.yaml", "{model: 'openai:small', cases: more.jsonl}")
     write("evals/more.jsonl", [{"input": "hello", "expect": "ok"}])

@@ -17,8 +17,8 @@ from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.errors import without_addresses
 from evalship.gateway.listener import Listener
 from evalship.service import Service
-from evalship.suite import Suite, find_suites, is_suite, load_suite
-from evalship.tracing import Tracer
+from evalship.suite import Suite, find_suites, is_suite, load_suite, trace_url
+from evalship.tracing import Tracer, url_in_environment
 from evalship.wires.server import GatewayError
 
 # Some providers put the name in the URL's path, where "..", "?" or "#" would lead elsewhere.
@@ -55,8 +55,13 @@ class Catalog:
         files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
         # Decided once, so that a reload that finds no suite cannot let every model through.
         self.is_open: bool = before.is_open if before else not files and not allowed
-        for file in files:
-            suite = load_suite(file)
+        loaded = list(map(load_suite, files))
+        # Flags and spans must find any request, so a gateway has one store.
+        traced = [it for it in loaded if it.settings.model or it.settings.trace.url]
+        self._trace_url: str | None = None if url_in_environment() else trace_url(traced)
+        if before and before._trace_url != self._trace_url:
+            self._models = {}
+        for file, suite in zip(files, loaded, strict=True):
             if not suite.settings.model and file not in map(Path, paths):
                 self.skipped.append(suite.name)
                 folder = suite.sources.folder("trace")
@@ -77,7 +82,7 @@ class Catalog:
         if not (files or allowed or self.is_open):
             raise UsageError("there is no suite here to serve. Add one, or use --allow-model.")
         # Stands in for every model that passes through, to handle flags and to preload code.
-        self.plain = Service.passthrough("openai:any")
+        self.plain = Service.passthrough("openai:any", self._trace_url)
         if self.is_open:
             self._refuse_self_call(self.plain)
 
@@ -117,7 +122,7 @@ class Catalog:
             message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
             raise GatewayError(message, 404, "model_not_found")
         try:
-            service = self._refuse_self_call(Service.passthrough(id))
+            service = self._refuse_self_call(Service.passthrough(id, self._trace_url))
         except UsageError as error:
             raise GatewayError(without_addresses(error.message), 404, "model_not_found") from None
         if len(self._models) >= _MAX_MODELS:

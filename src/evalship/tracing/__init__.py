@@ -12,6 +12,7 @@ from evalship.tracing.chunks import chunk_marks
 from evalship.tracing.masker import Masker
 from evalship.tracing.open_trace import begin_step
 from evalship.tracing.redaction import redact
+from evalship.tracing.store import url_in_environment
 from evalship.tracing.text import ATTACHMENT, CUT, WITHHELD, Arguments, Text, snapshot
 from evalship.tracing.tracer import Tracer, dropped, may_export, store_is_down, strictest, waiting
 
@@ -31,5 +32,6 @@ __all__ = [
     "snapshot",
     "store_is_down",
     "strictest",
+    "url_in_environment",
     "waiting",
 ]

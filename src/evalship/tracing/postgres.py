@@ -239,7 +239,8 @@ class PostgresStore:
                 self._busy.pop(me, None)
                 self._explain(error)
                 raise
-            db.link.seconds = _READ_SECONDS
+            is_background = threading.current_thread().name == "evalship"
+            db.link.seconds = _WRITE_SECONDS if is_background else _READ_SECONDS
         db.depth += 1
         return db
 
@@ -289,14 +290,19 @@ class PostgresStore:
             psycopg.errors.ReadOnlySqlTransaction,
             psycopg.errors.IdleInTransactionSessionTimeout,
         )
-        raise (StoreUnavailable if isinstance(error, passing) else StoreError)(message) from None
+        # Class 54 is a value that is too large, which psycopg counts as operational.
+        if not isinstance(error, passing) or (error.sqlstate or "").startswith("54"):
+            raise StoreError(message) from None
+        self.close()  # Or each idle connection would wait for a silent server in its turn.
+        raise StoreUnavailable(message) from None
 
     def exists(self) -> bool:
         return True
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().link.close()
+        with suppress(IndexError):  # Another thread may take the last one.
+            while True:
+                self._idle.pop().link.close()
 
     __del__ = close
 

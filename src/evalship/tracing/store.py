@@ -42,7 +42,7 @@ from evalship.tracing.sqlite import SqliteStore
 URL_VARIABLE = "EVALSHIP_TRACES_URL"
 _LONGEST_UNSPLIT = 2_000  # Splitting a shorter text would cost more time than writing it.
 COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, escalated, suite,
-    model, route, expires, shelf, detail, "user", session, "key", served_model"""
+    model, route, expires, shelf, detail, "user", session, "key", served_model, failovers"""
 
 
 class ToolResult(Struct, array_like=True, frozen=True, gc=False):
@@ -79,6 +79,7 @@ class TraceRow(Struct, array_like=True, gc=False):
     session: Any = None
     key: Any = None
     served_model: Any = None
+    failovers: Any = None
     # The rest are only for a step.
     trace: str = ""  # From its scope.
     stored_in: str = ""  # The id of its row in `traces`.

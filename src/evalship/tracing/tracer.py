@@ -4,11 +4,12 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from weakref import WeakSet
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evalship.core.reply import Reply, Verdict
 from evalship.core.request import Request
@@ -28,7 +29,7 @@ from evalship.tracing.outbox import Outbox
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
 from evalship.tracing.retention import sweep
 from evalship.tracing.rows import RowMaker
-from evalship.tracing.store import Stored, open_store
+from evalship.tracing.store import Stored, open_store, url_in_environment
 from evalship.tracing.text import snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
@@ -95,6 +96,10 @@ class Tracer:
         self._policy: TracePolicy = TracePolicy(settings, folder, [it._policy for it in others])
         self.flags = Flags(store, self._policy, partial(_release, store))
         self._rows = RowMaker(suite, settings)
+        self._for_evals: Callable[[], Tracer] | None = None
+        if store.is_shared and not url_in_environment():  # `trace.url` is for production alone.
+            local = replace(settings, url=None)
+            self._for_evals = cache(partial(Tracer, suite, local, folder, others))
         self.spools = False  # Whether a child process saves each trace before its request returns.
         self._must_drain = False
         self._batches = Batches("traces", self._write, lambda entry: type(entry) is Unmasked)
@@ -140,6 +145,8 @@ class Tracer:
         It keeps the cache's `receipt`, so that any process can flag the reply later.
         """
         try:
+            if self._for_evals and request.scope.source == "eval":
+                return self._for_evals().record(request, reply, receipt)
             row = self._rows.of_request(request, reply, receipt)
             own = marks = chunk_marks(request.context) if request.context else None
             if row.trace and (trace := open_traces.get(row.trace)):
@@ -154,7 +161,7 @@ class Tracer:
                     self._batches.flush(timeout=0)
         except Exception:
             self._batches.dropped += 1
-            return
+            return None
         try:
             if request.scope.source == "judge" and Tracer.on_judge_call:
                 Tracer.on_judge_call(self._suite, reply)
@@ -162,7 +169,7 @@ class Tracer:
                 wanted = self._policy.keeps_text(reply.outcome)
                 self._exporter.add(request, reply, text if wanted else None)
         except Exception:  # The trace itself is safe, and tracing must never fail a request.
-            return
+            return None
 
     def record_steps(
         self,
@@ -178,6 +185,8 @@ class Tracer:
         With `wait`, it lets a long queue drain first. `spools` is as the attribute.
         """
         try:
+            if self._for_evals and scope.source == "eval":
+                return self._for_evals().record_steps(steps, scope, suite=suite, wait=wait)
             entries = self._entries(steps, scope, suite)
         except Exception:
             self._batches.dropped += 1

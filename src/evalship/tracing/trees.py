@@ -237,6 +237,7 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
         expires=min(row.expires for row in rows),
         partition=min(row.partition for row in rows),
         detail=NO_DETAIL,
+        failovers="".join(row.failovers or "" for row in rows) or None,
         user=tree.user,
         session=next((row.session for row in tree.rows.values() if row.session), None),
     )
