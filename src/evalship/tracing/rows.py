@@ -8,9 +8,10 @@ from zlib import crc32
 import msgspec
 from msgspec.structs import replace
 
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat
-from evalship.core.reply import Reply
+from evalship.core.outcomes import UNANSWERED
+from evalship.core.reply import Attempt, Reply
 from evalship.core.request import Request, listed
 from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
@@ -24,6 +25,7 @@ from evalship.tracing.text import max_tokens_of, messages_of
 _LONGEST_NAME = 200
 _MOST_CHUNK_IDS = 1_000
 _MOST_RESULTS = 256
+_NO_ANSWER = UNANSWERED | {"cancelled", "bad_request"}
 _pack = msgspec.msgpack.Encoder().encode
 
 
@@ -36,10 +38,12 @@ class RowMaker:
     def of_request(self, request: Request, reply: Reply, receipt: bytes | None) -> TraceRow:
         attempts, verdicts, started = reply.attempts, reply.verdicts, reply.started
         ok, max_tokens, scope = reply.outcome == "ok", None, request.scope
+        failovers = None
         if ok and len(attempts) == 1:
             escalated, cost = False, attempts[0].cost_usd
         else:
             escalated = any(attempt.model != reply.model for attempt in attempts)
+            failovers = _failovers(attempts)
             cost, max_tokens = reply.cost_usd, max_tokens_of(request)
             attempts = [replace(one, model=scrub(one.model), reason="") for one in attempts]
         if verdicts:
@@ -68,6 +72,7 @@ class RowMaker:
             scope.session or none,
             scope.key or none,
             (attempts and attempts[-1].served_model) or none,
+            failovers or none,
         )
         if scope.trace:
             row.trace, row.is_request = scope.trace, True
@@ -111,6 +116,23 @@ class RowMaker:
             usage=step.usage,
             results=_results(step.input) if step.kind == "model" else (),
         )
+
+
+def _failovers(attempts: list[Attempt]) -> str:
+    """A line of JSON for each model that could not be reached, and that another followed.
+
+    It has the model, its last outcome, whether it was skipped, and the model that answered.
+    """
+    lasts = {one.alias or one.model: one for one in attempts}
+    if len(lasts) < 2:
+        return ""
+    end = attempts[-1].alias or attempts[-1].model
+    answerer = None if attempts[-1].outcome in _NO_ANSWER else _name(end)
+    return "".join(
+        encode((_name(name), one.outcome, one.skipped, answerer)).decode() + "\n"
+        for name, one in lasts.items()
+        if name != end and one.outcome in UNANSWERED
+    )
 
 
 def _results(chat: Any) -> tuple[ToolResult, ...]:
