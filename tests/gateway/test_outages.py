@@ -67,7 +67,7 @@ def test_a_flag_finds_the_database_that_a_suite_names(postgres, serve, write, mo
     write("evals/a.eval.yaml", {"model": "openai:m", "trace": {"url": postgres.url}})
     one, other = (serve("--allow-model", "*", env={"EVALSHIP_HOME": it}) for it in "12")
     assert other.post("/v1/flag", {"request_id": one.ask("?", "a").json["id"]}).status == 200
-    assert one.post("/v1/flag", {"request_id": one.ask("?", "openai:m").json["id"]}).status == 200
+    assert other.post("/v1/flag", {"request_id": one.ask("?", "openai:m").json["id"]}).status == 200
 
 
 def test_a_small_fleet_loses_a_replica_and_its_database(postgres, program):

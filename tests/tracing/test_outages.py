@@ -61,7 +61,7 @@ def test_a_flush_meanwhile_saves_verdicts_on_disk(app, proxy, server, postgres, 
     assert postgres.sql(judged) == [(0, 1)]
 
 
-def test_what_does_not_fit_is_counted_once(app, proxy, postgres, until, monkeypatch):
+def test_what_does_not_fit_is_counted_once(app, proxy, failures, until, monkeypatch):
     monkeypatch.setattr("evalship.tracing.outbox._MOST_BYTES", 1)
     client, before = app(), tracing.dropped()
     client.ask("first")
@@ -72,9 +72,8 @@ def test_what_does_not_fit_is_counted_once(app, proxy, postgres, until, monkeypa
         until(lambda count=count: tracing.waiting() + tracing.dropped() - before == count)
     proxy.acks_to_lose, proxy.mode = 3, "up"
     until(lambda: not (tracing.store_is_down() or proxy.acks_to_lose))
-    client.flush()
-    counts = postgres.sql("SELECT (SELECT count(*) FROM traces), sum(count) FROM drops")
-    assert (counts, tracing.dropped() - before) == ([(2, 3)], 3)
+    found = failures().json
+    assert (found["requests"], found["dropped"], tracing.dropped() - before) == (2, 3, 3)
 
 
 def test_a_commit_that_is_not_acknowledged_counts_once(app, proxy, server, postgres, until):

@@ -175,8 +175,7 @@ class Gateway:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
         service = self.catalog.plain
         try:
-            tracers = [*self.catalog.tracers, service.pipeline.tracer]
-            request_id, name = await asyncio.to_thread(find_request, tracers, id)
+            request_id, name = await asyncio.to_thread(find_request, service.pipeline.tracer, id)
             entry = self.catalog.suites.get(name)
             await (entry.service if entry else service).flag(request_id, note)
             return request_id

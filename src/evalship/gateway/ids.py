@@ -1,11 +1,8 @@
 """The id in the body of a reply, and finding the request that a caller means by an id."""
 
-from collections.abc import Iterable
-
 import msgspec
 from msgspec import Struct
 
-from evalship.core.errors import EvalshipError, UsageError
 from evalship.tracing import Tracer, reply_ids
 
 
@@ -34,14 +31,8 @@ def with_id(raw: bytes, old: str, new: str) -> bytes:
     return raw.replace(field % old.encode(), field % new.encode(), 1)
 
 
-def find_request(tracers: Iterable[Tracer], id: str) -> tuple[str, str]:
-    """The request's own id, and its suite's name. Suites may keep their traces apart."""
-    errors = []
-    for store, tracer in {tracer.store: tracer for tracer in tracers}.items():
-        try:
-            tracer.require_store()
-            request_id = reply_ids.request_id(store, id)
-            return request_id, tracer.flags.suite_of(request_id)
-        except EvalshipError as error:
-            errors.append(error)
-    raise min(errors, key=lambda error: isinstance(error, UsageError))  # It may be in a dead one.
+def find_request(tracer: Tracer, id: str) -> tuple[str, str]:
+    """The request's own id, and its suite's name."""
+    tracer.require_store()
+    request_id = reply_ids.request_id(tracer.store, id)
+    return request_id, tracer.flags.suite_of(request_id)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from evalship.cache import Cache
+from evalship.core.request import Request
 from evalship.core.runtime import in_daemon_thread
 from evalship.core.steps import new_id
 from evalship.pipeline.caching import reject
@@ -32,12 +33,12 @@ class Rejections:
     def wrap(self, send: Callable[..., T]) -> Callable[..., T]:
         """Polling begins with a process's first request, since a thread does not survive a fork."""
 
-        def following(*args: Any, **kwargs: Any) -> T:
-            if self._pid != os.getpid():
+        def following(request: Request, *args: Any, **kwargs: Any) -> T:
+            if self._pid != os.getpid() and request.scope.source == "production":
                 self._pid, own = os.getpid(), weakref.ref(self)
                 with suppress(RuntimeError):  # The interpreter is shutting down.
                     in_daemon_thread(lambda: _poll(own))
-            return send(*args, **kwargs)
+            return send(request, *args, **kwargs)
 
         return following
 
