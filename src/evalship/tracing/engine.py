@@ -51,8 +51,11 @@ class Connection(Protocol):
 
     def begin_writing(self, lone: bool) -> None: ...
 
-    def partition(self, kind: str, number: int) -> Part:
-        """The TEXTS or PIECES that expire at this time. It is created if need be."""
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
+        """The TEXTS or PIECES that expire at this time. It is created if need be.
+
+        A query that reads all of it, and names no ids, must say so with `by_key=False`.
+        """
 
     def partitions(self, kind: str = TEXTS) -> list[int]:
         """Those that exist. The first to expire comes first."""

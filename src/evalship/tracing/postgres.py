@@ -42,10 +42,11 @@ _SESSION = f"""SET search_path = evalship; SET jit = off; SET client_min_message
 _OWN_TABLES = (
     "CREATE INDEX traces_by_expiry ON traces (expires)",
     """CREATE TABLE texts (
-        shelf INTEGER, id TEXT, text TEXT, note TEXT, judges TEXT, PRIMARY KEY (shelf, id))""",
-    """CREATE TABLE pieces (
-        shelf INTEGER, number INTEGER, digest TEXT, piece BLOB, PRIMARY KEY (shelf, number))""",
-    "CREATE INDEX pieces_by_digest ON pieces (shelf, digest)",
+        shelf INTEGER, id TEXT, text TEXT, note TEXT, judges TEXT, PRIMARY KEY (id, shelf))""",
+    "CREATE INDEX texts_by_shelf ON texts (shelf)",
+    "CREATE TABLE pieces (shelf INTEGER, number INTEGER PRIMARY KEY, digest TEXT, piece BLOB)",
+    "CREATE INDEX pieces_by_shelf ON pieces (shelf)",
+    "CREATE INDEX pieces_by_digest ON pieces (digest, shelf)",
     "CREATE SEQUENCE piece_numbers",
     "CREATE TABLE format AS SELECT 0 AS version",
 )
@@ -153,8 +154,9 @@ class PostgresConnection:
         self.link.seconds = _WRITE_SECONDS
         self.link.execute(f"BEGIN; SELECT pg_advisory_xact_lock{'_shared' * lone}({_LOCK})")
 
-    def partition(self, kind: str, number: int) -> Part:
-        return Part(_TABLES[kind], f"shelf = {number}", number)
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
+        # The planner takes a new partition to be empty, and would read all of it to find an id.
+        return Part(_TABLES[kind], f"shelf {'+ 0 ' * by_key}= {number}", number)
 
     def partitions(self, kind: str = TEXTS) -> list[int]:
         first = f"SELECT min(shelf) FROM {_TABLES[kind]}"  # DISTINCT would read every row.

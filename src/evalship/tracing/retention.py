@@ -69,7 +69,7 @@ def erase_traces(store: TraceStore, ids: Collection[str]) -> None:
 
 def _delete_pieces(db: Connection, partition: int, gone: list[Any]) -> None:
     """`gone` is the rows of split texts that have been deleted."""
-    part = db.partition(TEXTS, partition)
+    part = db.partition(TEXTS, partition, by_key=False)
     kept = db.execute(f"SELECT text FROM {part.table} WHERE {part.rows} AND {IS_SPLIT}")
     old, left = ((db.stored_text(text) for (text,) in rows) for rows in (gone, kept))
     delete_unused(db, partition, old, left)

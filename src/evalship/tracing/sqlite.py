@@ -36,7 +36,7 @@ class SqliteConnection(sqlite3.Connection):
         self.execute("PRAGMA secure_delete = ON")
         self.execute("BEGIN IMMEDIATE")
 
-    def partition(self, kind: str, number: int) -> Part:
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
         # Even one that stays empty has a use: its time tells a sweep when there is work to do.
         self.execute(f"CREATE TABLE IF NOT EXISTS {kind}{number} ({_COLUMNS[kind]})")
         return Part(f"{kind}{number}", "true", number)
