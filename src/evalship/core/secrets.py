@@ -31,7 +31,8 @@ def is_secret_name(variable: str) -> bool:
 
 def remember_environment() -> None:
     for name, value in os.environ.items():
-        if is_secret_name(name):
+        has_login = name == "EVALSHIP_TRACES_URL" and ("@" in value or "password=" in value)
+        if has_login or is_secret_name(name):
             remember(value.strip())
 
 

@@ -109,7 +109,7 @@ def _variables(suite: Suite) -> set[str]:
 
     A worker that lacked a base URL would send the cases to the provider's public address.
     """
-    text = as_text([value for key, value in suite.sources.data.items() if key != "cases"])
+    text = as_text([it for key, it in suite.sources.data.items() if key not in ("cases", "trace")])
     text += as_text(suite.chosen)
     names = {"EVALSHIP_CACHE_URL", *re.findall(r'(?:\$\{|"api_key_env": ")(\w+)', text)}
     for provider, preset in PRESETS.items():

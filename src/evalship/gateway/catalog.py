@@ -57,7 +57,7 @@ class Catalog:
         self.is_open: bool = before.is_open if before else not files and not allowed
         loaded = list(map(load_suite, files))
         # Flags and spans must find any request, so a gateway has one store.
-        traced = [it for it in loaded if it.settings.model or it.settings.trace.url]
+        traced = [it.sources for it in loaded if it.settings.model or it.settings.trace.url]
         self._trace_url: str | None = None if url_in_environment() else trace_url(traced)
         if before and before._trace_url != self._trace_url:
             self._models = {}

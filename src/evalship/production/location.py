@@ -1,5 +1,6 @@
 """Finding the database that a project's suites name in `trace.url`, for commands that read it."""
 
+import re
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -27,28 +28,30 @@ def locate_traces(args: Namespace) -> None:
 
 
 def _url(files: list[Path]) -> str | None:
-    if not any(map(_may_name_one, files)):  # Loading suites would slow the command down.
+    if not any(map(_may_name_one, files)):  # Parsing suites would slow the command down.
         return None
-    from evalship.suite import load_suite, trace_url
+    from evalship.suite import Sources, trace_url
 
-    suites = []
+    suites = {}
     for path in sorted(files):
         try:
-            suites.append(load_suite(path))
+            suites[path.name.partition(".")[0], path] = Sources(path, {})
         except UsageError:
-            if b"url" in path.read_bytes():  # A mistake in any other suite need not stop us.
+            if _may_name_one(path):  # A mistake in any other suite need not stop us.
                 raise
-    url = trace_url([suite for suite in suites if suite.settings.trace.url])
-    local = [it.name for it in suites if it.settings.model and not it.settings.trace.url]
+    url = trace_url([suite for suite in suites.values() if suite.trace_url])
+    local = [name for (name, _), it in suites.items() if "model" in it.data and not it.trace_url]
     if url and local:
-        warn(
-            f"{local[0]} has no trace.url, so `evalship traces --suite {local[0]}` has its traces."
-        )
+        warn(f"{local[0]} has no trace.url, so its traces are not here. See --suite {local[0]}.")
     return url
 
 
-def _may_name_one(path: Path) -> bool:
-    with suppress(OSError):
-        text = path.read_bytes().replace(b"\0", b"")  # It may be UTF-16.
-        return b"extends" in text or (b"trace" in text and b"url" in text)
+def _may_name_one(path: Path, depth: int = 20) -> bool:
+    with suppress(OSError, ValueError):
+        text = path.read_bytes().replace(b"\0", b"").decode(errors="replace")  # It may be UTF-16.
+        if "trace" in text and re.search(r"\burl\b", text):
+            return True
+        if base := re.search(r"""(?m)^[^#\n]*?extends["']?\s*:\s*["']?([^"',}#\r\n]*)""", text):
+            path = path.parent / base[1].strip()
+            return not (depth and path.is_file()) or _may_name_one(path, depth - 1)
     return False

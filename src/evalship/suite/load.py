@@ -54,16 +54,16 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     return list(found.values())
 
 
-def trace_url(suites: Sequence[Suite]) -> str | None:
+def trace_url(suites: Sequence[Sources]) -> str | None:
     """The `trace.url` of suites that must all keep their traces in one place."""
     for suite in suites:
-        if suite.settings.trace.url != suites[0].settings.trace.url:
+        if suite.trace_url != suites[0].trace_url:
             raise UsageError(
-                f"its trace.url differs from that of {suites[0].path}. Make them the same, "
+                f"its trace.url differs from that of {suites[0].where()}. Make them the same, "
                 "choose one of the suites, or set EVALSHIP_TRACES_URL.",
                 suite.where("trace", "url"),
             )
-    return suites[0].settings.trace.url if suites else None
+    return suites[0].trace_url if suites else None
 
 
 def search_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:

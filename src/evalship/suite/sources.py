@@ -61,6 +61,14 @@ class Sources:
         _, document, written = self._origins[keys[0]]
         return document.where(written, *keys[1:])
 
+    @property
+    def trace_url(self) -> str | None:
+        """For those who need no more of the suite, since building one may run its code."""
+        match self.data.get("trace"):
+            case {"url": str(url)}:
+                return url or None
+        return None
+
     def document(self, key: str) -> Document | None:
         return self._origins[key][1] if key in self._origins else None
 

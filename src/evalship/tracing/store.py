@@ -164,7 +164,6 @@ def open_store(url: str | EllipsisType | None = ...) -> TraceStore:
 def check_url(url: str, setting: str) -> None:
     """Refuse what is not a PostgreSQL URL, and have its password masked from now on."""
     if not (parts := re.fullmatch(_URL, url)):
-        remember(url)
         raise UsageError(
             f"{setting} must look like postgresql://user:password@host:5432/database. "
             "In a password, write @ as %40, / as %2F and % as %25."
