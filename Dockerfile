@@ -1,7 +1,7 @@
 # The gateway in a container. CI does not build this file. See docs/gateway.md.
 FROM python:3.13-slim AS build
 COPY . /source
-RUN python -m venv /opt/evalship && /opt/evalship/bin/pip install --no-cache-dir "/source[redis,otel]"
+RUN python -m venv /opt/evalship && /opt/evalship/bin/pip install --no-cache-dir "/source[redis,postgres,otel]"
 
 FROM python:3.13-slim
 COPY --from=build /opt/evalship /opt/evalship

@@ -222,6 +222,11 @@ def test_a_wrong_url_gets_a_message_without_its_password(cli, monkeypatch, free_
     assert PASSWORD not in ran.err
 
 
+def test_a_url_in_the_wrong_place_is_not_quoted(cli, write):
+    write("evals/a.eval.yaml", f"model: openai:small\ntrace: {NOWHERE % 1}")
+    assert 'must be a mapping, not "postgresql://...".' in cli("run").err
+
+
 def test_a_missing_extra_says_how_to_install_it(cli, monkeypatch):
     monkeypatch.setenv(VARIABLE, NOWHERE % 1)
     monkeypatch.setitem(sys.modules, "psycopg", None)

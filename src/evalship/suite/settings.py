@@ -3,6 +3,7 @@
 The descriptions become the reference and the editors' schema.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from types import NoneType, UnionType
@@ -225,7 +226,8 @@ class _SettingsReader:
                 except msgspec.ValidationError:
                     continue
         wanted = dict.fromkeys(_describe(option) for option in options if option is not NoneType)
-        shown = _describe(type(value)) if isinstance(value, dict | list) else f'"{str(value)[:40]}"'
+        text = re.sub("://.*", "://...", str(value))[:40]  # A URL may hold a password.
+        shown = _describe(type(value)) if isinstance(value, dict | list) else f'"{text}"'
         message = f"{_name(keys)} must be {' or '.join(wanted)}, not {shown}."
         if example := _EXAMPLES.get(str(keys[-1])):
             message += f" Write it as {example}."
