@@ -43,6 +43,7 @@ class Completion(Struct):
     model: str = ""
     served_model: str | None = None  # The model that the reply names, such as a dated snapshot.
     tier: str | None = None  # The service tier or speed that the reply states, such as "flex".
+    alias: str | None = None  # The name of `model` in the suite that asked it.
 
     @property
     def content(self) -> str:
@@ -81,7 +82,7 @@ class Verdict(Struct, omit_defaults=True, gc=False):
 
 
 class Attempt(Struct, omit_defaults=True):
-    """One call to one model, or one hit in the cache."""
+    """One call to one model, one hit in the cache, or one model that was skipped."""
 
     model: str
     outcome: Outcome
@@ -126,6 +127,11 @@ class Reply(Step):
     @property
     def model(self) -> str:
         return self.name
+
+    @property
+    def alias(self) -> str | None:
+        """The name of `model` in the suite's `models`, if it was asked by one."""
+        return self.attempts[-1].alias if self.attempts else None
 
     @property
     def json(self) -> Any:

@@ -65,8 +65,9 @@ class Call(Struct):
 
     def overridden(self) -> list[str]:
         """The caller's params for which the suite, or its model, has another value."""
-        models = self.entry.service.pipeline.models.values()
-        own = next((model.settings.params for model in models if model.id == self.reply.model), {})
+        models, reply = self.entry.service.pipeline.plan.models, self.reply
+        asked = [models[reply.alias]] if reply.alias in models else models.values()
+        own = next((model.params for model in asked if model.id == reply.model), {})
         sent = self.request.body | own
         return [key for key, value in self.params.items() if value not in (None, sent.get(key))]
 

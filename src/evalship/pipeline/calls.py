@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from evalship.core.errors import CallFailed
 from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
+from evalship.pipeline.breaker import CircuitBreaker
 from evalship.pipeline.guards import StreamBuffer
 from evalship.pipeline.limiter import limiter_for
 from evalship.pipeline.plan import Plan
@@ -20,15 +22,51 @@ _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner tha
 class ModelCaller:
     """Calls one model. Each call adds an attempt to the reply and updates the reply from it."""
 
-    def __init__(self, model: Model, plan: Plan) -> None:
+    def __init__(self, model: Model, plan: Plan, alias: str | None = None) -> None:
+        self.alias = alias
+        self.breaker = CircuitBreaker()
         self._model = model
         self._timeout = plan.timeout
         self._limiter = limiter_for(model, plan.cache)
 
     async def ask(
-        self, request: Request, reply: Reply, buffer: StreamBuffer | None, retries: int
+        self,
+        request: Request,
+        reply: Reply,
+        buffer: StreamBuffer | None,
+        retries: int,
+        may_skip: Callable[[], bool] = bool,
     ) -> int:
-        """Call until the model answers or retrying is no use. Returns the retries left."""
+        """Call until the model answers or retrying is no use. Returns the retries left.
+
+        While its breaker is open and `may_skip()`, the model gets one call as a probe, or none.
+        """
+        breaker = self.breaker
+        if not (breaker.is_open and may_skip()):
+            return await self._call(request, reply, buffer, retries, may_skip)
+        if not breaker.begin_probe():
+            self._skip(reply)
+            return retries
+        try:
+            return await self._call(request, reply, buffer, retries, may_skip)
+        finally:
+            breaker.end_probe(reply.outcome)
+
+    def _skip(self, reply: Reply) -> None:
+        reason = "skipped, since its last calls all failed"
+        attempt = Attempt(self._model.id, self.breaker.outcome, reason, time.time() - reply.started)
+        attempt.alias, attempt.skipped, attempt.cost_usd = self.alias, True, 0.0
+        reply.attempts.append(attempt)
+        copy_to_reply(reply, attempt, None)
+
+    async def _call(
+        self,
+        request: Request,
+        reply: Reply,
+        buffer: StreamBuffer | None,
+        retries: int,
+        may_skip: Callable[[], bool],
+    ) -> int:
         model, limiter, tries, ticket = self._model, self._limiter, 0, None
         if not model.ready and not model.missing:
             await model.prepare()
@@ -36,7 +74,7 @@ class ModelCaller:
             tries += 1
             ticket = await limiter.acquire(request, ticket)
             began = time.time()
-            attempt = Attempt(model.id, "cancelled", start=began - reply.started)
+            attempt = Attempt(model.id, "cancelled", start=began - reply.started, alias=self.alias)
             reply.attempts.append(attempt)
             copy_to_reply(reply, attempt, None)
             try:
@@ -60,7 +98,7 @@ class ModelCaller:
                         attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
                 copy_to_reply(reply, attempt, None)
             else:
-                completion.model = model.id
+                completion.model, completion.alias = model.id, self.alias
                 if not completion.finish_reason and self._reached_cap(request, completion):
                     completion.outcome, completion.finish_reason = "truncated", "length"
                 copy_to_attempt(attempt, completion)
@@ -69,19 +107,26 @@ class ModelCaller:
             finally:
                 attempt.latency = time.time() - began
                 limiter.release(ticket, attempt)
+                if attempt.outcome != "rate_limited":
+                    self.breaker.record(attempt)
             if (
                 not failure.retry
                 or attempt.outcome == "model_not_found"
                 or (buffer and buffer.opened)
+                or (self.breaker.is_open and may_skip())
             ):
-                return retries
+                break
             # A 429 caused by our own concurrency is not counted as a retry.
             price = 0 if failure.outcome == "rate_limited" and limiter.caused_by_load(ticket) else 1
             wait = limiter.wait_before_retry(ticket, failure, tries)
             if retries < price or wait is None:
-                return retries
+                break
             retries -= price
             await asyncio.sleep(wait)
+        # A busy server is not down, so a 429 is an outage only once waiting has not helped.
+        if attempt.outcome == "rate_limited":
+            self.breaker.record(attempt)
+        return retries
 
     async def _complete(
         self, request: Request, buffer: StreamBuffer | None, reuse: bool

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, MutableSequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -35,7 +36,9 @@ class Pipeline:
         self.tracer = tracer
         self.router = Router(plan, models)
         self._cache = cache
-        self._callers = {model: ModelCaller(model, plan) for model in models.values()}
+        self._callers = {
+            model: ModelCaller(model, plan, plan.alias(name)) for name, model in models.items()
+        }
         self._lease = Lease()
 
     async def send(
@@ -102,14 +105,24 @@ class Pipeline:
     ) -> None:
         rejected = await self._cache.get(key, ladder, request, reply)
         if reply.cached:
+            self._name_cached(ladder, reply)
             return
         reply.cache, reply.cache_key = "miss", key
         if buffer:  # A stream cannot wait for another request to finish, so it never shares one.
             await self._escalate(ladder, request, reply, buffer)
         else:
             await self._escalate_once(key, ladder, request, reply)
-        if not reply.cached:
+        if reply.cached:
+            self._name_cached(ladder, reply)
+        else:
             self._cache.put(key, ladder, request, reply, rejected)
+
+    def _name_cached(self, ladder: Ladder, reply: Reply) -> None:
+        """Give a cached reply its alias. The suite that first asked may have had other names."""
+        aliases = [self._callers[model].alias for model in ladder.models if model.id == reply.model]
+        if aliases and reply.completion:
+            stored = reply.completion.alias
+            reply.attempts[-1].alias = stored if stored in aliases else aliases[0]
 
     async def _escalate(
         self, ladder: Ladder, request: Request, reply: Reply, buffer: StreamBuffer | None = None
@@ -119,13 +132,23 @@ class Pipeline:
         for model in ladder.models:
             refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
             reply.fallback |= refused or reply.outcome in UNANSWERED
-            retries = await self._callers[model].ask(request, reply, buffer, retries)
+            may_skip = partial(self._may_skip, model, ladder, request)
+            retries = await self._callers[model].ask(request, reply, buffer, retries, may_skip)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
             # Only an eval gets `model_not_found`. It must not measure the next model instead.
             if reply.outcome in ("ok", "model_not_found") or (buffer and buffer.opened):
                 break
         return reply
+
+    def _may_skip(self, model: Model, ladder: Ladder, request: Request) -> bool:
+        """Whether this is production, and a later model of the ladder is not failing too."""
+        # An eval must measure the model that it names. The lease stands for a gate whose scope
+        # does not reach this request.
+        if request.scope.source != "production" or self._lease.is_held():
+            return False
+        later = ladder.models[ladder.models.index(model) + 1 :]
+        return not all(self._callers[other].breaker.is_open for other in later)
 
     async def _escalate_once(
         self, key: bytes, ladder: Ladder, request: Request, reply: Reply

@@ -20,3 +20,8 @@ class Plan(Struct, kw_only=True):
     retries: int = 2
     folder: Path = Path()
     passthrough: bool = False  # Callers get the provider's own reply, however it finished.
+
+    def alias(self, name: str) -> str | None:
+        """A name in `models`, unless it is only the model's id, or that and its place."""
+        id = self.models[name].id
+        return None if name == id or name.startswith(f"{id}#") else name

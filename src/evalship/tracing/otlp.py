@@ -231,6 +231,8 @@ class _Exporter:
         for attempt in span.attempts:
             facts = {
                 "evalship.model": scrub(attempt.model),
+                "evalship.alias": attempt.alias,
+                "evalship.skipped": attempt.skipped or None,
                 "evalship.outcome": attempt.outcome,
                 "evalship.latency": attempt.latency,
                 "http.response.status_code": attempt.status,
