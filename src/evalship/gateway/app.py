@@ -6,7 +6,6 @@ import traceback
 from aiohttp import web
 from msgspec import Struct
 
-from evalship import tracing
 from evalship.core.browsers import foreign_page
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.jsontext import Json, encode
@@ -57,10 +56,9 @@ class Gateway:
         self.catalog = catalog
         self.metrics = metrics
         self._keys = keys
-        self._all_metrics = all_metrics
+        self.all_metrics = all_metrics
         self._logs = logs
         self._intake = SpanIntake()
-        self._dropped = tracing.dropped()
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, headers = http.path, http.headers
@@ -89,7 +87,7 @@ class Gateway:
             if http.writer.output_size:
                 raise
             refusal = GatewayError("The gateway failed. Its log has the cause.", 500, "crashed")
-        self.metrics.refused(refusal.code)
+        self.metrics.count("refused_total", refusal.code)
         if self._logs:
             log_request(path=path if api else None, status=refusal.status, refused=refusal.code)
         return error_response(
@@ -131,6 +129,7 @@ class Gateway:
                 request_id=reply.request_id,
                 suite=suite or None,
                 model=reply.model,
+                alias=reply.alias,
                 route=reply.route,
                 outcome=reply.outcome,
                 cache=reply.cache,
@@ -143,9 +142,11 @@ class Gateway:
         """The routes that call no model."""
         match http.method, http.path.strip("/").split("/", 2):
             case "GET", ["metrics"]:
-                self.count_drops()
+                self.metrics.read_store()
+                for name in self.catalog.suites:  # Prometheus sees a first flag only as a rise.
+                    self.metrics.count("flags_total", name, by=0)
                 kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-                return web.Response(body=exposition(self._all_metrics).encode(), headers=kind)
+                return web.Response(body=exposition(self.all_metrics).encode(), headers=kind)
             case "GET", ["v1", "models"]:
                 models = [_model(name) for name in self.catalog.names()]
                 return _json({"object": "list", "data": models, "has_more": False})
@@ -178,13 +179,10 @@ class Gateway:
             request_id, name = await asyncio.to_thread(find_request, service.pipeline.tracer, id)
             entry = self.catalog.suites.get(name)
             await (entry.service if entry else service).flag(request_id, note)
+            self.metrics.count("flags_total", name)
             return request_id
         except UsageError as error:
             raise GatewayError(error.message, 404, "not_found") from None
-
-    def count_drops(self) -> None:
-        before, self._dropped = self._dropped, tracing.dropped()
-        self.metrics.dropped(self._dropped - before)
 
 
 def _model(name: str) -> Json:

@@ -26,6 +26,7 @@ class Listener:
         self._host, self._port = self.socket.getsockname()[:2]
         shown = f"[{self._host}]" if family == socket.AF_INET6 else self._host
         self.url = f"http://{shown}:{self._port}"
+        self.name = f"{socket.gethostname()}:{self._port}"  # It tells replicas apart.
 
     def is_at(self, url: str) -> bool:
         """Whether a call to this URL would come back here."""

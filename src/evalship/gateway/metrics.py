@@ -2,15 +2,18 @@
 
 import mmap
 import threading
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import msgspec
 
-from evalship.core.reply import Reply
-from evalship.tracing import Tracer
+from evalship import tracing
+from evalship.core.outcomes import UNANSWERED
+from evalship.core.reply import Reply, Verdict
+from evalship.core.secrets import scrub
 
 _Series = tuple[str, ...]  # A name, then the values of its labels.
 
@@ -21,13 +24,24 @@ _BUCKETS = len(_BOUNDS) + 1
 _REQUESTS, _CALLS, _INPUT, _OUTPUT, _COST, _UNPRICED, _LATENCY = range(7)
 _FIRST_WORD = _LATENCY + _BUCKETS + 1
 _WIDTH = _FIRST_WORD + _BUCKETS + 1
-# Before the rows come the number of rows in use, of open requests and of dropped traces.
-_USED, _OPEN, _DROPPED, _HEAD = range(4)
+# Before the rows come the number of rows in use, and the figures that have no labels.
+_USED, _OPEN, _DROPPED, _WAITING, _STORE_DOWN, _RELOAD_FAILED_AT, _HEAD = range(7)
 
 _ROWS = 4096
 _SPARE_ROWS = 128  # Reserved for the series labelled "other", used when the rest are full.
 _LABEL_BYTES = 512
+_ERROR_BYTES = 1024
+_MOST_SERVED_MODELS = 16  # For each model. A provider could name another in every reply.
 
+# Counters of one number each, with their labels.
+_EVENTS = {
+    "refused_total": ("Requests refused before any model was asked.", "code"),
+    "failovers_total": ("Requests that left a model that was down.", "suite model alias outcome"),
+    "skips_total": ("Failovers in which the model was not even called.", "suite model alias"),
+    "served_model_total": ("Replies, by the model they name.", "suite model alias served_model"),
+    "flags_total": ("Replies that were flagged as wrong.", "suite"),
+    "verdicts_total": ("Verdicts of sampled judges.", "suite judge outcome"),
+}
 _COUNTERS = {
     "calls_total": ("Calls to models, with retries and escalations.", _CALLS),
     "input_tokens_total": ("Tokens sent to models.", _INPUT),
@@ -47,26 +61,48 @@ class WorkerMetrics:
     def __init__(self) -> None:
         self.numbers = memoryview(mmap.mmap(-1, 8 * (_HEAD + _ROWS * _WIDTH))).cast("d")
         self._labels = mmap.mmap(-1, _ROWS * _LABEL_BYTES)
+        self._reload_error = mmap.mmap(-1, _ERROR_BYTES)
         self._starts: dict[_Series, int] = {}
+        self._served_models: dict[_Series, set[str]] = defaultdict(set)
+        self._dropped = tracing.dropped()
         self._adding = threading.RLock()  # Sampled judges are counted on another thread.
 
     def resume(self) -> None:
         """Start counting for this process, from where a worker that died left off."""
-        Tracer.on_judge_call = self.judge_called
+        tracing.Tracer.on_judge_call = self.judge_called
+        tracing.Tracer.on_verdicts = self.judged
         self._starts = dict(self.series())
-        self.numbers[_OPEN] = 0
+        self.numbers[_OPEN] = self.numbers[_RELOAD_FAILED_AT] = 0
 
     def opened(self, change: int) -> None:
         self.numbers[_OPEN] += change
 
-    def dropped(self, traces: int) -> None:
-        self.numbers[_DROPPED] += traces
+    def read_store(self) -> None:
+        """Copy the state of this process's trace store to where the other workers can see it."""
+        before, self._dropped = self._dropped, tracing.dropped()
+        self.numbers[_DROPPED] += self._dropped - before
+        self.numbers[_WAITING] = tracing.waiting()
+        self.numbers[_STORE_DOWN] = tracing.store_is_down()
 
-    def refused(self, code: str) -> None:
-        self.numbers[self._start(("refused", code)) + _REQUESTS] += 1
+    def reloaded(self, error: str | None) -> None:
+        """Note that this process has read the suites again, or why it could not."""
+        text = scrub(error or "").encode(errors="replace")
+        self._reload_error[:] = text[:_ERROR_BYTES].ljust(_ERROR_BYTES)
+        self.numbers[_RELOAD_FAILED_AT] = 0 if error is None else time.time()
+
+    def failed_reload(self) -> tuple[float, str | None]:
+        """When this process's last reload failed and why, or else 0 and None."""
+        if not (failed_at := self.numbers[_RELOAD_FAILED_AT]):
+            return 0, None
+        return failed_at, self._reload_error[:].decode(errors="ignore").rstrip()
+
+    def count(self, *series: str, by: int = 1) -> None:
+        """Add to one of `_EVENTS`, given its name and then the values of its labels."""
+        self.numbers[self._starts.get(series) or self._start(series)] += by
 
     def served(self, suite: str, model: str, key: str, reply: Reply) -> None:
-        series = ("served", suite, model, reply.outcome, reply.cache, key)
+        alias = reply.alias or ""
+        series = ("served", suite, model, reply.outcome, reply.cache, key, alias)
         numbers, row = self.numbers, self._starts.get(series) or self._start(series)
         numbers[row + _REQUESTS] += 1
         numbers[row + _LATENCY + bisect_left(_BOUNDS, reply.latency)] += 1
@@ -75,16 +111,45 @@ class WorkerMetrics:
             numbers[row + _FIRST_WORD + bisect_left(_BOUNDS, reply.first_word)] += 1
             numbers[row + _FIRST_WORD + _BUCKETS] += reply.first_word
         self._spend(row, reply)
+        if reply.fallback:
+            self._count_failovers(suite, reply)
+        # A cached reply names the model that wrote it long ago.
+        if (name := reply.served_model) and not reply.attempts[-1].cached:
+            if ("served_model_total", suite, model, alias, name) not in self._starts:
+                name = self._admit_served_model((suite, model, alias), name)
+            self.count("served_model_total", suite, model, alias, name)
+
+    def _count_failovers(self, suite: str, reply: Reply) -> None:
+        for one, after in pairwise(reply.attempts):
+            is_last = one.skipped or (one.model, one.alias) != (after.model, after.alias)
+            if is_last and (one.outcome in UNANSWERED or one.status in (404, 410)):
+                labels = (suite, one.model, one.alias or "")
+                self.count("failovers_total", *labels, one.outcome)
+                self.count("skips_total", *labels, by=one.skipped)
+
+    def _admit_served_model(self, model: _Series, name: str) -> str:
+        """The label for a name that a provider chose."""
+        if len(self._starts) >= _ROWS - _SPARE_ROWS:
+            return "other"
+        names, name = self._served_models[model], scrub(name)[:100]
+        if len(names) < _MOST_SERVED_MODELS and name.isprintable():
+            names.add(name)
+        return name if name in names else "other"
+
+    def judged(self, suite: str, verdicts: list[Verdict]) -> None:
+        with self._adding:
+            for verdict in verdicts:
+                self.count("verdicts_total", suite, verdict.name, verdict.outcome)
 
     def judge_called(self, suite: str, reply: Reply) -> None:
         """Count what a sampled judge or a cache's verifier spent. It is not a request."""
         with self._adding:
-            self._spend(self._start(("judge", suite, reply.model)), reply)
+            self._spend(self._start(("judge", suite, reply.model, reply.alias or "")), reply)
 
     def _spend(self, row: int, reply: Reply) -> None:
         numbers = self.numbers
         for attempt in reply.attempts:
-            if attempt.cached:
+            if attempt.cached or attempt.skipped:
                 continue
             numbers[row + _CALLS] += 1
             if attempt.usage:
@@ -102,7 +167,7 @@ class WorkerMetrics:
 
     def _add(self, series: _Series) -> int:
         used, label = len(self._starts), msgspec.json.encode(series)
-        other = series if series[0] == "refused" else (series[0], "other", "other", *series[3:5])
+        other = _overflow(series)
         if series != other and (used >= _ROWS - _SPARE_ROWS or len(label) > _LABEL_BYTES):
             return self._start(other)
         self._labels[used * _LABEL_BYTES : (used + 1) * _LABEL_BYTES] = label.ljust(_LABEL_BYTES)
@@ -115,12 +180,26 @@ class WorkerMetrics:
             yield tuple(msgspec.json.decode(label)), _HEAD + row * _WIDTH
 
 
+def _overflow(series: _Series) -> _Series:
+    """The series that counts for one that gets no row. There are few enough for the spare rows."""
+    match series:
+        case "refused_total", _:
+            return series
+        case "served", _, _, outcome, cache, *_:
+            return ("served", "other", "other", outcome, cache, "", "")
+    return (series[0], *["other"] * (len(series) - 1))
+
+
 def exposition(workers: list[WorkerMetrics]) -> str:
     """All workers' counts together, in Prometheus's text format."""
     rows: dict[str, dict[str, list[float]]] = defaultdict(dict)
 
     def add(table: str, row: list[float], **labels: str) -> None:
-        key = ",".join(f'{name}="{_escaped(value)}"' for name, value in labels.items())
+        key = ",".join(
+            f'{name}="{_escaped(value)}"'
+            for name, value in labels.items()
+            if value or name not in ("key", "alias")
+        )
         before = rows[table].get(key, [0.0] * _WIDTH)
         rows[table][key] = [a + b for a, b in zip(before, row, strict=True)]
 
@@ -128,16 +207,15 @@ def exposition(workers: list[WorkerMetrics]) -> str:
         for series, start in worker.series():
             row = list(worker.numbers[start : start + _WIDTH])
             match series:
-                case "served", suite, model, outcome, cache, *named:
-                    labels = {"suite": suite, "model": model}
-                    key = {"key": named[0]} if any(named) else {}
-                    add("requests", row, **labels, outcome=outcome, cache=cache, **key)
-                    add("models", row, **labels)
-                    add("spend", row, **labels, **key)
-                case "judge", suite, model:
-                    add("spend", row, suite=suite, model=model)
-                case "refused", code:
-                    add("refused", row, code=code)
+                case "served", suite, model, outcome, cache, key, alias:
+                    labels, named = {"suite": suite, "model": model}, {"key": key, "alias": alias}
+                    add("requests", row, **labels, outcome=outcome, cache=cache, **named)
+                    add("models", row, **labels, alias=alias)
+                    add("spend", row, **labels, **named)
+                case "judge", suite, model, alias:
+                    add("spend", row, suite=suite, model=model, alias=alias)
+                case event, *values:
+                    add(event, row, **dict(zip(_EVENTS[event][1].split(), values, strict=True)))
 
     lines: list[str] = []
 
@@ -150,7 +228,8 @@ def exposition(workers: list[WorkerMetrics]) -> str:
         lines.extend(f"{name}{{{key}}} {row[column]:.15g}" for key, row in rows[table].items())
 
     counter("requests_total", "Requests, by how they ended.", "requests", _REQUESTS)
-    counter("refused_total", "Requests refused before any model was asked.", "refused", _REQUESTS)
+    for name, (about, _) in _EVENTS.items():
+        counter(name, about, name, _REQUESTS)
     for name, (about, column) in _COUNTERS.items():
         counter(name, about, "spend", column)
     for name, (about, first) in _HISTOGRAMS.items():
@@ -164,10 +243,17 @@ def exposition(workers: list[WorkerMetrics]) -> str:
     for name, kind, about, column in (
         ("open_requests", "gauge", "Requests in progress.", _OPEN),
         ("traces_dropped_total", "counter", "Traces that could not be saved.", _DROPPED),
+        ("traces_waiting", "gauge", "Traces that have yet to reach a shared store.", _WAITING),
     ):
         total = sum(worker.numbers[column] for worker in workers)
         name = family(name, kind, about)
         lines.append(f"{name} {total:.15g}")
+    for name, about, column in (
+        ("trace_store_down", "1 if any worker's last write of traces failed.", _STORE_DOWN),
+        ("reload_failed", "1 if the last reload failed.", _RELOAD_FAILED_AT),
+    ):
+        name = family(name, "gauge", about)
+        lines.append(f"{name} {any(worker.numbers[column] for worker in workers):d}")
     return "\n".join(lines) + "\n"
 
 

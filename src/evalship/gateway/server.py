@@ -11,10 +11,14 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from aiohttp import web
 
 from evalship.core.runtime import flush_all, new_loop
+from evalship.core.usercode import Crashed, call
 from evalship.gateway.app import Gateway
 from evalship.gateway.catalog import Catalog
 from evalship.gateway.listener import BACKLOG, Listener
 from evalship.gateway.logs import notify
+from evalship.gateway.metrics import WorkerMetrics
+from evalship.tracing import store_is_down
+from evalship.tracing.reloads import record_reload
 
 _GRACE_SECONDS = 600
 STALL_SECONDS = 30.0
@@ -88,12 +92,30 @@ def notify_reloaded(catalog: Catalog) -> None:
 
 
 @contextmanager
-def reloading() -> Iterator[None]:
+def reloading(metrics: WorkerMetrics) -> Iterator[None]:
     """Report any error in a reload and carry on, since a bad edit must not stop the gateway."""
     try:
         yield
     except Exception as error:
+        metrics.reloaded(str(error))
         notify(f"Not reloaded, so the earlier suites go on serving: {error}")
+    else:
+        metrics.reloaded(None)
+
+
+async def _record_reloads(name: str, processes: list[WorkerMetrics]) -> None:
+    """Tell the trace store, for `failures`, whenever a reload fails or is put right.
+
+    One worker does it for all, so that no reload waits for a database.
+    """
+    recorded = None
+    while True:
+        latest = max(process.failed_reload() for process in processes)
+        if latest != recorded and not store_is_down():
+            with suppress(Crashed):
+                await call(record_reload, name, latest[1])
+            recorded = latest
+        await asyncio.sleep(0.25)
 
 
 class _Worker:
@@ -111,6 +133,9 @@ class _Worker:
             gc.freeze()  # Or each full collection walks every imported module again.
             gc.set_threshold(5000, 2, 2)  # A failed call leaves cycles that hold its buffers.
             ready()
+            processes = self._gateway.all_metrics
+            if self._gateway.metrics is processes[0]:
+                self._recording = asyncio.create_task(_record_reloads(listener.name, processes))
             while (command := await self._next_command()) not in (signal.SIGINT, signal.SIGTERM):
                 await self._reload(quietly=pipe is not None)
             if pipe is None:  # From here on, Ctrl-C does not wait.
@@ -137,13 +162,13 @@ class _Worker:
 
     async def _next_command(self) -> int:
         while True:
-            self._gateway.count_drops()  # Into shared memory, for the other workers' /metrics.
+            self._gateway.metrics.read_store()
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
                     return await self._commands.get()
 
     async def _reload(self, *, quietly: bool) -> None:
-        with reloading():
+        with reloading(self._gateway.metrics):
             catalog = await asyncio.to_thread(self._gateway.catalog.reloaded)
             await catalog.prepare()
             self._gateway.catalog = catalog

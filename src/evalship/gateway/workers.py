@@ -26,7 +26,10 @@ _COULD_NOT_START = (2, 3)  # The exit codes for bad usage and for a model that c
 class _Supervisor:
     """Forks the workers, replaces any that die, and passes signals on to them."""
 
-    def __init__(self, catalog: Catalog, listener: Listener, work: _Work) -> None:
+    def __init__(
+        self, catalog: Catalog, listener: Listener, work: _Work, metrics: WorkerMetrics
+    ) -> None:
+        self._metrics = metrics
         self._catalog = catalog
         self._listener = listener
         self._work = work
@@ -96,7 +99,7 @@ class _Supervisor:
 
     def _reload(self) -> None:
         # The supervisor reads the suites too, for the workers that it starts later.
-        with reloading():
+        with reloading(self._metrics):
             self._catalog = self._catalog.reloaded()
             for _, pipe in self._workers.values():
                 with suppress(BrokenPipeError):
@@ -131,7 +134,10 @@ def start(
             gateway = Gateway(catalog, keys, metrics[number], metrics, log)
             return serve(gateway, listener, ready, commands)
 
-        return work(first) if workers == 1 else _Supervisor(first, listener, work).run(workers)
+        if workers == 1:
+            return work(first)
+        metrics.append(WorkerMetrics())  # The supervisor's reloads can fail too.
+        return _Supervisor(first, listener, work, metrics[-1]).run(workers)
 
 
 def _allow_many_connections() -> None:

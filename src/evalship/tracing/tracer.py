@@ -86,6 +86,7 @@ class Tracer:
     _living: "WeakSet[Tracer]" = WeakSet()
     _dropped_earlier = 0  # By tracers that have been garbage-collected.
     on_judge_call: Callable[[str, Reply], None] | None = None  # Takes the suite's name too.
+    on_verdicts: Callable[[str, list[Verdict]], None] | None = None  # So does this.
 
     def __init__(
         self, suite: str, settings: TraceSettings, folder: Path, others: "Sequence[Tracer]" = ()
@@ -264,6 +265,8 @@ class Tracer:
 
         `spent` is the judges' own replies, and `weight` is how many replies this one stands for.
         """
+        if Tracer.on_verdicts:
+            Tracer.on_verdicts(self._suite, verdicts)
         costs = [attempt.cost_usd for one in spent for attempt in one.attempts]
         sample = (weight, sum(filter(None, costs)), costs.count(None))
         text = None
