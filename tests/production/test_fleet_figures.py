@@ -266,3 +266,14 @@ def test_both_engines_give_the_same_figures(postgres, record, failures, monkeypa
     shared = figures()
     monkeypatch.delenv("EVALSHIP_TRACES_URL")
     assert shared == figures() and shared[0]["failovers"] and shared[0]["before"]
+
+
+def test_a_region_that_is_down_is_named_by_its_alias(engine, server, client, reports):
+    server.reply = lambda call: error(500) if call.body["model"] == "down" else "ok"
+    models = {"eu": PRICED | {"id": "openai:down"}, "us": PRICED}
+    app = client(["eu", "us"], models=models)
+    for _ in range(8):
+        app.ask("hello")
+
+    said = "eu failed over in 8 of 8 requests (5 provider_error, 3 skipped); us answered 8."
+    assert reports(said)["cost_usd"] == 8

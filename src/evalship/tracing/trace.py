@@ -123,6 +123,7 @@ def read_trace(
     guards = [replace(one, reason=next(reasons, "")) for one in last.detail.verdicts]
     attempt = attempts[-1] if attempts else Attempt(row.model, row.outcome)
     objections = (judge.reason for judge in own.judges if judge.outcome == row.outcome)
+    complaint = own.note if row.outcome != "ok" else None  # A thumbs-up may have a note too.
     used = [astuple(step.usage) for step in recorded if step.usage]
     chunk_ids = [id for step in recorded for id in by_id[step.id].detail.chunk_ids]
     trace = Trace(
@@ -136,7 +137,7 @@ def read_trace(
         session=row.session,
         key=row.key,
         outcome=row.outcome,
-        reason=deciding.reason or own.note or next(objections, ""),
+        reason=deciding.reason or complaint or next(objections, ""),
         model=row.model,
         served_model=attempt.served_model,
         route=row.route,
