@@ -8,7 +8,7 @@ import pytest
 import evalship
 from evalship.core.runtime import flush_all
 from evalship.core.scope import InScope, Scope
-from evalship.pipeline import breaker
+from evalship.pipeline import Lease, breaker
 from scripted import Server, chat, error
 
 DOWN = error(503, headers={"retry-after-ms": "1"})
@@ -171,6 +171,22 @@ def test_an_eval_never_skips(regions, eu, wait):
     eu.reply = "eu"
     with InScope(Scope("eval")):
         assert path(ask(client)) == [("eu", "ok")]
+
+
+def test_nor_does_an_apps_own_thread_during_a_gate(regions, eu, wait):
+    client, eu.reply = regions(), DOWN
+    ask(client, 5)
+    eu.reply = "eu"
+    with Lease().hold():
+        assert path(ask(client)) == [("eu", "ok")]
+
+
+def test_a_run_asks_a_failing_model_every_case_and_says_so(regions, eu, cli, write):
+    write("cases.jsonl", [{"input": next(questions)} for _ in range(8)])
+    regions("cases: cases.jsonl\n            checks: [{one_of: [eu, us]}]\n            retries: 0")
+    eu.reply = DOWN
+    assert "8 cases went to another model" in cli("run", "a.eval.yaml").out
+    assert len({call.text for call in eu.calls}) == 8
 
 
 def test_failures_tells_of_a_hung_region(regions, eu, cli, wait):

@@ -53,7 +53,7 @@ class ModelCaller:
             breaker.end_probe(reply.outcome)
 
     def _skip(self, reply: Reply) -> None:
-        reason = "skipped, since its last calls all failed"
+        reason = "its last calls all failed"
         attempt = Attempt(self._model.id, self.breaker.outcome, reason, time.time() - reply.started)
         attempt.alias, attempt.skipped, attempt.cost_usd = self.alias, True, 0.0
         reply.attempts.append(attempt)
