@@ -207,9 +207,12 @@ class AsyncClient(_Base):
         """The reply's text as it comes, for `async for`. Its `reply` is whole at the end."""
         return AsyncStream(self, self._request(input, context, files, vars, more))
 
-    async def flag(self, request_id: str, note: str = "") -> None:
-        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
-        await self._service.flag(request_id, note)
+    async def flag(self, request_id: str, note: str = "", *, good: bool = False) -> None:
+        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache.
+
+        `good=True` is a thumbs-up instead. The last word stands, so it also undoes a flag.
+        """
+        await self._service.flag(request_id, note, good)
 
     async def flush(self) -> None:
         """Wait until sampled judges have finished, and traces and cached replies are saved."""
@@ -253,9 +256,12 @@ class Client(_Base):
         """The reply's text as it comes, for `for`. Its `reply` is whole at the end."""
         return Stream(self, self._request(input, context, files, vars, more))
 
-    def flag(self, request_id: str, note: str = "") -> None:
-        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache."""
-        runtime.run(self._service.flag(request_id, note))
+    def flag(self, request_id: str, note: str = "", *, good: bool = False) -> None:
+        """Mark a reply as wrong, for `evalship promote`, and drop it from the cache.
+
+        `good=True` is a thumbs-up instead. The last word stands, so it also undoes a flag.
+        """
+        runtime.run(self._service.flag(request_id, note, good))
 
     def flush(self) -> None:
         """Wait until sampled judges have finished, and traces and cached replies are saved.

@@ -24,6 +24,9 @@ class Cache(Protocol):
     async def drop(self, key: bytes, rejected: bytes) -> None:
         """Remove a reply, even one that is still queued, and record its digest as `rejected`."""
 
+    async def allow(self, key: bytes, rejected: bytes) -> None:
+        """Forget that an answer was rejected, so that it is cached when it is next given."""
+
     def stats(self) -> Stats:
         """Count the replies. This and `clear` are for commands: they block and raise StoreError."""
 

@@ -15,6 +15,7 @@ from evalship.cache.entries import (
     DIGEST_BYTES,
     REJECTED_SECONDS,
     WRITE_QUEUE,
+    Digests,
     Lookup,
     Stats,
     pack,
@@ -204,13 +205,14 @@ class RedisCache:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._writing: dict[bytes, tuple[bytes, Future[Any]]] = {}
-        # Drops that Redis has not confirmed. They are sent again, so an outage loses none.
-        self._dropping: set[tuple[bytes, bytes]] = set()
+        # Whether each key's answer is rejected, until Redis confirms it. So an outage loses none.
+        self._dropping: dict[tuple[bytes, bytes], bool] = {}
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
         if self._dropping:
             await self._send_drops()
-            if unsent := tuple(digest for name, digest in self._dropping.copy() if name == key):
+            drops = (drop for drop, is_rejected in self._dropping.copy().items() if is_rejected)
+            if unsent := tuple(digest for name, digest in drops if name == key):
                 return Lookup(None, unsent)
         names = (redis_key(_REPLY, key), redis_key(_REJECTED, key))
         values: Any
@@ -221,8 +223,7 @@ class RedisCache:
         if values is None:
             return Lookup()
         entry, digests = values
-        starts = range(0, len(digests or b""), DIGEST_BYTES)
-        found = Lookup(None, tuple(digests[at : at + DIGEST_BYTES] for at in starts))
+        found = Lookup(None, _split(digests))
         if entry and len(entry) >= _TIMES.size:
             stored, expires = _TIMES.unpack_from(entry)
             if time.time() < (expires if ttl is None else min(expires, stored + ttl)):
@@ -242,23 +243,31 @@ class RedisCache:
     async def drop(self, key: bytes, rejected: bytes) -> None:
         if writing := self._writing.pop(key, None):
             await asyncio.wait([asyncio.wrap_future(writing[1])], timeout=5)
-        self._dropping.add((key, rejected))
+        self._dropping[key, rejected] = True
+        await self._send_drops()
+
+    async def allow(self, key: bytes, rejected: bytes) -> None:
+        self._dropping[key, rejected] = False
         await self._send_drops()
 
     async def _send_drops(self) -> None:
         drops = self._dropping.copy()
 
         async def send(redis: "Redis") -> bool:
-            for key, rejected in drops:
+            for (key, digest), is_rejected in drops.items():
                 name = redis_key(_REJECTED, key)
-                await redis.unlink(redis_key(_REPLY, key))
-                if rejected not in (await redis.get(name) or b""):
-                    await redis.append(name, rejected)
+                digests = _split(await redis.get(name))
+                if is_rejected:
+                    await redis.unlink(redis_key(_REPLY, key))
+                    await redis.append(name, b"" if digest in digests else digest)
+                elif digest in digests:
+                    await redis.set(name, b"".join(set(digests) - {digest}))
                 await redis.expire(name, REJECTED_SECONDS)
             return True
 
         if await self._redis.read(send):
-            self._dropping -= drops
+            for drop, _ in drops.items() & self._dropping.copy().items():
+                self._dropping.pop(drop, None)
 
     def stats(self) -> Stats:
         async def measure(redis: "Redis") -> Stats:
@@ -278,6 +287,11 @@ class RedisCache:
         self._redis.delete_all(_REJECTED)
         self._redis.delete_all(_REPLY)
         return held
+
+
+def _split(digests: Any) -> Digests:
+    starts = range(0, len(digests or b""), DIGEST_BYTES)
+    return tuple(digests[at : at + DIGEST_BYTES] for at in starts)
 
 
 async def _scan(redis: "Redis", kind: bytes) -> AsyncIterator[list[Any]]:

@@ -131,6 +131,10 @@ class SqliteCache:
         if await asyncio.to_thread(self._save, [tombstone, rejection]):
             self._unqueue([tombstone])
 
+    async def allow(self, key: bytes, rejected: bytes) -> None:
+        expired = (key + rejected, time.time(), 0.0, b"")
+        await asyncio.to_thread(self._save, [expired])
+
     def stats(self) -> Stats:
         self._writes.flush()
         if not self._path.exists():

@@ -40,6 +40,7 @@ _POSTS = (*_APIS, *_TOKEN_COUNTS, "/v1/flag", SPAN_PATHS[0])
 class _Flag(Struct, forbid_unknown_fields=True):
     request_id: str
     note: str | None = None
+    good: bool = False
 
 
 class Gateway:
@@ -154,10 +155,10 @@ class Gateway:
                 self.catalog.find(name, "chat")
                 return _json(_model(name))
             case "POST", ["v1", "flag"]:
-                hint = " A flag marks a reply as wrong, and takes `request_id` and `note`."
+                hint = " A flag marks a reply as wrong, and takes `request_id`, `note` and `good`."
                 flag = validate(await read_body(http), _Flag, hint)
-                request_id = await self._flag(flag.request_id, flag.note or "")
-                return _json({"request_id": request_id, "flagged": True})
+                request_id = await self._flag(flag.request_id, flag.note or "", flag.good)
+                return _json({"request_id": request_id, "flagged": not flag.good})
             case "POST", _ if http.path in SPAN_PATHS:
                 return await self._intake.post(http, caller, self.catalog)
             case "POST", _ if api := _TOKEN_COUNTS.get(http.path):
@@ -172,14 +173,15 @@ class Gateway:
         paths = ", ".join([*_POSTS, "/v1/models", "/healthz", "/metrics"])
         raise GatewayError(f"No such path. The gateway serves {paths}.", 404, "not_found")
 
-    async def _flag(self, id: str, note: str) -> str:
+    async def _flag(self, id: str, note: str, good: bool) -> str:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
         service = self.catalog.plain
         try:
             request_id, name = await asyncio.to_thread(find_request, service.pipeline.tracer, id)
             entry = self.catalog.suites.get(name)
-            await (entry.service if entry else service).flag(request_id, note)
-            self.metrics.count("flags_total", name)
+            await (entry.service if entry else service).flag(request_id, note, good)
+            if not good:
+                self.metrics.count("flags_total", name)
             return request_id
         except UsageError as error:
             raise GatewayError(error.message, 404, "not_found") from None

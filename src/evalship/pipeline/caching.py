@@ -15,6 +15,7 @@ from evalship.pipeline.calls import copy_to_attempt, copy_to_reply
 from evalship.pipeline.guards import guard
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder
+from evalship.tracing.flags import is_undo
 
 T = TypeVar("T")
 
@@ -149,11 +150,18 @@ class CachePolicy:
 
 async def reject(cache: Cache, receipt: bytes, *, again: bool = True) -> None:
     """Without `again`, a reply that has taken the place of a rejected one stays."""
-    digest = receipt[-DIGEST_BYTES:]
-    for end in range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES):
-        key = receipt[end - _KEY_BYTES : end]
-        if again or digest not in (await cache.get(key)).rejected:
+    keys = keys_in(receipt)
+    digest = receipt[len(keys) * _KEY_BYTES :][:DIGEST_BYTES]
+    for key in keys:
+        if is_undo(receipt):
+            await cache.allow(key, digest)
+        elif again or digest not in (await cache.get(key)).rejected:
             await cache.drop(key, digest)
+
+
+def keys_in(receipt: bytes) -> list[bytes]:
+    ends = range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES)
+    return [receipt[end - _KEY_BYTES : end] for end in ends]
 
 
 def _is_reusable(reply: Reply, rejected: Digests) -> bool:

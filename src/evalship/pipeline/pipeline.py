@@ -180,10 +180,9 @@ class Pipeline:
         if self._cache.semantic:
             await self._cache.semantic.prepare()
 
-    async def flag(self, request_id: str, note: str = "") -> None:
-        """Mark a trace as wrong, and stop serving its replies from the cache."""
-        for receipt in await asyncio.to_thread(self.tracer.flags.add, request_id, note):
-            self.tracer.rejected(receipt)
+    async def flag(self, request_id: str, note: str = "", good: bool = False) -> None:
+        """Mark a trace as wrong, and stop serving its replies from the cache. `good` undoes it."""
+        for receipt in await asyncio.to_thread(self.tracer.flags.add, request_id, note, good):
             await self._cache.reject(receipt)
 
     async def reject(self, request: Request, reply: Reply) -> None:

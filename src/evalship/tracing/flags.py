@@ -4,13 +4,18 @@ import re
 import time
 from collections.abc import Callable
 
+import msgspec
+
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
+from evalship.core.linking import link
 from evalship.core.runtime import flush_all
+from evalship.core.steps import new_id
 from evalship.tracing import spool, trees
 from evalship.tracing.policy import TracePolicy
-from evalship.tracing.store import TraceStore, annotate, writing
+from evalship.tracing.store import Connection, Detail, TraceStore, annotate, writing
 
+UNDO = b"\0"  # After a receipt, it says that the reply may be cached again.
 _SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 _ANY_ID = "(?:[0-9a-f]{8}){2,4}"  # Of a span, a request or a trace.
 
@@ -25,20 +30,36 @@ class Flags:
         self._policy = policy
         self._release = release
 
-    def add(self, request_id: str, note: str | None = "") -> list[bytes]:
-        """Mark a trace as a wrong answer, which keeps its text. Returns its cache receipts.
+    def add(self, request_id: str, note: str | None = "", good: bool = False) -> list[bytes]:
+        """Mark a trace as a wrong answer, which keeps its text, or else as a good one.
 
-        It takes the id of the trace, or of any call to a model in it.
+        It takes the id of the trace, or of any call to a model in it. It returns the receipts that
+        the cache must act on.
         """
+        if not isinstance(good, bool):  # A form's "false" would count as true.
+            raise UsageError(f"`good` must be True or False, not {repr(good)[:40]}.")
         found = self._wait_for(request_id)
         note = self._policy.note(str(note or ""))
-        held = None if found.trace_id else self._policy.held.get(found.id)
+        held = None if found.trace_id or good else self._policy.held.get(found.id)
         text = self._policy.masker.snapshot(held[0].text) if held and held[0].text else None
         with writing(self._store) as db:
             id = (trees.find(db, request_id) or found).id  # It may have joined a trace meanwhile.
-            annotate(db, id, failed=True, text=text, note=encode(note).decode() if note else None)
-            trees.add_flag(db, id)
+            query = "SELECT flagged, judged, detail FROM traces WHERE id = ?"
+            if not (row := db.execute(query, (id,)).fetchone()):
+                raise _unknown(request_id)
+            flagged, judged, detail = row
+            is_reversed = flagged == int(good)  # Then the earlier note no longer applies.
+            said = encode(note).decode() if note or is_reversed else None
+            annotate(db, id, failed=not good, text=text, note=said)
             receipts = trees.receipts(db, id)
+            if good:
+                _add_thumbs_up(db, id, judged, detail)
+                # A reply that a judge has failed stays out of the cache.
+                receipts = [it + UNDO for it in receipts if is_reversed and judged != 0]
+            else:
+                trees.add_flag(db, id)
+            if self._store.is_shared:
+                _tell_replicas(db, receipts)
         self._release({found.trace_id or ""})
         return receipts
 
@@ -57,7 +78,37 @@ class Flags:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.05)
-        raise UsageError(
-            f"no trace has the id {str(request_id)[:40]!r}. Pass a reply's `request_id`, "
-            "on the machine that served it."
-        )
+        raise _unknown(request_id)
+
+
+def _unknown(request_id: object) -> UsageError:
+    return UsageError(
+        f"no trace has the id {str(request_id)[:40]!r}. Pass a reply's `request_id`, "
+        "to a process that shares its trace store."
+    )
+
+
+def _add_thumbs_up(db: Connection, id: str, judged: int | None, detail: bytes) -> None:
+    """If it was flagged, it gets back the outcome that it would have without the flag."""
+    if steps := link(map(trees.as_step, trees.steps_in(db, id))):
+        own = trees.deciding_step(steps).outcome
+    else:
+        attempts = msgspec.msgpack.decode(detail, type=Detail).attempts
+        own = attempts[-1].outcome if attempts else "ok"
+    db.execute(
+        """UPDATE traces SET flagged = 0, outcome = CASE
+            WHEN flagged = 1 AND outcome = 'wrong_answer' THEN ? ELSE outcome END WHERE id = ?""",
+        ("judge_failed" if own == "ok" and judged == 0 else own, id),
+    )
+
+
+def _tell_replicas(db: Connection, receipts: list[bytes]) -> None:
+    """Only the last word on a reply is kept, since replicas' clocks cannot order them."""
+    for receipt in receipts:
+        opposite = receipt[:-1] if is_undo(receipt) else receipt + UNDO
+        db.execute("DELETE FROM rejections WHERE receipt = ?", (opposite,))
+        db.execute("INSERT INTO rejections VALUES (?, ?)", (new_id(time.time()), receipt))
+
+
+def is_undo(receipt: bytes) -> bool:
+    return len(receipt) % 2 == 1  # A receipt by itself has an even length.
