@@ -101,6 +101,9 @@ def test_flags_verdicts_and_spend_add_up_over_workers(serve, server, write, unti
     for answer in answers[:2]:
         assert door.post("/v1/flag", {"request_id": answer["request-id"]}, shop).status == 200
 
+    praise = {"request_id": answers[2]["request-id"], "good": True}
+    assert door.post("/v1/flag", praise, shop).status == 200
+
     until(lambda: door.metric("verdicts_total", judge="right") == 5)
     assert door.metric("verdicts_total", outcome="judge_failed") == 1
     assert {door.metric("flags_total", suite="a") for _ in range(9)} == {2}

@@ -46,7 +46,7 @@ class Rejections:
         now, first = time.time(), new_id(max(self._since - _LATE_SECONDS, 0))
         with self._store as db:
             rows = dict(db.execute("SELECT id, receipt FROM rejections WHERE id > ?", (first,)))
-        for id in rows.keys() - self._seen:
+        for id in sorted(rows.keys() - self._seen):  # A row may undo an earlier one.
             asyncio.run(reject(self._cache, rows[id], again=False))
         self._since, self._seen = now, set(rows)
 
