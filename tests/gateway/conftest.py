@@ -15,11 +15,11 @@ from threading import Thread
 
 import pytest
 
+from evalship.core.listener import Listener
 from evalship.core.runtime import flush_all, run
 from evalship.gateway.app import Gateway
 from evalship.gateway.callers import ApiKeys
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.listener import Listener
 from evalship.gateway.metrics import WorkerMetrics
 from evalship.gateway.server import accepting
 

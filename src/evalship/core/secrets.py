@@ -7,6 +7,7 @@ from msgspec.json import decode
 
 from evalship.core.jsontext import encode
 
+VIEW_KEY = "EVALSHIP_VIEW_KEY"
 _known: tuple[str, ...] = ()
 
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 from evalship.core.scope import Scope
-from evalship.core.secrets import remember
+from evalship.core.secrets import VIEW_KEY, remember
 from evalship.core.steps import Step
 from evalship.wires.server import GatewayError
 
@@ -53,6 +53,11 @@ class ApiKeys:
             raise UsageError(f"{variable} is set but holds no key. Add one, or unset it.")
         for key in keys:
             remember(key)
+            if key == os.environ.get(VIEW_KEY, "").strip():
+                raise UsageError(
+                    f"{variable} has the same key as {VIEW_KEY}, so an app could read everyone's "
+                    "traces. Give each its own."
+                )
             digest = _digest(key)
             if (other := self._known.get(digest, _ANYONE).name) not in ("", name):
                 raise UsageError(

@@ -11,11 +11,11 @@ from msgspec.structs import asdict, replace
 
 from evalship.cache import redis_for
 from evalship.core.errors import UsageError, unknown
+from evalship.core.listener import Listener
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Wire, listed
 from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.errors import without_addresses
-from evalship.gateway.listener import Listener
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite, trace_url
 from evalship.tracing import Tracer, url_in_environment

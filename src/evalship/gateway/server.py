@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 from aiohttp import web
 
+from evalship.core.listener import BACKLOG, Listener
 from evalship.core.runtime import flush_all, new_loop
 from evalship.core.usercode import Crashed, call
 from evalship.gateway.app import Gateway
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.listener import BACKLOG, Listener
 from evalship.gateway.logs import notify
 from evalship.gateway.metrics import WorkerMetrics
 from evalship.tracing import store_is_down

@@ -10,10 +10,10 @@ from queue import SimpleQueue
 
 from evalship.core.browsers import is_loopback
 from evalship.core.errors import UsageError
+from evalship.core.listener import Listener
 from evalship.gateway.app import Gateway
 from evalship.gateway.callers import ApiKeys
 from evalship.gateway.catalog import Catalog
-from evalship.gateway.listener import Listener
 from evalship.gateway.logs import notify
 from evalship.gateway.metrics import WorkerMetrics
 from evalship.gateway.server import notify_reloaded, reloading, serve

@@ -41,6 +41,7 @@ class PageRequest(Struct):
     id: str  # The last part of the path, for a run or a trace.
     query: dict[str, str]
     form: dict[str, str]
+    read_only: bool  # It is for a team, and shows nothing of this machine's project.
 
 
 class Page(Struct):

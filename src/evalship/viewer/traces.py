@@ -35,7 +35,8 @@ def failures_page(request: PageRequest) -> Page:
     menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
     period = f"in the last {_PERIODS[query['since']][0]}"
     found = summarise(chosen, by)
-    return Page(render_failures(found, chosen, period, served=True, menus=menus, query=query))
+    values = {"served": True, "read_only": request.read_only, "menus": menus, "query": query}
+    return Page(render_failures(found, chosen, period, "", **values))
 
 
 def traces_page(request: PageRequest) -> Page:
@@ -45,18 +46,17 @@ def traces_page(request: PageRequest) -> Page:
     kinds = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
     menus = {"show": ("Outcome", kinds | {name: name for name in OUTCOMES}), **_menus()}
     menus["since"] = ("Period", {"": "Any time", **menus["since"][1]})
-    return page(
-        "traces.html", traces=found[:_PAGE_SIZE], older=found[_PAGE_SIZE:], menus=menus, query=query
-    )
+    values: dict[str, Any] = {"read_only": request.read_only, "menus": menus, "query": query}
+    return page("traces.html", traces=found[:_PAGE_SIZE], older=found[_PAGE_SIZE:], **values)
 
 
 def trace_page(request: PageRequest) -> Page:
-    return _render_trace(request, _find(request.id))
+    return _render_trace(request, _find(request))
 
 
 def promote_trace(request: PageRequest) -> Page:
     """Make the trace a golden case, and show it again with what happened."""
-    trace, name = _find(request.id), request.form.get("suite", "")
+    trace, name = _find(request), request.form.get("suite", "")
     expect = request.form.get("expect", "").replace("\r\n", "\n").strip()
     turn = request.form.get("turn", "").strip()
     try:
@@ -72,19 +72,20 @@ def promote_trace(request: PageRequest) -> Page:
 
 
 def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
-    suites = request.project.suites()
+    suites = [] if request.read_only else request.project.suites()
     own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
-    values |= {"turns": count_turns(trace), "turn": ""}
+    values |= {"turns": count_turns(trace), "turn": "", "read_only": request.read_only}
     choices = {path: path for path in suites}
     return page("trace.html", trace=trace, report=traces_report, suites=choices, **values | more)
 
 
-def _find(request_id: str) -> Trace:
+def _find(request: PageRequest) -> Trace:
     try:
-        return get_trace(request_id)
+        return get_trace(request.id)
     except UsageError as error:
-        raise NotFound(str(error)) from error
+        gone = "No trace has this id. It may have expired, or been erased."
+        raise NotFound(gone if request.read_only else str(error)) from error
 
 
 def _filter(query: dict[str, str]) -> Filter:

@@ -198,7 +198,8 @@ def test_a_sound_question_is_not_refused(judged, server, question):
 def test_a_ready_rubric_needs_only_its_name(server, name):
     server.reply = "Reason: Not so.\nVerdict: FAIL"
     cases = [{"input": "a", "expect": "b", "context": ["c"]}]
-    result = evalship.evaluate(str.upper, cases, judges=[{"name": name, "model": "openai:judge"}])
+    target = evalship.step(kind="tool")(lambda text: text.upper())
+    result = evalship.evaluate(target, cases, judges=[{"name": name, "model": "openai:judge"}])
     assert result.cases[0].reason == f"{name}: Not so."
     assert "Verdict: PASS" in server.calls[0].text.partition(RUBRICS[name])[2]
     assert "response_format" not in server.calls[0].body

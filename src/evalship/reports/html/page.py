@@ -37,7 +37,8 @@ POLICY = (
 
 def render(template: str, **values: Any) -> Iterator[str]:
     """A page in pieces. With `served=True` it has the viewer's links and forms."""
-    stream = _environment().get_template(template).stream({"served": False, **values})
+    defaults = {"served": False, "read_only": False}
+    stream = _environment().get_template(template).stream(defaults | values)
     stream.enable_buffering(100)
     return map(visible, stream)
 

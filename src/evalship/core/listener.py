@@ -1,4 +1,4 @@
-"""The gateway's own address."""
+"""A server's own address."""
 
 import os
 import socket
@@ -23,16 +23,16 @@ class Listener:
             raise UsageError(
                 f"cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
             ) from None
-        self._host, self._port = self.socket.getsockname()[:2]
+        self._host, self.port = self.socket.getsockname()[:2]
         shown = f"[{self._host}]" if family == socket.AF_INET6 else self._host
-        self.url = f"http://{shown}:{self._port}"
-        self.name = f"{socket.gethostname()}:{self._port}"  # It tells replicas apart.
+        self.url = f"http://{shown}:{self.port}"
+        self.name = f"{socket.gethostname()}:{self.port}"  # It tells replicas apart.
 
     def is_at(self, url: str) -> bool:
         """Whether a call to this URL would come back here."""
         try:
             parts = urlsplit(url)
-            if (parts.port or {"http": 80, "https": 443}.get(parts.scheme)) != self._port:
+            if (parts.port or {"http": 80, "https": 443}.get(parts.scheme)) != self.port:
                 return False
             found = socket.getaddrinfo(parts.hostname, None, self.socket.family)
         except (OSError, ValueError):
