@@ -7,6 +7,7 @@ other connection or program might be anything, and matters only in an app that t
 import re
 import socket
 import sys
+from collections.abc import Container
 from contextvars import Context
 from functools import cache, wraps
 from types import ModuleType
@@ -73,8 +74,9 @@ def install() -> None:
         after_import(name, _watch_httpx)
 
 
-def _notice(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS:
+def _notice(event: str, arguments: tuple[Any, ...], wanted: Container[str] = _EVENTS) -> None:
+    # Python calls this even as it exits, when the module's own names are gone.
+    if event not in wanted:
         return
     if event == "socket.connect" and arguments[0].type != socket.SOCK_STREAM:
         return  # Logs and metrics.

@@ -302,9 +302,12 @@ class PostgresStore:
         return True
 
     def close(self) -> None:
-        with suppress(IndexError):  # Another thread may take the last one.
+        # As Python exits, this runs after the module's own names are gone.
+        try:
             while True:
                 self._idle.pop().link.close()
+        except IndexError:  # Another thread may take the last one.
+            return
 
     __del__ = close
 
