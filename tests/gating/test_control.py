@@ -576,7 +576,7 @@ def test_a_python_guard_that_picks_a_worse_reply_excuses_nothing(
 def test_a_variable_that_the_change_sets_differently_excuses_nothing(
     change, feature, write, monkeypatch, name, keys
 ):
-    monkeypatch.setenv("ROUTE", "cheapest")
+    monkeypatch.setenv("ROUTE", "cheap")
     write("ci.yml", f"env:\n  {name}: best\n")
     feature.suite(model={"id": "openai:m", **keys})
     change.commit()

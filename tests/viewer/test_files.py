@@ -104,9 +104,8 @@ def test_a_gate_shows_what_the_baseline_itself_gave_up(reviews, cli, program):
     reviews.add(4)
     cli("baseline", "--accept")
     html = cli("gate", "--base", "HEAD", "--html", "-").out
-    assert "gave up 1 case" in html
-    assert "review 4 [c4] passed 5/5 → 0/5" in html
-    assert "given-up" in html
+    assert "gives up 1 case" in html
+    assert "<b>review 4</b><small><em>given-up</em> · passed 5/5 → 0/5" in html
 
 
 def test_a_proposed_route_is_shown_ready_to_paste(server, write, cli):
