@@ -4,7 +4,7 @@
 connection and the sweeper of expired rows are shared with rate limits and the semantic cache.
 """
 
-from evalship.cache.cache import Cache, flush_replies, open_cache
+from evalship.cache.cache import Cache, cache_at, flush_replies, open_cache
 from evalship.cache.entries import DIGEST_BYTES, REMEDY, Digests, answer_digest, request_key
 from evalship.cache.redis import RedisConnection, Work, expiry_ms, redis_for, redis_key
 from evalship.cache.sqlite import Sweeper
@@ -18,6 +18,7 @@ __all__ = [
     "Sweeper",
     "Work",
     "answer_digest",
+    "cache_at",
     "expiry_ms",
     "flush_replies",
     "open_cache",

@@ -1,5 +1,6 @@
 """The interface of a cache of replies, and the choice between SQLite and Redis."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
@@ -18,7 +19,9 @@ class Cache(Protocol):
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
         """Look up a reply. One that has expired or is older than `ttl` seconds is a miss."""
 
-    def put(self, key: bytes, completion: Completion, ttl: float) -> None:
+    def put(
+        self, key: bytes, completion: Completion, ttl: float, owner: bytes | None = None
+    ) -> None:
         """Store a reply. It is written in the background, but this process can read it at once."""
 
     async def drop(self, key: bytes, rejected: bytes) -> None:
@@ -28,7 +31,13 @@ class Cache(Protocol):
         """Forget that an answer was rejected, so that it is cached when it is next given."""
 
     def stats(self) -> Stats:
-        """Count the replies. This and `clear` are for commands: they block and raise StoreError."""
+        """Count replies. This and the rest are for commands: they block, and raise StoreError."""
+
+    def owners(self) -> dict[bytes, bytes | None]:
+        """The key of every reply, with the `owner` that it was put with."""
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        """Remove these replies, and leave no copy of them in a file of ours."""
 
     def clear(self) -> Stats:
         """Remove every reply. Returns what the cache held."""
@@ -39,7 +48,10 @@ _caches: dict[Path | RedisConnection, Cache] = {}
 
 def open_cache(settings: CacheSettings) -> Cache:
     """The one cache of this process for a home folder or a Redis server. It does no I/O."""
-    place = redis_for(settings) or home()
+    return cache_at(redis_for(settings) or home())
+
+
+def cache_at(place: Path | RedisConnection) -> Cache:
     made = RedisCache(place) if isinstance(place, RedisConnection) else SqliteCache(place)
     return _caches.setdefault(place, made)
 

@@ -23,6 +23,10 @@ Digests = tuple[bytes, ...]
 
 _MAX_ENTRY_BYTES = 8 * 2**20
 
+# An entry that a known user caused begins with this byte, which msgpack never uses, and a mark.
+_OWNED = b"\xc1"
+OWNER_BYTES = 33
+
 # The Responses API, llama.cpp and vLLM repeat the request in these fields of a reply. The cache
 # must not store requests, so each is replaced by an empty value.
 _ECHOES = {
@@ -92,9 +96,25 @@ def pack(completion: Completion) -> bytes | None:
 def unpack(value: bytes) -> Completion | None:
     """A new copy of a stored reply. A blank or damaged entry is a miss."""
     try:
+        value = value[OWNER_BYTES:] if value[:1] == _OWNED else value
         return _unpack(value[:-4]) if _checksum(value[:-4]) == value[-4:] else None
     except (TypeError, ValueError):
         return None
+
+
+def owner_mark(key: bytes, owner: bytes | None) -> bytes:
+    """What goes before a packed reply. `owner` is a SHA-256 of the user's id."""
+    return _OWNED + _scrambled(key, owner) if owner else b""
+
+
+def owner_of(key: bytes, start: bytes) -> bytes | None:
+    """From the first OWNER_BYTES of an entry."""
+    return _scrambled(key, start[1:]) if start[:1] == _OWNED else None
+
+
+def _scrambled(key: bytes, owner: bytes) -> bytes:
+    """It is its own inverse. No two entries have one mark, and none has the id's plain hash."""
+    return (int.from_bytes(owner) ^ int.from_bytes(sha256(key).digest())).to_bytes(32)
 
 
 def _checksum(value: bytes) -> bytes:

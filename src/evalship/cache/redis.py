@@ -4,7 +4,7 @@ import asyncio
 import os
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from concurrent.futures import Future, wait
 from functools import cache
 from math import ceil
@@ -13,11 +13,14 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from evalship.cache.entries import (
     DIGEST_BYTES,
+    OWNER_BYTES,
     REJECTED_SECONDS,
     WRITE_QUEUE,
     Digests,
     Lookup,
     Stats,
+    owner_mark,
+    owner_of,
     pack,
     unpack,
 )
@@ -57,6 +60,10 @@ _clients: list["Redis"] = []
 def redis_key(kind: bytes, digest: bytes = b"") -> bytes:
     """The name of one of our keys, such as b"evalship:1:reply:9f86d0"."""
     return _PREFIX + kind + digest.hex().encode()
+
+
+def _digest(name: bytes) -> bytes:
+    return bytes.fromhex(name.rpartition(b":")[2].decode())
 
 
 def expiry_ms(seconds: float) -> int:
@@ -140,6 +147,24 @@ class RedisConnection:
             return _thread.submit(call()).result()
         except Exception as error:
             raise StoreError(self._describe(error)) from None
+
+    def digests(self, kind: bytes) -> list[bytes]:
+        """What our keys of one kind were named after. Blocks, and raises StoreError."""
+
+        async def read(redis: "Redis") -> list[bytes]:
+            return [_digest(name) async for names in _scan(redis, kind) for name in names]
+
+        return self.run(read)
+
+    def delete(self, kind: bytes, digests: Collection[bytes]) -> None:
+        """Blocks, and raises StoreError."""
+        names = [redis_key(kind, digest) for digest in digests]
+
+        async def delete(redis: "Redis") -> None:
+            for start in range(0, len(names), 1000):
+                await redis.unlink(*names[start : start + 1000])
+
+        self.run(delete)
 
     def delete_all(self, kind: bytes) -> int:
         """Delete our keys of one kind, and count them. Blocks, and raises StoreError."""
@@ -230,11 +255,13 @@ class RedisCache:
                 found.completion = unpack(entry[_TIMES.size :])
         return found
 
-    def put(self, key: bytes, completion: Completion, ttl: float) -> None:
+    def put(
+        self, key: bytes, completion: Completion, ttl: float, owner: bytes | None = None
+    ) -> None:
         if not self._redis.up or (value := pack(completion)) is None:
             return
         now, lifetime = time.time(), expiry_ms(ttl)
-        entry = _TIMES.pack(now, now + ttl) + value
+        entry = _TIMES.pack(now, now + ttl) + owner_mark(key, owner) + value
         name = redis_key(_REPLY, key)
         if written := self._redis.write_later(lambda redis: redis.set(name, entry, px=lifetime)):
             self._writing[key] = (entry, written)
@@ -281,6 +308,22 @@ class RedisCache:
             return stats
 
         return self._redis.run(measure)
+
+    def owners(self) -> dict[bytes, bytes | None]:
+        async def read(redis: "Redis") -> dict[bytes, bytes | None]:
+            owners = {}
+            async for names in _scan(redis, _REPLY):
+                batch = redis.pipeline(transaction=False)
+                for name in names:
+                    batch.getrange(name, _TIMES.size, _TIMES.size + OWNER_BYTES - 1)
+                for name, start in zip(names, await batch.execute(), strict=True):
+                    owners[_digest(name)] = owner_of(_digest(name), start)
+            return owners
+
+        return self._redis.run(read)
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        self._redis.delete(_REPLY, keys)
 
     def clear(self) -> Stats:
         held = self.stats()

@@ -5,16 +5,20 @@ import atexit
 import sqlite3
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from math import inf
 from pathlib import Path
 
 from evalship.cache.entries import (
+    OWNER_BYTES,
     REJECTED_SECONDS,
     REMEDY,
     WRITE_QUEUE,
     Lookup,
     Stats,
+    owner_mark,
+    owner_of,
     pack,
     unpack,
 )
@@ -27,6 +31,7 @@ from evalship.core.store import (
     StoreError,
     bytes_used,
     delete_all,
+    delete_keys,
     has_code,
     insert_rows,
 )
@@ -116,10 +121,12 @@ class SqliteCache:
                 continue
         return Lookup(unpack(value) if value else None, tuple(rejected))
 
-    def put(self, key: bytes, completion: Completion, ttl: float) -> None:
+    def put(
+        self, key: bytes, completion: Completion, ttl: float, owner: bytes | None = None
+    ) -> None:
         now = time.time()
         if now >= self._write_after and (value := pack(completion)):
-            row = self._queued[key] = (key, now, now + ttl, value)
+            row = self._queued[key] = (key, now, now + ttl, owner_mark(key, owner) + value)
             if not self._writes.add(row, len(value)):
                 self._queued.pop(key, None)
 
@@ -144,6 +151,18 @@ class SqliteCache:
             live = "SELECT count(*) FROM replies WHERE expires > ? AND length(value)"
             entries = db.execute(live, (time.time(),)).fetchone()[0]
             return Stats(str(self._path), entries, bytes_used(db))
+
+    def owners(self) -> dict[bytes, bytes | None]:
+        if not self._path.exists():
+            return {}
+        with self._writer as db:
+            query = f"SELECT key, substr(value, 1, {OWNER_BYTES}) FROM replies WHERE length(value)"
+            return {key: owner_of(key, start) for key, start in db.execute(query)}
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        if self._path.exists():
+            with self._writer as db:
+                delete_keys(db, "replies", keys)
 
     def clear(self) -> Stats:
         """Empty the cache, or remove a damaged file. Returns what it held."""

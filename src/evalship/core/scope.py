@@ -46,7 +46,7 @@ class Scope(Struct, frozen=True):
 
     def for_judge(self) -> "Scope":
         """The scope for a judge's calls, which are not recorded as steps of the graded run."""
-        return Scope("judge", self.fresh, self.repeat)
+        return Scope("judge", self.fresh, self.repeat, user=self.user, session=self.session)
 
 
 def find_outage(steps: Iterable[Step]) -> Step | None:

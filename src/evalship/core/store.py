@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from evalship.core.runtime import on_fork
 
 _ROWS_PER_INSERT = 256
 _STAT_SECONDS = 0.1
+_LOG_SECONDS = 5.0
 
 
 class StoreError(EvalshipError):
@@ -200,6 +201,24 @@ def delete_all(db: sqlite3.Connection, table: str) -> int:
     removed = db.execute(f"DELETE FROM {table}").rowcount
     db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE);")
     return removed
+
+
+def delete_keys(db: sqlite3.Connection, table: str, keys: Iterable[bytes]) -> None:
+    """Delete rows by their `key`, leaving no stray copy of any deleted row."""
+    db.execute("BEGIN IMMEDIATE")
+    db.executemany(f"DELETE FROM {table} WHERE key = ?", [(key,) for key in keys])
+    db.execute("COMMIT")
+    db.execute("VACUUM")
+    empty_log(db)
+
+
+def empty_log(db: sqlite3.Connection) -> None:
+    """Truncate the write-ahead log, which holds what was deleted. Raises if it stays in use."""
+    deadline = time.monotonic() + _LOG_SECONDS
+    while db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        if time.monotonic() > deadline:
+            raise sqlite3.OperationalError("another process keeps its write-ahead log in use")
+        time.sleep(0.05)
 
 
 def bytes_used(db: sqlite3.Connection) -> int:

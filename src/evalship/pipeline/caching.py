@@ -16,6 +16,7 @@ from evalship.pipeline.guards import guard
 from evalship.pipeline.plan import Plan
 from evalship.pipeline.routes import Ladder
 from evalship.tracing.flags import is_undo
+from evalship.tracing.identity import id_digest
 
 T = TypeVar("T")
 
@@ -128,7 +129,8 @@ class CachePolicy:
         # A fallback model's reply is not cached, or it would still be served after the outage.
         if reply.fallback or not _is_reusable(reply, rejected):
             return
-        self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl)
+        owner = id_digest(request.scope.user) if request.scope.user else None
+        self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl, owner)
         if self.semantic and request.scope.source == "production":
             self.semantic.add(ladder.identity, request, key)
 

@@ -3,8 +3,9 @@
   evalship traces --since 2h --outcome truncated
   evalship traces --user u-1842 --since 2d --until 1d
   evalship traces 01a3f09c27d4e81b5c90f2aa
+  evalship traces --user u-1842 --erase
 
-Exit: 0 shown, 2 bad usage or an unknown id.
+Exit: 0 done, 2 bad usage, an unknown id, or a store that cannot be used.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -24,9 +25,16 @@ def arguments(parser: ArgumentParser) -> None:
     add("--search", metavar="TEXT", help="just those whose text or note has this")
     help = f"the most to list (default: {_SHOWN}, and all in --json)"
     add("--limit", type=options.positive, metavar="N", help=help)
+    help = "erase all of --user's traces, cached replies and cached questions"
+    add("--erase", action="store_true", help=help)
 
 
 def main(args: Namespace) -> int:
+    if args.erase:
+        from evalship.production.erasure import erase
+
+        return erase(args)
+
     from itertools import islice
 
     from msgspec.structs import replace

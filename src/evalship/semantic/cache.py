@@ -67,7 +67,8 @@ class SemanticCache:
                 # A reply that was flagged or evicted must not hide one that is still there.
                 if (await self._replies.get(key, self._ttl)).completion:
                     verified += 1
-                    if self._matcher.is_sure(await self._matcher.verify(earlier, question)):
+                    confidence = await self._matcher.verify(earlier, question, request.scope.user)
+                    if self._matcher.is_sure(confidence):
                         return key, earlier
         return None
 

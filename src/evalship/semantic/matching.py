@@ -89,7 +89,7 @@ class Matcher:
     def is_sure(self, confidence: float, threshold: float | None = None) -> bool:
         return confidence > 0 and confidence >= (self.threshold if threshold is None else threshold)
 
-    async def verify(self, earlier: str, question: str) -> float:
+    async def verify(self, earlier: str, question: str, user: str | None = None) -> float:
         """How sure the verifier is, from 0 to 1. Raises Busy, or CannotMeasure if it failed."""
         if self._send is None:
             return await asyncio.wrap_future(
@@ -102,8 +102,9 @@ class Matcher:
         self._in_flight.add(call := object())
         try:
             async with asyncio.timeout(_VERIFIER_SECONDS):
+                scope = Scope("judge", user=user)
                 reply = await self._send(
-                    Request({"messages": turns, "temperature": 0}, scope=Scope("judge"))
+                    Request({"messages": turns, "temperature": 0}, scope=scope)
                 )
         except TimeoutError:
             raise CannotMeasure(f"the verifier took over {_VERIFIER_SECONDS} s.") from None

@@ -1,13 +1,13 @@
 """The stored questions, in SQLite or in Redis. Their replies are only in the exact cache."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from evalship.cache import REMEDY, RedisConnection, Sweeper, Work, expiry_ms, redis_for, redis_key
 from evalship.core.settings import CacheSettings
-from evalship.core.store import Store, StoreDamaged, delete_all, home
+from evalship.core.store import Store, StoreDamaged, delete_all, delete_keys, home
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis
@@ -53,6 +53,12 @@ class Questions(Hashable, Protocol):
     def texts(self, keys: list[bytes]) -> dict[bytes, str]:
         """The questions that have not expired or been cleared."""
 
+    def stored(self) -> list[bytes]:
+        """The key of every question. This and the rest are for commands, and raise StoreError."""
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        """Remove these questions and their vectors. An index that has one no longer finds it."""
+
     def clear(self) -> int: ...
 
 
@@ -85,6 +91,17 @@ class SqliteQuestions:
         with self._store as db:
             select = f"SELECT key, text FROM questions WHERE key IN ({marks}) AND expires > ?"
             return dict(db.execute(select, (*keys, time.time())))
+
+    def stored(self) -> list[bytes]:
+        if not self._store.path.exists():
+            return []
+        with self._store as db:
+            return [key for (key,) in db.execute("SELECT key FROM questions")]
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        if self._store.path.exists():
+            with self._store as db:
+                delete_keys(db, "questions", keys)
 
     def clear(self) -> int:
         if not self._store.path.exists():
@@ -126,6 +143,23 @@ class RedisQuestions:
         texts = self._call(lambda redis: redis.mget([redis_key(_TEXT, key) for key in keys])) or []
         return {key: text.decode() for key, text in zip(keys, texts, strict=False) if text}
 
+    def stored(self) -> list[bytes]:
+        return self._redis.digests(_TEXT)
+
+    def erase(self, keys: Collection[bytes]) -> None:
+        logs = [redis_key(_LOG, partition) for partition in self._redis.digests(_LOG)]
+
+        async def delete_vectors(redis: "Redis") -> None:
+            for log in logs if keys else ():
+                cursor = "0"
+                while rows := cast(Any, await redis.xrange(log, f"({cursor}", count=PAGE_SIZE)):
+                    if ids := [id for id, fields in rows if fields[b"key"] in keys]:
+                        await redis.xdel(log, *ids)
+                    cursor = rows[-1][0].decode()
+
+        self._redis.run(delete_vectors)
+        self._redis.delete(_TEXT, keys)
+
     def clear(self) -> int:
         self._redis.delete_all(_LOG)
         return self._redis.delete_all(_TEXT)
@@ -141,7 +175,10 @@ _stores: dict[Path | RedisConnection, Questions] = {}
 
 def open_questions(settings: CacheSettings) -> Questions:
     """The one store of this process for a home folder or a Redis server. It does no I/O."""
-    place = redis_for(settings) or home()
+    return questions_at(redis_for(settings) or home())
+
+
+def questions_at(place: Path | RedisConnection) -> Questions:
     made = RedisQuestions(place) if isinstance(place, RedisConnection) else SqliteQuestions(place)
     return _stores.setdefault(place, made)
 

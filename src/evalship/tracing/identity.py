@@ -28,18 +28,30 @@ def hash_key(store: TraceStore) -> bytes:
     return key
 
 
+def hash_keys(store: TraceStore) -> list[bytes]:
+    """Its own, and those of the files that were moved into it."""
+    with store as db:
+        keys = db.execute("SELECT secret FROM hash_key UNION SELECT secret FROM old_hash_keys")
+        return [key for (key,) in keys]
+
+
 def store_id(store: TraceStore) -> str:
     """A random name for the store, on which all that share it agree."""
     return hashed("", hash_key(store))
 
 
 def hashed(id: str, key: bytes) -> str:
-    return _keyed(digest(id), key)
+    return keyed(digest(id), key)
 
 
-def digest(id: str) -> str:
+def id_digest(id: str) -> bytes:
     text = id.lower() if "@" in id else id
-    return _UNKEYED + sha256(text.encode(errors="replace")).hexdigest()
+    return sha256(text.encode(errors="replace")).digest()
+
+
+def digest(id: str | bytes) -> str:
+    """What a row holds until it is written. It takes an id, or its `id_digest`."""
+    return _UNKEYED + (id_digest(id) if isinstance(id, str) else id).hex()
 
 
 def apply_key(store: TraceStore, rows: Iterable[TraceRow]) -> None:
@@ -47,10 +59,10 @@ def apply_key(store: TraceStore, rows: Iterable[TraceRow]) -> None:
     key = b""
     for row in rows:
         if type(row.user) is str and row.user.startswith(_UNKEYED):
-            row.user = _keyed(row.user, key := key or hash_key(store))
+            row.user = keyed(row.user, key := key or hash_key(store))
         if type(row.session) is str and row.session.startswith(_UNKEYED):
-            row.session = _keyed(row.session, key := key or hash_key(store))
+            row.session = keyed(row.session, key := key or hash_key(store))
 
 
-def _keyed(digest: str, key: bytes) -> str:
+def keyed(digest: str, key: bytes) -> str:
     return "h-" + hmac.digest(key, digest.encode(), "sha256")[:12].hex()

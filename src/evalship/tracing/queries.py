@@ -14,7 +14,7 @@ from evalship.core.steps import new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, TraceStore, listed
-from evalship.tracing.identity import hashed
+from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.pieces import DAMAGE, PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
 from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stored_texts
@@ -91,9 +91,7 @@ def stored_forms(id: str) -> list[str]:
     """What a trace may have in place of a user's or a session's id: itself, and its hashes."""
     forms = [id.encode(errors="replace").decode()]
     if (store := open_store()).exists():
-        with store as db:
-            keys = db.execute("SELECT secret FROM hash_key UNION SELECT secret FROM old_hash_keys")
-            forms += [hashed(id, key) for (key,) in keys]
+        forms += [hashed(id, key) for key in hash_keys(store)]
     return forms
 
 

@@ -51,20 +51,26 @@ def erase_traces(store: TraceStore, ids: Collection[str]) -> None:
         steps = db.execute(query, [listed(ids)]).fetchall()
         present = db.partitions()
     # A request that joined a trace late has a text under its own id too.
-    texts = listed([*ids, *(id for _, id in steps if len(id) > 16), *map("/".join, steps)])
+    texts = [*ids, *(id for _, id in steps if len(id) > 16), *map("/".join, steps)]
     for partition in present:
         with writing(store) as db:
-            part = db.partition(TEXTS, partition)
-            own = f"FROM {part.table} WHERE {part.rows} AND id {AMONG}"
-            gone = db.execute(f"SELECT text {own} AND {IS_SPLIT}", [texts]).fetchall()
-            if db.execute(f"DELETE {own}", [texts]).rowcount:
-                db.purge(TEXTS, partition)
-            if gone:
-                _delete_pieces(db, partition, gone)
-                db.purge(PIECES, partition)
+            erase_texts(db, partition, texts)
     with writing(store) as db:
         _delete_rows(db, f"id {AMONG}", listed(ids))
     _shrink(store)
+
+
+def erase_texts(db: Connection, partition: int, ids: Collection[str]) -> None:
+    """Erase texts from a partition, with the pieces that only they use."""
+    texts = listed(ids)
+    part = db.partition(TEXTS, partition)
+    own = f"FROM {part.table} WHERE {part.rows} AND id {AMONG}"
+    gone = db.execute(f"SELECT text {own} AND {IS_SPLIT}", [texts]).fetchall()
+    if db.execute(f"DELETE {own}", [texts]).rowcount:
+        db.purge(TEXTS, partition)
+    if gone:
+        _delete_pieces(db, partition, gone)
+        db.purge(PIECES, partition)
 
 
 def _delete_pieces(db: Connection, partition: int, gone: list[Any]) -> None:

@@ -153,7 +153,7 @@ def _adopt(db: Connection, tree: _Tree, span: TraceRow) -> bool:
         row.outcome = attempts[-1].outcome if flagged or judged == 0 else row.outcome
         row.usage = attempts[-1].usage
     tree.add(row, text)
-    if flagged or judges:
+    if flagged is not None or judges:
         tree.feedback.append(_Feedback(flagged, note, judges, judged, sample))
     tree.adopted.append(row)
     db.execute("DELETE FROM traces WHERE id = ?", (row.id,))
@@ -211,6 +211,9 @@ def _save(db: Connection, trees: list[_Tree]) -> None:
                 add_verdict(db, tree.id, judged, "ok" if judged else "judge_failed", *sample)
             if flagged:
                 add_flag(db, tree.id)
+            elif flagged == 0:
+                query = "UPDATE traces SET flagged = coalesce(flagged, 0) WHERE id = ?"
+                db.execute(query, (tree.id,))
     keep_texts(db, [tree.id for tree in trees])
 
 
