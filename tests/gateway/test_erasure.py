@@ -9,6 +9,7 @@ import pytest
 
 import evalship
 from evalship.core.runtime import flush_all
+from evalship.core.store import Store
 from evalship.semantic.matching import worker
 from evalship.tracing import Tracer, tracer
 from redis_server import RedisServer
@@ -145,6 +146,20 @@ def test_their_question_goes_from_others_matches(
     worker().start("write", flush_all).result()
 
 
+@pytest.mark.real
+def test_a_verifiers_trace_is_the_askers_alone(client, server, erase, traces, disk):
+    server.reply = "NO"
+    shop = client(cache={"semantic": {"verifier": "openai:verifier"}})
+    for user, text in [(ANN, "ship 3 crates to Oslo"), (BOB, "please ship three crates to Oslo")]:
+        ask(shop, user, text)
+        worker().start("write", flush_all).result()
+    assert len(traces("--evals", "--user", BOB)) == 1
+    erase(ANN)
+    assert b"3 crates" not in disk()
+    erase(BOB)
+    assert b"crates" not in disk()
+
+
 def test_a_running_gateway_hashes_ids_and_forgets(engine, stored, serve, write, cli, traces, until):
     write("evals/a.eval.yaml", "model: openai:m")
     door = serve("--workers", "1")
@@ -200,10 +215,9 @@ def test_a_cache_out_of_reach_is_never_passed_over(client, cli, write, free_port
 
 def test_a_log_that_still_holds_text_is_an_error(client, cli, disk, monkeypatch):
     monkeypatch.setattr("evalship.core.store._LOG_SECONDS", 0)
+    monkeypatch.setitem(Store.__init__.__kwdefaults__, "wait", 0.1)
     ask(client(), "u-1", "quokka")
     flush_all()
-    with tracer.open_store() as db:
-        db.execute("PRAGMA busy_timeout = 0")
     with closing(sqlite3.connect(".evalship/traces.db")) as reader:
         reader.executescript("BEGIN; SELECT * FROM traces")
         assert "not complete" in cli("traces", "--user", "u-1", "--erase").err

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from evalship.core.errors import CannotMeasure
 from evalship.core.jsontext import as_text
 from evalship.core.reply import Reply
-from evalship.core.request import Request
+from evalship.core.request import Chunk, Request
 from evalship.core.runtime import in_child
 from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
@@ -99,13 +99,13 @@ class Matcher:
             raise Busy
         pair = as_text({"first": earlier, "second": question})
         turns = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": pair}]
+        # The earlier question may be another user's. As a chunk, it stays out of this one's trace.
+        context, scope = (Chunk(earlier, "earlier question"),), Scope("judge", user=user)
+        request = Request({"messages": turns, "temperature": 0}, context=context, scope=scope)
         self._in_flight.add(call := object())
         try:
             async with asyncio.timeout(_VERIFIER_SECONDS):
-                scope = Scope("judge", user=user)
-                reply = await self._send(
-                    Request({"messages": turns, "temperature": 0}, scope=scope)
-                )
+                reply = await self._send(request)
         except TimeoutError:
             raise CannotMeasure(f"the verifier took over {_VERIFIER_SECONDS} s.") from None
         finally:
