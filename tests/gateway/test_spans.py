@@ -11,6 +11,7 @@ import time
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
+from evalship.tracing.queries import traced_suites
 from scripted import chat
 from spanned import TRACE, export, model_span, said, span
 from traced import disk, failures, traces
@@ -411,3 +412,24 @@ def test_a_conversation_in_spans_is_promoted_up_to_a_turn(gateway, traces, cli, 
         )
     first, last = (json.loads(line)["input"] for line in cases.read_text().splitlines())
     assert (first, [one["content"] for one in last]) == ("Hi", ["Hi", "Hello", "Refund A-2"])
+
+
+def test_spans_show_that_the_served_model_changed(engine, gateway, traces, failures):
+    door, names = gateway(), ["gpt-4o-mini-1", "gpt-4o-mini-2", "ann@example.org"]
+    for number, name in enumerate(names, 1):
+        post(door, model_span(more={"gen_ai.response.model": name}, trace=f"{number:032x}"))
+        time.sleep(0.002)  # Ids sort by the millisecond.
+
+    assert [one["served_model"] for one in traces()] == [None, names[1], names[0]]
+    [change] = failures().json["served_model_changes"]
+    assert [change["before"], change["now"]] == names[:2]
+
+
+def test_each_traced_suite_is_listed_once(engine, gateway, traces):
+    door = gateway()
+    assert traced_suites() == []
+    for number, service in enumerate(["shop", "", "Zoo", "shop", "é", "shop2"], 1):
+        door.post("/v1/traces", export(model_span(trace=f"{number:032x}"), service=service), JSON)
+
+    assert len(traces()) == 6
+    assert traced_suites() == ["Zoo", "shop", "shop2", "é"]

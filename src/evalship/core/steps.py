@@ -66,6 +66,12 @@ class Step(Struct):
         return Step(*_fields(self))
 
 
+class SpanStep(Step):
+    """A step that came as a span."""
+
+    served_model: str | None = None
+
+
 _fields = attrgetter(*Step.__struct_fields__)
 
 

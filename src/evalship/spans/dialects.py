@@ -14,7 +14,7 @@ from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import without_nulls
 from evalship.core.outcomes import OUTCOMES, UNANSWERED, Outcome
 from evalship.core.request import Chunk, listed
-from evalship.core.steps import Step, StepKind
+from evalship.core.steps import SpanStep, Step, StepKind
 from evalship.spans import messages as shapes
 from evalship.spans.costs import is_amount, model_id, spend
 from evalship.spans.messages import messages_in, messages_or_text, parsed, unflatten
@@ -39,6 +39,8 @@ _MODEL = (
     *("gen_ai.request.model", "llm.model_name", "embedding.model_name", "ai.model.id"),
     *("langfuse.observation.model.name", "gen_ai.response.model"),
 )
+_SERVED_MODEL = ("gen_ai.response.model", "ai.response.model")
+_MODEL_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,199}", re.ASCII)  # It is stored without masking.
 _PROVIDER = ("gen_ai.provider.name", "gen_ai.system", "llm.provider", "llm.system")
 _TOOL = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
 _TOOL_CALL_ID = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id", "tool_call.id")
@@ -114,7 +116,7 @@ def interpret(raw: RawSpan) -> Span:
             facts = fields | facts
     word = as_text(_first(facts, _KIND)).rpartition(".")[2].lower()
     start = raw.start or raw.end or time.time_ns()
-    step = Step(raw.id, start / 1e9, _kind(word, raw, facts), raw.name, outcome="ok")
+    step = SpanStep(raw.id, start / 1e9, _kind(word, raw, facts), raw.name, outcome="ok")
     step.parent = None if raw.parent == raw.id else raw.parent
     step.latency = max(raw.end - start, 0) / 1e9
     try:
@@ -163,12 +165,16 @@ def _kind(word: str, raw: RawSpan, facts: Json) -> StepKind:
     return "model" if names_model else "app"
 
 
-def _read_model(step: Step, facts: Json, events: list[tuple[str, Json]], *, embeds: bool) -> None:
+def _read_model(
+    step: SpanStep, facts: Json, events: list[tuple[str, Json]], *, embeds: bool
+) -> None:
     provider = as_text(_first(facts, _PROVIDER) or facts.get("ai.model.provider"))
     given, answer = parsed(_first(facts, _INPUT)), parsed(_first(facts, _OUTPUT))
     asked = given.get("model") if isinstance(given, dict) else None
     step.name = model_id(provider, as_text(_first(facts, _MODEL) or asked)) or step.name
     step.usage, step.cost_usd = spend(step.name, facts, answer)
+    served = as_text(_first(facts, _SERVED_MODEL))
+    step.served_model = served if _MODEL_NAME.fullmatch(served) else None
     id = facts.get("gen_ai.response.id") or facts.get("ai.response.id")
     if not id and isinstance(answer, dict) and "model" in answer:  # A provider's whole response.
         id = answer.get("id")

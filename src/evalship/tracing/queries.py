@@ -123,7 +123,13 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
 
 
 def traced_suites() -> list[str]:
-    return sorted(name for (name,) in select("SELECT DISTINCT suite FROM traces", []) if name)
+    """It steps from one name to the next in an index, since DISTINCT would read every row."""
+    query = """WITH RECURSIVE names (name) AS (
+            SELECT min(suite) FROM traces WHERE suite > '' UNION ALL
+            SELECT (SELECT min(suite) FROM traces WHERE suite > name AND suite > '')
+            FROM names WHERE name IS NOT NULL)
+        SELECT name FROM names WHERE name IS NOT NULL"""
+    return sorted(name for (name,) in select(query, []))
 
 
 def get_trace(id: str, suite: str | None = None) -> Trace:

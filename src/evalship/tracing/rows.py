@@ -16,7 +16,7 @@ from evalship.core.request import Request, listed
 from evalship.core.scope import Scope
 from evalship.core.secrets import scrub
 from evalship.core.settings import TraceSettings
-from evalship.core.steps import Step
+from evalship.core.steps import SpanStep, Step
 from evalship.tracing.chunks import chunk_ids
 from evalship.tracing.retention import Lifetime
 from evalship.tracing.store import NO_DETAIL, ToolResult, TraceRow
@@ -110,6 +110,7 @@ class RowMaker:
             scope.user or None,
             scope.session or None,
             scope.key or None,
+            _name(step.served_model) if type(step) is SpanStep and step.served_model else None,
             trace=scope.trace or step.id,
             has_content=step.input is not None or step.output is not None,
             call_id=step.call_id and _name(step.call_id),

@@ -49,6 +49,9 @@ _FORMAT_3 = (
     "CREATE INDEX calls_by_id ON steps (id) WHERE kind = 'model'",
     'CREATE INDEX traces_by_user ON traces ("user", id) WHERE "user" IS NOT NULL',
     "CREATE INDEX traces_by_session ON traces (session, id) WHERE session IS NOT NULL",
+    "CREATE INDEX traces_by_flag ON traces (id) WHERE flagged = 1",
+    # SQLite uses it only for a query that has this term, and so still reads a period in order.
+    "CREATE INDEX traces_by_suite ON traces (suite) WHERE suite > ''",
     "CREATE TABLE state (suite TEXT, name TEXT, value TEXT, PRIMARY KEY (suite, name))",
     "CREATE TABLE batches (id TEXT PRIMARY KEY)",  # Those written, so that a retry adds nothing.
     "CREATE TABLE reply_ids (request_id TEXT PRIMARY KEY, reply_id TEXT)",

@@ -139,7 +139,7 @@ def read_trace(
         outcome=row.outcome,
         reason=deciding.reason or complaint or next(objections, ""),
         model=row.model,
-        served_model=attempt.served_model,
+        served_model=attempt.served_model or last.row.served_model,
         route=row.route,
         cache=row.cache,
         temperature=attempt.temperature,
