@@ -1,10 +1,11 @@
 """Three gateways on Redis and PostgreSQL, while one is killed and the database is restarted.
 
-    python benchmarks/fleet.py [--requests 100000] [--down 5] [--cost-requests 20000]
+    python benchmarks/fleet.py [--requests 100000] [--down 5] [--cost-requests 20000] [--runs 6000]
 
 It exits 1 unless every request got its own reply, flags worked across replicas, and each answered
 request has one trace or was counted as dropped, apart from the killed replica's last second. Then
-it compares a request's CPU time on PostgreSQL and on SQLite, which it reads from /proc (Linux).
+it compares a request's CPU time on PostgreSQL and on SQLite, which it reads from /proc (Linux),
+and measures how many spans three replicas can store.
 """
 
 import argparse
@@ -29,6 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from postgres import Postgres
 from redis_server import RedisServer
+from spanned import export, model_span, span
 
 SUITE = "model: openai:echo\nprompt: '{{ input }}'\nparams: {temperature: 0}\n"
 CALLERS = 32
@@ -212,6 +214,33 @@ async def cost(start, postgres, count):
     return found | {"postgres_over_sqlite": sorted(round(ratio, 2) for ratio in ratios)}
 
 
+async def span_rate(start, postgres, runs):
+    """Spans stored in a second. Each run has four, which are split between three replicas."""
+    url = postgres.database()
+    replicas = await asyncio.gather(*(start(EVALSHIP_TRACES_URL=url) for _ in range(3)))
+    shares = [[], [], []]
+    for number in range(runs):
+        asked, trace = question(number), os.urandom(16).hex()
+        root = span("agent", {"user.id": asked["user"]}, trace=trace)
+        shares[number % 3].append(root)
+        for share in shares:
+            share.append(model_span(asked["text"], parent=root, trace=trace))
+
+    async def send(replica, spans):
+        for at in range(0, len(spans), 128):
+            body = export(*spans[at : at + 128])
+            async with replica.session.post("/v1/traces", json=body) as response:
+                assert response.ok
+        await replica.stop()  # It ends once its spans are stored.
+
+    began = time.monotonic()
+    await asyncio.gather(*map(send, replicas, shares))
+    seconds = time.monotonic() - began
+    stored = postgres.sql("SELECT count(*), (SELECT count(*) FROM steps) FROM traces")
+    assert stored == [(runs, 4 * runs)], stored
+    return round(4 * runs / seconds)
+
+
 async def measure(folder, args):
     (folder / "echo.eval.yaml").write_text(SUITE)
     async with AsyncExitStack() as stack:
@@ -231,6 +260,8 @@ async def measure(folder, args):
         found = await survive(start, postgres, redis, args.requests, args.down)
         if args.cost_requests:
             found["cpu"] = await cost(start, postgres, args.cost_requests)
+        if args.runs:
+            found["spans_a_second"] = await span_rate(start, postgres, args.runs)
         return found
 
 
@@ -239,6 +270,7 @@ def main():
     parser.add_argument("--requests", type=int, default=100_000)
     parser.add_argument("--down", type=float, default=5, help="seconds from stop to start")
     parser.add_argument("--cost-requests", type=int, default=20_000)
+    parser.add_argument("--runs", type=int, default=6_000, help="of an agent that sends spans")
     with tempfile.TemporaryDirectory() as folder:
         found = uvloop.run(measure(Path(folder), parser.parse_args()))
     print(json.dumps(found, indent=1))

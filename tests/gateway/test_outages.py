@@ -72,7 +72,7 @@ def test_a_flag_finds_the_database_that_a_suite_names(postgres, serve, write, mo
 
 def test_a_small_fleet_loses_a_replica_and_its_database(postgres, program):
     program("redis-server")
-    options = ["--requests", "1500", "--down", "0.5", "--cost-requests", "0"]
+    options = ["--requests", "1500", "--down", "0.5", "--cost-requests", "0", "--runs", "60"]
     ran = subprocess.run([sys.executable, FLEET, *options], capture_output=True, timeout=300)
     assert ran.stdout, ran.stderr
     found = json.loads(ran.stdout)

@@ -313,6 +313,24 @@ def test_a_suites_replies_are_told_apart_when_the_provider_repeats_an_id(gateway
     assert flagged(cli) == [first["request-id"]]
 
 
+def test_a_repeated_id_means_the_callers_own_request(engine, gateway, server, cli, monkeypatch):
+    monkeypatch.setenv("EVALSHIP_API_KEYS", "key-of-the-shop,key-of-billing,key-of-feedback")
+    server.reply, door = chat("Hello"), gateway()
+    keys = [{"x-api-key": f"key-of-{name}"} for name in ("the-shop", "billing", "feedback")]
+    shop, billing = (door.ask(headers=key)["request-id"] for key in keys[:2])
+    answers = [door.post("/v1/flag", {"request_id": "chatcmpl-1"}, key) for key in keys]
+    assert [one.json["request_id"] for one in answers] == [shop, billing, max(shop, billing)]
+
+
+def test_long_user_ids_are_told_apart_and_found(gateway, cli):
+    door = gateway()
+    asked = {user: door.ask(user=user)["request-id"] for user in ("x" * 900 + it for it in "ab")}
+    flush_all()
+    for user, id in asked.items():
+        found = cli("traces", "--user", user, "--json", "-").json["traces"]
+        assert [one["request_id"] for one in found] == [id]
+
+
 def test_another_worker_knows_a_providers_id(gateway, server, cli):
     server.reply = stream(event(id="", choices=[]), "Hello", end())  # As Azure begins.
     answer = gateway().ask(stream=True)

@@ -157,7 +157,7 @@ class Gateway:
             case "POST", ["v1", "flag"]:
                 hint = " A flag marks a reply as wrong, and takes `request_id`, `note` and `good`."
                 flag = validate(await read_body(http), _Flag, hint)
-                request_id = await self._flag(flag.request_id, flag.note or "", flag.good)
+                request_id = await self._flag(flag, caller)
                 return _json({"request_id": request_id, "flagged": not flag.good})
             case "POST", _ if http.path in SPAN_PATHS:
                 return await self._intake.post(http, caller, self.catalog)
@@ -173,14 +173,16 @@ class Gateway:
         paths = ", ".join([*_POSTS, "/v1/models", "/healthz", "/metrics"])
         raise GatewayError(f"No such path. The gateway serves {paths}.", 404, "not_found")
 
-    async def _flag(self, id: str, note: str, good: bool) -> str:
+    async def _flag(self, flag: _Flag, caller: Caller) -> str:
         # The suite that served it has the cache to clear, and the patterns to mask in the note.
         service = self.catalog.plain
         try:
-            request_id, name = await asyncio.to_thread(find_request, service.pipeline.tracer, id)
+            request_id, name = await asyncio.to_thread(
+                find_request, service.pipeline.tracer, flag.request_id, caller.label
+            )
             entry = self.catalog.suites.get(name)
-            await (entry.service if entry else service).flag(request_id, note, good)
-            if not good:
+            await (entry.service if entry else service).flag(request_id, flag.note or "", flag.good)
+            if not flag.good:
                 self.metrics.count("flags_total", name)
             return request_id
         except UsageError as error:

@@ -19,7 +19,7 @@ from evalship.wires.server import GatewayError
 
 _NAMED = "EVALSHIP_KEY_"
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-\w\w")
-_LONGEST_ID = 256
+_LONGEST_ID = 4096  # Enough for a signed token, which may differ from others only at its end.
 
 
 class Caller(Struct, frozen=True):

@@ -31,8 +31,8 @@ def with_id(raw: bytes, old: str, new: str) -> bytes:
     return raw.replace(field % old.encode(), field % new.encode(), 1)
 
 
-def find_request(tracer: Tracer, id: str) -> tuple[str, str]:
+def find_request(tracer: Tracer, id: str, key: str | None) -> tuple[str, str]:
     """The request's own id, and its suite's name."""
     tracer.require_store()
-    request_id = reply_ids.request_id(tracer.store, id)
+    request_id = reply_ids.request_id(tracer.store, id, key)
     return request_id, tracer.flags.suite_of(request_id)

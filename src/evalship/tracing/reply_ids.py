@@ -17,7 +17,9 @@ from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.store import TraceRow
 
 _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")
-_LATEST = "SELECT max(request_id) FROM reply_ids WHERE reply_id = ?"
+# Some providers' ids are short enough to repeat, so another key's requests come last.
+_LATEST = """SELECT request_id FROM reply_ids LEFT JOIN traces ON id = request_id WHERE reply_id = ?
+    ORDER BY CASE WHEN "key" != ? THEN 1 ELSE 0 END, request_id DESC LIMIT 1"""
 _BETWEEN = f"""SELECT reply_id, request_id FROM reply_ids WHERE request_id BETWEEN ? AND ?
     AND reply_id {AMONG} ORDER BY request_id"""
 _EXPIRE = """DELETE FROM reply_ids WHERE request_id IN
@@ -43,7 +45,7 @@ def save(db: Connection, ids: Sequence[tuple[str, str]]) -> None:
     db.insert("reply_ids", "request_id, reply_id", ids, "ON CONFLICT DO NOTHING")
 
 
-def request_id(store: TraceStore, id: str) -> str:
+def request_id(store: TraceStore, id: str, key: str | None) -> str:
     """The latest request that an id from a header or a body stands for, or else the id."""
     own = _OWN.fullmatch(id)
     if (own and own[1] == id) or not is_storable(id):
@@ -53,8 +55,8 @@ def request_id(store: TraceStore, id: str) -> str:
     while True:
         # The provider may be another gateway, whose ids look like this one's.
         with store as db:
-            if found := db.execute(_LATEST, (id,)).fetchone()[0]:
-                return str(found)
+            if found := db.execute(_LATEST, (id, key)).fetchone():
+                return str(found[0])
         if own or time.monotonic() > deadline:
             return own[1] if own else id
         time.sleep(0.05)
