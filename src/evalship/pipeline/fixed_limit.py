@@ -24,8 +24,6 @@ _RECHECK_SECONDS = 1.0
 # the same amount, so that the limit still holds.
 _SLACK_SECONDS = 0.02
 
-_MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens")
-
 
 class WaitQueue:
     """A first-in, first-out queue of waiters, which may be on different event loops.
