@@ -304,7 +304,8 @@ def test_made_up_names_grow_nothing_without_bound(gateway, server, monkeypatch):
     for number in range(10):
         assert door.ask("hi", f"real-{number}").text == "ok"
     assert "junk" not in door.metrics()
-    assert door.metrics().count("evalship_requests_total{") == 5
+    # The four rows are shared with one served model, and "other" has a spare one.
+    assert door.metrics().count("evalship_requests_total{") == 4
     assert door.metric("requests_total") == 20
 
 
