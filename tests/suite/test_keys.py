@@ -31,6 +31,9 @@ START = "model: openai:m\ncases: [{input: a, expect: ok}]\n"
         ("trace: {redact: ['(']}", 3, "not a regular"),
         ("extends: gone.yaml", 3, "cannot read gone.yaml"),
         ("extends: a.eval.yaml", 3, "leads back to this suite"),
+        ("candidate: b.eval.yaml", 3, "Write it as {suite: next.eval.yaml, share: 0.05}"),
+        ("candidate: {suite: b.eval.yaml}", 3, '"candidate" needs "share"'),
+        ("candidate: {suite: b, share: 5}", 3, '"candidate.share" must be a number from 0 to 1'),
         ("Model: openai:n", 3, "given twice"),
     ],
 )

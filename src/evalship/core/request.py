@@ -30,6 +30,14 @@ class Native(Struct):
     untranslatable: str = ""  # The feature that `Request.body` could not carry, if any.
 
 
+class Assignment(Struct, frozen=True, gc=False):
+    """A request's place in the trial of a candidate."""
+
+    trial: str
+    side: int  # 0 for the present suite, and 1 for the candidate.
+    pair: str | None = None  # For a shadow's call, the id of the request that it repeats.
+
+
 class Request(Struct):
     body: Json  # Chat Completions JSON, without `model`, `stream` and `stream_options`.
     # What the prompt was rendered from, kept apart so that a trace can become a case.
@@ -39,6 +47,7 @@ class Request(Struct):
     native: Native | None = None
     scope: Scope = field(default_factory=current_scope)
     failed_calls: tuple[str, ...] = ()  # The ids of the tool calls whose results report an error.
+    assignment: Assignment | None = None
 
     @property
     def user_text(self) -> str:

@@ -25,7 +25,7 @@ REPORT_VARIABLE = "EVALSHIP_EVAL_REPORT"  # A file, to which a program adds its 
 
 
 class Scope(Struct, frozen=True):
-    source: Literal["production", "eval", "judge"] = "production"
+    source: Literal["production", "eval", "judge", "shadow"] = "production"
     fresh: bool = False  # No cache may answer or keep a reply: ours, or one further upstream.
     repeat: int = 0  # Each repeat of a case has a cache of its own.
     caller: str = ""  # Each caller of a gateway also has a cache of its own.

@@ -42,6 +42,7 @@ _BELONGS_UNDER = {
 }
 _EXAMPLES = {
     "target": '{python: "app.py:answer"}',
+    "candidate": "{suite: next.eval.yaml, share: 0.05}",
     "command": "[node, app.js]",
     "conversation": "scripted, or {user: openai:gpt-6-luna}",
 }
@@ -115,6 +116,14 @@ class GateSettings(Settings):
     max_latency_increase: Annotated[NonNegative | None, about("As a share.")] = None
 
 
+class CandidateSettings(Settings):
+    """Another suite, tried on a share of this one's production traffic."""
+
+    suite: Annotated[str, about("Its file, relative to this one.")]
+    share: Annotated[Share, about("The share of users that it gets: 0.05 is 5%.")]
+    shadow: Annotated[bool, about("Ask both, and answer with this suite's reply.")] = False
+
+
 class SuiteSettings(Settings):
     """One feature: its prompt, models, checks and golden cases."""
 
@@ -143,6 +152,9 @@ class SuiteSettings(Settings):
     checks: Annotated[list[Any], about("Free checks. With no checks or judges, `equals`.")] = []
     judges: Annotated[list[JudgeSettings], about("Questions for a model.")] = []
     gate: Annotated[GateSettings, about("The gate.")] = field(default_factory=GateSettings)
+    candidate: Annotated[
+        CandidateSettings | None, about("A canary or a shadow. `extends` does not inherit it.")
+    ] = None
     cache: Annotated[CacheSettings, about("The cache.")] = field(default_factory=CacheSettings)
     trace: Annotated[TraceSettings, about("Traces.")] = field(default_factory=TraceSettings)
     timeout: Annotated[Seconds, about("Seconds for one attempt or target call.")] = 120

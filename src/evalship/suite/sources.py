@@ -20,7 +20,7 @@ class Sources:
         if path is not None:
             self._read(path, ())
         elif overrides.get("extends"):
-            self._read(Path(overrides["extends"]), ())
+            self._read_base(Path(overrides["extends"]), ())
         for key, value in overrides.items():
             if key_name(key) != "cases":  # Cases are checked one at a time, as they are read.
                 require_shallow(value, key)
@@ -47,12 +47,18 @@ class Sources:
                     raise UsageError(f"{name!r} is not a path.")
                 if (path.parent / name).resolve() in children:
                     raise UsageError(f'"{name}" leads back to this suite. Remove one "extends".')
-                self._read(path.parent / name, children)
+                self._read_base(path.parent / name, children)
             except UsageError as error:
                 raise error.at(document.where(keys["extends"])) from None
         for name, key in keys.items():
             self.data[name] = as_setting(document.node(key), name)
             self._origins[name] = (path, document, key)
+
+    def _read_base(self, path: Path, children: tuple[Path, ...]) -> None:
+        self._read(path, children)
+        # A candidate usually extends the suite that names it, and would then name itself.
+        self.data.pop("candidate", None)
+        self._origins.pop("candidate", None)
 
     def where(self, *keys: Any) -> str:
         """The "file:line" of a key, or of an item below it."""

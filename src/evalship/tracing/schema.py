@@ -36,6 +36,10 @@ _FORMAT_3 = (
     "ALTER TABLE traces ADD trace_id TEXT",  # What its steps name as their trace, if it has any.
     "ALTER TABLE traces ADD tools TEXT",  # JSON: a list of [name, whether it failed, calls].
     "ALTER TABLE traces ADD failovers TEXT",  # JSON lines: [model, outcome, skipped, answered by].
+    "ALTER TABLE traces ADD trial TEXT",  # The id of the trial of a candidate that it was in.
+    "ALTER TABLE traces ADD side INTEGER",  # 0 for the present suite, and 1 for the candidate.
+    "ALTER TABLE traces ADD pair TEXT",  # For a shadow's call, the id of the request it repeats.
+    "CREATE INDEX traces_by_trial ON traces (trial, id) WHERE trial IS NOT NULL",
     "CREATE INDEX traces_by_trace_id ON traces (trace_id) WHERE trace_id IS NOT NULL",
     """CREATE TABLE steps (
         trace TEXT,  -- The id of its row in traces. Its text is under the id "trace/id".

@@ -1,0 +1,60 @@
+"""The trial of a candidate: which two versions are compared, and who gets which."""
+
+from hashlib import sha256
+
+from msgspec import Struct
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import canonical
+from evalship.suite import Suite, load_suite
+
+
+class Trial(Struct, frozen=True):
+    suite: str  # The present suite's name, under which both sides are traced.
+    present: str  # The two versions.
+    candidate: str
+    share: float
+    shadow: bool
+
+    @classmethod
+    def of(cls, suite: Suite, candidate: Suite) -> "Trial":
+        """Takes a suite that has a `candidate`, and what `load_candidate` gave for it."""
+        settings = suite.settings.candidate
+        assert settings is not None
+        versions = suite.fingerprint(), candidate.fingerprint()
+        return cls(suite.name, *versions, settings.share, settings.shadow)
+
+    @property
+    def id(self) -> str:
+        """Changes with any field, so that requests served on other terms are never compared."""
+        terms = [self.suite, self.present, self.candidate, float(self.share), self.shadow]
+        return sha256(canonical(terms)).hexdigest()[:16]
+
+    def chooses(self, unit: bytes) -> bool:
+        """Whether a user, a session or a lone request is in the candidate's share.
+
+        Its place between 0 and 1 does not depend on the share, so raising that moves nobody back.
+        It does depend on the candidate, so that the same users do not try every one.
+        """
+        place = sha256(self.candidate.encode() + unit).digest()
+        return int.from_bytes(place[:6]) < self.share * 2**48
+
+
+def load_candidate(suite: Suite) -> Suite:
+    """The suite that this one's `candidate` names. Raises UsageError if it cannot be tried."""
+    settings = suite.settings.candidate
+    assert settings is not None
+    with suite.errors_at("candidate", "suite"):
+        if not settings.suite.isprintable():
+            raise UsageError(f"{settings.suite!r} is not a path.")
+        path = suite.sources.folder("candidate") / settings.suite
+        if suite.path and path.resolve() == suite.path.resolve():
+            raise UsageError("a suite cannot be its own candidate. Name a file with the change.")
+        candidate = load_suite(path)
+    if candidate.settings.target:
+        raise UsageError(
+            'a candidate cannot have a "target": production runs a prompt, and never a target. '
+            'Remove it, or override it with an empty "target:".',
+            candidate.where("target"),
+        )
+    return candidate
