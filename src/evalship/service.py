@@ -67,5 +67,7 @@ def _semantic_cache(plan: Plan) -> SimilarQuestions:
     if not isinstance(settings, SemanticSettings) or settings.verifier is None:
         return SemanticCache(plan.cache, None)
     uncached = CacheSettings(mode="off", url=plan.cache.url)
-    verifier = replace(plan, ladder=[settings.verifier], routes=[], guards=[], cache=uncached)
+    verifier = replace(
+        plan, version="", ladder=[settings.verifier], routes=[], guards=[], cache=uncached
+    )
     return SemanticCache(plan.cache, assemble(verifier).send)

@@ -55,7 +55,9 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
         needs_steps=bool(demanded) or "steps" in kind.needs,
     )
     if kind.make is None:
-        function = _UserFunction(load_function(argument, folder))
+        check.function = load_function(argument, folder)
+        check.reference, check.folder = argument, folder
+        function = _UserFunction(check.function)
         _use_function(check, function)
         check.name = options.get("name", function.name)
         argument, reads = function.source, function.names

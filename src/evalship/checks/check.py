@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -42,6 +43,9 @@ class Check(Struct, kw_only=True, eq=False):
     variables: frozenset[str] = frozenset()  # The variables that each case must have.
     reads: frozenset[str] = frozenset()  # Those, and a function's optional parameters.
     fingerprint: Any = None  # Its argument and options, so that the gate can tell it was edited.
+    function: Callable[..., Any] | None = None  # Of a `python` check,
+    reference: Any = None  # how the suite named it,
+    folder: Path = Path()  # and from where.
     test_for: Callable[[Transcript], AnyTest]  # The test for one case. May raise UsageError.
     selectors: tuple[Callable[[Any], Any], ...] = ()  # `at` and `extract`, in that order.
     at: str | None = None  # The path to the part of the reply that it reads.

@@ -119,6 +119,7 @@ class Reply(Step):
     first_word: float | None = None  # Seconds until a stream's first text reached the caller.
     completion: Completion | None = None
     cache_key: bytes | None = None
+    version: str = ""  # Of the suite that answered.
 
     @property
     def request_id(self) -> str:

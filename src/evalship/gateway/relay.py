@@ -178,6 +178,8 @@ def _headers(call: Call, outcome: str | None) -> dict[str, str]:
         "x-evalship-route": _header_safe(reply.route),
         "x-evalship-cache": reply.cache,
     }
+    if reply.version:
+        headers["x-evalship-version"] = reply.version
     if alias := reply.alias:
         headers["x-evalship-alias"] = _header_safe(alias)
     if reply.fallback:

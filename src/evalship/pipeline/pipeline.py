@@ -50,6 +50,7 @@ class Pipeline:
         read the reply while it streams, also pass a `Reply.begin()`, which is filled in place.
         """
         reply = reply or Reply.begin()
+        reply.version = self.plan.version
         self._join_scope(request, reply)
         buffer = StreamBuffer(emit, self.plan, reply) if emit else None
         receipt = None

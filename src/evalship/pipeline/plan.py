@@ -10,6 +10,7 @@ from evalship.core.settings import CacheSettings, ModelSettings, Route, TraceSet
 
 class Plan(Struct, kw_only=True):
     name: str
+    version: str = ""  # The suite's. A judge and a model that passes through have none.
     models: dict[str, ModelSettings]  # Every name that the other fields use.
     ladder: list[str]  # The models to try, in order, when no route matches.
     routes: list[Route] = []

@@ -39,11 +39,11 @@ class Prompt:
         self.turns = _read_turns(spec, folder, where)
         self.names = frozenset[str]().union(*(template.names for _, template in self.turns))
         self.is_plain = all(template.is_plain for _, template in self.turns)
-        self._aliases = self.names.intersection(aliases)
+        self.aliases = self.names.intersection(aliases)
         self.instructs = any(role in INSTRUCTIONS for role, _ in self.turns)
         self._user = _turn_for_input(self.turns)
         self.places_input = self._user is not None
-        self.sends_input = not self.places_input or "input" in self.names or bool(self._aliases)
+        self.sends_input = not self.places_input or "input" in self.names or bool(self.aliases)
 
     def render(self, input: Any, variables: Json, files: Sequence[Attachment] = ()) -> list[Json]:
         """The messages for an input. This adds the input to `variables`, so pass a copy."""
@@ -61,7 +61,7 @@ class Prompt:
             input = text_of(content)
         if input is not None and not (isinstance(input, dict) and "input" in input):
             variables["input"] = input
-            for name in self._aliases:
+            for name in self.aliases:
                 variables.setdefault(name, input)
         messages: list[Json] = [
             {"role": role, "content": text.render(variables)} for role, text in self.turns

@@ -33,6 +33,7 @@ from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.core.template import Template
 from evalship.pipeline import Plan, matcher
 from evalship.providers import connect
+from evalship.suite import version
 from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SimulatedUser, SuiteSettings, validate
 from evalship.suite.sources import Sources
@@ -60,6 +61,8 @@ class Suite:
         params = {"temperature": 0, **settings.params}
         self._params = {key: value for key, value in params.items() if value is not None}
         self._check_models()
+        # Hashed now, since their files may be edited while this suite is being served.
+        self._guards = version.digest([version.of_guard(it) for it in self.checks if it.is_guard])
 
     @contextmanager
     def errors_at(self, *keys: str | int) -> Iterator[None]:
@@ -145,6 +148,7 @@ class Suite:
         return Plan(
             name=self.name,
             models=models,
+            version=self.version,
             ladder=list(ladder),
             routes=settings.routes,
             guards=[check for check in self.checks if check.is_guard],
@@ -342,6 +346,31 @@ class Suite:
         else:
             name = " ".join(target.command) if target.command else "HTTP target"
         return f"{name} on {ladder}" if self.chosen else name
+
+    @property
+    def version(self) -> str:
+        """A short hash of what decides the suite's replies."""
+        return version.digest(self.version_parts())
+
+    def version_parts(self) -> dict[str, str]:
+        """The hashes that `version` is made of, so that a message can say which has changed."""
+        settings, prompt = self.settings, self.prompt
+
+        def ladder(names: Any) -> list[Any]:
+            return [version.of_model(self.model_settings(name)) for name in listed(names)]
+
+        parts = {
+            "prompt": [
+                [(role, text.source) for role, text in prompt.turns],
+                sorted(prompt.aliases),
+            ],
+            "vars": version.of_vars(settings.vars),
+            # As written, since the gateway lets a caller set only those that the suite does not.
+            "params": version.of_params(settings.params),
+            "models": ladder(settings.model),
+            "routes": [(version.of_condition(it.when), ladder(it.use)) for it in settings.routes],
+        }
+        return {name: version.digest(it) for name, it in parts.items()} | {"guards": self._guards}
 
     def feature_fingerprints(self) -> Json:
         """What the answers depend on, by part. Addresses and keys are left out, so that a laptop

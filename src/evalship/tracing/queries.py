@@ -26,7 +26,7 @@ FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
 _PAGE_CHARACTERS = 20_000_000  # Long chats make a page end sooner.
 _SWEEP_SECONDS = 0.5  # In a shared store, whose replicas sweep it too.
-_SELECT = f"SELECT {COLUMNS}, judge_cost, judge_unpriced, flagged, version, trace_id FROM traces"
+_SELECT = f"SELECT {COLUMNS}, judge_cost, judge_unpriced, flagged, trace_id FROM traces"
 _SHELF = COLUMNS.split().index("shelf,")
 _SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
         AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
@@ -232,11 +232,11 @@ class _Page:
 
 
 def _trace(values: Any, parts: list[tuple[str, str | None]], suite: str | None = None) -> Trace:
-    judge_cost, judge_unpriced, flagged, version, trace_id = values[-5:]
+    judge_cost, judge_unpriced, flagged, trace_id = values[-4:]
     row = row_of(values)
     row.trace = trace_id or ""
     steps = [read_step(*one) for one in parts[1:]]
     trace = read_trace(row, parts[0][1], list(filter(None, steps)), suite)
-    trace.flagged, trace.good, trace.version = flagged == 1, flagged == 0, version
+    trace.flagged, trace.good = flagged == 1, flagged == 0
     trace.judge_cost_usd = None if judge_unpriced else judge_cost or 0.0
     return trace

@@ -74,6 +74,7 @@ class RowMaker:
             (attempts and attempts[-1].served_model) or none,
             failovers or none,
         )
+        row.version = reply.version or none
         if scope.trace:
             row.trace, row.is_request = scope.trace, True
             row.call_id, row.usage = reply.call_id, reply.usage

@@ -42,7 +42,8 @@ from evalship.tracing.sqlite import SqliteStore
 URL_VARIABLE = "EVALSHIP_TRACES_URL"
 _LONGEST_UNSPLIT = 2_000  # Splitting a shorter text would cost more time than writing it.
 COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, escalated, suite,
-    model, route, expires, shelf, detail, "user", session, "key", served_model, failovers"""
+    model, route, expires, shelf, detail, "user", session, "key", served_model, failovers,
+    version"""
 
 
 class ToolResult(Struct, array_like=True, frozen=True, gc=False):
@@ -91,6 +92,7 @@ class TraceRow(Struct, array_like=True, gc=False):
     usage: Usage | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
     results: tuple[ToolResult, ...] = ()  # That this call was the first to give to a model.
+    version: Any = None  # Of the suite. A lone request has it too.
 
     @property
     def is_model_span(self) -> bool:

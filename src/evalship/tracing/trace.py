@@ -133,6 +133,7 @@ def read_trace(
         started=row.started,
         source=row.source,
         suite=row.suite,
+        version=row.version,
         user=row.user,
         session=row.session,
         key=row.key,

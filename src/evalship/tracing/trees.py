@@ -226,6 +226,7 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
     last = tree.rows[(last_call(steps) or deciding).id]
     started = min(row.started for row in rows)
     is_cut = len(tree.rows) >= MOST_STEPS and not last.is_ours
+    named = max([*reversed(calls), *rows], key=lambda it: (bool(it.suite), it.is_request))
     summary = replace(
         last,
         id=tree.id,
@@ -235,7 +236,8 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
         cost=None if is_cut else total_cost(step.cost_usd for step in steps),
         cache=next((row.cache for row in calls if row.cache in ("miss", "off")), last.cache),
         escalated=max(row.escalated for row in rows),
-        suite=max([*reversed(calls), *rows], key=lambda it: (bool(it.suite), it.is_request)).suite,
+        suite=named.suite,
+        version=named.version,
         model=last.model if calls else "",
         expires=min(row.expires for row in rows),
         partition=min(row.partition for row in rows),
