@@ -29,6 +29,7 @@ from evalship.core.jsontext import Json
 from evalship.core.reply import Delta, Reply
 from evalship.core.request import Request
 from evalship.core.runtime import flush_all, in_child, is_child, runs_jobs
+from evalship.core.scope import current_scope
 from evalship.core.settings import ModelSettings
 from evalship.service import Service
 from evalship.suite import Suite, load_suite, make_suite
@@ -80,10 +81,20 @@ class _Base:
         self._serve(make_suite({**keys} if model is None else {"model": model, **keys}, name))
 
     @classmethod
-    def from_suite(cls, path: str | PathLike[str], **keys: Unpack[_Overrides]) -> Self:
-        """A client for a suite file. Keywords override its keys."""
+    def from_suite(
+        cls, path: str | PathLike[str], *, gated: bool = False, **keys: Unpack[_Overrides]
+    ) -> Self:
+        """A client for a suite file. Keywords override its keys.
+
+        With `gated=True`, it raises UsageError if the suite differs from its baseline.
+        """
+        suite = load_suite(path, {**keys})
+        if gated and current_scope().source != "eval":  # An edit must run before it can pass.
+            from evalship.rollout.gated import require_gated
+
+            require_gated(suite)
         client = cls.__new__(cls)
-        client._serve(load_suite(path, {**keys}))
+        client._serve(suite)
         return client
 
     def for_request(self, headers: Mapping[str, str]) -> Self:

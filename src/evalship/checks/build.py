@@ -23,6 +23,7 @@ from evalship.core.reasoning import names_a_tag
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import call, load_function
 
+GUARD_OUTCOMES = ("invalid_output", "ungrounded")
 Make = Callable[[Any], AnyTest]  # Makes a test from a check's argument.
 
 
@@ -79,7 +80,7 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
             _use_value(check, make, name, argument)
         reads = check.variables
     check.reads = reads
-    check.is_guard = check.outcome in ("invalid_output", "ungrounded") and "expect" not in reads
+    check.is_guard = check.outcome in GUARD_OUTCOMES and "expect" not in reads
     # One reply can say a forbidden phrase, but cannot show what a whole conversation lacks.
     check.is_guard &= kind.is_forbidden or not check.reads_conversation
     check.skips_tool_replies = check.is_guard and reads_text and "tool_calls" not in reads

@@ -30,6 +30,7 @@ def arguments(parser: ArgumentParser) -> None:
         metavar="GLOB",
         help="pass these models through and no others, as in 'openai:gpt-6-*'; may be repeated",
     )
+    add("--gated", action="store_true", help="refuse a suite that differs from its baseline")
     add("--log", action="store_true", help="print a line of JSON for each request, without text")
 
 
@@ -43,4 +44,5 @@ def main(args: Namespace) -> int:
         port=args.port,
         workers=args.workers,
         log=args.log,
+        gated=args.gated,
     )

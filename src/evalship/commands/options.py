@@ -49,6 +49,7 @@ def report_arguments(parser: ArgumentParser, *formats: str) -> None:
 
 def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":
     """A runner for each `--model` of each suite in turn, all validated before any is run."""
+    from evalship.core.scope import InScope, Scope
     from evalship.evals import Budget, Options, Runner
     from evalship.suite import load_to_run
 
@@ -56,7 +57,8 @@ def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runn
     shared = Options(
         concurrency=args.concurrency, budget=budget, ray=args.ray, progress=True, **options
     )
-    suites = load_to_run(paths)
+    with InScope(Scope("eval")):  # A check's file may make a client for the suite, on import.
+        suites = load_to_run(paths)
     if args.model:
         suites = [suite.with_model(model) for suite in suites for model in args.model]
     return [Runner(suite, shared) for suite in suites]

@@ -168,6 +168,7 @@ class GateResult(Struct, kw_only=True):
     runs: int = 0  # Of the baseline, over this many days.
     days: int = 1
     changed: list[str] = []  # Parts of the fingerprint, such as "prompt" and "models".
+    needs_update: bool = False  # `serve --gated` refuses the suite until `baseline --update`.
     served_models: dict[str, tuple[str, str]] = {}  # A model's old name at its provider, and new.
     has_target: bool = False
     changed_checks: dict[str, Edit] = {}

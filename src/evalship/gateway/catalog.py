@@ -16,6 +16,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.request import Wire, listed
 from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.errors import without_addresses
+from evalship.rollout.gated import require_gated
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite, trace_url
 from evalship.tracing import Tracer, url_in_environment
@@ -46,15 +47,19 @@ class Catalog:
         listener: Listener,
         workers: int,
         before: "Catalog | None" = None,
+        *,
+        gated: bool = False,
     ) -> None:
         self._paths, self.allowed, self._listener, self._workers = paths, allowed, listener, workers
         self.suites: dict[str, CatalogEntry] = {}
         self.skipped: list[str] = []
+        self._gated = gated
+        self.ungated: list[str] = []  # Why `--gated` would refuse a suite.
         self.tracers: list[Tracer] = []  # Of every suite, served or not.
         self._models: dict[str, CatalogEntry] = before._models if before else {}
         files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
         # Decided once, so that a reload that finds no suite cannot let every model through.
-        self.is_open: bool = before.is_open if before else not files and not allowed
+        self.is_open: bool = before.is_open if before else not (files or allowed or gated)
         loaded = list(map(load_suite, files))
         # Flags and spans must find any request, so a gateway has one store.
         traced = [it.sources for it in loaded if it.settings.model or it.settings.trace.url]
@@ -71,6 +76,7 @@ class Catalog:
                 message = f"this suite has the same name as {earlier.suite.path}. Rename one."
                 raise UsageError(message, str(file))
             else:
+                self._check_baseline(suite)
                 _share_limits(suite, workers)
                 with suite.errors_at("model"):
                     service = self._refuse_self_call(Service(suite))
@@ -80,14 +86,31 @@ class Catalog:
                 self.tracers.append(service.pipeline.tracer)
         # With only suites that have no model, there are still their apps' spans to take in.
         if not (files or allowed or self.is_open):
-            raise UsageError("there is no suite here to serve. Add one, or use --allow-model.")
+            instead = "leave out --gated" if gated else "use --allow-model"
+            raise UsageError(f"there is no suite here to serve. Add one, or {instead}.")
         # Stands in for every model that passes through, to handle flags and to preload code.
         self.plain = Service.passthrough("openai:any", self._trace_url)
         if self.is_open:
             self._refuse_self_call(self.plain)
 
+    def _check_baseline(self, suite: Suite) -> None:
+        try:
+            if suite.settings.model:  # Without one, there is a plainer error to come.
+                require_gated(suite)
+        except (UsageError, OSError) as error:
+            if self._gated:
+                raise
+            self.ungated.append(f"Not gated: {error}")
+
     def reloaded(self) -> "Catalog":
-        return Catalog(self._paths, self.allowed, self._listener, self._workers, self)
+        return Catalog(
+            self._paths, self.allowed, self._listener, self._workers, self, gated=self._gated
+        )
+
+    def listing(self) -> str:
+        """The suites that are served, each with its version."""
+        versions = {name: it.service.pipeline.plan.version for name, it in self.suites.items()}
+        return ", ".join(f"{name} ({version})" for name, version in versions.items()) or "none"
 
     async def prepare(self) -> None:
         """Do the slow loading at start-up, so that the first requests need not wait for it."""

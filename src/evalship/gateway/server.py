@@ -88,7 +88,7 @@ async def _drop_stalled(server: web.Server) -> None:
 
 
 def notify_reloaded(catalog: Catalog) -> None:
-    notify(f"Reloaded. Suites: {', '.join(catalog.suites) or 'none'}")
+    notify("\n".join([f"Reloaded. Suites: {catalog.listing()}", *catalog.ungated]))
 
 
 @contextmanager

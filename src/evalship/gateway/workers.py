@@ -108,7 +108,14 @@ class _Supervisor:
 
 
 def start(
-    paths: Sequence[str], allowed: Sequence[str], *, host: str, port: int, workers: int, log: bool
+    paths: Sequence[str],
+    allowed: Sequence[str],
+    *,
+    host: str,
+    port: int,
+    workers: int,
+    log: bool,
+    gated: bool,
 ) -> int:
     """Serve until a signal says to stop, and return the exit code."""
     keys = ApiKeys()
@@ -117,12 +124,17 @@ def start(
             f"with --host {host}, anyone who can reach this machine could spend on your provider "
             "keys. Set EVALSHIP_API_KEYS to the keys that callers must send, with commas between."
         )
+    if gated and allowed:
+        raise UsageError(
+            "--gated serves only what was gated, and a model that passes through never was. "
+            "Leave out --allow-model, or serve those models from a second gateway."
+        )
     if workers > 1 and not hasattr(os, "fork"):
         raise UsageError("this system cannot run --workers. Start several gateways instead.")
     _allow_many_connections()
     listener = Listener(host, port)
     with listener.socket:
-        first = Catalog(paths, allowed, listener, workers)
+        first = Catalog(paths, allowed, listener, workers, gated=gated)
         metrics = [WorkerMetrics() for _ in range(workers)]
 
         def work(catalog: Catalog, number: int = 0, commands: int | None = None) -> int:
@@ -155,11 +167,11 @@ def _banner(catalog: Catalog, listener: Listener, keys: ApiKeys) -> str:
     others = "any provider:name, or an OpenAI model's name" if catalog.is_open else "none"
     required = f"required ({', '.join(keys.names)})" if keys.names else "required"
     rows = {
-        "suites": ", ".join(catalog.suites) or "none",
+        "suites": catalog.listing(),
         "not served": catalog.skipped and f'{", ".join(catalog.skipped)} (no "model")',
         "other models": ", ".join(catalog.allowed) or others,
         "spans": f"{listener.url}/v1/traces",
         "keys": required if keys.required else "not required (this machine only)",
     }
     lines = [f"  {name:<13} {value}" for name, value in rows.items() if value]
-    return "\n".join([f"Serving on {listener.url}/v1", *lines])
+    return "\n".join([f"Serving on {listener.url}/v1", *lines, *catalog.ungated])

@@ -11,12 +11,14 @@ recorder           `evalship baseline`: measures a suite and writes the file
 reuse, merge       what `--update` can start from: a recent gate, and a merge conflict
 baseline, tally    the baseline file, and its counts of passes and runs
 inventory          matches today's cases and checks with the baseline's
+release            whether a suite is the one that its baseline records, for `serve --gated`
 history            what a change removed or loosened since another commit, for `--base`
 """
 
-from evalship.gating.baseline import find_baseline, is_baseline, require_suite
+from evalship.gating.baseline import command_line, find_baseline, is_baseline, require_suite
 from evalship.gating.recorder import Recorder, Recording
-from evalship.gating.runner import GateRunner, command_line, gates
+from evalship.gating.release import require_recorded
+from evalship.gating.runner import GateRunner, gates
 from evalship.gating.tally import tally
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "find_baseline",
     "gates",
     "is_baseline",
+    "require_recorded",
     "require_suite",
     "tally",
 ]

@@ -1,6 +1,7 @@
 """What a baseline holds, and its file: one sorted line a case, for a pull request's diff."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -27,6 +28,8 @@ class Fingerprint(Struct, forbid_unknown_fields=True, omit_defaults=True):
     feature: dict[str, str] = {}  # The prompt, the models and so on.
     checks: dict[str, str] = {}
     judges: dict[str, str] = {}
+    version: str = ""  # The suite's. Formats 1 and 2 have none.
+    version_parts: dict[str, str] = {}
 
 
 class Record(Struct, forbid_unknown_fields=True, omit_defaults=True, gc=False):
@@ -47,6 +50,7 @@ class Baseline(Struct):
     columns: list[str] | None = None  # Those that the digests cover. Format 1 covered them all.
     served_models: dict[str, list[str]] = {}  # For each model, what its provider called it.
     reasons: list[str] = []  # Each --reason that was given, oldest first.
+    failing_critical: list[str] = []  # Here too, since production may not have the cases.
 
     def shared(self, digests: Mapping[str, str]) -> list[Record]:
         """The cases that are still in the suite as they were measured, in the suite's order."""
@@ -124,6 +128,7 @@ class _File(Struct, forbid_unknown_fields=True):
     columns: list[str] | None = None
     served_models: dict[str, list[str]] = {}
     reasons: list[str] = []
+    failing_critical: list[str] = []
 
 
 _encode = msgspec.json.Encoder(enc_hook=lambda tally: tally.text).encode
@@ -190,10 +195,17 @@ def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
     )
 
 
+def command_line(name: str, path: str, models: Sequence[str] = ()) -> str:
+    """A command to suggest, with the same `--model` options as this run."""
+    return shlex.join(["evalship", name, path, *(f"--model={model}" for model in models)])
+
+
 def encode_baseline(baseline: Baseline) -> bytes:
     # The fingerprint has one line, so that two branches which each record a change conflict.
     head = b'{"format":%d,\n"fingerprint":%b,"columns":%b,"served_models":%b,\n'
     head %= FORMAT, *map(_encode, (baseline.fingerprint, baseline.columns, baseline.served_models))
+    if baseline.failing_critical:
+        head += b'"failing_critical":%b,\n' % _encode(baseline.failing_critical)
     if baseline.reasons:
         head += b'"reasons":[\n%b\n],\n' % b",\n".join(map(_encode, baseline.reasons))
     lines = [_encode(baseline.cases[id]) for id in sorted(baseline.cases)]
@@ -229,7 +241,14 @@ def parse_baseline(text: str, name: str) -> Baseline:
         [(id, _)] = Counter(record.id for record in file.cases).most_common(1)
         place = _place(name, text, text.rfind(f'"id":{_encode(id).decode()}'))
         raise _damaged(f'case "{id}" is there twice', place)
-    return Baseline(file.fingerprint, cases, file.columns, file.served_models, file.reasons)
+    return Baseline(
+        file.fingerprint,
+        cases,
+        file.columns,
+        file.served_models,
+        file.reasons,
+        file.failing_critical,
+    )
 
 
 def _damaged(cause: str, where: str) -> Damaged:

@@ -8,29 +8,38 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from hashlib import sha256
 from unicodedata import normalize
 
 from msgspec.structs import replace
 
 from evalship.cases import Case, snake_case
 from evalship.checks import Check
-from evalship.core.jsontext import Json, as_text, canonical, parse_json
+from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.evals import Edit, Runner
 from evalship.gating.baseline import Baseline, Fingerprint, Record
+from evalship.suite import Suite
+from evalship.suite.version import digest as _hash
+from evalship.suite.version import stable_bytes
 
 _snake_case = lru_cache(maxsize=1024)(snake_case)
+
+
+def fingerprint_of(suite: Suite, judges: Mapping[str, str] | None = None) -> Fingerprint:
+    return Fingerprint(
+        {part: _hash(value) for part, value in suite.feature_fingerprints().items()},
+        dict(sorted((check.name, _hash(check.fingerprint)) for check in suite.checks)),
+        {name: _hash(value) for name, value in sorted((judges or {}).items())},
+        suite.version,
+        suite.version_parts(),
+    )
 
 
 class Inventory:
     def __init__(self, runner: Runner) -> None:
         self._cases, self._case_runner = runner.cases, runner.case_runner
         self._suite = suite = runner.suite
-        judges = runner.judges.fingerprints if runner.judges else {}
-        self.fingerprint = Fingerprint(
-            {part: _hash(value) for part, value in suite.feature_fingerprints().items()},
-            dict(sorted((check.name, _hash(check.fingerprint)) for check in suite.checks)),
-            {name: _hash(judges[name]) for name in sorted(judges)},
+        self.fingerprint = fingerprint_of(
+            suite, runner.judges.fingerprints if runner.judges else None
         )
         self.columns = self._read_columns()
         self.digests: dict[str, str] = {}  # In the order of the file.
@@ -189,21 +198,8 @@ def _spelling(value: object) -> str:
         with suppress(ValueError):
             value = parse_json(value)
     is_data = isinstance(value, dict | list | tuple)
-    return normalize("NFC", _bytes(value).decode() if is_data else as_text(value).strip())
+    return normalize("NFC", stable_bytes(value).decode() if is_data else as_text(value).strip())
 
 
 def _first_half(digest: str) -> str:
     return digest.partition(".")[0]
-
-
-def _bytes(data: object) -> bytes:
-    try:
-        text = canonical(data)
-    except TypeError:  # Keys that are not all text cannot be sorted.
-        text = ascii(data).encode()
-    # A checkout on Windows changes the line ends inside a cell, which edits nothing.
-    return text.replace(rb"\r\n", rb"\n")
-
-
-def _hash(data: object) -> str:
-    return sha256(_bytes(data)).hexdigest()[:8]

@@ -57,7 +57,6 @@ class Recording(Struct, kw_only=True):
     measured: int = 0  # Cases that were run in full.
     reused: SuiteResult | None = None  # The gate whose runs were used.
     merged: bool = False  # Whether it started from a merge conflict.
-    failing_critical: list[str] = []
 
     @property
     def exit_code(self) -> int:
@@ -113,8 +112,9 @@ class Recorder:
                 'the drop to allow, as in "gate: {tolerance: 0.02}".',
                 suite.where("gate", "runs"),
             )
-        present = self.present
-        if self.mode == "add" and present and present.fingerprint != self.inventory.fingerprint:
+        now = self.inventory.fingerprint
+        same = now, replace(now, version="", version_parts={})  # Formats 1 and 2 have no version.
+        if self.mode == "add" and self.present and self.present.fingerprint not in same:
             raise UsageError(
                 "--add pools runs of one feature, but the prompt, models or checks have changed "
                 f"since this baseline. Run: {command(suite, 'baseline')}",
@@ -200,8 +200,6 @@ class Recorder:
             self.found.unlink()
             result.notes.append(f"{self.found} is replaced by a file with the suite's whole name.")
         recording.baseline, recording.measured = baseline, len(full)
-        critical = self.inventory.critical
-        recording.failing_critical = [id for id in critical if not baseline.cases[id].passed.always]
         return None
 
     def _refuse(self, gate: GateResult, result: SuiteResult) -> Refusal | None:
@@ -260,11 +258,12 @@ class Recorder:
 
     def _stale(self, look: GateRules) -> set[str]:
         """The cases that have no record, or one that their first run contradicts."""
-        settings = self.settings
+        settings, critical = self.settings, set(self.inventory.critical)
 
         def is_current(old: Record, run: CaseRun) -> bool:
             return not (
                 _flipped(old.passed, run.passed)
+                or (old.id in critical and not old.passed.always and run.passed)
                 or run.checks.keys() - old.checks.keys()
                 or any(_flipped(was, run.result(name)) for name, was in old.checks.items())
                 or (settings.tolerance is None and old.passed.runs < LEAST_RUNS)
@@ -298,7 +297,8 @@ class Recorder:
         earlier = self.present.served_models if self.present and self.mode == "add" else {}
         served = served_models(case_runs.result.cases, earlier)
         reasons = self.present.reasons if self.present else []
-        return Baseline(now, cases, self.inventory.columns, served, reasons)
+        failing = sorted(id for id in self.inventory.critical if not cases[id].passed.always)
+        return Baseline(now, cases, self.inventory.columns, served, reasons, failing)
 
 
 def _paid_for(gate: SuiteResult) -> SuiteResult:

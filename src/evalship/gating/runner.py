@@ -1,7 +1,6 @@
 """`gate`: run a suite, rerun what looks broken, and compare with the baseline."""
 
 import asyncio
-import shlex
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,6 +20,7 @@ from evalship.gating.baseline import (
     Baseline,
     Damaged,
     baseline_path,
+    command_line,
     find_baseline,
     is_baseline,
     namesakes,
@@ -41,6 +41,7 @@ from evalship.gating.history import (
 )
 from evalship.gating.inventory import Inventory
 from evalship.gating.noise import MOST_ROUNDS, Scores
+from evalship.gating.release import changed_parts, unfit
 from evalship.gating.reuse import save_gate
 from evalship.gating.tally import LEAST_RUNS, results
 from evalship.suite import Suite, files_under, search_paths
@@ -85,6 +86,7 @@ class GateRunner:
         if may_skip and is_unchanged(suite.path, today, self.path, base):
             gate = GateResult(verdict="pass", baseline=0, tolerance=0, floor=0, skipped=True)
             gate.base, gate.removed_suites = base.ref, self.removed_suites
+            self._add_version(gate)
             self.skipped = SuiteResult(
                 name=suite.name,
                 path=str(suite.path),
@@ -171,6 +173,7 @@ class GateRunner:
             if self.base and control:
                 self._add_history(gate, self.base, case_runs)
                 await _add_old_runs(gate, control, case_runs)
+            self._add_version(gate)
             result.gate = gate
         if settings.detect and (gate.detectable or 1) > settings.detect * 1.1:
             result.notes.append(
@@ -179,6 +182,13 @@ class GateRunner:
             )
         save_gate(self.runner, self.inventory, self.baseline, result, case_runs.runs)
         return result
+
+    def _add_version(self, gate: GateResult) -> None:
+        suite = self.runner.suite
+        if suite.settings.model and not suite.chosen:  # Otherwise it is not what would be served.
+            gate.needs_update = bool(unfit(suite, self.baseline))
+        if not (gate.changed or gate.changed_checks):  # As when a file that a guard imports has.
+            gate.changed = changed_parts(suite, self.baseline.fingerprint)
 
     def _add_history(self, gate: GateResult, base: Commit, case_runs: CaseRuns) -> None:
         suite = self.runner.suite
@@ -278,11 +288,6 @@ def require_baseline(suite: Suite, inventory: Inventory) -> tuple[Path, Baseline
 
 def command(suite: Suite, name: str) -> str:
     return command_line(name, str(suite.path), suite.chosen_ids)
-
-
-def command_line(name: str, path: str, models: Sequence[str]) -> str:
-    """A command to suggest, with the same `--model` options as this run."""
-    return shlex.join(["evalship", name, path, *(f"--model={model}" for model in models)])
 
 
 @contextmanager

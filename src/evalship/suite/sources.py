@@ -15,6 +15,7 @@ class Sources:
     def __init__(self, path: Path | None, overrides: Json) -> None:
         self.data: Json = {}
         self.files: list[Path] = []  # The suite's own, then those that it extends.
+        self.overridden = set(map(key_name, overrides))
         self._path = path
         self._origins: dict[str, tuple[Path, Document, Any]] = {}
         if path is not None:

@@ -8,24 +8,31 @@ from functools import lru_cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import asdict
 
 from evalship.checks import Check
+from evalship.core.errors import warn
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.core.request import listed
 from evalship.core.settings import ModelSettings, When
 
 _FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")  # Others may be keys.
+_first_code: WeakKeyDictionary[object, list[str]] = WeakKeyDictionary()  # By function.
 
 
 def digest(data: object) -> str:
+    return sha256(stable_bytes(data)).hexdigest()[:8]
+
+
+def stable_bytes(data: object) -> bytes:
     try:
         text = canonical(data)
     except (TypeError, UnicodeError):  # Keys that are not all text cannot be sorted.
         text = ascii(data).encode()
     # A checkout on Windows changes the line ends inside a text, which edits nothing.
-    return sha256(text.replace(rb"\r\n", rb"\n")).hexdigest()[:8]
+    return text.replace(rb"\r\n", rb"\n")
 
 
 def of_vars(variables: Json) -> Any:
@@ -93,7 +100,13 @@ def _of_function(function: Callable[..., Any], reference: Any, folder: Path) -> 
         with suppress(TypeError, ValueError):
             closed = inspect.getclosurevars(function).nonlocals.values()
             bound += [value for value in closed if isinstance(value, str | int | float | tuple)]
-    return name, bound, _of_code([file.resolve() for file in files], folder.resolve())
+    code = _of_code([file.resolve() for file in files], folder.resolve())
+    with suppress(TypeError):  # A built-in function takes no weak reference.
+        # Python imports a file once, so what runs after an edit is not the new version.
+        if (first := _first_code.setdefault(owner, code)) != code:
+            warn(f"the code of the guard {name}() was edited after its import. Restart to use it.")
+            bound.append(first)
+    return name, bound, code
 
 
 def _of_code(files: list[Path], folder: Path) -> list[str]:

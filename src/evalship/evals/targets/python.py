@@ -15,7 +15,7 @@ from evalship.core import traffic
 from evalship.core.errors import CannotMeasure, UsageError, unknown
 from evalship.core.jsontext import Json
 from evalship.core.request import listed
-from evalship.core.scope import InScope
+from evalship.core.scope import InScope, Scope
 from evalship.core.secrets import is_secret_name
 from evalship.core.transcript import Transcript
 from evalship.core.usercode import (
@@ -155,13 +155,15 @@ def _load(reference: object, folder: Path) -> tuple[Callable[..., Any], str]:
     An app that makes an SDK's client on import is imported again with placeholders for them, so
     that a dry run can validate it. An import that still fails is a mistake in the app.
     """
+    scope = InScope(Scope("eval"))  # Or a gated client would refuse the edit that is under test.
     try:
-        return load_function(reference, folder), ""
+        with scope:
+            return load_function(reference, folder), ""
     except UsageError as error:
         if error.__cause__ is None:
             raise
         cause = error.message
-    with placeholder_keys() as used, forgetting_imports():
+    with placeholder_keys() as used, forgetting_imports(), scope:
         function = load_function(reference, folder)
     return function, cause if used else ""
 

@@ -83,7 +83,7 @@ def _written(recording: Recording) -> tuple[Headline, list[Sentence]]:
     if gate.drifted:
         names = words.some_cases(gate.drifted, gate.inputs)
         figures.append(Sentence(f"Cases that the provider broke keep their old record: {names}"))
-    if ids := recording.failing_critical:
+    if ids := recording.baseline.failing_critical:
         warning = f"The gate will fail while a critical case does: {line(', '.join(ids), 80)}"
         figures.append(Sentence(warning, "warn"))
     return Headline(text, "plain", text), figures

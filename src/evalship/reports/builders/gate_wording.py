@@ -262,7 +262,11 @@ def next_steps(result: SuiteResult) -> list[Sentence]:
     has_changed = gate.changed or gate.changed_checks or gate.changed_judges
     if gate.verdict == "pass":
         kinds = {"fixed": gate.fixed, "added": gate.added, "edited": gate.edited}
-        if which := " and ".join(name for name, ids in kinds.items() if ids).capitalize():
+        which = " and ".join(name for name, ids in kinds.items() if ids).capitalize()
+        if gate.needs_update:
+            unprotected = f"{which} cases are unprotected. " if which else ""
+            return [Sentence(f"{unprotected}Before serving this version", command=update)]
+        if which:
             return [Sentence(f"{which} cases are unprotected until", command=update)]
         if gate.removed or has_changed or gate.served_models:
             return [Sentence("To bring the baseline up to date", command=update)]
