@@ -20,7 +20,7 @@ class Job(Struct):
     if_interrupted: Callable[[SuiteResult], Report] | None = None
     repeats: int = 1  # Of each case, for the estimate of --dry-run.
     most_runs: Callable[[], float] | None = None  # Of the suite, if a gate takes every round.
-    skipped: str = ""  # What --dry-run says of a job that calls nothing.
+    skipped: str = ""  # What --dry-run says first, as of a job that calls nothing.
 
 
 def run_jobs(

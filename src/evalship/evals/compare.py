@@ -11,6 +11,7 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.intervals import Z95
 from evalship.core.jsontext import canonical
+from evalship.core.messages import function_of
 from evalship.evals.result import CaseResult, SuiteResult
 
 SIGNIFICANT = 0.05
@@ -31,6 +32,17 @@ class Change(Struct):
         return Fraction(*self.b) - Fraction(*self.a)
 
 
+class Traffic(Struct):
+    """The real requests that both sides were asked in place of cases."""
+
+    period: str  # As in "in the last 1d".
+    left_out: Counter[str]  # Those that were read but could not be replayed, by what they have.
+    requests: int = 0
+    masked: int = 0  # Of `requests`.
+    misfit: str = ""  # The first error of a side that could not take a request.
+    graded_by: list[str] = []  # The names of A's guards and judges.
+
+
 class Comparison(Struct):
     a: SuiteResult
     b: SuiteResult
@@ -40,6 +52,23 @@ class Comparison(Struct):
     only_b: int
     fixed: list[Change]
     broke: list[Change]
+    traffic: Traffic | None = None
+
+    @property
+    def is_graded(self) -> bool:
+        return not self.traffic or bool(self.traffic.graded_by)
+
+    def changed(self) -> list[tuple[CaseResult, CaseResult]]:
+        """The real requests whose answers differ, other than those that were fixed or broke."""
+        before = {case.id: case for case in self.a.cases if case.answered} if self.traffic else {}
+        pairs = (
+            [(before[new.id], new) for new in self.b.cases if new.id in before] if before else []
+        )
+        return [
+            (old, new)
+            for old, new in pairs
+            if new.answered and old.passed == new.passed and _answer(old) != _answer(new)
+        ]
 
     @property
     def _rises(self) -> list[Fraction]:
@@ -71,8 +100,14 @@ class Comparison(Struct):
         if not self.paired or not (self.a.complete and self.b.complete):
             return "unmeasured"
         if self.p >= SIGNIFICANT:
-            return "same"
+            return "same" if self.is_graded else "ungraded"
         return "better" if self.difference > 0 else "worse"
+
+
+def _answer(case: CaseResult) -> object:
+    """Its text and its calls, without their ids, which differ each time."""
+    calls = map(function_of, case.tool_calls)
+    return (case.output or "").strip(), [(it.get("name"), it.get("arguments")) for it in calls]
 
 
 def sign_test(fixed: int, broke: int) -> float:

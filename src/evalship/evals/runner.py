@@ -146,10 +146,12 @@ def _require_count(name: str, value: object) -> None:
 class Runner:
     """Runs one suite. Creating it validates the suite and every case, and calls no model."""
 
-    def __init__(self, suite: Suite, options: Options | None = None) -> None:
+    def __init__(
+        self, suite: Suite, options: Options | None = None, case_runner: CaseRunner | None = None
+    ) -> None:
         self.suite = suite
         self.options = options = options or Options()
-        self.case_runner = CaseRunner(suite, fresh=options.fresh)
+        self.case_runner = case_runner or CaseRunner(suite, fresh=options.fresh)
         self.judges = self.case_runner.judges
         skip = passed_before(suite, resuming=options.resume) if options.failed else set()
         self.cases = Selection(self.case_runner, options.only, skip, options.limit)

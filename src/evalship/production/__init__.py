@@ -5,6 +5,7 @@ filters                            the options that `failures` and `traces` shar
 summary                            adds up the traces of a period
 incidents                          failovers, failing tools, changed models, lost traces
 promotion, replay                  turn traces into cases, up to a turn of the user's
+requests, comparison               pick a period's real requests, and ask them of two suites
 failures_report, failures_page     a summary in the terminal and in HTML
 traces_report                      traces in the terminal and in JSON
 

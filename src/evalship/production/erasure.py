@@ -26,6 +26,7 @@ _BEYOND_REACH = (
     "other machines' caches and spools: run this there too, with the id",
     "cases that were promoted from these traces, and stored runs and reports of them",
     "exports: files from --json and --html, and spans sent to OpenTelemetry",
+    "reports of compare --traces, in files and in the logs and summaries of CI",
     "requests in flight, and traces that wait in another process for the store",
     "backups, and what providers keep",
 )

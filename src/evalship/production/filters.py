@@ -31,8 +31,8 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     """Add the options, and one for each of these report formats besides JSON."""
     add = parser.add_argument
     help = f"30m, 2h, 7d, or a date and time (default: {default_since or 'all that is kept'})"
-    add("--since", type=_parse_moment, metavar="WHEN", help=help)
-    add("--until", type=_parse_moment, metavar="WHEN", help="just those from before this")
+    add("--since", type=parse_moment, metavar="WHEN", help=help)
+    add("--until", type=parse_moment, metavar="WHEN", help="just those from before this")
     parser.set_defaults(default_since=default_since)
     add("--outcome", action="append", default=[], help="just this outcome; may be repeated")
     groups = ("model", "route", "suite", "user", "key", "version", "hour", "day")
@@ -51,7 +51,7 @@ def period_from(args: Namespace) -> Period:
     from evalship.core.errors import UsageError
 
     since, until = args.since, args.until
-    default = args.default_since and _parse_moment(args.default_since)
+    default = args.default_since and parse_moment(args.default_since)
     if not until:
         if not (since := since or default):
             return Period(None, None, "")
@@ -126,7 +126,7 @@ def _named(moment: _Moment) -> str:
     return moment.text if moment.ago is None else f"{moment.text} ago"
 
 
-def _parse_moment(text: str) -> _Moment:
+def parse_moment(text: str) -> _Moment:
     from datetime import datetime
 
     if span := re.fullmatch(_SPAN, text.strip().lower()):

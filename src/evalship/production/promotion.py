@@ -29,7 +29,7 @@ from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
 from evalship.tracing.queries import FORMAT, Trace
 
 # What masking leaves in place of the text that it removed.
-_PLACEHOLDER = re.compile(
+PLACEHOLDER = re.compile(
     r"\[(?:secret|email|phone|card|iban|bank|id|ip|date|address|name|redacted|chunk [^\]]{1,80})\]|"
     + re.escape(WITHHELD)
 )
@@ -76,11 +76,7 @@ def promote(
     If any trace cannot become a case, none is added. A trace's reply never becomes `expect`,
     since it is usually what went wrong.
     """
-    masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
-    # A trace also holds the suite's default variables, masked. Mask the defaults in the same way,
-    # so that they can be recognised and left out of the case.
-    shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
-    defaults = msgspec.json.decode(masker.snapshot(shared), type=Text)
+    defaults = masked_defaults(suite)
     chunks = _known_chunks(suite, traces)
     cases = [
         _case(suite, trace, replay(suite, trace, turn), defaults.vars, chunks) | {"expect": expect}
@@ -101,6 +97,17 @@ def promote(
         found = result.case
         promoted.append(Promoted(trace.request_id, found.id, found.where, result.is_new, notes))
     return promoted
+
+
+def masked_defaults(suite: Suite) -> Text:
+    """The suite's default variables as a trace holds them, so that they can be recognised."""
+    masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
+    shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
+    return msgspec.json.decode(masker.snapshot(shared), type=Text)
+
+
+def own_variables(traced: Json, defaults: Json) -> Json:
+    return {k: v for k, v in traced.items() if k not in defaults or defaults[k] != v}
 
 
 def describe(promoted: Sequence[Promoted], suite_path: str) -> list[Sentence]:
@@ -129,7 +136,7 @@ def _case(
             "`trace.keep_text` days unless it is flagged, and `trace.text` may keep none."
             + (" Spans have text only if their emitter records it." * bool(trace.trace_id))
         )
-    own = {k: v for k, v in asked.vars.items() if k not in defaults or defaults[k] != v}
+    own = own_variables(asked.vars, defaults)
     id = trace.request_id + (f"-{asked.earlier_turn}" if asked.earlier_turn else "")
     case: Json = {"id": id, "input": input, "vars": own, "tags": [PROMOTED_TAG]}
     if target and target.transcript:
@@ -209,7 +216,7 @@ def _would_pass(suite: Suite, case: Case, trace: Trace) -> bool:
 
 def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterator[str]:
     text = as_text([case["input"], case["vars"], case.get("context") if trace.chunks else ""])
-    marks = ", ".join(dict.fromkeys(_PLACEHOLDER.findall(text)))
+    marks = ", ".join(dict.fromkeys(PLACEHOLDER.findall(text)))
     # A user's own redaction function may have changed the input without leaving a placeholder.
     is_masked = trace.masked or trace.input is None  # Of messages, a trace does not say.
     if (is_masked and marks) or (masked and CUT not in text):

@@ -47,6 +47,13 @@ def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     return Replay(input, asked.vars, asked.chunk_ids, after)
 
 
+def request_input(suite: Suite, trace: Trace) -> Any:
+    """The input of one request. Unlike a case's, it keeps tools' results after the user's turn."""
+    if not is_chat(trace.input) or trace.input[-1]["role"] != "user":
+        return trace.input
+    return _as_input(suite, trace, trace.input)
+
+
 def count_turns(trace: Trace) -> int:
     """How many times the user spoke."""
     return len(_user_turns(_conversation(trace)))

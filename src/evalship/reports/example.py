@@ -68,7 +68,7 @@ class Example(Struct):
             yield from zip(self.sides, (answer_of(before), answer), strict=True)
         elif answer is not None and not (run and says_it(run, case)):
             yield "got", answer.strip() or "(nothing)"
-        if not case.passed or before:
+        if not case.passed or (before and not before.passed):
             yield "why", case.reason or (before and before.reason)
 
 

@@ -5,7 +5,7 @@ from functools import cache, partial
 
 from evalship.core.jsontext import Json
 from evalship.evals import CaseResult, SuiteResult
-from evalship.evals.compare import Change, Comparison
+from evalship.evals.compare import Change, Comparison, Traffic
 from evalship.reports.builders.run import case_entry, full_cost, more, runs_table, warnings
 from evalship.reports.numbers import count, points, points_figure
 from evalship.reports.report import (
@@ -15,6 +15,7 @@ from evalship.reports.report import (
     Report,
     Section,
     Sentence,
+    TextTable,
     Tone,
     status_of,
 )
@@ -24,6 +25,12 @@ _VERDICTS: dict[str, tuple[str, Tone]] = {
     "better": ("B is better than A, by more than noise", "good"),
     "worse": ("B is worse than A, by more than noise", "bad"),
     "same": ("Noise could explain the difference", "even"),
+    "ungraded": ("Nothing graded the answers", "warn"),
+}
+_REMEDIES = {
+    "masked text": "--include-masked replays masked text as it is stored.",
+    "missing chunks": "With `trace: {chunks: true}`, later traces keep their chunks.",
+    "text that has expired or was not kept": "`trace.text` and `trace.keep_text` say what is kept.",
 }
 
 
@@ -39,7 +46,7 @@ def comparison_report(comparison: Comparison) -> Report:
         headline=_headline(comparison),
         figures=list(map(Sentence, _figures(comparison))),
         warnings=list(map(Sentence, _warnings(comparison))),
-        table=runs_table([comparison.a, comparison.b]),
+        table=_table(comparison),
         sections=partial(_sections, comparison),
         entries=partial(_entries, comparison),
         pairs=partial(
@@ -49,24 +56,72 @@ def comparison_report(comparison: Comparison) -> Report:
     )
 
 
+def traffic_lines(traffic: Traffic) -> list[str]:
+    """Which requests are replayed, and what grades them."""
+    masked = f", {traffic.masked:,} of them with masked text" if traffic.masked else ""
+    lines = [f"{count(traffic.requests, 'distinct real request')} {traffic.period}{masked}."]
+    if traffic.graded_by:
+        lines.append(f"Both sides are graded by A's {', '.join(traffic.graded_by)}.")
+    else:
+        lines.append(
+            "There is nothing to grade by: A has no guard, and no judge that can do without "
+            "`expect`. Only answers, errors, cost and latency are compared."
+        )
+    return lines + left_out_lines(traffic)
+
+
+def left_out_lines(traffic: Traffic) -> list[str]:
+    if not (left_out := traffic.left_out):
+        return []
+    reasons = ", ".join(f"{number:,} with {what}" for what, number in left_out.most_common())
+    more = [_REMEDIES.get(what) for what in left_out] + [traffic.misfit]
+    requests = count(left_out.total(), "request")
+    return [
+        f"Left out {requests} that could not be replayed faithfully: {reasons}.",
+        *filter(None, more),
+    ]
+
+
+def _table(comparison: Comparison) -> TextTable:
+    table = runs_table([comparison.a, comparison.b])
+    if comparison.is_graded:
+        return table
+    # A score of 100% would say that the answers are right.
+    header, *rows = ([*row[:2], *row[5:]] for row in (table.header, *table.rows))
+    return TextTable(rows, "<<>>>", list(map(str, header)))
+
+
 def _headline(comparison: Comparison) -> Headline:
     if (verdict := comparison.verdict) == "unmeasured":
         title, why = "Could not measure", "run is partial, or no case was answered on both sides."
         return Headline(f"{title}: a {why}", "warn", title, f"A {why}")
     title, tone = _VERDICTS[verdict]
+    if verdict == "ungraded":
+        detail = f"{_differing(comparison):,} of {comparison.paired:,} changed."
+        return Headline(f"{title}: {detail}", tone, title, detail)
     if not comparison.fixed and not comparison.broke:
-        title = "A and B pass the same cases"
+        title = f"A and B pass the same {'requests' if comparison.traffic else 'cases'}"
     detail = f"{len(comparison.fixed):,} fixed, {len(comparison.broke):,} broke"
     detail += f", p = {comparison.p:.3g}."
     return Headline(f"{title}: {detail}", tone, title, detail)
 
 
+def _differing(comparison: Comparison) -> int:
+    return len(comparison.changed()) + len(comparison.fixed) + len(comparison.broke)
+
+
 def _figures(comparison: Comparison) -> Iterator[str]:
     low, high = map(points_figure, comparison.interval)
-    yield (
-        f"B − A = {points(comparison.difference)} (95% interval {low} to {high}) "
-        f"on {count(comparison.paired, 'case')}."
-    )
+    traffic = comparison.traffic
+    if comparison.is_graded:
+        yield (
+            f"B − A = {points(comparison.difference)} (95% interval {low} to {high}) "
+            f"on {count(comparison.paired, 'request' if traffic else 'case')}."
+        )
+    if traffic:
+        if comparison.verdict != "ungraded":
+            yield f"{_differing(comparison):,} of {count(comparison.paired, 'answer')} changed."
+        yield from traffic_lines(traffic)
     left_out = {
         "unanswered on a side": comparison.unanswered,
         "only in A": comparison.only_a,
@@ -95,14 +150,21 @@ def _sections(comparison: Comparison, everything: bool) -> Iterator[Section]:
             examples = [Example(one.after, _counts(one), one.before) for one in shown]
             hidden = more(len(changes) - len(shown), ": --all")
             yield Section(f"{title} ({len(changes):,})", examples, hidden)
+    if changed := comparison.changed():
+        pairs = changed[: None if everything else _MOST_CASES]
+        examples = [Example(new, before=old) for old, new in pairs]
+        hidden = more(len(changed) - len(pairs), ": --all")
+        yield Section(f"Changed in B ({len(changed):,})", examples, hidden)
 
 
 def _entries(comparison: Comparison) -> Iterator[CaseEntry]:
     broke = {change.after.id: _counts(change) for change in comparison.broke}
+    # Real requests are in no file, so a report shows what A answered too.
+    before = {case.id: case for case in comparison.a.cases} if comparison.traffic else {}
     for case in comparison.b.cases:
         if case.id in broke and not case.passed:
             label = ", ".join(filter(None, ["broke in B", broke[case.id]]))
-            yield CaseEntry(case, "failed", label, "broke", "bad")
+            yield CaseEntry(case, "failed", label, "broke", "bad", before=before.get(case.id))
         else:
             yield _unbroken(case)
 
@@ -117,6 +179,9 @@ def _pairs(
             one.after, "passed", "fixed in B", "fixed", "good", _counts(one), one.before
         )
     seen = {change.after.id for change in comparison.broke + comparison.fixed}
+    for old, new in comparison.changed():
+        seen.add(new.id)
+        yield CaseEntry(new, _unbroken(new).status, "changed in B", "changed", "warn", before=old)
     earlier = read_a()
     for case in comparison.b.cases:
         if case.id not in seen:
@@ -131,7 +196,7 @@ def _unbroken(case: CaseResult) -> CaseEntry:
 
 
 def _data(comparison: Comparison) -> Json:
-    return {
+    data = {
         "a": _side(comparison.a),
         "b": _side(comparison.b),
         "verdict": comparison.verdict,
@@ -147,6 +212,11 @@ def _data(comparison: Comparison) -> Json:
             for change in comparison.fixed + comparison.broke
         },
     }
+    if traffic := comparison.traffic:
+        names = ("requests", "masked", "left_out", "graded_by")
+        data["traces"] = {name: getattr(traffic, name) for name in names}
+        data["changed"] = [new.id for _, new in comparison.changed()]
+    return data
 
 
 def _side(run: SuiteResult) -> Json:
