@@ -1,4 +1,11 @@
 """Trying a candidate on real traffic, and stopping it if it is worse.
 
-trial    the two versions, and who gets which
+trial           the two versions, and who gets which
+split, shadow   sending requests to the candidate
+requests        reading what came of them, from the traces
+evidence        which of those count, and each side's figures
+verdict         what the evidence shows
+state           stops and restarts, in the trace store
+watch           the automatic stop
+status          all of that for one suite, for `command` and `report`
 """

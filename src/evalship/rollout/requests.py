@@ -1,0 +1,106 @@
+"""Reading a trial's requests from the trace store, a page at a time."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from evalship.core.steps import new_id
+from evalship.rollout.evidence import Answer, Evidence, Terms
+from evalship.rollout.trial import Trial
+from evalship.tracing.store import AMONG, Connection, Detail, TraceRow, TraceStore, listed
+
+PAGE = 2_000
+_COLUMNS = """id, side, outcome, coalesce("user", session), digest, cache, cost, latency, judged,
+    flagged, CASE WHEN flagged = 1 OR judged = 0 THEN detail END, pair, trace_id"""
+_CACHED = ("hit", "semantic")
+_FACTS = msgspec.json.Decoder(TraceRow)
+
+
+class Reader:
+    """One pass over the requests since a time. Each page takes the store's lock only briefly."""
+
+    def __init__(self, store: TraceStore, trial: Trial, terms: Terms, since: float) -> None:
+        self.evidence = Evidence(trial.shadow, terms)
+        self.pages = 0
+        self._store, self._trial, self._id = store, trial, trial.id
+        self._after = new_id(since)[:12]
+        self._flagged: set[str] | None = set() if trial.shadow else None
+
+    def read_page(self) -> bool:
+        """Add the next requests to the evidence. Returns whether there may be more."""
+        return self._read("id") == PAGE
+
+    def read_latest(self) -> None:
+        """Add only the latest page of requests, and only their own flags."""
+        self._flagged = set()
+        self._read("id DESC")
+
+    def _read(self, order: str) -> int:
+        values, evidence = [self._id, self._after], self.evidence
+        chosen = "FROM traces WHERE trial = ? AND id > ?"
+        with self._store as db:
+            if self._flagged is None:
+                # Written so that only the index of flags can serve it.
+                query = """SELECT coalesce("user", session) FROM traces
+                    WHERE flagged = 1 AND trial || '' = ? AND id > ?"""
+                self._flagged = {unit for (unit,) in db.execute(query, values) if unit}
+            query = f"SELECT {_COLUMNS} {chosen} ORDER BY {order} LIMIT {PAGE}"
+            rows = sorted(db.execute(query, values).fetchall())
+            pairs = self._pairs(db, rows) if self._trial.shadow else {}
+        for row in rows:
+            answer, (pair, run) = self._answer(row), row[-2:]
+            if not self._trial.shadow:
+                evidence.count(answer)
+                evidence.add(answer)
+            elif answer.side or not run:  # A shadow is compared with one call, not its whole run.
+                evidence.count(answer)
+                if pair in pairs:
+                    present, is_step = pairs[pair]
+                    if is_step:
+                        evidence.count(present)
+                    evidence.add(present, answer)
+        self._after = rows[-1][0] if rows else self._after
+        self.pages += 1
+        return len(rows)
+
+    def _pairs(self, db: Connection, rows: list[Any]) -> dict[str, tuple[Answer, bool]]:
+        """The present replies that these shadows followed, and whether each is a step of a run."""
+        wanted = {row[-2] for row in rows if row[-2]}
+        lone = [row for row in rows if row[0] in wanted and not row[-1]]
+        if rest := wanted.difference(row[0] for row in lone):
+            query = f"SELECT {_COLUMNS} FROM traces WHERE id {AMONG} AND trace_id IS NULL"
+            lone += db.execute(query, [listed(rest)]).fetchall()
+        pairs = {row[0]: (self._answer(row), False) for row in lone}
+        if rest := wanted - pairs.keys():
+            query = f"""SELECT trace, facts, (SELECT judged FROM traces WHERE traces.id = trace)
+                FROM steps WHERE kind = 'model' AND id {AMONG}"""
+            for run, facts, judged in db.execute(query, [listed(rest)]).fetchall():
+                with suppress(ValueError):
+                    step = _FACTS.decode(facts)
+                    unit, cached = step.user or step.session or run, step.cache in _CACHED
+                    spent = step.cost, step.latency / 1e6
+                    answer = Answer(step.id, 0, step.outcome, unit, None, cached, *spent, judged)
+                    pairs[step.id] = answer, True
+        return pairs
+
+    def _answer(self, row: Any) -> Answer:
+        id, side, outcome, unit, digest, cache, cost, latency, judged, flagged, detail, _, _ = row
+        if detail is not None and outcome in ("wrong_answer", "judge_failed"):
+            outcome = "ok"  # Unless a guard had failed it before the flag or the verdict came.
+            with suppress(ValueError, IndexError):
+                outcome = msgspec.msgpack.decode(detail, type=Detail).attempts[-1].outcome
+        is_flagged = flagged == 1
+        return Answer(
+            id,
+            side or 0,
+            outcome,
+            unit,
+            digest,
+            cache in _CACHED,
+            cost,
+            latency / 1e6,
+            judged,
+            is_flagged,
+            is_flagged or unit in (self._flagged or ()),
+        )
