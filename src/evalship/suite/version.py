@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -90,9 +91,8 @@ def _of_function(function: Callable[..., Any], reference: Any, folder: Path) -> 
         function = function.func
     owner = function if inspect.isroutine(function) else type(function)
     files = [folder / source] if source.endswith(".py") else []
-    if not files:
-        with suppress(TypeError):
-            files = [Path(inspect.getfile(owner))]
+    with suppress(TypeError):  # A built-in function has no file.
+        files = files or [Path(inspect.getfile(sys.modules.get(source, owner)))]
     if not name:  # It was passed from Python, and may be one of many that a factory has made.
         name = getattr(owner, "__qualname__", "")
         with suppress(OSError, TypeError):
@@ -145,17 +145,18 @@ def _syntax(node: Any) -> Any:
 
 
 def _imported(level: int, name: str, file: Path, folder: Path) -> Iterator[Path]:
-    """The files that an import runs: in this file's package, beside it, or beside the suite."""
+    """The files that an import runs: in this file's package, beside it, or in the project."""
     parts = name.strip(".").split(".")
     top = file.parent
     while (top.parent / "__init__.py").is_file() and top != top.parent:
         top = top.parent
+    project = [folder, *(above for above in folder.parents if str(above) in sys.path)]
     if level:
         roots = [*file.parents[level - 1 : level]]
     elif (file.parent / "__init__.py").is_file():  # Beside a package there may be libraries.
-        roots = [top.parent if parts[0] == top.name else folder]
+        roots = [top.parent] if parts[0] == top.name else project
     else:
-        roots = [folder] if file.parent.name.endswith("-packages") else [file.parent, folder]
+        roots = project if file.parent.name.endswith("-packages") else [file.parent, *project]
     for root in roots:
         for end in range(0 if level else 1, len(parts) + 1):
             path = root.joinpath(*parts[:end])
