@@ -137,7 +137,7 @@ def _syntax(node: Any) -> Any:
     if isinstance(node, list):
         return [_syntax(item) for item in node]
     if not isinstance(node, ast.AST):
-        return repr(node)
+        return ascii(node)  # What `repr` escapes depends on the version of Unicode.
     fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
     if isinstance(node, ast.JoinedStr):
         fields["values"] = [it for it in node.values if getattr(it, "value", None) != ""]
