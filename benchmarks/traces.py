@@ -211,6 +211,9 @@ def main(traces=1_000_000):
             size = Path(folder, "week/traces.db").stat().st_size
             print(f"\n{traces:,} traces take {size / 1e6:,.0f} MB")
             time_commands("failures", "failures --by model", "failures --by hour", "traces")
+            os.chdir(folder)  # Every trace has one question, so this reads as many as it ever does.
+            Path("reviews.eval.yaml").write_text("model: openai:small")
+            time_commands("compare reviews.eval.yaml reviews.eval.yaml --traces 7d --dry-run")
 
 
 if __name__ == "__main__":

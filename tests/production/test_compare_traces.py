@@ -112,6 +112,30 @@ def test_what_cannot_be_replayed_faithfully_is_counted_and_left_out(app, compare
     assert {call.text for call in asked(server)} == {"fine", "I am [email]"}
 
 
+def test_each_side_has_its_own_vars_unless_the_trace_has_another_value(app, compare, server):
+    keys = {"prompt": "{{ tone }} {{ input }}", "checks": [{"forbid": "{{ banned }}"}]}
+    client = app(
+        {"vars": {"tone": "curt", "banned": "x"}}, vars={"tone": "kind", "banned": "x"}, **keys
+    )
+    client.ask("default")
+    client.ask("own", tone="warm")
+    ran = compare()
+    assert {call.text for call in asked(server)} == {"curt default", "warm own"}
+    assert 'B: Its "tone" is not tested by 1 request' in ran.out
+
+
+def test_what_b_or_an_older_suite_served_is_replayed_without_its_vars(app, compare, server):
+    keys = {"prompt": "{{ tone }} {{ input }}", "checks": [{"forbid": "{{ banned }}"}]}
+    b = {"model": "openai:b", "vars": {"tone": "curt", "banned": "ok"}}
+    app(b, vars={"tone": "kind", "banned": "ok"}, **keys)
+    server.reply = "fine"
+    evalship.Client.from_suite("a.eval.yaml", **b).ask("by b")
+    evalship.Client.from_suite("a.eval.yaml", vars={"tone": "kind", "banned": "x"}).ask("older")
+    server.reply = "ok"
+    assert found(compare("--json", "-"))["a"]["passed"] == 0
+    assert {call.text for call in asked(server, "a")} == {"kind by b", "kind older"}
+
+
 def test_requests_that_b_cannot_take_are_named(app, compare):
     app({"prompt": "{{ input }} {{ region }}"}).ask("hi")
     ran = compare()
@@ -127,12 +151,10 @@ def test_no_user_question_or_hour_dominates(app, compare, server, monkeypatch, e
             patch.setattr(time, "time", lambda hour=hour: now - hour * 3600)
             for n in range(2):
                 client.ask(f"hour {hour} {n}")
-    with evalship.step("chat", user="busy"):
-        client.ask("busy 0")
-    for n in range(1, 30):
+    for n in range(30):
         with evalship.step("chat", user="busy"):
             client.ask(f"busy {n}")
-        client.ask("Same  question" if n % 2 else "same question")
+        client.ask("Same  question" if n % 2 else "same question\n")
     compare("--limit", "14")
     kinds = Counter(call.text.lower().split()[0] for call in asked(server))
     assert kinds == {"hour": 12, "busy": 1, "same": 1}
@@ -168,6 +190,8 @@ def test_with_nothing_to_grade_by_every_format_shows_no_score(app, compare, serv
         assert "1 of 2 changed" in text
         assert "nothing to grade by" in text
         assert "2/2" not in text
+    assert "B         <i>new" in markdown
+    assert "B         &lt;i&gt;new" in xml
     assert "&lt;" in page
     assert "<i>new" not in page
     assert len(ElementTree.fromstring(xml).findall(".//testcase")) == 3

@@ -52,6 +52,10 @@ class _Side(Suite):
     def cases(self) -> Iterator[Case]:
         return iter(self._cases)
 
+    def drop_guarded(self, case: Case) -> None:
+        """No caller can set a variable that a guard reads, so that value was an older suite's."""
+        case.vars = {k: v for k, v in case.vars.items() if k not in self._guarded_variables}
+
     def explain(self, case: Case, error: UsageError) -> UsageError:
         return error
 
@@ -126,14 +130,15 @@ class TrafficComparison:
         self._replayers = [_Replayer(side, judges) for side in sides]
         read_from(a.settings.trace.url)
         self.traffic = traffic = Traffic(period.phrase, Counter())
-        self._pick(sides[0], period, limit, masked)
+        self._pick(sides[0], sides[1], period, limit, masked)
         judges.keep([self._replayers[0]._add_case(Transcript(), case) for case in self._cases])
         traffic.graded_by = [guard.name for guard in self._replayers[0].guards] + [*judges.by_name]
         self.runners = [Runner(it.suite, options, it) for it in self._replayers]
 
-    def _pick(self, suite: Suite, period: Period, limit: int, masked: bool) -> None:
+    def _pick(self, a: _Side, b: _Side, period: Period, limit: int, masked: bool) -> None:
         traffic, since = self.traffic, period.since or 0
-        for request in distinct_requests(suite, since, limit):
+        for request in distinct_requests(a, since, limit, b):
+            a.drop_guarded(request.case)
             flaw = "" if masked and request.flaw == MASKED else request.flaw
             if flaw := flaw or self._misfit(request.case):
                 traffic.left_out[flaw] += 1
@@ -147,7 +152,7 @@ class TrafficComparison:
             lines = [f"no request {period.phrase} can be replayed.", *left_out_lines(traffic)]
             raise CannotMeasure(" ".join(lines))
         if not self._cases:
-            raise CannotMeasure(why_none(suite, since, period.phrase))
+            raise CannotMeasure(why_none(a, since, period.phrase))
 
     def _misfit(self, case: Case) -> str:
         for name, replayer in zip("AB", self._replayers, strict=True):
@@ -172,7 +177,16 @@ class TrafficComparison:
         if refused := self._replayers[1].refused:
             replies = count(refused, "reply", "replies")
             b.notes.append(f"In production its own guards would refuse {replies} that passed A's.")
+        b.notes += self._overridden()
         return replace(compare(a, b), traffic=self.traffic)
+
+    def _overridden(self) -> Iterator[str]:
+        """A trace cannot tell a caller's variable from the default of an older suite."""
+        a, b = (runner.suite.settings.vars for runner in self.runners)
+        for name, value in b.items():
+            if value != a.get(name) and (number := sum(name in it.vars for it in self._cases)):
+                requests = count(number, "request")
+                yield f'Its "{name}" is not tested by {requests}, whose traces have their own.'
 
     def _batch_size(self, done: int) -> int:
         """Half of what the money left is likely to buy, so that neither side spends it alone."""
@@ -187,7 +201,7 @@ class TrafficComparison:
         whole = SuiteResult(
             name=last.name,
             model=last.model,
-            total=len(self._cases),
+            total=sum(part.finished for part in parts),
             stopped=last.stopped,
             notes=last.notes,
             seconds=sum(part.seconds for part in parts),

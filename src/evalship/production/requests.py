@@ -1,5 +1,6 @@
 """Distinct real requests of a period, spread over its time and its users."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ _PAGE = 100
 # A trace is listed under the suite of its last call, so only its steps show the others.
 _OF_SUITE = """(suite = ? OR (trace_id IS NOT NULL AND EXISTS (SELECT 1 FROM steps
     WHERE trace = traces.id AND steps.kind = 'model' AND instr(facts, ?) > 0)))"""
+_SPACING = re.compile(r"\s|\\[nrt]")  # In JSON.
 _WHO = """coalesce("user", session, id)"""
 
 
@@ -38,14 +40,18 @@ class RealRequest(Struct):
     flaw: str  # Why `case` is not all that was sent, as in "missing chunks". Blank if it is.
 
 
-def distinct_requests(suite: Suite, since: float, wanted: int) -> Iterator[RealRequest]:
+def distinct_requests(
+    suite: Suite, since: float, wanted: int, *others: Suite
+) -> Iterator[RealRequest]:
     """A suite's production requests, each once, in an order of which any start is a fair sample.
 
     Take as many as you need: `islice(distinct_requests(suite, since, 50), 50)`. `wanted` only
-    bounds how many traces are read. The same traces give the same order.
+    bounds how many traces are read. The same traces give the same order. `others` may have answered
+    under its name, as a canary does, and their `vars` are then not taken for the caller's.
     """
     ids = _spread(suite.name, since, max(_FEWEST_READ, _READ_FOR_EACH * wanted))
-    defaults = masked_defaults(suite)
+    own = masked_defaults(suite)
+    defaults = {other.version: masked_defaults(other) for other in others}
     seen: set[bytes] = set()
     questions: set[bytes] = set()
     later: list[RealRequest] = []  # A trace's other calls, and a question in another setting.
@@ -53,7 +59,7 @@ def distinct_requests(suite: Suite, since: float, wanted: int) -> Iterator[RealR
         for calls in requests_in(ids[start : start + _PAGE], suite.name):
             is_first = True
             for trace in sorted(calls, key=lambda call: call.request_id[12:]):
-                found = _real_request(suite, trace, defaults)
+                found = _real_request(suite, trace, defaults.get(trace.version or "", own))
                 case = found.case
                 whole = _key([case.input, case.vars, case.context, found.flaw])
                 if case.given and whole in seen:
@@ -138,7 +144,7 @@ def _draw(name: str, since: float | None, until: float | None, most: int) -> lis
 
 def _key(value: object) -> bytes:
     """Equal for values that differ only in letter case or spacing."""
-    return sha256(" ".join(canonical(value).decode().casefold().split()).encode()).digest()
+    return sha256(_SPACING.sub("", canonical(value).decode().casefold()).encode()).digest()
 
 
 def _real_request(suite: Suite, trace: Trace, defaults: Text) -> RealRequest:

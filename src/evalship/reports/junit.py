@@ -33,7 +33,7 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
             name = line(f"{case.id}{repeat}: {title_of(case)[:200]}", 120)
             seconds = case.latency if entry.seconds is None else entry.seconds
             if entry.status == "passed":
-                text = entry.text if entry.hides_failure else ""
+                text = entry.text if entry.hides_failure or entry.kind == "changed" else ""
                 yield _test(suite, name, seconds, "passed", "", text)
             else:
                 message = line(f"{entry.label}: {case.reason}", 400)

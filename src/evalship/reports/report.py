@@ -166,12 +166,14 @@ class Report(Struct, kw_only=True):
                 yield from (entry for entry in self.entries() if entry.status == wanted)
 
     def to_review(self) -> Iterator[CaseEntry]:
-        """The failures, those that the gate let through, and passes in which a tool failed."""
+        """The failures, those that the gate let through, changed answers, and failures of tools."""
         yield from self.failures()
         if self.kind == "gate" and (gate := self.run.gate) and (gate.failures or gate.given_up):
             kinds = ("critical", "broke", "given-up", "drifted", "rejudged", "failing")
             excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
             yield from sorted(excused, key=lambda entry: kinds.index(entry.kind))
+        if self.kind == "comparison":
+            yield from (entry for entry in self.entries() if entry.kind == "changed")
         yield from self.hidden_failures()
 
     def hidden_failures(self) -> Iterator[CaseEntry]:

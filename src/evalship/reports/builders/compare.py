@@ -61,7 +61,7 @@ def traffic_lines(traffic: Traffic) -> list[str]:
     masked = f", {traffic.masked:,} of them with masked text" if traffic.masked else ""
     lines = [f"{count(traffic.requests, 'distinct real request')} {traffic.period}{masked}."]
     if traffic.graded_by:
-        lines.append(f"Both sides are graded by A's {', '.join(traffic.graded_by)}.")
+        lines.append(f"Both are graded by A's guards and judges: {', '.join(traffic.graded_by)}.")
     else:
         lines.append(
             "There is nothing to grade by: A has no guard, and no judge that can do without "
@@ -161,12 +161,13 @@ def _entries(comparison: Comparison) -> Iterator[CaseEntry]:
     broke = {change.after.id: _counts(change) for change in comparison.broke}
     # Real requests are in no file, so a report shows what A answered too.
     before = {case.id: case for case in comparison.a.cases} if comparison.traffic else {}
+    changed = {new.id: _changed(old, new) for old, new in comparison.changed()}
     for case in comparison.b.cases:
         if case.id in broke and not case.passed:
             label = ", ".join(filter(None, ["broke in B", broke[case.id]]))
             yield CaseEntry(case, "failed", label, "broke", "bad", before=before.get(case.id))
         else:
-            yield _unbroken(case)
+            yield changed.get(case.id) or _unbroken(case)
 
 
 def _pairs(
@@ -181,7 +182,7 @@ def _pairs(
     seen = {change.after.id for change in comparison.broke + comparison.fixed}
     for old, new in comparison.changed():
         seen.add(new.id)
-        yield CaseEntry(new, _unbroken(new).status, "changed in B", "changed", "warn", before=old)
+        yield _changed(old, new)
     earlier = read_a()
     for case in comparison.b.cases:
         if case.id not in seen:
@@ -193,6 +194,10 @@ def _pairs(
 
 def _unbroken(case: CaseResult) -> CaseEntry:
     return case_entry(case, "passed" if case.passed else "excused", "did not break in B", "muted")
+
+
+def _changed(old: CaseResult, new: CaseResult) -> CaseEntry:
+    return CaseEntry(new, _unbroken(new).status, "changed in B", "changed", "warn", before=old)
 
 
 def _data(comparison: Comparison) -> Json:
