@@ -1,0 +1,21 @@
+"""The page of a rollout. It needs only the trace store, and never stops or restarts anything."""
+
+from pathlib import Path
+
+from evalship.rollout.report import rollout_page as render_rollout
+from evalship.rollout.state import latest_trials
+from evalship.rollout.status import status_of
+from evalship.viewer.pages import NotFound, Page, PageRequest
+
+
+def rollout_page(request: PageRequest) -> Page:
+    """The trial that a suite served last, by default of the suite that had traffic last."""
+    trials = {watcher.trial.suite: watcher for watcher in latest_trials()}
+    name = request.query.get("suite") or next(iter(trials), "")
+    if name and name not in trials:
+        raise NotFound("No candidate of this suite has been served.")
+    status = status_of(trials[name].trial, trials[name].terms) if name else None
+    suites = [] if request.read_only else request.project.suites()
+    own = (path for path in suites if Path(path).name.startswith(f"{name}."))
+    values = {"read_only": request.read_only, "choices": {it: it for it in sorted(trials)}}
+    return Page(render_rollout(status, next(own, f"{name}.eval.yaml"), served=True, **values))
