@@ -19,6 +19,7 @@ COMMANDS = {
     "audit": ("audit.command", "Measure how far a judge can be believed"),
     "route": ("routing.command", "See whether a smaller model could take some requests"),
     "serve": ("cli.serve", "Serve suites over OpenAI's and Anthropic's APIs"),
+    "rollout": ("rollout.command", "Compare a candidate with the present version, on real traffic"),
     "traces": ("production.traces", "List or show traces"),
     "failures": ("production.failures", "Show what fails in production, and what to do"),
     "promote": ("production.promote", "Turn traces into golden cases"),

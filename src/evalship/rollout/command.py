@@ -47,7 +47,9 @@ def main(args: Namespace) -> int:
         if args.restart:
             state.restart(open_store(), trial)
         status = status_of(trial, terms_of(suite), may_stop=True)
-        restarted = "Restarted. The candidate gets traffic again, and earlier requests do not count."
+        restarted = (
+            "Restarted. The candidate gets traffic again, and earlier requests do not count."
+        )
         reports.show([restarted] if args.restart else terminal_report(status, args.suite))
         reports.json(status)
         reports.html("rollout.report:rollout_page", status, args.suite)

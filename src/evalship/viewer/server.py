@@ -9,7 +9,7 @@ from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.listener import Listener
 from evalship.core.store import StoreUnavailable
 from evalship.reports.html.page import POLICY
-from evalship.viewer import audit, runs, traces
+from evalship.viewer import audit, rollout, runs, traces
 from evalship.viewer.auth import KeyAuth, TokenAuth
 from evalship.viewer.pages import NotFound, Page, PageRequest, Project, page
 
@@ -36,6 +36,7 @@ _Route = tuple[Callable[..., web.RouteDef], str, Callable[[PageRequest], Page]]
 # These read only the trace store, whose text is masked. Runs and audits are not.
 _FLEET_ROUTES: list[_Route] = [
     (web.get, "/failures", traces.failures_page),
+    (web.get, "/rollout", rollout.rollout_page),
     (web.get, "/traces", traces.traces_page),
     (web.get, "/traces/{id}", traces.trace_page),
 ]
