@@ -24,7 +24,7 @@ from evalship.cache import flush_replies
 from evalship.cases import Attachment, attach, to_chunks
 from evalship.core import runtime
 from evalship.core.documents import require_shallow
-from evalship.core.errors import RequestFailed, UsageError, unknown
+from evalship.core.errors import RequestFailed, UsageError, unknown, warn
 from evalship.core.jsontext import Json
 from evalship.core.reply import Delta, Reply
 from evalship.core.request import Request
@@ -109,7 +109,7 @@ class _Base:
 
     def _serve(self, suite: Suite) -> None:
         self._suite = suite
-        self._service = Service(suite)
+        self._service = Service(suite, tell=warn)
         self._service.pipeline.tracer.spools = True
         self._has_judges = any(judge.sample for judge in suite.settings.judges)
         self._on_other_models: dict[str, Service] = {}
@@ -123,6 +123,14 @@ class _Base:
             ladder = msgspec.json.decode(model, type=list[ModelSettings])
             self._on_other_models[model] = Service(self._suite.with_model(ladder))
         return self._on_other_models[model]
+
+    def _flush_with_shadows(self) -> None:
+        if self._service.candidate:
+            from evalship.rollout.shadow import shadows
+
+            with runtime.Blocking():
+                shadows.wait(self._suite.settings.timeout)
+        self._flush()
 
     def _flush(self) -> None:
         if self._has_judges:
@@ -145,10 +153,11 @@ class _Base:
     def _request(
         self, input: Any, context: Any, files: Files, vars: Json | None, more: Json
     ) -> Request:
+        known, candidate = self._suite.variable_names, self._service.candidate
         for name in more:
-            if name not in self._suite.variable_names:
+            if name not in known and not (candidate and candidate.may_read(name)):
                 raise UsageError(
-                    f"{unknown('variable', name, self._suite.variable_names)} A setting of the "
+                    f"{unknown('variable', name, known)} A setting of the "
                     'model goes to the client, as in Client(MODEL, params={"temperature": 1}).'
                 )
         variables = {**vars, **more} if vars else more
@@ -163,6 +172,8 @@ class _Base:
         request = self._suite.request(input, variables, chunks, attached)
         if self._headers:
             request.scope = request.scope.with_headers(self._headers)
+        if candidate:
+            candidate.assign(request, lambda it: it.request(input, variables, chunks, attached))
         return request
 
 
@@ -226,8 +237,8 @@ class AsyncClient(_Base):
         await self._service.flag(request_id, note, good)
 
     async def flush(self) -> None:
-        """Wait until sampled judges have finished, and traces and cached replies are saved."""
-        await asyncio.to_thread(self._flush)
+        """Wait until sampled judges and shadows have finished, and all is saved."""
+        await asyncio.to_thread(self._flush_with_shadows)
 
     async def _save(self, reply: Reply) -> None:
         for save in self._unsaved(reply):
@@ -275,11 +286,11 @@ class Client(_Base):
         runtime.run(self._service.flag(request_id, note, good))
 
     def flush(self) -> None:
-        """Wait until sampled judges have finished, and traces and cached replies are saved.
+        """Wait until sampled judges and shadows have finished, and all is saved.
 
         Call it before a host freezes the process, as AWS Lambda does when a handler returns.
         """
-        self._flush()
+        self._flush_with_shadows()
 
     def _finish(self, reply: Reply) -> Reply:
         for save in self._unsaved(reply) if is_child() else ():

@@ -197,6 +197,8 @@ HEALTHY = {
     "trace_store_down": "0x119 1",
     "traces_dropped_total": "3x120",
     "reload_failed": "0x120",
+    'candidate_stopped{suite="a"}': "0x120",
+    'candidate_failed{suite="a"}': "0x120",
     'cost_usd_total{key="shop"}': "0+0.1x120",
 }
 INCIDENTS = {
@@ -210,6 +212,8 @@ INCIDENTS = {
     "TraceStoreDown": ("trace_store_down", "0x110 1x10"),
     "TracesDropped": ("traces_dropped_total", rising(1)),
     "ReloadFailed": ("reload_failed", "0x110 1x10"),
+    "CandidateStopped": ('candidate_stopped{suite="a"}', "0x110 1x10"),
+    "CandidateFailed": ('candidate_failed{suite="a"}', "0x110 1x10"),
     "SpendHigh": ('cost_usd_total{key="shop"}', rising(1)),
 }
 

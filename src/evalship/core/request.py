@@ -35,7 +35,9 @@ class Assignment(Struct, frozen=True, gc=False):
 
     trial: str
     side: int  # 0 for the present suite, and 1 for the candidate.
-    pair: str | None = None  # For a shadow's call, the id of the request that it repeats.
+    digest: int  # A checksum of the request, the same on both sides, so that repeats count once.
+    pair: str | None = None  # For a shadow's call, the id of the request that it repeats,
+    in_run: bool = False  # and whether that was one step of a bigger trace.
 
 
 class Request(Struct):
@@ -48,6 +50,7 @@ class Request(Struct):
     scope: Scope = field(default_factory=current_scope)
     failed_calls: tuple[str, ...] = ()  # The ids of the tool calls whose results report an error.
     assignment: Assignment | None = None
+    for_candidate: "Request | None" = None  # The same in a candidate's prompt, if it is asked.
 
     @property
     def user_text(self) -> str:

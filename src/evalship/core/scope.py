@@ -37,6 +37,11 @@ class Scope(Struct, frozen=True):
     key: str | None = None  # The name of the caller's gateway key.
     model: str | None = None  # From `--model`, for a target's own clients.
 
+    @property
+    def is_live(self) -> bool:
+        """Whether a request is handled as a user's. A shadow's must be, to be a fair trial."""
+        return self.source in ("production", "shadow")
+
     def with_headers(self, headers: Mapping[str, str]) -> "Scope":
         """This scope, obeying the headers of an HTTP request. Their names are in lower case."""
         scope = self

@@ -66,6 +66,11 @@ class Watch:
         return Traffic(own.model_calls + unscoped, other, own.replies)
 
 
+def is_watching() -> bool:
+    """Whether an eval is running an app in this process."""
+    return bool(_by_run)
+
+
 @cache
 def install() -> None:
     sys.addaudithook(_notice)

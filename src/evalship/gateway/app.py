@@ -20,6 +20,7 @@ from evalship.gateway.intake import SPAN_PATHS, SpanIntake
 from evalship.gateway.logs import log_request, notify
 from evalship.gateway.metrics import WorkerMetrics, exposition
 from evalship.gateway.relay import StreamRelay, error_response, send_whole
+from evalship.rollout.candidate import Candidate
 from evalship.wires.bodies import validate
 from evalship.wires.chat.server import CHAT
 from evalship.wires.embeddings import EMBEDDINGS
@@ -60,6 +61,21 @@ class Gateway:
         self.all_metrics = all_metrics
         self._logs = logs
         self._intake = SpanIntake()
+        self._statuses: dict[str, str] = {}
+
+    def watch_candidates(self) -> None:
+        """Keep up with stops while no request comes. One worker logs each change, for all."""
+        before, self._statuses = self._statuses, {}
+        for name, candidate in self._candidates().items():
+            candidate.poke()
+            if self.metrics is self.all_metrics[0]:
+                self._statuses[name] = status = candidate.status
+                if status != before.get(name):
+                    notify(status)
+
+    def _candidates(self) -> dict[str, Candidate]:
+        suites = self.catalog.suites.items()
+        return {name: it.service.candidate for name, it in suites if it.service.candidate}
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
         path, headers = http.path, http.headers
@@ -97,6 +113,8 @@ class Gateway:
 
     async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
         send, tracer = call.entry.service.send, call.entry.service.pipeline.tracer
+        if (candidate := call.entry.service.candidate) and call.render:
+            candidate.assign(call.request, call.render)
         self.metrics.opened(1)
         try:
             if not call.stream:
@@ -129,6 +147,7 @@ class Gateway:
                 path=http.path,
                 request_id=reply.request_id,
                 suite=suite or None,
+                version=reply.version or None,
                 model=reply.model,
                 alias=reply.alias,
                 route=reply.route,
@@ -147,7 +166,8 @@ class Gateway:
                 for name in self.catalog.suites:  # Prometheus sees a first flag only as a rise.
                     self.metrics.count("flags_total", name, by=0)
                 kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-                return web.Response(body=exposition(self.all_metrics).encode(), headers=kind)
+                text = exposition(self.all_metrics, self._candidates())
+                return web.Response(body=text.encode(), headers=kind)
             case "GET", ["v1", "models"]:
                 models = [_model(name) for name in self.catalog.names()]
                 return _json({"object": "list", "data": models, "has_more": False})

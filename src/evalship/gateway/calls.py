@@ -1,7 +1,8 @@
 """From a caller's body to the request that the pipeline gets."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -14,7 +15,7 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Reply
-from evalship.core.request import Native, Request, Wire, listed
+from evalship.core.request import Chunk, Native, Request, Wire, listed
 from evalship.gateway.callers import Caller, scope_for
 from evalship.gateway.catalog import Catalog, CatalogEntry
 from evalship.gateway.errors import remedy
@@ -55,6 +56,7 @@ class Call(Struct):
     stream: bool
     stream_options: Json
     params: Json  # Those that the caller sent to a suite.
+    render: Callable[[Suite], Request] | None  # The same request, in any suite's prompt.
     reply: Reply = field(default_factory=Reply.begin)  # The pipeline fills it in as it goes.
     provider_id: str = ""  # The id in the provider's own reply, once that is on its way out.
 
@@ -65,10 +67,11 @@ class Call(Struct):
 
     def overridden(self) -> list[str]:
         """The caller's params for which the suite, or its model, has another value."""
-        models, reply = self.entry.service.pipeline.plan.models, self.reply
+        pipeline, request = self.entry.service.answering(self.request)
+        models, reply = pipeline.plan.models, self.reply
         asked = [models[reply.alias]] if reply.alias in models else models.values()
         own = next((model.params for model in asked if model.id == reply.model), {})
-        sent = self.request.body | own
+        sent = request.body | own
         return [key for key, value in self.params.items() if value not in (None, sent.get(key))]
 
 
@@ -127,9 +130,11 @@ def read_call(
             "Embeddings take a provider's model, not a suite, and cannot be streamed."
         )
 
+    render = None
     try:
         if entry.suite:
-            request = _for_suite(entry.suite, chat, lost, envelope.evalship or _Extras())
+            render = _renderer(entry.suite, chat, lost, envelope.evalship or _Extras())
+            request = render(entry.suite)
         else:
             request = Request(chat)
             if envelope.evalship:  # Nothing renders them, but the trace keeps them.
@@ -153,7 +158,7 @@ def read_call(
         request.failed_calls = _failed_calls(body)
     params = chat if entry.suite else {}
     options = envelope.stream_options or {}
-    return Call(api, caller, entry, request, bool(envelope.stream), options, params)
+    return Call(api, caller, entry, request, bool(envelope.stream), options, params, render)
 
 
 def _failed_calls(body: Json) -> tuple[str, ...]:
@@ -167,13 +172,21 @@ def _failed_calls(body: Json) -> tuple[str, ...]:
     return tuple(failed)
 
 
-def _for_suite(suite: Suite, chat: Json, lost: Untranslated, extras: _Extras) -> Request:
+def _renderer(
+    suite: Suite, chat: Json, lost: Untranslated, extras: _Extras
+) -> Callable[[Suite], Request]:
     if (chat.get("n") or 1) > 1:
         lost.append("`n`")  # The guards would check only the first choice.
     if lost:
         raise GatewayError(f'The suite "{suite.name}" cannot take {lost[0]}. {remedy(lost[0])}')
     context = None if extras.context is None else to_chunks(extras.context)
-    request = suite.request(chat.pop("messages") or None, extras.vars, context)
+    return partial(_for_suite, chat.pop("messages") or None, extras.vars, context, chat)
+
+
+def _for_suite(
+    input: Any, vars: Json | None, context: tuple[Chunk, ...] | None, chat: Json, suite: Suite
+) -> Request:
+    request = suite.request(input, vars, context)
     if chat:
         fixed = {*suite.settings.params, *_PROMPTS}
         if fixed & _CAPS:

@@ -5,7 +5,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 
 import msgspec
@@ -14,6 +14,8 @@ from evalship import tracing
 from evalship.core.outcomes import UNANSWERED
 from evalship.core.reply import Reply, Verdict
 from evalship.core.secrets import scrub
+from evalship.rollout.candidate import Candidate
+from evalship.rollout.split import Split
 
 _Series = tuple[str, ...]  # A name, then the values of its labels.
 
@@ -41,6 +43,7 @@ _EVENTS = {
     "served_model_total": ("Replies, by the model they name.", "suite model alias served_model"),
     "flags_total": ("Replies that were flagged as wrong.", "suite"),
     "verdicts_total": ("Verdicts of sampled judges.", "suite judge outcome"),
+    "candidate_skips_total": ("Requests that a candidate had to skip.", "suite reason"),
 }
 _COUNTERS = {
     "calls_total": ("Calls to models, with retries and escalations.", _CALLS),
@@ -69,7 +72,8 @@ class WorkerMetrics:
 
     def resume(self) -> None:
         """Start counting for this process, from where a worker that died left off."""
-        tracing.Tracer.on_judge_call = self.judge_called
+        tracing.Tracer.on_unseen_call = self.unseen_call
+        Split.on_skip = self.skipped
         tracing.Tracer.on_verdicts = self.judged
         self._starts = dict(self.series())
         self.numbers[_OPEN] = self.numbers[_RELOAD_FAILED_AT] = 0
@@ -141,10 +145,14 @@ class WorkerMetrics:
             for verdict in verdicts:
                 self.count("verdicts_total", suite, verdict.name, verdict.outcome)
 
-    def judge_called(self, suite: str, reply: Reply) -> None:
-        """Count what a sampled judge or a cache's verifier spent. It is not a request."""
+    def skipped(self, suite: str, reason: str) -> None:
         with self._adding:
-            self._spend(self._start(("judge", suite, reply.model, reply.alias or "")), reply)
+            self.count("candidate_skips_total", suite, reason)
+
+    def unseen_call(self, suite: str, reply: Reply) -> None:
+        """Count what a sampled judge, a cache's verifier or a shadow spent. It is no request."""
+        with self._adding:
+            self._spend(self._start(("unseen", suite, reply.model, reply.alias or "")), reply)
 
     def _spend(self, row: int, reply: Reply) -> None:
         numbers = self.numbers
@@ -190,7 +198,7 @@ def _overflow(series: _Series) -> _Series:
     return (series[0], *["other"] * (len(series) - 1))
 
 
-def exposition(workers: list[WorkerMetrics]) -> str:
+def exposition(workers: list[WorkerMetrics], candidates: Mapping[str, Candidate]) -> str:
     """All workers' counts together, in Prometheus's text format."""
     rows: dict[str, dict[str, list[float]]] = defaultdict(dict)
 
@@ -212,7 +220,7 @@ def exposition(workers: list[WorkerMetrics]) -> str:
                     add("requests", row, **labels, outcome=outcome, cache=cache, **named)
                     add("models", row, **labels, alias=alias)
                     add("spend", row, **labels, **named)
-                case "judge", suite, model, alias:
+                case "unseen", suite, model, alias:
                     add("spend", row, suite=suite, model=model, alias=alias)
                 case event, *values:
                     add(event, row, **dict(zip(_EVENTS[event][1].split(), values, strict=True)))
@@ -254,6 +262,13 @@ def exposition(workers: list[WorkerMetrics]) -> str:
     ):
         name = family(name, "gauge", about)
         lines.append(f"{name} {any(worker.numbers[column] for worker in workers):d}")
+    for name, about, state in (
+        ("candidate_stopped", "1 if a suite's candidate was stopped as worse.", "is_stopped"),
+        ("candidate_failed", "1 if a suite's candidate cannot be loaded.", "error"),
+    ):
+        name = family(name, "gauge", about)
+        for suite, it in candidates.items():
+            lines.append(f'{name}{{suite="{_escaped(suite)}"}} {bool(getattr(it, state)):d}')
     return "\n".join(lines) + "\n"
 
 

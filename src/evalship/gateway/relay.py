@@ -130,7 +130,8 @@ def _provider_body(call: Call) -> bytes:
     """
     reply, completion = call.reply, call.reply.completion
     if completion is None or reply.outcome not in call.entry.answers:
-        base_urls = (model.base_url for model in call.entry.service.pipeline.models.values())
+        pipeline, _ = call.entry.service.answering(call.request)
+        base_urls = (model.base_url for model in pipeline.models.values())
         native = call.request.native
         raise error_for(reply, base_urls, native.untranslatable if native else "")
     if not call.entry.suite:

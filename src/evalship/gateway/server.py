@@ -163,6 +163,7 @@ class _Worker:
     async def _next_command(self) -> int:
         while True:
             self._gateway.metrics.read_store()
+            self._gateway.watch_candidates()
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
                     return await self._commands.get()

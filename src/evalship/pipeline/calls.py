@@ -27,7 +27,7 @@ class ModelCaller:
         self.breaker = CircuitBreaker()
         self._model = model
         self._timeout = plan.timeout
-        self._limiter = limiter_for(model, plan.cache)
+        self._limiter = limiter_for(model, plan.cache, plan.is_shadow)
 
     async def ask(
         self,
@@ -93,7 +93,7 @@ class ModelCaller:
                 self._describe_failure(attempt, failure)
                 if _lacks_the_model(failure):
                     reply.fallback = True  # So that no later model's reply is cached in its place.
-                    if request.scope.source != "production":
+                    if not request.scope.is_live:
                         attempt.outcome = "model_not_found"
                         attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
                 copy_to_reply(reply, attempt, None)

@@ -111,14 +111,15 @@ _limiters: weakref.WeakValueDictionary[object, Limiter] = weakref.WeakValueDicti
 _limiters_lock = threading.Lock()
 
 
-def limiter_for(model: Model, cache: CacheSettings) -> Limiter:
+def limiter_for(model: Model, cache: CacheSettings, is_shadow: bool = False) -> Limiter:
     """The limiter that all users of this model, endpoint, key and `limits` share."""
     limits = model.limits or Limits()
     # A local model runs on this machine, so its limits are not shared with other replicas.
     redis = None if model.id.startswith("local:") else redis_for(cache)
+    identity = model.identity + b"shadow" * is_shadow  # No user may wait for a shadow.
     with _limiters_lock:
-        made = Limiter(model.identity, limits, redis)
-        return _limiters.setdefault((model.identity, repr(limits), redis), made)
+        made = Limiter(identity, limits, redis)
+        return _limiters.setdefault((identity, repr(limits), redis), made)
 
 
 @in_child

@@ -146,7 +146,7 @@ class Pipeline:
         """Whether this is production, and a later model of the ladder is not failing too."""
         # An eval must measure the model that it names. The lease stands for a gate whose scope
         # does not reach this request.
-        if request.scope.source != "production" or self._lease.is_held():
+        if not request.scope.is_live or self._lease.is_held():
             return False
         later = ladder.models[ladder.models.index(model) + 1 :]
         return not all(self._callers[other].breaker.is_open for other in later)
@@ -202,11 +202,13 @@ def _add_retrieval(steps: MutableSequence[Step], chunks: tuple[Chunk, ...], repl
         steps.append(step)
 
 
-def assemble(plan: Plan, semantic: SimilarQuestions | None = None) -> Pipeline:
+def assemble(
+    plan: Plan, semantic: SimilarQuestions | None = None, tracer: Tracer | None = None
+) -> Pipeline:
     """A pipeline with the models, cache and tracer that its plan names."""
     models = {name: connect(model, plan.folder) for name, model in plan.models.items()}
     cache = CachePolicy(plan, open_cache(plan.cache), semantic)
-    return Pipeline(plan, models, cache, Tracer(plan.name, plan.trace, plan.folder))
+    return Pipeline(plan, models, cache, tracer or Tracer(plan.name, plan.trace, plan.folder))
 
 
 def production_requests() -> int:

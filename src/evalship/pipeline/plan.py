@@ -21,6 +21,7 @@ class Plan(Struct, kw_only=True):
     retries: int = 2
     folder: Path = Path()
     passthrough: bool = False  # Callers get the provider's own reply, however it finished.
+    is_shadow: bool = False
 
     def alias(self, name: str) -> str | None:
         """A name in `models`, unless it is only the model's id, or that and its place."""

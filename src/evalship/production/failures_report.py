@@ -104,7 +104,15 @@ def alerts(summary: FailureSummary) -> Iterator[Alert]:
         )
         for one in summary.failed_reloads
     ]
-    for kind in (failovers, changes, reloads):
+    candidates = [
+        Alert(
+            f"{line(one.suite, 60)} serves without its candidate, which could not be loaded "
+            f"(last seen at {utc(one.time)}).",
+            line(one.error, 300),
+        )
+        for one in summary.failed_candidates
+    ]
+    for kind in (failovers, changes, reloads, candidates):
         yield from kind[:_MAX_ALERTS]
         if len(kind) > _MAX_ALERTS:
             yield Alert(f"… and {len(kind) - _MAX_ALERTS:,} more like these, which --json lists")
@@ -158,7 +166,7 @@ def figures(totals: TraceTotals) -> list[list[str]]:
         waits = f"p50 {duration(totals.first_word_p50)}, p95 {duration(totals.first_word_p95)}"
         rows.append(["first word", waits])
     rows += [
-        ["cost", _cost(totals) + _judge_cost(totals)],
+        ["cost", _cost(totals) + _cost_parts(totals)],
         ["cached", percent(totals.cache_rate)],
         ["escalated", percent(totals.escalation_rate)],
     ]
@@ -233,10 +241,11 @@ def _cost(totals: TraceTotals) -> str:
     return spend(totals.known_cost_usd, totals.cost_usd is not None)
 
 
-def _judge_cost(totals: TraceTotals) -> str:
-    if totals.judge_cost_usd is None:
-        return " (a judge's model has no price)"
-    return f", of which judges {money(totals.judge_cost_usd)}" if totals.judge_cost_usd else ""
+def _cost_parts(totals: TraceTotals) -> str:
+    parts = {"judge": totals.judge_cost_usd, "shadow": totals.shadow_cost_usd}
+    known = " and ".join(f"{name}s {money(cost)}" for name, cost in parts.items() if cost)
+    unknown = (f" (a {name}'s model has no price)" for name, cost in parts.items() if cost is None)
+    return (f", of which {known}" if known else "") + "".join(unknown)
 
 
 def _shares(summary: FailureSummary) -> list[str]:

@@ -42,7 +42,7 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     add("--route", metavar="NAME", help="just this route")
     add("--user", metavar="ID", help="just this user's: the id, or the hash that traces show")
     add("--session", metavar="ID", help="just this session's")
-    add("--evals", action="store_true", help="the calls of evals and judges, not production's")
+    add("--evals", action="store_true", help="the calls of evals, judges and shadows instead")
     options.report_arguments(parser, *formats)
 
 

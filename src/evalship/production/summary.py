@@ -15,6 +15,7 @@ from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
 from evalship.production import incidents
 from evalship.production.incidents import Failover, ServedModelChange, ToolFailures, most_first
+from evalship.tracing.candidates import FailedCandidate, failed_candidates
 from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
 from evalship.tracing.reloads import FailedReload, failed_reloads
 
@@ -52,9 +53,10 @@ class TraceTotals(Struct, kw_only=True):
     latency_p95: float | None
     first_word_p50: float | None  # Only streamed requests have one.
     first_word_p95: float | None
-    cost_usd: float | None  # Includes sampled judges. None if any call has no price.
+    cost_usd: float | None  # Includes sampled judges and shadows. None if any call has no price.
     known_cost_usd: float  # The cost of the calls that do have a price.
     judge_cost_usd: float | None
+    shadow_cost_usd: float | None  # With the judges of their replies.
     cache_rate: float
     escalation_rate: float
     failed_over: int  # Requests that went on to another model, since one could not be reached.
@@ -87,6 +89,7 @@ class FailureSummary(TraceTotals, kw_only=True):
     failovers: list[Failover]  # The most requests first.
     served_model_changes: list[ServedModelChange]  # The latest first.
     failed_reloads: list[FailedReload]
+    failed_candidates: list[FailedCandidate]
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
     tools: list[ToolFailures]  # The most failures first.
     by: By | None
@@ -119,6 +122,8 @@ class _Sums(NamedTuple):
     judged_right: int = 0
     judged_wrong: int = 0
     judge_errors: int = 0
+    shadow_cost: float = 0
+    shadow_unpriced: int = 0
 
 
 class _Group(Struct, gc=False):
@@ -151,7 +156,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
     if chosen.since is not None:
         earliest = 2 * chosen.since - until
         found = _groups(replace(chosen, since=earliest, until=chosen.since), None)
-        before = _totals(found[0]) if found else None
+        before = _totals(found[0]) if found and found[0].latencies else None
     latest = {kind: id for id, kind in sorted(zip(whole.failed_ids, whole.failures, strict=True))}
     has_either = whole.sums.with_tools or now.failed_over
     tools, failovers = incidents.tools_and_failovers(every) if has_either else ([], [])
@@ -167,6 +172,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         failovers=failovers,
         served_model_changes=incidents.served_model_changes(every, earliest) if groups else [],
         failed_reloads=failed_reloads(chosen.since or 0, until),
+        failed_candidates=failed_candidates(chosen.since or 0, until, chosen.suite),
         latest={kind: get_trace(latest[kind]) for kind in now.outcomes},
         tools=tools,
         by=by,
@@ -227,7 +233,27 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
             sums += map(_numbers(judged).count, (1, 0, -1))
             timings = _numbers(latencies), _numbers(first_words)
             groups.append(_Group(key, *timings, pairs[::2], pairs[1::2], _Sums(*sums)))
+    # The index of trials spares a store that has had none the second pass.
+    if not chosen.evals and select("SELECT 1 FROM traces WHERE trial IS NOT NULL LIMIT 1", []):
+        _add_shadows(groups, chosen, by)
     return groups
+
+
+def _add_shadows(groups: list[_Group], chosen: Filter, by: By | None) -> None:
+    """A shadow's spend counts, but its calls are not requests."""
+    where, values = replace(chosen, outcomes=(), shadows=True).sql()
+    rows = select(
+        f"""SELECT {_slicer(by)}, count(*), coalesce(sum(cost), 0) + coalesce(sum(judge_cost), 0),
+            count(*) - count(cost) + coalesce(sum(judge_unpriced), 0)
+        FROM traces WHERE {where} {"GROUP BY 1" if by else ""}""",
+        values,
+    )
+    by_key = {group.key: group for group in groups}
+    for key, calls, cost, unpriced in rows:
+        if calls:
+            if (group := by_key.get(key)) is None:
+                groups.append(group := _Group(key, [], [], [], [], _Sums()))
+            group.sums = group.sums._replace(shadow_cost=cost, shadow_unpriced=unpriced)
 
 
 def _joined(groups: list[_Group]) -> _Group:
@@ -293,7 +319,8 @@ def _totals(group: _Group, key: str | None = None) -> TraceTotals:
     latencies, first_words, sums = group.latencies, group.first_words, group.sums
     outcomes = most_first(Counter(group.failures)) if group.failures else {}
     requests, failures = len(latencies), len(group.failures)
-    cost = _rounded(sums.cost + sums.judge_cost)
+    cost = _rounded(sums.cost + sums.judge_cost + sums.shadow_cost)
+    is_priced = sums.priced == requests and not (sums.judge_unpriced or sums.shadow_unpriced)
     return TraceTotals(
         key=key,
         requests=requests,
@@ -305,9 +332,10 @@ def _totals(group: _Group, key: str | None = None) -> TraceTotals:
         latency_p95=_percentile(latencies, 0.95),
         first_word_p50=_percentile(first_words, 0.5),
         first_word_p95=_percentile(first_words, 0.95),
-        cost_usd=cost if sums.priced == requests and not sums.judge_unpriced else None,
+        cost_usd=cost if is_priced else None,
         known_cost_usd=cost,
         judge_cost_usd=None if sums.judge_unpriced else _rounded(sums.judge_cost),
+        shadow_cost_usd=None if sums.shadow_unpriced else _rounded(sums.shadow_cost),
         cache_rate=sums.cached / max(1, requests),
         escalation_rate=sums.escalated / max(1, requests),
         failed_over=sums.failed_over,

@@ -132,7 +132,7 @@ class HostedModel(Model):
                 if adapted is None:
                     raise self._with_advice(refusal) from None
                 quirks = adapted
-        if request.scope.fresh and request.scope.source != "production":
+        if request.scope.fresh and not request.scope.is_live:
             http.refuse_cached(response)
         if quirks.changed:  # The server accepted the change, so keep it for later calls.
             self._quirks = quirks.confirmed()

@@ -21,13 +21,12 @@ class Trial(Struct, frozen=True):
         """Takes a suite that has a `candidate`, and what `load_candidate` gave for it."""
         settings = suite.settings.candidate
         assert settings is not None
-        versions = suite.fingerprint(), candidate.fingerprint()
-        return cls(suite.name, *versions, settings.share, settings.shadow)
+        return cls(suite.name, suite.version, candidate.version, settings.share, settings.shadow)
 
     @property
     def id(self) -> str:
-        """Changes with any field, so that requests served on other terms are never compared."""
-        terms = [self.suite, self.present, self.candidate, float(self.share), self.shadow]
+        """It leaves out the share, so that the evidence so far still counts when that rises."""
+        terms = [self.suite, self.present, self.candidate, self.shadow]
         return sha256(canonical(terms)).hexdigest()[:16]
 
     def chooses(self, unit: bytes) -> bool:

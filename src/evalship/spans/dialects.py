@@ -104,7 +104,7 @@ class Span(Struct, gc=False):
     session: str = ""
     service: str = ""
     # Only evalship's own export states these.
-    source: Literal["eval", "judge"] | None = None
+    source: Literal["eval", "judge", "shadow"] | None = None
     store: str = ""  # The id of the trace store that has the step already.
 
 
@@ -353,5 +353,5 @@ def _read_own(span: Span, facts: Json) -> None:
         step.output = [Chunk("", as_text(id)) for id in listed(facts.get("evalship.chunk_ids"))]
     span.store = as_text(facts.get("evalship.store_id"))
     span.service = as_text(facts.get("evalship.suite")) or span.service
-    if facts.get("evalship.source") in ("eval", "judge"):
+    if facts.get("evalship.source") in ("eval", "judge", "shadow"):
         span.source = facts["evalship.source"]

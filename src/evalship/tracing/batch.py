@@ -35,9 +35,10 @@ class Batch(Struct):
     dropped: int | None = None  # 0 records an outage in which nothing was lost.
     id: str = field(default_factory=lambda: new_id(time.time()))
     made: float = field(default_factory=time.time)
+    state: dict[str, str] = {}  # New values in the table `state`, by name.
 
     def __bool__(self) -> bool:
-        lists = self.stored, self.judged, self.cancelled, self.reply_ids, self.rejected
+        lists = self.stored, self.judged, self.cancelled, self.reply_ids, self.rejected, self.state
         return any(lists) or self.dropped is not None
 
 
@@ -70,6 +71,10 @@ def write(store: TraceStore, batches: Sequence[Batch], settled: Sequence[str] = 
                 db.execute("INSERT INTO drops VALUES (?, ?, ?)", drop)
             for receipt in batch.rejected:
                 db.execute("INSERT INTO rejections VALUES (?, ?)", (new_id(time.time()), receipt))
+            if batch.state:
+                rows = [(batch.suite, *item) for item in batch.state.items()]
+                renew = "ON CONFLICT (suite, name) DO UPDATE SET value = excluded.value"
+                db.insert("state", "suite, name, value", rows, renew)
     return traces
 
 

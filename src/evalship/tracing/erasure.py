@@ -28,6 +28,10 @@ class UsersTraces:
             found = {id for (id,) in own}
             # A trace is listed under its first user, but a step inside it may name another.
             found.update(it.stored_in for it in _steps_with(db, forms) if it.user in forms)
+            # So may a span, and then the shadows of the run's requests do not know whose they are.
+            shadows = f"""SELECT id FROM traces WHERE trial IS NOT NULL
+                AND pair IN (SELECT id FROM steps WHERE trace {AMONG})"""
+            found.update(id for (id,) in db.execute(shadows, [listed(found)]))
             self.ids = sorted(found)
             self.receipts = [receipt for id in self.ids for receipt in trees.receipts(db, id)]
 

@@ -40,7 +40,8 @@ _MAY_MATCH = " OR ".join(
 class Filter(Struct, frozen=True, kw_only=True):
     """Which traces to look at."""
 
-    evals: bool = False  # Those of evals and judges, in place of production's.
+    evals: bool = False  # Those of evals, judges and shadows, in place of production's.
+    shadows: bool = False  # Just those of shadows.
     since: float | None = None  # Unix time, as is `until`.
     until: float | None = None
     suite: str | None = None
@@ -56,7 +57,8 @@ class Filter(Struct, frozen=True, kw_only=True):
     def sql(self) -> tuple[str, list[object]]:
         """A condition on the table of traces, and its parameters."""
         # A trace has no kind while its spans have nothing to do with a model.
-        terms = [f"source {'!=' if self.evals else '='} 'production'", "kind IS NOT NULL"]
+        source = "= 'shadow'" if self.shadows else f"{'!=' if self.evals else '='} 'production'"
+        terms = [f"source {source}", "kind IS NOT NULL"]
         values: list[object] = []
         # An id begins with its time, so a period is a range of the primary key.
         for test, moment in (("id >= ?", self.since), ("id < ?", self.until)):

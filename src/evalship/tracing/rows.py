@@ -75,6 +75,11 @@ class RowMaker:
             failovers or none,
         )
         row.version = reply.version or none
+        if assigned := request.assignment:
+            row.trial, row.side = assigned.trial, assigned.side
+            row.pair, row.digest = assigned.pair, assigned.digest
+        else:
+            row.trial = row.side = row.pair = row.digest = none
         if scope.trace:
             row.trace, row.is_request = scope.trace, True
             row.call_id, row.usage = reply.call_id, reply.usage

@@ -39,6 +39,7 @@ _FORMAT_3 = (
     "ALTER TABLE traces ADD trial TEXT",  # The id of the trial of a candidate that it was in.
     "ALTER TABLE traces ADD side INTEGER",  # 0 for the present suite, and 1 for the candidate.
     "ALTER TABLE traces ADD pair TEXT",  # For a shadow's call, the id of the request it repeats.
+    "ALTER TABLE traces ADD digest INTEGER",  # A checksum of a request in a trial.
     "CREATE INDEX traces_by_trial ON traces (trial, id) WHERE trial IS NOT NULL",
     "CREATE INDEX traces_by_trace_id ON traces (trace_id) WHERE trace_id IS NOT NULL",
     """CREATE TABLE steps (

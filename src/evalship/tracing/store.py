@@ -43,7 +43,7 @@ URL_VARIABLE = "EVALSHIP_TRACES_URL"
 _LONGEST_UNSPLIT = 2_000  # Splitting a shorter text would cost more time than writing it.
 COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, escalated, suite,
     model, route, expires, shelf, detail, "user", session, "key", served_model, failovers,
-    version"""
+    version, trial, side, pair, digest"""
 
 
 class ToolResult(Struct, array_like=True, frozen=True, gc=False):
@@ -92,7 +92,11 @@ class TraceRow(Struct, array_like=True, gc=False):
     usage: Usage | None = None
     fingerprints: tuple[Fingerprint, ...] = ()
     results: tuple[ToolResult, ...] = ()  # That this call was the first to give to a model.
-    version: Any = None  # Of the suite. A lone request has it too.
+    version: Any = None  # Of the suite. A lone request has it too,
+    trial: Any = None  # as it has the fields of its `Assignment`.
+    side: Any = None
+    pair: Any = None
+    digest: Any = None
 
     @property
     def is_model_span(self) -> bool:

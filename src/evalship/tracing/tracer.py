@@ -67,11 +67,16 @@ class _Rejected(Struct):
     receipt: bytes
 
 
+class _State(Struct):
+    name: str
+    value: str
+
+
 class _Spooled(Struct):
     traces: set[str]
 
 
-_Queued = Unmasked | _Judged | _Cancelled | _ReplyId | _Rejected | _Spooled
+_Queued = Unmasked | _Judged | _Cancelled | _ReplyId | _Rejected | _State | _Spooled
 _outboxes: dict[TraceStore, Outbox] = {}
 
 
@@ -85,14 +90,15 @@ class Tracer:
 
     _living: "WeakSet[Tracer]" = WeakSet()
     _dropped_earlier = 0  # By tracers that have been garbage-collected.
-    on_judge_call: Callable[[str, Reply], None] | None = None  # Takes the suite's name too.
-    on_verdicts: Callable[[str, list[Verdict]], None] | None = None  # So does this.
+    # Each takes the suite's name too. The calls that no user sees are those of judges and shadows.
+    on_unseen_call: Callable[[str, Reply], None] | None = None
+    on_verdicts: Callable[[str, list[Verdict]], None] | None = None
 
     def __init__(
         self, suite: str, settings: TraceSettings, folder: Path, others: "Sequence[Tracer]" = ()
     ) -> None:
         """It also masks by the rules of `others`."""
-        self._suite = suite
+        self.suite = suite
         self.store = store = open_store(settings.url)
         self._policy: TracePolicy = TracePolicy(settings, folder, [it._policy for it in others])
         self.flags = Flags(store, self._policy, partial(_release, store))
@@ -153,7 +159,7 @@ class Tracer:
             if row.trace and (trace := open_traces.get(row.trace)):
                 trace.tracers.add(self)
                 marks = trace.add_marks(own or {})
-            text = self._policy.snapshot(snapshot, request, reply, marks)
+            text = self._snapshot(request, reply, marks)
             entry = Unmasked(row, text, own if row.trace else None)
             if not (self.spools and is_child() and self._spool([entry])):
                 size = ROW_BYTES + len(text or b"")
@@ -164,13 +170,21 @@ class Tracer:
             self._batches.dropped += 1
             return None
         try:
-            if request.scope.source == "judge" and Tracer.on_judge_call:
-                Tracer.on_judge_call(self._suite, reply)
+            if request.scope.source in ("judge", "shadow") and Tracer.on_unseen_call:
+                Tracer.on_unseen_call(self.suite, reply)
             if self._exporter is not None:
                 wanted = self._policy.keeps_text(reply.outcome)
                 self._exporter.add(request, reply, text if wanted else None)
         except Exception:  # The trace itself is safe, and tracing must never fail a request.
             return None
+
+    def _snapshot(
+        self, request: Request, reply: Reply, marks: dict[str, str] | None
+    ) -> bytes | None:
+        # A run's chunks and private values are taken out of its own steps, which a shadow is not.
+        if request.assignment and request.assignment.in_run:
+            return None
+        return self._policy.snapshot(snapshot, request, reply, marks)
 
     def record_steps(
         self,
@@ -265,13 +279,13 @@ class Tracer:
 
         `spent` is the judges' own replies, and `weight` is how many replies this one stands for.
         """
-        if Tracer.on_verdicts:
-            Tracer.on_verdicts(self._suite, verdicts)
+        if Tracer.on_verdicts and request.scope.source != "shadow":
+            Tracer.on_verdicts(self.suite, verdicts)
         costs = [attempt.cost_usd for one in spent for attempt in one.attempts]
         sample = (weight, sum(filter(None, costs)), costs.count(None))
         text = None
         if outcome_of(verdicts) != "ok" and not request.scope.trace:
-            text = self._policy.snapshot(snapshot, request, reply, chunk_marks(request.context))
+            text = self._snapshot(request, reply, chunk_marks(request.context))
         entry = _Judged(reply.request_id, list(verdicts), text, sample)
         self._batches.add(entry, ROW_BYTES + len(text or b""))
 
@@ -288,6 +302,10 @@ class Tracer:
         """Tell the replicas that have caches of their own to stop serving a reply."""
         if self._outbox:
             self._batches.add(_Rejected(receipt), _NOTE_BYTES)
+
+    def set_state(self, name: str, value: str) -> None:
+        """Queue a value for this suite in the table `state`."""
+        self._batches.add(_State(name, value), _NOTE_BYTES + len(value))
 
     def _write(self, entries: list[_Queued]) -> None:
         batch, dropped = self._masked(entries), self._batches.dropped
@@ -309,7 +327,7 @@ class Tracer:
 
     def _masked(self, entries: list[_Queued]) -> Batch:
         policy = self._policy
-        batch = Batch(self._suite, policy.masked([it for it in entries if type(it) is Unmasked]))
+        batch = Batch(self.suite, policy.masked([it for it in entries if type(it) is Unmasked]))
         for entry in entries if len(batch.stored) < len(entries) else ():
             match entry:
                 case _ReplyId(request_id, reply_id):
@@ -321,6 +339,8 @@ class Tracer:
                     batch.cancelled.append(id)
                 case _Rejected(receipt):
                     batch.rejected.append(receipt)
+                case _State(name, value):
+                    batch.state[name] = value
                 case _Spooled(traces):
                     batch.spooled |= traces
         return batch

@@ -227,6 +227,7 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
     started = min(row.started for row in rows)
     is_cut = len(tree.rows) >= MOST_STEPS and not last.is_ours
     named = max([*reversed(calls), *rows], key=lambda it: (bool(it.suite), it.is_request))
+    tried = next((row for row in reversed(rows) if row.trial), last)
     summary = replace(
         last,
         id=tree.id,
@@ -238,6 +239,9 @@ def _summary(tree: _Tree) -> tuple[TraceRow, str | None, str, str | None]:
         escalated=max(row.escalated for row in rows),
         suite=named.suite,
         version=named.version,
+        trial=tried.trial,
+        side=tried.side,
+        digest=tried.digest,
         model=last.model if calls else "",
         expires=min(row.expires for row in rows),
         partition=min(row.partition for row in rows),

@@ -1,47 +1,47 @@
 """Judging a share of production replies, in the background."""
 
 import logging
-import threading
-from concurrent.futures import Future, wait
 from copy import deepcopy
-from importlib import import_module
 from random import SystemRandom
 
-from evalship.core import runtime
+from msgspec.structs import replace
+
+from evalship.core.background import Background
 from evalship.core.errors import EvalshipError, WarnOnce
 from evalship.core.reply import Reply
 from evalship.core.request import Request
-from evalship.core.runtime import flush_all, in_child
 from evalship.core.scope import InScope
 from evalship.core.transcript import Transcript
 from evalship.evals.judges.judge import Judges
 from evalship.pipeline import Pipeline
 from evalship.suite import Suite
 
-_MOST_PENDING = 64  # While a judge is slow or down, further samples are skipped.
-_EXIT_SECONDS = 5
-
-_pending: set[Future[None]] = set()
-in_child(_pending.clear)
+# While a judge is slow or down, further samples are skipped.
+_judging = Background(64, exit_seconds=5)
 _random = SystemRandom().random  # An app that seeds `random` must not pick the same replies.
 
 
 class Sampler:
-    def __init__(self, suite: Suite, pipeline: Pipeline) -> None:
+    def __init__(self, suite: Suite) -> None:
         self._judges = Judges(suite, live=True)
-        self._pipeline = pipeline
         self._warn = WarnOnce()
 
-    def offer(self, request: Request, reply: Reply) -> None:
-        """Perhaps judge this reply, later and on another loop than the caller's."""
+    def draw(self) -> list[str]:
+        """The names of the judges that are to grade a reply. Usually there are none."""
         draw = _random()  # One for all judges, so that some replies are seen by every judge.
         names = [name for name, share in self._judges.sampled.items() if draw < share]
-        if names and len(_pending) < _MOST_PENDING:
-            judging = runtime.submit(self._judge(names, *deepcopy((request, reply))))
-            _pending.add(judging)
-            judging.add_done_callback(_pending.discard)
+        return [] if _judging.is_full else names
 
-    async def _judge(self, names: list[str], request: Request, reply: Reply) -> None:
+    def start(self, names: list[str], pipeline: Pipeline, request: Request, reply: Reply) -> None:
+        """`judge`, later and on another loop than the caller's."""
+        # The step may hold objects of the app's that cannot be copied.
+        request = replace(request, scope=replace(request.scope, step=None), for_candidate=None)
+        _judging.start(self.judge(names, pipeline, *deepcopy((request, reply))))
+
+    async def judge(
+        self, names: list[str], pipeline: Pipeline, request: Request, reply: Reply
+    ) -> None:
+        """Grade a reply that this pipeline gave, and add the verdicts to its trace."""
         shares = self._judges.sampled
         # A reply that only some judges saw would make the estimate of wrong answers too low.
         weight = 1 / min(shares.values()) if len(names) == len(shares) else 0.0
@@ -62,23 +62,12 @@ class Sampler:
                 return
             # A judge that could not be reached says nothing about the reply.
             if any(not it.passed and it.outcome != "judge_error" for it in verdicts):
-                await self._pipeline.reject(request, reply)
+                await pipeline.reject(request, reply)
         except EvalshipError as error:
             logging.getLogger("evalship").warning("evalship: cannot judge a reply: %s", error)
         else:
-            self._pipeline.tracer.judged(request, reply, verdicts, spent, weight)
+            pipeline.tracer.judged(request, reply, verdicts, spent, weight)
 
 
 def wait_for_judges(seconds: float) -> None:
-    wait(list(_pending), seconds)
-
-
-def _finish() -> None:
-    wait_for_judges(_EXIT_SECONDS)
-    flush_all()
-
-
-# `atexit` would be too late: threads and connections are gone by then. These hooks run in reverse
-# order, and ours needs the thread pools, so their hook is registered first, by import.
-import_module("concurrent.futures.thread")
-threading._register_atexit(_finish)  # type: ignore[attr-defined]
+    _judging.wait(seconds)
