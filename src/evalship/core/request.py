@@ -49,6 +49,7 @@ class Request(Struct):
     native: Native | None = None
     scope: Scope = field(default_factory=current_scope)
     failed_calls: tuple[str, ...] = ()  # The ids of the tool calls whose results report an error.
+    caller_params: bool = False  # A gateway's caller added tools or params to the suite's.
     assignment: Assignment | None = None
     for_candidate: "Request | None" = None  # The same in a candidate's prompt, if it is asked.
 

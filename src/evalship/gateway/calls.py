@@ -28,6 +28,8 @@ _MAX_BODY_BYTES = 32 * 2**20
 _MAX_BODY_SECONDS = 60
 _FEATURE_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _CAPS = frozenset((*TOKEN_CAPS, "max_output_tokens"))
+# These do not shape a reply.
+_NEUTRAL = _CAPS | {"user", "safety_identifier", "metadata", "store", "prompt_cache_key", "n"}
 # A caller may not set these on a suite, since some providers would use them as the prompt.
 _PROMPTS = frozenset(
     ("system", "instructions", "systemInstruction", "input", "contents", "prompt", "chat_template")
@@ -188,10 +190,13 @@ def _for_suite(
 ) -> Request:
     request = suite.request(input, vars, context)
     if chat:
-        fixed = {*suite.settings.params, *_PROMPTS}
+        own, fixed = request.body, {*suite.settings.params, *_PROMPTS}
         if fixed & _CAPS:
             fixed |= _CAPS
         request.body = {key: chat[key] for key in chat if key not in fixed} | request.body
         if "temperature" not in fixed:  # The suite's 0 is only a default.
             request.body |= pick(chat, "temperature")
+        request.caller_params = any(
+            request.body.get(key) not in (None, [], own.get(key)) for key in chat.keys() - _NEUTRAL
+        )
     return request

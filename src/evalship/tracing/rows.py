@@ -50,6 +50,7 @@ class RowMaker:
             verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
         chunks = chunk_ids(request.context) if request.context else ()
         none = None if scope.trace else nan
+        detail = (attempts, verdicts, chunks, receipt, max_tokens, request.caller_params)
         row = TraceRow(
             reply.id,
             started,
@@ -65,7 +66,7 @@ class RowMaker:
             reply.route,
             self._keep.end(started),
             (self._keep_ok_text if ok else self._keep).end(started),
-            bytearray(_pack((attempts, verdicts, chunks, receipt, max_tokens))),
+            bytearray(_pack(detail)),
             "model",
             reply.parent,
             scope.user or none,

@@ -127,6 +127,7 @@ class Detail(Struct, array_like=True):
     chunk_ids: list[str]
     receipt: bytes | None  # What the cache needs to reject the reply, if it is flagged.
     max_tokens: int | None  # Of a failure.
+    caller_params: bool = False
 
 
 NO_DETAIL = bytearray(msgspec.msgpack.encode(Detail([], [], [], None, None)))

@@ -56,6 +56,7 @@ class Trace(Struct, kw_only=True):
     cache: str = "off"
     temperature: float | None = None
     max_tokens: int | None = None
+    caller_params: bool = False  # A gateway's caller added tools or params to the suite's.
     finish_reason: str | None = None
     usage: Usage | None = None
     cost_usd: float | None = None
@@ -145,6 +146,7 @@ def read_trace(
         cache=row.cache,
         temperature=attempt.temperature,
         max_tokens=last.detail.max_tokens,
+        caller_params=last.detail.caller_params,
         finish_reason=attempt.finish_reason,
         usage=Usage(*map(sum, zip(*used, strict=True))) if used else None,
         cost_usd=row.cost,
