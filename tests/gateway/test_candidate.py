@@ -118,7 +118,7 @@ def test_workers_announce_once_count_a_shadows_spend_and_follow_reloads(serve, w
 
 
 def test_a_worse_canary_is_stopped_and_stays_so(serve, server, write, until):
-    write("evals/help.eval.yaml", suite(share=0.5, checks=[{"not_contains": "new"}]))
+    write("evals/help.eval.yaml", suite(share=0.5, checks=[{"forbid": "new"}]))
     write("evals/next.eval.yaml", NEXT)
     door, numbers = serve("--workers", "2"), iter(range(10**6))
     assert 'candidate_stopped{suite="help"} 0' in door.metrics()

@@ -64,10 +64,10 @@ class Gateway:
         self._statuses: dict[str, str] = {}
 
     def watch_candidates(self) -> None:
-        """Keep up with stops while no request comes. One worker logs each change, for all."""
+        """Report on each, also while no request comes. One worker logs each change, for all."""
         before, self._statuses = self._statuses, {}
         for name, candidate in self._candidates().items():
-            candidate.poke()
+            candidate.report()
             if self.metrics is self.all_metrics[0]:
                 self._statuses[name] = status = candidate.status
                 if status != before.get(name):

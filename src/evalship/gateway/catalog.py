@@ -1,7 +1,8 @@
 """What a gateway serves: its suites, and the models that it lets through."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,15 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from evalship.cache import redis_for
-from evalship.core.errors import UsageError, unknown
+from evalship.core.errors import EvalshipError, UsageError, unknown
 from evalship.core.listener import Listener
 from evalship.core.outcomes import Outcome
 from evalship.core.request import Wire, listed
 from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.errors import without_addresses
+from evalship.providers import Model, connect
 from evalship.rollout.gated import require_gated
+from evalship.rollout.trial import candidate_path
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite, trace_url
 from evalship.tracing import Tracer, url_in_environment
@@ -53,6 +56,8 @@ class Catalog:
         self._paths, self.allowed, self._listener, self._workers = paths, allowed, listener, workers
         self.suites: dict[str, CatalogEntry] = {}
         self.skipped: list[str] = []
+        self.only_tried: list[str] = []  # Candidates that cannot be served under their own names.
+        self._candidates: list[str] = []  # Those that can.
         self._gated = gated
         self.ungated: list[str] = []  # Why `--gated` would refuse a suite.
         self.tracers: list[Tracer] = []  # Of every suite, served or not.
@@ -60,30 +65,17 @@ class Catalog:
         files = find_suites(paths) if paths or any(map(is_suite, Path("evals").rglob("*"))) else []
         # Decided once, so that a reload that finds no suite cannot let every model through.
         self.is_open: bool = before.is_open if before else not (files or allowed or gated)
-        loaded = list(map(load_suite, files))
+        loaded, candidates = _load(files)
         # Flags and spans must find any request, so a gateway has one store.
-        traced = [it.sources for it in loaded if it.settings.model or it.settings.trace.url]
+        suites = loaded.values()
+        traced = [it.sources for it in suites if it.settings.model or it.settings.trace.url]
         self._trace_url: str | None = None if url_in_environment() else trace_url(traced)
         if before and before._trace_url != self._trace_url:
             self._models = {}
-        for file, suite in zip(files, loaded, strict=True):
-            if not suite.settings.model and file not in map(Path, paths):
-                self.skipped.append(suite.name)
-                folder = suite.sources.folder("trace")
-                self.tracers.append(Tracer(suite.name, suite.settings.trace, folder))
-            elif earlier := self.suites.get(suite.name):
-                assert earlier.suite is not None
-                message = f"this suite has the same name as {earlier.suite.path}. Rename one."
-                raise UsageError(message, str(file))
-            else:
-                self._check_baseline(suite)
-                _share_limits(suite, workers)
-                with suite.errors_at("model"):
-                    service = self._refuse_self_call(Service(suite))
-                service.pipeline.require_keys()
-                guarded = any(guard.enforce for guard in service.pipeline.plan.guards)
-                self.suites[suite.name] = CatalogEntry(service, suite, guarded=guarded)
-                self.tracers.append(service.pipeline.tracer)
+        for file, suite in loaded.items():
+            self._add(file, suite)
+        for file, candidate in candidates.items():
+            self._add_candidate(file, candidate)
         # With only suites that have no model, there are still their apps' spans to take in.
         if not (files or allowed or self.is_open):
             instead = "leave out --gated" if gated else "use --allow-model"
@@ -92,6 +84,40 @@ class Catalog:
         self.plain = Service.passthrough("openai:any", self._trace_url)
         if self.is_open:
             self._refuse_self_call(self.plain)
+
+    def _add(self, file: Path, suite: Suite) -> None:
+        if not suite.settings.model and file not in map(Path, self._paths):
+            folder = suite.sources.folder("trace")
+            self.tracers.append(Tracer(suite.name, suite.settings.trace, folder))
+            self.skipped.append(suite.name)
+        elif earlier := self.suites.get(suite.name):
+            assert earlier.suite is not None
+            message = f"this suite has the same name as {earlier.suite.path}. Rename one."
+            raise UsageError(message, str(file))
+        else:
+            self._check_baseline(suite)
+            _share_limits(suite, self._workers)
+            with suite.errors_at("model"):
+                service = self._refuse_self_call(Service(suite, self._admit_candidate))
+            service.pipeline.require_keys()
+            guarded = any(guard.enforce for guard in service.pipeline.plan.guards)
+            self.suites[suite.name] = CatalogEntry(service, suite, guarded=guarded)
+            self.tracers.append(service.pipeline.tracer)
+
+    def _add_candidate(self, file: Path, suite: Suite | None) -> None:
+        """Serve another suite's candidate under its own name too, but never fail for its sake."""
+        if suite and (url_in_environment() or suite.sources.trace_url == self._trace_url):
+            with suppress(EvalshipError):
+                self._add(file, suite)
+                self._candidates.append(suite.name)
+                return
+        self.only_tried.append(str(file))
+
+    def _admit_candidate(self, suite: Suite) -> None:
+        _share_limits(suite, self._workers)
+        plan = suite.plan()
+        with suite.errors_at("model"):
+            self._refuse_own_url(connect(model, plan.folder) for model in plan.models.values())
 
     def _check_baseline(self, suite: Suite) -> None:
         try:
@@ -114,8 +140,13 @@ class Catalog:
 
     async def prepare(self) -> None:
         """Do the slow loading at start-up, so that the first requests need not wait for it."""
-        for entry in self.suites.values():
-            await entry.service.pipeline.prepare()
+        for name, entry in list(self.suites.items()):
+            try:
+                await entry.service.prepare()
+            except EvalshipError:
+                if name not in self._candidates:
+                    raise
+                del self.suites[name]
         if self.is_open or self.allowed:
             await self.plain.pipeline.prepare()
 
@@ -156,14 +187,36 @@ class Catalog:
         return self._models[id]
 
     def _refuse_self_call(self, service: Service) -> Service:
-        for model in service.pipeline.models.values():
+        self._refuse_own_url(service.pipeline.models.values())
+        return service
+
+    def _refuse_own_url(self, models: Iterable[Model]) -> None:
+        for model in models:
             if self._listener.is_at(model.base_url):
                 raise UsageError(
                     f"the base URL for {model.id.partition(':')[0]} is this gateway's own "
                     f"({self._listener.url}), so each request would call itself. Set "
                     "OPENAI_BASE_URL and the like for your app only, not for the gateway."
                 )
-        return service
+
+
+def _load(files: list[Path]) -> tuple[dict[Path, Suite], dict[Path, Suite | None]]:
+    """The suites, and apart from them those that are others' candidates, which may be broken."""
+    suites: dict[Path, Suite] = {}
+    errors: dict[Path, EvalshipError] = {}
+    for file in files:
+        try:
+            suites[file] = load_suite(file)
+        except EvalshipError as error:
+            errors[file] = error
+    named = {path.resolve() for path in map(candidate_path, suites.values()) if path}
+    candidates: dict[Path, Suite | None] = {}
+    for file in files:
+        if file.resolve() in named and not (file in suites and suites[file].settings.candidate):
+            candidates[file] = suites.pop(file, None)
+        elif file in errors:
+            raise errors[file]
+    return suites, candidates
 
 
 def _share_limits(suite: Suite, workers: int) -> None:

@@ -169,6 +169,7 @@ def _banner(catalog: Catalog, listener: Listener, keys: ApiKeys) -> str:
     rows = {
         "suites": catalog.listing(),
         "not served": catalog.skipped and f'{", ".join(catalog.skipped)} (no "model")',
+        "not by name": catalog.only_tried and f"{', '.join(catalog.only_tried)} (a candidate)",
         "other models": ", ".join(catalog.allowed) or others,
         "spans": f"{listener.url}/v1/traces",
         "keys": required if keys.required else "not required (this machine only)",

@@ -68,29 +68,29 @@ class Candidate:
         record_candidate(self._present.tracer, "")
         if self.settings.shadow and self._tell and not self.is_stopped:
             self._tell(self.status)
-        self.poke()
+        self.report()
 
     def _fail(self, error: Exception) -> None:
         self.split, self._recorded = None, 0.0
         self.error = str(error) if isinstance(error, EvalshipError) else repr(error)
         if self._tell:
             self._tell(self.status)
-        self.poke()
+        self.report()
 
     async def prepare(self) -> None:
         """Load its models now, so that one that cannot be loaded fails no request."""
         try:
-            if self.split and not self._is_prepared:
-                await self.split.pipeline.prepare()
+            if (split := self.split) and not self._is_prepared:
+                await split.pipeline.prepare()
+                split.watch.poke()  # A forked worker must follow it even while idle.
                 self._is_prepared = True
         except EvalshipError as error:
             if self.split:
                 self._fail(error)
 
-    def poke(self) -> None:
-        """Keep up with a stop, and keep `failures` told of an error. It waits for no I/O."""
+    def report(self) -> None:
+        """Tell of a stop or a restart, and keep `failures` told of an error. It does no I/O."""
         if self.split:
-            self.split.watch.poke()
             if self._tell and self.is_stopped != self._has_told_stop:
                 self._has_told_stop = not self._has_told_stop
                 self._tell(self.status)
@@ -104,7 +104,7 @@ class Candidate:
             return
         if not (self.split or self.error):
             self._load()
-        self.poke()
+        self.report()
         if self.split:
             request.for_candidate = self.split.assign(request, render)
 
@@ -125,7 +125,7 @@ class Candidate:
         which = f"{file} (version {self.split.trial.candidate})"
         if stop := self.split.watch.stop:
             return (
-                f"{name} has stopped its candidate {which}: {stop.reason.rstrip('.')}. "
+                f"{name} has stopped its candidate {which}: {stop.reason}. "
                 f"For more, run: evalship rollout {self._suite.path or 'SUITE'}"
             )
         share = f"{self.settings.share * 100:g}%"

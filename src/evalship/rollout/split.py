@@ -10,8 +10,8 @@ from evalship.core.errors import warn
 from evalship.core.jsontext import encode
 from evalship.core.request import Assignment, Request
 from evalship.pipeline import Lease, Pipeline
+from evalship.rollout.evidence import Terms
 from evalship.rollout.trial import Trial
-from evalship.rollout.verdict import terms_of
 from evalship.rollout.watch import Watch
 from evalship.suite import Suite
 from evalship.tracing.identity import id_digest
@@ -26,7 +26,7 @@ class Split:
     def __init__(self, suite: Suite, candidate: Suite, pipeline: Pipeline) -> None:
         self.candidate, self.pipeline = candidate, pipeline
         self.trial = Trial.of(suite, candidate)
-        self.watch = Watch(self.trial, pipeline.tracer.store, terms_of(suite))
+        self.watch = Watch(self.trial, pipeline.tracer.store, Terms.of(suite))
         self._id = self.trial.id
         self._lease = Lease()
         self._warned: set[Skip] = set()
@@ -36,6 +36,7 @@ class Split:
     def assign(self, request: Request, render: Render) -> Request | None:
         """Enter a request in the trial. If the candidate is to be asked, this returns what."""
         scope, trial = request.scope, self.trial
+        self.watch.poke()
         # An eval's scope may not reach the threads and processes of the app that it is testing.
         if self.watch.stopped or self._lease.is_held() or traffic.is_watching():
             return None

@@ -1,6 +1,7 @@
 """The trial of a candidate: which two versions are compared, and who gets which."""
 
 from hashlib import sha256
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -39,14 +40,18 @@ class Trial(Struct, frozen=True):
         return int.from_bytes(place[:6]) < self.share * 2**48
 
 
+def candidate_path(suite: Suite) -> Path | None:
+    settings = suite.settings.candidate
+    if settings and settings.suite.isprintable():
+        return suite.sources.folder("candidate") / settings.suite
+    return None
+
+
 def load_candidate(suite: Suite) -> Suite:
     """The suite that this one's `candidate` names. Raises UsageError if it cannot be tried."""
-    settings = suite.settings.candidate
-    assert settings is not None
     with suite.errors_at("candidate", "suite"):
-        if not settings.suite.isprintable():
-            raise UsageError(f"{settings.suite!r} is not a path.")
-        path = suite.sources.folder("candidate") / settings.suite
+        if (path := candidate_path(suite)) is None:
+            raise UsageError('"candidate.suite" is not a path.')
         if suite.path and path.resolve() == suite.path.resolve():
             raise UsageError("a suite cannot be its own candidate. Name a file with the change.")
         candidate = load_suite(path)

@@ -13,7 +13,6 @@ import evalship
 from evalship.core.runtime import flush_all
 from evalship.tracing.store import open_store
 from scripted import chat, error
-from traced import disk, fail, failures, traces  # noqa: F401
 
 SHADOW = {"shadow": True}
 JUDGES = [{"name": "right", "question": "Is it right?", "model": "openai:judge", "sample": 1}]
@@ -118,7 +117,7 @@ def test_the_present_guards_judges_and_masks_hold_for_a_canary(trying, server, f
     client = trying(
         next=loose,
         vars={"banned": "secret"},
-        checks=[{"not_contains": "{{ banned }}"}],
+        checks=[{"forbid": "{{ banned }}"}],
         judges=JUDGES,
         trace={"redact": [r"ORD-\d+"]},
     )
