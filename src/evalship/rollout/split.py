@@ -10,8 +10,8 @@ from evalship.core.errors import warn
 from evalship.core.jsontext import encode
 from evalship.core.request import Assignment, Request
 from evalship.pipeline import Lease, Pipeline
-from evalship.rollout.evidence import Terms
 from evalship.rollout.trial import Trial
+from evalship.rollout.verdict import terms_of
 from evalship.rollout.watch import Watch
 from evalship.suite import Suite
 from evalship.tracing.identity import id_digest
@@ -26,7 +26,7 @@ class Split:
     def __init__(self, suite: Suite, candidate: Suite, pipeline: Pipeline) -> None:
         self.candidate, self.pipeline = candidate, pipeline
         self.trial = Trial.of(suite, candidate)
-        self.watch = Watch(self.trial, pipeline.tracer.store, Terms.of(suite))
+        self.watch = Watch(self.trial, pipeline.tracer.store, terms_of(suite))
         self._id = self.trial.id
         self._lease = Lease()
         self._warned: set[Skip] = set()
