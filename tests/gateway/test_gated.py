@@ -74,3 +74,22 @@ def test_a_gated_reload_keeps_the_old_suite_until_the_edit_is_recorded(
     door.process.send_signal(signal.SIGHUP)
     until(lambda: door.ask()["version"] == load_suite(FILE).version != old)
     assert "Not gated" not in door.printed
+
+
+def test_gated_holds_a_canary_to_its_baseline_and_never_serves_an_ungated_shadow(
+    recorded, serve, write, cli
+):
+    write("evals/next.eval.yaml", SUITE | {"prompt": "New: {{ input }}"})
+    candidate = {"suite": "next.eval.yaml", "share": 1}
+    write(FILE, SUITE | {"candidate": candidate})
+    ran = cli("serve", "--port", "0", "--gated")
+    assert ran.code == 2 and "a canary answers users" in ran.err
+    write(FILE, SUITE | {"candidate": candidate | {"shadow": True}})
+    door = serve("--gated")
+    assert door.ask()["version"] == load_suite(FILE).version
+    assert door.ask(model="next").status == 404
+    write(FILE, SUITE | {"candidate": candidate})
+    assert cli("baseline", "evals/next.eval.yaml").code == 0
+    door.process.send_signal(signal.SIGHUP)
+    door.wait_for("Reloaded")
+    assert door.ask()["version"] == load_suite("evals/next.eval.yaml").version
