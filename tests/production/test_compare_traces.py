@@ -8,6 +8,7 @@ import pytest
 
 import evalship
 from evalship.core.runtime import flush_all
+from scripted import chat
 
 A = {"model": "openai:a", "retries": 0, "cache": "off"}
 PRICED = {"id": "openai:a", "price": {"input": 1000, "output": 1000}}
@@ -233,3 +234,42 @@ def test_an_empty_period_names_its_cause(app, compare, monkeypatch, engine):
     ran = compare()
     assert ran.code == 3
     assert '"a" served nothing in the last 1d. Its last request was at' in ran.err
+
+
+@pytest.mark.parametrize("shadow", [False, True])
+def test_a_candidates_traffic_is_replayed_once_and_each_side_answers_for_itself(
+    app, compare, server, shadow
+):
+    candidate = {"suite": "b.eval.yaml", "share": 0.5, "shadow": shadow}
+    b = {"candidate": None, "vars": {"tone": "curt"}}
+    client = app(b, candidate=candidate, prompt="{{ tone }} {{ input }}", vars={"tone": "kind"})
+    for n in range(20):
+        client.ask(f"q{n}")
+    client.flush()
+    assert asked(server)
+    compare()
+    for model, tone in ("a", "kind"), ("b", "curt"):
+        sent = sorted(call.text for call in asked(server, model))
+        assert sent == sorted(f"{tone} q{n}" for n in range(20))
+
+
+def test_a_request_with_tools_results_is_replayed_with_them(app, compare, server):
+    call = {"id": "c1", "type": "function", "function": {"name": "track", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Where is it?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "content": "In Leeds"},
+    ]
+    tools = [{"type": "function", "function": {"name": "track"}}]
+    client = app(params={"tools": tools}, checks=[{"max_words": 5}])
+    server.reply = lambda it: (
+        chat(None, "tool_calls", tool_calls=[call]) if "?" in it.text else "ok"
+    )
+    client.ask(messages[:1])
+    client.ask(messages)
+    result = found(compare("--json", "-"))
+    assert (result["b"]["passed"], result["changed"]) == (2, [])
+    assert sorted((it.body["messages"] for it in asked(server)), key=len) == [
+        messages[:1],
+        messages,
+    ]

@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
 from hashlib import sha256
 from itertools import chain, pairwise, zip_longest
 
@@ -51,7 +52,7 @@ def distinct_requests(
     """
     ids = _spread(suite.name, since, max(_FEWEST_READ, _READ_FOR_EACH * wanted))
     own = masked_defaults(suite)
-    defaults = {other.version: masked_defaults(other) for other in others}
+    defaults = {other.version: [own, masked_defaults(other)] for other in others}
     seen: set[bytes] = set()
     questions: set[bytes] = set()
     later: list[RealRequest] = []  # A trace's other calls, and a question in another setting.
@@ -59,7 +60,7 @@ def distinct_requests(
         for calls in requests_in(ids[start : start + _PAGE], suite.name):
             is_first = True
             for trace in sorted(calls, key=lambda call: call.request_id[12:]):
-                found = _real_request(suite, trace, defaults.get(trace.version or "", own))
+                found = _real_request(suite, trace, defaults.get(trace.version or "", [own]))
                 case = found.case
                 whole = _key([case.input, case.vars, case.context, found.flaw])
                 if case.given and whole in seen:
@@ -147,8 +148,8 @@ def _key(value: object) -> bytes:
     return sha256(_SPACING.sub("", canonical(value).decode().casefold()).encode()).digest()
 
 
-def _real_request(suite: Suite, trace: Trace, defaults: Text) -> RealRequest:
-    own = own_variables(trace.vars, defaults.vars)
+def _real_request(suite: Suite, trace: Trace, defaults: list[Text]) -> RealRequest:
+    own = reduce(own_variables, [one.vars for one in defaults], trace.vars)
     case = Case(trace.request_id, request_input(suite, trace), vars=own, context=_chunks(trace))
     return RealRequest(trace, case, _flaw(suite, trace, case, defaults))
 
@@ -163,7 +164,7 @@ def _chunks(trace: Trace) -> tuple[Chunk, ...]:
     )
 
 
-def _flaw(suite: Suite, trace: Trace, case: Case, defaults: Text) -> str:
+def _flaw(suite: Suite, trace: Trace, case: Case, defaults: list[Text]) -> str:
     parts: Json = {"input": case.input, "vars": case.vars, "context": case.context}
     text = as_text(parts)
     if not trace.has_text or case.input == WITHHELD:
@@ -175,7 +176,7 @@ def _flaw(suite: Suite, trace: Trace, case: Case, defaults: Text) -> str:
     marks = PLACEHOLDER.findall(text)
     if len(case.context) < len(trace.chunk_ids) or any(it.startswith("[chunk ") for it in marks):
         return "missing chunks"
-    if trace.tool_calls and "tools" not in suite.settings.params:
+    if trace.caller_params or (trace.tool_calls and "tools" not in suite.settings.params):
         return "a caller's own tools or params"
     # A user's own redaction function may have changed the text without leaving a placeholder.
-    return MASKED if marks or (trace.masked and not defaults.masked) else ""
+    return MASKED if marks or (trace.masked and not any(one.masked for one in defaults)) else ""
