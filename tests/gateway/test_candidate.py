@@ -56,6 +56,33 @@ def test_replicas_agree_on_each_users_side(gateway):
     assert first == sides(doors[1]) and len(set(first[:20])) == len(set(first[20:])) == 2
 
 
+@pytest.mark.parametrize("shadow", [False, True])
+def test_requests_under_a_traceparent_are_evidence_too(gateway, cli, until, shadow):
+    door = gateway(help=suite(shadow, share=1 if shadow else 0.5), next=NEXT)
+    for run in range(1, 25):
+        headers = {"traceparent": f"00-{run:032x}-{run:016x}-01"}
+        assert len({door.ask(f"{run} {n}", "help", headers)["model"] for n in range(2)}) == 1
+
+    def counts():
+        flush_all()
+        found = cli("rollout", "evals/help.eval.yaml", "--json", "-").json
+        return [found[side]["requests"] for side in ("present", "candidate")]
+
+    until(lambda: sum(counts()) == (96 if shadow else 24))
+    assert all(counts())
+
+
+def test_a_candidate_that_calls_the_gateway_itself_is_not_tried(serve, write, free_port):
+    port = free_port()
+    write("evals/help.eval.yaml", suite())
+    model = {"id": "openai:new", "base_url": f"http://127.0.0.1:{port}/v1"}
+    write("evals/next.eval.yaml", {"model": model})
+    door = serve("--port", str(port))
+
+    assert "would call itself" in door.wait_for("serves without its candidate")
+    assert door.ask(model="help").text == "old:Ahi"
+
+
 def test_a_canary_has_its_own_params_and_hides_its_address(gateway, server):
     other = server.url.replace("127.0.0.1", "localhost")
     changes = {"model": {"id": "openai:new", "base_url": other}, "params": {"top_p": 0.5}}

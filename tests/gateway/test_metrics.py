@@ -156,7 +156,7 @@ def test_promtool_accepts_the_metrics_and_the_rules_name_only_those(
     promtool, serve, server, write, until
 ):
     server.reply = eu_is_down
-    write("evals/a.eval.yaml", JUDGED)
+    write("evals/a.eval.yaml", JUDGED + "\n    candidate: {suite: gone.eval.yaml, share: 1}")
     door = serve()
     for _ in range(6):
         door.ask(model="a")

@@ -166,6 +166,19 @@ def test_a_candidate_that_cannot_be_loaded_leaves_the_present_suite(
     assert failures().json["failed_candidates"] == []
 
 
+@pytest.mark.real
+def test_failures_finds_the_database_past_a_broken_candidate(
+    postgres, trying, write, failures, monkeypatch
+):
+    monkeypatch.delenv("EVALSHIP_TRACES_URL")
+    trying(trace={"url": postgres.url})
+    write("evals/next.eval.yaml", "extends: help.eval.yaml\nmodel: [")
+    evalship.Client.from_suite("evals/help.eval.yaml").ask("hi")
+
+    found = failures().json
+    assert (found["requests"], len(found["failed_candidates"])) == (1, 1)
+
+
 def test_a_canary_whose_model_will_not_load_fails_no_request(trying, write, caplog):
     write("evals/model.gguf", "This is no model.")
     client = trying(next={"model": "local:evals/model.gguf"})
@@ -286,12 +299,14 @@ def test_a_shadow_skips_requests_that_let_the_provider_act(trying, server, caplo
 
 
 def test_a_shadow_keeps_what_was_asked_and_survives_what_cannot_be_copied(trying, traces):
-    client, messages = trying(SHADOW), [{"role": "user", "content": "first"}]
+    client, messages = trying(SHADOW, judges=JUDGES), [{"role": "user", "content": "first"}]
     client.ask(messages)
     messages[0]["content"] = "changed"
     assert client.ask("hi", vars={"lock": threading.Lock()}).text == "old: A hi"
     client.flush()
-    assert [it["input"][0]["content"] for it in traces("--evals")] == ["first"]
+    assert [it["input"] for it in traces("--evals") if it["source"] == "shadow"] == [
+        [{"role": "user", "content": "first"}]
+    ]
 
 
 def test_a_shadow_of_a_step_is_apart_from_the_run_and_erased_with_it(
@@ -326,5 +341,5 @@ def test_a_hung_shadow_holds_neither_a_child_nor_the_exit(trying, server, write)
     program = [sys.executable, "-c", textwrap.dedent(script)]
     ran = subprocess.run(program, capture_output=True, text=True, timeout=60, check=True)
 
-    assert ran.stdout.split() == ["PASS"] * 3 and "Traceback" not in ran.stderr
+    assert ran.stdout.split() == ["PASS"] * 3 and len(ran.stderr.splitlines()) == 1
     assert stored("judged", "side = 1 AND outcome = 'ok'") == [(1,)]

@@ -19,7 +19,6 @@ from evalship.core.settings import Limits, ModelSettings
 from evalship.gateway.errors import without_addresses
 from evalship.providers import Model, connect
 from evalship.rollout.gated import require_gated
-from evalship.rollout.trial import candidate_path
 from evalship.service import Service
 from evalship.suite import Suite, find_suites, is_suite, load_suite, trace_url
 from evalship.tracing import Tracer, url_in_environment
@@ -209,7 +208,7 @@ def _load(files: list[Path]) -> tuple[dict[Path, Suite], dict[Path, Suite | None
             suites[file] = load_suite(file)
         except EvalshipError as error:
             errors[file] = error
-    named = {path.resolve() for path in map(candidate_path, suites.values()) if path}
+    named = {path.resolve() for it in suites.values() if (path := it.sources.candidate)}
     candidates: dict[Path, Suite | None] = {}
     for file in files:
         if file.resolve() in named and not (file in suites and suites[file].settings.candidate):

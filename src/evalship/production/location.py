@@ -32,13 +32,17 @@ def _url(files: list[Path]) -> str | None:
         return None
     from evalship.suite import Sources, trace_url
 
-    suites = {}
+    suites, errors = {}, {}
     for path in sorted(files):
         try:
             suites[path.name.partition(".")[0], path] = Sources(path, {})
-        except UsageError:
-            if _may_name_one(path):  # A mistake in any other suite need not stop us.
-                raise
+        except UsageError as error:
+            errors[path] = error
+    # A candidate is traced with the suite that names it, and `failures` says if it is broken.
+    tried = {it.candidate.resolve() for it in suites.values() if it.candidate}
+    for path, mistake in errors.items():
+        if _may_name_one(path) and path.resolve() not in tried:  # Others need not stop us.
+            raise mistake
     url = trace_url([suite for suite in suites.values() if suite.trace_url])
     local = [name for (name, _), it in suites.items() if "model" in it.data and not it.trace_url]
     if url and local:

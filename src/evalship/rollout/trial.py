@@ -1,7 +1,6 @@
 """The trial of a candidate: which two versions are compared, and who gets which."""
 
 from hashlib import sha256
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -40,17 +39,10 @@ class Trial(Struct, frozen=True):
         return int.from_bytes(place[:6]) < self.share * 2**48
 
 
-def candidate_path(suite: Suite) -> Path | None:
-    settings = suite.settings.candidate
-    if settings and settings.suite.isprintable():
-        return suite.sources.folder("candidate") / settings.suite
-    return None
-
-
 def load_candidate(suite: Suite) -> Suite:
     """The suite that this one's `candidate` names. Raises UsageError if it cannot be tried."""
     with suite.errors_at("candidate", "suite"):
-        if (path := candidate_path(suite)) is None:
+        if (path := suite.sources.candidate) is None:
             raise UsageError('"candidate.suite" is not a path.')
         if suite.path and path.resolve() == suite.path.resolve():
             raise UsageError("a suite cannot be its own candidate. Name a file with the change.")

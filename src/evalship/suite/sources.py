@@ -5,7 +5,7 @@ from typing import Any
 
 from evalship.core.documents import Document, as_setting, read_document, require_shallow
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json
+from evalship.core.jsontext import Json, as_text
 from evalship.suite.settings import key_name
 
 
@@ -74,6 +74,15 @@ class Sources:
         match self.data.get("trace"):
             case {"url": str(url)}:
                 return url or None
+        return None
+
+    @property
+    def candidate(self) -> Path | None:
+        """The file that `candidate` names, if that can be a path."""
+        match self.data.get("candidate"):
+            case {**keys}:
+                name = as_text({key_name(key): it for key, it in keys.items()}.get("suite"))
+                return self.folder("candidate") / name if name and name.isprintable() else None
         return None
 
     def document(self, key: str) -> Document | None:

@@ -22,7 +22,7 @@ _SLACK_MICROSECONDS = 5_000  # Some emitters round their times.
 _LATEST_START_SECONDS = 10.0  # An SDK may wait for a connection before it sends.
 _MOST_COMPARED = 64  # Requests on each side of a span's start.
 _LONE = f"""SELECT {COLUMNS} FROM traces WHERE id >= ? AND id < ? AND trace_id IS NULL
-    ORDER BY id LIMIT 50000"""
+    AND source != 'shadow' ORDER BY id LIMIT 50000"""
 _ANY = "any"
 
 

@@ -36,7 +36,10 @@ class Sampler:
         """`judge`, later and on another loop than the caller's."""
         # The step may hold objects of the app's that cannot be copied.
         request = replace(request, scope=replace(request.scope, step=None), for_candidate=None)
-        _judging.start(self.judge(names, pipeline, *deepcopy((request, reply))))
+        try:
+            _judging.start(self.judge(names, pipeline, *deepcopy((request, reply))))
+        except Exception as error:  # The reply is good, and must reach its caller.
+            self._warn(f"cannot judge a reply: {error}")
 
     async def judge(
         self, names: list[str], pipeline: Pipeline, request: Request, reply: Reply
