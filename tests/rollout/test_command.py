@@ -1,0 +1,212 @@
+"""`evalship rollout` and the automatic stop, on requests through real clients."""
+
+import time
+from contextlib import suppress
+
+import pytest
+
+import evalship
+from evalship.core.runtime import flush_all
+from evalship.rollout import requests, watch
+from evalship.rollout.shadow import shadows
+from evalship.tracing.store import open_store, writing
+
+pytestmark = pytest.mark.usefixtures("engine")
+SUITE = "evals/support.eval.yaml"
+
+
+class App:
+    """The candidate's prompt begins with "new", and its replies fail while `is_bad`."""
+
+    def __init__(self, server, write, cli):
+        self.server, self.write, self.cli = server, write, cli
+        self.is_bad, self.asked = True, 0
+        server.reply = lambda call: "no" if self.is_bad and call.text.startswith("new") else "yes"
+
+    def start(self, prompt="new", share=1, shadow=True, **keys):
+        candidate = {"suite": "next.eval.yaml", "share": share, "shadow": shadow}
+        suite = {"model": "openai:m", "prompt": "old {{ input }}", "checks": [{"one_of": ["yes"]}]}
+        self.write(SUITE, {**suite, "retries": 0, "candidate": candidate, **keys})
+        changed = {"extends": "support.eval.yaml", "prompt": prompt + " {{ input }}"}
+        self.write("evals/next.eval.yaml", changed)
+        return evalship.Client.from_suite(SUITE)
+
+    def ask(self, client, times=1, **options):
+        """The replies that passed."""
+        replies = []
+        for self.asked in range(self.asked + 1, self.asked + 1 + times):  # noqa: B020
+            with suppress(evalship.RequestFailed):
+                replies.append(client.ask(f"question {self.asked}", **options))
+        return replies
+
+    def reaches_candidate(self, client):
+        self.settle()
+        before = len(self.server.calls)
+        self.ask(client)
+        self.settle()
+        return any(call.text.startswith("new") for call in self.server.calls[before:])
+
+    def settle(self):
+        shadows.wait(30)
+        flush_all()
+
+    def rollout(self, *options):
+        self.settle()
+        return self.cli("rollout", SUITE, *options)
+
+    def status(self):
+        return self.rollout("--json", "-").json
+
+
+@pytest.fixture
+def app(server, write, cli, monkeypatch):
+    monkeypatch.setattr(watch, "_TICK_SECONDS", 0.05)
+    return App(server, write, cli)
+
+
+@pytest.fixture
+def unwatched(monkeypatch):
+    """Only the command judges, so that the figures are of all the requests that a test sends."""
+    monkeypatch.setattr(watch.Watch, "poke", lambda self: None)
+
+
+def test_a_worse_candidate_is_reported_with_both_sides_and_its_mistakes(app, unwatched):
+    app.ask(app.start(), 15)
+    ran = app.rollout("--json", "-")
+    status = ran.json
+    assert (ran.code, status["verdict"], status["stopped"]) == (1, "worse", True)
+    sides = [(status[it]["requests"], status[it]["failures"]) for it in ("present", "candidate")]
+    assert sides == [(15, 0), (15, 15)]
+    assert "100% of its requests failed, against 0% for the present version" in ran.err
+    assert "input      question 15\n    candidate  no\n    present    yes" in ran.err
+
+
+def test_it_is_too_early_and_then_no_worse(app):
+    app.is_bad, client = False, app.start()
+    ran = app.rollout()
+    assert (ran.code, "It has had none yet" in ran.out) == (3, True)
+    app.ask(client, 30)
+    status = app.status()
+    assert (status["verdict"], status["stopped"]) == ("too_early", False)
+    app.ask(client, status["more_requests"])
+    ran = app.rollout()
+    assert (ran.code, "a rise of 2 points in failures is ruled out" in ran.out) == (0, True)
+    assert "only errors, cost and latency" not in ran.out
+
+
+def test_a_suite_with_nothing_to_grade_by_is_told_so(app):
+    app.ask(app.start(checks=[]), 3)
+    assert "only errors, cost and latency can be compared" in " ".join(app.rollout().out.split())
+
+
+def test_a_stop_comes_by_itself_reaches_others_and_outlives_its_traces(app, until, cli):
+    client, idle = app.start(), app.start()
+    until(lambda: not app.reaches_candidate(client))
+    time.sleep(0.2)
+    until(lambda: not app.reaches_candidate(idle))
+    assert "was stopped" in cli("failures").out
+    with writing(open_store()) as db:
+        db.execute("DELETE FROM traces")
+    assert not app.reaches_candidate(app.start())
+    assert not app.reaches_candidate(app.start(share=0.999, shadow=False))
+    ran = app.rollout()
+    assert (ran.code, "100% of its requests failed" in ran.out) == (1, True)
+    assert app.reaches_candidate(app.start(prompt="newer"))
+
+
+def test_a_restart_lifts_the_stop_and_sets_the_evidence_aside(app, until, cli):
+    client = app.start()
+    until(lambda: not app.reaches_candidate(client))
+    app.is_bad = False
+    assert app.rollout("--restart").code == 0
+    until(lambda: app.reaches_candidate(client))
+    status = app.status()
+    assert (status["verdict"], status["candidate"]["failures"]) == ("too_early", 0)
+    assert "was stopped" not in cli("failures").out
+
+
+def test_evidence_carries_over_a_new_share_and_across_pages(app, unwatched, monkeypatch):
+    monkeypatch.setattr(requests, "PAGE", 3)
+    app.ask(app.start(share=0.9999999), 6)
+    assert app.status()["verdict"] == "too_early"
+    app.ask(app.start(), 6)
+    status = app.status()
+    assert (status["verdict"], status["comparisons"]) == ("worse", 12)
+
+
+def test_repeats_cached_replies_and_a_busy_user_count_once(app):
+    client = app.start()
+    for _ in range(15):
+        client.ask("again")
+        client.ask("afresh", cache=False)
+    app.ask(client, 15, user="busy")
+    status = app.status()
+    assert (status["verdict"], status["comparisons"]) == ("too_early", 3)
+    assert status["ignored"] == {"cached": 14, "repeated": 14, "same_user": 14}
+
+
+def test_a_shadow_is_paired_with_one_call_of_a_run(app, unwatched):
+    client = app.start()
+    run = evalship.step(lambda: app.ask(client, 2), name="run")
+    for _ in range(12):
+        run()
+    status = app.status()
+    assert (status["verdict"], status["comparisons"]) == ("worse", 12)
+    assert (status["present"]["requests"], status["candidate"]["requests"]) == (24, 24)
+
+
+def test_late_flags_stop_a_canary_even_on_a_users_later_request(app, until):
+    app.is_bad, client = False, app.start(share=0.5, shadow=False)
+    seconds = [app.ask(client, 2, user=f"user {number}")[1] for number in range(70)]
+    status = app.status()
+    assert status["verdict"] == "too_early"
+    for reply in seconds:
+        if reply.version == status["trial"]["candidate"]:
+            client.flag(reply.request_id)
+    until(lambda: "were flagged" in app.cli("failures").out)
+
+
+def test_sampled_judges_stop_a_shadow(app, server, until):
+    def reply(call):
+        if call.body["model"] == "judge":
+            return "Curt.\nFAIL" if "go away" in call.text else "Kind.\nPASS"
+        return "go away" if call.text.startswith("new") else "gladly"
+
+    server.reply = reply
+    judge = {"name": "polite", "question": "Is it polite?", "model": "openai:judge", "sample": 1}
+    client = app.start(checks=[], judges=[judge])
+    until(lambda: not app.reaches_candidate(client))
+    assert app.status()["measure"] == "judges"
+
+
+def test_a_long_trial_is_stopped_by_its_latest_requests(app, until, monkeypatch):
+    """The pass over all requests is made to stand still, as if it had millions to read."""
+    monkeypatch.setattr(requests.Reader, "read_page", lambda self: True)
+    client = app.start()
+    until(lambda: not app.reaches_candidate(client))
+    assert app.asked > 30  # It takes more evidence than a test of the whole.
+
+
+def test_a_dead_store_pauses_the_candidate_and_fails_no_request(
+    app, engine, request, until, monkeypatch
+):
+    if engine == "sqlite":
+        pytest.skip("a file does not go down")
+    monkeypatch.setattr(watch, "_BLIND_SECONDS", 0.5)
+    app.is_bad, client = False, app.start(share=0.999999, shadow=False)
+    candidate, postgres = app.ask(client)[0].version, request.getfixturevalue("postgres")
+    postgres.stop()
+    until(lambda: app.ask(client)[0].version != candidate)
+    assert app.ask(evalship.Client.from_suite(SUITE))[0].version != candidate
+    postgres.start()
+    until(lambda: app.ask(client)[0].version == candidate)
+
+
+@pytest.mark.sqlite
+def test_a_suite_without_a_usable_candidate_gets_a_message(app, cli, project):
+    app.start()
+    ran = cli("rollout", "evals/next.eval.yaml")
+    assert (ran.code, "this suite has no candidate" in ran.err) == (2, True)
+    (project / "evals/next.eval.yaml").unlink()
+    ran = cli("rollout", SUITE)
+    assert (ran.code, "next.eval.yaml" in ran.err) == (2, True)
