@@ -1,7 +1,7 @@
 """`evalship rollout` and the automatic stop, on requests through real clients."""
 
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -31,12 +31,13 @@ class App:
         self.write("evals/next.eval.yaml", changed)
         return evalship.Client.from_suite(SUITE)
 
-    def ask(self, client, times=1, **options):
+    def ask(self, client, times=1, user=None):
         """The replies that passed."""
         replies = []
         for self.asked in range(self.asked + 1, self.asked + 1 + times):  # noqa: B020
-            with suppress(evalship.RequestFailed):
-                replies.append(client.ask(f"question {self.asked}", **options))
+            run = evalship.step("chat", user=user) if user else nullcontext()
+            with suppress(evalship.RequestFailed), run:
+                replies.append(client.ask(f"question {self.asked}"))
         return replies
 
     def reaches_candidate(self, client):
@@ -135,10 +136,10 @@ def test_evidence_carries_over_a_new_share_and_across_pages(app, unwatched, monk
 
 
 def test_repeats_cached_replies_and_a_busy_user_count_once(app):
-    client = app.start()
+    uncached, client = app.start(cache={"mode": "off"}), app.start()
     for _ in range(15):
         client.ask("again")
-        client.ask("afresh", cache=False)
+        uncached.ask("afresh")
     app.ask(client, 15, user="busy")
     status = app.status()
     assert (status["verdict"], status["comparisons"]) == ("too_early", 3)
@@ -147,9 +148,9 @@ def test_repeats_cached_replies_and_a_busy_user_count_once(app):
 
 def test_a_shadow_is_paired_with_one_call_of_a_run(app, unwatched):
     client = app.start()
-    run = evalship.step(lambda: app.ask(client, 2), name="run")
     for _ in range(12):
-        run()
+        with evalship.step("run"):
+            app.ask(client, 2)
     status = app.status()
     assert (status["verdict"], status["comparisons"]) == ("worse", 12)
     assert (status["present"]["requests"], status["candidate"]["requests"]) == (24, 24)

@@ -17,7 +17,9 @@ def stopped(server, write, cli, until):
     suite = {"model": "openai:m", "prompt": "{{ input }}", "checks": [{"one_of": ["yes"]}]}
     write("evals/next.eval.yaml", {**suite, "prompt": "new {{ input }}"})
     candidate = {"suite": "next.eval.yaml", "share": 0.5}
-    client = evalship.Client.from_suite(write("evals/a.eval.yaml", {**suite, "candidate": candidate}))
+    client = evalship.Client.from_suite(
+        write("evals/a.eval.yaml", {**suite, "candidate": candidate})
+    )
     for number in range(80):
         with suppress(evalship.RequestFailed):
             client.ask(f"question {number}")

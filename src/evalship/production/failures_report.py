@@ -112,7 +112,15 @@ def alerts(summary: FailureSummary) -> Iterator[Alert]:
         )
         for one in summary.failed_candidates
     ]
-    for kind in (failovers, changes, reloads, candidates):
+    stops = [
+        Alert(
+            f"The candidate {one.version} of {line(one.suite, 60)} was stopped at "
+            f"{utc(one.time)}: {line(one.reason, 300)}.",
+            "Run evalship rollout on the suite to see what it got wrong.",
+        )
+        for one in summary.stopped_candidates
+    ]
+    for kind in (stops, failovers, changes, reloads, candidates):
         yield from kind[:_MAX_ALERTS]
         if len(kind) > _MAX_ALERTS:
             yield Alert(f"… and {len(kind) - _MAX_ALERTS:,} more like these, which --json lists")

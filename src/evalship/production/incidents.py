@@ -138,3 +138,22 @@ def _time_of(id: str) -> float:
 
 def _id_at(moment: float | None) -> str:
     return new_id(max(0, moment or 0))[:12]
+
+
+class StoppedCandidate(Struct):
+    suite: str
+    version: str
+    time: float
+    reason: str
+
+
+def stopped_candidates(chosen: Filter, until: float) -> list[StoppedCandidate]:
+    if chosen.evals or not select("SELECT 1 FROM state WHERE name LIKE ? LIMIT 1", ["rollout %"]):
+        return []
+    from evalship.rollout.state import stops  # It is slow to import.
+
+    return [
+        StoppedCandidate(suite, version, stop.time, stop.reason)
+        for suite, version, stop in stops(chosen.since or 0, until)
+        if chosen.suite in (None, suite)
+    ]

@@ -90,6 +90,7 @@ class FailureSummary(TraceTotals, kw_only=True):
     served_model_changes: list[ServedModelChange]  # The latest first.
     failed_reloads: list[FailedReload]
     failed_candidates: list[FailedCandidate]
+    stopped_candidates: list[incidents.StoppedCandidate]  # The latest first.
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
     tools: list[ToolFailures]  # The most failures first.
     by: By | None
@@ -173,6 +174,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         served_model_changes=incidents.served_model_changes(every, earliest) if groups else [],
         failed_reloads=failed_reloads(chosen.since or 0, until),
         failed_candidates=failed_candidates(chosen.since or 0, until, chosen.suite),
+        stopped_candidates=incidents.stopped_candidates(chosen, until),
         latest={kind: get_trace(latest[kind]) for kind in now.outcomes},
         tools=tools,
         by=by,

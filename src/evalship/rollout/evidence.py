@@ -20,9 +20,10 @@ Ignored = Literal["cached", "repeated", "same_user", "outage", "cancelled"]
 _UNNOTICED = 0.05  # Seconds of extra latency that are always allowed, as in the gate.
 _WAITING = 8  # How many of a side's latest requests can still be matched.
 _OUTAGE = 10  # Comparisons to skip after an error on both sides.
+_DEAR = 8  # Times the mean cost.
 _REMEMBERED = 100_000
 _TIMINGS = 10_000
-EXAMPLES = 3
+_EXAMPLES = 3
 
 
 class Terms(Struct, frozen=True):
@@ -140,7 +141,7 @@ class Evidence:
         self.sides = Side(), Side()
         self.ignored: Counter[Ignored] = Counter()  # Why requests did not count, by each reason.
         self.prewarmed = 0  # New requests that the present side had in its cache already.
-        self.examples: deque[tuple[Answer, Answer | None]] = deque(maxlen=EXAMPLES)
+        self.examples: deque[tuple[Answer, Answer | None]] = deque(maxlen=_EXAMPLES)
         self._rises: dict[Measure, Counter[float]] = {it: Counter() for it in get_args(Measure)}
         self._requests, self._units, self._judged_units, self._erred = (_Seen() for _ in range(4))
         self._failures, self._errors, self._judges = _Matcher(), _Matcher(), _Matcher()
@@ -243,4 +244,7 @@ class Evidence:
         if limit is not None and present.cost is not None and candidate.cost is not None:
             allowed = present.cost * (1 + limit)
             self._dearest = max(self._dearest, allowed, candidate.cost)
-            self._rises["cost"][round((candidate.cost - allowed) / (self._dearest or 1), 2)] += 1
+            # A rare escalation may be yet to come, so the scale leaves room for one.
+            side = self.sides[0]
+            scale = max(self._dearest, _DEAR * side.cost / max(1, side.requests - side.cached))
+            self._rises["cost"][round((candidate.cost - allowed) / (scale or 1), 3)] += 1

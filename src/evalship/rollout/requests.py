@@ -53,7 +53,8 @@ class Reader:
             if not self._trial.shadow:
                 evidence.count(answer)
                 evidence.add(answer)
-            elif answer.side or not run:  # A shadow is compared with one call, not its whole run.
+            # A shadow is compared with one call, and not with the run that made it.
+            elif answer.side or answer.cached or not run:
                 evidence.count(answer)
                 if pair in pairs:
                     present, is_step = pairs[pair]

@@ -11,7 +11,10 @@ from evalship.rollout.trial import Trial
 from evalship.tracing.queries import select
 from evalship.tracing.store import TraceStore
 
-_CANDIDATE, _TRIAL = "candidate ", "trial "  # Each begins a name. A version or an id follows.
+_CANDIDATE, _TRIAL = (
+    "rollout of ",
+    "rollout trial ",
+)  # Each begins a name. A version or an id follows.
 
 
 class Stop(Struct, frozen=True):
@@ -70,6 +73,21 @@ def latest_trials() -> list[Watcher]:
     found = (msgspec.json.decode(value, type=Watcher) for (value,) in rows)
     latest = {one.trial.suite: one for one in sorted(found, key=lambda one: one.seen)}
     return sorted(latest.values(), key=lambda one: -one.seen)
+
+
+def stops(since: float, until: float) -> list[tuple[str, str, Stop]]:
+    """Each suite, version and stop that came in a period, or still kept traffic away in it."""
+    in_force = {(it.trial.suite, it.trial.candidate) for it in latest_trials() if it.seen >= since}
+    query = "SELECT suite, name, value FROM state WHERE name LIKE ?"
+    found = []
+    for suite, name, value in select(query, [f"{_CANDIDATE}%"]):
+        version, stop = (
+            name.removeprefix(_CANDIDATE),
+            msgspec.json.decode(value, type=Standing).stop,
+        )
+        if stop and stop.time <= until and (stop.time >= since or (suite, version) in in_force):
+            found.append((suite, version, stop))
+    return sorted(found, key=lambda one: -one[2].time)
 
 
 def _swap(store: TraceStore, suite: str, name: str, old: object, new: object) -> bool:

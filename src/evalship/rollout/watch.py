@@ -51,16 +51,18 @@ class Watch:
 
     def poke(self) -> None:
         """Say that there is traffic."""
-        self._poked = time.monotonic()
+        before, self._poked = self._poked, time.monotonic()
         if self._pid != os.getpid():  # A thread does not survive a fork.
             self._start()
+        elif self._poked > before + _LINGER_SECONDS:  # A script may not live until the next tick.
+            self._wake.set()
 
     def _start(self) -> threading.Event:
         self._pid, self._process, self._reader = os.getpid(), os.urandom(8).hex(), None
-        own = weakref.ref(self)
-        self._has_read = threading.Event()
+        self._has_read, self._wake = threading.Event(), threading.Event()
+        own, wake = weakref.ref(self), self._wake
         with suppress(RuntimeError):  # The interpreter is shutting down.
-            in_daemon_thread(lambda: _run(own))
+            in_daemon_thread(lambda: _run(own, wake))
         return self._has_read
 
     def tick(self) -> None:
@@ -121,8 +123,9 @@ class Watch:
                 self.stop, self._reader = stop, None
 
 
-def _run(own: "weakref.ref[Watch]") -> None:
+def _run(own: "weakref.ref[Watch]", wake: threading.Event) -> None:
     while watch := own():
         watch.tick()
         del watch
-        time.sleep(_TICK_SECONDS)
+        wake.wait(_TICK_SECONDS)
+        wake.clear()
