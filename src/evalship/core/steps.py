@@ -76,5 +76,8 @@ _fields = attrgetter(*Step.__struct_fields__)
 
 
 def new_id(now: float) -> str:
-    """24 hex digits that sort by time and cannot be guessed."""
-    return f"{int(now * 1000):012x}{os.urandom(6).hex()}"
+    """24 hex digits that sort by time and cannot be guessed.
+
+    Twelve are the millisecond, and two a part of it, since cached replies take less than one.
+    """
+    return f"{int(now * 1000 * 256):014x}{os.urandom(5).hex()}"
