@@ -50,6 +50,9 @@ def test_a_cluster_gives_the_same_results_and_gate_though_a_worker_is_killed(
     there = evalship("gate", "--ray", "local")
     assert not killer.exists()
     assert len(set(note.read_text().split())) > 1
+    for gate in (there["gate"], here["gate"]):  # Steps have ids and times of their own.
+        for failure in gate["failures"]:
+            failure.update(latency=0, steps=[step["kind"] for step in failure["steps"]])
     assert there["gate"] == here["gate"]
     assert there["gate"]["broke"] == ["c3"]
     for field in ("id", "output", "outcome", "calls"):

@@ -157,7 +157,7 @@ def test_a_route_report_plots_each_strategy_against_its_cost(reviews, write, rep
 
 def test_a_failures_report_gives_the_shares_and_what_to_do(traffic, report):
     page = report("failures")
-    assert page.inner_text("h1") == "1 of 3 requests failed (33.3%)"
+    assert page.inner_text("h1") == "1 of 3 requests failed (33.3%), and 1 failed over"
     assert "raise max_tokens" in page.inner_text(".shares")
     assert not page.locator("a").count()
 
