@@ -19,8 +19,7 @@ from evalship.production.replay import request_input
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Text
 from evalship.tracing.engine import AMONG, listed
-from evalship.tracing.queries import Filter, Trace, select, traced_suites
-from evalship.tracing.requests import requests_in
+from evalship.tracing.queries import Filter, Trace, requests_in, select, traced_suites
 from evalship.tracing.store import open_store
 
 MASKED = "masked text"

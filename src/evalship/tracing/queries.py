@@ -134,6 +134,22 @@ def traced_suites() -> list[str]:
     return sorted(name for (name,) in select(query, []))
 
 
+def requests_in(ids: list[str], suite: str) -> list[list[Trace]]:
+    """For each of these traces, the requests that went through a suite, each as a lone trace."""
+    found: dict[str, list[Trace]] = {id: [] for id in ids}
+    with _reading(open_store()) as db:
+        if not (db and (rows := _run(db, f"{_SELECT} WHERE id {AMONG}", [listed(ids)]))):
+            return []
+        for values, parts in map(_Page(db, rows).read, rows):
+            if not parts[1:] and (lone := _trace(values, parts)).suite == suite:
+                found[values[0]].append(lone)
+            for facts, text in parts[1:]:
+                step = read_step(facts, None)
+                if step and step.row.is_request and step.row.suite == suite:
+                    found[values[0]].append(read_trace(step.row, text, []))
+    return list(found.values())
+
+
 def get_trace(id: str, suite: str | None = None) -> Trace:
     """The trace with this id, or with an id that begins so, or that holds a call with this id.
 
