@@ -64,8 +64,9 @@ class Side(Struct):
     cost: float = 0.0  # Of the calls that have a price.
     unpriced: int = 0
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMINGS))
-    distinct: int = 0  # Requests that were new to the trial, cached or not.
-    distinct_failures: int = 0
+    fresh: int = 0  # Those that are evidence: new requests of new users, and not cached.
+    fresh_failures: int = 0
+    prewarmed: int = 0  # Those that would be, but that its cache had already.
 
     def add(self, answer: Answer, flagged: bool) -> None:
         outcome = answer.outcome
@@ -140,7 +141,6 @@ class Evidence:
         self.shadow, self.terms = shadow, terms
         self.sides = Side(), Side()
         self.ignored: Counter[Ignored] = Counter()  # Why requests did not count, by each reason.
-        self.prewarmed = 0  # New requests that the present side had in its cache already.
         self.examples: deque[tuple[Answer, Answer | None]] = deque(maxlen=_EXAMPLES)
         self._rises: dict[Measure, Counter[float]] = {it: Counter() for it in get_args(Measure)}
         self._requests, self._units, self._judged_units, self._erred = (_Seen() for _ in range(4))
@@ -161,8 +161,7 @@ class Evidence:
         if answer.cached:
             self.ignored["cached"] += 1
             if self._requests.is_first(answer.digest) and answer.unit not in self._units:
-                side.distinct += 1
-                self.prewarmed += not answer.side
+                side.prewarmed += 1
 
     def add(self, *answers: Answer) -> None:
         """Weigh a canary's request, or the present reply and its shadow."""
@@ -186,8 +185,8 @@ class Evidence:
             self.ignored["same_user"] += 1
             return
         for answer in answers:
-            self.sides[answer.side].distinct += 1
-            self.sides[answer.side].distinct_failures += answer.outcome != "ok"
+            self.sides[answer.side].fresh += 1
+            self.sides[answer.side].fresh_failures += answer.outcome != "ok"
         for match in self._failures.add(answers):
             if self._is_outage("failures", match):
                 self.ignored["outage"] += 1

@@ -13,6 +13,8 @@ class Figures(Struct, kw_only=True):
     requests: int
     failures: int  # With those that a judge failed or, in a canary, that were flagged.
     outcomes: dict[Outcome, int]
+    fresh: int  # The requests that are evidence.
+    fresh_failures: int  # By an error or a guard.
     errors: int
     judged: int
     judged_wrong: int
@@ -24,17 +26,19 @@ class Figures(Struct, kw_only=True):
 
     @classmethod
     def of(cls, side: Side) -> "Figures":
-        times, fresh = sorted(side.latencies), side.requests - side.cached
+        times, asked = sorted(side.latencies), side.requests - side.cached
         return cls(
             requests=side.requests,
             failures=side.outcomes.total(),
             outcomes=dict(side.outcomes.most_common()),
+            fresh=side.fresh,
+            fresh_failures=side.fresh_failures,
             errors=side.errors,
             judged=side.judged,
             judged_wrong=side.judged_wrong,
             flagged=side.flagged,
             cached=side.cached,
-            cost_per_request_usd=side.cost / fresh if fresh and not side.unpriced else None,
+            cost_per_request_usd=side.cost / asked if asked and not side.unpriced else None,
             latency_p50=times[len(times) // 2] if times else None,
             latency_p95=times[int(0.95 * len(times))] if times else None,
         )
@@ -43,8 +47,9 @@ class Figures(Struct, kw_only=True):
         """How many went wrong by this measure, and out of how many."""
         if measure == "judges":
             return self.judged_wrong, self.judged
-        counts = {"failures": self.failures, "errors": self.errors, "flags": self.flagged}
-        return counts[measure], self.requests
+        if measure == "failures":
+            return self.fresh_failures, self.fresh
+        return self.errors if measure == "errors" else self.flagged, self.requests
 
     def text(self, measure: Measure) -> str:
         if measure == "cost":

@@ -1,15 +1,15 @@
 """A trial's status for people: in a terminal, and as a page that the viewer serves too."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from shlex import quote
 from textwrap import wrap
 from typing import Any, NamedTuple
 
-from evalship.reports.numbers import count, duration, percent, points
+from evalship.reports.numbers import duration, money, percent, points
 from evalship.reports.text import columns, input_text, line, paint, table
 from evalship.rollout import state
-from evalship.rollout.evidence import Ignored, Measure
+from evalship.rollout.evidence import Ignored
 from evalship.rollout.figures import Figures
 from evalship.rollout.status import Mistake, Status
 from evalship.tracing.trace import Trace
@@ -114,8 +114,10 @@ def _utc(moment: float) -> str:
 def _verdict(status: Status) -> tuple[str, str]:
     reason, margin = f"{status.reason[0].upper()}{status.reason[1:]}.", points(status.margin)
     if status.verdict == "worse":
-        when = f" and was stopped at {_utc(status.stopped_at)}" if status.stopped_at else ""
-        return f"The candidate is worse{when and ','}{when}", reason
+        if not status.stopped_at:
+            return "The candidate is worse", reason
+        when = f"It has had no traffic since {_utc(status.stopped_at)}."
+        return "The candidate is worse, and was stopped", f"{reason} {when}"
     if status.verdict == "better":
         return "The candidate is better", reason
     if status.verdict == "no_worse":
@@ -177,34 +179,39 @@ def _next_step(status: Status, path: str) -> str:
 def _rows(status: Status) -> list[list[str]]:
     trial, sides = status.trial, (status.present, status.candidate)
 
-    def shares(name: str, measure: Measure) -> list[str]:
-        cells = (f"{it.share(measure)[0]:,} ({it.text(measure)})" for it in sides)
-        return [name, *(cell.removesuffix(" (–)") for cell in cells)]
+    def row(name: str, cell: Callable[[Figures], str]) -> list[str]:
+        return [name, *map(cell, sides)]
 
     rows = [
         ["", "present", "candidate"],
         ["version", trial.present, trial.candidate],
-        ["requests", *(f"{it.requests:,}" for it in sides)],
-        shares("failures", "failures"),
+        row("requests", lambda it: f"{it.requests:,}"),
+        row("failures", lambda it: _share(it.failures, it.requests)),
     ]
     for outcome in status.candidate.outcomes | status.present.outcomes:
-        rows.append([f"· {outcome}", *(f"{it.outcomes.get(outcome, 0):,}" for it in sides)])
+        rows.append([f"\xa0\xa0{outcome}", *(f"{it.outcomes.get(outcome, 0):,}" for it in sides)])
+    if status.ignored:
+        rows.append(row("fresh requests", lambda it: f"{it.fresh:,}"))
+        rows.append(row("\xa0\xa0failed", lambda it: _share(it.fresh_failures, it.fresh)))
     if any(it.judged for it in sides):
-        rows.append(["judges failed", *map(_judged, sides)])
+        rows.append(row("judges failed", lambda it: f"{it.judged_wrong:,} of {it.judged:,}"))
     if any(it.flagged for it in sides):
-        rows.append(shares("flagged", "flags"))
-    if any(it.cached for it in sides):
-        rows.append(["cached", *(f"{it.cached:,}" for it in sides)])
+        rows.append(row("flagged", lambda it: _share(it.flagged, it.requests)))
     return [
         *rows,
-        ["cost of a request", *(it.text("cost") for it in sides)],
-        ["latency p50", *(it.text("latency") for it in sides)],
-        ["latency p95", *(duration(it.latency_p95) for it in sides)],
+        row("cost per 1,000", _cost),
+        row("latency p50", lambda it: duration(it.latency_p50)),
+        row("latency p95", lambda it: duration(it.latency_p95)),
     ]
 
 
-def _judged(side: Figures) -> str:
-    return f"{side.judged_wrong:,} of {side.judged:,}"
+def _share(part: int, whole: int) -> str:
+    return f"{part:,} ({percent(part / whole)})" if whole else "0"
+
+
+def _cost(side: Figures) -> str:
+    each = side.cost_per_request_usd
+    return money(each and 1000 * each) if side.requests > side.cached else "–"
 
 
 def _notes(status: Status) -> Iterator[str]:
@@ -216,7 +223,7 @@ def _notes(status: Status) -> Iterator[str]:
         )
     if status.ignored:
         parts = ", ".join(f"{number:,} {_IGNORED[why]}" for why, number in status.ignored.items())
-        yield f"The test has {count(status.comparisons, 'comparison')}. It leaves out: {parts}."
+        yield f"The verdict rests on fresh evidence, and leaves out: {parts}."
     if not status.candidate.requests:
         return
     if terms.max_cost_increase is None and terms.max_latency_increase is None:

@@ -37,17 +37,22 @@ class Reader:
         self._read("id DESC")
 
     def _read(self, order: str) -> int:
-        values, evidence = [self._id, self._after], self.evidence
-        chosen = "FROM traces WHERE trial = ? AND id > ?"
+        evidence = self.evidence
         with self._store as db:
-            if self._flagged is None:
-                # Written so that only the index of flags can serve it.
+            db.execute("BEGIN")
+            if self._store.is_shared:
+                # PostgreSQL takes a new trial for a small one, and would sort all of it each time.
+                db.execute("SET LOCAL enable_sort = off")
+            query = f"""SELECT {_COLUMNS} FROM traces WHERE trial = ? AND id > ?
+                ORDER BY {order} LIMIT {PAGE}"""
+            rows = sorted(db.execute(query, [self._id, self._after]).fetchall())
+            if rows and self._flagged is None:
+                # Written so that the index of flags serves it, and not that of trials.
                 query = """SELECT coalesce("user", session) FROM traces
-                    WHERE flagged = 1 AND trial || '' = ? AND id > ?"""
-                self._flagged = {unit for (unit,) in db.execute(query, values) if unit}
-            query = f"SELECT {_COLUMNS} {chosen} ORDER BY {order} LIMIT {PAGE}"
-            rows = sorted(db.execute(query, values).fetchall())
+                    WHERE flagged = 1 AND trial || '' = ? AND id >= ?"""
+                self._flagged = {it for (it,) in db.execute(query, [self._id, rows[0][0]]) if it}
             pairs = self._pairs(db, rows) if self._trial.shadow else {}
+            db.execute("COMMIT")
         for row in rows:
             answer, (pair, run) = self._answer(row), row[-2:]
             if not self._trial.shadow:

@@ -64,21 +64,23 @@ def decide(evidence: Evidence) -> Finding:
     for measure in FALSE_STOPS:
         if measure not in samples and exceeds(evidence.sample(measure), 0, _DOUBT):
             return Finding("too_early", measure, 3 * evidence.sides[1].requests)
-    rise = rise_with_cache(evidence)
-    if evidence.prewarmed and rise > MARGIN:
+    rise, is_warm = _rise_with_cache(evidence), evidence.sides[0].prewarmed > 0
+    if is_warm and rise > MARGIN:
         return Finding("too_early", "cache")
-    if better and not (better == "failures" and evidence.prewarmed and rise >= 0):
+    if better and not (better == "failures" and is_warm and rise >= 0):
         return Finding("better", better)
     return Finding("no_worse")
 
 
-def rise_with_cache(evidence: Evidence) -> float:
+def _rise_with_cache(evidence: Evidence) -> float:
     """The rise in failures if cached replies to new requests counted as passes.
 
     A cache holds only passes, so a warm one leaves the present side with its hardest requests.
     That could hide a rise. Counting the cached replies could invent one, so this stops nothing.
     """
-    present, candidate = (it.distinct_failures / max(1, it.distinct) for it in evidence.sides)
+    present, candidate = (
+        it.fresh_failures / max(1, it.fresh + it.prewarmed) for it in evidence.sides
+    )
     return candidate - present
 
 
