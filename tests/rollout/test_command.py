@@ -1,5 +1,6 @@
 """`evalship rollout` and the automatic stop, on requests through real clients."""
 
+import os
 import time
 from contextlib import nullcontext, suppress
 
@@ -113,6 +114,27 @@ def test_a_stop_comes_by_itself_reaches_others_and_outlives_its_traces(app, unti
     ran = app.rollout()
     assert (ran.code, "100% of its requests failed" in ran.out) == (1, True)
     assert app.reaches_candidate(app.start(prompt="newer"))
+
+
+@pytest.mark.sqlite
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_that_was_idle_during_a_stop_asks_no_candidate(app, until):
+    client, (wait, go) = app.start(), os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.read(wait, 1)
+            client.ask("from the child")
+            client.flush()
+        finally:
+            os._exit(0)
+    until(lambda: not app.reaches_candidate(client))
+    time.sleep(0.2)
+    os.write(go, b"!")
+    os.waitpid(child, 0)
+    os.close(wait)
+    os.close(go)
+    assert [it.text for it in app.server.calls if "child" in it.text] == ["old from the child"]
 
 
 def test_a_restart_lifts_the_stop_and_sets_the_evidence_aside(app, until, cli):

@@ -53,6 +53,8 @@ class Watch:
         """Say that there is traffic."""
         before, self._poked = self._poked, time.monotonic()
         if self._pid != os.getpid():  # A thread does not survive a fork.
+            # So a stop may have come unseen, unless the parent's last read was just now.
+            self._trusted_until -= _BLIND_SECONDS - 3 * _TICK_SECONDS
             self._start()
         elif self._poked > before + _LINGER_SECONDS:  # A script may not live until the next tick.
             self._wake.set()
