@@ -124,6 +124,7 @@ def test_a_forked_worker_that_was_idle_during_a_stop_asks_no_candidate(app, unti
     if not (child := os.fork()):
         try:
             os.read(wait, 1)
+            watch.state.read = lambda *_: time.sleep(60)  # The store is slower than the request.
             client.ask("from the child")
             client.flush()
         finally:
