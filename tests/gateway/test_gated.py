@@ -93,3 +93,14 @@ def test_gated_holds_a_canary_to_its_baseline_and_never_serves_an_ungated_shadow
     door.process.send_signal(signal.SIGHUP)
     door.wait_for("Reloaded")
     assert door.ask()["version"] == load_suite("evals/next.eval.yaml").version
+
+
+def test_a_shadow_that_was_copied_with_its_candidate_key_is_still_a_shadow(recorded, serve, write):
+    present = SUITE | {"candidate": {"suite": "next.eval.yaml", "share": 1, "shadow": True}}
+    write(FILE, present)
+    write("evals/next.eval.yaml", present | {"prompt": "New: {{ input }}"})
+    door = serve("--gated")
+
+    assert door.ask().status == 200 and door.wait_for("has a shadow")
+    refused = door.ask(model="next")
+    assert refused.status == 404 and "match their baselines" in refused.error["message"]

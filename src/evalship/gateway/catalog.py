@@ -172,8 +172,10 @@ class Catalog:
         matches = any(fnmatchcase(each, glob) for each in spellings for glob in globs)
         if not matches and (is_local or not self.is_open):
             hint = f"{unknown('suite', name, self.suites)} " if self.suites else ""
-            message = f"{hint}To pass {id} through, start the gateway with --allow-model {id}"
-            raise GatewayError(message, 404, "model_not_found")
+            remedy = f"To pass {id} through, start the gateway with --allow-model {id}"
+            if self._gated:  # It does not go with --allow-model.
+                remedy = "This gateway serves only suites that match their baselines."
+            raise GatewayError(hint + remedy, 404, "model_not_found")
         try:
             service = self._refuse_self_call(Service.passthrough(id, self._trace_url))
         except UsageError as error:
@@ -208,10 +210,15 @@ def _load(files: list[Path]) -> tuple[dict[Path, Suite], dict[Path, Suite | None
             suites[file] = load_suite(file)
         except EvalshipError as error:
             errors[file] = error
-    named = {path.resolve() for it in suites.values() if (path := it.sources.candidate)}
+    # A candidate that began as a copy of the present suite may still name itself.
+    tries = {
+        file: path.resolve()
+        for file, suite in suites.items()
+        if (path := suite.sources.candidate) and path.resolve() != file.resolve()
+    }
     candidates: dict[Path, Suite | None] = {}
     for file in files:
-        if file.resolve() in named and not (file in suites and suites[file].settings.candidate):
+        if file.resolve() in tries.values() and file not in tries:
             candidates[file] = suites.pop(file, None)
         elif file in errors:
             raise errors[file]
