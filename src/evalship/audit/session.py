@@ -1,7 +1,7 @@
 """Auditing a suite's judges: sample their verdicts, save a person's labels, and score them."""
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from heapq import nsmallest
 from pathlib import Path
 
@@ -10,7 +10,6 @@ from evalship.cases import Case
 from evalship.checks.evidence import NoEvidence
 from evalship.core import runtime
 from evalship.core.errors import CannotMeasure, UsageError, unknown
-from evalship.core.files import locked
 from evalship.core.messages import is_chat, text_of
 from evalship.core.transcript import Transcript
 from evalship.evals import Options, Runner, SuiteResult, runs
@@ -23,7 +22,7 @@ from evalship.evals.judges.labels import (
     Label,
     labels_path,
     read_labels,
-    write_labels,
+    save_labels,
 )
 from evalship.evals.missing_chunks import require_chunks
 from evalship.evals.targets.recorded import transcript_target
@@ -95,7 +94,7 @@ class Audit:
     def save(self, label: Label, grade: Grade | None) -> None:
         """Write a person's grade to the labels file. None removes the label."""
         label.label = grade
-        self._merge([label])
+        save_labels(self.path, [label])
 
     async def import_file(self, file: Path) -> tuple[list[Label], int]:
         """Judge and save labels made elsewhere, replacing any earlier ones from that file.
@@ -120,7 +119,7 @@ class Audit:
         if not labels:
             raise UsageError(f'no row\'s "judge" is {" or ".join(self.names)}.', str(file))
         await self._judge(labels)
-        self._merge(labels, instead_of={(label.judge, label.source) for label in labels})
+        save_labels(self.path, labels, instead_of={(label.judge, label.source) for label in labels})
         return labels, len(unlabelled)
 
     async def _add_run(self, label: Label, row: Case) -> None:
@@ -136,7 +135,7 @@ class Audit:
         """Each judge's agreement with these labels. A judge that changed is asked again."""
         if stale := self._stale(labels):
             await self._judge(stale)
-            self._merge(stale)
+            save_labels(self.path, stale)
         return self._agreements(labels)
 
     def stored_scores(self, labels: Sequence[Label]) -> tuple[list[Agreement], set[str]]:
@@ -223,13 +222,6 @@ class Audit:
             context=label.context,
             expect=label.expect,
         )
-
-    def _merge(self, labels: Sequence[Label], instead_of: Container[tuple[str, str]] = ()) -> None:
-        # Read the file again, since a terminal and a browser may both be labelling.
-        with locked(self.path):
-            kept = (x for x in read_labels(self.path) if (x.judge, x.source) not in instead_of)
-            merged = {label.key: label for label in (*kept, *labels)}
-            write_labels(self.path, (label for label in merged.values() if label.label))
 
 
 def _draw(judge: Judge, run: SuiteResult, labelled: Sequence[Label], wanted: int) -> list[Label]:

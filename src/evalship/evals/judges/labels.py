@@ -1,6 +1,6 @@
 """NAME.audit.jsonl: outputs that a person has graded, with what the judge made of each."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from evalship.core.errors import UsageError
-from evalship.core.files import read_text, refuse_newer, replacing
+from evalship.core.files import locked, read_text, refuse_newer, replacing
 from evalship.core.jsontext import Json, canonical, encode
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
@@ -33,7 +33,7 @@ class Label(Struct, kw_only=True, omit_defaults=True):
     """One graded output, with all that the judge saw, so a changed judge can be scored again."""
 
     format: int
-    judge: str
+    judge: str  # Blank for a review's label, which any judge can be scored on.
     id: str
     label: Grade | None = None  # The person's grade. None until they give it.
     output: str
@@ -90,3 +90,14 @@ def write_labels(path: Path, labels: Iterable[Label]) -> None:
     with replacing(path) as file:
         for label in labels:
             file.write(encode(replace(label, format=FORMAT if label.conversation else 1)) + b"\n")
+
+
+def save_labels(
+    path: Path, labels: Iterable[Label], instead_of: Container[tuple[str, str]] = ()
+) -> None:
+    """Add or change labels, and remove those with no grade or of these judges and sources."""
+    # Read the file again, since a terminal and a browser may both be labelling.
+    with locked(path):
+        kept = (x for x in read_labels(path) if (x.judge, x.source) not in instead_of)
+        merged = {label.key: label for label in (*kept, *labels)}
+        write_labels(path, (label for label in merged.values() if label.label))
