@@ -9,6 +9,7 @@ from evalship.core.outcomes import Outcome
 from evalship.production.incidents import MOST_TOOLS, Failover, ToolFailures
 from evalship.production.summary import SECONDS, FailureSummary, FigureChange, TraceTotals
 from evalship.reports.advice import advice
+from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
@@ -59,6 +60,11 @@ def failures_report(summary: FailureSummary, period: str) -> list[str]:
     if summary.slices:
         lines += ["", *_slices(summary)]
     return lines
+
+
+def causes(summary: FailureSummary) -> Causes:
+    title = f"Causes of {count(summary.failures, 'failure')}"
+    return Causes(title, summary.causes, summary.causes_among)
 
 
 def headline(summary: FailureSummary, period: str) -> str:

@@ -15,6 +15,7 @@ from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
 from evalship.production import incidents
 from evalship.production.incidents import Failover, ServedModelChange, ToolFailures, most_first
+from evalship.reports.causes import Cause
 from evalship.tracing.candidates import FailedCandidate, failed_candidates
 from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
 from evalship.tracing.reloads import FailedReload, failed_reloads
@@ -92,6 +93,8 @@ class FailureSummary(TraceTotals, kw_only=True):
     failed_candidates: list[FailedCandidate]
     stopped_candidates: list[incidents.StoppedCandidate]  # The latest first.
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
+    causes: list[Cause] = []  # The largest first.
+    causes_among: int = 0  # The failures that were read for them: all, or a sample.
     tools: list[ToolFailures]  # The most failures first.
     by: By | None
     slices: list[TraceTotals]

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from evalship.core.jsontext import Json
 from evalship.evals import CaseResult, Slice, SuiteResult
+from evalship.reports.causes import Causes
 from evalship.reports.example import Example as Example
 from evalship.reports.text import Tone as Tone
 from evalship.reports.text import line
@@ -134,6 +135,7 @@ class Report(Struct, kw_only=True):
     next_steps: list[Sentence] = []
 
     table: TextTable | None = None  # A row for A and a row for B.
+    causes: Callable[[], Causes] = Causes  # Of a run's failures, or of what broke in a gate.
     shares: Sequence[Share] = ()
     tags: Sequence[tuple[str, Slice]] = ()  # The worst first.
     confusions: Callable[[], Counter[tuple[str, str]]] = Counter  # By expected and given label.
