@@ -11,6 +11,7 @@ from evalship.core.runtime import flush_all
 from evalship.rollout import requests, watch
 from evalship.rollout.shadow import shadows
 from evalship.tracing.store import open_store, writing
+from scripted import error
 
 pytestmark = pytest.mark.usefixtures("engine")
 SUITE = "evals/support.eval.yaml"
@@ -201,6 +202,52 @@ def test_sampled_judges_stop_a_shadow(app, server, until):
     client = app.start(checks=[], judges=[judge])
     until(lambda: not app.reaches_candidate(client))
     assert app.status()["measure"] == "judges"
+
+
+def test_an_unreadable_verdict_is_no_error_and_no_verdict(app, server):
+    server.reply = lambda call: "Hmm." if call.body["model"] == "judge" else "yes"
+    judge = {"name": "polite", "question": "Is it polite?", "model": "openai:judge", "sample": 1}
+    client = app.start(judges=[judge])
+    app.ask(client, 10)
+    client.flush()
+    status = app.status()
+    assert (status["verdict"], status["comparisons"], status["ignored"]) == ("too_early", 10, {})
+    for side in status["present"], status["candidate"]:
+        assert side["failures"] == side["errors"] == side["judged"] == 0
+
+
+@pytest.mark.parametrize("page", [2000, 144])
+@pytest.mark.parametrize("edge", ["start", "end"])
+def test_the_requests_in_flight_at_an_outages_edge_decide_nothing(
+    app, server, unwatched, monkeypatch, edge, page
+):
+    """As an outage starts, only their shadows fail. As it ends, only their shadows pass."""
+    monkeypatch.setattr(requests, "PAGE", page)
+    monkeypatch.setattr(requests, "_OUTAGE_SLACK", 60)  # They are sent in turn, and not at once.
+    client, down = app.start(), set()
+    server.reply = lambda call: error(500) if call.text[:3] in down else "yes"
+    phases = [({"new"}, 18), ({"new", "old"}, 15)]
+    if edge == "end":
+        phases = [({"new", "old"}, 15), ({"old"}, 50)]
+    for down, times in [(set(), 55), *phases]:  # noqa: B007
+        app.ask(client, times)
+        app.settle()
+    status = app.status()
+    assert (status["verdict"], status["comparisons"]) == ("too_early", 55)
+    assert status["candidate"]["requests"] == status["present"]["requests"] == app.asked
+
+
+def test_a_new_process_stops_what_one_that_ended_had_no_time_to(app, unwatched):
+    app.ask(app.start(), 15)
+    app.settle()
+    assert not app.reaches_candidate(app.start())
+
+
+def test_a_candidates_own_guards_are_said_to_be_untried(app, caplog):
+    app.start()
+    assert "other guards" not in app.rollout().err + caplog.text
+    app.write("evals/next.eval.yaml", {"extends": "support.eval.yaml", "checks": []})
+    assert "other guards" in app.rollout().err + caplog.text
 
 
 def test_a_long_trial_is_stopped_by_its_latest_requests(app, until, monkeypatch):

@@ -138,6 +138,30 @@ def test_a_warm_cache_does_not_pass_a_worse_candidate():
     assert verdict(4000, make) == ("too_early", "cache")
 
 
+@pytest.mark.parametrize("warm_side", [0, 1])
+@pytest.mark.parametrize("measure", ["failures", "judges"])
+def test_a_cache_that_left_one_side_the_hard_requests_decides_nothing(warm_side, measure):
+    def make(number, side, rng):
+        wrong = rng.random() < 0.2
+        facts = {"judged": int(not wrong)} if measure == "judges" else {"failed": wrong}
+        return answer(side, cached=side == warm_side and not wrong, **facts)
+
+    for seed in range(10):
+        assert verdict(600, make, seed=seed, has_judges=measure == "judges")[0] == "too_early"
+
+
+def test_a_partly_warm_cache_leaves_clear_verdicts_standing():
+    def make(old, new):
+        def one(number, side, rng):
+            failed = rng.random() < (new if side else old)
+            return answer(side, failed, cached=not (side or failed) and rng.random() < 0.3)
+
+        return one
+
+    rates = (0, 0), (0.4, 0.05), (0.05, 0.4)
+    assert [verdict(1500, make(*it))[0] for it in rates] == ["no_worse", "better", "worse"]
+
+
 @both_modes
 @pytest.mark.parametrize("chances", [(1, 1), (0.5, 0.5), (0.6, 0.9)])
 def test_an_outage_of_both_sides_neither_stops_nor_passes(shadow, chances):

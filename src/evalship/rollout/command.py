@@ -25,7 +25,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     from evalship.commands.output import Reports
-    from evalship.core.errors import UsageError
+    from evalship.core.errors import UsageError, warn
     from evalship.rollout import state
     from evalship.rollout.report import terminal_report
     from evalship.rollout.status import status_of
@@ -42,7 +42,13 @@ def main(args: Namespace) -> int:
                 f"candidate: {{suite: {suite.name}-next.eval.yaml, share: 0.05, shadow: true}}",
                 args.suite,
             )
-        trial = Trial.of(suite, load_candidate(suite))
+        candidate = load_candidate(suite)
+        trial = Trial.of(suite, candidate)
+        if suite.version_parts()["guards"] != candidate.version_parts()["guards"]:
+            warn(
+                "the candidate has other guards than this suite. They are not tried: both sides "
+                "are held to this suite's, until the release."
+            )
         read_from(suite.settings.trace.url)
         if args.restart:
             state.restart(open_store(), trial)

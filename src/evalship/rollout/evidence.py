@@ -5,7 +5,7 @@ compared with the other side's latest ones, so the share plays no part, and what
 sides at one time cancels out.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import Literal, NamedTuple, get_args
 
@@ -143,6 +143,7 @@ class Evidence:
         self.ignored: Counter[Ignored] = Counter()  # Why requests did not count, by each reason.
         self.examples: deque[tuple[Answer, Answer | None]] = deque(maxlen=_EXAMPLES)
         self._rises: dict[Measure, Counter[float]] = {it: Counter() for it in get_args(Measure)}
+        self._wrong: tuple[dict[Measure, float], ...] = defaultdict(float), defaultdict(float)
         self._requests, self._units, self._judged_units, self._erred = (_Seen() for _ in range(4))
         self._failures, self._errors, self._judges = _Matcher(), _Matcher(), _Matcher()
         self._spend = _Matcher(most=1)
@@ -153,6 +154,19 @@ class Evidence:
     def sample(self, measure: Measure) -> Sample:
         rises = {-1.0: 0, 1.0: 0, **self._rises[measure]}
         return Sample(tuple(rises), tuple(rises.values()))
+
+    def hidden_rise(self, measure: Measure) -> float:
+        """How much higher the sample's mean would be if cached replies counted, as passes.
+
+        A cache drops what went wrong, so a warm one leaves its side with the hardest requests.
+        """
+        size, shifts = max(1, self._rises[measure].total()), []
+        for side, wrong in zip(self.sides, self._wrong, strict=True):
+            warm = side.prewarmed / max(1, side.prewarmed + side.fresh)
+            # A wrong reply that no judge saw stays in the cache.
+            seen = side.judged / max(1, side.requests) if measure == "judges" else 1
+            shifts.append(wrong[measure] / size * warm * seen)
+        return shifts[0] - shifts[1]
 
     def count(self, answer: Answer) -> None:
         """Put a request in its side's figures. A cached one is no evidence beyond that."""
@@ -202,7 +216,10 @@ class Evidence:
         return answer.outcome != "ok" or answer.judged == 0 or (answer.flagged and not self.shadow)
 
     def _compare(self, measure: Measure, present: list[bool], candidate: list[bool]) -> None:
-        self._rises[measure][sum(candidate) / len(candidate) - sum(present) / len(present)] += 1
+        old, new = sum(present) / len(present), sum(candidate) / len(candidate)
+        self._rises[measure][new - old] += 1
+        self._wrong[0][measure] += old
+        self._wrong[1][measure] += new
 
     def _add_errors(self, answers: tuple[Answer, ...]) -> None:
         """A provider may fail after all users have been counted, so here they take turns.

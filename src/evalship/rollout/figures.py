@@ -72,6 +72,8 @@ _CLAUSES: dict[Measure, str] = {
 
 def contrast(evidence: Evidence, measure: Measure) -> str:
     """As in "40% of its requests failed, against 16% for the present version"."""
+    if not any(side.requests for side in evidence.sides):
+        return "neither version has had a request"
     present, candidate = (Figures.of(side).text(measure) for side in evidence.sides)
     text = f"{_CLAUSES[measure].format(candidate)}, against {present} for the present version"
     terms = evidence.terms

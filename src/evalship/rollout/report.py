@@ -130,7 +130,7 @@ def _verdict(status: Status) -> tuple[str, str]:
     if status.measure == "cache":
         return headline, (
             "The present version answered its easier requests from the cache. With those counted, "
-            f"the candidate fails more often by over {margin}."
+            f"a rise of {margin} is not ruled out."
         )
     if more:
         return headline, f"So far, {status.reason}."

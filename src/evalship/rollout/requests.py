@@ -1,10 +1,12 @@
 """Reading a trial's requests from the trace store, a page at a time."""
 
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import msgspec
 
+from evalship.core.outcomes import UNANSWERED
 from evalship.core.steps import new_id
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
@@ -13,6 +15,8 @@ from evalship.tracing.store import AMONG, Connection, Detail, TraceRow, TraceSto
 PAGE = 2_000
 _COLUMNS = """id, side, outcome, coalesce("user", session), digest, cache, cost, latency, judged,
     flagged, CASE WHEN flagged = 1 OR judged = 0 THEN detail END, pair, trace_id"""
+_OUTAGE_ERRORS = 8  # In a row. Fewer at an outage's edge could not stop a candidate.
+_OUTAGE_SLACK = 1.0  # Seconds.
 _CACHED = ("hit", "semantic")
 _FACTS = msgspec.json.Decoder(TraceRow)
 
@@ -25,6 +29,7 @@ class Reader:
         self.pages = 0
         self._store, self._trial, self._id = store, trial, trial.id
         self._after = new_id(since)[:12]
+        self._outages: tuple[list[tuple[float, float]], ...] = [], []  # Each side's, from and to.
         self._flagged: set[str] | None = set() if trial.shadow else None
 
     def read_page(self) -> bool:
@@ -53,8 +58,11 @@ class Reader:
                 self._flagged = {it for (it,) in db.execute(query, [self._id, rows[0][0]]) if it}
             pairs = self._pairs(db, rows) if self._trial.shadow else {}
             db.execute("COMMIT")
-        for row in rows:
-            answer, (pair, run) = self._answer(row), row[-2:]
+        answers, size = [*map(self._answer, rows)], len(rows)
+        # An outage may begin at the end of a page, so that part waits to be read with the next.
+        if self._trial.shadow and self._find_outages(answers) and (order, size) == ("id", PAGE):
+            del rows[PAGE - PAGE // 4 :]
+        for answer, (*_, pair, run) in zip(answers, rows, strict=False):
             if not self._trial.shadow:
                 evidence.count(answer)
                 evidence.add(answer)
@@ -65,10 +73,34 @@ class Reader:
                     present, is_step = pairs[pair]
                     if is_step:
                         evidence.count(present)
-                    evidence.add(present, answer)
+                    if self._is_in_outage(present) or self._is_in_outage(answer):
+                        evidence.ignored["outage"] += 1
+                    else:
+                        evidence.add(present, answer)
         self._after = rows[-1][0] if rows else self._after
         self.pages += 1
-        return len(rows)
+        return size
+
+    def _find_outages(self, answers: list[Answer]) -> bool:
+        """Note when each side had only errors. Returns whether there was any error."""
+        for side, outages in enumerate(self._outages):
+            del outages[:-1]
+            own = (it for it in answers if it.side == side and not it.cached)
+            for is_error, group in groupby(own, lambda it: it.outcome in UNANSWERED):
+                if is_error and len(calls := [*group]) >= _OUTAGE_ERRORS:
+                    starts, ends = zip(*map(_span, calls), strict=True)
+                    outages.append((min(starts) - _OUTAGE_SLACK, max(ends) + _OUTAGE_SLACK))
+        return any(it.outcome in UNANSWERED for it in answers)
+
+    def _is_in_outage(self, answer: Answer) -> bool:
+        """Whether this is an error from a time when the other side had only errors.
+
+        A shadow comes after its pair, so it alone meets the start of an outage, and misses the end.
+        """
+        if answer.outcome not in UNANSWERED:
+            return False
+        start, end = _span(answer)
+        return any(start <= to and end >= since for since, to in self._outages[1 - answer.side])
 
     def _pairs(self, db: Connection, rows: list[Any]) -> dict[str, tuple[Answer, bool]]:
         """The present replies that these shadows followed, and whether each is a step of a run."""
@@ -92,7 +124,9 @@ class Reader:
 
     def _answer(self, row: Any) -> Answer:
         id, side, outcome, unit, digest, cache, cost, latency, judged, flagged, detail, _, _ = row
-        if detail is not None and outcome in ("wrong_answer", "judge_failed"):
+        if outcome == "judge_unreadable":  # The user had a reply, and there is no verdict on it.
+            outcome, judged = "ok", None
+        elif detail is not None and outcome in ("wrong_answer", "judge_failed"):
             outcome = "ok"  # Unless a guard had failed it before the flag or the verdict came.
             with suppress(ValueError, IndexError):
                 outcome = msgspec.msgpack.decode(detail, type=Detail).attempts[-1].outcome
@@ -110,3 +144,9 @@ class Reader:
             is_flagged,
             is_flagged or unit in (self._flagged or ()),
         )
+
+
+def _span(answer: Answer) -> tuple[float, float]:
+    """An id begins with its time in milliseconds."""
+    start = int(answer.id[:12], 16) / 1000
+    return start, start + answer.latency

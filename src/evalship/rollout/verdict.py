@@ -41,7 +41,9 @@ def terms_of(suite: Suite) -> Terms:
 def reason_to_stop(evidence: Evidence, caution: float = 1.0) -> Measure | None:
     """The measure by which the candidate is worse, if any. `caution` divides the error."""
     for measure, error in FALSE_STOPS.items():
-        if exceeds(evidence.sample(measure), 0, error / caution):
+        # The candidate's own cache may be the warm one, as after a restart.
+        excused = 0 if measure == "errors" else max(0, -evidence.hidden_rise(measure))
+        if exceeds(evidence.sample(measure), excused, error / caution):
             return measure
     return None
 
@@ -64,24 +66,17 @@ def decide(evidence: Evidence) -> Finding:
     for measure in FALSE_STOPS:
         if measure not in samples and exceeds(evidence.sample(measure), 0, _DOUBT):
             return Finding("too_early", measure, 3 * evidence.sides[1].requests)
-    rise, is_warm = _rise_with_cache(evidence), evidence.sides[0].prewarmed > 0
-    if is_warm and rise > MARGIN:
-        return Finding("too_early", "cache")
-    if better and not (better == "failures" and is_warm and rise >= 0):
+    # A pass must hold both without the cached replies and with them.
+    warm = {it: _raised(samples[it], max(0, evidence.hidden_rise(it))) for it in measures}
+    if better and (better := _better(warm)):
         return Finding("better", better)
-    return Finding("no_worse")
+    if all(_is_within(sample, MARGIN) for sample in warm.values()):
+        return Finding("no_worse")
+    return Finding("too_early", "cache")
 
 
-def _rise_with_cache(evidence: Evidence) -> float:
-    """The rise in failures if cached replies to new requests counted as passes.
-
-    A cache holds only passes, so a warm one leaves the present side with its hardest requests.
-    That could hide a rise. Counting the cached replies could invent one, so this stops nothing.
-    """
-    present, candidate = (
-        it.fresh_failures / max(1, it.fresh + it.prewarmed) for it in evidence.sides
-    )
-    return candidate - present
+def _raised(sample: Sample, rise: float) -> Sample:
+    return Sample(tuple(value + rise for value in sample.values), sample.counts)
 
 
 def _is_within(sample: Sample, margin: float) -> bool:

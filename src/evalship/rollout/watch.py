@@ -32,7 +32,9 @@ _log = logging.getLogger("evalship")
 class Watch:
     """Every process reads the shared state once a second. One at a time also judges the trial.
 
-    Making one waits up to a second for the first read. Its thread ends when it is dropped.
+    Making one waits up to a second for the first read and a first verdict, since scripts that each
+    end before their turn would otherwise never stop a candidate. Its thread ends once it is
+    dropped.
     """
 
     def __init__(self, trial: Trial, store: TraceStore, terms: Terms) -> None:
@@ -42,6 +44,7 @@ class Watch:
         self._reader: Reader | None = None
         self._trusted_until = self._poked = float("-inf")
         self._pid, self._process, self._problem = 0, "", ""
+        self._is_new = True
         self._start().wait(_FIRST_READ_SECONDS)
 
     @property
@@ -71,7 +74,10 @@ class Watch:
         try:
             standing, watcher = state.read(self._store, self._trial)
             self._learn(standing)
-            if time.monotonic() < self._poked + _LINGER_SECONDS and self._has_turn(watcher):
+            if self._is_new:
+                self._is_new = False
+                self._judge(standing)
+            elif time.monotonic() < self._poked + _LINGER_SECONDS and self._has_turn(watcher):
                 self._judge(standing)
             else:
                 self._reader = None
@@ -92,7 +98,6 @@ class Watch:
             self._reader = None
         self.stop, self._since = standing.stop, standing.since
         self._trusted_until = time.monotonic() + _BLIND_SECONDS
-        self._has_read.set()
 
     def _has_turn(self, watcher: Watcher | None) -> bool:
         now = time.time()
