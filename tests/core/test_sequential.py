@@ -17,7 +17,6 @@ from evalship.core.sequential import (
     pair_up,
     paired,
     rate,
-    unpaired,
 )
 
 
@@ -49,14 +48,10 @@ def test_a_true_rate_is_rarely_rejected_however_often_it_is_looked_at(true, erro
 
 @pytest.mark.parametrize("old", [0.05, 0.5])
 @pytest.mark.parametrize("rise", [0, 0.3])
-@pytest.mark.parametrize("share", [None, 0.1, 0.5])
 @pytest.mark.parametrize("test", [exceeds, falls_short])
-def test_nor_is_a_true_rise_in_failures_paired_or_not(old, rise, share, test):
+def test_nor_is_a_true_rise_in_paired_failures(old, rise, test):
     new = old + rise
-    if share:
-        values, chances = unpaired(0, 0, 0, share).values, (share * new, (1 - share) * old)
-    else:
-        values, chances = paired(0, 0, 0).values, (new * (1 - old), old * (1 - new))
+    values, chances = paired(0, 0, 0).values, (new * (1 - old), old * (1 - new))
     chances = *chances, 1 - sum(chances)
     assert chance_of_stopping(values, lambda _: chances, lambda s: test(s, rise, 0.2), 20) <= 0.2
 

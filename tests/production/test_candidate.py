@@ -171,7 +171,7 @@ def test_failures_finds_the_database_past_a_broken_candidate(
     postgres, trying, write, failures, monkeypatch
 ):
     monkeypatch.delenv("EVALSHIP_TRACES_URL")
-    trying(trace={"url": postgres.url})
+    trying(trace={"url": postgres.url}).flush()  # Or its word that all is well may come last.
     write("evals/next.eval.yaml", "extends: help.eval.yaml\nmodel: [")
     evalship.Client.from_suite("evals/help.eval.yaml").ask("hi")
 

@@ -45,13 +45,6 @@ def paired(worse: int, better: int, level: int) -> Sample:
     return Sample((1, -1, 0), (worse, better, level))
 
 
-def unpaired(old_failures: int, new_failures: int, total: int, share: float) -> Sample:
-    """`total` inputs, each sent to one version at random: to the new one with the chance `share`.
-    The mean is the rise in the share that fail."""
-    passes = total - old_failures - new_failures
-    return Sample((1 / share, -1 / (1 - share), 0), (new_failures, old_failures, passes))
-
-
 def pair_up(failures: Iterable[tuple[bool, bool]]) -> Sample:
     """The paired sample of whether each input failed in the old version, and in the new."""
     rises = [new - old for old, new in failures]
