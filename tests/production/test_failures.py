@@ -197,6 +197,15 @@ def test_a_sampled_judge_finds_silent_wrong_answers(
     assert trace["input"] == "cheese" and "It misleads [email]" in trace["reason"]
 
 
+def test_an_unreadable_verdict_is_not_a_wrong_answer(server, client, failures, judged):
+    server.reply = lambda call: "Hmm." if call.body["model"] == "judge" else "ok"
+    client(judges=[JUDGE]).ask("hi")
+    judged(1)
+
+    found = failures().json
+    assert (found["failures"], found["judge_errors"], found["estimate"]) == (0, 1, None)
+
+
 def test_a_script_that_exits_at_once_keeps_its_judges_verdict(server, traces):
     server.reply = lambda call: chat("FAIL", delay=0.3) if call.body["model"] == "judge" else "ok"
     script = f"import evalship; evalship.Client('openai:small', judges=[{JUDGE}]).ask('hello')"

@@ -200,7 +200,9 @@ def figures(totals: TraceTotals) -> list[list[str]]:
             ["", "not audited on these replies: `evalship audit` scores a judge on its suite"]
         )
     if totals.judge_errors:
-        rows.append(["not judged", f"{totals.judge_errors:,}: {advice('judge_error')}"])
+        rows.append(
+            ["not judged", f"{totals.judge_errors:,}: the judge was unreachable or unclear"]
+        )
     return rows
 
 

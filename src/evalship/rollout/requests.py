@@ -124,9 +124,7 @@ class Reader:
 
     def _answer(self, row: Any) -> Answer:
         id, side, outcome, unit, digest, cache, cost, latency, judged, flagged, detail, _, _ = row
-        if outcome == "judge_unreadable":  # The user had a reply, and there is no verdict on it.
-            outcome, judged = "ok", None
-        elif detail is not None and outcome in ("wrong_answer", "judge_failed"):
+        if detail is not None and outcome in ("wrong_answer", "judge_failed"):
             outcome = "ok"  # Unless a guard had failed it before the flag or the verdict came.
             with suppress(ValueError, IndexError):
                 outcome = msgspec.msgpack.decode(detail, type=Detail).attempts[-1].outcome

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from evalship.core.jsontext import encode
-from evalship.core.outcomes import Outcome, first
+from evalship.core.outcomes import UNANSWERED, Outcome, first
 from evalship.core.reply import Verdict
 from evalship.core.steps import new_id
 from evalship.tracing import reply_ids, trees
@@ -92,8 +92,8 @@ def _unwritten(db: Connection, batches: Sequence[Batch], settled: Sequence[str])
 
 
 def outcome_of(verdicts: list[Verdict]) -> Outcome:
-    # A judge that could not be reached says nothing about the reply.
-    return first(one.outcome for one in verdicts if not one.passed and one.outcome != "judge_error")
+    # A judge that could not be reached or read says nothing about the reply.
+    return first(it.outcome for it in verdicts if not it.passed and it.outcome not in UNANSWERED)
 
 
 def _save_verdicts(db: Connection, one: Judged) -> str:
