@@ -27,7 +27,7 @@ def test_a_report_names_nothing_to_load_and_forbids_loading(reviews, cli):
     html = cli("run", "--html", "-").out
     assert "default-src &#39;none&#39;" in html
     assert "unsafe-" not in html
-    assert re.findall(r'(?:src|href)="[^"]*"|url\(|@import', html) == ['href="data:,"']
+    assert re.findall(r'(?:src|href)="[^"#][^"]*"|url\(|@import', html) == ['href="data:,"']
 
 
 def test_a_huge_suite_keeps_failures_first_and_every_kind_of_them(recorded, cli, monkeypatch):

@@ -52,6 +52,7 @@ class Comparison(Struct):
     only_b: int
     fixed: list[Change]
     broke: list[Change]
+    ids_in_a: dict[str, str] = {}  # By the id in B, for the cases that both sides have.
     traffic: Traffic | None = None
 
     @property
@@ -136,6 +137,7 @@ class _Side(Struct):
     """One case's repeats on one side."""
 
     shown: dict[bool, CaseResult]  # A run that passed and one that failed, if there were such.
+    id: str
     input: Any
     passed: int = 0
     answered: int = 0
@@ -166,6 +168,7 @@ def compare(a: SuiteResult, b: SuiteResult) -> Comparison:
         only_b=len(second),
         fixed=sorted(fixed, key=lambda change: -change.rise),
         broke=sorted(broke, key=lambda change: change.rise),
+        ids_in_a={new.id: old.id for old, new in shared},
     )
 
 
@@ -182,7 +185,7 @@ def pair_up(a: list[SuiteResult], b: list[SuiteResult]) -> list[tuple[SuiteResul
 def _sides(cases: Iterable[CaseResult]) -> dict[object, _Side]:
     sides: dict[object, _Side] = {}
     for case in cases:
-        side = sides.setdefault(case.id, _Side({}, case.input))
+        side = sides.setdefault(case.id, _Side({}, case.id, case.input))
         if case.answered:
             side.shown[case.passed] = case
             side.answered += 1

@@ -1,4 +1,4 @@
-"""Finding stored runs to show: by suite, the run before another, and one that never finished."""
+"""Finding stored runs to show: by suite, two to compare, and one that never finished."""
 
 import os
 from collections.abc import Sequence
@@ -16,15 +16,22 @@ def by_suite(stored: Sequence[SuiteResult]) -> list[list[SuiteResult]]:
     return list(suites.values())
 
 
-def previous(run_id: str, stored: Sequence[SuiteResult]) -> str:
-    """The id of the same suite's run before this one, or "". `stored` is newest first.
+def partial_label(run: SuiteResult) -> str:
+    """Why a run's score is not its suite's. Blank for a whole run."""
+    if not run.complete:
+        return "partial: it has not finished"
+    return f"partial: {run.selection}" if run.selection else ""
 
-    A complete run of all the cases is preferred to a later one that is not.
+
+def counterpart(run_id: str, stored: Sequence[SuiteResult]) -> str:
+    """The id of the whole run to compare this one with, or "". `stored` is newest first.
+
+    It is the one before it in the same suite, or for the oldest, the one after.
     """
     suite = next((_suite_key(run) for run in stored if run.run_id == run_id), None)
-    earlier = [run for run in stored if run.run_id < run_id and _suite_key(run) == suite]
-    earlier.sort(key=lambda run: bool(run.selection) or not run.complete)
-    return earlier[0].run_id if earlier else ""
+    whole = [run.run_id for run in stored if _suite_key(run) == suite and not partial_label(run)]
+    earlier, later = [id for id in whole if id < run_id], [id for id in whole if id > run_id]
+    return max(earlier, default=min(later, default=""))
 
 
 def load_with_totals(run_id: str) -> SuiteResult | None:

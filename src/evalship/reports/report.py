@@ -138,6 +138,7 @@ class Report(Struct, kw_only=True):
     causes: Callable[[], Causes] = Causes  # Of a run's failures, or of what broke in a gate.
     shares: Sequence[Share] = ()
     tags: Sequence[tuple[str, Slice]] = ()  # The worst first.
+    pass_rates: Callable[[bool], Section] | None = None  # With repeats. It is called as `sections`.
     confusions: Callable[[], Counter[tuple[str, str]]] = Counter  # By expected and given label.
 
     # The evidence for the verdict: about a screen of it, or all of it if called with True.

@@ -5,12 +5,13 @@ import time
 from evalship.core.errors import UsageError
 from evalship.evals import SuiteResult, runs
 from evalship.evals.compare import compare
-from evalship.evals.history import by_suite, load_with_totals, previous
+from evalship.evals.history import by_suite, counterpart, load_with_totals, partial_label
 from evalship.reports import html
 from evalship.reports.builders.compare import comparison_report
 from evalship.reports.builders.gate import stored_report
 from evalship.reports.numbers import percent
 from evalship.reports.report import Sentence
+from evalship.reports.text import line
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _LATEST = 5  # How many runs of each suite the front page lists.
@@ -25,14 +26,18 @@ def history_page(request: PageRequest) -> Page:
 
 
 def run_page(request: PageRequest) -> Page:
-    return Page(html.suites([stored_report(_load(request.id))], served=True))
+    other = counterpart(request.id, runs.history()[0])
+    return Page(html.suites([stored_report(_load(request.id))], served=True, other=other))
 
 
 def compare_page(request: PageRequest) -> Page:
-    """By default, B is the latest run that has an earlier one of its suite, and A is that one."""
+    """By default, the last two whole runs of a suite. Given one run, A is the older of the pair."""
     stored = runs.history()[0]
-    b = request.query.get("b") or next((x.run_id for x in stored if previous(x.run_id, stored)), "")
-    a = request.query.get("a") or previous(b, stored)
+    a, b = request.query.get("a"), request.query.get("b")
+    if not (a and b):
+        whole = (run.run_id for run in stored if not partial_label(run))
+        given = a or b or next((id for id in whole if counterpart(id, stored)), "")
+        a, b = sorted([given, counterpart(given, stored)])
     found, problem = [], None
     try:
         found = [comparison_report(compare(_load(a), _load(b)))] if a and b else []
@@ -43,8 +48,9 @@ def compare_page(request: PageRequest) -> Page:
 
 
 def _choice(run: SuiteResult) -> str:
-    started = time.strftime("%b %d %H:%M:%S", time.localtime(run.started))
-    return f"{run.name} · {started} · {percent(run.score)} · {run.model}"
+    started = time.strftime("%b %d %H:%M:%S %Z", time.localtime(run.started))
+    score = line(partial_label(run), 40) or percent(run.score)
+    return f"{run.name} · {score} · {started} · {run.model}"
 
 
 def _load(run_id: str) -> SuiteResult:

@@ -6,6 +6,7 @@ from functools import cache, partial
 from evalship.core.jsontext import Json
 from evalship.evals import CaseResult, SuiteResult
 from evalship.evals.compare import Change, Comparison, Traffic
+from evalship.evals.history import partial_label
 from evalship.reports.builders.run import case_entry, full_cost, more, runs_table, warnings
 from evalship.reports.numbers import count, points, points_figure
 from evalship.reports.report import (
@@ -19,6 +20,7 @@ from evalship.reports.report import (
     Tone,
     status_of,
 )
+from evalship.reports.text import line
 
 _MOST_CASES = 4
 _VERDICTS: dict[str, tuple[str, Tone]] = {
@@ -85,6 +87,11 @@ def left_out_lines(traffic: Traffic) -> list[str]:
 def _table(comparison: Comparison) -> TextTable:
     table = runs_table([comparison.a, comparison.b])
     if comparison.is_graded:
+        labels = partial_label(comparison.a), partial_label(comparison.b)
+        table.rows = [
+            [*row[:3], "partial", "–", *row[5:]] if label and len({*labels}) > 1 else row
+            for row, label in zip(table.rows, labels, strict=True)
+        ]
         return table
     # A score of 100% would say that the answers are right.
     header, *rows = ([*row[:2], *row[5:]] for row in (table.header, *table.rows))
@@ -132,6 +139,9 @@ def _figures(comparison: Comparison) -> Iterator[str]:
 
 
 def _warnings(comparison: Comparison) -> Iterator[str]:
+    for side, run in ("A", comparison.a), ("B", comparison.b):
+        if label := partial_label(run):
+            yield f"{side} is {line(label, 200)}. Only the cases that both have are compared."
     a, b = warnings(comparison.a), warnings(comparison.b)
     yield from (text if text in b else f"A: {text}" for text in a)
     yield from (f"B: {text}" for text in b if text not in a)
@@ -188,7 +198,8 @@ def _pairs(
         if case.id not in seen:
             seen.add(case.id)
             entry = _unbroken(case)
-            entry.before = earlier.get(case.id)
+            entry.before = earlier.get(comparison.ids_in_a.get(case.id, ""))
+            entry.note = "" if entry.before else "only in B"
             yield entry
 
 

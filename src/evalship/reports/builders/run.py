@@ -54,6 +54,7 @@ def run_report(result: SuiteResult) -> Report:
         next_steps=[Sentence(_PARTIAL, is_minor=True)] if can_resume else [],
         shares=list(_shares(result)),
         tags=sorted(result.tags.items(), key=lambda item: item[1].passed / item[1].total),
+        pass_rates=partial(_pass_rates, result) if result.repeats > 1 else None,
         confusions=cache(partial(_confusions, result)),
         sections=lambda everything: _sections(report, everything),
         entries=partial(_entries, result),

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from evalship.checks import ABSENT, cell_json, differences, preview
+from evalship.checks.values import Difference
 from evalship.core.jsontext import as_text, encode, parse_json
 from evalship.core.messages import is_chat, text_of
 from evalship.evals import CaseResult
@@ -31,6 +32,7 @@ from evalship.reports.timeline import Timeline, case_timeline
 
 MOST_CASES = 10_000  # Both limits are for one suite.
 MOST_BYTES = 20_000_000
+MOST_CAUSES = 100
 _MOST_FIELDS = 20
 _MOST_CHUNKS = 20
 _TITLE_CHARS = 300
@@ -53,12 +55,15 @@ class CaseRow(Struct):
     label: str
     title: str
     tags: tuple[str, ...]
+    causes: list[int]  # Their places among the report's causes, from 1.
     texts: list[Text]
     fields: list[tuple[str, str | None, str | None]]  # A path, the expected value and the actual.
+    more_fields: int
     verdicts: list[tuple[str, bool, str]]
     sources: str  # The heading of the chunks.
     chunks: list[tuple[str, Pieces]]
     runs: list[tuple[str, str, list[Fold]]]  # A name, a summary and the steps.
+    names: str  # Its id and tags, which a search reads.
     about: str
     request_id: str | None
 
@@ -85,13 +90,19 @@ def listing(report: Report) -> Listing:
         if (room := room - weight) < 0:
             break
         kept.add(at)
+    causes: dict[str, list[int]] = {}
+    for place, cause in enumerate(report.causes().found[:MOST_CAUSES], 1):
+        for id in cause.cases:
+            causes.setdefault(id, []).append(place)
     ranked = [
-        ((_rank(entry), -seen[entry.kind], entry.kind, at), _row(entry))
+        ((_rank(entry), -seen[entry.kind], entry.kind, at), _row(entry, causes))
         for at, entry in enumerate(islice(entries(), max(kept, default=-1) + 1))
         if at in kept
     ]
     rows = [row for _, row in sorted(ranked)]
     kinds = Counter(kind for row in rows for kind in row.kinds)
+    if "failed" in kinds:
+        kinds = Counter({"failed": 0} | kinds)  # Its filter comes first.
     return Listing(rows, len(queue), kinds, Counter(tag for row in rows for tag in row.tags))
 
 
@@ -110,7 +121,7 @@ def _weight(case: CaseResult) -> int:
     return weight
 
 
-def _row(entry: CaseEntry) -> CaseRow:
+def _row(entry: CaseEntry, causes: dict[str, list[int]]) -> CaseRow:
     case, before, title = entry.case, entry.before, title_of(entry.case)
     run = case_timeline(case)
     fields = [] if before or case.passed else _fields(case)
@@ -128,6 +139,8 @@ def _row(entry: CaseEntry) -> CaseRow:
     outcome = "passed" if case.passed else case.outcome
     tone = "known" if entry.tone == "muted" else entry.tone
     kinds: list[str] = [entry.kind] if entry.kind == outcome else [entry.kind, outcome]
+    if not case.passed:
+        kinds.append("failed")
     label = entry.note
     if run and case.failed_calls:
         kinds.append("tool_failed")
@@ -138,8 +151,12 @@ def _row(entry: CaseEntry) -> CaseRow:
         label=label,
         title=_short(title or case.id),
         tags=case.tags,
+        causes=[] if case.passed else causes.get(case.id, []),
         texts=texts,
-        fields=fields,
+        fields=[
+            (_short(it.path), _value(it.expected), _value(it.got)) for it in fields[:_MOST_FIELDS]
+        ],
+        more_fields=len(fields[_MOST_FIELDS:]),
         verdicts=[(name, passed, _short(why, _NOTE_CHARS)) for name, passed, why in verdicts],
         sources=_sources_title(len(chunks), len(case.context)) if has_sources(case) else "",
         chunks=[(_short(name), clipped(chunk.text, _NOTE_CHARS)) for name, chunk in chunks],
@@ -147,13 +164,14 @@ def _row(entry: CaseEntry) -> CaseRow:
             (side.capitalize() or "Run", block.summary, folds(block, _STEPS_IN_VIEW))
             for side, block in runs_of(run, before, entry.sides)
         ],
+        names=" · ".join(filter(None, [_short(case.id), ", ".join(case.tags)])),
         about=_about(case),
         request_id=case.request_id,
     )
 
 
 def _about(case: CaseResult) -> str:
-    parts = [_short(case.id), case.where, ", ".join(case.tags), case.model]
+    parts = [case.where, case.model]
     if case.route not in (None, "default"):
         parts.append(f"route {case.route}")
     if case.cached and not case.calls:
@@ -211,18 +229,14 @@ def _compares_words(case: CaseResult) -> bool:
     return is_whole and not expected_text(case).lstrip().startswith("{")
 
 
-def _fields(case: CaseResult) -> list[tuple[str, str | None, str | None]]:
+def _fields(case: CaseResult) -> list[Difference]:
     """The fields of an answer in JSON that a check found wrong."""
     wrong = tuple(path for one in case.checks if not one.step for path in one.fields)
     with suppress(ValueError, RecursionError):
         if wrong and isinstance(expect := cell_json(case.expect), dict | list):
             inside = tuple(path + mark for path in wrong for mark in ".[")
             found = differences(expect, parse_json(case.output or ""))
-            read = (one for one in found if one.path in wrong or one.path.startswith(inside))
-            return [
-                (_short(one.path), _value(one.expected), _value(one.got))
-                for one in islice(read, _MOST_FIELDS)
-            ]
+            return [one for one in found if one.path in wrong or one.path.startswith(inside)]
     return []
 
 

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from evalship import __version__
 from evalship.core.jsontext import as_text
 from evalship.core.messages import text_of
+from evalship.evals.history import partial_label
 from evalship.reports import advice, numbers
 from evalship.reports.builders.gate import stored_report
 from evalship.reports.html import charts, steps
@@ -43,7 +44,7 @@ def render(template: str, **values: Any) -> Iterator[str]:
     return map(visible, stream)
 
 
-def _when(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
+def _when(moment: float, form: str = "%Y-%m-%d %H:%M %Z") -> str:
     return time.strftime(form, time.localtime(moment))
 
 
@@ -63,6 +64,7 @@ def _environment() -> Environment:
         charts=charts,
         folds=steps.folds,
         report_of=stored_report,
+        partial_label=partial_label,
         policy=POLICY,
         script=Markup(_SCRIPT),
         style=Markup(_STYLE),
