@@ -94,7 +94,10 @@ class Columns:
         is_read: Callable[[str], bool] = lambda _: True,
         *,
         scripted: bool = False,
+        is_log: bool = False,
     ) -> None:
+        """A log's columns are named by options, and it may have rows that are not requests."""
+        self.is_log = is_log
         self.fields = (*FIELDS, "turns") if scripted else FIELDS
         self.mapping = {_field(name, columns): column or "" for name, column in columns.items()}
         self.recorded = recorded
@@ -151,7 +154,7 @@ class Columns:
                 variables.setdefault(simple, index)
             if index in hidden or index == output:
                 continue
-            if not is_table:
+            if not is_table and not self.is_log:
                 _refuse_misspelt(name)
             if not (self.recorded and "output" in simple):
                 hashed[name if simple in hashed or not simple else simple] = index
@@ -193,7 +196,7 @@ class Columns:
 
     def _mapped(self, names: "_Names", is_table: bool) -> dict[str, int]:
         found = {}
-        needed = ("input", "expect") if is_table else ("input",)
+        needed = ("input", "expect") if is_table else () if self.is_log else ("input",)
         for field, column in self.mapping.items():
             index = names.find(column) if column else None
             if index is not None:
@@ -206,6 +209,8 @@ class Columns:
 
     def _missing(self, field: str) -> UsageError:
         problem = unknown("column", self.mapping[field], filter(None, self._names))
+        if self.is_log:
+            return UsageError(f"{problem} Check {'--input' if field == 'input' else '--output'}.")
         return UsageError(f"{problem} The suite's `columns` names it for `{field}`.")
 
 

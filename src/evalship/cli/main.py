@@ -23,6 +23,7 @@ COMMANDS = {
     "traces": ("production.traces", "List or show traces"),
     "failures": ("production.failures", "Show what fails in production, and what to do"),
     "promote": ("production.promote", "Turn traces into golden cases"),
+    "review": ("review.command", "Sample logs or traces, and approve them as golden cases"),
     "cache": ("cli.cache", "Inspect, clear or audit the cache"),
     "view": ("cli.view", "Browse runs, traces and audits"),
     "import": ("promptfoo.command", "Convert a promptfoo config, or copy traces to PostgreSQL"),

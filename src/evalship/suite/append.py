@@ -1,7 +1,10 @@
 """Adding cases to the end of a suite's file of cases, without changing the rest of it."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,11 +23,13 @@ from evalship.cases import (
     to_cases,
     to_chunks,
 )
+from evalship.cases.case import locate
 from evalship.cases.inserts import INSERTS, as_records, into_yaml_list
-from evalship.core.documents import Document
+from evalship.core.documents import Document, to_yaml
 from evalship.core.errors import UsageError
-from evalship.core.files import display_path, locked, reading, replacing
+from evalship.core.files import display_path, locked, read_text, reading, replacing
 from evalship.core.jsontext import Json, as_text, canonical
+from evalship.suite.load import load_suite
 from evalship.suite.suite import Suite
 
 
@@ -34,19 +39,26 @@ class Appended(Struct):
     is_filled: bool = False  # It had the case with a blank `expect`, which was filled in.
 
 
-def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
+def append_cases(
+    suite: Suite, cases: Sequence[Json], *, removing: Sequence[Json] = (), strict: bool = False
+) -> list[Appended]:
     """Add cases to the last entry of the suite's `cases`: all of them, or on an error none.
 
     Each is a mapping of `input`, `expect`, `vars`, `context`, `tags`, `id` and `output`, all
     optional. A table takes the last three only if it has their columns, and `output` is only for a
     suite whose target is `recorded`. One result comes back for each case, in order.
+
+    `removing` are cases that an earlier call added, which are taken out first. With `strict`, it is
+    an error if the suite already has a case with another `expect`.
     """
-    destination = _Destination(suite)
+    destination = _Destination(_with_cases_file(suite))
     wanted = [_tidy(case, suite) for case in cases]
     with locked(destination.path):
         with reading(destination.path):
             before = after = destination.path.read_bytes()
-        known = _ExistingCases(wanted, destination.cases(before))
+        for case in removing:
+            after = destination.without(after, _tidy(case, suite))
+        known = _ExistingCases(wanted, destination.cases(after))
         new: dict[int, Json] = {}
         filled: set[int] = set()
         for index, case in enumerate(wanted):
@@ -57,6 +69,9 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
             elif found.expect is None and (changed := destination.filled(after, case, found)):
                 after = changed
                 filled.add(index)
+            elif strict and "expect" in case and as_text(found.expect) != as_text(case["expect"]):
+                message = f"this is already a case, with another expect, at {found.where}."
+                raise UsageError(f"{message} Edit it there.")
         if new:
             after = destination.extended(after, [*new.values()])
         if after != before:
@@ -71,6 +86,37 @@ def append_cases(suite: Suite, cases: Sequence[Json]) -> list[Appended]:
         Appended(known.find(case) or _as_case(case), index in new, index in filled)
         for index, case in enumerate(wanted)
     ]
+
+
+def has_cases_file(suite: Suite) -> bool:
+    """False for a new suite, which has no `cases`, or names one file that is yet to be made."""
+    source = suite.settings.cases
+    if isinstance(source, str) and re.fullmatch(r"[^*?#\0\n]+", source):
+        path = locate(source, suite.sources.folder("cases"))
+        return path.suffix.lower() not in READERS or os.path.lexists(path)
+    return source is not None
+
+
+def _with_cases_file(suite: Suite) -> Suite:
+    """The suite, after making an empty file of cases and naming it in the suite, if need be."""
+    if has_cases_file(suite) or not (path := suite.path):
+        return suite
+    with locked(path):
+        suite = load_suite(path)  # An earlier call may have named one.
+        if "cases" not in suite.sources.data:
+            text = read_text(path)
+            end = "\r\n" if b"\r\n" in path.read_bytes() else "\n"
+            line = to_yaml({"cases": f"{suite.name}.jsonl"}).strip()
+            added = ("" if text.endswith("\n") else end) + line + end
+            with suppress(UsageError):  # A suite in braces cannot take another line.
+                Document(text + added, path).node("cases")
+                with replacing(path) as file:
+                    file.write(path.read_bytes() + added.encode())
+            suite = load_suite(path)
+        if isinstance(name := suite.settings.cases, str) and not has_cases_file(suite):
+            with replacing(suite.sources.folder("cases") / name):
+                pass
+    return suite
 
 
 def _tidy(case: Json, suite: Suite) -> Json:
@@ -174,8 +220,31 @@ class _Destination:
 
     def cases(self, content: bytes) -> Iterator[Case]:
         """All the suite's cases. `content` is what this file holds now."""
-        rows = self._inline_rows(content) if self.is_inline else self._rows(self.source)
-        return to_cases(rows, self.folder, self.needs)
+        if self.is_inline:
+            return to_cases(self._inline_rows(content), self.folder, self.needs)
+        cases = to_cases(self._rows(self.source), self.folder, self.needs)
+        if content == self.path.read_bytes():
+            return cases
+        here = f"{display_path(self.path)}:"
+        return chain((it for it in cases if not it.where.startswith(here)), self._read(content))
+
+    def without(self, content: bytes, case: Json) -> bytes:
+        """The content without a case that `extended` added, unless it is gone already."""
+        was = self._read(content)
+        if not (found := _ExistingCases([case], was).find(case)):
+            return content
+        rest = [it for it in was if it is not found]
+        text = re.escape(self._insert(content, [case])[1].strip(b", \r\n"))
+        # It has a line of its own, or a comma before or after it, or is alone in brackets.
+        for shape in (rb",\s*%b", rb"%b,\s*", rb"(?m)^ *%b(?:\r?\n|\r|\Z)", rb"%b"):
+            for match in re.finditer(shape % text, content):
+                after = content[: match.start()] + content[match.end() :]
+                with suppress(UsageError):
+                    if self._read(after) == rest:
+                        return after
+        raise UsageError(
+            f"its case has been edited in {display_path(self.path)}. Change or delete it there."
+        )
 
     def extended(self, content: bytes, cases: list[Json]) -> bytes:
         """The file's content with these cases added."""

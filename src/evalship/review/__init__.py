@@ -1,0 +1,7 @@
+"""`evalship review`: how real traffic becomes golden cases.
+
+logs, traffic    read requests from a file and from traces
+sampling         picks distinct and varied ones
+queue            keeps them until someone decides
+verdicts         checks a verdict, and writes its case and its label
+"""

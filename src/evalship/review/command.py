@@ -1,0 +1,124 @@
+"""Turn real traffic into golden cases: sample it, then approve, correct or drop each answer.
+
+  evalship review evals/support.eval.yaml --from logs.csv --input question --output reply
+  evalship review evals/support.eval.yaml --traces 7d --sample 100
+  evalship review evals/support.eval.yaml
+
+The sample is masked, distinct and varied, and waits in a queue in $EVALSHIP_HOME. Each verdict is
+saved at once. Stop when you like, and run the command again to go on. No model is called.
+
+Exit: 0 done, 2 bad usage, 130 interrupted.
+"""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from evalship.commands import options
+from evalship.production.filters import parse_moment, period_from
+
+if TYPE_CHECKING:
+    from evalship.review.queue import Queue
+
+FORMAT = 1
+_SAMPLE = 50
+
+
+def arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("suite", nargs="?", metavar="SUITE", help="a suite file (default: the one under evals/)")
+    help = "queue requests from these logs: any file that can hold cases"
+    add("--from", dest="logs", metavar="FILE", help=help)
+    add("--input", metavar="COLUMN", help="the column or dotted path of what was asked")
+    add("--output", metavar="COLUMN", help="the column or dotted path of what was answered")
+    help = "queue production's requests since then: 2h, 7d, or a date and time"
+    add("--traces", type=parse_moment, metavar="WHEN", help=help)
+    help = f"how many to add to the queue (default: {_SAMPLE})"
+    add("--sample", type=options.positive, metavar="N", help=help)
+    options.report_arguments(parser)
+
+
+def main(args: Namespace) -> int:
+    from evalship.commands.output import Reports
+    from evalship.reports.text import harmless
+    from evalship.review.queue import Queue
+    from evalship.suite import one_suite
+
+    _check(args)
+    with Reports(args) as reports:
+        queue = Queue(one_suite(args.suite))
+        if args.logs or args.traces:
+            reports.show(map(harmless, _fill(queue, args)))
+        reports.show(map(harmless, _state(queue)))
+        shown = ("id", "input", "vars", "output", "source", "verdict", "expect", "note", "where")
+        items = [{name: getattr(item, name) for name in shown} for item in queue.items()]
+        reports.json({"format": FORMAT, "items": items})
+        return 0
+
+
+def _check(args: Namespace) -> None:
+    from evalship.core.errors import UsageError
+    from evalship.review.sampling import MAX_SAMPLE
+
+    if args.logs and args.traces:
+        raise UsageError("take --from or --traces, one at a time.")
+    if (args.input or args.output) and not args.logs:
+        raise UsageError("--input and --output name the columns of a file. Add --from FILE.")
+    if args.sample and not (args.logs or args.traces):
+        raise UsageError("--sample needs requests to pick from. Add --from FILE or --traces 7d.")
+    if (args.sample or 0) > MAX_SAMPLE:
+        raise UsageError(f"--sample takes at most {MAX_SAMPLE:,} at a time.")
+
+
+def _fill(queue: "Queue", args: Namespace) -> list[str]:
+    from evalship.core.errors import UsageError
+    from evalship.production.location import locate_traces
+    from evalship.reports.numbers import count
+    from evalship.review.logs import read_log
+    from evalship.review.sampling import Sampler
+    from evalship.review.traffic import add_owners, read_traffic
+
+    sampler, wanted = Sampler(queue), args.sample or _SAMPLE
+    if args.logs:
+        items = sampler.sample(read_log(sampler, args.logs, args.input, args.output), wanted)
+        read = f"{count(sampler.read, 'row')} of {args.logs}"
+    else:
+        locate_traces(Namespace(suite=str(queue.suite.path)))
+        period = period_from(Namespace(since=args.traces, until=None, default_since=None))
+        items = sampler.sample(read_traffic(sampler, args.traces.time, period.text, wanted), wanted)
+        add_owners(items)
+        read = f"{count(sampler.read, 'request')} {period.text}"
+    skipped = [f"{n:,} {reason}" for reason, n in (+sampler.skipped).most_common(5)]
+    left_out = [f"Left out: {'; '.join(skipped)}."] if skipped else []
+    if not items and not any(reason.startswith("already") for reason in sampler.skipped):
+        raise UsageError(" ".join([f"there is nothing to review in {read}.", *left_out]))
+    return [f"Queued {count(queue.add(items), 'distinct request')} from {read}.", *left_out]
+
+
+def _state(queue: "Queue") -> list[str]:
+    import shlex
+    from collections import Counter
+
+    from evalship.reports.numbers import count
+
+    items, path = queue.items(), shlex.quote(str(queue.suite.path))
+    if not items:
+        return [
+            f"The queue of {queue.suite.name} is empty.",
+            f"Next: evalship review {path} --from logs.csv, or --traces 7d",
+        ]
+    tally = Counter(item.verdict for item in items)
+    lines = [
+        f"{queue.suite.name}: {tally[None]:,} waiting, {tally['ok']:,} approved, "
+        f"{tally['wrong']:,} wrong, {tally['drop']:,} dropped."
+    ]
+    files = Counter(item.where.rpartition(":")[0] for item in items if item.where)
+    lines += [f"Review has put {count(n, 'case')} in {file}." for file, n in files.items()]
+    if labels := sum(item.labels for item in items):
+        lines.append(f"`evalship audit {path}` scores a judge on its {count(labels, 'label')}.")
+    if tally[None]:
+        return [
+            *lines,
+            f"Next, in a terminal: evalship review {path}",
+            f"Or for an expert:    evalship review {path} --sheet review.xlsx",
+        ]
+    return [*lines, f"Next: evalship run {path}"] if files else lines

@@ -1,0 +1,77 @@
+"""Reads requests and their answers from production's traces, which are masked already."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from evalship.core.errors import UsageError
+from evalship.core.jsontext import as_text
+from evalship.core.transcript import Transcript
+from evalship.production.promotion import masked_defaults, own_variables
+from evalship.production.replay import replay
+from evalship.production.requests import MASKED, distinct_requests, why_none
+from evalship.review.queue import Item
+from evalship.review.sampling import POOL, Sampler
+from evalship.suite import Suite
+from evalship.tracing import CUT, WITHHELD
+from evalship.tracing.queries import Filter, Trace, find_traces, get_trace
+
+
+def read_traffic(sampler: Sampler, since: float, period: str, wanted: int) -> Iterator[Item]:
+    """An app's suite gets whole runs, and a prompt's suite its own requests."""
+    suite = sampler.suite
+    for item, flaw in (
+        _runs(suite, since) if suite.settings.target else _requests(suite, since, wanted)
+    ):
+        sampler.read += 1
+        if flaw:
+            sampler.skipped[f"with {flaw}"] += 1
+        else:
+            yield item
+    if not sampler.read:
+        raise UsageError(why_none(suite, since, period))
+
+
+def add_owners(items: list[Item]) -> None:
+    """A request may be one step of a run, and only the run may say whose it is."""
+    for item in items:
+        with suppress(UsageError):  # It has just expired.
+            item.owners = sorted({*item.owners, *_owners(get_trace(item.source.split()[1]))})
+
+
+def _requests(suite: Suite, since: float, wanted: int) -> Iterator[tuple[Item, str]]:
+    for found in distinct_requests(suite, since, wanted):
+        item, case = _item(found.trace), found.case
+        item.input, item.context = case.input, case.context
+        # The cases may have no place for a variable that nothing reads.
+        item.vars = {name: it for name, it in case.vars.items() if name in suite.variable_names}
+        is_whole = found.flaw in ("", MASKED) or (
+            found.flaw == "missing chunks" and "context" not in suite.prompt.names
+        )
+        yield item, "" if is_whole and "[chunk " not in item.asked else found.flaw
+
+
+def _runs(suite: Suite, since: float) -> Iterator[tuple[Item, str]]:
+    """The newest under the suite's name or, if it has none, the newest runs of any app."""
+    named = Filter(since=since, suite=suite.name)
+    traces = find_traces(named)
+    if not next(find_traces(named), None):
+        every = islice(find_traces(Filter(since=since)), 10 * POOL)
+        traces = (trace for trace in every if trace.steps[1:] or not trace.suite)
+    defaults = masked_defaults(suite).vars
+    for trace in islice(traces, POOL):
+        item, asked = _item(trace), replay(suite, trace)
+        item.input, item.vars = asked.input, own_variables(asked.vars, defaults)
+        text = item.asked
+        is_whole = text and not any(mark in text for mark in (CUT, WITHHELD, "[chunk "))
+        yield item, "" if is_whole else "text that was cut or not kept"
+
+
+def _item(trace: Trace) -> Item:
+    calls = trace.tool_calls or Transcript(steps=trace.steps).tool_calls
+    source, output = f"trace {trace.request_id}", as_text(trace.output)
+    return Item("", output=output, tool_calls=calls, source=source, owners=_owners(trace))
+
+
+def _owners(trace: Trace) -> list[str]:
+    return [owner for owner in (trace.request_id, trace.user) if owner]
