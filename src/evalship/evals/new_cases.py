@@ -14,7 +14,7 @@ from evalship.core.scope import InScope, Scope
 from evalship.core.transcript import Transcript
 from evalship.evals.case_checks import CaseChecks
 from evalship.evals.missing_chunks import require_no_placeholder
-from evalship.evals.targets.app import app_target
+from evalship.evals.targets.target import app_target
 from evalship.suite import Suite
 
 

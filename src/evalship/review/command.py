@@ -84,9 +84,11 @@ def _fill(queue: "Queue", args: Namespace) -> list[str]:
     else:
         locate_traces(Namespace(suite=str(queue.suite.path)))
         period = period_from(Namespace(since=args.traces, until=None, default_since=None))
-        items = sampler.sample(read_traffic(sampler, args.traces.time, period.text, wanted), wanted)
+        items = sampler.sample(
+            read_traffic(sampler, args.traces.time, period.phrase, wanted), wanted
+        )
         add_owners(items)
-        read = f"{count(sampler.read, 'request')} {period.text}"
+        read = f"{count(sampler.read, 'request')} {period.phrase}"
     skipped = [f"{n:,} {reason}" for reason, n in (+sampler.skipped).most_common(5)]
     left_out = [f"Left out: {'; '.join(skipped)}."] if skipped else []
     if not items and not any(reason.startswith("already") for reason in sampler.skipped):

@@ -126,7 +126,7 @@ def _answer(logged: Any) -> tuple[str, list[Json]]:
     match data:
         case {"choices": [{"message": dict(turn)}, *_]} | ({"role": "assistant"} as turn):
             data = logged = answer_in(turn)
-    calls = []
+    calls: list[Json] = []
     for call in data if isinstance(data, list) else ():
         match call:
             case {"function": {"name": str(name), "arguments": arguments}}:

@@ -184,7 +184,10 @@ def _write_together(queue: Queue, changes: list[tuple[Item, Item]]) -> None:
     judged = [(old, new) for old, new in changes if old.verdict != new.verdict]
     labels = [_label(new) for old, new in judged if old.labels or new.labels]
     if path := labels_path(queue.suite) if labels else None:
-        read_labels(path)  # A damaged file is refused before the cases are changed.
+        # `audit` copies a label to each judge that it scores, and those copies are now out of date.
+        ids = {label.id for label in labels}
+        stale = (it for it in read_labels(path) if it.source == "review" and it.id in ids)
+        labels = [*(replace(label, label=None) for label in stale), *labels]
     edits = [(old, new) for old, new in changes if old.case != new.case]
     gone = [old.case for old, _ in edits if old.case]
     cases = [new.case for _, new in edits if new.case]
