@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+import time
 from random import Random
 
 import pexpect
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from evalship.evals.judges.agreement import ErrorRates
 from evalship.evals.judges.labels import Drawn, Label
+from judged import POLITE
 from scripted import error
 
 # The judge passes what says "thanks". People also fail the sarcasm, and pass "cheers".
@@ -227,8 +229,8 @@ def test_an_audit_in_a_terminal_is_blind_even_and_can_be_resumed(suite, server, 
     server.reply = by_thanks
     path = suite([{"output": f"{text}\x1b[2J", "card": "4111"} for text in OUTPUTS])
 
-    def start():
-        command = ["-m", "evalship", "audit", str(path), "--count", "8"]
+    def start(*more):
+        command = ["-m", "evalship", "audit", str(path), "--count", "8", *more]
         return pexpect.spawn(sys.executable, command, encoding="utf-8", timeout=60)
 
     def shown(terminal, number):
@@ -244,7 +246,9 @@ def test_an_audit_in_a_terminal_is_blind_even_and_can_be_resumed(suite, server, 
     terminal = start()
     grade(terminal, 1)
     mistaken = shown(terminal, 2)
-    terminal.send("xp")
+    terminal.send("p")
+    time.sleep(0.4)
+    terminal.send("p")  # A double press must not label the next output.
     shown(terminal, 3)
     terminal.send("u")
     assert shown(terminal, 2) == mistaken
@@ -266,3 +270,30 @@ def test_an_audit_in_a_terminal_is_blind_even_and_can_be_resumed(suite, server, 
         for row in rows
     )
     assert re.search(rf"agreement +{agreed:.0%}", terminal.before)
+
+    terminal = start("--change")
+    terminal.expect_exact("to change")
+    assert "Secret" not in terminal.before
+    terminal.sendline("3")
+    shown(terminal, 3)
+    other = {"PASS": "FAIL", "FAIL": "PASS"}[rows[2]["label"]]
+    terminal.send(other[0].lower())
+    terminal.expect(pexpect.EOF)
+    assert saved() == [*rows[:2], {**rows[2], "label": other}, *rows[3:]]
+
+
+def test_a_judge_is_scored_on_the_labels_of_reviews(cli, suite, server, write, saved):
+    server.reply = by_thanks
+    rows = [
+        {"format": 1, "judge": "", "id": f"r{at}", "source": "review", "vars": {"card": 1}} | row
+        for at, row in enumerate(ROWS)
+    ]
+    write("a.audit.jsonl", rows)
+    judges = [POLITE, {**POLITE, "name": "kind"}]
+    assert "--judge NAME" in cli("audit", suite(judges=judges)).err
+    (found,) = cli("audit", suite(judges=judges), "--judge", "kind", "--json", "-").json["judges"]
+    assert (found["labelled"], found["false_pass"], found["false_fail"]) == (20, 2, 1)
+    assert "lack what this judge reads" in cli("audit", suite(judge={"question": "correct"})).err
+    assert re.search(r"agreement +85%", cli("audit", suite()).out)
+    assert "85% agreement with 20 labels" in cli("run", suite()).out
+    assert [row for row in saved() if not row["judge"]] == rows

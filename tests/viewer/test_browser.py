@@ -22,6 +22,7 @@ def titles(page):
 
 
 def follow(page, key):
+    page.wait_for_selector(".paused", state="detached")
     with page.expect_navigation():
         page.keyboard.press(key)
 

@@ -4,7 +4,8 @@
   evalship audit evals/support.eval.yaml --labels graded.csv
 
 Each key is saved at once in NAME.audit.jsonl: commit it. Stop when you like, and run the command
-again to go on. After a change to a judge, it scores the new judge on the labels that you have.
+again to go on. After a change to a judge, it scores the new judge on the labels that you have,
+which include those from `evalship review`.
 
 Exit: 0 scored, 2 bad usage, 3 could not measure, 130 interrupted.
 """
@@ -22,12 +23,14 @@ def arguments(parser: ArgumentParser) -> None:
     add("--labels", metavar="FILE", help="score on cases that have `output` and `label` already")
     add("--judge", metavar="NAME", help="just this judge")
     add("--count", type=options.positive, default=50, metavar="N", help="labels a judge (50)")
+    add("--change", action="store_true", help="list your labels, to change any")
     add("--all", action="store_true", help="print every disagreement")
     options.report_arguments(parser)
 
 
 def main(args: Namespace) -> int:
-    from evalship.audit.grading import ask_for_grades
+    from evalship.audit.blind import BlindAudit
+    from evalship.audit.grading import label_in_terminal
     from evalship.audit.report import audit_json, audit_report
     from evalship.audit.session import Audit
     from evalship.commands.output import Reports
@@ -43,11 +46,16 @@ def main(args: Namespace) -> int:
             if unlabelled:
                 reports.show([f"Left out {count(unlabelled, 'row')} with no label yet.", ""])
         else:
-            if sys.stdin.isatty() and audit.lacking(args.count) and not args.labels:
-                ask_for_grades(audit, audit.queue_or_run(args.count))
+            if args.change:
+                label_in_terminal(BlindAudit(audit, audit.queue(args.count)), from_list=True)
+            elif sys.stdin.isatty() and audit.lacking(args.count) and not args.labels:
+                label_in_terminal(BlindAudit(audit, audit.queue_or_run(args.count)))
             elif not audit.labels():
-                raise UsageError("grading needs a terminal. Without one, give --labels FILE.")
+                no_terminal = "grading needs a terminal. Without one, give --labels FILE."
+                raise UsageError(audit.unused_reviews([]) or no_terminal)
             labels = audit.labels()
+            if unused := audit.unused_reviews(labels):
+                reports.show([unused, ""])
         if not labels:
             raise CannotMeasure("nothing was graded, so there is nothing to score.")
         scores = runtime.run(audit.score(labels))

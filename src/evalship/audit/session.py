@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from heapq import nsmallest
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from evalship.audit.label_import import import_labels
 from evalship.cases import Case
 from evalship.checks.evidence import NoEvidence
@@ -26,9 +28,11 @@ from evalship.evals.judges.labels import (
 )
 from evalship.evals.missing_chunks import require_chunks
 from evalship.evals.targets.recorded import transcript_target
+from evalship.reports.numbers import count as counted
 from evalship.suite import Suite
 
-_LABELS_PER_JUDGE = 50
+LABELS_PER_JUDGE = 50
+_RECENT_RUNS = 3  # How far back to look for a run with fewer unanswered cases.
 
 
 class Audit:
@@ -54,19 +58,36 @@ class Audit:
         self.names = [judge] if judge else list(self._judges)
 
     def labels(self) -> list[Label]:
-        return [label for label in read_labels(self.path) if label.judge in self.names]
+        """The labels of these judges. In an audit of one judge, those of reviews count for it."""
+        stored = read_labels(self.path)
+        labels = {label.key: label for label in stored if label.judge in self.names}
+        if len(self.names) == 1:
+            for label in (replace(x, judge=self.names[0]) for x in stored if not x.judge):
+                if label.key not in labels and self._can_ask(label):
+                    self._drop_unread(label)
+                    labels[label.key] = label
+        return list(labels.values())
 
-    def last_graded(self) -> Label | None:
-        """The sampled label that was graded last, for undo. The file keeps them in that order."""
-        return next((label for label in reversed(self.labels()) if label.drawn), None)
+    def unused_reviews(self, labels: Sequence[Label]) -> str:
+        """Why some labels from reviews are not among these, if that is so."""
+        used = {label.id for label in labels}
+        unused = sum(not x.judge and x.id not in used for x in read_labels(self.path))
+        if not unused:
+            return ""
+        why = (
+            "they lack what this judge reads, such as `expect`, a context or a whole run"
+            if len(self.names) == 1
+            else "say which judge they are for, with `--judge NAME`"
+        )
+        return f"Left out {counted(unused, 'label')} from reviews: {why}."
 
     def lacking(self, count: int) -> dict[str, int]:
         """How many more labels each judge needs, if any."""
         have = Counter(label.judge for label in self.labels())
         return {name: count - have[name] for name in self.names if have[name] < count}
 
-    def queue(self, count: int = _LABELS_PER_JUDGE) -> list[Label]:
-        """What is left to label in the last run, up to `count` labels for each judge.
+    def queue(self, count: int = LABELS_PER_JUDGE) -> list[Label]:
+        """What is left to label in the last usable run, up to `count` labels for each judge.
 
         These labels hold the judge's verdict, so show a person only `question(label)`.
         """
@@ -80,6 +101,12 @@ class Audit:
         if not queue and not self.labels():
             raise CannotMeasure(f"no case got a verdict. See why: evalship run {self.suite.path}")
         return queue
+
+    def sampled_earlier(self, key: str) -> Label | None:
+        """An output that was shown to a person before a newer run replaced its sample."""
+        stored = filter(None, (runs.load(run.run_id) for run in self._usable_runs()))
+        sampled = (label for run in stored for label in self._sample(run, LABELS_PER_JUDGE))
+        return next((label for label in sampled if label.key == key), None)
 
     def question(self, label: Label) -> tuple[str, dict[str, str]]:
         """The question and the evidence, by heading, exactly as the judge is shown them."""
@@ -139,19 +166,30 @@ class Audit:
         return self._agreements(labels)
 
     def stored_scores(self, labels: Sequence[Label]) -> tuple[list[Agreement], set[str]]:
-        """Like `score`, but it calls no judge. Also returns the judges that need scoring again."""
+        """Like `score`, but it calls no judge. Also returns the judges that need scoring."""
         changed = {label.judge for label in self._stale(labels)}
         return self._agreements([x for x in labels if x.judge not in changed]), changed
 
+    def _usable_runs(self) -> list[SuiteResult]:
+        """The finished runs of every case in which today's judges were asked, newest first."""
+        wanted = {(name, self._judges[name].fingerprint) for name in self.names}
+        return [
+            run
+            for run in runs.history(self.suite.name, self.suite.path)[0]
+            if run.complete
+            and not run.selection
+            and run.judge_calls
+            and run.unanswered < run.total
+            and wanted <= {(entry.name, entry.fingerprint) for entry in run.trust}
+        ]
+
     def _last_run(self) -> SuiteResult | None:
-        """The newest stored run, if it covers every case and the judges are unchanged since."""
-        last = next(runs.of_suite(self.suite.name, self.suite.path), None)
-        run = runs.load(last.summary.run_id) if last else None
-        if not run or run.selection or run.outcomes.get("judge_error"):
-            return None
-        judged_by = {entry.name: entry.fingerprint for entry in run.trust}
-        same = all(judged_by.get(name) == self._judges[name].fingerprint for name in self.names)
-        return run if same else None
+        """The run to sample. It is kept over a later one with errors, or of another model."""
+        usable = self._usable_runs()
+        usable = [run for run in usable if not run.chosen] or usable
+        usable = [run for run in usable if run.unanswered < run.total / 2] or usable
+        best = min(usable[:_RECENT_RUNS], key=lambda run: run.unanswered, default=None)
+        return runs.load(best.run_id) if best else None
 
     def _sample(self, run: SuiteResult, count: int) -> list[Label]:
         labels, queue = self.labels(), []
@@ -167,13 +205,19 @@ class Audit:
             self._drop_unread(label)
         return [x for x in queue if not self._judges[x.judge].lacks_context(self._transcript(x))]
 
+    def _can_ask(self, label: Label) -> bool:
+        try:
+            return bool(self.question(label))
+        except UsageError:
+            return False
+
     def _can_show(self, label: Label, case: Case | None) -> bool:
         """A judge that was asked about each turn of a script has no one verdict to audit."""
         by_turn = case and any(turn.expect is not None for turn in case.turns)
         return case is not None and not (by_turn and self._judges[label.judge].needs_expect)
 
     def _stale(self, labels: Sequence[Label]) -> list[Label]:
-        """The labels whose judge has changed since it gave its verdict."""
+        """The labels on which the judge, as it is now, has given no verdict."""
         return [x for x in labels if x.judged_by != self._judges[x.judge].fingerprint]
 
     def _agreements(self, labels: Sequence[Label]) -> list[Agreement]:

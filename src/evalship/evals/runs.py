@@ -175,10 +175,16 @@ def of_suite(name: str, path: Path | None) -> Iterator[Stored]:
         yield Stored(header.summary, header.digest, Journal(file.with_suffix(".jsonl")))
 
 
-def history() -> tuple[list[SuiteResult], list[StoreError]]:
-    """Every stored run, newest first and without its cases, and why any other cannot be read."""
+def history(
+    name: str = "", suite: Path | None = None
+) -> tuple[list[SuiteResult], list[StoreError]]:
+    """Every stored run, newest first and without its cases, and why any other cannot be read.
+
+    With a suite's name and path, it gives only that suite's runs.
+    """
     found, errors = [], []
-    for path in sorted((home() / "runs").glob("*/*.json"), key=lambda p: p.name, reverse=True):
+    files = _folder(name, suite).glob("*.json") if name else (home() / "runs").glob("*/*.json")
+    for path in sorted(files, key=lambda p: p.name, reverse=True):
         try:
             found.append(_result(path))
         except StoreError as error:

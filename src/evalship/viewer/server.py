@@ -47,7 +47,7 @@ _OWNER_ROUTES: list[_Route] = [
     (web.get, "/compare", runs.compare_page),
     (web.post, "/traces/{id}", traces.promote_trace),
     (web.get, "/audit", audit.audit_page),
-    (web.post, "/audit", audit.save_grade),
+    (web.post, "/audit", audit.audit_page),
 ]
 
 

@@ -140,6 +140,28 @@ followAddress();
 addEventListener("hashchange", followAddress);
 // A link to the present address changes nothing, but should still lead to its cases.
 for (const link of all("a[href^='#']")) link.addEventListener("click", () => link.hash === location.hash && followAddress());
+
+// A form that labels outputs. For a moment after a label it ignores its buttons, so that a double
+// click or key press cannot label the next output unread.
+function labelling(form) {
+  const answer = form.elements.expect, correct = form.querySelector("[data-corrects]");
+  form.classList.toggle("paused", form.dataset.pause > 0);
+  setTimeout(() => form.classList.remove("paused"), form.dataset.pause * 1000);
+  form.addEventListener("submit", (event) => {
+    if (form.matches(".paused")) return event.preventDefault();
+    if (event.submitter !== correct || answer.value.trim()) return;
+    event.preventDefault();
+    answer.value = answer.dataset.draft ?? "";
+    setTimeout(() => answer.focus());
+  });
+  answer?.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing || !answer.value) return;
+    event.preventDefault();
+    correct.click();
+  });
+}
+
+all("form[data-pause]").forEach(labelling);
 // Arrow keys change a menu at each step, so only a choice made by pointer is sent at once.
 for (const menu of all("form[data-live] select")) {
   menu.addEventListener("pointerdown", () => (menu.onchange = () => menu.form.requestSubmit()));
