@@ -49,10 +49,10 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Row]:
     return table_rows(header, rows, columns, display_path(path), dialect.separator)
 
 
-def find_dialect(path: Path, columns: Columns) -> Dialect:
+def find_dialect(path: Path, columns: Columns, decoded: Sequence[str] = ()) -> Dialect:
     """Find the separator from the header. csv.Sniffer uses the data, where prose misleads it."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    lines = list(islice(read_lines(path), 2 * HEADER_SEARCH_ROWS))
+    lines = list(islice(decoded or read_lines(path), 2 * HEADER_SEARCH_ROWS))
     if lines and "\0" in lines[0]:
         raise UsageError('this is not UTF-8 text. Save it as "CSV UTF-8".', display_path(path))
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"

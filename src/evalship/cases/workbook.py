@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from datetime import datetime, time
 from decimal import Decimal
 from itertools import chain, islice
@@ -35,6 +36,40 @@ Place = tuple[int, int]  # A row and a column, from 1.
 
 def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row]:
     name = display_path(path)
+    with _opened(path, sheet) as (book, uncalculated):
+        chosen = _choose(book, sheet, columns, name, uncalculated)
+        rows = _rows(chosen, name)
+        first = list(islice(rows, HEADER_SEARCH_ROWS))
+    index, known = find_header([cells for _, cells in first], columns.known)
+    if places := uncalculated.get(chosen.name):
+        top = first[index][0] if first else 0
+        unread = _unread(first[index], chosen, columns, name) if first else set()
+        for row, column in places:
+            is_title = known and row < top  # Without a known name, it may be the header.
+            if not is_title and (row <= top or column not in unread):
+                raise UsageError(
+                    f"cell {_cell_name(row, column)} holds a formula that was never "
+                    "calculated. Open the workbook in Excel or LibreOffice and save it, or "
+                    "write values and not formulas.",
+                    f"{name}:{row}",
+                )
+    if first:
+        yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
+
+
+def read_sheets(path: Path) -> list[list[Cells]]:
+    """Each visible sheet's rows. A formula with no result is given as its error, like #NAME?."""
+    with _opened(path, "") as (book, uncalculated):
+        return [
+            list(_rows(sheet, "", as_errors=uncalculated.get(sheet.name, [])))
+            for sheet in _visible(book)
+        ]
+
+
+@contextmanager
+def _opened(path: Path, sheet: str) -> Iterator[tuple[CalamineWorkbook, dict[str, list[Place]]]]:
+    """A workbook within the limits, and where its uncalculated formulas are."""
+    name = display_path(path)
     try:
         with reading(path):
             if _unpacked_size(path) > MAX_UNPACKED:
@@ -44,24 +79,7 @@ def read_workbook(path: Path, columns: Columns, sheet: str = "") -> Iterator[Row
                 )
             uncalculated = _scan_sheets(path, sheet)
             with CalamineWorkbook.from_path(path) as book:
-                chosen = _choose(book, sheet, columns, name, uncalculated)
-        rows = _rows(chosen, name)
-        first = list(islice(rows, HEADER_SEARCH_ROWS))
-        index, known = find_header([cells for _, cells in first], columns.known)
-        if places := uncalculated.get(chosen.name):
-            top = first[index][0] if first else 0
-            unread = _unread(first[index], chosen, columns, name) if first else set()
-            for row, column in places:
-                is_title = known and row < top  # Without a known name, it may be the header.
-                if not is_title and (row <= top or column not in unread):
-                    raise UsageError(
-                        f"cell {_cell_name(row, column)} holds a formula that was never "
-                        "calculated. Open the workbook in Excel or LibreOffice and save it, or "
-                        "write values and not formulas.",
-                        f"{name}:{row}",
-                    )
-        if first:
-            yield from table_rows(first[index], chain(first[index + 1 :], rows), columns, name)
+                yield book, uncalculated
     except (CalamineError, BadZipFile) as error:
         remedy = "Save it again without a password, or as CSV."
         if "limit" in str(error):
@@ -96,8 +114,7 @@ def _choose(
         if wanted not in book.sheet_names:
             raise UsageError(unknown("sheet", wanted, book.sheet_names), name)
         return _sheet(book, wanted)
-    visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
-    sheets = [_sheet(book, title) for title in visible or book.sheet_names]
+    sheets = _visible(book)
     filled = [sheet for sheet in sheets if sheet.height > 1 or sheet.name in uncalculated]
     likely = [sheet for sheet in filled if _has_known_names(sheet, columns)] or filled or sheets
     if len(likely) > 1 and filled:
@@ -107,6 +124,11 @@ def _choose(
             name,
         )
     return likely[0]
+
+
+def _visible(book: CalamineWorkbook) -> list[Any]:
+    visible = [it.name for it in book.sheets_metadata if it.visible == SheetVisibleEnum.Visible]
+    return [_sheet(book, title) for title in visible or book.sheet_names]
 
 
 def _sheet(book: CalamineWorkbook, title: str) -> Any:
@@ -121,19 +143,24 @@ def _has_known_names(sheet: Any, columns: Columns) -> bool:
     return find_header(rows, columns.known)[1] > 0
 
 
-def _rows(sheet: Any, name: str) -> Iterator[Cells]:
+def _rows(sheet: Any, name: str, as_errors: list[Place] | None = None) -> Iterator[Cells]:
+    """An error in a cell is raised, unless `as_errors` is given: more cells that show one."""
     if not sheet.height:
         return
-    top, _ = sheet.start
+    top, left = sheet.start
     blank = [""] * sheet.width  # Shared, since a sheet may have a million such rows.
     every = sheet.iter_rows(preserve_errors=True)
     rows = [blank if cells == blank else cells for cells in every][-sheet.height :]
     _unmerge(rows, sheet)
+    for row, column in as_errors or ():
+        row, column = row - top - 1, column - left - 1
+        if 0 <= row < len(rows) and 0 <= column < sheet.width and rows[row] is not blank:
+            rows[row][column] = "#VALUE!"
     for line, cells in enumerate(rows, top + 1):
         if cells is blank:
             continue
         for cell in cells:
-            if type(cell) is CellError:
+            if type(cell) is CellError and as_errors is None:
                 raise UsageError(f"a cell shows {cell.value}. Fix its formula.", f"{name}:{line}")
         texts = list(map(_text, cells))
         if any(texts):
@@ -162,6 +189,8 @@ def _text(cell: object) -> str:
     """A cell as it was most likely typed: 7 and not 7.0, and dates in ISO form."""
     if isinstance(cell, str):
         return cell
+    if isinstance(cell, CellError):
+        return str(cell.value)
     if isinstance(cell, bool):
         return str(cell).upper()
     if isinstance(cell, float):

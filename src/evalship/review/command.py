@@ -3,20 +3,26 @@
   evalship review evals/support.eval.yaml --from logs.csv --input question --output reply
   evalship review evals/support.eval.yaml --traces 7d --sample 100
   evalship review evals/support.eval.yaml
+  evalship review evals/support.eval.yaml --sheet review.xlsx
+  evalship review evals/support.eval.yaml --load review.xlsx
 
 The sample is masked, distinct and varied, and waits in a queue in $EVALSHIP_HOME. Each verdict is
 saved at once. Stop when you like, and run the command again to go on. No model is called.
 
-Exit: 0 done, 2 bad usage, 130 interrupted.
+Exit: 0 done, 2 bad usage or a row that --load refused, 130 interrupted.
 """
 
+import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalship.commands import options
 from evalship.production.filters import parse_moment, period_from
 
 if TYPE_CHECKING:
+    from evalship.commands.output import Reports
+    from evalship.core.errors import UsageError
     from evalship.review.queue import Queue
 
 FORMAT = 1
@@ -34,6 +40,10 @@ def arguments(parser: ArgumentParser) -> None:
     add("--traces", type=parse_moment, metavar="WHEN", help=help)
     help = f"how many to add to the queue (default: {_SAMPLE})"
     add("--sample", type=options.positive, metavar="N", help=help)
+    help = "write the waiting requests as a workbook, for an expert to fill in"
+    add("--sheet", type=Path, metavar="FILE.xlsx", help=help)
+    help = "read the verdicts in such a sheet: .xlsx, .ods or .csv, finished or not"
+    add("--load", type=Path, metavar="FILE", help=help)
     options.report_arguments(parser)
 
 
@@ -48,11 +58,17 @@ def main(args: Namespace) -> int:
         queue = Queue(one_suite(args.suite))
         if args.logs or args.traces:
             reports.show(map(harmless, _fill(queue, args)))
-        reports.show(map(harmless, _state(queue)))
+        refused = _load(queue, args.load, reports) if args.load else []
+        if args.sheet:
+            reports.show(map(harmless, _send(queue, args.sheet)))
+        else:
+            reports.show(map(harmless, _state(queue)))
+        for error in refused:
+            print(harmless(str(error)), file=sys.stderr)
         shown = ("id", "input", "vars", "output", "source", "verdict", "expect", "note", "where")
         items = [{name: getattr(item, name) for name in shown} for item in queue.items()]
         reports.json({"format": FORMAT, "items": items})
-        return 0
+        return 2 if refused else 0
 
 
 def _check(args: Namespace) -> None:
@@ -65,6 +81,8 @@ def _check(args: Namespace) -> None:
         raise UsageError("--input and --output name the columns of a file. Add --from FILE.")
     if args.sample and not (args.logs or args.traces):
         raise UsageError("--sample needs requests to pick from. Add --from FILE or --traces 7d.")
+    if args.sheet and args.sheet.suffix.lower() != ".xlsx":
+        raise UsageError(f"--sheet writes a workbook, not {args.sheet}. End its name with .xlsx.")
     if (args.sample or 0) > MAX_SAMPLE:
         raise UsageError(f"--sample takes at most {MAX_SAMPLE:,} at a time.")
 
@@ -94,6 +112,33 @@ def _fill(queue: "Queue", args: Namespace) -> list[str]:
     if not items and not any(reason.startswith("already") for reason in sampler.skipped):
         raise UsageError(" ".join([f"there is nothing to review in {read}.", *left_out]))
     return [f"Queued {count(queue.add(items), 'distinct request')} from {read}.", *left_out]
+
+
+def _load(queue: "Queue", path: Path, reports: "Reports") -> list["UsageError"]:
+    from evalship.reports.text import harmless
+    from evalship.review.returned import Returned
+
+    sheet = Returned(queue, path)
+    reports.show(map(harmless, sheet.load()))
+    return sheet.refused()
+
+
+def _send(queue: "Queue", path: Path) -> list[str]:
+    import shlex
+
+    from evalship.reports.numbers import count
+    from evalship.review.returned import refuse_overwrite
+    from evalship.review.sheet import write_sheet
+
+    if not (items := queue.waiting()):
+        return [f"Nothing is waiting, so {path} was not written.", *_state(queue)]
+    refuse_overwrite(queue, path)
+    write_sheet(queue, items, path)
+    command = shlex.join(["evalship", "review", str(queue.suite.path), "--load", str(path)])
+    return [
+        f"Wrote {count(len(items), 'request')} to {path}, with instructions on its second sheet.",
+        f"When it comes back: {command}",
+    ]
 
 
 def _state(queue: "Queue") -> list[str]:

@@ -1,0 +1,138 @@
+"""`review --sheet`: the waiting items as a workbook, for an expert who has no terminal.
+
+Only the id, verdict, expect and note are read back. The queue keeps the exact input and answer, so
+a cell may show a shortened or tidied text.
+"""
+
+import re
+from io import BytesIO
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from evalship.core.files import replacing
+from evalship.core.jsontext import as_text
+from evalship.review.queue import VERDICTS, Item, Queue
+from evalship.review.verdicts import why_not_ok
+
+WIDTHS = {"id": 15, "input": 50, "output": 42, "verdict": 10, "expect": 32, "note": 24}
+MAX_CELL = 16_000  # Excel takes 32,767 characters, and counts an emoji as two.
+
+_LINE_HEIGHT, _MAX_LINES = 15, 20
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+
+
+def shown(text: str) -> str:
+    """A text as a cell holds it: control characters as their symbols, and both ends if long."""
+    text = re.sub(r"\r\n?", "\n", text)
+    if len(text) > MAX_CELL:
+        half = MAX_CELL // 2
+        text = f"{text[:half]}\n[{len(text) - MAX_CELL:,} characters left out]\n{text[-half:]}"
+    return _CONTROL.sub(lambda found: chr(0x2400 + ord(found[0])), text)
+
+
+def shown_output(item: Item) -> str:
+    calls = [f"tool call: {as_text(call.get('function', call))}" for call in item.tool_calls]
+    return shown("\n".join(filter(None, [item.output, *calls])))
+
+
+def write_sheet(queue: Queue, items: list[Item], path: Path) -> None:
+    from xlsxwriter import Workbook
+
+    made = BytesIO()
+    labels = next((check.labels for check in queue.suite.checks if check.labels), [])
+    with Workbook(made, {"in_memory": True}) as book:
+        _write_items(book, queue, items, len(labels))
+        _write_instructions(book, queue, labels)
+    with replacing(path) as file:
+        file.write(made.getbuffer())
+
+
+def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> None:
+    # With the format "@", what the expert types stays text too: 007, 1/2 or =A1.
+    text = {"num_format": "@", "text_wrap": True, "valign": "top"}
+    ruled = text | {"border": 1, "border_color": "#D0D0D0"}
+    plain, given = book.add_format(text), book.add_format(ruled)
+    asked = book.add_format(ruled | {"bg_color": "#FFFBE6"})
+    flagged = book.add_format(ruled | {"bg_color": "#FFD9B3"})
+    header = book.add_format(ruled | {"bold": True, "bg_color": "#E4E8EE"})
+    widths = WIDTHS | ({"context": 60} if any(item.context for item in items) else {})
+
+    sheet = book.add_worksheet("Review")
+    for column, (name, width) in enumerate(widths.items()):
+        sheet.set_column(column, column, width, plain)
+        sheet.write_string(0, column, name, header)
+    for row, item in enumerate(items, 1):
+        problem = why_not_ok(queue, item)
+        cells = {0: item.id, 1: shown(item.asked), 2: shown_output(item)}
+        if item.context:
+            cells[6] = shown("\n\n".join(chunk.text for chunk in item.context))
+        for column, cell in cells.items():
+            sheet.write_string(row, column, cell, flagged if problem and column == 2 else given)
+        for column in (3, 4, 5):
+            sheet.write_blank(row, column, None, asked)
+        if problem:
+            comment = shown(f"This cannot be marked ok: {problem}")
+            sheet.write_comment(row, 2, comment, {"x_scale": 2})
+        # A row grows to fit its text, and one that is taller than the window cannot be scrolled.
+        if any(_lines(cell, [*widths.values()][at]) > _MAX_LINES for at, cell in cells.items()):
+            sheet.set_row(row, _LINE_HEIGHT * _MAX_LINES)
+
+    last = len(items)
+    choose = {"validate": "list", "error_message": "Choose from the list, or leave this blank."}
+    sheet.data_validation(1, 3, last, 3, choose | {"source": list(VERDICTS)})
+    if labels:  # A list that is written out may have no commas, and only 255 characters.
+        source = f"=Instructions!$D$2:$D${labels + 1}"
+        sheet.data_validation(1, 4, last, 4, choose | {"source": source, "error_type": "warning"})
+    sheet.freeze_panes(1, 0)
+    sheet.autofilter(0, 0, last, len(widths) - 1)
+    sheet.set_selection(1, 3, 1, 3)
+    _fit_page(sheet)
+    sheet.repeat_rows(0)
+
+
+def _lines(text: str, width: int) -> int:
+    return sum(ceil(len(line) / width) or 1 for line in text.split("\n"))
+
+
+def _write_instructions(book: Any, queue: Queue, labels: list[str]) -> None:
+    if labels:
+        correct = 'Choose the right one under "expect".'
+    elif queue.needs_expect:
+        correct = 'Write the whole right answer under "expect".'
+    else:
+        correct = 'Say why under "note".'
+    steps = {
+        "What to do": (
+            'Each row of the Review sheet has a request ("input") and the answer that it got '
+            '("output"). Choose a "verdict" for it, and write only in the yellow columns.'
+        ),
+        "ok": "The answer is right as it is.",
+        "wrong": f"The answer is wrong. {correct}",
+        "drop": "The request is not worth testing: it is unclear, spam or off topic.",
+        "Not sure?": 'Leave the verdict blank. You can write a "note" on any row.',
+        "Orange cells": "This answer cannot be marked ok. Point at the cell to see why.",
+        "[email]": "Private details are hidden like this. Leave them out of what you write.",
+        "Long texts": "Double-click a cell to read on. A very long text lacks its middle.",
+        "When you stop": (
+            "Save the file and send it back, finished or not. You may sort and filter the rows, "
+            'and add columns. Keep the "id" column.'
+        ),
+    }
+    wrapped = {"text_wrap": True, "valign": "top", "num_format": "@"}
+    plain, bold = book.add_format(wrapped), book.add_format(wrapped | {"bold": True})
+    sheet = book.add_worksheet("Instructions")
+    for column, width in enumerate((16, 80, 3, 36)):
+        sheet.set_column(column, column, width)
+    for row, (title, step) in enumerate(steps.items()):
+        sheet.write_string(row, 0, title, bold)
+        sheet.write_string(row, 1, step, plain)
+    for row, label in enumerate(labels and ["Allowed answers", *labels]):
+        sheet.write_string(row, 3, label, plain if row else bold)
+    sheet.hide_gridlines(2)
+    _fit_page(sheet)
+
+
+def _fit_page(sheet: Any) -> None:
+    sheet.set_landscape()
+    sheet.fit_to_pages(1, 0)
