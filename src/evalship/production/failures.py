@@ -9,7 +9,7 @@ Exit: 0 shown, whatever has failed; 2 bad usage, or the trace store is down.
 
 from argparse import ArgumentParser, Namespace
 
-from evalship.production.filters import filter_arguments, filter_from, nothing_found, period_from
+from evalship.production.filters import filter_arguments, filter_from, period_from
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def main(args: Namespace) -> int:
     from evalship.commands.output import Reports
     from evalship.core.store import StoreUnavailable
     from evalship.production.failures_report import failures_report
+    from evalship.production.no_match import nothing_found
     from evalship.production.summary import summarise
 
     with Reports(args) as reports:
@@ -31,8 +32,8 @@ def main(args: Namespace) -> int:
                 f"{error} While the trace store is down there are no figures. Requests are still "
                 "answered, and each gateway's /metrics counts them."
             ) from None
-        cause = "" if summary.requests else nothing_found(args)
-        reports.show([cause] * bool(cause) + failures_report(summary, period))
+        empty = [] if summary.requests else nothing_found(chosen, period)
+        reports.show(empty + failures_report(summary, period))
         reports.json(summary)
-        reports.html("production.failures_page:failures_page", summary, chosen, period, cause)
+        reports.html("production.failures_page:failures_page", summary, chosen, period, empty)
         return 0

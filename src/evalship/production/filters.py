@@ -10,7 +10,6 @@ from evalship.commands import options
 if TYPE_CHECKING:
     from evalship.tracing.queries import Filter
 
-_LATEST = 10_000
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|d|days?|w|weeks?)"
 
@@ -30,7 +29,7 @@ class Period(NamedTuple):
 def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats: str) -> None:
     """Add the options, and one for each of these report formats besides JSON."""
     add = parser.add_argument
-    help = f"30m, 2h, 7d, or a date and time (default: {default_since or 'all that is kept'})"
+    help = f"30m, 2h, 7d, or a local date and time (default: {default_since or 'all that is kept'})"
     add("--since", type=parse_moment, metavar="WHEN", help=help)
     add("--until", type=parse_moment, metavar="WHEN", help="just those from before this")
     parser.set_defaults(default_since=default_since)
@@ -56,7 +55,7 @@ def period_from(args: Namespace) -> Period:
         if not (since := since or default):
             return Period(None, None, "")
         words = "since" if since.ago is None else "in the last"
-        return Period(since.time, None, f"{words} {since.text}")
+        return Period(since.time, None, f"{words} {_named(since).removesuffix(' ago')}")
     if not since:
         if not default:
             return Period(None, until.time, f"before {_named(until)}")
@@ -99,40 +98,25 @@ def filter_from(args: Namespace) -> "Filter":
     )
 
 
-def nothing_found(args: Namespace) -> str:
-    """What to print when no trace matches: where we looked, and where else they may be."""
-    from evalship.reports.text import harmless
-    from evalship.tracing.queries import select
-    from evalship.tracing.store import open_store
-
-    # To be sure that a kind is missing from a large store, all of it would have to be read.
-    query = f"""SELECT count(*), count(*) FILTER (WHERE source = 'production') FROM (
-        SELECT source FROM traces WHERE kind IS NOT NULL ORDER BY id DESC LIMIT {_LATEST}) AS it"""
-    [(latest, served)] = select(query, []) or [(0, 0)]
-    no_match = f"No trace matches {period_from(args).phrase}".strip() + "."
-    if latest - served if args.evals else served:
-        return no_match
-    hint = "Leave out --evals for production's." if args.evals else "--evals shows those of evals."
-    if latest == _LATEST:
-        return f"{no_match} {hint}"
-    if not latest:
-        hint = "If the app keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
-    store, kind = open_store(), "eval" if args.evals else "production"
-    place = store.name if store.is_shared else store.path.parent
-    return harmless(f"There are no {kind} traces in {place}. {hint}")
-
-
 def _named(moment: _Moment) -> str:
-    return moment.text if moment.ago is None else f"{moment.text} ago"
+    """A time is read as local, but is named in UTC, like every other time in these reports."""
+    if moment.ago is not None:
+        return f"{moment.text} ago"
+    at = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(max(0, moment.time)))
+    return f"{at.removesuffix(':00').removesuffix(' 00:00')} UTC"
 
 
 def parse_moment(text: str) -> _Moment:
-    from datetime import datetime
+    from datetime import UTC, datetime
 
     if span := re.fullmatch(_SPAN, text.strip().lower()):
         ago = float(span[1]) * _UNITS[span[2][0]]
         return _Moment(text, max(0, time.time() - ago), ago)
     try:
+        if text.upper().endswith("UTC"):  # As the reports write it.
+            return _Moment(
+                text, datetime.fromisoformat(text[:-3].strip()).replace(tzinfo=UTC).timestamp()
+            )
         return _Moment(text, datetime.fromisoformat(text).timestamp())
     except (ValueError, OverflowError):
         message = (

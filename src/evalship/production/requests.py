@@ -84,7 +84,7 @@ def why_none(suite: Suite, since: float, period: str) -> str:
     where, values = _condition(suite.name, None)
     latest = select(f"SELECT started FROM traces WHERE {where} ORDER BY id DESC LIMIT 1", values)
     if latest and latest[0][0] < since:
-        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(latest[0][0]))
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(latest[0][0]))
         return f'"{suite.name}" served nothing {period}. Its last request was at {when}.'
     if latest:
         return (

@@ -11,7 +11,7 @@ Exit: 0 done, 2 bad usage, an unknown id, or a store that cannot be used.
 from argparse import ArgumentParser, Namespace
 
 from evalship.commands import options
-from evalship.production.filters import filter_arguments, filter_from, nothing_found
+from evalship.production.filters import filter_arguments, filter_from, period_from
 
 _SHOWN = 20
 
@@ -22,7 +22,8 @@ def arguments(parser: ArgumentParser) -> None:
     filter_arguments(parser, None)
     add("--failed", action="store_true", help="just the failures")
     add("--flagged", action="store_true", help="just those that were flagged")
-    add("--search", metavar="TEXT", help="just those whose text or note has this")
+    help = 'just those with all these words, "this phrase" or this id, in any letter case'
+    add("--search", metavar="TEXT", help=help)
     help = f"the most to list (default: {_SHOWN}, and all in --json)"
     add("--limit", type=options.positive, metavar="N", help=help)
     help = "erase all of --user's traces, cached replies and cached questions"
@@ -40,6 +41,7 @@ def main(args: Namespace) -> int:
     from msgspec.structs import replace
 
     from evalship.commands.output import Reports
+    from evalship.production.no_match import nothing_found
     from evalship.production.traces_report import trace_report, traces_json, traces_table
     from evalship.tracing.queries import find_traces, get_trace
 
@@ -54,7 +56,8 @@ def main(args: Namespace) -> int:
         )
         most = min(args.limit or _SHOWN, 2**31)  # `islice` refuses a huge number.
         traces = list(islice(find_traces(chosen), most + 1))
-        lines = traces_table(traces[:most], args.by) if traces else [nothing_found(args)]
+        period = period_from(args).phrase
+        lines = traces_table(traces[:most], args.by) if traces else nothing_found(chosen, period)
         if len(traces) > most:
             adds_up = f", and `evalship failures --by {args.by}` adds up all" if args.by else ""
             lines.append(f"There are older ones. --limit N lists more{adds_up}.")

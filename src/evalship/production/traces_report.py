@@ -1,13 +1,12 @@
 """The reports of `evalship traces`: a table of traces, one trace in full, and JSON."""
 
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from textwrap import indent
 
 from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
-from evalship.production.failures_report import spend
+from evalship.production.failures_report import spend, utc
 from evalship.reports.numbers import duration, money
 from evalship.reports.terminal import timeline_lines
 from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
@@ -28,15 +27,15 @@ def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
 def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     """A row for each trace, in the order given or under a heading for each value of `by`."""
     names = ["user"] * (by != "user" and any(trace.user for trace in traces))
-    rows = [["id", "time", "outcome", "model", "latency", "cost", *names, "input"]]
+    rows = [["id", "time (UTC)", "outcome", "model", "latency", "cost", *names, "input"]]
     rows += [
         [
             trace.request_id,
-            _local_time(trace, "%m-%d %H:%M:%S"),
+            utc(trace.started, "%m-%d %H:%M:%S"),
             _outcome(trace),
             line(trace.model, 32),
             duration(trace.latency),
-            _spend([trace]),
+            cost_of(trace),
             *(line(trace.user or "", 26) for _ in names),
             "input",  # Replaced below, once the room for it is known.
         ]
@@ -52,7 +51,7 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
         if by:
-            total = f"{len(listed):,} listed, cost {_spend([trace for trace, _ in listed])}"
+            total = f"{len(listed):,} listed, cost {cost_of(*(trace for trace, _ in listed))}"
             lines += ["", f"{paint(line(name or '(none)'), 'bold')}  {paint(total, 'dim')}"]
         lines += [row for _, row in listed]
     return lines
@@ -64,7 +63,7 @@ def trace_facts(trace: Trace) -> dict[str, str]:
     facts = {
         "flagged": (trace.note or "yes") if trace.flagged else "",
         "thumbs-up": (trace.note or "yes") if trace.good else "",
-        "time": _local_time(trace, "%Y-%m-%d %H:%M:%S %Z"),
+        "time": utc(trace.started, "%Y-%m-%d %H:%M:%S UTC"),
         "suite": trace.suite + (f" ({trace.source})" if trace.source != "production" else ""),
         "version": trace.version,
         "user": trace.user,
@@ -119,19 +118,16 @@ def trace_report(trace: Trace) -> list[str]:
     return lines + _section("Reply", _quoted(trace.output, trace.tool_calls))
 
 
-def _spend(traces: list[Trace]) -> str:
+def cost_of(*traces: Trace) -> str:
+    """With what sampled judges spent on them."""
     costs = [cost for trace in traces for cost in (trace.cost_usd, trace.judge_cost_usd)]
     return spend(sum(filter(None, costs)), None not in costs)
 
 
 def _group(trace: Trace, by: str | None) -> str | None:
     if by in ("hour", "day"):
-        return _local_time(trace, "%Y-%m-%d %H:00" if by == "hour" else "%Y-%m-%d")
+        return utc(trace.started, "%Y-%m-%d %H:00 UTC" if by == "hour" else "%Y-%m-%d UTC")
     return getattr(trace, by) if by else ""
-
-
-def _local_time(trace: Trace, form: str) -> str:
-    return time.strftime(form, time.localtime(trace.started))
 
 
 def _outcome(trace: Trace) -> str:

@@ -66,6 +66,9 @@ class Connection(Protocol):
     def text_column(self, column: str, shelf: str, id: str) -> str:
         """A subquery for a column of the text that has this id in this partition. All are SQL."""
 
+    def may_hold(self, column: str, word: str) -> str:
+        """A condition that is true if a text has a `words.Word`, and seldom otherwise."""
+
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]: ...
 
     def stored_text(self, value: Any) -> Any:

@@ -18,6 +18,7 @@ from operator import sub
 import msgspec
 
 from evalship.tracing.engine import AMONG, PIECES, Connection, listed
+from evalship.tracing.words import fold
 
 DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
 _LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
@@ -81,18 +82,18 @@ class PieceSearch:
     """Looks for one phrase in many texts, and reads each shared piece only once."""
 
     def __init__(self, phrase: str) -> None:
-        self._wanted = phrase.encode().lower()
+        self._wanted = fold(phrase.encode())
         self._excerpts: dict[int, dict[int, bytes]] = {}  # By partition, and then by number.
 
     def contains(self, db: Connection, partition: int, text: str | bytes | None) -> bool:
         if not isinstance(text, bytes):
-            return self._wanted in (text or "").encode().lower()
+            return self._wanted in fold((text or "").encode())
         wanted, numbers = self._wanted, _unpack(text)
         if sum(map(len, self._excerpts.values())) > _MOST_REMEMBERED:
             self._excerpts.clear()
         excerpts = self._excerpts.setdefault(partition, {})
         for number, piece in _read(db, partition, set(numbers).difference(excerpts)):
-            excerpts[number] = _excerpt(piece.lower(), wanted)
+            excerpts[number] = _excerpt(fold(piece), wanted)
         return wanted in b"".join([excerpts[number] for number in numbers])
 
 

@@ -27,6 +27,7 @@ from evalship.core.runtime import on_fork
 from evalship.core.store import StoreError, StoreUnavailable
 from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Cursor, Listed, Part, Rows
 from evalship.tracing.schema import MIGRATIONS
+from evalship.tracing.words import Word, pattern_of
 
 _CONNECT_SECONDS = 3
 _WRITE_SECONDS = 15.0
@@ -171,6 +172,9 @@ class PostgresConnection:
     def text_column(self, column: str, shelf: str, id: str) -> str:
         return f"(SELECT {column} FROM texts WHERE texts.shelf = {shelf} AND texts.id = {id})"
 
+    def may_hold(self, column: str, word: str) -> str:
+        return f"{column} ~ {word}"  # What `lower` does would depend on the server's locale.
+
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
         query = f"SELECT array_agg(nextval('piece_numbers')) FROM generate_series(1, {count})"
         return self.execute(query).fetchone()[0] or ()
@@ -198,6 +202,8 @@ def _translated(query: str) -> str:
 def _parameter(value: object) -> object:
     if isinstance(value, Listed):
         return f"{{{value[1:-1]}}}"
+    if isinstance(value, Word):
+        return pattern_of(value)
     if isinstance(value, str):
         return _UNSTORABLE.sub("\ufffd", value)
     return int(value) if isinstance(value, bool) else value

@@ -1,5 +1,6 @@
 """Finding and reading traces."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,6 @@ from typing import Any
 from msgspec import Struct
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import encode
 from evalship.core.steps import new_id
 from evalship.core.store import StoreError
 from evalship.tracing import spool
@@ -21,6 +21,7 @@ from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stor
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
 from evalship.tracing.trees import NAMED, only
+from evalship.tracing.words import Word, words_of
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
@@ -31,10 +32,10 @@ _SHELF = COLUMNS.split().index("shelf,")
 _SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
         AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
     FROM (SELECT CAST(? AS TEXT) AS phrase) AS wanted)"""
-# SQL cannot read a text that is in pieces, so `find_traces` searches those.
-_MAY_MATCH = " OR ".join(
-    [IS_SPLIT, *(f"instr(lower({it}), phrase) > 0" for it in ("text", "note", "judges"))]
-)
+_ID_BEGINS = """id BETWEEN ? AND ? OR coalesce(trace_id, '') BETWEEN ? AND ?
+    OR id IN (SELECT trace FROM steps WHERE kind = 'model' AND id BETWEEN ? AND ?)"""
+# SQL only narrows a search, by the starts of its longest words. `find_traces` decides.
+_SQL_WORDS, _SQL_LETTERS = 3, 24
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -52,7 +53,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     outcomes: tuple[str, ...] = ()
     failed: bool = False
     flagged: bool = False
-    search: str | None = None  # In the kept text or the note, in any letter case.
+    search: str | None = None  # Words that are each in the kept text or the note, or begin an id.
 
     def sql(self) -> tuple[str, list[object]]:
         """A condition on the table of traces, and its parameters."""
@@ -78,15 +79,16 @@ class Filter(Struct, frozen=True, kw_only=True):
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
         terms += ["outcome != 'ok'"] * self.failed + ["flagged = 1"] * self.flagged
-        if self.search:
-            terms.append(_SEARCH)
-            values.append(_phrase(self.search))
+        for word in words_of(self.search or "")[:_SQL_WORDS]:
+            is_id = is_id_start(word)
+            terms.append(f"({_ID_BEGINS} OR {_SEARCH})" if is_id else _SEARCH)
+            values += [str(word), f"{word}g"] * 3 * is_id + [Word(word[:_SQL_LETTERS])]
         return " AND ".join(terms), values
 
 
-def _phrase(search: str) -> str:
-    """As it stands in JSON, in lower case."""
-    return encode(search.encode(errors="replace").decode())[1:-1].lower().decode()
+def is_id_start(word: str) -> bool:
+    """A shorter word would begin some id by chance."""
+    return bool(re.fullmatch("[0-9a-f]{6,32}", word))
 
 
 def stored_forms(id: str) -> list[str]:
@@ -107,7 +109,7 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
     """Newest first, read a page at a time. `before` is the last id of an earlier page."""
     where, values = chosen.sql()
     query = f"{_SELECT} WHERE {where} AND id < ? ORDER BY id DESC LIMIT {_PAGE}"
-    search = PieceSearch(_phrase(chosen.search)) if chosen.search else None
+    searches = {word: PieceSearch(word) for word in words_of(chosen.search or "")}
     while True:
         with _reading(open_store()) as db:
             if not (db and (rows := _run(db, query, [*values, before]))):
@@ -115,7 +117,7 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
             page, found = _Page(db, rows), []
             for row in rows:
                 before = row[0]
-                if not search or page.matches(row, search):
+                if all(page.matches(row, *search) for search in searches.items()):
                     found.append(page.read(row))
                 if page.size > _PAGE_CHARACTERS:
                     break
@@ -202,8 +204,11 @@ def _reading(store: TraceStore) -> Iterator[Connection | None]:
 
 def _run(db: Connection, query: str, values: Iterable[object]) -> list[Any]:
     if _SEARCH in query:
-        found = db.text_column(_MAY_MATCH, "traces.shelf", "traces.id")
-        step_found = db.text_column(_MAY_MATCH, "steps.shelf", "trace || '/' || steps.id")
+        # SQL cannot read a text that is in pieces.
+        tests = [IS_SPLIT, *(db.may_hold(it, "phrase") for it in ("text", "note", "judges"))]
+        may_match = " OR ".join(tests)
+        found = db.text_column(may_match, "traces.shelf", "traces.id")
+        step_found = db.text_column(may_match, "steps.shelf", "trace || '/' || steps.id")
         query = query.replace(_SEARCH, _SEARCH.format(found=found, step_found=step_found))
     return db.execute(query, list(values)).fetchall()
 
@@ -227,7 +232,11 @@ class _Page:
         for shelf, ids in wanted.items():
             self._texts |= stored_texts(db, shelf, ids)
 
-    def matches(self, row: Any, search: PieceSearch) -> bool:
+    def matches(self, row: Any, word: str, search: PieceSearch) -> bool:
+        if is_id_start(word):
+            ids = (id.rpartition("/")[2] for _, _, id in self._parts[row[0]])
+            if any(id.startswith(word) for id in (*ids, row[-1] or "")):
+                return True
         for _, shelf, id in self._parts[row[0]]:
             for text in self._texts.get(id, ()):
                 with suppress(*DAMAGE):

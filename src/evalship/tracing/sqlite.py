@@ -13,6 +13,7 @@ from typing import Any, cast
 from evalship.core.store import Store, insert_rows
 from evalship.tracing.engine import PIECES, TEXTS, Part, Rows
 from evalship.tracing.schema import MIGRATIONS
+from evalship.tracing.words import fold
 
 _COLUMNS = {
     TEXTS: "id TEXT PRIMARY KEY, text, note, judges",
@@ -23,6 +24,7 @@ _COLUMNS = {
 class SqliteConnection(sqlite3.Connection):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self.create_function("holds", 2, lambda text, word: word in fold(text), deterministic=True)
         try:
             self.execute("SELECT floor(0)")
         except sqlite3.OperationalError:  # It was built without its math functions.
@@ -56,6 +58,10 @@ class SqliteConnection(sqlite3.Connection):
             for number in self.partitions()
         )
         return f"CASE {shelf} WHEN -1 THEN NULL {' '.join(cases)} END"
+
+    def may_hold(self, column: str, word: str) -> str:
+        holds = f"holds(CAST({column} AS BLOB), CAST({word} AS BLOB))"  # Even if it is damaged.
+        return f"CASE WHEN {column} IS NOT NULL THEN {holds} END"
 
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
         [(last,)] = self.execute(f"SELECT coalesce(max(number), 0) FROM {part.table}")

@@ -1,6 +1,7 @@
 """What each page's function is given, and what it returns."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,17 @@ class Project:
         found = [path.relative_to(here) for path in sorted(ran) if path.is_relative_to(here)]
         found = [*sorted(Path("evals").rglob("*.*")), *found]
         return list(dict.fromkeys(str(path) for path in found if is_suite(path) and path.is_file()))
+
+    def serving(self, name: str, version: str | None) -> str | None:
+        """The suite that served under this name and version, if just one can have."""
+        named = [path for path in self.suites() if Path(path).name.partition(".")[0] == name]
+        if len(named) < 2:
+            return next(iter(named), None)
+        same = []
+        for path in named:
+            with suppress(EvalshipError):
+                same += [path] * (load_suite(path).version == version)
+        return same[0] if len(same) == 1 else None
 
     def load(self, name: str) -> Suite:
         if name not in self.suites():

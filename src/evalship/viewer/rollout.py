@@ -1,7 +1,5 @@
 """The page of a rollout. It needs only the trace store, and never stops or restarts anything."""
 
-from pathlib import Path
-
 from evalship.rollout.report import rollout_page as render_rollout
 from evalship.rollout.state import latest_trials
 from evalship.rollout.status import status_of
@@ -15,7 +13,8 @@ def rollout_page(request: PageRequest) -> Page:
     if name and name not in trials:
         raise NotFound("No candidate of this suite has been served.")
     status = status_of(trials[name].trial, trials[name].terms) if name else None
-    suites = [] if request.read_only else request.project.suites()
-    own = (path for path in suites if Path(path).name.startswith(f"{name}."))
+    own = None
+    if status and not request.read_only:
+        own = request.project.serving(name, status.trial.present)
     values = {"read_only": request.read_only, "choices": {it: it for it in sorted(trials)}}
-    return Page(render_rollout(status, next(own, f"{name}.eval.yaml"), served=True, **values))
+    return Page(render_rollout(status, own or f"{name}.eval.yaml", served=True, **values))

@@ -2,15 +2,16 @@
 
 import re
 import time
+from collections.abc import Collection
 from itertools import islice
-from pathlib import Path
 from typing import Any, get_args
 
 from evalship.checks import cell_json
-from evalship.core.errors import EvalshipError, UsageError
+from evalship.core.errors import EvalshipError, UsageError, unknown
 from evalship.core.outcomes import OUTCOMES
 from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
+from evalship.production.no_match import filters_of, nothing_found
 from evalship.production.promotion import describe, promote
 from evalship.production.replay import count_turns
 from evalship.production.summary import By, summarise
@@ -18,6 +19,7 @@ from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, trac
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _PAGE_SIZE = 100
+_KINDS = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
 # The choices of period, each with its name and its length in hours.
 _PERIODS = {
     "1h": ("hour", 1),
@@ -28,25 +30,32 @@ _PERIODS = {
 
 
 def failures_page(request: PageRequest) -> Page:
-    query = {"since": "7d", **{name: value for name, value in request.query.items() if value}}
-    groups = get_args(By)
-    by: Any = query["by"] if query.get("by") in groups else "model"
-    chosen = _filter(query)
-    menus = _menus() | {"by": ("Group", {group: f"By {group}" for group in groups})}
-    period = f"in the last {_PERIODS[query['since']][0]}"
+    # A search or a choice of outcome would change what the rates are of, so neither is taken.
+    names = ("since", "source", "suite", "user", "session", "by")
+    query = {"since": "7d"} | {it: request.query[it] for it in names if request.query.get(it)}
+    groups = {group: f"By {group}" for group in get_args(By)}
+    by: Any = _choice(query, "by", groups) or "model"
+    chosen, period = _filter(query), _period(query)
     found = summarise(chosen, by)
+    empty = [] if found.requests else nothing_found(chosen, period, in_viewer=True)
+    menus = _menus(query) | {"by": ("Group", groups)}
     values = {"served": True, "read_only": request.read_only, "menus": menus, "query": query}
-    return Page(render_failures(found, chosen, period, "", **values))
+    return Page(render_failures(found, chosen, period, empty, **values))
 
 
 def traces_page(request: PageRequest) -> Page:
     query = request.query
-    before = query.get("before", "g")  # Ids are hexadecimal, so they all sort before "g".
-    found = list(islice(find_traces(_filter(query), before=before), _PAGE_SIZE + 1))
-    kinds = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
-    menus = {"show": ("Outcome", kinds | {name: name for name in OUTCOMES}), **_menus()}
+    chosen, period = _filter(query), _period(query)
+    before = query.get("before") or "g"  # Ids are hexadecimal, so they all sort before "g".
+    found = list(islice(find_traces(chosen, before=before), _PAGE_SIZE + 1))
+    menus = {"show": ("Outcome", _KINDS | {name: name for name in OUTCOMES}), **_menus(query)}
     menus["since"] = ("Period", {"": "Any time", **menus["since"][1]})
     values: dict[str, Any] = {"read_only": request.read_only, "menus": menus, "query": query}
+    values |= {"report": traces_report, "filters": filters_of(chosen, period)}
+    if not found and before == "g":
+        values["empty"] = nothing_found(chosen, period, in_viewer=True)
+    elif not found:
+        values["empty"] = ["There are no older traces.", "They may have expired."]
     return page("traces.html", traces=found[:_PAGE_SIZE], older=found[_PAGE_SIZE:], **values)
 
 
@@ -62,18 +71,20 @@ def promote_trace(request: PageRequest) -> Page:
     try:
         if not re.fullmatch("[1-9][0-9]{0,5}|", turn):
             raise UsageError("The turn must be a whole number, from 1.")
+        if not name:
+            raise UsageError("Choose the suite that gets the case.")
         suite = request.project.load(name)
         chosen = get_trace(trace.request_id, suite.name)
         added = promote(suite, [chosen], cell_json(expect or None), int(turn) if turn else None)
     except EvalshipError as error:
         typed = {"expect": expect, "chosen": name, "turn": turn}
         return _render_trace(request, trace, status=400, problem=str(error), **typed)
-    return _render_trace(request, trace, promoted=describe(added, name), chosen=name)
+    return _render_trace(request, trace, promoted=describe(added, name), chosen=name, turn=turn)
 
 
 def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
     suites = [] if request.read_only else request.project.suites()
-    own = next((path for path in suites if Path(path).name.startswith(f"{trace.suite}.")), None)
+    own = request.project.serving(trace.suite, trace.version) if suites else None
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
     values |= {"turns": count_turns(trace), "turn": "", "read_only": request.read_only}
     choices = {path: path for path in suites}
@@ -89,26 +100,37 @@ def _find(request: PageRequest) -> Trace:
 
 
 def _filter(query: dict[str, str]) -> Filter:
-    since, show = query.get("since"), query.get("show", "")
-    if since and since not in _PERIODS:
-        raise UsageError(f"The period must be one of {', '.join(_PERIODS)}.")
+    since = _choice(query, "since", _PERIODS)
+    show = _choice(query, "show", [*OUTCOMES, "failed", "flagged"])
     return Filter(
-        evals=query.get("source") == "evals",
+        evals=_choice(query, "source", ["production", "evals"]) == "evals",
         since=time.time() - 3600 * _PERIODS[since][1] if since else None,
         suite=query.get("suite") or None,
-        user=query.get("user") or None,
-        session=query.get("session") or None,
+        user=query.get("user", "").strip() or None,
+        session=query.get("session", "").strip() or None,
         outcomes=(show,) if show in OUTCOMES else (),
         failed=show == "failed",
         flagged=show == "flagged",
-        search=query.get("q"),
+        search=query.get("q", "").strip() or None,
     )
 
 
-def _menus() -> dict[str, tuple[str, dict[str, str]]]:
+def _choice(query: dict[str, str], name: str, known: Collection[str]) -> str:
+    """A mistyped filter is refused, or the page would seem to have applied it."""
+    if (value := query.get(name, "")) and value not in known:
+        raise UsageError(f"The address has an {unknown(name, value[:80], known)}")
+    return value
+
+
+def _period(query: dict[str, str]) -> str:
+    return f"in the last {_PERIODS[query['since']][0]}" if query.get("since") else ""
+
+
+def _menus(query: dict[str, str]) -> dict[str, tuple[str, dict[str, str]]]:
     """The drop-down filters: for each query parameter, its title and its options."""
+    suites = filter(None, [*traced_suites(), query.get("suite")])  # Even one that has no traces.
     return {
         "since": ("Period", {key: f"Last {text}" for key, (text, _) in _PERIODS.items()}),
         "source": ("Source", {"": "Production", "evals": "Evals and judges"}),
-        "suite": ("Suite", {"": "Any suite"} | {name: name for name in traced_suites()}),
+        "suite": ("Suite", {"": "Any suite"} | {name: name for name in suites}),
     }
