@@ -66,8 +66,11 @@ class Connection(Protocol):
     def text_column(self, column: str, shelf: str, id: str) -> str:
         """A subquery for a column of the text that has this id in this partition. All are SQL."""
 
-    def may_hold(self, column: str, word: str) -> str:
-        """A condition that is true if a text has a `words.Word`, and seldom otherwise."""
+    def may_hold(self, column: str, word: str, outline: str) -> str:
+        """A condition that is true if a text has a `words.Word`, and seldom otherwise.
+
+        All are SQL. The word is empty if its outline, for LIKE, says all there is to say.
+        """
 
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]: ...
 

@@ -172,8 +172,9 @@ class PostgresConnection:
     def text_column(self, column: str, shelf: str, id: str) -> str:
         return f"(SELECT {column} FROM texts WHERE texts.shelf = {shelf} AND texts.id = {id})"
 
-    def may_hold(self, column: str, word: str) -> str:
-        return f"{column} ~ {word}"  # What `lower` does would depend on the server's locale.
+    def may_hold(self, column: str, word: str, outline: str) -> str:
+        # `lower` knows only ASCII here, and any more would depend on the server's locales.
+        return f"CASE WHEN lower({column}) LIKE {outline} THEN {word} = '' OR {column} ~ {word} END"
 
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
         query = f"SELECT array_agg(nextval('piece_numbers')) FROM generate_series(1, {count})"

@@ -21,7 +21,7 @@ from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stor
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
 from evalship.tracing.trees import NAMED, only
-from evalship.tracing.words import Word, words_of
+from evalship.tracing.words import Word, outline_of, words_of
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
@@ -31,7 +31,7 @@ _SELECT = f"SELECT {COLUMNS}, judge_cost, judge_unpriced, flagged, trace_id FROM
 _SHELF = COLUMNS.split().index("shelf,")
 _SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
         AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
-    FROM (SELECT CAST(? AS TEXT) AS phrase) AS wanted)"""
+    FROM (SELECT CAST(? AS TEXT) AS word, CAST(? AS TEXT) AS outline) AS wanted)"""
 _ID_BEGINS = """id BETWEEN ? AND ? OR coalesce(trace_id, '') BETWEEN ? AND ?
     OR id IN (SELECT trace FROM steps WHERE kind = 'model' AND id BETWEEN ? AND ?)"""
 # SQL only narrows a search, by the starts of its longest words. `find_traces` decides.
@@ -82,7 +82,9 @@ class Filter(Struct, frozen=True, kw_only=True):
         for word in words_of(self.search or "")[:_SQL_WORDS]:
             is_id = is_id_start(word)
             terms.append(f"({_ID_BEGINS} OR {_SEARCH})" if is_id else _SEARCH)
-            values += [str(word), f"{word}g"] * 3 * is_id + [Word(word[:_SQL_LETTERS])]
+            values += [str(word), f"{word}g"] * 3 * is_id
+            outline = outline_of(start := word[:_SQL_LETTERS])
+            values += ["" if outline == f"%{start}%" else Word(start), outline]
         return " AND ".join(terms), values
 
 
@@ -205,7 +207,10 @@ def _reading(store: TraceStore) -> Iterator[Connection | None]:
 def _run(db: Connection, query: str, values: Iterable[object]) -> list[Any]:
     if _SEARCH in query:
         # SQL cannot read a text that is in pieces.
-        tests = [IS_SPLIT, *(db.may_hold(it, "phrase") for it in ("text", "note", "judges"))]
+        tests = [
+            IS_SPLIT,
+            *(db.may_hold(it, "word", "outline") for it in ("text", "note", "judges")),
+        ]
         may_match = " OR ".join(tests)
         found = db.text_column(may_match, "traces.shelf", "traces.id")
         step_found = db.text_column(may_match, "steps.shelf", "trace || '/' || steps.id")

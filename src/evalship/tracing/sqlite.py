@@ -59,9 +59,9 @@ class SqliteConnection(sqlite3.Connection):
         )
         return f"CASE {shelf} WHEN -1 THEN NULL {' '.join(cases)} END"
 
-    def may_hold(self, column: str, word: str) -> str:
+    def may_hold(self, column: str, word: str, outline: str) -> str:
         holds = f"holds(CAST({column} AS BLOB), CAST({word} AS BLOB))"  # Even if it is damaged.
-        return f"CASE WHEN {column} IS NOT NULL THEN {holds} END"
+        return f"CASE WHEN {column} LIKE {outline} THEN iif({word} = '', 1, {holds}) END"
 
     def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
         [(last,)] = self.execute(f"SELECT coalesce(max(number), 0) FROM {part.table}")

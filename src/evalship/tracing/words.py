@@ -3,12 +3,14 @@
 import re
 from collections import defaultdict
 from functools import cache
+from unicodedata import combining
 
 from evalship.core.jsontext import encode
 
 _MOST_WORDS = 32  # A longer search is taken as one phrase.
 _LAST_CASED = 0x1E943  # No later character has a case.
 _DOT = "\u0307"
+_ALSO_NOT_ASCII = "f+[fil]|st|[iks]"  # Ligatures, ß and a few signs fold to these.
 
 
 class Word(str):
@@ -31,7 +33,15 @@ def fold(text: bytes) -> bytes:
     if text.isascii():
         return text.lower()
     folded = text.decode(errors="replace").casefold()
-    return folded.replace("\u0131", "i").replace(_DOT, "").encode()
+    return folded.replace("\u0131", "i").replace(f"i{_DOT}", "i").encode()
+
+
+def outline_of(word: str) -> str:
+    """A pattern for LIKE, which is quick but knows only ASCII's cases, so it skips the rest."""
+    letters = (
+        it if it.isascii() or (it.upper() == it and not combining(it)) else "%" for it in word
+    )
+    return re.sub(f"(?:{_ALSO_NOT_ASCII}|[%_\\\\])+", "%", f"%{''.join(letters)}%")
 
 
 def pattern_of(word: str) -> str:
@@ -46,7 +56,8 @@ def pattern_of(word: str) -> str:
         # One character may stand for this letter and the one before it, as ß does for ss.
         is_optional = at and any(word[at - 1 : at + 1] in it for it in sources.values())
         parts.append(f"(?:{'|'.join([own, *sources])}){'?' * bool(is_optional)}")
-    return f"(?:{_DOT})*".join(parts)
+        parts += [f"(?:{_DOT})?"] * (letter == "i")
+    return "".join(parts)
 
 
 @cache
