@@ -58,7 +58,7 @@ def test_any_id_of_a_trace_finds_it_and_so_does_its_start(client, traces):
 @pytest.mark.sqlite
 def test_what_narrows_a_search_never_loses_a_match():
     chance = random.Random(0)
-    letters = [*"aAsStTfFlLiIkK.%_([ßẞüÜσΣςвВİıſﬁﬂﬃﬆ東", "i\u0307"]  # noqa: RUF001
+    letters = [*"aAsStTfFlLiIkK.%_([ßẞüÜσΣςвВİıſﬁﬂﬃﬆ東", "i\u0307"]
     for _ in range(3000):
         text = "".join(chance.choices(letters, k=chance.randrange(1, 6)))
         word = fold(text.encode()).decode()

@@ -72,7 +72,7 @@ def test_a_search_finds_any_turn_and_runs_across_a_templates_edge(server, client
         return sorted(it["request_id"] for it in traces("--search", phrase))
 
     assert found('<A hears 2> she said "wait"') == sorted(ids[2:])
-    assert found("Question: <a asks 4>") == [ids[4]]
+    assert found('"Question: <a asks 4>"') == [ids[4]]
     assert found("polite") == [ids[3]]
     assert found("<a asks 6>") == []
 

@@ -12,11 +12,43 @@ from wires.vendors import VENDORS
 
 # How each vendor refuses a request that it has no room for.
 REFUSALS = {
-    "chat": (429, {"error": {"message": "Rate limit reached", "type": "requests", "param": None, "code": "rate_limit_exceeded"}}),
-    "responses": (500, {"error": {"message": "The server had an error", "type": "server_error", "param": None, "code": None}}),
-    "messages": (529, {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}),
-    "gemini": (429, {"error": {"code": 429, "message": "Resource has been exhausted", "status": "RESOURCE_EXHAUSTED"}}),
-}  # fmt: skip
+    "chat": (
+        429,
+        {
+            "error": {
+                "message": "Rate limit reached",
+                "type": "requests",
+                "param": None,
+                "code": "rate_limit_exceeded",
+            }
+        },
+    ),
+    "responses": (
+        500,
+        {
+            "error": {
+                "message": "The server had an error",
+                "type": "server_error",
+                "param": None,
+                "code": None,
+            }
+        },
+    ),
+    "messages": (
+        529,
+        {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}},
+    ),
+    "gemini": (
+        429,
+        {
+            "error": {
+                "code": 429,
+                "message": "Resource has been exhausted",
+                "status": "RESOURCE_EXHAUSTED",
+            }
+        },
+    ),
+}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
 PHONE = {"width": 390, "height": 800}
 

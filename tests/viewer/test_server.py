@@ -152,7 +152,8 @@ def test_a_wrong_address_gets_a_page_that_says_why(traffic, view):
         "/compare?a=1&b=2": 404,
         "/traces/ffff": 404,
         "/failures?since=soon": 400,
-        "/failures?by=1;DROP&suite=%27&show=x": 200,
+        "/failures?by=1;DROP": 400,
+        "/failures?suite=%27&show=x": 200,
         "/traces?q=%00%ff%22&before=": 200,
         f"/audit?suite={OWN}&skip=-1": 400,
     }

@@ -65,8 +65,8 @@ def _cause(chosen: Filter, in_viewer: bool) -> str:
         place = store.name if store.is_shared else store.path.parent
         return (
             f"There are no {kind} traces {'yet' if in_viewer else f'in {line(str(place), 500)}'}. "
-            "Each request through evalship.Client or the gateway leaves one. If the app keeps them "
-            "elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
+            "Each request through `evalship.Client` or `evalship serve` leaves one. If the app "
+            "keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
         )
     for name in given:
         alone: dict[str, Any] = {name: getattr(chosen, name)}
