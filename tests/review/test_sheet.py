@@ -92,6 +92,7 @@ def test_the_sheet_is_ready_for_an_expert(sheet):
     assert [row[0].value for row in instructions["D2:D5"]][2:] == ["other", "late, lost"]
     assert page.freeze_panes == "A2"
     assert page["B2"].alignment.wrap_text
+    assert instructions.row_dimensions[1].height >= 30  # LibreOffice would show only one line.
     assert page["E2"].number_format == "@"
 
 
@@ -193,6 +194,15 @@ def test_broken_and_contradicting_csv_rows_cost_only_themselves(sheet, cli, writ
     assert cases() == {"Where is my parcel?": "shipping"}
     for said in ("2: a quote", "4: this row has 4 cells", "5: row 6 has the same id"):
         assert f"r.csv:{said}" in ran.err
+
+
+def test_another_spelling_of_the_same_sheet_loads(sheet, cli):
+    sheet({"Is the café open?": "yes", "Is it free?": "yes"})
+    ids = {row[1]: row[0] for row in table()}
+    first = [ids["Is the café open?"], "Is the cafe\u0301 open?", "ＯＫ", ""]
+    save_csv([["ID", "Input", "Verdict", "Expected"], first, [ids["Is it free?"], "", "", "no"]])
+    assert cli("review", SUITE, "--load", "r.csv").code == 0
+    assert cases() == {"Is the café open?": "yes", "Is it free?": "no"}
 
 
 def test_an_answer_with_a_mask_is_flagged_and_cannot_be_approved(sheet, cli):

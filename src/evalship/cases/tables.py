@@ -176,7 +176,7 @@ def table_rows(
         where = f"{name}:{line}"
         usual = usual or len(cells)
         if len(cells) != width:
-            cells = _fit_to_header(cells, width, usual, where)
+            cells = fit_to_header(cells, width, usual, where)
         for index in unnamed:
             if cells[index].strip():
                 raise UsageError(
@@ -189,7 +189,7 @@ def table_rows(
         yield layout, [*cells, None], where
 
 
-def _fit_to_header(cells: list[str], width: int, usual: int, where: str) -> list[str]:
+def fit_to_header(cells: list[str], width: int, usual: int, where: str) -> list[str]:
     """Programs leave out blank cells at the end of a row, or end every row with a separator."""
     if len(cells) < width:
         return cells + [""] * (width - len(cells))

@@ -7,12 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from io import StringIO
 from pathlib import Path
+from statistics import mode
+from unicodedata import normalize
 
 from msgspec import Struct
 
-from evalship.cases import Columns, snake_case
+from evalship.cases import ALIASES, Columns, snake_case
 from evalship.cases.records import MAX_BYTES
-from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_dialect
+from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_dialect, fit_to_header
 from evalship.checks import cell_json
 from evalship.core.errors import UsageError
 from evalship.core.files import check_size, display_path, reading
@@ -183,7 +185,7 @@ class Returned:
                 f"the input is not that of {item.id}, which is {item.asked[:60]!r}. Undo the "
                 "edit, or the sort if it moved only some columns."
             )
-        word = re.sub(r"[\s.!'\"\ufe0f\u200b]", "", row.verdict).casefold()
+        word = re.sub(r"[\s.!'\"\ufe0f\u200b]", "", normalize("NFKC", row.verdict)).casefold()
         if word and word not in _VERDICT:
             raise UsageError(f"{row.verdict!r:.40} is not a verdict. Write ok, wrong or drop.")
         verdict = _VERDICT.get(word) or ("ok" if row.expect == item.output.strip() else "wrong")
@@ -211,10 +213,10 @@ class Returned:
         if self._is_text and (written[:1] == "=" or not re.search(r"[^\W\d_]{2}", written)):
             return False
         first, second = (
-            re.sub(r"\W", "", text.encode(self._encoding, "ignore").decode(self._encoding))
+            normalize("NFC", text).encode(self._encoding, "ignore").decode(self._encoding)
             for text in (cell, written)
         )
-        return first.casefold() != second.casefold()
+        return re.sub(r"\W", "", first).casefold() != re.sub(r"\W", "", second).casefold()
 
     def _add_table(self, rows: list[Cells]) -> bool:
         """Add a sheet's rows, if it has the header."""
@@ -224,23 +226,27 @@ class Returned:
                 break
         else:
             return False
+        if "expect" not in names:
+            names = ["expect" if name in ALIASES["expect"] else name for name in names]
         places = {name: names.index(name) for name in WIDTHS if name in names}
         for name in places:
             if (count := names.count(name)) > 1:
                 problem = f'{count} columns are named "{name}". Rename all but one.'
                 raise UsageError(problem, f"{self.name}:{number}")
         self.has_additions |= top > 0 or bool({*names} - {*places, "context"})
-        for number, cells in rows[top + 1 :]:
+        body = [(number, cells) for number, cells in rows[top + 1 :] if any(cells)]
+        usual = mode([len(cells) for _, cells in body] or [0])
+        for number, cells in body:
             if cells == titles:
                 continue
             typed = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
             row = Row(number, **typed)
             row.id = row.id.lstrip("'").lower()
-            if "".join(cells[len(titles) :]).strip():
-                row.problem = (
-                    f"this row has {len(cells)} cells and the header has {len(titles)}. Put "
-                    "double quotes around a text that holds the separator."
-                )
+            try:
+                if len(cells) > len(titles):
+                    fit_to_header(cells, len(titles), usual, "")
+            except UsageError as error:
+                row.problem = error.message
             self.rows.append(row)
         return True
 

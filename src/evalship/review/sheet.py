@@ -15,10 +15,11 @@ from evalship.core.jsontext import as_text
 from evalship.review.queue import VERDICTS, Item, Queue
 from evalship.review.verdicts import why_not_ok
 
-WIDTHS = {"id": 15, "input": 50, "output": 42, "verdict": 10, "expect": 32, "note": 24}
+WIDTHS = {"id": 15, "input": 55, "output": 55, "verdict": 10, "expect": 32, "note": 24}
 MAX_CELL = 16_000  # Excel takes 32,767 characters, and counts an emoji as two.
 
-_LINE_HEIGHT, _MAX_LINES = 15, 20
+_LINE_HEIGHT, _MAX_LINES = 15, 27  # Excel's rows are at most 409 points high.
+_WIDE = re.compile(r"[^\x00-\u2e7f]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
@@ -57,6 +58,7 @@ def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> Non
     flagged = book.add_format(ruled | {"bg_color": "#FFD9B3"})
     header = book.add_format(ruled | {"bold": True, "bg_color": "#E4E8EE"})
     widths = WIDTHS | ({"context": 60} if any(item.context for item in items) else {})
+    widths["output"] = min(widths["output"], 12 + max(len(shown_output(it)) for it in items))
 
     sheet = book.add_worksheet("Review")
     for column, (name, width) in enumerate(widths.items()):
@@ -74,9 +76,7 @@ def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> Non
         if problem:
             comment = shown(f"This cannot be marked ok: {problem}")
             sheet.write_comment(row, 2, comment, {"x_scale": 2})
-        # A row grows to fit its text, and one that is taller than the window cannot be scrolled.
-        if any(_lines(cell, [*widths.values()][at]) > _MAX_LINES for at, cell in cells.items()):
-            sheet.set_row(row, _LINE_HEIGHT * _MAX_LINES)
+        _fit_row(sheet, row, [(cell, [*widths.values()][at]) for at, cell in cells.items()])
 
     last = len(items)
     choose = {"validate": "list", "error_message": "Choose from the list, or leave this blank."}
@@ -91,8 +91,15 @@ def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> Non
     sheet.repeat_rows(0)
 
 
-def _lines(text: str, width: int) -> int:
-    return sum(ceil(len(line) / width) or 1 for line in text.split("\n"))
+def _fit_row(sheet: Any, row: int, cells: list[tuple[str, int]]) -> None:
+    """Make a row as tall as its texts in their widths, which LibreOffice does not do itself."""
+    lines = max(
+        # Wrapping at words wastes part of each line, and CJK characters are twice as wide.
+        sum(ceil(len(_WIDE.sub("xx", line)) / (0.9 * width)) or 1 for line in text.split("\n"))
+        for text, width in cells
+    )
+    if lines > 1:
+        sheet.set_row(row, _LINE_HEIGHT * min(lines, _MAX_LINES))
 
 
 def _write_instructions(book: Any, queue: Queue, labels: list[str]) -> None:
@@ -127,8 +134,9 @@ def _write_instructions(book: Any, queue: Queue, labels: list[str]) -> None:
     for row, (title, step) in enumerate(steps.items()):
         sheet.write_string(row, 0, title, bold)
         sheet.write_string(row, 1, step, plain)
+        _fit_row(sheet, row, [(step, 80)])
     for row, label in enumerate(labels and ["Allowed answers", *labels]):
-        sheet.write_string(row, 3, label, plain if row else bold)
+        sheet.write_string(row, 3, label, None if row else bold)
     sheet.hide_gridlines(2)
     _fit_page(sheet)
 
