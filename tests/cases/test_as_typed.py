@@ -138,11 +138,11 @@ def test_deeply_nested_python_data_is_refused(server, depth):
 @pytest.mark.parametrize("name", ["a.csv", "a.json", "a.jsonl", "a.yaml"])
 def test_promoting_again_fills_in_a_blank_expect(write, cli, server, name):
     write(name, "")
-    write("a.eval.yaml", f"{START}cases: {name}")
+    write("a.eval.yaml", f"{START}cases: {name}\nchecks: [max_words: 9]")
     client = evalship.Client.from_suite("a.eval.yaml")
     first, second = (client.ask("Is it\nlate?").request_id for _ in range(2))
     client.flag(second)
-    assert "fill in expect" in cli("promote", first, "--to", "a.eval.yaml").out
+    assert "Added" in cli("promote", first, "--to", "a.eval.yaml").out
     assert "now filled in" in cli("promote", second, "--to", "a.eval.yaml", "--expect", "ok").out
     [case] = cli("run", "a.eval.yaml", "--json", "-").suite["cases"]
     assert (case["id"], case["expect"], case["passed"]) == (first, "ok", True)

@@ -67,8 +67,26 @@ def test_an_incident_becomes_a_failing_case_once(suite, promote, cli, project, n
 def test_the_reply_never_becomes_the_right_answer(suite, promote, project):
     ran = promote(suite().ask("hello").request_id)
 
-    assert "expect" not in last_case(project)
-    assert "fill in expect" in ran.out
+    assert ran.code == 2 and "Give it with --expect" in ran.err
+    assert last_case(project)["input"] == "old"
+
+
+@pytest.mark.parametrize(
+    ("checks", "expect", "why"),
+    [
+        (["equals"], " ", "it is blank"),
+        (["equals", {"one_of": ["ok", "no"], "enforce": False}], "maybe", '"maybe" is not one of'),
+        (["equals", {"json": None, "enforce": False}], "plain words", 'fails "json"'),
+        (["number"], "several", 'check "number"'),
+        ([{"equals": None, "at": "a"}], '{"b": 1}', 'check "'),
+        ([{"contains": "{{ city }}"}], "ok", "city"),
+    ],
+)
+def test_nothing_is_written_that_would_stop_the_suite(suite, promote, project, checks, expect, why):
+    ran = promote(suite(checks=checks).ask("hello").request_id, "--expect", expect)
+
+    assert ran.code == 2 and why in ran.err
+    assert (project / "cases.jsonl").read_bytes() == FILES["cases.jsonl"]
 
 
 def test_a_case_replays_the_request_that_was_served(server, suite, promote, cli):
@@ -104,8 +122,10 @@ def test_chunks_come_from_other_cases_or_are_said_to_be_missing(suite, promote, 
     write("cases.jsonl", [{"input": "old", "expect": "ok", "context": [known]}])
 
     ran = promote(app.ask("new", context=[known, new]).request_id, "--expect", "ok")
-    assert "chunks are missing, as traces keep only their ids: law." in ran.out
-    assert last_case(project)["context"] == [known, {"id": "law", "text": "[chunk law]"}]
+    assert "chunks are missing, as traces keep only their ids: law." in ran.err
+    assert (ran.code, last_case(project)["input"]) == (2, "old")
+    assert promote(app.ask("new", context=[known]).request_id, "--expect", "ok").code == 0
+    assert last_case(project)["context"] == [known]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from evalship.cases import Case
 from evalship.checks import Check, cell_json, grade
 from evalship.core import runtime
 from evalship.core.errors import EvalshipError, UsageError
-from evalship.core.jsontext import Json, as_text
+from evalship.core.jsontext import as_text
 from evalship.core.reply import Verdict
 from evalship.core.scope import InScope, Scope
 from evalship.core.transcript import Transcript
@@ -47,12 +47,10 @@ class NewCases:
             check.validate(self._transcript(case, ""))
         self._require_passable(case)
 
-    def failures(
-        self, case: Case, checks: list[Check], text: str, tool_calls: list[Json] | None = None
-    ) -> list[Verdict]:
-        """Which of these checks an answer fails, of those that run no model or user's code."""
-        quick = [it for it in checks if it.kind.make and it.kind.needs in _QUICK]
-        run = self._transcript(case, text, tool_calls)
+    def failures(self, case: Case, checks: list[Check], text: str) -> list[Verdict]:
+        """Which of these checks an answer fails, of those that read only its text."""
+        quick = [it for it in checks if it.kind.make and it.kind.needs == ("text",)]
+        run = self._transcript(case, text)
         verdicts = runtime.run(grade(quick, run, self.suite.settings.timeout)) if quick else []
         return [verdict for verdict in verdicts if not verdict.passed]
 
@@ -78,13 +76,10 @@ class NewCases:
                     f"{first.reason.rstrip('.')}."
                 )
 
-    def _transcript(self, case: Case, text: str, calls: list[Json] | None = None) -> Transcript:
-        run = Transcript.of_answer(text, calls, input=case.input, context=case.context)
+    def _transcript(self, case: Case, text: str) -> Transcript:
+        run = Transcript.of_answer(text, input=case.input, context=case.context)
         run.expect, run.vars = case.expect, self.suite.variables(case.input, case.vars)
         return run
-
-
-_QUICK = (("text",), ("tool_calls",))
 
 
 def _nested(path: str, value: Any) -> Any:

@@ -13,6 +13,7 @@ from evalship.core.store import StoreError, home
 from evalship.pipeline.caching import keys_in
 from evalship.reports.numbers import count
 from evalship.reports.text import harmless
+from evalship.review.queue import erase_items
 from evalship.semantic.store import questions_at
 from evalship.suite import Sources, files_under, is_suite
 from evalship.tracing.erasure import UsersTraces
@@ -25,6 +26,7 @@ _FILTERS = "ids since until outcome suite model route session evals failed flagg
 _BEYOND_REACH = (
     "other machines' caches and spools: run this there too, with the id",
     "cases that were promoted from these traces, and stored runs and reports of them",
+    "the cases, labels and sheets that `evalship review` has written",
     "exports: files from --json and --html, and spans sent to OpenTelemetry",
     "reports of compare --traces, in files and in the logs and summaries of CI",
     "requests in flight, and traces that wait in another process for the store",
@@ -39,14 +41,17 @@ def erase(args: Namespace) -> int:
             counts, places, unreached = _erase(user)
         except StoreError as error:
             raise StoreError(f"{error} The erasure is not complete: run it again.") from error
-        traces, replies, questions = counts.values()
+        traces, replies, questions = (counts[it] for it in ("traces", "replies", "questions"))
         said = (
             f"Erased {count(traces, 'trace')}, {count(replies, 'cached reply', 'cached replies')} "
             f"and {count(questions, 'cached question')}"
             if any(counts.values())
             else "Found nothing of that user's"
         )
-        lines = [f"{said} in {' and '.join(places)}.", "", "This cannot reach:"]
+        lines = [f"{said} in {' and '.join(places)}."]
+        if queued := counts.get("queued"):
+            lines.append(f"Erased {count(queued, 'request')} from the queue of `evalship review`.")
+        lines += ["", "This cannot reach:"]
         reports.show(map(harmless, [*lines, *(f"  - {one}" for one in unreached)]))
         reports.json({"format": FORMAT, "erased": counts, "in": places, "unreached": unreached})
     return 0
@@ -80,6 +85,9 @@ def _erase(user: str) -> tuple[dict[str, int], list[str], list[str]]:
     served, asked = {key for keys in receipts for key in keys}, {keys[-1] for keys in receipts}
     counts = {"traces": len({id for it in found for id in it.ids}), "replies": 0, "questions": 0}
     own = id_digest(user)
+    # An item outlives its trace, so it is also found by its user's hash.
+    if queued := erase_items({user, *(name for it in found for name in (*it.ids, *it.forms))}):
+        counts["queued"] = queued
 
     # The caches go first, since only the traces say which of others' replies were served again.
     caches: list[Path | RedisConnection] = [home(), *_redises(unreached)]

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from evalship.core.reply import Reply
 from evalship.core.request import Request
 from evalship.core.transcript import Transcript
 from evalship.evals.missing_chunks import PROMOTED_TAG
+from evalship.evals.new_cases import NewCases
 from evalship.production.replay import Replay, replay
 from evalship.reports.report import Sentence
 from evalship.reports.text import line
@@ -73,8 +75,8 @@ def promote(
     """Add a case for each trace: `promote(suite, [trace], expect="5 days")`.
 
     It has the conversation up to the user's turn number `turn`, which is by default the last.
-    If any trace cannot become a case, none is added. A trace's reply never becomes `expect`,
-    since it is usually what went wrong.
+    If any trace cannot become a case that runs, none is added. A trace's reply never becomes
+    `expect`, since it is usually what went wrong.
     """
     defaults = masked_defaults(suite)
     chunks = _known_chunks(suite, traces)
@@ -83,9 +85,12 @@ def promote(
         for trace in traces
     ]
     promoted = []
-    for trace, case, result in zip(traces, cases, append_cases(suite, cases), strict=True):
-        notes = list(_expect_notes(suite, result.case, expect))
-        if not notes and case["id"] == trace.request_id and _would_pass(suite, result.case, trace):
+    results = append_cases(suite, cases, validate=partial(_validate, NewCases(suite)))
+    for trace, case, result in zip(traces, cases, results, strict=True):
+        notes, has = [], as_text(result.case.expect)
+        if expect is not None and has != as_text(expect):
+            notes.append(f"It expects {has or 'nothing'}. Edit it there if that is wrong.")
+        elif case["id"] == trace.request_id and _would_pass(suite, result.case, trace):
             notes.append(
                 "The run in this trace passes the suite's checks, so the case may pass with "
                 "nothing fixed. Give it an expect or a check that this run fails."
@@ -187,18 +192,21 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str, str]:
         return {}
 
 
-def _expect_notes(suite: Suite, case: Case, expect: Any) -> Iterator[str]:
-    if expect is not None and as_text(case.expect) != as_text(expect):
-        yield f"It expects {as_text(case.expect) or 'nothing'}. Edit it there if that is wrong."
-        return
-    transcript = Transcript("", context=case.context, input=case.input, expect=case.expect)
-    transcript.vars = suite.variables(case.input, case.vars)
+def _validate(checker: NewCases, case: Case) -> None:
+    remedy = "Give another answer with --expect."
+    if lost := ", ".join(str(it.id) for it in case.context if it.text == f"[chunk {it.id}]"):
+        raise UsageError(
+            f"trace {case.id} was not added: its chunks are missing, as traces keep only their "
+            f"ids: {lost}. Write the case by hand, or keep chunks with `trace: {{chunks: true}}`."
+        )
+    if not as_text(case.expect).strip():
+        remedy = "Give it with --expect, or go through many with `evalship review --traces 7d`."
     try:
-        for check in suite.checks:
-            check.validate(transcript)
+        checker.validate(case)
     except UsageError as error:
-        why = "It has no right answer yet: fill in expect." if not case.expect else error.message
-        yield f"{why} The suite will not run until then."
+        is_answer = "expect" in error.message or "right answer" in error.message
+        message = f"trace {case.id} was not added: {error.message} {remedy * is_answer}"
+        raise UsageError(message.strip()) from error
 
 
 def _would_pass(suite: Suite, case: Case, trace: Trace) -> bool:
@@ -229,8 +237,6 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
     found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
     if missing := ", ".join(id for id in trace.chunk_ids if id not in found | {*trace.chunks}):
         remedy = "The target retrieves its own." if suite.settings.target else "Fill in context."
-        if case.get("context"):
-            remedy += " The suite will not run until then."
         yield f"Its chunks are missing, as traces keep only their ids: {missing}. {remedy}"
     if suite.user:
         yield "Its input is what the user said. Rewrite it as the user's goal."

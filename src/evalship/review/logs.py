@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ class _Log:
         suite, first = sampler.suite, sampler.first_case
         named = {"input": input, "expect": output}
         self._mapping = _UNUSED | {field: column for field, column in named.items() if column}
-        self._names: tuple[str, ...] = next((row[0].names for row in self._rows()), ())
+        first_rows = islice(self._rows(), 1000)
+        self._names = [*dict.fromkeys(name for row in first_rows for name in row[0].names)]
         columns = {snake_case(name): name for name in self._names}
         own = snake_case(suite.settings.columns.get("input") or "")
         if not input and own and own in columns:

@@ -66,10 +66,15 @@ class Sampler:
         return "r" + blake2b(plain.encode(errors="replace"), digest_size=6).hexdigest()[:11]
 
     def pool(self, items: Iterable[Item]) -> list[Item]:
-        """Up to POOL distinct new requests at random, in one pass. Repeats gain no weight."""
+        """Up to POOL distinct new requests at random, in one pass. Repeats gain no weight.
+
+        Those that differ from another only in numbers or punctuation get what room is left, or a
+        million of "Where is order 123?" would crowd out the rest.
+        """
         salt = len(self._queued).to_bytes(8)  # So that the next sample is from another pool.
-        heap: list[tuple[bytes, str]] = []
+        heap: list[tuple[bool, bytes, str]] = []
         kept: dict[str, Item] = {}
+        wordings: set[bytes] = set()
         for item in items:
             id = item.id = self.id_of(item.input, item.vars)
             if id in self._known:
@@ -78,12 +83,17 @@ class Sampler:
                 if not kept[id].output:
                     kept[id] = item
             else:
-                kept[id], entry = item, (blake2b(id.encode(), salt=salt).digest(), id)
-                if len(heap) < POOL:
-                    heapq.heappush(heap, entry)
-                else:
-                    del kept[heapq.heappushpop(heap, entry)[1]]
-        return [kept[id] for _, id in sorted(heap)]
+                words = _NOT_WORDS.sub("", _text(item).casefold())
+                rank = blake2b(words.encode(errors="replace"), digest_size=8, salt=salt).digest()
+                is_first = rank not in wordings
+                wordings.add(rank)
+                kept[id] = item
+                heapq.heappush(heap, (is_first, rank if is_first else id.encode(), id))
+                if len(heap) > POOL:
+                    _, rank, id = heapq.heappop(heap)
+                    wordings.discard(rank)
+                    del kept[id]
+        return [kept[id] for *_, id in sorted(heap, reverse=True)]
 
     def sample(self, items: Iterable[Item], wanted: int) -> list[Item]:
         pool = [item for item in self.pool(items) if self._fits(item)]

@@ -12,7 +12,7 @@ from evalship.cases import Case, chunks_as_data
 from evalship.checks import cell_json, relabel
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text
-from evalship.core.messages import is_chat, parse_arguments
+from evalship.core.messages import is_chat
 from evalship.core.reasoning import split_reasoning
 from evalship.evals.judges.labels import FORMAT, Grade, Label, labels_path, read_labels, save_labels
 from evalship.evals.new_cases import NewCases
@@ -113,7 +113,7 @@ def _approved(queue: Queue, item: Item) -> Any:
         except UsageError as error:
             problems.append(error.message.rstrip("."))
             continue
-        if not (failed := checker.failures(case, compared, item.output, item.tool_calls)):
+        if not (failed := checker.failures(case, compared, item.output)):
             return case.expect
         problems.append(f'this answer does not show what "{failed[0].name}" should expect')
     raise UsageError(f"{problems[0]}. Correct the answer, or drop it.")
@@ -125,15 +125,15 @@ def _readings(queue: Queue, item: Item) -> Iterator[Any]:
     for check in queue.suite.checks:
         if "expect" not in check.variables:
             continue
-        if "tool_calls" in check.kind.needs:
-            with suppress(LookupError, TypeError, ValueError):
-                calls = [(it["function"]["name"], parse_arguments(it)) for it in item.tool_calls]
-                yield [{"name": name, "arguments": arguments} for name, arguments in calls]
-        elif "text" not in check.kind.needs:
+        if "tool_calls" in check.kind.needs and item.tool_calls:
+            calls = [call["function"] for call in item.tool_calls]
+            yield [{"name": it["name"], "arguments": cell_json(it["arguments"])} for it in calls]
+            return
+        if "text" not in check.kind.needs:
             raise UsageError(f'an answer does not show what "{check.name}" expects. Correct it.')
-        elif check.selectors and not check.at:
+        if check.selectors and not check.at:
             with suppress(Exception):  # The answer lacks what `extract` looks for.
-                yield check.selectors[0](text)
+                yield str(check.selectors[0](text))
     yield cell_json(text.removeprefix("```json").strip("`\n") if text[:7] == "```json" else text)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -40,7 +40,12 @@ class Appended(Struct):
 
 
 def append_cases(
-    suite: Suite, cases: Sequence[Json], *, removing: Sequence[Json] = (), strict: bool = False
+    suite: Suite,
+    cases: Sequence[Json],
+    *,
+    validate: Callable[[Case], None] = lambda _: None,
+    removing: Sequence[Json] = (),
+    strict: bool = False,
 ) -> list[Appended]:
     """Add cases to the last entry of the suite's `cases`: all of them, or on an error none.
 
@@ -48,8 +53,9 @@ def append_cases(
     optional. A table takes the last three only if it has their columns, and `output` is only for a
     suite whose target is `recorded`. One result comes back for each case, in order.
 
-    `removing` are cases that an earlier call added, which are taken out first. With `strict`, it is
-    an error if the suite already has a case with another `expect`.
+    `validate` may refuse a case that is about to be written. `removing` are cases that an earlier
+    call added, which are taken out first. With `strict`, it is an error if the suite already has a
+    case with another `expect`.
     """
     destination = _Destination(_with_cases_file(suite))
     wanted = [_tidy(case, suite) for case in cases]
@@ -64,9 +70,11 @@ def append_cases(
         for index, case in enumerate(wanted):
             found = known.find(case)
             if found is None:
+                validate(_as_case(case))
                 new[index] = case
                 known.add(_as_case(case))
             elif found.expect is None and (changed := destination.filled(after, case, found)):
+                validate(_as_case(case))
                 after = changed
                 filled.add(index)
             elif strict and "expect" in case and as_text(found.expect) != as_text(case["expect"]):

@@ -22,7 +22,7 @@ class UsersTraces:
         self.store, self._user = store, user
         spool.drain(store)
         self._keys = hash_keys(store)
-        forms = [user, *(keyed(digest(user), key) for key in self._keys)]
+        self.forms = forms = [user, *(keyed(digest(user), key) for key in self._keys)]
         with store as db:
             own = db.execute(f'SELECT id FROM traces WHERE "user" {AMONG}', [listed(forms)])
             found = {id for (id,) in own}
