@@ -86,7 +86,7 @@ def test_an_empty_report_names_its_filters_and_its_cause(server, write, cli, tra
         ("--user", "u-2"): ["for one user", "No trace has this user."],
         ("--user", "u-1", "--model", "openai:small"): ["but none of them together"],
         ("--evals",): ["for evals", "Leave out --evals"],
-        ("--failed",): ["for failures", "none of them ended that way"],
+        ("--failed",): ["for failed requests", "none of them ended that way"],
         ("--search", "bye"): ["for the search “bye”", "none has all of these words"],
         ("--search", id, "--failed"): ["The filters leave out the trace with this id"],
     }
@@ -96,6 +96,15 @@ def test_an_empty_report_names_its_filters_and_its_cause(server, write, cli, tra
             assert "gateway" not in page and "verdict good" not in page
     wait_days(10)
     assert all("outside this period, the latest at" in it for it in says("--suite", "refunds"))
+
+
+def test_a_list_counts_what_it_leaves_out(client, cli, traces):
+    app = client()
+    for number in range(5):
+        app.ask(f"question {number}")
+    traces()
+    assert "… and 3 older traces. --limit N" in cli("traces", "--limit", 2).out
+    assert "… and older traces that match." in cli("traces", "--limit", 2, "--search", "quest").out
 
 
 @pytest.fixture

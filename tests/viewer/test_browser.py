@@ -219,7 +219,7 @@ def test_traces_can_be_searched_and_filtered(traffic, view, page):
     page.dispatch_event("[name=show]", "pointerdown")
     with page.expect_navigation():
         page.select_option("[name=show]", "failed")
-    assert page.inner_text("h1").startswith("No trace matches for failures and the search")
+    assert page.inner_text("h1").startswith("No trace matches for failed requests and the search")
 
 
 def test_the_audit_is_blind_and_needs_only_keys(judged, cli, view, page, project):

@@ -119,9 +119,10 @@ def test_on_a_phone_from_the_causes_to_a_case_up_to_a_turn(vendors, view, page, 
     page.fill("[name=q]", "NORWAY ÜBER gemini")
     page.press("[name=q]", "Enter")
     page.wait_for_selector("text=1 trace for the search “NORWAY ÜBER gemini”")
+    assert is_in_sight(page.locator("tbody tr"))
     assert is_in_sight(page.locator("tbody small:has-text('UTC · cost $')"))
     page.click("tbody a")
-    page.fill("[name=turn]", "1")
+    page.select_option("[name=turn]", label="1. Wetter in Oslo, über gemini?")
     page.click("text=Promote")
     assert "Added case" in page.inner_text("[role=status]")
     case = json.loads((project / "evals/chats.jsonl").read_text().splitlines()[-1])
@@ -143,7 +144,7 @@ def test_a_filter_is_named_refused_or_left_out_but_never_hidden(traffic, view):
         assert "Did you mean &#34;reviews&#34;?" in text and '"review" selected' in text
         assert "evalship serve" not in text
     assert "1 of 3 requests failed" in viewer.get("/failures?q=live+1&show=flagged").text
-    assert "1 trace for failures" in viewer.get("/traces?show=failed").text
+    assert "1 trace for failed requests" in viewer.get("/traces?show=failed").text
     for query in ("show=timeot", "since=2h", "source=eval"):
         assert viewer.get(f"/traces?{query}").status == 400
 

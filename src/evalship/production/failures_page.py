@@ -12,7 +12,6 @@ from evalship.reports.html.page import render
 from evalship.tracing.queries import Filter
 
 _MIN_BARS = 7  # The chart has room for at least this many, so that a lone bar is not huge.
-_MOST_CAUSES = 6
 _MOST_DATES = 8  # Under the chart. A phone shows every other one.
 
 
@@ -37,7 +36,6 @@ def failures_page(
         summary=summary,
         period=period,
         empty=empty,
-        most_causes=_MOST_CAUSES,
         report=failures_report,
         timeline=_timeline(summary, chosen) if summary.requests else None,
         **more,

@@ -20,7 +20,7 @@ def filters_of(chosen: Filter, period: str) -> str:
     # An id may be personal data, and a report gets passed around.
     names += [f"one {it}" for it in _given(chosen, "user", "session")]
     names += [f"outcome {' or '.join(chosen.outcomes)}"] * bool(chosen.outcomes)
-    names += ["failures"] * chosen.failed + ["flagged replies"] * chosen.flagged
+    names += ["failed requests"] * chosen.failed + ["flagged replies"] * chosen.flagged
     names += [f"the search “{search}”" for search in [(chosen.search or "").strip()] if search]
     named = " and ".join(line(name, 80) for name in ["evals"] * chosen.evals + names)
     return f"{period} {named and f'for {named}'}".strip()

@@ -54,9 +54,10 @@ def request_input(suite: Suite, trace: Trace) -> Any:
     return _as_input(suite, trace, trace.input)
 
 
-def count_turns(trace: Trace) -> int:
-    """How many times the user spoke."""
-    return len(_user_turns(_conversation(trace)))
+def said_by_user(trace: Trace) -> list[Any]:
+    """The content of each of the user's turns."""
+    chat = _conversation(trace)
+    return [chat[at].get("content") for at in _user_turns(chat)]
 
 
 def _asked(suite: Suite, trace: Trace) -> CallInput:

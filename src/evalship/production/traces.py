@@ -42,7 +42,7 @@ def main(args: Namespace) -> int:
 
     from evalship.commands.output import Reports
     from evalship.production.no_match import nothing_found
-    from evalship.production.traces_report import trace_report, traces_json, traces_table
+    from evalship.production.traces_report import older, trace_report, traces_json, traces_table
     from evalship.tracing.queries import find_traces, get_trace
 
     with Reports(args) as reports:
@@ -60,7 +60,7 @@ def main(args: Namespace) -> int:
         lines = traces_table(traces[:most], args.by) if traces else nothing_found(chosen, period)
         if len(traces) > most:
             adds_up = f", and `evalship failures --by {args.by}` adds up all" if args.by else ""
-            lines.append(f"There are older ones. --limit N lists more{adds_up}.")
+            lines.append(f"{older(chosen, traces[most - 1])} --limit N lists more{adds_up}.")
         reports.show(lines)
         listed = traces[:most] if args.limit else find_traces(chosen)
         reports.write("json", lambda: traces_json(listed))

@@ -7,13 +7,14 @@ from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
 from evalship.production.failures_report import spend, utc
-from evalship.reports.numbers import duration, money
+from evalship.reports.numbers import count, duration, money
 from evalship.reports.terminal import timeline_lines
 from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
 from evalship.reports.timeline import timeline
-from evalship.tracing.queries import FORMAT, Trace
+from evalship.tracing.queries import FORMAT, Filter, Trace, count_traces
 
 NO_TEXT = "It has no text: the suite keeps none, or it is expired or damaged."
+_MOST_COUNTED = 10_000
 
 
 def traces_json(traces: Iterable[Trace]) -> Iterator[bytes]:
@@ -55,6 +56,15 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
             lines += ["", f"{paint(line(name or '(none)'), 'bold')}  {paint(total, 'dim')}"]
         lines += [row for _, row in listed]
     return lines
+
+
+def older(chosen: Filter, last: Trace) -> str:
+    """Says how many traces a list that ends with this one has left out."""
+    if chosen.search:  # Counting them would mean reading them all.
+        return "… and older traces that match."
+    number = count_traces(chosen, _MOST_COUNTED + 1, before=last.request_id)
+    over = "over " * (number > _MOST_COUNTED)
+    return f"… and {over}{count(min(number, _MOST_COUNTED), 'older trace')}."
 
 
 def trace_facts(trace: Trace) -> dict[str, str]:

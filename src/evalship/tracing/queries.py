@@ -25,6 +25,7 @@ from evalship.tracing.words import Word, outline_of, words_of
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
+_BATCH = 50
 _PAGE_CHARACTERS = 20_000_000  # Long chats make a page end sooner.
 _SWEEP_SECONDS = 0.5  # In a shared store, whose replicas sweep it too.
 _SELECT = f"SELECT {COLUMNS}, judge_cost, judge_unpriced, flagged, trace_id FROM traces"
@@ -126,6 +127,27 @@ def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
         yield from (_trace(*one) for one in found)
         if len(rows) < _PAGE and before == rows[-1][0]:
             return
+
+
+def get_traces(ids: list[str]) -> Iterator[Trace]:
+    """Those of these traces that are still stored. Newest first, if the ids are."""
+    query = f"{_SELECT} WHERE id {AMONG} ORDER BY id DESC"
+    for at in range(0, len(ids), _BATCH):
+        with _reading(open_store()) as db:
+            if not db:
+                return
+            rows = _run(db, query, [listed(ids[at : at + _BATCH])])
+            found = list(map(_Page(db, rows).read, rows))
+        yield from (_trace(*one) for one in found)
+
+
+def count_traces(chosen: Filter, most: int, *, before: str = "g") -> int:
+    """How many `find_traces` would find, up to `most`. It must not be a search."""
+    where, values = chosen.sql()
+    query = (
+        f"SELECT count(*) FROM (SELECT 1 FROM traces WHERE {where} AND id < ? LIMIT {most}) AS it"
+    )
+    return sum(number for (number,) in select(query, [*values, before]))
 
 
 def traced_suites() -> list[str]:

@@ -13,7 +13,7 @@ from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
 from evalship.production.no_match import filters_of, nothing_found
 from evalship.production.promotion import describe, promote
-from evalship.production.replay import count_turns
+from evalship.production.replay import said_by_user
 from evalship.production.summary import By, summarise
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, traced_suites
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
@@ -56,7 +56,8 @@ def traces_page(request: PageRequest) -> Page:
         values["empty"] = nothing_found(chosen, period, in_viewer=True)
     elif not found:
         values["empty"] = ["There are no older traces.", "They may have expired."]
-    return page("traces.html", traces=found[:_PAGE_SIZE], older=found[_PAGE_SIZE:], **values)
+    older = found[_PAGE_SIZE:] and traces_report.older(chosen, found[_PAGE_SIZE - 1])
+    return page("traces.html", traces=found[:_PAGE_SIZE], older=older, **values)
 
 
 def trace_page(request: PageRequest) -> Page:
@@ -86,9 +87,8 @@ def _render_trace(request: PageRequest, trace: Trace, **more: Any) -> Page:
     suites = [] if request.read_only else request.project.suites()
     own = request.project.serving(trace.suite, trace.version) if suites else None
     values: dict[str, Any] = {"promoted": None, "problem": None, "expect": "", "chosen": own}
-    values |= {"turns": count_turns(trace), "turn": "", "read_only": request.read_only}
-    choices = {path: path for path in suites}
-    return page("trace.html", trace=trace, report=traces_report, suites=choices, **values | more)
+    values |= {"turns": said_by_user(trace), "turn": "", "read_only": request.read_only}
+    return page("trace.html", trace=trace, report=traces_report, suites=suites, **values | more)
 
 
 def _find(request: PageRequest) -> Trace:
