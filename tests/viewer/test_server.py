@@ -73,13 +73,13 @@ def test_a_conversation_is_promoted_up_to_the_chosen_turn(reviews, view, project
     path = f"/traces/{client.ask(chat).request_id}"
     client.flush()
     viewer = view()
-    assert 'name="turn" min="1" max="2" value="2"' in viewer.get(path).text
+    assert '<option value="2" selected>2. ' in viewer.get(path).text
 
     for turn, problem in (("3", "no turn 3"), ("0", "whole number"), ("x", "whole number")):
         got = viewer.post(path, suite=OWN, expect="positive", turn=turn)
         assert (got.status, problem in got.text) == (400, True)
     # After a mistake elsewhere, the form still has the turn that was chosen.
-    assert 'max="2" value="1"' in viewer.post(path, suite="none", turn="1").text
+    assert '<option value="1" selected>1. ' in viewer.post(path, suite="none", turn="1").text
     for turn in "12":
         assert "Added case" in viewer.post(path, suite=OWN, expect="positive", turn=turn).text
     lines = (project / "evals/reviews.jsonl").read_text().splitlines()
