@@ -13,7 +13,9 @@ OWN = "evals/reviews.eval.yaml"
 def test_an_empty_project_says_which_command_to_run_and_gains_no_file(view, project):
     viewer = view()
     commands = {"/": "run", "/compare": "run", "/traces": "serve", "/failures": "serve"}
-    for path, command in (commands | {"/audit": "run"}).items():
+    for path, command in (
+        commands | {"/audit": "run", "/review": "review --from logs.csv"}
+    ).items():
         got = viewer.get(path)
         assert (got.status, f"evalship {command}<" in got.text) == (200, True), path
     assert not list(project.iterdir())

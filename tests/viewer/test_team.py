@@ -54,10 +54,16 @@ def test_it_changes_nothing_and_shows_nothing_of_the_project(team, traffic, cli,
     cli("run")
     viewer, cases = team(), (project / "evals/reviews.jsonl").read_bytes()
     form = {"suite": "evals/reviews.eval.yaml", "expect": "positive"}
-    for path in (f"/traces/{traffic[0]}", "/audit"):
+    for path in (f"/traces/{traffic[0]}", "/audit", "/review"):
         assert viewer.get(path, form, Origin=viewer.url, **SIGNED).status == 405
     assert (project / "evals/reviews.jsonl").read_bytes() == cases
-    pages = {"/": 200, f"/traces/{traffic[0]}": 200, "/traces/00": 404, "/audit": 404}
+    pages = {
+        "/": 200,
+        f"/traces/{traffic[0]}": 200,
+        "/traces/00": 404,
+        "/audit": 404,
+        "/review": 404,
+    }
     for path, status in pages.items():
         got = viewer.get(path, **SIGNED)
         assert got.status == status

@@ -31,10 +31,12 @@ def label_in_terminal(labelling: Labelling, *, from_list: bool = False) -> None:
     entries = labelling.entries()
     key = _pick_entry(entries) if from_list else next_waiting(entries)
     screen = _Screen(labelling)
-    while key:
+    try:
         with _single_keys():
-            key = screen.show(key)
-    print()
+            while key:
+                key = screen.show(key)
+    finally:
+        print()
 
 
 class _Screen:

@@ -4,4 +4,5 @@ logs, traffic    read requests from a file and from traces
 sampling         picks distinct and varied ones
 queue            keeps them until someone decides
 verdicts         checks a verdict, and writes its case and its label
+screen           shows the queue in the labelling tool that it shares with `audit`
 """

@@ -44,13 +44,16 @@ def arguments(parser: ArgumentParser) -> None:
     add("--sheet", type=Path, metavar="FILE.xlsx", help=help)
     help = "read the verdicts in such a sheet: .xlsx, .ods or .csv, finished or not"
     add("--load", type=Path, metavar="FILE", help=help)
+    add("--change", action="store_true", help="list your verdicts, to change any")
     options.report_arguments(parser)
 
 
 def main(args: Namespace) -> int:
+    from evalship.audit.grading import label_in_terminal
     from evalship.commands.output import Reports
     from evalship.reports.text import harmless
     from evalship.review.queue import Queue
+    from evalship.review.screen import Review
     from evalship.suite import one_suite
 
     _check(args)
@@ -59,6 +62,9 @@ def main(args: Namespace) -> int:
         if args.logs or args.traces:
             reports.show(map(harmless, _fill(queue, args)))
         refused = _load(queue, args.load, reports) if args.load else []
+        has_other_job = args.logs or args.traces or args.load or args.sheet or args.json
+        if args.change or (sys.stdin.isatty() and not has_other_job and queue.waiting()):
+            label_in_terminal(Review(queue), from_list=args.change)
         if args.sheet:
             reports.show(map(harmless, _send(queue, args.sheet)))
         else:

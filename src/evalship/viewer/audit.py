@@ -3,16 +3,16 @@
 from evalship.audit import report
 from evalship.audit.blind import BlindAudit
 from evalship.audit.session import LABELS_PER_JUDGE, Audit
-from evalship.core.errors import EvalshipError
-from evalship.reports.report import Sentence
-from evalship.viewer.labelling import LabellingPages
-from evalship.viewer.pages import Page, PageRequest, page
+from evalship.reports.numbers import count
+from evalship.suite import Suite
+from evalship.viewer.labelling import LabellingPages, suites_page
+from evalship.viewer.pages import Page, PageRequest
 
 
 def audit_page(request: PageRequest) -> Page:
     """The list of suites, an output to grade, or the scores once the user stops."""
     if "suite" not in request.query:
-        return _suites_page(request)
+        return suites_page(request, "Audit", _row)
     audit = Audit(request.project.load(request.query["suite"]))
     pages = LabellingPages(request, "Audit", audit.suite, BlindAudit(audit, audit.queue()))
     if shown := pages.answer():
@@ -31,14 +31,8 @@ def audit_page(request: PageRequest) -> Page:
     )
 
 
-def _suites_page(request: PageRequest) -> Page:
-    audits, errors = {}, []
-    for name in request.project.suites():
-        try:
-            suite = request.project.load(name)
-            if suite.settings.judges:
-                audit = Audit(suite)
-                audits[name] = audit.names, len(audit.labels())
-        except EvalshipError as error:
-            errors.append(Sentence(str(error)))
-    return page("audit_suites.html", audits=audits, errors=errors)
+def _row(suite: Suite) -> tuple[str, str] | None:
+    if not suite.settings.judges:
+        return None
+    audit = Audit(suite)
+    return ", ".join(audit.names), count(len(audit.labels()), "label")

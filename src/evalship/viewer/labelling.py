@@ -1,13 +1,29 @@
 """Labelling in a browser: the pages that an audit and a review share."""
 
+from collections.abc import Callable
 from shlex import quote
 from typing import Any
 from urllib.parse import urlencode
 
 from evalship.audit.labelling import PAUSE_SECONDS, Decision, Labelling, next_waiting, to_undo
-from evalship.core.errors import UsageError
+from evalship.core.errors import EvalshipError, UsageError
+from evalship.reports.report import Sentence
 from evalship.suite import Suite
 from evalship.viewer.pages import Page, PageRequest, page
+
+
+def suites_page(
+    request: PageRequest, section: str, row: Callable[[Suite], tuple[str, str] | None]
+) -> Page:
+    """A section's first page, which lists each suite that `row` describes."""
+    rows, errors = {}, []
+    for name in request.project.suites():
+        try:
+            if cells := row(request.project.load(name)):
+                rows[name] = cells
+        except EvalshipError as error:
+            errors.append(Sentence(str(error)))
+    return page("labelling_suites.html", section=section, rows=rows, errors=errors)
 
 
 class LabellingPages:
@@ -64,7 +80,9 @@ class LabellingPages:
         expect, note = (form.get(name, "").replace("\r\n", "\n") for name in ("expect", "note"))
         choice = next((x for x in self._labelling.choices if x.verdict == form.get("grade")), None)
         if choice:
-            given = Decision(choice.verdict, expect if choice.asks_for_answer else "", note)
+            # An earlier correction gives way to another verdict. One that was just typed must not.
+            is_earlier = not choice.asks_for_answer and form.get("expect") == form.get("earlier")
+            given = Decision(choice.verdict, "" if is_earlier else expect, note)
         elif form.get("go") or "undo" in form:  # Leaving an output keeps its note.
             given = before._replace(note=note)
         else:

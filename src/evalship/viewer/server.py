@@ -9,7 +9,7 @@ from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.listener import Listener
 from evalship.core.store import StoreUnavailable
 from evalship.reports.html.page import POLICY
-from evalship.viewer import audit, rollout, runs, traces
+from evalship.viewer import audit, review, rollout, runs, traces
 from evalship.viewer.auth import KeyAuth, TokenAuth
 from evalship.viewer.pages import NotFound, Page, PageRequest, Project, page
 
@@ -46,6 +46,8 @@ _OWNER_ROUTES: list[_Route] = [
     (web.get, "/runs/{id}", runs.run_page),
     (web.get, "/compare", runs.compare_page),
     (web.post, "/traces/{id}", traces.promote_trace),
+    (web.get, "/review", review.review_page),
+    (web.post, "/review", review.review_page),
     (web.get, "/audit", audit.audit_page),
     (web.post, "/audit", audit.audit_page),
 ]
