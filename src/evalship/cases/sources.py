@@ -32,9 +32,9 @@ READERS = {
     **dict.fromkeys([".yaml", ".yml"], read_yaml),
     ".json": read_json,
 }
-_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
-_SHEET = re.compile(rf"(.+(?:{'|'.join(map(re.escape, _WORKBOOKS))}))#(.+)", re.I)
+_SHEET = re.compile(rf"(.+(?:{'|'.join(map(re.escape, WORKBOOKS))}))#(.+)", re.I)
 # Files that a pattern may match but that hold no cases: evalship's own, and Excel's lock files.
 _NOT_CASES = re.compile(r"~\$.*|.*\.(eval\.ya?ml|baseline\.json|audit\.jsonl)")
 
@@ -127,7 +127,7 @@ def _files(entry: str | os.PathLike[str], folder: Path) -> list[tuple[Path, str]
     if re.search(r"[*?]", name):
         raise UsageError(f'no file matches "{name}" in {folder}. Check the pattern.')
     beside = glob.glob("*", root_dir=path.parent)  # noqa: PTH207
-    near = [it for it in beside if it.lower().endswith((*READERS, *_WORKBOOKS))]
+    near = [it for it in beside if it.lower().endswith((*READERS, *WORKBOOKS))]
     raise UsageError(
         f"there is no {display_path(path)}: "
         + unknown("file", path.name, [it for it in near if not _NOT_CASES.fullmatch(it)][:20])
@@ -136,7 +136,7 @@ def _files(entry: str | os.PathLike[str], folder: Path) -> list[tuple[Path, str]
 
 def _file_rows(path: Path, sheet: str, columns: Columns) -> Iterator[Row]:
     suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
+    if suffix in WORKBOOKS:
         from evalship.cases.workbook import read_workbook
 
         return read_workbook(path, columns, sheet)

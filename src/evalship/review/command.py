@@ -22,7 +22,6 @@ from evalship.production.filters import parse_moment, period_from
 
 if TYPE_CHECKING:
     from evalship.commands.output import Reports
-    from evalship.core.errors import UsageError
     from evalship.review.queue import Queue
 
 FORMAT = 1
@@ -61,7 +60,7 @@ def main(args: Namespace) -> int:
         queue = Queue(one_suite(args.suite))
         if args.logs or args.traces:
             reports.show(map(harmless, _fill(queue, args)))
-        refused = _load(queue, args.load, reports) if args.load else []
+        refused = _load(queue, args.load, reports) if args.load else 0
         has_other_job = args.logs or args.traces or args.load or args.sheet or args.json
         if args.change or (sys.stdin.isatty() and not has_other_job and queue.waiting()):
             label_in_terminal(Review(queue), from_list=args.change)
@@ -69,8 +68,6 @@ def main(args: Namespace) -> int:
             reports.show(map(harmless, _send(queue, args.sheet)))
         else:
             reports.show(map(harmless, _state(queue)))
-        for error in refused:
-            print(harmless(str(error)), file=sys.stderr)
         shown = ("id", "input", "vars", "output", "source", "verdict", "expect", "note", "where")
         items = [{name: getattr(item, name) for name in shown} for item in queue.items()]
         reports.json({"format": FORMAT, "items": items})
@@ -120,13 +117,16 @@ def _fill(queue: "Queue", args: Namespace) -> list[str]:
     return [f"Queued {count(queue.add(items), 'distinct request')} from {read}.", *left_out]
 
 
-def _load(queue: "Queue", path: Path, reports: "Reports") -> list["UsageError"]:
+def _load(queue: "Queue", path: Path, reports: "Reports") -> int:
+    """Returns how many rows were refused."""
     from evalship.reports.text import harmless
     from evalship.review.returned import Returned
 
     sheet = Returned(queue, path)
     reports.show(map(harmless, sheet.load()))
-    return sheet.refused()
+    for error in (refused := sheet.refused()):
+        print(harmless(str(error)), file=sys.stderr)
+    return len(refused)
 
 
 def _send(queue: "Queue", path: Path) -> list[str]:

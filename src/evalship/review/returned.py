@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from evalship.cases import ALIASES, Columns, snake_case
 from evalship.cases.records import MAX_BYTES
+from evalship.cases.sources import WORKBOOKS
 from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_dialect, fit_to_header
 from evalship.checks import cell_json
 from evalship.core.errors import UsageError
@@ -89,10 +90,12 @@ class Returned:
         self._is_text = path.suffix.lower() in (".csv", ".tsv", ".txt")
         if self._is_text:
             sheets = [list(self._read_text(path))]
-        else:
+        elif path.suffix.lower() in WORKBOOKS:
             from evalship.cases.workbook import read_sheets
 
             sheets = read_sheets(path)
+        else:
+            raise UsageError("this is not a sheet. Save it as .xlsx, .ods or .csv.", self.name)
         if not sum(map(self._add_table, sheets)):
             raise UsageError(
                 'this has no row that names the columns "id" and "verdict". Use the sheet that '
@@ -281,7 +284,7 @@ class Returned:
             written = " ".join(f"{item.asked} {item.output}" for item in self.items.values())
         known = {word for word in re.findall(r"\w+", written) if not word.isascii()}
         matches = {
-            page: len(known.intersection(re.findall(r"\w+", data.decode(page, "replace"))))
+            page: len(known.intersection(re.findall(r"\w+", data[: 2**22].decode(page, "replace"))))
             for page in _CODE_PAGES
         }
         self._encoding = max(matches, key=matches.__getitem__)
