@@ -201,7 +201,7 @@ def figures(totals: TraceTotals) -> list[list[str]]:
         )
     if totals.judge_errors:
         rows.append(
-            ["not judged", f"{totals.judge_errors:,}: the judge was unreachable or unclear"]
+            ["not judged", f"{totals.judge_errors:,}: the judge was down or unclear"]
         )
     return rows
 
