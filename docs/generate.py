@@ -17,6 +17,10 @@ from evalship.reports.advice import advice
 from evalship.suite.settings import SuiteSettings
 
 
+def _next(outcome):
+    return "see its [cause](running.md#causes)" if outcome == "wrong_answer" else advice(outcome)
+
+
 def table(head, rows):
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(c.replace('|', '&#124;') for c in row)} |" for row in lines)
@@ -79,7 +83,7 @@ def reference(schema):
         [f"`{name}{kind.example and ': '}{kind.example}`", kind.description, f"`{kind.outcome}`"]
         for name, kind in KINDS.items()
     ]
-    outcomes = [[f"`{o}`", "no" if o in UNANSWERED else "yes", advice(o)] for o in OUTCOMES]
+    outcomes = [[f"`{o}`", "no" if o in UNANSWERED else "yes", _next(o)] for o in OUTCOMES]
     parts = [
         "# Reference",
         "Generated from the code by `make reference`.",

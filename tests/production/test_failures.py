@@ -39,7 +39,8 @@ def test_failures_leads_with_shares_and_what_to_do(server, client, fail, failure
     assert (found["cache_rate"], found["escalation_rate"]) == (3 / 8, 0)
     assert found["known_cost_usd"] == pytest.approx(4 * 14e-6)
     assert 0 < found["latency_p50"] <= found["latency_p95"] and found["first_word_p95"] > 0
-    assert ran.err.splitlines()[1].strip() == "75% truncated: raise max_tokens (now 64)"
+    assert ran.err.startswith("Causes of 4 failures\n  3  truncated: the reply was cut off")
+    assert "next: raise max_tokens (now 64)" in ran.err and "  75% truncated\n" in ran.err
     assert failures("--outcome", "truncated").json["failure_rate"] == 3 / 8
 
 

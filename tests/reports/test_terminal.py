@@ -130,7 +130,7 @@ def test_many_failures_fit_a_screen_and_all_shows_the_rest(suite, cli):
     suite(*[(f"positive {n}", "negative") for n in range(200)])
     short = cli("run").out
     assert len(short.splitlines()) < 45
-    assert "… and 194 more" in short
+    assert "… and 199 more" in short
     assert "evalship run evals/labels.eval.yaml --failed --all" in short
     assert cli("run", "--failed", "--all").out.count("✗") == 200
 

@@ -10,11 +10,13 @@ The other names compare and show text as the checks do, for the reports and the 
 from evalship.checks.amounts import ungrouped
 from evalship.checks.build import build_check
 from evalship.checks.check import Check, grade, relabel, stream_guard
+from evalship.checks.impossible import rejecting_guard
 from evalship.checks.kinds import KINDS, OPTIONS, check_schema
 from evalship.checks.numbers import number
 from evalship.checks.phrases import find_phrase
 from evalship.checks.text import VISIBLE, fold, normalise
-from evalship.checks.values import ABSENT, cell_json, differences, preview
+from evalship.checks.values import ABSENT, cell_json, differences, join_first, preview
+from evalship.checks.wrapping import with_wrapping
 
 __all__ = [
     "ABSENT",
@@ -29,10 +31,13 @@ __all__ = [
     "find_phrase",
     "fold",
     "grade",
+    "join_first",
     "normalise",
     "number",
     "preview",
+    "rejecting_guard",
     "relabel",
     "stream_guard",
     "ungrouped",
+    "with_wrapping",
 ]

@@ -67,6 +67,11 @@ class Check(Struct, kw_only=True, eq=False):
         """Whether a step that is yet to arrive could change its verdict."""
         return self.needs_steps or self.kind.needs in (("tool_calls",), ("context",))
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it reads only text, and calls no user's function or model."""
+        return self.kind.needs == ("text",) and not self.kind.is_function
+
     def validate(self, transcript: Transcript) -> None:
         """Raise UsageError if this case cannot be checked, whatever the reply."""
         try:
@@ -105,6 +110,14 @@ async def grade(
                 outcome = await outcome_of(error)
         verdicts.append(_failed(check, outcome, reason) if reason else Verdict(check.name, True))
     return verdicts
+
+
+def passes(check: Check, transcript: Transcript) -> bool:
+    """Whether a pure check passes a reply that nobody gave, such as one that was unwrapped."""
+    try:
+        return not _test(check, transcript)
+    except (CheckFailed, UsageError, RecursionError, TimeoutError):
+        return False
 
 
 def _test(check: Check, transcript: Transcript) -> Awaitable[str | None] | str | None:

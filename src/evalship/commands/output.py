@@ -119,8 +119,8 @@ class Reports(ExitStack):
 
         texts, found = [], []
         for runner in runners:
-            one = estimate(runner, repeats(runner))
-            lines, data = estimate_lines(one), asdict(one)
+            one, doubts = estimate(runner, repeats(runner)), runner.doubts()
+            lines, data = estimate_lines(one, doubts), asdict(one) | {"notes": doubts}
             if (most := (most_runs or {}).get(runner, 1)) > 1:
                 lines.insert(2, _add_rounds(data, most, runner.suite.settings.gate.detect))
             texts.append("\n".join(lines))

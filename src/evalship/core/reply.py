@@ -79,6 +79,8 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     step: str | None = None  # The id of the step that it blames.
     fields: tuple[str, ...] = ()  # Wrong paths: in that step's arguments, or else in the answer.
     missing: tuple[Json, ...] = ()  # The calls that were expected and not made.
+    wrapping: str = ""  # What is around a reply that would pass without it.
+    extract: str = ""  # A pattern that takes it off, if the check can be given one.
 
 
 class Attempt(Struct, omit_defaults=True):

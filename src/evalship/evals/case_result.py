@@ -163,11 +163,11 @@ def finish(result: CaseResult, case: Case, repeat: int, recorded: str | None) ->
     if not result.passed:
         result.reason = scrub(result.reason).encode(errors="replace").decode()
         if case.input is not None:  # Otherwise the variables are shown as the input.
-            result.vars = scrub_data(_shown_variables(case, recorded or ""))
+            result.vars = scrub_data(shown_variables(case, recorded or ""))
     return result
 
 
-def _shown_variables(case: Case, recorded: str) -> dict[str, object]:
+def shown_variables(case: Case, recorded: str) -> dict[str, object]:
     """Each column once, since a table's are variables under two spellings, but no output."""
     hidden = set(map(snake_case, (recorded, recorded.partition(".")[0])))
     shown = {}

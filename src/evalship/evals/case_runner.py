@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from evalship.cases import Case, Turn
-from evalship.checks import Check, grade
+from evalship.checks import Check, grade, with_wrapping
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.reply import Reply, Verdict
@@ -125,7 +125,7 @@ class CaseRunner:
             if check.kind.is_number and case.semicolons and case.expect:
                 _require_one_reading(case.expect)
             if check.reads:  # Any other was validated when it was built.
-                transcript = transcript or self._add_case(Transcript(), case)
+                transcript = transcript or self.add_case(Transcript(), case)
                 check.validate(transcript)
 
     async def run(self, case: Case, repeat: int = 0) -> CaseResult:
@@ -135,7 +135,7 @@ class CaseRunner:
             if case.turns or self.user:
                 result = await self._converse(case, by_checks)
             else:
-                transcript = self._add_case(await self.target.answer(case), case)
+                transcript = self.add_case(await self.target.answer(case), case)
                 result = case_result.begin(case, transcript, self.suite.recorded)
                 if transcript.messages:
                     checks = self.checks_for(case)
@@ -159,7 +159,7 @@ class CaseRunner:
         for turn in case.turns:
             if not conversation.is_broken:
                 await conversation.say(turn.user)
-        whole = self._add_case(conversation.so_far(), case)
+        whole = self.add_case(conversation.so_far(), case)
         result = case_result.begin(case, whole, None)
         result.latency = sum(run.latency for run in conversation.runs)
         if conversation.is_broken:
@@ -186,12 +186,12 @@ class CaseRunner:
         for number, run in enumerate(conversation.runs, 1):
             turn = case.turns[number - 1] if case.turns else _ANY_TURN
             asked = at_turn(case, run.input, turn.expect)
-            self._add_case(run, asked)
+            self.add_case(run, asked)
             checks = self.checks.at_turn(case, turn) if run.messages else []
             verdicts = await self._check(checks, every, run, by_checks)
             for at, check in enumerate(checks):
                 if check.reads_conversation and not check.is_guard and number > 1:
-                    so_far = self._add_case(conversation.so_far(number), asked)
+                    so_far = self.add_case(conversation.so_far(number), asked)
                     [verdicts[at]] = await self._check([check], every, so_far, by_checks)
             graded.append((run, verdicts))
         # The gate follows each turn of a script apart. A simulated user's turns differ each time.
@@ -219,7 +219,7 @@ class CaseRunner:
         verdicts = case_result.merged([*case_result.of_turns(result, graded), *verdicts])
         case_result.add_judging(result, verdicts, spent + replies)
 
-    def _add_case(self, transcript: Transcript, case: Case) -> Transcript:
+    def add_case(self, transcript: Transcript, case: Case) -> Transcript:
         """Add what the checks need from the case. Retrieved chunks replace the case's context."""
         transcript.input, transcript.expect = case.input, case.expect
         transcript.vars = self.suite.variables(case.input, case.vars)
@@ -249,7 +249,7 @@ class CaseRunner:
             for at, check in enumerate(checks):
                 if check.skips_tool_replies:
                     verdicts[at] = Verdict(check.name, False, check.outcome, reason)
-        return verdicts
+        return with_wrapping(checks, transcript, verdicts)
 
     async def _grade(
         self, checks: list[Check], transcript: Transcript, by_checks: list[Step]

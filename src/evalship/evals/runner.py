@@ -6,7 +6,7 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from hashlib import sha256
 from math import comb
@@ -190,6 +190,12 @@ class Runner:
         user = [self.case_runner.user.model] if self.case_runner.user else []
         return [*(pipeline.models.values() if pipeline else ()), *judges, *user]
 
+    def doubts(self, failed: set[str] | None = None) -> list[str]:
+        """What is doubtful about the cases, or about those that failed."""
+        from evalship.evals.doubts import doubts
+
+        return doubts(self.case_runner, self.cases, failed)
+
     def prepare(self) -> None:
         """Check the API keys, load the embedder and join the cluster. A dry run skips this."""
         self.case_runner.prepare()
@@ -229,6 +235,10 @@ class Runner:
                 await self._work(jobs, result, journal, totals)
             if cases is None:
                 self._check_target(result)
+                if result.outcomes:
+                    failed = {case.id for case in journal if not case.passed}
+                    with suppress(UsageError):  # The cases have been edited since they were run.
+                        result.notes += self.doubts(failed)
         except asyncio.CancelledError:
             result.stopped = "interrupted"
             raise

@@ -2,7 +2,7 @@
 
 import time
 
-from evalship.checks import grade, relabel, stream_guard
+from evalship.checks import grade, relabel, stream_guard, with_wrapping
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.reasoning import ReasoningSplitter
 from evalship.core.reply import Delta, Emit, Reply
@@ -16,7 +16,8 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     transcript = Transcript.of_reply(request, reply)
     finished = reply.outcome
     reply.outcome = "cancelled"  # In case the request ends while a slow guard runs.
-    reply.verdicts = await grade(plan.guards, transcript, plan.timeout)
+    verdicts = await grade(plan.guards, transcript, plan.timeout)
+    reply.verdicts = with_wrapping(plan.guards, transcript, verdicts)
     reply.outcome = finished
     for check, verdict in zip(plan.guards, reply.verdicts, strict=True):
         if verdict.outcome == "no_steps":  # A request has no state: the guard is at fault.

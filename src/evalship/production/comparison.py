@@ -102,8 +102,8 @@ class _Replayer(CaseRunner):
         self.checks_for = lambda case: self.guards
         self.refused = 0  # Replies that pass the grader's guards, but not its own.
 
-    def _add_case(self, transcript: Transcript, case: Case) -> Transcript:
-        super()._add_case(transcript, case).vars = self._grader.variables(case.input, case.vars)
+    def add_case(self, transcript: Transcript, case: Case) -> Transcript:
+        super().add_case(transcript, case).vars = self._grader.variables(case.input, case.vars)
         return transcript
 
     async def _check(
@@ -131,7 +131,7 @@ class TrafficComparison:
         read_from(a.settings.trace.url)
         self.traffic = traffic = Traffic(period.phrase, Counter())
         self._pick(sides[0], sides[1], period, limit, masked)
-        judges.keep([self._replayers[0]._add_case(Transcript(), case) for case in self._cases])
+        judges.keep([self._replayers[0].add_case(Transcript(), case) for case in self._cases])
         traffic.graded_by = [guard.name for guard in self._replayers[0].guards] + [*judges.by_name]
         self.runners = [Runner(it.suite, options, it) for it in self._replayers]
 

@@ -7,10 +7,16 @@ from typing import NamedTuple
 
 from evalship.core.outcomes import Outcome
 from evalship.production.incidents import MOST_TOOLS, Failover, ToolFailures
-from evalship.production.summary import SECONDS, FailureSummary, FigureChange, TraceTotals
-from evalship.reports.advice import advice
+from evalship.production.summary import (
+    SECONDS,
+    FailureSummary,
+    FigureChange,
+    TraceTotals,
+    next_step,
+)
 from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, duration, interval, money, percent
+from evalship.reports.terminal import causes_lines
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
 TOOLS_TITLE = "Tools that failed, even where the run went on"
@@ -38,7 +44,7 @@ class Alert(NamedTuple):
 
 def failures_report(summary: FailureSummary, period: str) -> list[str]:
     """The lines to print. `period` is a phrase such as "in the last 7d"."""
-    lines, found = [], list(alerts(summary))
+    lines, found = causes_lines(causes(summary)), list(alerts(summary))
     if summary.failures:
         lines += [paint(f"Of {count(summary.failures, 'failure')} {period}", "bold")]
         lines += [*_shares(summary), ""]
@@ -63,8 +69,10 @@ def failures_report(summary: FailureSummary, period: str) -> list[str]:
 
 
 def causes(summary: FailureSummary) -> Causes:
-    title = f"Causes of {count(summary.failures, 'failure')}"
-    return Causes(title, summary.causes, summary.causes_among)
+    failures = count(summary.failures, "failure")
+    if summary.causes_among < summary.failures:
+        failures = f"a random sample of {summary.causes_among:,} of the {failures}"
+    return Causes(f"Causes of {failures}", summary.causes, summary.causes_among)
 
 
 def headline(summary: FailureSummary, period: str) -> str:
@@ -87,7 +95,9 @@ def mood(summary: FailureSummary) -> str:
     """It is good only if nothing at all is known to be wrong."""
     if summary.failures:
         return "bad"
-    return "warn" if summary.only_outcomes or any(alerts(summary)) else "good"
+    if summary.only_outcomes or any(alerts(summary)):
+        return "warn"
+    return "even" if summary.filters else "good"
 
 
 def alerts(summary: FailureSummary) -> Iterator[Alert]:
@@ -165,12 +175,8 @@ def change_title(summary: FailureSummary, before: TraceTotals) -> str:
 
 
 def remedy(summary: FailureSummary, outcome: Outcome) -> str:
-    """What to do about one kind of failure in production."""
-    if outcome == "wrong_answer":  # These were flagged by someone, and have no `expect` to correct.
-        return "turn them into cases with evalship promote, then improve the prompt or the model"
-    if outcome == "crashed":  # Production has no target or check.
-        return "find the step that raised with evalship traces ID"
-    return advice(outcome, summary.latest[outcome].max_tokens)
+    """What to do about one kind of failure, unless a cause has said it."""
+    return "" if causes(summary).explains(outcome) else next_step(summary.latest, outcome)
 
 
 def figures(totals: TraceTotals) -> list[list[str]]:
@@ -221,10 +227,11 @@ def slice_table(summary: FailureSummary) -> tuple[list[list[str]], str]:
         dearest = nlargest(half, slices[half:], key=lambda part: part.known_cost_usd)
         shown = slices[:half] + dearest
         which = f"the {half} with the most failures, then the {half} that spent the most"
-    rows = [[str(summary.by), "requests", "failed", "cost", "p50", "p95", "cached", "failures"]]
+    heading = f"{summary.by} (UTC)" if summary.by in SECONDS else str(summary.by)
+    rows = [[heading, "requests", "failed", "cost", "p50", "p95", "cached", "failures"]]
     rows += [
         [
-            line(part.key or "(none)", 40),
+            _slice_name(summary, part.key or "(none)"),
             f"{part.requests:,}",
             percent(part.failure_rate),
             _cost(part),
@@ -248,6 +255,12 @@ def slice_table(summary: FailureSummary) -> tuple[list[list[str]], str]:
     )
 
 
+def _slice_name(summary: FailureSummary, key: str) -> str:
+    if summary.by not in SECONDS:
+        return line(key, 40)
+    return key[:10] if summary.by == "day" else f"{key[:10]} {key[11:16]}"
+
+
 def spend(known: float, is_all: bool) -> str:
     """A cost, of which only a part is known if some call has no price."""
     return money(known) if is_all else f"over {money(known)}" if known else money(None)
@@ -265,13 +278,17 @@ def _cost_parts(totals: TraceTotals) -> str:
 
 
 def _shares(summary: FailureSummary) -> list[str]:
-    lines = []
-    for outcome, share in summary.shares.items():
-        latest = summary.latest[outcome]
-        lines += [
-            f"  {percent(share, 0):>4} {outcome}: {remedy(summary, outcome)}",
-            paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
-        ]
+    """An outcome that a cause has explained needs only its share."""
+    shares = {it: f"{percent(share, 0)} {it}" for it, share in summary.shares.items()}
+    bare = [text for outcome, text in shares.items() if not remedy(summary, outcome)]
+    lines = [f"  {', '.join(bare)}"] * bool(bare)
+    for outcome, text in shares.items():
+        if step := remedy(summary, outcome):
+            latest = summary.latest[outcome]
+            lines += [
+                f"  {text}: {step}",
+                paint(f"       {line(f'latest: {latest.request_id}  {latest.reason}')}", "dim"),
+            ]
     return lines
 
 

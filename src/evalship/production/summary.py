@@ -1,8 +1,10 @@
 """The figures behind `evalship failures`: totals for a period, and what changed since the last."""
 
+import random
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
@@ -15,7 +17,9 @@ from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
 from evalship.production import incidents
 from evalship.production.incidents import Failover, ServedModelChange, ToolFailures, most_first
-from evalship.reports.causes import Cause
+from evalship.reports.advice import advice
+from evalship.reports.causes import Cause, Failed, find_causes
+from evalship.reports.text import input_text
 from evalship.tracing.candidates import FailedCandidate, failed_candidates
 from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
 from evalship.tracing.reloads import FailedReload, failed_reloads
@@ -28,6 +32,7 @@ SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
 _MIN_REQUESTS = 40
 _SAMPLE = 5_000  # Timings, of which a percentile is nearly always within `_MARGIN` of its place.
 _MARGIN = 125
+_MOST_READ = 300  # Of the failures, to find their causes.
 _NOTABLE_RATIO = 1.25  # A figure that moves by a smaller factor is not reported as a change.
 
 
@@ -161,10 +166,14 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         earliest = 2 * chosen.since - until
         found = _groups(replace(chosen, since=earliest, until=chosen.since), None)
         before = _totals(found[0]) if found and found[0].latencies else None
-    latest = {kind: id for id, kind in sorted(zip(whole.failed_ids, whole.failures, strict=True))}
+    failed = sorted(zip(whole.failed_ids, whole.failures, strict=True))
+    latest = {kind: id for id, kind in failed}
     has_either = whole.sums.with_tools or now.failed_over
     tools, failovers = incidents.tools_and_failovers(every) if has_either else ([], [])
     dropped, store_down_until = incidents.drops(chosen, until)
+    examples = {kind: get_trace(latest[kind]) for kind in now.outcomes}
+    read = [id for id, _ in random.Random(0).sample(failed, min(len(failed), _MOST_READ))]
+    traces = map(get_trace, sorted(read, reverse=True))
     return FailureSummary(
         **msgspec.structs.asdict(now),
         since=chosen.since,
@@ -178,13 +187,31 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         failed_reloads=failed_reloads(chosen.since or 0, until),
         failed_candidates=failed_candidates(chosen.since or 0, until, chosen.suite),
         stopped_candidates=incidents.stopped_candidates(chosen, until),
-        latest={kind: get_trace(latest[kind]) for kind in now.outcomes},
+        latest=examples,
+        causes=find_causes(map(_failed, traces), partial(next_step, examples)),
+        causes_among=len(read),
         tools=tools,
         by=by,
         slices=_slices(groups, by) if by else [],
         before=before,
         changes=list(_changes(before, now)) if before and now.requests else [],
     )
+
+
+def next_step(latest: dict[Outcome, Trace], outcome: Outcome) -> str:
+    """What to do about one kind of failure in production."""
+    if outcome == "wrong_answer":  # These were flagged by someone, and have no `expect` yet.
+        return "turn them into cases with evalship promote, and evalship run finds their causes"
+    if outcome == "crashed":  # Production has no target or check.
+        return "find the step that raised with evalship traces ID"
+    return advice(outcome, latest[outcome].max_tokens if outcome in latest else None)
+
+
+def _failed(trace: Trace) -> Failed:
+    # A guard that is not enforced may have objected too, but did not fail the request.
+    verdicts = [one for one in (*trace.guards, *trace.judges) if one.outcome == trace.outcome]
+    texts = "" if trace.input is None else input_text(trace.input), trace.output
+    return Failed(trace.request_id, trace.outcome, trace.reason, verdicts, trace.steps, *texts)
 
 
 def slices_of(chosen: Filter, by: By) -> list[TraceTotals]:

@@ -18,7 +18,7 @@ _ADVICE: dict[Outcome, str] = {
     "truncated": "raise max_tokens",
     "ungrounded": "check what was retrieved, and that the prompt asks for citations",
     "invalid_output": "state the format in the prompt, or set response_format",
-    "wrong_answer": "improve the prompt or the model, or correct expect",
+    "wrong_answer": "",  # It depends on the cause.
     "over_budget": "use a smaller model or a shorter prompt, or raise the limit",
     "judge_error": "the judge could not be reached: check its key and provider",
     "judge_unreadable": "give the judge a stronger model, or a simpler question",

@@ -18,10 +18,9 @@ def annotations(reports: Sequence[Report]) -> list[str]:
     reports = [one for one in reports if one.kind in ("run", "gate")]
     failed = [one for one in reports if one.status != "passed"]
     verdicts = [
-        _annotation(
-            r.run.path or "", f"{r.run.name}: {r.headline.text}", "\n".join(r.summary()[:3])
-        )
+        _annotation(r.run.path or "", f"{r.run.name}: {r.headline.text}", "\n".join(lines))
         for r in failed
+        for lines in [r.summary()[: max(3, len(r.lead()))]]
     ]
     errors = islice(chain(verdicts, _case_errors(failed)), _MOST_ANNOTATIONS)
     return [*errors, *islice(_case_warnings(reports), _MOST_ANNOTATIONS)]

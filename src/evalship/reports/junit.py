@@ -27,6 +27,8 @@ def render(reports: Iterable[Report]) -> Iterator[str]:
             diffs = [str(row) for diff in report.diffs for row in (diff.title, *diff.rows())]
             text = "\n".join([*report.summary(), *diffs])
             yield _test(suite, "verdict", 0, report.status, report.headline.text, text)
+        elif lead := "\n".join(report.lead()):
+            yield f"<system-out>{escape(harmless(lead))}</system-out>\n"
         for entry in report.entries():
             case = entry.case
             repeat = f" #{case.repeat + 1}" if run.repeats > 1 else ""

@@ -12,6 +12,7 @@ from evalship.reports.text import line, table
 _MARK = "<!-- evalship -->"  # How a workflow finds its own comment again.
 _MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
 _MOST_CASES = 25
+_MOST_BESIDE_CAUSES = 8
 _MOST_DIFFS = 3
 _SIGNS = {"passed": "✅", "failed": "❌", "error": "⚠️", "excused": ""}
 
@@ -35,14 +36,14 @@ def _section(report: Report, room: int) -> str:
     name = line(report.run.name, 80).replace("`", "'")
     parts = [f"### {_SIGNS[report.status]} `{name}` {report.headline.text}"]
     if lead := report.lead():
-        parts.append(_code([line(sentence, 400) for sentence in lead]))
+        parts.append(_code([_indented(sentence) for sentence in lead]))
     if report.table:
         rows = [report.table.header, *([*map(str, row)] for row in report.table.rows)]
         parts.append(_code(table(rows, report.table.align, indent="")))
     shown: list[str] = []
-    more = 0
+    more, most = 0, _MOST_BESIDE_CAUSES if report.causes().found else _MOST_CASES
     for entry in report.to_review():
-        if not more and len(shown) < _MOST_CASES and len((text := entry.text).encode()) < room:
+        if not more and len(shown) < most and len((text := entry.text).encode()) < room:
             shown.append(text)
             room -= len(shown[-1].encode())
         else:
@@ -56,6 +57,10 @@ def _section(report: Report, room: int) -> str:
     if rest := report.summary()[len(lead) :]:
         parts.append(_code([line(sentence, 400) for sentence in rest[:50]]))
     return "\n\n".join(parts)
+
+
+def _indented(sentence: str) -> str:
+    return " " * (len(sentence) - len(sentence.lstrip(" "))) + line(sentence, 400)
 
 
 def _code(lines: list[str], language: str = "text") -> str:

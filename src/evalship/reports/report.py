@@ -149,13 +149,21 @@ class Report(Struct, kw_only=True):
 
     def lead(self) -> list[str]:
         """Those of the `summary` that come before the cases."""
-        return list(map(str, self.reasons + self.next_steps)) if self.verdict_first else []
+        verdict = list(map(str, self.reasons + self.next_steps)) if self.verdict_first else []
+        rows = [f"  {text}" for text, _ in self.causes().rows()]
+        return verdict + ([self.causes().title, *rows] if rows else [])
+
+    def share_lines(self) -> list[Sentence]:
+        """The outcomes of a run's failures, without what its causes and its cases have said."""
+        own = [it for it in self.shares if it.advice and not self.causes().explains(it.outcome)]
+        bare = [it.text.partition(":")[0] for it in self.shares if it not in own]
+        texts = [", ".join(bare)] * (bool(bare) and len(self.shares) > 1) + [it.text for it in own]
+        return list(map(Sentence, texts)) if self.kind == "run" else []
 
     def summary(self) -> list[str]:
         """The sentences that a CI system shows under the headline."""
-        shares = [Sentence(share.text) for share in self.shares if self.kind == "run"]
         history = [Sentence(self.history.title), *self.history.blocks] if self.history else []
-        verdict = shares + self.reasons + self.figures + self.changes
+        verdict = self.share_lines() + self.reasons + self.figures + self.changes
         closing = self.notes + self.warnings + self.cost + self.next_steps
         blocks = [*verdict, *history, *closing]
         texts = [str(one) for one in blocks if isinstance(one, Sentence) and not one.is_minor]

@@ -3,6 +3,7 @@
 from itertools import islice
 
 from evalship.evals import Estimate
+from evalship.reports.causes import MOST_CAUSES, Causes
 from evalship.reports.numbers import count, money
 from evalship.reports.report import (
     HIDDEN_FAILURE,
@@ -34,6 +35,7 @@ def report_lines(report: Report, *, everything: bool = False) -> list[str]:
     if report.verdict_first:
         lines += [*verdict, *steps, ""]
         verdict, steps = [], []
+    lines += causes_lines(report.causes(), everything=everything)
     sections = [*report.sections(everything)]
     # What matters most is nearest to the verdict.
     at = len(sections) if report.verdict_first else 0
@@ -47,6 +49,11 @@ def report_lines(report: Report, *, everything: bool = False) -> list[str]:
     if report.kind == "run":
         closing = [*report.cost, *report.warnings]
     return [*lines, *verdict, *map(_text, [*report.figures, *report.notes, *closing]), *steps]
+
+
+def causes_lines(causes: Causes, *, everything: bool = False) -> list[str]:
+    rows = [Sentence(*row) for row in causes.rows(None if everything else MOST_CAUSES)]
+    return _section(Section(causes.title, rows), None) if rows else []
 
 
 def table_lines(block: TextTable) -> list[str]:
@@ -63,7 +70,7 @@ def timeline_lines(block: Timeline, *, everything: bool = False) -> list[str]:
     return [paint(block.summary, "bold"), *block.lines(most, width, _paint)]
 
 
-def estimate_lines(estimate: Estimate) -> list[str]:
+def estimate_lines(estimate: Estimate, doubts: list[str]) -> list[str]:
     """What `--dry-run` prints for one suite."""
     judges = f" ({estimate.judge_calls:,} to judges)" if estimate.judge_calls else ""
     text = f"A run would make {count(estimate.calls, 'call')}{judges}"
@@ -81,9 +88,8 @@ def estimate_lines(estimate: Estimate) -> list[str]:
         lines.append(paint("Retries, escalation and a model's reasoning come on top.", "dim"))
     if estimate.from_last_run:
         lines.append(paint("The target's calls and cost are those of its last whole run.", "dim"))
-    return lines + [
-        paint(f"Before a real run: {harmless(key)}", "yellow") for key in estimate.missing
-    ]
+    warnings = [*doubts, *(f"Before a real run: {key}" for key in estimate.missing)]
+    return lines + [paint(harmless(text), "yellow") for text in warnings]
 
 
 def _hidden_failures(report: Report, everything: bool) -> list[Section]:

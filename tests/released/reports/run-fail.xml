@@ -1,6 +1,11 @@
 <?xml version="1.0" encoding="UTF-8"?>
 <testsuites name="evalship">
 <testsuite name="shop" tests="12" failures="4" errors="1" skipped="0" time="TIME">
+<system-out>Causes of 5 failures
+  2  &quot;delivery&quot; taken for &quot;billing&quot;
+     e.g. Ticket 0 → billing  [04b59cb65791]
+     next: say in the prompt what tells the two apart, with an example of each
+  … and 3 with no shared cause</system-out>
 <testcase classname="shop" name="04b59cb65791: Ticket 0" time="TIME"><failure message="wrong_answer: equals: expected &quot;delivery&quot;, got &quot;billing&quot;">✗ Ticket 0  [04b59cb65791] wrong_answer
   expected  delivery
   got       billing

@@ -13,6 +13,7 @@ from evalship.reports.advice import advice
 from evalship.reports.builders import gate_wording as words
 from evalship.reports.builders.gate import gate_report
 from evalship.reports.builders.run import by_outcome, run_data, run_report
+from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, percent
 from evalship.reports.report import Example, Headline, Report, Section, Sentence, status_of
 from evalship.reports.text import line
@@ -26,6 +27,7 @@ def baseline_report(recording: Recording) -> Report:
         report = gate_report(result)
     else:
         report = replace(run_report(result), sections=lambda everything: _sections(recording))
+        report.causes = Causes  # A baseline records failures, and does not judge them.
         report.headline = Headline("", "plain", "")  # A score alone says nothing of the baseline.
     if recording.refusal:
         report.next_steps = [Sentence(f"Nothing was written. {_refusal(recording)}", "bad")]
@@ -42,7 +44,9 @@ def baseline_report(recording: Recording) -> Report:
         kind="baseline",
         exit_code=recording.exit_code,
         status=status_of(recording.exit_code),
-        data=partial(run_data, replace(result, gate=result.gate or recording.outlook)),
+        data=partial(
+            run_data, replace(result, gate=result.gate or recording.outlook), report.causes
+        ),
     )
 
 

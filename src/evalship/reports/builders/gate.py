@@ -1,14 +1,15 @@
 """The Report of a gate: which of its sentences and cases go where. `gate_wording` has the words."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from evalship.evals import CaseResult, Failure, GateResult, Loss, SuiteResult
 from evalship.reports.builders import gate_wording as words
-from evalship.reports.builders.run import case_entry, more, run_report
+from evalship.reports.builders.run import case_entry, causes_of, more, run_data, run_report
+from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, percent
 from evalship.reports.report import (
     CaseEntry,
@@ -37,9 +38,12 @@ _TITLES = {
 
 
 def gate_report(result: SuiteResult) -> Report:
+    causes = cache(partial(_causes, result))
     report = replace(
         run_report(result),
         kind="gate",
+        causes=causes,
+        data=partial(run_data, result, causes),
         verdict_first=True,
         reasons=list(map(Sentence, words.explanation(result))),
         next_steps=words.next_steps(result),
@@ -57,7 +61,7 @@ def gate_report(result: SuiteResult) -> Report:
         diffs=_diffs(gate),
         history=_history(gate, words.MOST_NAMES),
         notes=list(map(Sentence, words.notes(gate))),
-        sections=partial(_sections, gate),
+        sections=partial(_sections, gate, causes),
         entries=partial(_entries, result, gate),
     )
 
@@ -79,6 +83,19 @@ def gates_table(results: Sequence[SuiteResult]) -> TextTable:
     return TextTable(rows, "<<>>", ["suite", "model", "score", "baseline", "verdict"])
 
 
+def _causes(result: SuiteResult) -> Causes:
+    """Of what broke. A check that failed in the baseline too is no cause of that."""
+    cases = []
+    for one in result.gate.failures if result.gate else ():
+        if result.gate and one.kind in ("critical", "broke"):
+            cases.append(case := _failed(one, result.gate).case)
+            if one.counted:
+                case.checks = [verdict for verdict in case.checks if verdict.name in one.checks]
+    causes = causes_of(result, cases)
+    causes.title = f"Causes of the {causes.total:,} that broke"
+    return causes
+
+
 def _diffs(gate: GateResult) -> list[Diff]:
     return [Diff(f"The prompt, since {words.base(gate)}", *gate.prompts)] if gate.prompts else []
 
@@ -97,13 +114,19 @@ def _history(gate: GateResult, most: int | None) -> Section | None:
     return Section(title, words.losses(gone, most))
 
 
-def _sections(gate: GateResult, everything: bool) -> Iterator[Section]:
+def _sections(
+    gate: GateResult, causes: Callable[[], Causes], everything: bool
+) -> Iterator[Section]:
     room, findings = _MOST_CASES, _findings(gate)
     for kind, title in _TITLES.items():
         entries = [entry for entry in findings.values() if entry.kind == kind]
         if not entries:
             continue
         most = min(room, _MOST_OF_A_KIND)
+        if kind == "broke" and causes().found:  # Each cause has given an example.
+            explained = {id for one in causes().found for id in one.cases}
+            entries.sort(key=lambda entry: entry.case.id in explained)
+            most = min(room, 1)
         if kind == "flaky":  # Beside a real break, a flaky case is a distraction.
             most = 2 if room == _MOST_CASES else 0
         shown = entries if everything else entries[:most]

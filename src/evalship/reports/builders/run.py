@@ -2,9 +2,10 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import islice
 
 from msgspec.structs import asdict
 
@@ -13,6 +14,7 @@ from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.core.outcomes import Outcome
 from evalship.evals import CaseResult, SuiteResult
 from evalship.reports.advice import advice
+from evalship.reports.causes import Causes, Failed, find_causes
 from evalship.reports.example import answer_of, title_of
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.report import (
@@ -41,6 +43,7 @@ _PARTIAL = "This run is partial. To finish it, repeat the command with --resume.
 def run_report(result: SuiteResult) -> Report:
     code = result.exit_code
     can_resume = not result.complete and result.path and result.stopped != "model_unused"
+    causes = cache(partial(_run_causes, result))
     report: Report = Report(
         kind="run",
         run=result,
@@ -52,13 +55,14 @@ def run_report(result: SuiteResult) -> Report:
         warnings=[Sentence(text, "warn") for text in warnings(result)],
         cost=[Sentence(_cost(result), "muted")],
         next_steps=[Sentence(_PARTIAL, is_minor=True)] if can_resume else [],
+        causes=causes,
         shares=list(_shares(result)),
         tags=sorted(result.tags.items(), key=lambda item: item[1].passed / item[1].total),
         pass_rates=partial(_pass_rates, result) if result.repeats > 1 else None,
         confusions=cache(partial(_confusions, result)),
         sections=lambda everything: _sections(report, everything),
         entries=partial(_entries, result),
-        data=partial(run_data, result),
+        data=partial(run_data, result, causes),
     )
     return report
 
@@ -89,12 +93,13 @@ def full_cost(result: SuiteResult) -> float | None:
     return result.uncached_cost_usd
 
 
-def run_data(result: SuiteResult) -> Json:
+def run_data(result: SuiteResult, causes: Callable[[], Causes] = Causes) -> Json:
     data = asdict(result)
     del data["cases"]
     if result.gate is None:
         del data["gate"]
     data.update(score=result.score, interval=result.interval, failure_shares=result.failure_shares)
+    data["causes"] = causes().found
     if result.repeats > 1:
         data["pass_rates"] = {id: n / result.repeats for id, n in _pass_counts(result).items()}
     else:
@@ -123,7 +128,8 @@ def _headline(result: SuiteResult, tone: Tone) -> Headline:
 def _shares(result: SuiteResult) -> Iterator[Share]:
     for outcome, share in result.failure_shares.items():
         remedy = advice(outcome, result.max_tokens)
-        yield Share(outcome, share, remedy, f"{percent(share, 0)} {outcome}: {remedy}")
+        text = f"{percent(share, 0)} {outcome}"
+        yield Share(outcome, share, remedy, f"{text}: {remedy}" if remedy else text)
 
 
 def _pass_k(result: SuiteResult) -> list[Sentence]:
@@ -189,14 +195,42 @@ def more(hidden: int, hint: str = "") -> str:
     return f"… and {hidden:,} more{hint}" if hidden > 0 else ""
 
 
+# Causes
+
+
+def causes_of(result: SuiteResult, cases: Iterable[CaseResult]) -> Causes:
+    """The causes of these failures, untitled. A case counts once, by its first failed run."""
+    seen: set[str] = set()
+
+    def failures() -> Iterator[Failed]:
+        for case in cases:
+            if not case.passed and case.id not in seen:
+                seen.add(case.id)
+                failed = [one for one in (*case.checks, *case.judges) if not one.passed]
+                texts = title_of(case), answer_of(case)
+                yield Failed(case.id, case.outcome, case.reason, failed, case.steps, *texts)
+
+    remedy = partial(advice, max_tokens=result.max_tokens)
+    found = find_causes(failures(), remedy, set(result.labels))
+    return Causes("", found, len(seen))
+
+
+def _run_causes(result: SuiteResult) -> Causes:
+    causes = causes_of(result, result.cases if result.outcomes else ())
+    noun = "failing case" if result.repeats > 1 else "failure"
+    causes.title = f"Causes of {count(causes.total, noun)}"
+    return causes
+
+
 # Sections
 
 
 def _sections(report: Report, everything: bool) -> Iterator[Section]:
     result, failures = report.run, sum(report.run.outcomes.values())
+    causes = report.causes().found
     if failures:
-        yield from _failures(result, everything)
-    if failures > 1:
+        yield from _failures(result, {id for one in causes for id in one.cases}, everything)
+    if failures > 1 and (everything or not causes):
         pairs = report.confusions().most_common()
         rows = [[f"{n:,}×", f"{line(a, 40)} → {line(b, 40)}"] for (a, b), n in pairs if a != b]
         if shown := rows[: None if everything else _MOST_CONFUSIONS]:
@@ -209,16 +243,28 @@ def _sections(report: Report, everything: bool) -> Iterator[Section]:
         yield _table("By tag, worst first", rows, "<>>", everything)
     if result.repeats > 1:
         yield _pass_rates(result, everything)
-    if failures:
-        shares = [Sentence(share.text) for share in report.shares]
+    if shares := report.share_lines():
         yield Section(f"Of {count(failures, 'failure')}", shares)
 
 
-def _failures(result: SuiteResult, everything: bool) -> Iterator[Section]:
-    most = None if everything else max(1, _MOST_CASES // len(result.outcomes))
-    groups, is_cut = by_outcome(result.cases, most), False
+def _failures(result: SuiteResult, explained: set[str], everything: bool) -> Iterator[Section]:
+    """Of many failures, those that a cause explains are left out, unless they have more to show."""
+    room = _MOST_CASES // 2 if explained else _MOST_CASES
+    if sum(result.outcomes.values()) <= room:
+        explained = set()
+    most = None if everything else max(1, room // len(result.outcomes))
+    listed = (
+        case
+        for case in result.cases
+        if everything or case.id not in explained or case.critical or case.context or case.steps[1:]
+    )
+    groups, is_cut = by_outcome(listed, most), False
+    groups = groups or by_outcome(islice((it for it in result.cases if not it.passed), 1), 1)
     for outcome in result.failure_shares:
-        cases, total = groups[outcome], result.outcomes[outcome]
+        if not (cases := groups.get(outcome)):
+            is_cut = True
+            continue
+        total = result.outcomes[outcome]
         is_one_error = len({case.reason for case in cases}) == 1 and answer_of(cases[0]) is None
         if is_one_error and not everything:
             cases = cases[:1]  # They all had the same error.
