@@ -206,9 +206,7 @@ def figures(totals: TraceTotals) -> list[list[str]]:
             ["", "not audited on these replies: `evalship audit` scores a judge on its suite"]
         )
     if totals.judge_errors:
-        rows.append(
-            ["not judged", f"{totals.judge_errors:,}: the judge was down or unclear"]
-        )
+        rows.append(["not judged", f"{totals.judge_errors:,}: the judge was down or unclear"])
     return rows
 
 

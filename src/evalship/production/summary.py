@@ -21,7 +21,7 @@ from evalship.reports.advice import advice
 from evalship.reports.causes import Cause, Failed, find_causes
 from evalship.reports.text import input_text
 from evalship.tracing.candidates import FailedCandidate, failed_candidates
-from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, select
+from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, get_traces, select
 from evalship.tracing.reloads import FailedReload, failed_reloads
 
 By = Literal["model", "route", "suite", "user", "key", "version", "hour", "day"]
@@ -173,7 +173,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
     dropped, store_down_until = incidents.drops(chosen, until)
     examples = {kind: get_trace(latest[kind]) for kind in now.outcomes}
     read = [id for id, _ in random.Random(0).sample(failed, min(len(failed), _MOST_READ))]
-    traces = map(get_trace, sorted(read, reverse=True))
+    traces = get_traces(sorted(read, reverse=True))
     return FailureSummary(
         **msgspec.structs.asdict(now),
         since=chosen.since,
