@@ -4,6 +4,7 @@ import json
 import time
 
 import pytest
+from markupsafe import escape
 
 import evalship
 from evalship.core.runtime import flush_all
@@ -108,7 +109,7 @@ def test_each_vendors_calls_and_errors_are_drawn(vendors, view, page):
 
 
 @pytest.mark.real
-def test_on_a_phone_from_the_causes_to_a_case_up_to_a_turn(vendors, view, page, project):
+def test_on_a_phone_from_the_failures_to_a_case_up_to_a_turn(vendors, view, page, project):
     page.set_viewport_size(PHONE)
     view().open(page, "/failures?by=suite")
     assert is_in_sight(page.locator("td:has-text('$')").first)
@@ -147,6 +148,46 @@ def test_a_filter_is_named_refused_or_left_out_but_never_hidden(traffic, view):
     assert "1 trace for failed requests" in viewer.get("/traces?show=failed").text
     for query in ("show=timeot", "since=2h", "source=eval"):
         assert viewer.get(f"/traces?{query}").status == 400
+
+
+def test_a_team_is_told_the_cause_but_not_where_the_store_is(server, view, project, monkeypatch):
+    monkeypatch.setenv("EVALSHIP_VIEW_KEY", key := "view-0123456789")
+    viewer = view("--host", "127.0.0.1")
+
+    def text(path):
+        return viewer.get(path, Authorization=f"Bearer {key}").text
+
+    assert "no production traces yet" in text("/") and str(project) not in text("/")
+    id = evalship.Client("openai:m").ask("Straße").request_id
+    flush_all()
+    assert "No trace has this user" in text("/?user=u-1")
+    assert all(f'href="/traces/{id}"' in text(f"/traces?q={it}") for it in ("STRASSE", id[:10]))
+
+
+def test_a_filter_never_makes_a_verdict_green(traffic, write, view, cli):
+    evalship.Client.from_suite(write("calm.eval.yaml", {"model": "openai:m"})).ask("live 1")
+    flush_all()
+    pages = [view().get("/failures?suite=calm").text]
+    for options in (["--suite", "calm"], ["--outcome", "timeout"]):
+        pages.append(cli("failures", *options, "--html", "-").out)
+    for text, named in zip(
+        pages, ("for suite calm", "for suite calm", "with timeout"), strict=True
+    ):
+        assert named in text and "verdict good" not in text
+
+
+def test_causes_lead_the_failures_page(server, reviews, view, cli):
+    client = evalship.Client.from_suite("evals/reviews.eval.yaml", retries=0)
+    server.reply = "<b>positive</b>"
+    for number in range(3):
+        with pytest.raises(evalship.RequestFailed) as failure:
+            client.ask(f"live {number}")
+    flush_all()
+    [cause] = cli("failures", "--json", "-").json["causes"]
+    for text in (view().get("/failures").text, cli("failures", "--html", "-").out):
+        lead = text[text.index("Causes of 3 failures") : text.index("By outcome")]
+        assert escape(cause["cause"]) in lead and failure.value.request_id in lead
+        assert "<b>positive" not in text
 
 
 @pytest.mark.parametrize("names", [("a/main", "b/main"), ("support.en", "support.fr")])
