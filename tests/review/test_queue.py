@@ -296,3 +296,11 @@ def test_an_agents_run_is_queued_as_the_app_was_called(server, write, review, cl
     assert review("--traces", "1h").code == 0
     decide(queue(), queue().items()[0].id, "ok")
     assert cases() == {"Refund me": "Done: ok"} and cli("run", "a.eval.yaml").code == 0
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])
+def test_a_suite_of_recorded_outputs_gets_the_output_too(fill, cli, name):
+    items, ids = fill({"a": "yes", "b": "yes"}, target={"recorded": "said"}, cases=name)
+    decide_all(items, [Decision(ids["a"], "ok"), Decision(ids["b"], "wrong", "no")])
+    ran = cli("run", "a.eval.yaml", "--json", "-").suite["cases"]
+    assert {case["input"]: case["passed"] for case in ran} == {"a": True, "b": False}

@@ -141,6 +141,7 @@ def _into_table(path: Path, text: str, cases: list[Json], columns: Columns) -> I
         fields = (field for field in FIELDS if field in used)
         variables = dict.fromkeys(name for case in cases for name in case.get("vars", ()))
         header = [columns.mapping.get(name) or name for name in (*fields, *variables)]
+        header += [columns.recorded] if columns.recorded and "output" in used else []
         dialect = Dialect("\t" if path.suffix.lower() == ".tsv" else ",", 0, header, spaced=False)
         lines.append(header)
     lines += [_cells(case, dialect.header, columns) for case in cases]

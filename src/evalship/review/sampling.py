@@ -103,7 +103,7 @@ class Sampler:
         """Whether the prompt can be made of it, so that nobody reviews what cannot be a case."""
         try:
             if not self.suite.settings.target:
-                self.suite.request(item.input, item.vars, item.context, is_case=True)
+                self.suite.request(item.input, item.vars, item.context or None, is_case=True)
         except UsageError as error:
             self.skipped[f"not fitting the prompt ({error.message.rstrip('.')})"] += 1
             return False

@@ -57,8 +57,10 @@ def append_cases(
     call added, which are taken out first. With `strict`, it is an error if the suite already has a
     case with another `expect`.
     """
-    destination = _Destination(_with_cases_file(suite))
     wanted = [_tidy(case, suite) for case in cases]
+    for case in () if has_cases_file(suite) else wanted:
+        validate(_as_case(case))  # Before a file is made for it.
+    destination = _Destination(_with_cases_file(suite))
     with locked(destination.path):
         with reading(destination.path):
             before = after = destination.path.read_bytes()
