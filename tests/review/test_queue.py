@@ -88,7 +88,7 @@ def test_rare_intents_are_seen(data, review, write, share, common, written):
 def test_a_flood_of_one_wording_crowds_nothing_out(review, write, monkeypatch):
     monkeypatch.setattr(sampling, "POOL", 10)
     rare = ["Close my account", "Do you ship to Peru?", "I was charged twice"]
-    asked = [f"Where is order {n}?" for n in range(2000)] + rare
+    asked = [f"Where is order {n}-{n**5:x}?" for n in range(2000)] + rare
     random.Random(1).shuffle(asked)
     write("logs.jsonl", [{"input": text, "output": "ok"} for text in asked])
     write("a.eval.yaml", "prompt: Be brief.")
@@ -159,6 +159,13 @@ def test_mistakes_queue_nothing(review, write, project, arguments, said):
     ran = review(*arguments.split())
     assert ran.code == 2 and said in ran.err
     assert "is empty" in review().out and not (project / ".evalship/review.db").exists()
+
+
+def test_damaged_lines_of_a_log_are_counted_and_the_rest_is_read(review, write):
+    write("a.eval.yaml", "prompt: Be brief.")
+    write("logs.jsonl", '{"input": "Hi", "output": "x"}\n{"input": "\\ud83d"}\nboot\n{"input": "cu')
+    ran = review("--from", "logs.jsonl")
+    assert "Queued 1 " in ran.out and "3 that cannot be read, the first at logs.jsonl:2" in ran.out
 
 
 def test_a_prompt_that_takes_a_variable_gets_one(review, write, cli, server):

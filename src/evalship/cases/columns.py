@@ -98,6 +98,8 @@ class Columns:
     ) -> None:
         """A log's columns are named by options, and it may have rows that are not requests."""
         self.is_log = is_log
+        self.unreadable = 0  # The lines of a log that were skipped.
+        self.first_error: UsageError | None = None
         self.fields = (*FIELDS, "turns") if scripted else FIELDS
         self.mapping = {_field(name, columns): column or "" for name, column in columns.items()}
         self.recorded = recorded

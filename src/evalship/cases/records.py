@@ -159,9 +159,16 @@ def read_json_lines(path: Path, columns: Columns) -> Iterator[Row]:
         # msgspec is fast but ignores a repeated key, so it is used only if the keys add up.
         if record is not None and line.count('":') == len(record) and line.count("[") < MAX_DEPTH:
             yield columns.row(record, f"{name}:{number}")
-        else:
+            continue
+        try:
             for value, where in JsonText(line.rstrip(), name, number).values():
                 yield record_row(value, columns, where)
+        except UsageError as error:
+            if not columns.is_log:
+                raise
+            # A logger cuts long lines, and its last one may be half written.
+            columns.unreadable += 1
+            columns.first_error = columns.first_error or error
 
 
 def is_json_lines(path: Path) -> bool:

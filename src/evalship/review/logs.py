@@ -85,11 +85,16 @@ class _Log:
                 usable += 1
                 answered += bool(item.output or item.tool_calls)
                 yield item
+        if error := columns.first_error:
+            if not sampler.read:
+                raise error
+            sampler.read += columns.unreadable
+            sampler.skipped[f"that cannot be read, the first at {error.where}"] = columns.unreadable
         if not sampler.read:
             raise UsageError("this file has no requests. A table needs a header.", self._file)
         columns.require_all_seen(self._file)
         listed = "The columns are " + ", ".join(f'"{it[:60]}"' for it in self._names[:30]) + "."
-        if sampler.skipped["with no input"] == sampler.read:
+        if sampler.skipped["with no input"] + columns.unreadable == sampler.read:
             message = f"no row has an input. Name its column with --input. {listed}"
             raise UsageError(message, self._file)
         if usable and not answered:

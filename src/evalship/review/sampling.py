@@ -24,7 +24,8 @@ MAX_SAMPLE = 2_000
 _MOST_EARLIER = 500  # Of the cases and queued items, how many a new one should also be unlike.
 _BITS = 4096
 _COMPARED = 1_000  # Characters at each end of a long text.
-_NOT_WORDS = re.compile(r"[\s\d!-/:-@]+")
+# Numbers, ids, email addresses, spaces and punctuation.
+_NOT_WORDS = re.compile(r"(?:(?<![a-z])[a-z]*+[\d@][a-z\d.@-]*+|[\s!-/:-?])++")
 
 
 class Sampler:
@@ -68,7 +69,7 @@ class Sampler:
     def pool(self, items: Iterable[Item]) -> list[Item]:
         """Up to POOL distinct new requests at random, in one pass. Repeats gain no weight.
 
-        Those that differ from another only in numbers or punctuation get what room is left, or a
+        Those that differ from another only in ids or punctuation get what room is left, or a
         million of "Where is order 123?" would crowd out the rest.
         """
         salt = len(self._queued).to_bytes(8)  # So that the next sample is from another pool.
@@ -105,7 +106,7 @@ class Sampler:
             if not self.suite.settings.target:
                 self.suite.request(item.input, item.vars, item.context or None, is_case=True)
         except UsageError as error:
-            self.skipped[f"not fitting the prompt ({error.message.rstrip('.')})"] += 1
+            self.skipped[f"without what the prompt reads ({error.message.rstrip('.')})"] += 1
             return False
         return True
 
