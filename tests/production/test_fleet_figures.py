@@ -257,6 +257,9 @@ def test_both_engines_give_the_same_figures(postgres, record, failures, monkeypa
         for one in found:  # Ids end at random.
             one["latest"] = {kind: trace["started"] for kind, trace in one["latest"].items()}
             one["failovers"] = [it | {"latest": ""} for it in one["failovers"]]
+            one["causes"] = [
+                it | {"cases": [id[:12] for id in it["cases"]]} for it in one["causes"]
+            ]
         return found
 
     now = time.time()
