@@ -79,6 +79,7 @@ def test_a_field_can_be_wrapped_too(suite, cli):
     [
         ("I don't think the answer is {}", ["equals"]),
         ("Not this: {}", ["equals"]),
+        ("We are sorry that the parcel is with {}", [{"max_words": 3}]),
         ("**{}**", ["equals", {"regex": r"\*"}]),
         ("**{}**", ["equals", {"python": "checks.py:never"}]),
     ],

@@ -13,7 +13,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.transcript import Transcript
 
 # What fails one of these fails it inside any longer reply too.
-_LIMITS = KINDS["forbid"], KINDS["max_words"], KINDS["max_chars"]
+LIMITS = KINDS["forbid"], KINDS["max_words"], KINDS["max_chars"]
 
 
 def rejecting_guard(checks: Sequence[Check], case: Transcript) -> Check | None:
@@ -45,7 +45,7 @@ def _rejects(guard: Check, answer: Check, case: Transcript) -> bool:
     else:
         is_bound = is_equals and not answer.selectors
     holds_it = is_equals or answer.kind is KINDS["contains"]
-    if holds_it and guard.kind in _LIMITS and not (guard.selectors or isinstance(expect, dict)):
+    if holds_it and guard.kind in LIMITS and not (guard.selectors or isinstance(expect, dict)):
         is_bound = True
     # Some other spelling of the answer may well match a regex.
     if not is_bound or (guard.kind is KINDS["regex"] and not answer.fingerprint.get("exact")):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from evalship.checks.arguments import Extract
 from evalship.checks.check import Check, passes
+from evalship.checks.impossible import LIMITS
 from evalship.checks.values import CheckFailed
 from evalship.core.reply import Verdict
 from evalship.core.transcript import Transcript
@@ -49,7 +50,9 @@ def with_wrapping(
     failed = [check for check, one in zip(checks, verdicts, strict=True) if not one.passed]
     if not failed:
         return verdicts
-    layers = _mending(checks, failed, transcript) if all(map(_is_repeatable, failed)) else ()
+    # Cutting a reply short can always meet a limit, which proves nothing about the rest of it.
+    can_prove = all(map(_is_repeatable, failed)) and any(it.kind not in LIMITS for it in failed)
+    layers = _mending(checks, failed, transcript) if can_prove else ()
     name = " and ".join(layer.name for layer in layers)
     # `extract` would let a guard pass a reply that the app cannot read, so it is for `expect`.
     is_offered = layers and any("expect" in check.variables for check in failed)

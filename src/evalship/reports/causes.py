@@ -136,7 +136,7 @@ def _facts(
     is_graded = outcome in _GRADED and bool(verdicts)
     if is_graded:
         yield _wrapping(verdicts)
-    if is_graded or outcome == "crashed":
+    if outcome in (*_GRADED, "crashed"):
         yield from _tool_errors(failure.steps)
     if is_graded:
         yield [fact for one in verdicts for fact in _no_answer(one)]
