@@ -26,6 +26,7 @@ cases:
 checks: [equals]
 judges: [{name: brief, question: "Is it brief?", model: "openai:judge"}]
 """,
+    "logs.csv": "input,output\nMy card was declined,billing\n",
     "labels.csv": "input,output,label\nWho?,delivery,PASS\nWho else?,It depends on much,FAIL\n",
 }
 STEPS = [
@@ -34,6 +35,7 @@ STEPS = [
     "-m evalship gate --json results.json",
     "production.py",
     "-m evalship traces --json traces.json",
+    "-m evalship review evals/shop.eval.yaml --from logs.csv",
 ]
 PRODUCTION = """
 import evalship

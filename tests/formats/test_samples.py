@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 import evalship
@@ -80,3 +81,11 @@ def test_a_cached_reply_is_still_served(cli, monkeypatch):
 
 def test_the_semantic_caches_questions_are_still_found(cli):
     assert cli("cache", "clear", "--json", "-").json["questions"] == 2
+
+
+def test_a_review_still_has_its_queue(cli):
+    if not Path("home/review.db").exists():
+        pytest.skip("this version had no review")
+    assert cli("review", SUITE, "--sheet", "sheet.xlsx").code == 0
+    rows = list(openpyxl.load_workbook("sheet.xlsx").worksheets[0].values)
+    assert [row[1:3] for row in rows[1:]] == [("My card was declined", "billing")]
