@@ -17,7 +17,6 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from evalship.commands.options import suite_arguments
-from evalship.core.errors import UsageError
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -36,6 +35,7 @@ def main(args: Namespace) -> int:
     from pathlib import Path
     from tempfile import TemporaryDirectory
 
+    from evalship.core.errors import UsageError
     from evalship.viewer.pages import Project
     from evalship.viewer.server import Viewer
 
