@@ -125,6 +125,7 @@ def test_a_partial_run_is_marked_and_never_the_default(reviews, cli, view, page)
 
     viewer.open(page)
     assert page.inner_text("h1") == "10 of 12 cases passed: 83.3%"
+    assert "bad" in page.get_attribute("h1", "class")
     assert page.inner_text("table").count("partial, 1/1") == 2
     assert "100%" not in page.inner_text("table")
     viewer.open(page, f"/runs/{oldest}")

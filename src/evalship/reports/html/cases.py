@@ -200,7 +200,7 @@ def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Text
         if text := "\n".join(f"{one['role']}: {text_of(one.get('content'))}" for one in turns):
             yield "Input", "", clipped(text)
     elif len(title) > _TITLE_CHARS or "\n" in title:
-        yield "Input", "", clipped(title)
+        yield "Input", "input", clipped(title)
     if case.vars:
         rows = (f"{name}: {_short(as_text(one), _NOTE_CHARS)}" for name, one in case.vars.items())
         yield "Variables", "", clipped("\n".join(rows))

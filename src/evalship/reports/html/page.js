@@ -108,7 +108,8 @@ function filterable(list) {
 }
 
 // Every list is drawn before the page scrolls, since each moves those below it.
-function followAddress() {
+function followAddress(event) {
+  if (event && /^#[^=]+$/.test(location.hash)) return; // It names a place, and no filter.
   const filtered = readers.map((read) => read()).find(Boolean);
   const suite = new URLSearchParams(location.hash.slice(1)).get("suite");
   (filtered ?? all("header[data-suite]").find((header) => header.dataset.suite === suite))?.scrollIntoView();
@@ -139,7 +140,7 @@ const readers = all(".cases").map(filterable);
 followAddress();
 addEventListener("hashchange", followAddress);
 // A link to the present address changes nothing, but should still lead to its cases.
-for (const link of all("a[href^='#']")) link.addEventListener("click", () => link.hash === location.hash && followAddress());
+for (const link of all("a[href^='#']")) link.addEventListener("click", (event) => link.hash === location.hash && followAddress(event));
 
 // A form that labels outputs. For a moment after a label it ignores its buttons, so that a double
 // click or key press cannot label the next output unread.
