@@ -54,7 +54,7 @@ def test_a_search_reads_the_cases_and_not_what_the_page_writes_around_them(mixed
     page = report("run")
     page.fill("[name=q]", "ＯＰＥＮ")
     assert titles(page) == ["q4 when do you open"]
-    for word in ("small", "passed", "wrong_answer", "eval.yaml"):
+    for word in ("small", "passed", "wrong_answer", "eval.yaml", "checks"):
         page.fill("[name=q]", word)
         assert titles(page) == [], word
 

@@ -5,7 +5,7 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 const ENTITIES = { amp: "&", lt: "<", gt: ">", nbsp: " ", "#34": '"', "#39": "'" };
 
 // What a page writes around a case: headings, labels, checks that passed, the model and timings.
-const NOT_SEARCHED = /<(dt|th|small)(?: hidden)?>.*?<\/\1>|<(\w+) data-label[^>]*>.*?<\/\2>|<\/?mark>/gs;
+const NOT_SEARCHED = /<(dt|th|small)(?: hidden[^>]*)?>.*?<\/\1>|<(\w+) data-label[^>]*>.*?<\/\2>|<\/?mark>/gs;
 const fold = (text) => text.normalize("NFKC").toLowerCase().replaceAll("’", "'");
 const number = (total) => total.toLocaleString("en");
 
