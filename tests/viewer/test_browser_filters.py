@@ -68,7 +68,7 @@ def test_a_shared_link_opens_on_its_suite_even_if_the_order_has_changed(recorded
         suite(name, "b")
     page = report("run")
     page.locator("[name=q]").nth(1).fill("17;")
-    link = page.url
+    link = page.evaluate("location.href")
     suite("first", "a")
     suite("third", "a")
     recorded([{"input": "q", "expect": "a", "output": "b"}], "added")
