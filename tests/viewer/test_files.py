@@ -5,6 +5,7 @@ import subprocess
 import time
 import tracemalloc
 from contextlib import suppress
+from html import unescape
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,6 +87,13 @@ def test_suites_that_fail_come_first(recorded, cli):
     html = cli("run", "--html", "-").out
     assert "1 of 2 suites passed" in html
     assert listed(html) == ["wrong_answer", "passed"]
+
+
+def test_a_fence_in_a_next_step_keeps_its_backticks(recorded, cli):
+    recorded([{"input": f"q{n}", "expect": "a", "output": "```\na\n```"} for n in range(3)])
+    advice = cli("run", "--json", "-").suite["causes"][0]["advice"]
+    assert "```" in advice
+    assert advice in unescape(cli("run", "--html", "-").out)
 
 
 def test_result_files_can_be_compared(reviews, cli):
