@@ -89,10 +89,10 @@ def test_suites_that_fail_come_first(recorded, cli):
     assert listed(html) == ["wrong_answer", "passed"]
 
 
-def test_a_fence_in_a_next_step_keeps_its_backticks(recorded, cli):
+def test_a_pattern_in_a_next_step_keeps_its_backticks(recorded, cli):
     recorded([{"input": f"q{n}", "expect": "a", "output": "```\na\n```"} for n in range(3)])
     advice = cli("run", "--json", "-").suite["causes"][0]["advice"]
-    assert "```" in advice
+    assert advice.count("`") == 2
     assert advice in unescape(cli("run", "--html", "-").out)
 
 

@@ -1,5 +1,6 @@
 """Renders a template as one page, with its style and script inline."""
 
+import re
 import time
 from base64 import b64encode
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ from evalship.reports.timeline import call_text, timeline
 
 _FOLDER = Path(__file__).parent
 _STYLE, _SCRIPT = ((_FOLDER / name).read_text("utf-8") for name in ("page.css", "page.js"))
+# Backticks mark code only around whole words. In a quoted fence or a pattern, they are text.
+_CODE = re.compile(r"(?<![^\s(])`([^`]+)`(?![^\s.,:;)])")
 
 
 def _csp_hash(text: str) -> str:
@@ -84,6 +87,7 @@ def _environment() -> Environment:
         number="{:,}".format,
         percent=numbers.percent,
         points=numbers.points,
+        split_code=_CODE.split,
         text_of=text_of,
         when=_when,
     )
