@@ -204,15 +204,60 @@ def test_a_file_that_is_not_an_export_is_refused(suite, promote, write, content,
     assert ran.code == 2 and message in ran.err
 
 
-def test_one_trace_that_cannot_be_a_case_changes_nothing(suite, client, promote, project):
-    good = suite(prompt="{{ tone }} {{ input }}").ask("hello", tone="kind").request_id
+def test_a_trace_that_cannot_be_a_case_does_not_stop_the_others(suite, client, promote, project):
+    app = suite("cases.csv", prompt="{{ input }}")
+    first, last = (app.ask(text).request_id for text in ("first", "last"))
     textless = client(trace={"text": "none"}).ask("hello").request_id
-    unfit = client().ask("hello").request_id
+    talk = app.ask(SAID).request_id  # A table takes no conversation.
 
-    for bad, message in ((textless, "no input"), (unfit, "does not fit"), ("f" * 24, "no trace")):
-        ran = promote(good, bad, "--expect", "ok")
-        assert ran.code == 2 and message in ran.err
-    assert (project / "cases.jsonl").read_bytes() == FILES["cases.jsonl"]
+    assert "no trace" in promote(first, "f" * 24, "--expect", "ok").err
+    assert (project / "cases.csv").read_bytes() == FILES["cases.csv"]
+
+    ran = promote(first, textless, talk, last, "--expect", "ok", "--json", "out.json")
+    report = json.loads((project / "out.json").read_text())
+    assert ran.code == 2 and f"{textless} was not added: it has no input" in ran.err
+    assert [it["request_id"] for it in report["refused"]] == [textless, talk]
+    assert [it["request_id"] for it in report["cases"]] == [first, last]
+    assert (project / "cases.csv").read_bytes().endswith(b"first;ok\r\nlast;ok\r\n")
+
+
+def test_a_trace_that_does_not_fit_the_prompt_is_refused(suite, client, promote):
+    suite(prompt="{{ tone }} {{ input }}")
+    assert "does not fit" in promote(client().ask("hello").request_id, "--expect", "ok").err
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"checks": [{"max_words": 9}]},
+        {"checks": [{"contains": "ok"}]},
+        {"judges": [{"name": "kind", "question": "Is it kind?", "model": "openai:small"}]},
+    ],
+)
+def test_a_suite_that_needs_no_answer_is_given_none(suite, promote, project, cli, keys):
+    assert promote(suite(**keys).ask("hello").request_id).code == 0
+    assert "expect" not in last_case(project)
+    assert cli("run", "a.eval.yaml", "--dry-run").code == 0
+
+
+def test_the_remedy_for_many_blank_answers_works(suite, promote, cli, write, project, monkeypatch):
+    app = suite(prompt="{{ context }} {{ tone }} {{ input }}", trace={"chunks": True})
+    write("cases.jsonl", "")
+    law = [{"id": "law", "text": "Section 9."}]
+    for text in ("one", "two", "word " * 9_000):
+        app.ask(text, tone="kind", context=law)
+    flush_all()
+    cli("traces", "--json", "all.json")
+    monkeypatch.setenv("EVALSHIP_HOME", "laptop")
+
+    [message] = promote("--from", "all.json").err.splitlines()
+    ran = cli(*message.partition(": evalship ")[2].split(), "--json", "queue.json")
+    assert "1 with text that was cut" in ran.out
+    items = json.loads((project / "queue.json").read_text())["items"]
+    write("back.csv", "id,verdict,expect\n" + "".join(f"{it['id']},wrong,ok\n" for it in items))
+    assert cli("review", "a.eval.yaml", "--load", "back.csv").code == 0
+    assert last_case(project)["context"] == law
+    assert cli("run", "a.eval.yaml", "--json", "-").suite["cases"][1]["passed"]
 
 
 def test_a_request_that_passed_through_the_gateway_is_promoted_by_its_messages(

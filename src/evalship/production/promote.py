@@ -3,15 +3,18 @@
   evalship promote 01a3f09c27d4e81b5c90f2aa --to evals/refunds.eval.yaml --expect "5 days"
   evalship promote --from flagged.json --to evals/refunds.eval.yaml
 
-Exit: 0 the suite has the cases; 2 bad usage, and nothing was changed.
+Exit: 0 the suite has the cases; 2 bad usage, or a trace was refused, which does not stop the rest.
 """
 
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from evalship.commands import options
 
 if TYPE_CHECKING:
+    from evalship.production.promotion import Refused
     from evalship.tracing.queries import Trace
 
 
@@ -31,19 +34,41 @@ def main(args: Namespace) -> int:
     from evalship.checks import cell_json
     from evalship.commands.output import Reports
     from evalship.production.promotion import describe, promote
-    from evalship.reports.text import paint
+    from evalship.reports.text import harmless, paint
     from evalship.suite import one_suite
     from evalship.tracing.queries import FORMAT
 
     with Reports(args) as reports:
         suite = one_suite(args.to)
-        promoted = promote(suite, _traces(args, suite.name), cell_json(args.expect), args.turn)
+        traces = _traces(args, suite.name)
+        promoted, refused = promote(suite, traces, cell_json(args.expect), args.turn)
         reports.show(
             paint(f"  {one}", "yellow") if one.tone == "warn" else str(one)
             for one in describe(promoted, str(suite.path))
         )
-        reports.json({"format": FORMAT, "cases": promoted})
-        return 0
+        for message in _refusals(refused, args, str(suite.path)):
+            print(harmless(message), file=sys.stderr)
+        reports.json({"format": FORMAT, "cases": promoted, "refused": refused})
+        return 2 if refused else 0
+
+
+def _refusals(refused: "list[Refused]", args: Namespace, suite: str) -> Iterator[str]:
+    """One message for each reason."""
+    import shlex
+
+    groups: dict[tuple[str, bool], list[str]] = {}
+    for one in refused:
+        groups.setdefault((one.reason, one.needs_answer), []).append(one.request_id)
+    for (reason, needs_answer), ids in groups.items():
+        listed = ", ".join(ids[:5]) + (f" and {len(ids) - 5:,} more" if ids[5:] else "")
+        which = f"traces {listed} were" if ids[1:] else f"trace {listed} was"
+        remedy = " Give it with --expect." if args.expect is None else " Give another --expect."
+        if ids[1:]:
+            remedy += " If the answers differ, name one trace at a time."
+        if ids[1:] and args.source:
+            command = shlex.join(["evalship", "review", suite, "--from", args.source])
+            remedy += f" Or correct each in turn: {command}"
+        yield f"{which} not added: {reason}{remedy * needs_answer}"
 
 
 def _traces(args: Namespace, suite: str) -> "list[Trace]":

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from evalship.production.replay import Replay, replay
 from evalship.reports.report import Sentence
 from evalship.reports.text import line
 from evalship.suite import Suite
-from evalship.suite.append import append_cases
+from evalship.suite.append import Appended, append_cases, find_cases, write_the_rest
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
 from evalship.tracing.queries import FORMAT, Trace
 
@@ -45,6 +44,16 @@ class Promoted(Struct):
     where: str  # "file:line".
     added: bool  # If not, the suite already had this case, and keeps any expect that it had.
     notes: list[str]  # What the user must still do, or know.
+
+
+class Refused(Struct):
+    request_id: str
+    reason: str
+    needs_answer: bool  # Another `expect` would mend it.
+
+
+class _NeedsAnswer(UsageError):
+    pass
 
 
 class _Export(Struct):
@@ -71,37 +80,45 @@ def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
 
 def promote(
     suite: Suite, traces: Sequence[Trace], expect: Any = None, turn: int | None = None
-) -> list[Promoted]:
+) -> tuple[list[Promoted], list[Refused]]:
     """Add a case for each trace: `promote(suite, [trace], expect="5 days")`.
 
     It has the conversation up to the user's turn number `turn`, which is by default the last.
-    If any trace cannot become a case that runs, none is added. A trace's reply never becomes
-    `expect`, since it is usually what went wrong.
+    A trace that cannot become a case that runs is refused, and does not stop the others. A trace's
+    reply never becomes `expect`, since it is usually what went wrong.
     """
-    defaults = masked_defaults(suite)
-    chunks = _known_chunks(suite, traces)
-    cases = [
-        _case(suite, trace, replay(suite, trace, turn), defaults.vars, chunks) | {"expect": expect}
-        for trace in traces
+    defaults, chunks = masked_defaults(suite), _known_chunks(suite, traces)
+    cases: dict[int, Json] = {}
+    errors: dict[int, UsageError] = {}
+    for at, trace in enumerate(traces):
+        try:
+            asked = replay(suite, trace, turn)
+            cases[at] = _case(suite, trace, asked, defaults.vars, chunks) | {"expect": expect}
+        except UsageError as error:
+            errors[at] = error
+    checker = NewCases(suite)
+    for at, (case, found) in zip(cases, find_cases(suite, [*cases.values()]), strict=True):
+        try:
+            if not found or (found.expect is None and expect is not None):
+                _validate(checker, case)
+        except UsageError as error:
+            errors[at] = error
+    promoted: list[Promoted] = []
+
+    def add(places: list[int]) -> None:
+        results = append_cases(suite, [cases[at] for at in places])
+        for at, result in zip(places, results, strict=True):
+            trace, found = traces[at], result.case
+            notes = _result_notes(suite, trace, cases[at], result)
+            if result.is_new:
+                notes += _input_notes(suite, trace, cases[at], trace.masked and not defaults.masked)
+            promoted.append(Promoted(trace.request_id, found.id, found.where, result.is_new, notes))
+
+    errors |= dict(write_the_rest(add, [at for at in cases if at not in errors]))
+    return promoted, [
+        Refused(traces[at].request_id, str(errors[at]), isinstance(errors[at], _NeedsAnswer))
+        for at in sorted(errors)
     ]
-    promoted = []
-    results = append_cases(suite, cases, validate=partial(_validate, NewCases(suite)))
-    for trace, case, result in zip(traces, cases, results, strict=True):
-        notes, has = [], as_text(result.case.expect)
-        if expect is not None and has != as_text(expect):
-            notes.append(f"It expects {has or 'nothing'}. Edit it there if that is wrong.")
-        elif case["id"] == trace.request_id and _would_pass(suite, result.case, trace):
-            notes.append(
-                "The run in this trace passes the suite's checks, so the case may pass with "
-                "nothing fixed. Give it an expect or a check that this run fails."
-            )
-        if result.is_filled:
-            notes.append("Its expect was blank, and is now filled in.")
-        if result.is_new:
-            notes += _input_notes(suite, trace, case, trace.masked and not defaults.masked)
-        found = result.case
-        promoted.append(Promoted(trace.request_id, found.id, found.where, result.is_new, notes))
-    return promoted
 
 
 def masked_defaults(suite: Suite) -> Text:
@@ -132,12 +149,12 @@ def describe(promoted: Sequence[Promoted], suite_path: str) -> list[Sentence]:
 def _case(
     suite: Suite, trace: Trace, asked: Replay, defaults: Json, chunks: dict[str, str]
 ) -> Json:
-    name, target, input = f"trace {trace.request_id}", suite.settings.target, asked.input
+    target, input = suite.settings.target, asked.input
     if trace.source == "judge":
-        raise UsageError(f"{name} is a judge's call. Promote the request that it judged.")
+        raise UsageError("it is a judge's call. Promote the request that it judged.")
     if input in (CUT, WITHHELD) or (input is None and not asked.vars):
         raise UsageError(
-            f"{name} has no input to make a case of. A success keeps its text for "
+            "it has no input to make a case of. A success keeps its text for "
             "`trace.keep_text` days unless it is flagged, and `trace.text` may keep none."
             + (" Spans have text only if their emitter records it." * bool(trace.trace_id))
         )
@@ -155,7 +172,7 @@ def _case(
     text = as_text(case)
     if held := next((id for id in trace.chunk_ids if f"[chunk {id}]" in text), None):
         raise UsageError(
-            f"{name} quotes a chunk outside its context, and traces keep only [chunk {held}] in "
+            f"it quotes a chunk outside its context, and traces keep only [chunk {held}] in "
             "its place. Write this case by hand, with the chunk's text."
         )
     if _needs_chunks(suite):
@@ -167,7 +184,7 @@ def _case(
         try:
             suite.request(input, own, to_chunks(case.get("context")), is_case=True)
         except UsageError as error:
-            message = f"{name} does not fit the prompt of {suite.name}: {error.message}"
+            message = f"it does not fit the prompt of {suite.name}: {error.message}"
             raise UsageError(message) from error
     return case
 
@@ -193,20 +210,30 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str, str]:
 
 
 def _validate(checker: NewCases, case: Case) -> None:
-    remedy = "Give another answer with --expect."
     if lost := ", ".join(str(it.id) for it in case.context if it.text == f"[chunk {it.id}]"):
         raise UsageError(
-            f"trace {case.id} was not added: its chunks are missing, as traces keep only their "
-            f"ids: {lost}. Write the case by hand, or keep chunks with `trace: {{chunks: true}}`."
+            f"its chunks are missing, as traces keep only their ids: {lost}. Write the case by "
+            "hand. With `trace: {chunks: true}`, later traces keep them."
         )
-    if not as_text(case.expect).strip():
-        remedy = "Give it with --expect, or go through many with `evalship review --traces 7d`."
     try:
         checker.validate(case)
     except UsageError as error:
         is_answer = "expect" in error.message or "right answer" in error.message
-        message = f"trace {case.id} was not added: {error.message} {remedy * is_answer}"
-        raise UsageError(message.strip()) from error
+        raise (_NeedsAnswer if is_answer else UsageError)(error.message) from error
+
+
+def _result_notes(suite: Suite, trace: Trace, case: Json, result: Appended) -> list[str]:
+    notes, has = [], as_text(result.case.expect)
+    if case["expect"] is not None and has != as_text(case["expect"]):
+        notes.append(f"It expects {has or 'nothing'}. Edit it there if that is wrong.")
+    elif case["id"] == trace.request_id and _would_pass(suite, result.case, trace):
+        notes.append(
+            "The run in this trace passes the suite's checks, so the case may pass with "
+            "nothing fixed. Give it an expect or a check that this run fails."
+        )
+    if result.is_filled:
+        notes.append("Its expect was blank, and is now filled in.")
+    return notes
 
 
 def _would_pass(suite: Suite, case: Case, trace: Trace) -> bool:

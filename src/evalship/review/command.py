@@ -96,10 +96,13 @@ def _fill(queue: "Queue", args: Namespace) -> list[str]:
     from evalship.reports.numbers import count
     from evalship.review.logs import read_log
     from evalship.review.sampling import Sampler
-    from evalship.review.traffic import add_owners, read_traffic
+    from evalship.review.traffic import add_owners, is_export, read_export, read_traffic
 
     sampler, wanted = Sampler(queue), args.sample or _SAMPLE
-    if args.logs:
+    if args.logs and not (args.input or args.output) and is_export(Path(args.logs)):
+        items = sampler.sample(read_export(sampler, Path(args.logs)), wanted)
+        read = f"{count(sampler.read, 'trace')} of {args.logs}"
+    elif args.logs:
         items = sampler.sample(read_log(sampler, args.logs, args.input, args.output), wanted)
         read = f"{count(sampler.read, 'row')} of {args.logs}"
     else:

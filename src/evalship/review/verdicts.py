@@ -18,7 +18,7 @@ from evalship.evals.judges.labels import FORMAT, Grade, Label, labels_path, read
 from evalship.evals.new_cases import NewCases
 from evalship.production.promotion import PLACEHOLDER
 from evalship.review.queue import VERDICTS, Item, Queue
-from evalship.suite.append import append_cases
+from evalship.suite.append import append_cases, write_the_rest
 from evalship.tracing import CUT
 
 _GRADES: dict[str | None, Grade] = {"ok": "PASS", "wrong": "FAIL"}
@@ -61,7 +61,9 @@ def decide_all(queue: Queue, decisions: Sequence[Decision]) -> list[Item | Usage
                     changes[at] = old, new
             except UsageError as error:
                 results.append(error)
-        for at, refusal in _write(queue, changes):
+        for at, refusal in write_the_rest(
+            lambda places: _write(queue, [changes[at] for at in places]), [*changes]
+        ):
             results[at] = refusal
     return results
 
@@ -168,19 +170,7 @@ def _case(queue: Queue, item: Item, expect: Any) -> Json:
     return case
 
 
-def _write(queue: Queue, changes: dict[int, tuple[Item, Item]]) -> Iterator[tuple[int, UsageError]]:
-    """Write them together. If that fails, halve them until each one at fault is found."""
-    try:
-        _write_together(queue, [*changes.values()])
-    except UsageError as error:
-        if len(pairs := [*changes.items()]) == 1:
-            yield pairs[0][0], error
-        else:
-            for half in (pairs[: len(pairs) // 2], pairs[len(pairs) // 2 :]):
-                yield from _write(queue, dict(half))
-
-
-def _write_together(queue: Queue, changes: list[tuple[Item, Item]]) -> None:
+def _write(queue: Queue, changes: list[tuple[Item, Item]]) -> None:
     judged = [(old, new) for old, new in changes if old.verdict != new.verdict]
     labels = [_label(new) for old, new in judged if old.labels or new.labels]
     if path := labels_path(queue.suite) if labels else None:

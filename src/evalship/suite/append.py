@@ -43,7 +43,6 @@ def append_cases(
     suite: Suite,
     cases: Sequence[Json],
     *,
-    validate: Callable[[Case], None] = lambda _: None,
     removing: Sequence[Json] = (),
     strict: bool = False,
 ) -> list[Appended]:
@@ -53,13 +52,10 @@ def append_cases(
     optional. A table takes the last three only if it has their columns, and `output` is only for a
     suite whose target is `recorded`. One result comes back for each case, in order.
 
-    `validate` may refuse a case that is about to be written. `removing` are cases that an earlier
-    call added, which are taken out first. With `strict`, it is an error if the suite already has a
-    case with another `expect`.
+    `removing` are cases that an earlier call added, which are taken out first. With `strict`, it is
+    an error if the suite already has a case with another `expect`.
     """
     wanted = [_tidy(case, suite) for case in cases]
-    for case in () if has_cases_file(suite) else wanted:
-        validate(_as_case(case))  # Before a file is made for it.
     destination = _Destination(_with_cases_file(suite))
     with locked(destination.path):
         with reading(destination.path):
@@ -72,11 +68,9 @@ def append_cases(
         for index, case in enumerate(wanted):
             found = known.find(case)
             if found is None:
-                validate(_as_case(case))
                 new[index] = case
                 known.add(_as_case(case))
             elif found.expect is None and (changed := destination.filled(after, case, found)):
-                validate(_as_case(case))
                 after = changed
                 filled.add(index)
             elif strict and "expect" in case and as_text(found.expect) != as_text(case["expect"]):
@@ -96,6 +90,32 @@ def append_cases(
         Appended(known.find(case) or _as_case(case), index in new, index in filled)
         for index, case in enumerate(wanted)
     ]
+
+
+def find_cases(suite: Suite, cases: Sequence[Json]) -> list[tuple[Case, Case | None]]:
+    """Each case as `append_cases` would add it, and the suite's own if it already has one."""
+    wanted = [_tidy(case, suite) for case in cases]
+    known = _ExistingCases(wanted, ())
+    if has_cases_file(suite):
+        destination = _Destination(suite)
+        with reading(destination.path):
+            known = _ExistingCases(wanted, destination.cases(destination.path.read_bytes()))
+    return [(_as_case(case), known.find(case)) for case in wanted]
+
+
+def write_the_rest(
+    write: Callable[[list[int]], object], places: list[int]
+) -> Iterator[tuple[int, UsageError]]:
+    """Write them together. If that fails, halve them until each one at fault is found."""
+    try:
+        if places:
+            write(places)
+    except UsageError as error:
+        if len(places) == 1:
+            yield places[0], error
+        else:
+            yield from write_the_rest(write, places[: len(places) // 2])
+            yield from write_the_rest(write, places[len(places) // 2 :])
 
 
 def has_cases_file(suite: Suite) -> bool:

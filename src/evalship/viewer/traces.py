@@ -76,7 +76,9 @@ def promote_trace(request: PageRequest) -> Page:
             raise UsageError("Choose the suite that gets the case.")
         suite = request.project.load(name)
         chosen = get_trace(trace.request_id, suite.name)
-        added = promote(suite, [chosen], cell_json(expect or None), int(turn) if turn else None)
+        added, refused = promote(suite, [chosen], cell_json(expect or None), int(turn or 0) or None)
+        if refused:
+            raise UsageError(refused[0].reason)
     except EvalshipError as error:
         typed = {"expect": expect, "chosen": name, "turn": turn}
         return _render_trace(request, trace, status=400, problem=str(error), **typed)
