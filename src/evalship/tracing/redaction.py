@@ -58,6 +58,10 @@ _EMAIL = (
 _IBAN = r"(?<![A-Za-z\d])[A-Za-z]{2}\d\d(?:[ \xa0-]?[A-Za-z\d]){11,30}"
 _IPV6 = r"(?<![\w:])(?:[\da-fA-F]{0,4}:){2,7}[\da-fA-F]{0,4}(?![\w(]|\.\d)"
 _INSURANCE = r"\b[A-CEGHJ-PR-TW-Z]{2} ?\d\d ?\d\d ?\d\d ?[A-D]\b"  # The United Kingdom's.
+_RESIDENT = r"(?a)(?<![^\W_])\d{6}(?:19|20)\d\d[01]\d[0-3]\d{4}[\dXx](?![^\W_])"  # China's.
+# Chinese and Japanese keyboards type full-width forms, and a long vowel mark for a dash.
+_WIDE = r"[\uff0b\uff0d\uff0e\uff10-\uff19\uff20-\uff3a\uff3f\uff41-\uff5a]|\u30fc(?<=\d.)(?=\d)"
+_WIDE_HINT = re.compile(rb"\xef\xbc[\x90-\x99\xa0]")  # A digit or an @, in UTF-8.
 _ESCAPE = r"\\[nrt]|\\u(?![dD][89a-fA-F]|00[01]|0022|005[cC])([\da-fA-F]{4})|%(40|2[0Bb])"
 _BREAK = "\uffff"  # Marks the end of an escape. It is a noncharacter, so no text holds it.
 
@@ -73,6 +77,8 @@ def may_be_sensitive(data: bytes) -> bool:
     for word in _WORD_HINTS:
         if word in plain:
             return True
+    if "~" in plain and _WIDE_HINT.search(data):
+        return True
     return details.has_hint(plain) or _LONG_TOKEN in _tokens(data) or bool(_IPV6_HINT.search(plain))
 
 
@@ -86,6 +92,9 @@ def redact(text: str) -> str:
     redact("Write to pat@example.org")  # "Write to [email]"
     """
     text = scrub(text)
+    if not text.isascii() and _WIDE_HINT.search(text.encode(errors="replace")):
+        narrow = _compiled(_WIDE).sub(_narrow, text)
+        return text if (masked := redact(narrow)) == narrow else masked
     if "\\" not in text and "%" not in text:
         return _mask(text)
     # The text may hold JSON or a URL. There `%40` hides an @, and the n of `\n` looks like the
@@ -100,6 +109,10 @@ def redact(text: str) -> str:
 def details_in(text: str) -> dict[str, str]:
     """The personal details that a text states, each with its mask."""
     return details.find_details(text, text.encode("ascii", "replace").translate(_PLAIN).decode())
+
+
+def _narrow(match: re.Match[str]) -> str:
+    return "-" if match[0] == "\u30fc" else chr(ord(match[0]) - 0xFEE0)
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -173,6 +186,8 @@ def _mask_passage(text: str, plain: str, tokens: str) -> str:
         from evalship.tracing.digits import mask_numbers
 
         text = _compiled(_IBAN).sub(_mask_iban, text)
+        if "0" * 17 in plain:
+            text = _compiled(_RESIDENT).sub(_mask_resident, text)
         text = mask_numbers(_compiled(_INSURANCE).sub("[id]", text))
     return details.mask_details(text, plain)
 
@@ -189,6 +204,11 @@ def _mask_ipv6(match: re.Match[str]) -> str:
     address = match[0]
     whole = address.count(":") == 7 or ("::" in address and len(address) > 6)
     return "[ip]" if whole and any(map(str.isdigit, address)) else address
+
+
+def _mask_resident(match: re.Match[str]) -> str:
+    # The checksum weighs digits by powers of 2 modulo 11, as base 13 does, and X stands for ten.
+    return "[id]" if int(match[0].lower().replace("x", "a"), 13) % 11 == 1 else match[0]
 
 
 def _mask_iban(match: re.Match[str]) -> str:
