@@ -141,6 +141,17 @@ def test_logs_as_tools_export_them(review, write, row, arguments):
     assert (item.asked.removeprefix("user: "), item.output) == ("Hi", "Yes")
 
 
+def test_logged_instructions_stay_out_of_a_suite_that_has_its_own(review, write):
+    write("a.eval.yaml", "prompt: [system: Be brief.]")
+    chats = (
+        [{"role": "system", "content": f"Today is day {day}."}, {"role": "user", "content": "Hi"}]
+        for day in (1, 2)
+    )
+    write("logs.jsonl", [{"messages": chat, "output": "Yes"} for chat in chats])
+    review("--from", "logs.jsonl")
+    assert [item.input for item in queue().items()] == ["Hi"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

@@ -8,6 +8,10 @@ from pathlib import Path
 import openpyxl
 import pytest
 
+from evalship.review.queue import Queue
+from evalship.review.verdicts import decide
+from evalship.suite import one_suite
+
 SUITE = "s.eval.yaml"
 COLUMNS = ["id", "input", "output", "verdict", "expect", "note"]
 LOGS = {
@@ -239,6 +243,40 @@ def test_a_loaded_sheet_is_replaced_by_what_still_waits(sheet, cli):
     mark(HALF)
     assert cli("review", SUITE, "--load", "r.xlsx", "--sheet", "r.xlsx").code == 0
     assert [row[1] for row in table()] == ["input", "Can I change the colour?"]
+
+
+def test_a_replaced_sheet_is_kept_with_its_comments(sheet, cli):
+    sheet()
+    book = openpyxl.load_workbook("r.xlsx")
+    book.worksheets[0]["B2"].comment = openpyxl.comments.Comment("Ask legal", "")
+    book.save("r.xlsx")
+    before = Path("r.xlsx").read_bytes()
+    for name in ("r.1.xlsx", "r.2.xlsx"):
+        assert name in cli("review", SUITE, "--sheet", "r.xlsx").out
+    assert Path("r.1.xlsx").read_bytes() == before
+
+
+def test_a_note_with_no_verdict_goes_on_to_the_next_sheet(sheet, cli):
+    sheet()
+    mark({"Where is my parcel?": {"note": "ask legal"}})
+    ran = cli("review", SUITE, "--load", "r.xlsx", "--sheet", "r.xlsx")
+    assert ran.code == 0 and "ask legal" in ran.out
+    assert {row[1]: row[5] for row in table()[1:] if row[5]} == {"Where is my parcel?": "ask legal"}
+
+
+def test_a_verdict_changed_since_stands_until_its_row_is_edited(sheet, cli):
+    sheet()
+    mark(HALF)
+    cli("review", SUITE, "--load", "r.xlsx")
+    queue = Queue(one_suite(SUITE))
+    [item] = (it for it in queue.items() if it.verdict == "ok")
+    decide(queue, item.id, "wrong", "other", "mine")
+
+    assert "stays wrong" in cli("review", SUITE, "--load", "r.xlsx").out
+    assert (cases()[item.input], queue.get(item.id).note) == ("other", "mine")
+    mark({item.input: {"verdict": "wrong", "expect": "billing"}})
+    cli("review", SUITE, "--load", "r.xlsx")
+    assert cases()[item.input] == "billing"
 
 
 @pytest.mark.parametrize("name", ["mine.xlsx", "mine.csv", "mine.pdf"])

@@ -28,7 +28,7 @@ def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     """`turn` counts the user's messages from 1, and is by default the last."""
     asked, run = _asked(suite, trace), as_chat(trace.steps)
     # Where the provider remembers the conversation, each call has only one turn of it.
-    if turn and _has_history(run) and _only_text(asked.input) == last_user_text(run):
+    if turn and _has_history(run) and only_text(asked.input) == last_user_text(run):
         asked = CallInput(run, asked.vars, asked.chunk_ids)
     is_conversation = is_chat(asked.input) and bool(_user_turns(asked.input))
     chat = asked.input if is_conversation else [{"role": "user", "content": asked.input}]
@@ -74,7 +74,7 @@ def _asked(suite: Suite, trace: Trace) -> CallInput:
     # An app that remembers a session is given one turn, which means little without the others.
     if isinstance(given, str) and _has_history(chat) and given in last_user_text(chat):
         last = _user_turns(chat)[-1]
-        given = [*_without_instructions(chat[:last]), {"role": "user", "content": given}]
+        given = [*without_instructions(chat[:last]), {"role": "user", "content": given}]
     return CallInput(given, trace.vars, trace.chunk_ids)
 
 
@@ -94,20 +94,20 @@ def _as_input(suite: Suite, trace: Trace, chat: list[Json]) -> Any:
     # A prompt or a target gives its own instructions, or a fix to them would never be tested.
     is_argument = trace.call and is_chat(trace.input) and not trace.trace_id
     if suite.prompt.instructs or (suite.settings.target and not is_argument):
-        chat = _without_instructions(chat)
+        chat = without_instructions(chat)
     if suite.user:  # A model plays the user, and the input is its goal.
         return "\n".join(text_of(chat[at].get("content")) for at in _user_turns(chat))
-    return (len(chat) == 1 and _only_text(chat)) or chat
+    return (len(chat) == 1 and only_text(chat)) or chat
 
 
-def _only_text(input: Any) -> str | None:
+def only_text(input: Any) -> str | None:
     """An input as text, if all that it has besides instructions is one text of the user's."""
-    if is_chat(input) and len(said := _without_instructions(input)) == 1:
+    if is_chat(input) and len(said := without_instructions(input)) == 1:
         input = said[0].get("content")
     return input if isinstance(input, str) else None
 
 
-def _without_instructions(chat: list[Json]) -> list[Json]:
+def without_instructions(chat: list[Json]) -> list[Json]:
     return [message for message in chat if message["role"] not in INSTRUCTIONS]
 
 

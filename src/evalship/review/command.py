@@ -136,16 +136,17 @@ def _send(queue: "Queue", path: Path) -> list[str]:
     import shlex
 
     from evalship.reports.numbers import count
-    from evalship.review.returned import refuse_overwrite
+    from evalship.review.returned import set_aside
     from evalship.review.sheet import write_sheet
 
     if not (items := queue.waiting()):
         return [f"Nothing is waiting, so {path} was not written.", *_state(queue)]
-    refuse_overwrite(queue, path)
+    copy = set_aside(queue, path)
     write_sheet(queue, items, path)
     command = shlex.join(["evalship", "review", str(queue.suite.path), "--load", str(path)])
     return [
         f"Wrote {count(len(items), 'request')} to {path}, with instructions on its second sheet.",
+        *([f"The earlier sheet is kept as {copy}."] if copy else []),
         f"When it comes back: {command}",
     ]
 

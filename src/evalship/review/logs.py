@@ -13,8 +13,9 @@ from evalship.cases import INPUT_NAMES, Case, Columns, Needs, Row, snake_case, s
 from evalship.cases.conversations import answer_in, as_chat
 from evalship.core.errors import UsageError, warn
 from evalship.core.jsontext import Json, as_text, encode, parse_json
-from evalship.core.messages import tool_call
+from evalship.core.messages import is_chat, tool_call
 from evalship.core.request import Chunk
+from evalship.production.replay import only_text, without_instructions
 from evalship.review.queue import Item
 from evalship.review.sampling import Sampler
 from evalship.tracing import WITHHELD, Masker, Text
@@ -111,6 +112,9 @@ class _Log:
                 input = None
         if isinstance(input, str):
             input = _chat_in(input) or input
+        if is_chat(input) and self._sampler.suite.prompt.instructs:
+            # The prompt's own instructions replace the logged ones, so a case has no use for those.
+            input = only_text(input) or without_instructions(input) or None
         if not as_text(input).strip() and (self._takes_input or not any(vars.values())):
             return None
         text, calls = _answer(case.expect)

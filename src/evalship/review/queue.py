@@ -37,6 +37,7 @@ class Item(Struct, omit_defaults=True):
     verdict: Verdict | None = None
     expect: Any = None  # The person's correction.
     note: str = ""
+    loaded: tuple[str, str, str] | None = None  # Its verdict, expect and note in the last sheet.
     case: Json | None = None  # What its verdict added to the suite, which another takes back.
     where: str = ""  # "file:line" of its case.
     labels: int = 0  # How many its verdict added to NAME.audit.jsonl.

@@ -6,11 +6,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from io import StringIO
+from itertools import count
 from pathlib import Path
 from statistics import mode
 from unicodedata import normalize
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from evalship.cases import ALIASES, Columns, snake_case
 from evalship.cases.records import MAX_BYTES
@@ -18,7 +20,7 @@ from evalship.cases.sources import WORKBOOKS
 from evalship.cases.tables import HEADER_SEARCH_ROWS, Cells, find_dialect, fit_to_header
 from evalship.checks import cell_json
 from evalship.core.errors import UsageError
-from evalship.core.files import check_size, display_path, reading
+from evalship.core.files import check_size, display_path, reading, replacing
 from evalship.review.queue import Queue
 from evalship.review.sheet import WIDTHS, shown, shown_output
 from evalship.review.verdicts import Decision, decide_all
@@ -58,10 +60,13 @@ class Row(Struct):
         return bool(self.verdict or self.expect or self.problem)
 
 
-def refuse_overwrite(queue: Queue, path: Path) -> None:
-    """Only a sheet whose work is all in the queue may be replaced."""
+def set_aside(queue: Queue, path: Path) -> Path | None:
+    """Copy a sheet that is about to be replaced, since its comments or colours may be work too.
+
+    Only a sheet whose cells are all in the queue may be replaced.
+    """
     if not path.exists():
-        return
+        return None
     try:
         old = Returned(queue, path)
     except UsageError:
@@ -76,6 +81,10 @@ def refuse_overwrite(queue: Queue, path: Path) -> None:
     if old.has_additions:
         problem = "someone has added columns or sheets to this. Give the new sheet another name."
         raise UsageError(problem, old.name)
+    copy = next(it for n in count(1) if not (it := path.with_stem(f"{path.stem}.{n}")).exists())
+    with replacing(copy) as file:
+        file.write(path.read_bytes())
+    return copy
 
 
 class Returned:
@@ -113,19 +122,20 @@ class Returned:
         decisions = self._decisions()
         results = decide_all(self.queue, [it for _, it in decisions]) if decisions else []
         tally, details = Counter[str](), []
-        for (row, _), result in zip(decisions, results, strict=True):
+        for (row, decision), result in zip(decisions, results, strict=True):
             if isinstance(result, UsageError):
                 row.problem = result.message
                 continue
-            old = self.items[result.id]
-            tally["already loaded" if result == old else "changed" if old.verdict else "new"] += 1
+            old, place = self.items[result.id], f"  Row {row.number}"
+            if not row.is_marked:
+                details.append(f"{place} has a note and no verdict: {row.note!r:.200}")
+                continue
+            is_same = replace(result, loaded=old.loaded) == old
+            tally["already loaded" if is_same else "changed" if old.verdict else "new"] += 1
             if old.verdict not in (None, result.verdict):
-                details.append(
-                    f"  Row {row.number} was {old.verdict}, and is now {result.verdict}."
-                )
-        for row in self.rows:
-            if row.note and not row.is_marked:
-                details.append(f"  Row {row.number} has a note and no verdict: {row.note!r:.200}")
+                details.append(f"{place} was {old.verdict}, and is now {result.verdict}.")
+            elif decision.loaded and decision.loaded[0] != result.verdict:
+                details.append(f"{place} stays {result.verdict}, as changed since it was loaded.")
         tally["refused"] = len(self.refused())
         if not +tally:
             return [f"{self.name} has no verdicts. Was it saved?", *details]
@@ -138,9 +148,11 @@ class Returned:
 
     def is_loaded(self, row: Row) -> bool:
         """Whether the queue has all the work that a row holds."""
-        if not row.is_marked:
-            item = self.items.get(row.id)
-            return not (row.note or (item and self._differs(row.output, shown_output(item))))
+        item = self.items.get(row.id)
+        if item and not row.is_marked and self._differs(row.output, shown_output(item)):
+            return False
+        if not (row.is_marked or row.note):
+            return True
         try:
             decision = self._decision(row)
         except UsageError:
@@ -153,13 +165,14 @@ class Returned:
     def _decisions(self) -> list[tuple[Row, Decision]]:
         copies = defaultdict(list)
         for row in self.rows:
-            if row.is_marked:
+            if row.is_marked or (row.note and row.id in self.items):
                 try:
                     copies[row.id].append((row, self._decision(row)))
                 except UsageError as error:
                     row.problem = error.message
         agreed = []
-        for (row, decision), *others in filter(None, copies.values()):
+        for found in filter(None, copies.values()):
+            (row, decision), *others = [it for it in found if it[0].is_marked] or found
             if other := next((copy for copy, it in others if it != decision), None):
                 row.problem = f"row {other.number} has the same id and differs. Delete one."
             else:
@@ -188,6 +201,9 @@ class Returned:
                 f"the input is not that of {item.id}, which is {item.asked[:60]!r}. Undo the "
                 "edit, or the sort if it moved only some columns."
             )
+        if not row.is_marked:
+            is_same = row.note == shown(item.note)
+            return Decision(item.id, item.verdict, item.expect, item.note if is_same else row.note)
         word = re.sub(r"[\s.!'\"\ufe0f\u200b]", "", normalize("NFKC", row.verdict)).casefold()
         if word and word not in _VERDICT:
             raise UsageError(f"{row.verdict!r:.40} is not a verdict. Write ok, wrong or drop.")
@@ -199,8 +215,13 @@ class Returned:
             )
         if verdict == "wrong" and not row.expect and self.queue.needs_expect:
             raise UsageError("expect is blank. Write the right answer there, or choose drop.")
-        note = row.note or (item.note if verdict == item.verdict else "")
-        return Decision(item.id, verdict, row.expect.replace("\r\n", "\n") or None, note)
+        loaded = (verdict, row.expect.replace("\r\n", "\n"), row.note)
+        if item.verdict and item.loaded and item.loaded[:2] == loaded[:2]:
+            # The row says nothing new, so a verdict that was changed since it was loaded stands.
+            note = row.note if row.note not in ("", item.loaded[2]) else item.note
+            return Decision(item.id, item.verdict, item.expect, note, loaded)
+        note = row.note or (item.note if item.verdict in (None, verdict) else "")
+        return Decision(item.id, verdict, loaded[1] or None, note, loaded)
 
     def _in_queue(self) -> str:
         return (
@@ -233,8 +254,8 @@ class Returned:
             names = ["expect" if name in ALIASES["expect"] else name for name in names]
         places = {name: names.index(name) for name in WIDTHS if name in names}
         for name in places:
-            if (count := names.count(name)) > 1:
-                problem = f'{count} columns are named "{name}". Rename all but one.'
+            if (times := names.count(name)) > 1:
+                problem = f'{times} columns are named "{name}". Rename all but one.'
                 raise UsageError(problem, f"{self.name}:{number}")
         self.has_additions |= top > 0 or bool({*names} - {*places, "context"})
         body = [(number, cells) for number, cells in rows[top + 1 :] if any(cells)]

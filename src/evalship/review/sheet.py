@@ -73,6 +73,8 @@ def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> Non
             sheet.write_string(row, column, cell, flagged if problem and column == 2 else given)
         for column in (3, 4, 5):
             sheet.write_blank(row, column, None, asked)
+        if item.note:
+            sheet.write_string(row, 5, shown(item.note), asked)
         if problem:
             comment = shown(f"This cannot be marked ok: {problem}")
             sheet.write_comment(row, 2, comment, {"x_scale": 2})

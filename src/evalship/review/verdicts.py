@@ -30,6 +30,7 @@ class Decision(Struct):
     verdict: str | None  # None takes an earlier one back.
     expect: Any = None
     note: str = ""
+    loaded: tuple[str, str, str] | None = None  # As in Item, if a sheet gave it.
 
 
 def decide(queue: Queue, id: str, verdict: str | None, expect: Any = None, note: str = "") -> Item:
@@ -87,16 +88,16 @@ def _decided(queue: Queue, old: Item, decision: Decision) -> Item:
     if verdict == "ok" and expect is not None and expect != cell_json(old.output.strip()):
         raise UsageError("the verdict is ok, but there is a correction. Write wrong, or remove it.")
     expect = expect if verdict == "wrong" else None
-    note = decision.note.strip()
+    old = replace(old, note=decision.note.strip(), loaded=decision.loaded or old.loaded)
     if (verdict, expect) == (old.verdict, old.expect):
-        return replace(old, note=note)
+        return old
     case = None
     if verdict == "ok":
         case = _case(queue, old, _approved(queue, old))
     elif verdict == "wrong":
         case = _case(queue, old, _corrected(queue, old, expect))
     labels = int(verdict in _GRADES and not queue.needs_expect and bool(old.output.strip()))
-    return replace(old, verdict=verdict, expect=expect, note=note, case=case, labels=labels)
+    return replace(old, verdict=verdict, expect=expect, case=case, labels=labels)
 
 
 def _approved(queue: Queue, item: Item) -> Any:
