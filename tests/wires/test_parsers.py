@@ -107,3 +107,59 @@ def test_any_error_body_becomes_a_failure(status, data):
     found = error_from_http(status, {}, json.dumps(body).encode())
     assert found.reason.startswith(f"HTTP {status}")
     assert found.retry_after is None or found.retry_after >= 0
+
+
+CHAT_EVENT = 'data: {"id":"c","choices":[%s]PAD}\n\n'
+CHAT_SHAPES = [
+    '{"index":0,"delta":{"content":TEXT},"logprobs":null,"finish_reason":null}',
+    '{"index": 0, "delta": {"role": "assistant", "content": TEXT, "refusal": null}}',
+    '{"delta":{"content":"","reasoning_content":TEXT}}',
+    '{"delta":{"content":TEXT,"reasoning":"again"}}',
+    '{"delta":{"content":TEXT,"tool_calls":[{"id":"a","function":{"name":"f","arguments":"1"}}]}}',
+    '{"index":1,"delta":{"content":TEXT}},{"index":0,"delta":{"content":"same"}}',
+    '{"index":0,"delta":{"content":"same"}},{"index":1,"delta":{"content":TEXT}}',
+    '{"delta":{"content":TEXT},"finish_reason":"length"}',
+]
+CHAT_END = CHAT_EVENT.replace("PAD", "") % '{"delta":{},"finish_reason":"stop"}'
+PIECES = st.lists(st.sampled_from(['"', "\\", "\n\n", "é", "😀", " a", '"}}]}', '"delta":{']))
+RUNS = st.lists(st.tuples(PIECES.map("".join), st.integers(0, 2)), min_size=1, max_size=4)
+
+
+def read_stream(wire, chunks, joins):
+    parser, reader = Parser(), client_for(wire).stream_reader()
+    parser.joins = joins
+    deltas = [reader.feed(event) for chunk in chunks for event in parser.feed(chunk)]
+    texts = ["".join(getattr(one, name) for one in deltas) for name in ("text", "reasoning")]
+    return len(deltas), (b"".join(one.raw for one in deltas), texts, reader.result())
+
+
+@given(st.lists(st.tuples(st.sampled_from(CHAT_SHAPES), RUNS), max_size=5), st.integers(0, 900))
+def test_joining_runs_of_events_changes_neither_the_bytes_nor_the_reply(runs, cut):
+    pads = ["", ',"obfuscation":"x1"', ',"obfuscation":""']
+    events = [
+        (CHAT_EVENT % shape).replace("PAD", pads[pad]).replace("TEXT", json.dumps(text))
+        for shape, run in runs
+        for text, pad in run
+    ]
+    stream = "".join([*events, CHAT_END]).encode()
+    joined = read_stream("chat", [stream[:cut], stream[cut:]], joins=True)
+    assert joined[1] == read_stream("chat", [stream], joins=False)[1]
+
+
+def test_padded_events_of_openai_and_anthropic_are_joined():
+    event = CHAT_EVENT % CHAT_SHAPES[0].replace("TEXT", '"%d "')
+    chat = [event.replace("PAD", f',"obfuscation":"{"x" * n}"') % n for n in range(3)]
+    count, (_, texts, _) = read_stream("chat", ["".join([*chat, CHAT_END]).encode()], joins=True)
+    assert (count, texts) == (2, ["0 1 2 ", ""])
+
+    event = (
+        'event: content_block_delta\ndata: {"type":"content_block_delta","index":0,'
+        '"delta":{"type":"text_delta","text":"%d "}%s}\n\n'
+    )
+    messages = [
+        'data: {"type":"content_block_start","index":0,"content_block":{"type":"text"}}\n\n',
+        *(event % (n, " " * n) for n in range(3)),
+        'data: {"type":"message_delta","delta":{"stop_reason":"end_turn"}}\n\n',
+    ]
+    count, (_, _, reply) = read_stream("messages", ["".join(messages).encode()], joins=True)
+    assert (count, reply.content) == (3, "0 1 2 ")

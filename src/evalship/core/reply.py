@@ -23,6 +23,7 @@ class Delta(Struct):
     reasoning: str = ""
     more: bool = False  # The next event has arrived already, so the two can share a write.
     answer: str | None = None  # `text` without its reasoning, where the provider's format tells.
+    forwarded: bool = False  # Set by a receiver that only sends `raw` on, and so can take many.
 
 
 Emit = Callable[[Delta], Awaitable[None]]

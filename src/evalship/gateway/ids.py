@@ -26,9 +26,9 @@ def id_in(raw: bytes) -> str:
 
 
 def with_id(raw: bytes, old: str, new: str) -> bytes:
-    """A provider's body or event with another id, and every other byte as it was."""
+    """A provider's body or events with another id, and every other byte as it was."""
     field = b'"id":"%b"' if b'"id":"' in raw else b'"id": "%b"'
-    return raw.replace(field % old.encode(), field % new.encode(), 1)
+    return raw.replace(field % old.encode(), field % new.encode(), raw.count(b"\n\n") or 1)
 
 
 def find_request(tracer: Tracer, id: str, key: str | None) -> tuple[str, str]:

@@ -63,13 +63,14 @@ class StreamRelay:
 
     async def emit(self, delta: Delta) -> None:
         if delta.raw and self._call.speaks(delta.wire):
-            self._forwarding = True
+            self._forwarding = delta.forwarded = True
             data = self._writer.forward(_with_known_id(self._call, delta.raw))
             # Events before the first text are held and sent with it, in one write. The provider's
             # closing event, and all after it, is held until the pipeline accepts the reply.
             is_wordless = not (delta.text or delta.tool_calls or delta.reasoning)
             waits = is_wordless and (self._held or self._response is None)
-            if waits or self._writer.closing.search(data):
+            # Of a run of events, the first tells for all.
+            if waits or self._writer.closing.search(data, 0, data.find(b"\n\n")):
                 self._held += data
                 data = b""
             elif self._held:

@@ -24,6 +24,7 @@ from evalship.providers.prices import ModelPrices
 from evalship.providers.quirks import Quirks
 from evalship.wires import ApiError, broken_reply, error_from_json
 from evalship.wires.client import SHAPE_ERRORS, UNKNOWN_COST, WireClient, as_delta, client_for
+from evalship.wires.sse import Parser
 
 if TYPE_CHECKING:
     from evalship.providers import http
@@ -222,8 +223,8 @@ def _parse(client: WireClient, raw: bytes) -> Completion:
 
 
 async def _stream(client: WireClient, response: "http.Response", emit: Emit) -> Completion:
-    stream = client.stream_reader()
-    async with aclosing(http.events(response)) as batches:
+    stream, parser = client.stream_reader(), Parser()
+    async with aclosing(http.events(response, parser)) as batches:
         while not stream.closed:
             try:
                 batch = await anext(batches, None)
@@ -242,6 +243,7 @@ async def _stream(client: WireClient, response: "http.Response", emit: Emit) -> 
                     raise _unreadable(event.data) from None
                 delta.more = event is not batch[-1]
                 await emit(delta)
+                parser.joins = delta.forwarded
                 if stream.closed:
                     await http.drain(response)
                     break

@@ -32,6 +32,7 @@ __all__ = ["Endpoint", "Response", "drain", "events", "read", "refuse_cached"]
 
 _MAX_REPLY_BYTES = 64 * 2**20  # Bytes, after decompression, of a body or a whole stream.
 _MAX_ERROR_BYTES = 2**16
+_OPENING_BYTES = 2048  # Parsed apart, since they show whether the parser may join later events.
 _NETWORK = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 _DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
 
@@ -267,14 +268,19 @@ async def read(response: Response) -> bytes:
     return b"".join(parts)
 
 
-async def events(response: Response) -> AsyncGenerator[list[Event], None]:
+async def events(
+    response: Response, parser: Parser | None = None
+) -> AsyncGenerator[list[Event], None]:
     """A stream's events, in the batches in which they arrive. Raises CallFailed."""
-    parser, size = Parser(), 0
+    parser, size = parser or Parser(), 0
     try:
         while chunk := await response.content.readany():
             size += len(chunk)
             if size > _MAX_REPLY_BYTES:
                 raise _too_large()
+            if size == len(chunk) > _OPENING_BYTES:
+                yield parser.feed(chunk[:_OPENING_BYTES])
+                chunk = chunk[_OPENING_BYTES:]
             yield parser.feed(chunk)
         yield parser.end()
     except _NETWORK as error:

@@ -46,7 +46,7 @@ class StreamWriter(Protocol):
     ending: bytes  # Follows the provider's own last event.
 
     def forward(self, raw: bytes) -> bytes:
-        """One of the provider's own events, when it speaks the caller's API."""
+        """One of the provider's own events, or a run of them, when it speaks the caller's API."""
 
     def delta(self, delta: Delta) -> bytes:
         """A piece of a reply that came in another format."""

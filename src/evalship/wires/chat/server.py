@@ -66,7 +66,8 @@ class _ChatWriter:
         if len(raw) < 20 and b"[DONE]" in raw:
             return b""
         # Providers are always asked for usage, and a chunk with no choices breaks `choices[0]`.
-        if not self._wants_usage and _NO_CHOICES.search(raw) and _USAGE.search(raw):
+        end = raw.find(b"\n\n")  # Of a run of events, the first tells for all.
+        if not self._wants_usage and _NO_CHOICES.search(raw, 0, end) and _USAGE.search(raw):
             return b""
         return raw
 
