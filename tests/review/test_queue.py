@@ -20,6 +20,11 @@ from evalship.review.verdicts import Decision, decide, decide_all, why_not_ok
 from evalship.suite import one_suite
 
 CALL = {"id": "c", "type": "function", "function": {"name": "refund", "arguments": '{"n": 2}'}}
+GEMINI_PARTS = [{"text": "Hm.", "thought": True}, {"text": "Yes"}]
+RESPONSES_ITEMS = [
+    {"type": "reasoning", "summary": []},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Yes"}]},
+]
 
 
 @pytest.fixture
@@ -128,6 +133,8 @@ def test_logs_are_masked_and_distinct_and_nothing_comes_twice(review, write, pro
     ("row", "arguments"),
     [
         ({"query": "Hi", "response": "Yes"}, ""),
+        ({"input": "Hi", "response": {"candidates": [{"content": {"parts": GEMINI_PARTS}}]}}, ""),
+        ({"input": "Hi", "response": {"object": "response", "output": RESPONSES_ITEMS}}, ""),
         ({"a": {"q": "Hi"}, "b": [{"text": "Yes"}]}, "--input a.q --output b.0.text"),
         ({"input": "Hi", "response": {"choices": [{"message": {"content": "Yes"}}]}}, ""),
         ({"messages": [{"role": "user", "content": "Hi"}, {"role": "bot", "content": "Yes"}]}, ""),
@@ -138,7 +145,30 @@ def test_logs_as_tools_export_them(review, write, row, arguments):
     write("logs.jsonl", [{"event": "started", "check": 1}, row])
     assert review("--from", "logs.jsonl", *arguments.split()).code == 0
     [item] = queue().items()
-    assert (item.asked.removeprefix("user: "), item.output) == ("Hi", "Yes")
+    assert (item.input, item.output) == ("Hi", "Yes")
+
+
+def test_a_logged_error_is_no_answer(fill):
+    waiting, _ = fill({"Hi": {"error": {"message": "Rate limit reached"}}, "Ho": "Yes"})
+    assert {item.output for item in waiting.items()} == {"", "Yes"}
+
+
+def test_what_no_reviewer_sees_is_masked_or_left_out(review, write):
+    write("a.eval.yaml", "prompt: '{{ context }} {{ input }}'")
+    photo = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    rest = {"output": "Yes", "context": [{"id": "inbox/pat@example.org", "text": "Hello"}]}
+    inputs = ("Hi", [{"role": "user", "content": [{"type": "text", "text": "My passport"}, photo]}])
+    write("logs.jsonl", [{"input": input, **rest} for input in inputs])
+    assert "1 with attachments" in review("--from", "logs.jsonl").out
+    [item] = queue().items()
+    assert item.context[0].id == "inbox/[email]"
+
+
+def test_an_input_of_fields_gives_the_prompt_only_its_variables(review, write):
+    write("a.eval.yaml", "prompt: 'Answer: {{ q }}'")
+    write("logs.jsonl", [{"input": {"q": "Hi", "customer": "Pat Doe"}, "output": "Yes"}])
+    review("--from", "logs.jsonl")
+    assert [item.asked for item in queue().items()] == ["q: Hi"]
 
 
 def test_logged_instructions_stay_out_of_a_suite_that_has_its_own(review, write):

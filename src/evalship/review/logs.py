@@ -1,5 +1,6 @@
 """Reads requests and their answers from a file of logs, and masks them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -13,15 +14,15 @@ from evalship.cases import INPUT_NAMES, Case, Columns, Needs, Row, snake_case, s
 from evalship.cases.conversations import answer_in, as_chat
 from evalship.core.errors import UsageError, warn
 from evalship.core.jsontext import Json, as_text, encode, parse_json
-from evalship.core.messages import is_chat, tool_call
+from evalship.core.messages import is_chat, text_of, tool_call
 from evalship.core.request import Chunk
-from evalship.production.replay import only_text, without_instructions
 from evalship.review.queue import Item
 from evalship.review.sampling import Sampler
 from evalship.tracing import WITHHELD, Masker, Text
 from evalship.tracing.text import LONGEST
 
 _OUTPUT_NAMES = ("output", "response", "answer", "reply", "completion", "prediction")
+_ATTACHED = re.compile("image|audio|video|file|document")
 # A log's own `id` or `tags` means something else than a case's, and is often not unique.
 _UNUSED = dict.fromkeys(["id", "files", "tags", "critical", "checks"], "")
 
@@ -62,6 +63,7 @@ class _Log:
         # A prompt such as "Classify: {{ text }}" takes variables, and no input.
         self._takes_input = first.input is not None if first else not self._blanks
         self._takes_input |= not self._blanks or not INPUT_NAMES.isdisjoint(suite.prompt.names)
+        self._takes_fields = not (suite.settings.target or suite.prompt.sends_input)
         self._is_unsure = not first and not self._takes_input
 
     def _rows(self, columns: Columns | None = None) -> Iterator[Row]:
@@ -80,6 +82,8 @@ class _Log:
                 item = None
             if item is None:
                 sampler.skipped["with no input"] += 1
+            elif _has_attachments(item.input):  # No rule masks them, and no reviewer sees them.
+                sampler.skipped["with attachments"] += 1
             elif len(encode(item)) > 4 * LONGEST:
                 sampler.skipped[f"over {4 * LONGEST // 1000} kB"] += 1
             else:
@@ -104,6 +108,10 @@ class _Log:
     def _item(self, case: Case) -> Item | None:
         input = case.input
         vars = {name: case.vars[name] for name in self._kept if name in case.vars}
+        if isinstance(input, dict) and self._takes_fields and self._blanks & input.keys():
+            input = {name: it for name, it in input.items() if name in self._kept}
+            if not self._takes_input:
+                vars, input = vars | input, None
         if not self._takes_input:
             missing = self._blanks - vars.keys()
             if len(missing) == 1 and input is not None:
@@ -112,9 +120,7 @@ class _Log:
                 input = None
         if isinstance(input, str):
             input = _chat_in(input) or input
-        if is_chat(input) and self._sampler.suite.prompt.instructs:
-            # The prompt's own instructions replace the logged ones, so a case has no use for those.
-            input = only_text(input) or without_instructions(input) or None
+        input = self._sampler.plain(input)
         if not as_text(input).strip() and (self._takes_input or not any(vars.values())):
             return None
         text, calls = _answer(case.expect)
@@ -123,6 +129,12 @@ class _Log:
 
 def _chat_in(cell: str) -> Any:
     return as_chat(_data(cell)) if cell[:1] == "[" else None
+
+
+def _has_attachments(input: Any) -> bool:
+    contents = (turn.get("content") for turn in input) if is_chat(input) else ()
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(it, dict) and _ATTACHED.search(str(it.get("type"))) for it in parts)
 
 
 def _data(value: Any) -> Any:
@@ -137,6 +149,17 @@ def _answer(logged: Any) -> tuple[str, list[Json]]:
     match data:
         case {"choices": [{"message": dict(turn)}, *_]} | ({"role": "assistant"} as turn):
             data = logged = answer_in(turn)
+        case {"candidates": [{"content": {"parts": list(parts)}}, *_]}:  # Gemini's.
+            said = [it for it in parts if isinstance(it, dict) and not it.get("thought")]
+            typed = [{"type": "text", **it} if "text" in it else it for it in said]
+            data = logged = answer_in({"content": typed})
+        case {"object": "response", "output": list(items)}:  # OpenAI's Responses API's.
+            items = [it for it in items if isinstance(it, dict)]
+            said = [it for it in items if it.get("type") == "message"]
+            called = [it for it in items if it.get("type") == "function_call"]
+            data = logged = called or (text_of(said[-1].get("content")) if said else None)
+        case {"error": {"message": str()}, **rest} if rest.keys() <= {"type", "request_id"}:
+            data = logged = None
     calls: list[Json] = []
     for call in data if isinstance(data, list) else ():
         match call:
@@ -157,7 +180,7 @@ def _masked(item: Item, masker: Masker) -> Item:
         item,
         input=text.input,
         vars=text.vars,
-        context=tuple(Chunk(turn["content"], chunk.id) for chunk, turn in context),
+        context=tuple(Chunk(turn["content"], it.id and masker.text(it.id)) for it, turn in context),
         output=text.output,
         tool_calls=text.tool_calls,
     )

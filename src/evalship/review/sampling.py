@@ -15,6 +15,7 @@ from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, canonical
 from evalship.core.messages import is_chat, text_of
+from evalship.production.replay import only_text, without_instructions
 from evalship.review.queue import Item, Queue
 from evalship.suite import Suite
 from evalship.suite.append import has_cases_file
@@ -57,8 +58,16 @@ class Sampler:
             return {name: it for name, it in vars.items() if name != self.suite.recorded}
         return {name: it for name, it in vars.items() if name in self._names}
 
+    def plain(self, input: Any) -> Any:
+        """A chat without instructions that the prompt replaces, and as text if it is only one."""
+        if not is_chat(input) or self.suite.settings.target:
+            return input
+        chat = without_instructions(input) if self.suite.prompt.instructs else input
+        return (len(chat) == 1 and only_text(chat)) or chat or None
+
     def id_of(self, input: Any, vars: Json) -> str:
         """Equal for requests that differ only in letter case or spacing."""
+        input = self.plain(input)
         text = input if type(input) is str else canonical(input).decode()
         if vars and (asked := self._asked(input, vars)):
             text += canonical({name: str(value) for name, value in asked.items()}).decode()

@@ -16,7 +16,7 @@ from evalship.production.requests import MASKED, distinct_requests, why_none
 from evalship.review.queue import Item
 from evalship.review.sampling import POOL, Sampler
 from evalship.suite import Suite
-from evalship.tracing import CUT, WITHHELD
+from evalship.tracing import ATTACHMENT, CUT, WITHHELD
 from evalship.tracing.queries import Filter, Trace, find_traces, get_trace
 
 
@@ -94,7 +94,8 @@ def _replayed(suite: Suite, traces: Iterable[Trace]) -> Iterator[tuple[Item, str
                 yield item, "missing chunks"
                 continue
         text = item.asked
-        is_whole = text and not any(mark in text for mark in (CUT, WITHHELD, "[chunk "))
+        marks = (CUT, WITHHELD, "[chunk ", f"[{ATTACHMENT}]")
+        is_whole = text and not any(mark in text for mark in marks)
         yield item, "" if is_whole else "text that was cut or not kept"
 
 
