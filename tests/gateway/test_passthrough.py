@@ -9,6 +9,9 @@ from msgspec.structs import replace
 from evalship.core.runtime import flush_all
 from evalship.providers import PRESETS
 from scripted import CUT, USAGE, Response, as_json, chat, end, event, stream
+from traced import traces
+
+__all__ = ["traces"]
 
 HI = [{"role": "user", "content": "hi"}]
 CLAUDE = {
@@ -351,3 +354,16 @@ def test_an_unknown_field_flags_nothing(gateway, cli, field):
     assert answer.status == 400
     assert "marks a reply as wrong" in answer.error["message"]
     assert flagged(cli) == []
+
+
+@pytest.mark.parametrize("model", ["openai:m", "a"])
+def test_a_burst_of_events_keeps_each_event_and_its_whole_text(gateway, server, traces, model):
+    words = [f' "{n}"' for n in range(300)]
+    server.reply = stream(b"".join(event({"content": word}) for word in words) + end())
+    door = gateway(allow=["openai:*"], a="model: openai:m\nprompt: '{{ input }}'")
+    *chunks, last = door.openai().chat.completions.create(model=model, messages=HI, stream=True)
+    assert [chunk.choices[0].delta.content for chunk in chunks] == words
+    assert {chunk.id for chunk in chunks} == {last.id}
+    assert (last.id == "chatcmpl-1") == (model != "a")
+    [trace] = traces()
+    assert (trace["outcome"], trace["output"]) == ("ok", "".join(words))

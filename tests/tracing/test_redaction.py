@@ -246,6 +246,15 @@ def test_masking_does_not_depend_on_where_in_a_long_text_a_thing_is(parts):
     assert redact(text) == expected
 
 
+@pytest.mark.parametrize(("edge", "gap"), [(4096, ""), (4096 + 480, ""), (3000, "\n\n")])
+def test_a_thing_is_masked_across_the_edge_of_a_remembered_block(edge, gap):
+    filler = FILLER * 130
+    for value, masked in MASKED.items():
+        for shift in range(0, len(value) + 6, 4):
+            before = f"{filler[: edge - shift - 5]}{gap} See"
+            assert redact(f"{before} {value} ok. {filler}") == f"{before} {masked} ok. {filler}"
+
+
 @pytest.mark.parametrize(
     "unit",
     [

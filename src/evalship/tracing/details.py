@@ -5,6 +5,7 @@ Every repeat in these patterns is bounded, so the time is linear in the text.
 
 import re
 from functools import cache, lru_cache
+from itertools import groupby
 
 _START = r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"  # Of a word, in camelCase too.
 _CODE = r"""(?: cv[vcn]2? | cv2 | pin | otp
@@ -94,27 +95,36 @@ def hints(has_digits: bool) -> dict[re.Pattern[str], str]:
         # An outline has one ~ for an accented letter in a text, and two for one in JSON.
         endings = {re.sub("[ßä]", mark, word) for word in _STREET_ENDINGS for mark in ("~", "~~")}
         after = "|".join(rf"(?<={re.escape(word)}\ 0)" for word in sorted({*endings, "box"}))
-        before = rf"[a-z]?,?\ (?:[\w~'.-]{{1,31}}+\ ){{0,4}}? (?:{_STREET}|{_PLACE}|rue)\b"
-        words["[address]"] = ["address", rf"0(?: (?<=[a-z.]\ 0)(?:{after}) | {before} )"]
+        last = "".join(sorted({word[-1] for word in (*endings, "box")}))
+        kinds = _by_first_letter(re.findall(r"\w+", f"{_STREET}|{_PLACE}|rue"))
+        before = rf"[a-z]?+,?+\ (?:[a-z0_~'.-]{{1,31}}+\ ){{0,4}}? (?:{kinds})\b"
+        words["[address]"] = ["address", rf"0(?: (?<=[{last}]\ 0)(?:{after}) | {before} )"]
         words["[date]"] = ["born", "birth", "dob", r"d\.o\.b"]
         words["[secret]"] = ["cv[vcn0]", "pin(?![ekgt])", "otp", "code", r"the\ back\b"]
     return {re.compile(word, re.VERBOSE): mask for mask in words for word in words[mask]}
 
 
+def _by_first_letter(words: list[str]) -> str:
+    """A pattern for any of the words, which rules most of them out at one look."""
+    groups = groupby(sorted(words), key=lambda word: word[0])
+    return "|".join(f"{first}(?:{'|'.join(it[1:] for it in group)})" for first, group in groups)
+
+
 @cache
-def _hints_by_start(has_digits: bool) -> list[tuple[str, re.Pattern[str]]]:
-    return [(re.split(r"\W", hint.pattern)[0], hint) for hint in hints(has_digits)]
+def _hints_by_start(has_digits: bool) -> list[tuple[str, re.Pattern[str], str]]:
+    return [(re.split(r"\W", it.pattern)[0], it, mask) for it, mask in hints(has_digits).items()]
 
 
 def has_hint(outline: str) -> bool:
-    for start, hint in _hints_by_start("0" in outline):
+    for start, hint, _ in _hints_by_start("0" in outline):
         if start in outline and hint.search(outline):  # `in` is several times faster.
             return True
     return False
 
 
 def _hinted_rules(outline: str) -> list[tuple[re.Pattern[str], str]]:
-    hinted = {mask for hint, mask in hints("0" in outline).items() if hint.search(outline)}
+    known = _hints_by_start("0" in outline)
+    hinted = {mask for start, hint, mask in known if start in outline and hint.search(outline)}
     return [(_compiled(_RULES[mask]), mask) for mask in _RULES if mask in hinted]
 
 

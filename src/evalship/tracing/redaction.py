@@ -26,6 +26,7 @@ _IPV6_HINT = re.compile(r":[0a-f]{0,4}:")
 _SECRET_HINTS = ("key", "pass", "token", "secret", "bearer", "pwd", "authoriz")
 _WORD_HINTS = ("@", *_SECRET_HINTS)
 _REACH = 240  # How far from a hint the rest of its match, or a word that explains it, may be.
+_BLOCK = 4096  # Characters whose hints are remembered together.
 
 SECRET_NAME = (
     r"(?:pass(?:word|wd|phrase|code)|pwd|secret|token|(?:api|access|private|secret)[ _-]?key"
@@ -123,20 +124,38 @@ def _unescape(match: re.Match[str]) -> str:
 def _mask(text: str) -> str:
     if "-" in text and "PRIVATE KEY" in text:
         text = _compiled(_PRIVATE_KEY).sub("[secret]", text)
-    data = text.encode("ascii", "replace")  # One byte for each character.
-    plain, tokens = data.translate(_PLAIN).decode(), _tokens(data)
     if len(text) <= 2 * _REACH:
-        return _mask_passage(text, plain, tokens)
+        return _mask_passage(text)
     pieces, done = [], 0
-    for start, end in _passages(plain, tokens):
-        masked = _mask_passage(text[start:end], plain[start:end], tokens[start:end])
-        pieces += [text[done:start], masked]
+    for start, end in _passages(text):
+        mask = _mask_known_passage if end - start <= 2 * _BLOCK else _mask_passage
+        pieces += [text[done:start], mask(text[start:end])]
         done = end
     return "".join(pieces) + text[done:]
 
 
-def _passages(plain: str, tokens: str) -> list[list[int]]:
-    """Where the patterns need to look in a long text: whole words around each hint."""
+def _outlines(text: str) -> tuple[str, str]:
+    data = text.encode("ascii", "replace")  # One byte for each character.
+    return data.translate(_PLAIN).decode(), _tokens(data)
+
+
+def _blocks(text: str) -> Iterator[tuple[int, str]]:
+    """Parts of a text, with their offsets. They overlap, so that one holds each hint and its digit.
+
+    They begin at paragraphs where they can, so a template's blocks do not shift with its values.
+    """
+    start = 0
+    while len(text) - start > _BLOCK + 2 * _REACH:
+        paragraph = text.find("\n\n", start + _BLOCK // 2, start + _BLOCK)
+        end = paragraph if paragraph >= 0 else start + _BLOCK
+        yield start, text[start : end + 2 * _REACH]
+        start = end
+    yield start, text[start:]
+
+
+@lru_cache(maxsize=256)  # A long prompt is mostly a template, which comes again with each request.
+def _hints_in(block: str) -> list[tuple[int, int]]:
+    plain, tokens = _outlines(block)
     hints = [
         found.span() for hint in (_IPV6_HINT, details.NAME_HINT) for found in hint.finditer(plain)
     ]
@@ -148,15 +167,21 @@ def _passages(plain: str, tokens: str) -> list[list[int]]:
         while at >= 0:
             hints.append((at, at + _REACH // 2))
             at = outline.find(word, at + _REACH // 2)
+    return hints
+
+
+def _passages(text: str) -> list[list[int]]:
+    """Where the patterns need to look in a long text: whole words around each hint."""
+    hints = [(at + a, at + b) for at, block in _blocks(text) for a, b in _hints_in(block)]
     passages: list[list[int]] = []
     reached = 0
     for start, end in sorted(hints):
         if not passages or start - _REACH > reached:
-            start = max(reached, plain.rfind(" ", reached, max(0, start - _REACH)))
+            start = max(reached, text.rfind(" ", reached, max(0, start - _REACH)))
             passages.append([start, reached])
         if end + _REACH > reached:
-            space = plain.find(" ", end + _REACH)
-            reached = passages[-1][1] = space if space >= 0 else len(plain)
+            space = text.find(" ", end + _REACH)
+            reached = passages[-1][1] = space if space >= 0 else len(text)
     return passages
 
 
@@ -171,7 +196,8 @@ def _near_digits(plain: str) -> Iterator[tuple[int, int]]:
         first = plain.find("0", last + 1)
 
 
-def _mask_passage(text: str, plain: str, tokens: str) -> str:
+def _mask_passage(text: str) -> str:
+    plain, tokens = _outlines(text)
     if _LONG_TOKEN in tokens:
         text = _compiled(_KEY).sub("[secret]", text)
         text = _compiled(_RANDOM).sub(_mask_random, text)
@@ -190,6 +216,9 @@ def _mask_passage(text: str, plain: str, tokens: str) -> str:
             text = _compiled(_RESIDENT).sub(_mask_resident, text)
         text = mask_numbers(_compiled(_INSURANCE).sub("[id]", text))
     return details.mask_details(text, plain)
+
+
+_mask_known_passage = lru_cache(maxsize=256)(_mask_passage)
 
 
 def _mask_random(match: re.Match[str]) -> str:
