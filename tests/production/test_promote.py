@@ -221,9 +221,16 @@ def test_a_trace_that_cannot_be_a_case_does_not_stop_the_others(suite, client, p
     assert (project / "cases.csv").read_bytes().endswith(b"first;ok\r\nlast;ok\r\n")
 
 
-def test_a_trace_that_does_not_fit_the_prompt_is_refused(suite, client, promote):
-    suite(prompt="{{ tone }} {{ input }}")
-    assert "does not fit" in promote(client().ask("hello").request_id, "--expect", "ok").err
+@pytest.mark.parametrize(
+    "keys", [{"prompt": "{{ tone }} {{ input }}"}, {"checks": [{"contains": "{{ tone }}"}]}]
+)
+def test_the_remedy_for_a_missing_variable_works(suite, client, promote, keys):
+    suite(**keys)
+    id = client().ask("hello").request_id
+    ran = promote(id, "--expect", "ok")
+    assert ran.code == 2 and "`vars`" in ran.err and "--expect" not in ran.err
+    suite(**keys, vars={"tone": "kind"})
+    assert promote(id, "--expect", "ok").code == 0
 
 
 @pytest.mark.parametrize(

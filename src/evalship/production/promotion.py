@@ -34,6 +34,7 @@ PLACEHOLDER = re.compile(
     r"\[(?:secret|email|phone|card|iban|bank|id|ip|date|address|name|redacted|chunk [^\]]{1,80})\]|"
     + re.escape(WITHHELD)
 )
+_NO_VARIABLE = "Give it a default under the suite's `vars`, or write the case by hand."
 
 
 class Promoted(Struct):
@@ -185,7 +186,8 @@ def _case(
             suite.request(input, own, to_chunks(case.get("context")), is_case=True)
         except UsageError as error:
             message = f"it does not fit the prompt of {suite.name}: {error.message}"
-            raise UsageError(message) from error
+            remedy = f" {_NO_VARIABLE}" * ("unknown variable" in message)
+            raise UsageError(message + remedy) from error
     return case
 
 
@@ -218,6 +220,8 @@ def _validate(checker: NewCases, case: Case) -> None:
     try:
         checker.validate(case)
     except UsageError as error:
+        if "unknown variable" in error.message:
+            raise UsageError(f"{error.message} {_NO_VARIABLE}") from error
         is_answer = "expect" in error.message or "right answer" in error.message
         raise (_NeedsAnswer if is_answer else UsageError)(error.message) from error
 
