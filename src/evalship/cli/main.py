@@ -107,8 +107,9 @@ def _command(name: str, argv: list[str]) -> int:
 
 def script() -> None:
     """The `evalship` program."""
-    # Collect garbage rarely: most of what a command allocates lives until it exits.
-    gc.set_threshold(50_000, 20, 20)
+    # Collect garbage rarely: most of what a command allocates lives until it exits. Any but a
+    # server may wait until after its imports, which make over 100,000 objects.
+    gc.set_threshold(50_000 if sys.argv[1:2] in (["serve"], ["view"]) else 200_000, 20, 20)
     sys.stdout, sys.stderr = safe_stream(sys.stdout, 1), safe_stream(sys.stderr, 2)
     try:
         code = main(sys.argv[1:])

@@ -1,6 +1,7 @@
 """What comes back: one call's completion, and the reply that a whole request ends with."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -178,15 +179,18 @@ class Reply(Step):
     @property  # type: ignore[misc]
     def cost_usd(self) -> float | None:  # type: ignore[override]
         """What all attempts cost together, or None if that is unknown."""
-        return total_cost(attempt.cost_usd for attempt in self.attempts)
+        return total_cost(map(cost_of, self.attempts))
 
     def copy(self) -> Step:
-        step = super().copy()
+        step = Step.copy(self)
         step.output = self.message or self.output
         return step
 
     def __repr__(self) -> str:
         return f"Reply(text={self.text!r}, model={self.model!r}, outcome={self.outcome!r})"
+
+
+cost_of = attrgetter("cost_usd")
 
 
 def total_cost(costs: Iterable[float | None]) -> float | None:

@@ -56,7 +56,11 @@ class Scope(Struct, frozen=True):
 
 def find_outage(steps: Iterable[Step]) -> Step | None:
     """A step that met an outage, unless the same model answered a later one."""
-    for step in {step.name: step for step in steps if step.kind == "model"}.values():
+    last = {}
+    for step in steps:
+        if step.kind == "model":
+            last[step.name] = step
+    for step in last.values():
         if step.fallback or step.outcome in UNANSWERED:
             return step
     return None

@@ -10,7 +10,7 @@ from evalship.core.linking import link, tool_steps
 from evalship.core.messages import tool_call
 from evalship.core.outcomes import Outcome
 from evalship.core.reasoning import split_reasoning
-from evalship.core.reply import Reply, total_cost
+from evalship.core.reply import Reply, cost_of, total_cost
 from evalship.core.request import Chunk, Request
 from evalship.core.steps import Step
 
@@ -82,8 +82,10 @@ class Transcript(Struct, dict=True):
     @property
     def cost_usd(self) -> float | None:
         """None if any part is unknown, or if no call to a model was seen."""
-        has_model = any(step.kind == "model" or step.cost_usd for step in self.steps)
-        return total_cost(step.cost_usd for step in self.linked) if has_model else None
+        for step in self.steps:
+            if step.kind == "model" or step.cost_usd:
+                return total_cost(map(cost_of, self.linked))
+        return None
 
     def variables(self) -> Json:
         """What a template or a user's function can ask for by name."""

@@ -32,7 +32,7 @@ def begin(case: Case, transcript: Transcript, recorded: str | None) -> CaseResul
         context=transcript.context,
         tool_calls=scrub_data(calls) if calls else [],
         latency=transcript.latency,
-        steps=[_scrubbed(step) for step in transcript.linked],
+        steps=list(map(_scrubbed, transcript.linked)),
         where=case.where,
     )
     if not recorded:
@@ -48,7 +48,9 @@ def _scrubbed(step: Step) -> Step:
 def _add_spend(result: CaseResult, transcript: Transcript) -> None:
     steps, replies = transcript.linked, transcript.replies
     # A call that was only seen as a span or in a history has no attempts to count.
-    result.calls = sum([step.kind == "model" for step in steps]) - len(replies)
+    result.calls = -len(replies)
+    for step in steps:
+        result.calls += step.kind == "model"
     saved: float | None = 0.0
     for reply in replies:
         result.model, result.request_id, result.route = reply.name, reply.id, reply.route

@@ -43,6 +43,7 @@ class CaseRunner:
         self.user: UserModel | None = None
         self.checks = CaseChecks(suite)
         self.checks_for = self.checks.all
+        self._recorded = suite.recorded
         self._embeds = False
         self._rendered: set[tuple[str, ...]] = set()
         settings = suite.settings
@@ -136,7 +137,7 @@ class CaseRunner:
                 result = await self._converse(case, by_checks)
             else:
                 transcript = self.add_case(await self.target.answer(case), case)
-                result = case_result.begin(case, transcript, self.suite.recorded)
+                result = case_result.begin(case, transcript, self._recorded)
                 if transcript.messages:
                     checks = self.checks_for(case)
                     result.checks = await self._check(checks, checks, transcript, by_checks)
@@ -148,7 +149,7 @@ class CaseRunner:
             case_result.mark_errors(result, self.checks_for(case))
         if by_checks:
             case_result.add_outage(result, find_outage(by_checks))
-        return case_result.finish(result, case, repeat, self.suite.recorded)
+        return case_result.finish(result, case, repeat, self._recorded)
 
     async def _converse(self, case: Case, by_checks: list[Step]) -> CaseResult:
         conversation = Conversation(self.target, case, current_scope())
@@ -236,13 +237,16 @@ class CaseRunner:
         # A prompt's guards have run already. One that crashed is run again, since the pipeline
         # cannot tell if it met an outage.
         guarded = transcript.replies[-1].verdicts if self.pipeline and checks else ()
-        if guarded:
-            known = {v.name: v for v in guarded if v.outcome != "crashed"}
-            left = [check for check in checks if check.name not in known]
-            rest = iter(await self._grade(left, transcript, by_checks))
-            verdicts = [known.get(check.name) or next(rest) for check in checks]
-        else:
-            verdicts = await self._grade(checks, transcript, by_checks)
+        known = {v.name: v for v in guarded if v.outcome != "crashed"}
+        left, places = [], []
+        for at, check in enumerate(checks):
+            if check.name in known:
+                places.append(at)
+            else:
+                left.append(check)
+        verdicts = await self._grade(left, transcript, by_checks) if left else []
+        for at in places:
+            verdicts.insert(at, known[checks[at].name])
         if not transcript.text.strip() and transcript.tool_calls and not _reads_calls(every):
             # Skipping such a reply is right in production, but here it would pass untested.
             reason = "the reply only calls a tool, and no check expects a call"

@@ -71,10 +71,7 @@ class CachePolicy:
         self._plan = plan
 
     def key(self, ladder: Ladder, request: Request) -> bytes | None:
-        """The request's cache key, or None if the cache must not see it."""
-        return None if request.scope.fresh else self._key_unless_fresh(ladder, request)
-
-    def _key_unless_fresh(self, ladder: Ladder, request: Request) -> bytes | None:
+        """The request's cache key, or None if no reply to it may be cached."""
         mode = self._plan.cache.mode
         if mode == "off" or (mode == "auto" and not ladder.is_deterministic(request)):
             return None
@@ -138,7 +135,7 @@ class CachePolicy:
         """What `reject` needs to know of a reply: its cache keys, then its answer's digest."""
         keys, scope = reply.cache_key, request.scope
         if scope.fresh and scope.source == "production":  # Others may still get it from the cache.
-            keys = self._key_unless_fresh(ladder, request)
+            keys = self.key(ladder, request)
         if keys is None:
             return None
         if reply.cache == "semantic":  # That key is the earlier question's.
@@ -176,5 +173,5 @@ def _is_reusable(reply: Reply, rejected: Digests) -> bool:
 def with_whole_cost(reply: Reply) -> Completion:
     """A copy of the reply's completion, whose cost includes earlier attempts that answered."""
     assert reply.completion is not None
-    costs = (attempt.cost_usd for attempt in reply.attempts if attempt.finish_reason is not None)
+    costs = [attempt.cost_usd for attempt in reply.attempts if attempt.finish_reason is not None]
     return replace(reply.completion, cost_usd=total_cost(costs))

@@ -19,10 +19,12 @@ async def guard(plan: Plan, request: Request, reply: Reply) -> None:
     verdicts = await grade(plan.guards, transcript, plan.timeout)
     reply.verdicts = with_wrapping(plan.guards, transcript, verdicts)
     reply.outcome = finished
-    for check, verdict in zip(plan.guards, reply.verdicts, strict=True):
+    for at, verdict in enumerate(reply.verdicts):
+        if verdict.passed:
+            continue
         if verdict.outcome == "no_steps":  # A request has no state: the guard is at fault.
             verdict.outcome = "crashed"
-        blocks = check.enforce and not verdict.passed
+        blocks = plan.guards[at].enforce
         if blocks and OUTCOMES.index(verdict.outcome) < OUTCOMES.index(reply.outcome):
             reply.outcome = reply.attempts[-1].outcome = verdict.outcome
             reply.reason = reply.attempts[-1].reason = f"{verdict.name}: {verdict.reason}"

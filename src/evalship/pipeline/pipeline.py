@@ -60,7 +60,7 @@ class Pipeline:
         try:
             ladder = self.router.choose(request)
             reply.route = ladder.route
-            key = self._cache.key(ladder, request)
+            key = None if request.scope.fresh else self._cache.key(ladder, request)
             if key is None:
                 await self._escalate(ladder, request, reply, buffer)
             else:
@@ -106,7 +106,7 @@ class Pipeline:
     ) -> None:
         rejected = await self._cache.get(key, ladder, request, reply)
         if reply.cached:
-            self._name_cached(ladder, reply)
+            _name_cached(ladder, reply)
             return
         reply.cache, reply.cache_key = "miss", key
         if buffer:  # A stream cannot wait for another request to finish, so it never shares one.
@@ -114,16 +114,9 @@ class Pipeline:
         else:
             await self._escalate_once(key, ladder, request, reply)
         if reply.cached:
-            self._name_cached(ladder, reply)
+            _name_cached(ladder, reply)
         else:
             self._cache.put(key, ladder, request, reply, rejected)
-
-    def _name_cached(self, ladder: Ladder, reply: Reply) -> None:
-        """Give a cached reply its alias. The suite that first asked may have had other names."""
-        aliases = [self._callers[model].alias for model in ladder.models if model.id == reply.model]
-        if aliases and reply.completion:
-            stored = reply.completion.alias
-            reply.attempts[-1].alias = stored if stored in aliases else aliases[0]
 
     async def _escalate(
         self, ladder: Ladder, request: Request, reply: Reply, buffer: StreamBuffer | None = None
@@ -191,6 +184,13 @@ class Pipeline:
         if receipt := self._cache.receipt(self.router.choose(request), request, reply):
             self.tracer.rejected(receipt)
             await self._cache.reject(receipt)
+
+
+def _name_cached(ladder: Ladder, reply: Reply) -> None:
+    """Give a cached reply its alias. The suite that first asked may have had other names."""
+    if reply.completion and (aliases := ladder.aliases.get(reply.name)):
+        stored = reply.completion.alias
+        reply.attempts[-1].alias = stored if stored in aliases else aliases[0]
 
 
 def _add_retrieval(steps: MutableSequence[Step], chunks: tuple[Chunk, ...], reply: Reply) -> None:

@@ -16,6 +16,7 @@ from evalship.providers import SEARCH_MODEL, Model
 _PROVIDER_TOOLS = frozenset(
     ("web_search_options", "search_parameters", "search_settings", "enable_search")
 ) | {"plugins", "mcp_servers", "data_sources"}
+_MAY_OFFER_TOOLS = _PROVIDER_TOOLS | {"tools", "extra_body"}
 
 
 class RouteTimeout(UsageError):
@@ -25,9 +26,14 @@ class RouteTimeout(UsageError):
 class Ladder:
     """Models in the order that they are tried, under the name of the route that leads to them."""
 
-    def __init__(self, route: str, models: list[Model], plan: Plan) -> None:
+    def __init__(
+        self, route: str, names: list[str], by_name: Mapping[str, Model], plan: Plan
+    ) -> None:
         self.route = route
-        self.models = models
+        self.models = models = [by_name[name] for name in names]
+        self.aliases: dict[str, list[str | None]] = {}  # By the model's id.
+        for name, model in zip(names, models, strict=True):
+            self.aliases.setdefault(model.id, []).append(plan.alias(name))
         # With several models, the guards decide which one answers, so they are in the cache key.
         guards = [guard.fingerprint for guard in plan.guards if len(models) > 1]
         identities = [(model.identity, model.settings.params) for model in models]
@@ -51,12 +57,12 @@ class Ladder:
 
 
 def _offers_provider_tool(body: Json) -> bool:
+    if _MAY_OFFER_TOOLS.isdisjoint(body):
+        return False
     extra = body.get("extra_body")  # Gemini's Chat API takes its own tools there.
     google = extra.get("google") if isinstance(extra, dict) else None
     if isinstance(google, dict) and not all(map(_is_function, listed(google.get("tools")))):
         return True
-    if "tools" not in body and _PROVIDER_TOOLS.isdisjoint(body):
-        return False
     is_on = any(body.get(name) not in (None, False, []) for name in _PROVIDER_TOOLS)
     return is_on or not all(map(_is_function, listed(body.get("tools"))))
 
@@ -74,8 +80,7 @@ def _is_function(tool: object) -> bool:
 class Router:
     def __init__(self, plan: Plan, models: Mapping[str, Model]) -> None:
         def ladder(route: str, use: str | list[str]) -> Ladder:
-            names = [use] if isinstance(use, str) else use
-            return Ladder(route, [models[name] for name in names], plan)
+            return Ladder(route, [use] if isinstance(use, str) else use, models, plan)
 
         self._rules = [(matcher(rule.when), ladder(rule.name, rule.use)) for rule in plan.routes]
         self._default = ladder("default", plan.ladder)
