@@ -11,6 +11,7 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -27,6 +28,8 @@ _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC process flag.
 _IMPORTED_IN = os.getpid()
 _BATCH_SECONDS = 0.1
 _MAX_QUEUED_BYTES = 32 * 2**20
+_BEHIND_BYTES = 4 * 2**20
+_CATCH_UP_SECONDS = 0.5
 
 
 # Forks
@@ -264,6 +267,7 @@ class Batches(Generic[T]):
         self._flushing = threading.Event()
         self._items: list[T] = []
         self._bytes = 0
+        self._is_stuck = False  # `catch_up` has given up, and the queue has been long ever since.
         self._drained: threading.Event | None = None  # None unless a thread is writing.
 
     def add(self, item: T, size: int) -> bool:
@@ -290,6 +294,20 @@ class Batches(Generic[T]):
     def queued_bytes(self) -> int:
         return self._bytes
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether the queue is long, and `catch_up` may help."""
+        return self._bytes > _BEHIND_BYTES and not self._is_stuck
+
+    async def catch_up(self) -> None:
+        """Leave the processor to the writer for a moment. One that is stuck is waited for once."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while self.is_behind:
+            self.flush(timeout=0)
+            await asyncio.sleep(0.005)
+            if self.is_behind and time.monotonic() > deadline:
+                self._is_stuck = True
+
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued has been written."""
         if drained := self._drained:
@@ -311,6 +329,8 @@ class Batches(Generic[T]):
                 self.is_failing = True
                 self._warn(f"{self.name} are not being saved: {error}")
             with self._lock:
+                if self._bytes <= _BEHIND_BYTES and not self.is_failing:
+                    self._is_stuck = False
                 if self._items:
                     continue
                 drained, self._drained = self._drained, None

@@ -135,6 +135,14 @@ class Tracer:
         """How many traces this process could not save."""
         return self._batches.dropped
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether a server should `catch_up` before its next request, or risk dropping traces."""
+        return self._batches.is_behind
+
+    async def catch_up(self) -> None:
+        await self._batches.catch_up()
+
     def require_store(self) -> None:
         """Raise StoreUnavailable, within two seconds, if a shared store does not answer."""
         if self._outbox:

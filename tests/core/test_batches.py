@@ -1,0 +1,47 @@
+"""A server that outruns its background writer can wait for it, but not for one that is stuck."""
+
+import asyncio
+import threading
+
+from evalship.core.runtime import Batches
+
+MIB = 2**20
+
+
+def test_a_caller_that_catches_up_loses_nothing():
+    written = []
+    batches = Batches("items", written.extend)
+
+    async def produce():
+        for number in range(100):
+            await batches.catch_up()
+            batches.add(number, MIB)
+
+    asyncio.run(produce())
+    batches.flush()
+    assert written == list(range(100))
+
+
+def test_a_stuck_writer_is_waited_for_once_until_it_has_caught_up():
+    entered, unlocked = threading.Event(), threading.Event()
+
+    def write(items):
+        entered.set()
+        unlocked.wait(30)
+
+    batches = Batches("items", write)
+    try:
+        for _ in range(2):
+            entered.clear()
+            unlocked.clear()
+            batches.add("first", 0)
+            entered.wait(30)
+            batches.add("long", 5 * MIB)
+            assert batches.is_behind
+            asyncio.run(batches.catch_up())
+            assert batches.queued_bytes == 5 * MIB
+            assert not batches.is_behind
+            unlocked.set()
+            batches.flush()
+    finally:
+        unlocked.set()
