@@ -11,11 +11,13 @@ from zlib import crc32
 import pytest
 
 import evalship
+from evalship.audit.labelling import to_undo
 from evalship.core.errors import UsageError
 from evalship.core.runtime import flush_all
 from evalship.evals.judges.labels import read_labels
 from evalship.review import sampling
 from evalship.review.queue import Queue
+from evalship.review.screen import Review
 from evalship.review.verdicts import Decision, decide, decide_all, why_not_ok
 from evalship.suite import one_suite
 
@@ -146,6 +148,14 @@ def test_logs_as_tools_export_them(review, write, row, arguments):
     assert review("--from", "logs.jsonl", *arguments.split()).code == 0
     [item] = queue().items()
     assert (item.input, item.output) == ("Hi", "Yes")
+
+
+def test_after_a_restart_undo_takes_the_latest_verdict(fill):
+    waiting, _ = fill({"Hi": "Yes", "Ho": "No"})
+    first, second = waiting.items()
+    for item in (second, first):
+        decide(waiting, item.id, "ok")
+    assert to_undo(Review(queue()).entries(), "").key == first.id
 
 
 def test_a_logged_error_is_no_answer(fill):

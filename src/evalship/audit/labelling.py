@@ -44,6 +44,7 @@ class Entry(NamedTuple):
     output: str
     decision: Decision
     can_undo: bool = True
+    decided: float = 0  # When it got its verdict, if that is known.
 
 
 class Turn(NamedTuple):
@@ -87,9 +88,9 @@ def next_waiting(entries: Sequence[Entry], after: str = "") -> str:
 
 
 def to_undo(entries: Sequence[Entry], last: str) -> Entry | None:
-    """The label that undo takes back: the one just given, or else the last in the list."""
+    """The label that undo takes back: the one just given, or else the latest."""
     labelled = [entry for entry in entries if entry.decision.verdict and entry.can_undo]
-    return max(reversed(labelled), key=lambda entry: entry.key == last, default=None)
+    return max(reversed(labelled), key=lambda it: (it.key == last, it.decided), default=None)
 
 
 def turns_of(messages: Any) -> list[Turn]:

@@ -35,6 +35,7 @@ class Item(Struct, omit_defaults=True):
     source: str = ""  # "logs.csv:12" or "trace ID".
     owners: list[str] = []  # Its trace's id and its users' hashes, by which it is erased.
     verdict: Verdict | None = None
+    decided: float = 0  # When it got that verdict.
     expect: Any = None  # The person's correction.
     note: str = ""
     loaded: tuple[str, str, str] | None = None  # Its verdict, expect and note in the last sheet.

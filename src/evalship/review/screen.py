@@ -36,6 +36,7 @@ class Review(Labelling):
                 input_text(item.input) or item.asked,
                 item.output or " ".join(map(call_text, item.tool_calls)),
                 Decision(item.verdict or "", as_text(item.expect), item.note),
+                decided=item.decided,
             )
             for item in self._queue.items()
         ]

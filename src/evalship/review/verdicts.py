@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from time import time
 from typing import Any
 
 from msgspec import Struct
@@ -97,7 +98,7 @@ def _decided(queue: Queue, old: Item, decision: Decision) -> Item:
     elif verdict == "wrong":
         case = _case(queue, old, _corrected(queue, old, expect))
     labels = int(verdict in _GRADES and not queue.needs_expect and bool(old.output.strip()))
-    return replace(old, verdict=verdict, expect=expect, case=case, labels=labels)
+    return replace(old, verdict=verdict, decided=time(), expect=expect, case=case, labels=labels)
 
 
 def _approved(queue: Queue, item: Item) -> Any:
