@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import evalship
+from evalship.core.secrets import forget, remember
 from evalship.tracing import redact
 from evalship.tracing.redaction import may_be_sensitive
 from scripted import chat
@@ -322,3 +323,17 @@ def test_a_value_that_is_masked_once_is_masked_throughout_its_trace(server, trac
     kept = json.dumps([trace[key] for key in ("input", "messages", "output", "tool_calls")])
     assert not re.search("Jane|737|4821|Elm|Ada", kept) and "large" in kept
     assert trace["output"] == "Thanks [name]: [secret] and [secret] noted."
+
+
+def test_a_repeated_text_loses_a_secret_that_became_known_since(server, traces):
+    client, text = evalship.Client("openai:m", cache="off"), f"Use plumcake42. {FILLER * 60}"
+    client.ask(text)
+    assert "plumcake42" in json.dumps(traces())
+    remember("plumcake42")
+    try:
+        id = client.ask(text).request_id
+        [trace] = [one for one in traces() if one["request_id"] == id]
+    finally:
+        forget("plumcake42")
+    assert "plumcake42" not in json.dumps(trace)
+    assert "Use [secret]." in json.dumps(trace)

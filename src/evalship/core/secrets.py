@@ -26,6 +26,11 @@ def forget(secret: str) -> None:
     _known = tuple(known for known in _known if known != secret)
 
 
+def known_secrets() -> tuple[str, ...]:
+    """What `scrub` masks now. It is the same object until a secret is added or forgotten."""
+    return _known
+
+
 def is_secret_name(variable: str) -> bool:
     return variable.upper().endswith(("_API_KEY", "_ACCESS_KEY", "_TOKEN", "_SECRET"))
 

@@ -18,7 +18,7 @@ from evalship.core.jsontext import Json, encode
 from evalship.core.messages import is_chat, parse_arguments, text_of
 from evalship.core.patterns import REGEX_SECONDS, compile_pattern
 from evalship.core.request import listed
-from evalship.core.secrets import scrub
+from evalship.core.secrets import known_secrets, scrub
 from evalship.tracing.details import field_mask
 from evalship.tracing.redaction import SECRET_NAME, details_in, may_be_sensitive, redact
 from evalship.tracing.text import (
@@ -63,7 +63,7 @@ class Masker:
         self._paused_until = 0.0
         self._warn = WarnOnce()
         # System prompts and earlier turns come again with each request, and are masked only once.
-        self._masked: dict[str, str] = {}
+        self._masked: dict[str, tuple[str, object]] = {}  # With the secrets known at the time.
         self._masked_size = 0
         # Variables repeat too. A suite's own rule may fail on them once, which must not be cached.
         self._variables = lru_cache(maxsize=0 if self._rules else 8)(self._mask_variables)
@@ -124,8 +124,10 @@ class Masker:
     def text(self, text: str) -> str:
         """The text masked. If a rule fails, none of it is kept."""
         try:
-            scrubbed = scrub(text.removesuffix(TO_CUT))
-            masked = self._masked.get(scrubbed) or self._apply(scrubbed)
+            whole = text.removesuffix(TO_CUT)
+            masked, secrets = self._masked.get(whole, ("", None))
+            if secrets is not known_secrets():
+                masked = self._apply(whole)
         except Exception as error:
             if isinstance(error, TimeoutError) and time.monotonic() > self._paused_until:
                 self._paused_until = time.monotonic() + _FUNCTION_SECONDS
@@ -138,12 +140,13 @@ class Masker:
         if self._rules and time.monotonic() < self._paused_until:
             raise TimeoutError  # A rule just timed out. Waiting for it again would delay the exit.
         # Built-in rules go first, or a user's might mask part of a card number and leave the rest.
+        secrets = known_secrets()
         masked = redact(text)
         for rule in self._rules:
             masked = rule(masked)
         if self._masked_size > _MOST_REMEMBERED:
             self._masked, self._masked_size = {}, 0
-        self._masked[text] = text if masked == text else masked  # One copy, where they are equal.
+        self._masked[text] = text if masked == text else masked, secrets  # One copy, if equal.
         self._masked_size += _ENTRY_SIZE + len(text)
         return masked
 

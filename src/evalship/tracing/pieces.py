@@ -12,7 +12,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
-from itertools import accumulate, chain
+from itertools import accumulate
 from operator import sub
 
 import msgspec
@@ -33,8 +33,11 @@ _NUMBERS = msgspec.json.Decoder(list[int])
 def store_pieces(db: Connection, partition: int, texts: Sequence[str]) -> list[bytes]:
     """Store the pieces that are new. Returns each text's list of pieces, packed."""
     part = db.partition(PIECES, partition)
-    splits = [_split(text.encode()) for text in texts]
-    distinct = dict.fromkeys(chain.from_iterable(splits))
+    distinct: dict[bytes, bytes] = {}  # A batch holds one copy of a piece, however often it comes.
+    splits = [
+        list(map(distinct.setdefault, split, split))
+        for split in (_split(text.encode()) for text in texts)
+    ]
     digests = {piece: sha256(piece).hexdigest()[:32] for piece in distinct}
     # As one row, since fetching each row gives up the GIL to the thread that serves requests.
     query = f"""SELECT group_concat('"' || digest || '":' || number) FROM {part.table}
