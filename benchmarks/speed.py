@@ -44,7 +44,7 @@ _numbers = count()
 
 
 def new(text):
-    """No two prompts are equal, so that nothing remembered from the last one helps."""
+    """No two prompts are equal, though all but their first word repeats, as in a template."""
     return f"{next(_numbers)}. {text}"
 
 

@@ -367,3 +367,13 @@ def test_a_burst_of_events_keeps_each_event_and_its_whole_text(gateway, server, 
     assert (last.id == "chatcmpl-1") == (model != "a")
     [trace] = traces()
     assert (trace["outcome"], trace["output"]) == ("ok", "".join(words))
+
+
+def test_requests_wait_for_a_long_queue_so_that_no_trace_is_dropped(gateway, traces, monkeypatch):
+    monkeypatch.setattr("evalship.core.runtime._BATCH_SECONDS", 5)
+    monkeypatch.setattr("evalship.core.runtime._BEHIND_BYTES", 10_000)
+    monkeypatch.setattr("evalship.core.runtime._MAX_QUEUED_BYTES", 50_000)
+    door = gateway(allow=["openai:*"])
+    for _ in range(5):
+        door.ask("word " * 4000, "openai:m")
+    assert len(traces()) == 5
