@@ -109,6 +109,8 @@ def drain_if_possible(store: TraceStore) -> None:
 
 def drain(store: TraceStore) -> None:
     """Move all spooled traces to the store, even those that another process has begun to move."""
+    if _is_absent(store):  # As before nearly every batch.
+        return
     spool = store.path.with_name(_name(store))
     _store_renamed(store)  # First, so that files do not pile up while the store is broken.
     with suppress(OSError):  # There is none, or Windows has it open for a writer.
@@ -117,6 +119,16 @@ def drain(store: TraceStore) -> None:
     if store.is_shared:
         with suppress(OSError):
             _waited(store).unlink()
+
+
+def _is_absent(store: TraceStore) -> bool:
+    folder, name = store.path.parent, _name(store)
+    try:
+        # The spool itself comes first, since a listing may miss a file that is being renamed.
+        is_there = os.access(f"{folder}/{name}", os.F_OK)
+        return not (is_there or any(it.startswith(name) for it in os.listdir(folder)))  # noqa: PTH208
+    except OSError:
+        return False
 
 
 def _store_renamed(store: TraceStore) -> None:
