@@ -169,15 +169,15 @@ def test_functions_from_python_are_told_apart():
 
 
 def test_a_guards_imports_are_followed_into_the_project(write):
-    write("shop/__init__.py", "")
-    write("shop/rules.py", "def polite(output):\n    from . import words\n")
-    write("evals/own.py", "from shop.rules import polite\n")
-    for name in "own.py:polite", "shop.rules:polite":
+    write("manners/__init__.py", "")
+    write("manners/rules.py", "def polite(output):\n    from . import words\n")
+    write("evals/own.py", "from manners.rules import polite\n")
+    for name in "own.py:polite", "manners.rules:polite":
         path = write("evals/a.eval.yaml", {"model": "openai:m", "checks": [{"python": name}]})
         before = load_suite(path).version
-        write("shop/unused.py", f"NAME = {name!r}")
+        write("manners/unused.py", f"NAME = {name!r}")
         assert load_suite(path).version == before
-        write("shop/words.py", f"NAME = {name!r}")
+        write("manners/words.py", f"NAME = {name!r}")
         assert load_suite(path).version != before
 
 
