@@ -2,8 +2,8 @@
 
     python benchmarks/fit_verifier.py
 
-Never fit on pairs/held-out.jsonl, or choose a setting by it: its figures are worth something only
-while that is so.
+Never fit on pairs/held-out*.jsonl, or choose a setting by them: their figures are worth something
+only while that is so.
 """
 
 import json
@@ -17,9 +17,10 @@ from evalship.semantic.differences import difference
 
 PAIRS = Path(__file__).with_name("pairs")
 
-# Chosen by cross-validation over the development set's domains and languages.
+# Chosen by cross-validation over the development set's domains, and on Banking77 questions that
+# `semantic.py traffic` does not ask.
 PENALTY = 60
-REWORDED_WEIGHT = 0.2  # More than this loses wordy paraphrases faster than it stops false hits.
+REWORDED_WEIGHT = 0.4  # Less gives more hits, but a larger share of them is false.
 
 
 def read(name):

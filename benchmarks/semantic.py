@@ -1,6 +1,7 @@
 """How often the semantic cache is right, and how long a lookup takes.
 
 python benchmarks/semantic.py quality            hits and false hits on the held-out pairs
+python benchmarks/semantic.py informal           the same on the held-out informal pairs
 python benchmarks/semantic.py traffic FILE       on Banking77's test.csv, which people wrote
 python benchmarks/semantic.py similar            what the `similar` check passes by default
 python benchmarks/semantic.py lookup [ENTRIES]   exits 1 if the p95 is over 150 ms
@@ -58,15 +59,28 @@ async def filled(questions):
 
 
 async def quality():
-    rows = read("held-out")
+    groups = {
+        "English": lambda row: "reworded" not in row and row["language"] == "en",
+        "other languages": lambda row: "reworded" not in row and row["language"] != "en",
+    }
+    await measure("held-out", groups)
+
+
+async def informal():
+    kinds = ("chatty", "typo", "number_spelling", "dash")
+    groups = {it: lambda row, it=it: "reworded" not in row and row["kind"] == it for it in kinds}
+    await measure("held-out-informal", groups)
+
+
+async def measure(pairs_name, groups):
+    rows = read(pairs_name)
     rows += [{**row, "reworded": True} for row in reworded(rows)]
     pairs = [Pair(row["a"], row["b"], row["same"], "") for row in rows]
     matcher = matcher_for(None, None, None)
     await audit_pairs(pairs, matcher)
     groups = {
         "all": lambda row: "reworded" not in row,
-        "English": lambda row: "reworded" not in row and row["language"] == "en",
-        "other languages": lambda row: "reworded" not in row and row["language"] != "en",
+        **groups,
         "reworded near misses": lambda row: "reworded" in row,
     }
     for name, belongs in groups.items():
@@ -136,7 +150,7 @@ async def lookup(entries="100000"):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (quality, traffic, similar, lookup)}
+    jobs = {job.__name__: job for job in (quality, informal, traffic, similar, lookup)}
     if len(sys.argv) < 2 or sys.argv[1] not in jobs:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as home:

@@ -46,6 +46,9 @@ def test_it_is_off_by_default_and_stores_no_question(client, on_disk, settle):
         ("Can I pay early?", "Should I pay early?"),
         ("What is my limit?", "What was my limit?"),
         ("How do I get a refund?", "How do I get a refund for a gift?"),
+        ("track order", "hey, is there some way for me to cancel my order? thanks so much"),
+        ("Why is my router blinking red?", "Router blinking green - why?"),
+        ("Do you serve beer?", "do you serve beef"),
         ("Wie schalte ich das Licht ein?", "Wie schalte ich das Licht aus?"),
         ("How do I change my address?", "¿Cómo cambio mi dirección?"),
         ("ᏅᏓᎩᏅᏏᏛ ᎠᎹ", "ᏅᏓᎩᏅᏏᏛ ᎦᏚ"),
@@ -64,11 +67,13 @@ def test_a_near_miss_goes_to_the_model(client, first, second):
     [
         ("How do I cancel?", "How can I cancel?"),
         ("How do I change my address?", "how do i chnage my adress"),
+        ("track order", "hey, is there some way for me to keep track of my order? thanks so much"),
+        ("Why is my router blinking red?", "Router blinking red - why?"),
         ("¿Cómo cambio mi dirección?", "¿Cómo puedo cambiar mi dirección?"),
         ("如何修改我的地址？", "怎么修改我的地址？"),
     ],
 )
-def test_typing_errors_and_other_languages_hit(client, first, second):
+def test_informal_questions_and_other_languages_hit(client, first, second):
     shop = client()
     shop.ask(first)
     assert shop.ask(second).matched == first

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import combinations, groupby, product
+from itertools import combinations, groupby, pairwise, product
 
 # Only so that "3" may match "three". Numbers that both sides spell out are the verifier's job.
 _NUMERALS = {
@@ -12,7 +12,9 @@ _NUMERALS = {
     for step, words in (
         (1, "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
             "fifteen sixteen seventeen eighteen nineteen"),
-        (1, "zeroth first second third fourth fifth sixth seventh eighth ninth tenth"),
+        (1, "zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh "
+            "twelfth thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth "
+            "twentieth"),
         (10, "zero ten twenty thirty forty fifty sixty seventy eighty ninety"),
     )
     for place, word in enumerate(words.split())
@@ -27,7 +29,8 @@ _NUMBER = re.compile(r"(?:(?<![\w.])[-−.])?\d+(?:[.,:/]\d+)*")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _CODE = re.compile(r"(?a)[\w-]+(?:[._@/\\][\w-]+)+|\b[a-z]+-?\d\w*")
 _FLAG = re.compile(r"(?<!\S)--?[A-Za-z][\w-]*")
-_OPERATOR = re.compile(r"[!+-]?[=<>]+|[*#&|^]+|(?<=[\s\d)])[/-](?=[\s(])")
+_MINUS = r"(?<![^\W\d]{2}\s)-(?!\s[^\W\d]{2})"  # Beside a word, a dash is punctuation.
+_OPERATOR = re.compile(rf"[!+-]?[=<>]+|[*#&|^]+|(?<=[\s\d)])(?:/|{_MINUS})(?=[\s(])")
 _MARK = re.compile(r"(?<=[\d)])!|(?<!\S)\.(?=[A-Za-z])")  # As in 5! and .env.
 _FORMULA = re.compile(r"[\w)] ?[+*/^×÷−] ?[\w(]|[\d)] ?- ?[\d(]")
 _QUOTED = re.compile(r"""["“„«「`](.+?)["”“»」`]|(?<!\w)['‘](.+?)['’](?!\w)""", re.DOTALL)
@@ -78,7 +81,8 @@ class _QuestionDetails:
 
 
 def _spelt(words: list[str]) -> Iterator[int]:
-    """The numbers that English words spell, such as "two thousand five hundred"."""
+    """The numbers that English words spell, such as "two hundred and five"."""
+    words = [b for a, b in pairwise(["", *words]) if not (a in _SCALES and b == "and")]
     for is_number, run in groupby(words, lambda word: word in _NUMERALS or word in _SCALES):
         if is_number:
             total = part = 0

@@ -46,7 +46,7 @@ _RELATIVES = {
     "nn": "no", "bs": "hr", "hbo": "he", "grc": "el",
 }  # fmt: skip
 _ENGLISH_ODDS = 10  # A few words of jargon look like no language, and are most likely English.
-_MIN_OVERLAP = 0.45
+_MIN_OVERLAP = 0.55
 _MIN_SHARE = 0.3
 
 # Ranks in the vocabulary. A typo is only corrected to a common word, because rare words often
@@ -124,7 +124,6 @@ def _shared_language(first: str, second: str) -> str | None:
     both = {code: (a[code] * b[code]) ** 0.5 for code in a}
     if sum(both.values()) < _MIN_OVERLAP:
         return None
-    both["en"] *= _ENGLISH_ODDS
     likeliest = max(both, key=both.__getitem__)
     is_clear = both[likeliest] >= _MIN_SHARE * sum(both.values())
     return likeliest if is_clear and likeliest in _LANGUAGES.split() else None
@@ -134,7 +133,9 @@ def _chances(text: str) -> dict[str, float]:
     chances: defaultdict[str, float] = defaultdict(float)
     for code, chance in _identifier().rank(text):
         chances[_RELATIVES.get(code, code)] += chance
-    return chances
+    chances["en"] *= _ENGLISH_ODDS
+    total = sum(chances.values())
+    return {code: chance / total for code, chance in chances.items()}
 
 
 # Typos
