@@ -45,3 +45,15 @@ def test_a_stuck_writer_is_waited_for_once_until_it_has_caught_up():
             batches.flush()
     finally:
         unlocked.set()
+
+
+def test_a_large_batch_is_written_without_waiting_for_more(monkeypatch):
+    monkeypatch.setattr("evalship.core.runtime._BATCH_SECONDS", 30)
+    written = threading.Event()
+    batches = Batches("large", lambda items: written.set())
+    batches.add("first", MIB)
+    batches.add("second", 1)
+    try:
+        assert written.wait(10)
+    finally:
+        batches.flush()

@@ -27,6 +27,7 @@ T = TypeVar("T")
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC process flag.
 _IMPORTED_IN = os.getpid()
 _BATCH_SECONDS = 0.1
+_BATCH_BYTES = 2**20  # This much is written at once, since writing takes several copies of it.
 _MAX_QUEUED_BYTES = 32 * 2**20
 _BEHIND_BYTES = 4 * 2**20
 _CATCH_UP_SECONDS = 0.5
@@ -278,6 +279,8 @@ class Batches(Generic[T]):
                 return False
             self._items.append(item)
             self._bytes += size
+            if self._bytes > _BATCH_BYTES >= self._bytes - size:
+                self._flushing.set()
             if self._drained is not None:
                 return True
             # The thread ends when the queue is empty, so it need not be a daemon. That makes
@@ -319,6 +322,8 @@ class Batches(Generic[T]):
         while True:
             self._flushing.wait(_BATCH_SECONDS)
             with self._lock:
+                if self._bytes > _BATCH_BYTES:
+                    self._flushing.clear()
                 items, self._items, self._bytes = self._items, [], 0
             try:
                 self._write(items)
