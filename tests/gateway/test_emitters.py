@@ -52,7 +52,7 @@ def refunding(server):
 
 @pytest.mark.parametrize("framework", APPS)
 @pytest.mark.parametrize("way", ["direct", "through"])
-def test_each_run_is_one_trace(serve, refunding, write, traces, failures, cli, framework, way):
+def test_each_run_is_one_trace(serve, refunding, write, traces, failures, framework, way):
     app = REFUND + APPS[framework] + MAIN.format(instrument=INSTRUMENT[framework])
     write("app.py", app)
     door = serve("--workers", "2")
@@ -76,7 +76,9 @@ def test_each_run_is_one_trace(serve, refunding, write, traces, failures, cli, f
     write("a.eval.yaml", suite | {"checks": [{"actions": None, "tools": ["refund"]}]})
     write("cases.jsonl", "")
     expect = json.dumps([{"name": "refund", "arguments": {"order": "7"}}])
-    assert cli("promote", tool["latest"], "--to", "a.eval.yaml", "--expect", expect).code == 0
+    # It imports the app, whose settings of its framework must not outlast this test.
+    promote = ["promote", tool["latest"], "--to", "a.eval.yaml", "--expect", expect]
+    subprocess.run([sys.executable, "-m", "evalship", *promote], check=True, timeout=120)
     assert json.loads(Path("cases.jsonl").read_text())["input"] == "7"
     run = [sys.executable, "-m", "evalship", "run", "a.eval.yaml"]
     assert subprocess.run(run, env=os.environ | variables, timeout=120).returncode == 1
