@@ -81,3 +81,8 @@ def new_id(now: float) -> str:
     Twelve are the millisecond, and two a part of it, since cached replies take less than one.
     """
     return f"{int(now * 1000 * 256):014x}{os.urandom(5).hex()}"
+
+
+def id_prefix(moment: float) -> str:
+    """How the ids of that millisecond begin, so that a period is a range of ids."""
+    return new_id(max(0, moment))[:12]

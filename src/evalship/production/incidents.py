@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from evalship.core.outcomes import Outcome
-from evalship.core.steps import new_id
+from evalship.core.steps import id_prefix
 from evalship.tracing.queries import Filter, get_trace, select
 
 MOST_TOOLS = 10  # That a report shows, each with its latest error.
@@ -137,7 +137,7 @@ def _time_of(id: str) -> float:
 
 
 def _id_at(moment: float | None) -> str:
-    return new_id(max(0, moment or 0))[:12]
+    return id_prefix(moment or 0)
 
 
 class StoppedCandidate(Struct):

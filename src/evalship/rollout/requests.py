@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from evalship.core.outcomes import UNANSWERED
-from evalship.core.steps import new_id
+from evalship.core.steps import id_prefix
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
 from evalship.tracing.store import AMONG, Connection, Detail, TraceRow, TraceStore, listed
@@ -28,7 +28,7 @@ class Reader:
         self.evidence = Evidence(trial.shadow, terms)
         self.pages = 0
         self._store, self._trial, self._id = store, trial, trial.id
-        self._after = new_id(since)[:12]
+        self._after = id_prefix(since)
         self._outages: tuple[list[tuple[float, float]], ...] = [], []  # Each side's, from and to.
         self._flagged: set[str] | None = set() if trial.shadow else None
 

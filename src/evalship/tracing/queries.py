@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from evalship.core.errors import UsageError
-from evalship.core.steps import new_id
+from evalship.core.steps import id_prefix
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, TraceStore, listed
@@ -66,7 +66,7 @@ class Filter(Struct, frozen=True, kw_only=True):
         for test, moment in (("id >= ?", self.since), ("id < ?", self.until)):
             if moment is not None:
                 terms.append(test)
-                values.append(new_id(max(0, moment))[:12])
+                values.append(id_prefix(moment))
         for column in ("suite", "model", "route"):
             if (value := getattr(self, column)) is not None:
                 terms.append(f"{column} = ?")

@@ -13,7 +13,7 @@ import msgspec
 
 from evalship.core.jsontext import as_text
 from evalship.core.messages import function_of, is_chat, text_of
-from evalship.core.steps import new_id
+from evalship.core.steps import id_prefix
 from evalship.tracing.store import COLUMNS, Connection, Detail, Stored, TraceRow, read_text, row_of
 from evalship.tracing.text import Text
 
@@ -73,7 +73,7 @@ def _tokens(row: TraceRow) -> Hashable:
 def _period(span: TraceRow) -> tuple[str, str]:
     """The range of the ids that a span's request may have."""
     latest = span.started + min(span.latency / 1e6, _LATEST_START_SECONDS) + _SKEW_SECONDS
-    return new_id(max(span.started - _SKEW_SECONDS, 0))[:12], new_id(latest)[:12]
+    return id_prefix(span.started - _SKEW_SECONDS), id_prefix(latest)
 
 
 def _periods(spans: list[TraceRow]) -> Iterator[tuple[str, str]]:
