@@ -3,12 +3,14 @@
 import asyncio
 import base64
 import gzip
+import queue
 import socket
 import socketserver
 import ssl
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from contextlib import suppress
 
@@ -16,11 +18,19 @@ import pytest
 import trustme
 
 import evalship
+from evalship.core.errors import CallFailed
+from evalship.core.runtime import new_loop
+from evalship.providers.access import Address
+from evalship.providers.http import Endpoint
 from scripted import CUT, Response, Server, chat, error
 from wires.vendors import streamed
 
 BODY = chat("fine").parts[1]
 WHOLE = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)
+
+
+def endpoint(url):
+    return Endpoint(Address(url, {}))
 
 
 @pytest.fixture
@@ -120,10 +130,26 @@ def test_http_goes_through_the_proxy_but_loopback_does_not(server, client, ask, 
     assert [head.split()[1] for head in heads] == ["http://model.test/v1/chat/completions"]
 
 
-def test_no_proxy_is_obeyed_and_socks_is_refused_by_name(monkeypatch):
-    from evalship.providers.access import Address
-    from evalship.providers.http import Endpoint
+def test_every_call_through_an_http_proxy_has_its_login(client, monkeypatch, raw):
+    heads = []
 
+    def proxy(connection, read):
+        while head := read():
+            heads.append(head), connection.sendall(WHOLE)
+
+    monkeypatch.setenv("http_proxy", f"http://me:proxy-password@{raw(proxy)}")
+    model = client(base_url="http://model.test:81/v1?sig=a%2fb%2B")
+    assert [model.ask(text).text for text in "ab"] == ["fine"] * 2
+    login = base64.b64encode(b"me:proxy-password").decode()
+    for head in heads:
+        assert head.startswith(
+            "POST http://model.test:81/v1/chat/completions?sig=a%2fb%2B HTTP/1.1"
+        )
+        assert {"Host: model.test:81", f"Proxy-Authorization: Basic {login}"} < {*head.split("\n")}
+    assert len(heads) == 2
+
+
+def test_no_proxy_is_obeyed_and_socks_is_refused_by_name(monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "socks5://127.0.0.1:1080")
     monkeypatch.setenv("NO_PROXY", ".inside.test")
     assert Endpoint(Address("https://model.inside.test", {})).proxy is None
@@ -161,6 +187,85 @@ def test_more_than_a_hundred_calls_run_at_once(server):
 
     asyncio.run(crowd())
     assert server.most_at_once == 150
+
+
+@pytest.mark.parametrize(
+    "interim", [b"", b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: <a>\r\n\r\n"]
+)
+def test_calls_share_a_connection_and_pass_over_interim_replies(raw, client, interim):
+    connections = []
+
+    def answer(connection, read):
+        connections.append(connection)
+        while read():
+            connection.sendall(interim + WHOLE)
+
+    model = client(base_url=f"http://{raw(answer)}/v1")
+    assert [model.ask(text).text for text in "abc"] == ["fine"] * 3
+    assert len(connections) == 1
+
+
+def test_a_body_may_end_with_its_connection(raw, client):
+    answer = b"HTTP/1.0 200 OK\r\n\r\n" + BODY
+    address = raw(lambda connection, read: (read(), connection.sendall(answer)))
+    assert client(base_url=f"http://{address}/v1").ask("hi").text == "fine"
+
+
+def test_the_headers_of_one_call_reach_no_other(server):
+    async def calls(place):
+        with pytest.raises(CallFailed, match="cannot be sent"):
+            await place.post(b"{}", {"x-user": "a\r\nx-admin: yes"}, reuse=True)
+        for headers in ({"x-user": "a", "User-Agent": "other"}, None):
+            (await place.post(b"{}", headers, reuse=True)).release()
+
+    server.reply = Response([BODY])
+    asyncio.run(calls(endpoint(server.url)))
+    sent = [(call.headers.get("x-user"), call.headers["user-agent"]) for call in server.calls]
+    assert sent == [("a", "other"), (None, "evalship")]
+
+
+LARGE = 40 * 2**20  # More than a socket's buffers hold.
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, new_loop])
+def test_a_refusal_that_comes_during_the_upload_is_read_and_holds_up_nothing(raw, new_loop):
+    connections, done = [], threading.Event()
+
+    def answer(connection, read):
+        connections.append(connection)
+        if len(connections) > 1:
+            return read(), connection.sendall(WHOLE)
+        connection.recv(1)
+        connection.sendall(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+        return done.wait(30)
+
+    async def calls(place):
+        async with asyncio.timeout(20):
+            with pytest.raises(CallFailed, match="HTTP 413"):
+                await place.post(bytes(LARGE), reuse=True)
+            return (await place.post(b"{}", reuse=True)).status
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        assert runner.run(calls(endpoint(f"http://{raw(answer)}"))) == 200
+    done.set()
+
+
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, new_loop])
+def test_a_call_that_is_cancelled_during_its_upload_is_never_completed(raw, new_loop):
+    began, cancelled, sizes = threading.Event(), threading.Event(), queue.Queue()
+
+    def receive(connection, read):
+        connection.recv(1), began.set(), cancelled.wait(30)
+        sizes.put(sum(map(len, iter(lambda: connection.recv(2**20), b""))))
+
+    async def cancel(place):
+        call = asyncio.create_task(place.post(bytes(LARGE), reuse=True))
+        await asyncio.to_thread(began.wait, 30)
+        call.cancel(), await asyncio.wait([call]), cancelled.set()
+        return await asyncio.to_thread(sizes.get, timeout=30)
+
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        assert runner.run(cancel(endpoint(f"http://{raw(receive)}"))) < LARGE
 
 
 def test_a_connection_that_went_stale_costs_no_attempt(raw, client):
@@ -287,3 +392,32 @@ def test_calls_work_across_loops_threads_and_forks_without_noise(server):
     command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", LIVES]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr, len(server.calls)) == ("ok\n", "", 33)
+
+
+IN_FLIGHT = """
+import os, sys, threading, evalship
+model = evalship.Client("openai:m", cache={"mode": "off"}, retries=0)
+for ask in (lambda: model.ask("waits"), lambda: list(model.stream("streams"))):
+    threading.Thread(target=ask, daemon=True).start()
+sys.stdin.readline()
+child = os.fork()
+print(model.ask("answered").text, flush=True)
+if child:
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_process_forks_and_exits_quietly_with_calls_in_flight(server):
+    def reply(call):
+        if call.body.get("stream"):
+            return streamed([b": wait\n\n", 3600])
+        return chat("ok", delay=3600 * ("waits" in str(call.body)))
+
+    server.reply = reply
+    command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", IN_FLIGHT]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        while len(server.calls) < 2 and process.poll() is None:
+            time.sleep(0.02)
+        said = process.communicate("\n", timeout=60)
+    assert (process.returncode, *said, len(server.calls)) == (0, "ok\nok\n", "", 4)

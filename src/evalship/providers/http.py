@@ -1,4 +1,8 @@
-"""The one HTTP client, with its proxies and pools. Import this late: aiohttp is slow to load."""
+"""The one HTTP client, with its proxies and pools. Import this late: aiohttp is slow to load.
+
+It uses aiohttp's connector, writer and parser without a ClientSession, which would rebuild the
+request for every call and so double its cost.
+"""
 
 import asyncio
 import atexit
@@ -7,16 +11,17 @@ import ssl
 import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import cache
 from ipaddress import ip_address, ip_network
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+from weakref import WeakSet
 
 import aiohttp
-from aiohttp import ClientResponse as Response
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -33,8 +38,9 @@ __all__ = ["Endpoint", "Response", "drain", "events", "read", "refuse_cached"]
 _MAX_REPLY_BYTES = 64 * 2**20  # Bytes, after decompression, of a body or a whole stream.
 _MAX_ERROR_BYTES = 2**16
 _OPENING_BYTES = 2048  # Parsed apart, since they show whether the parser may join later events.
-_NETWORK = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
-_DROPPED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError)
+_NETWORK = (aiohttp.ClientError, HttpProcessingError, OSError)
+_DROPPED = (aiohttp.ServerDisconnectedError, OSError)
+_NO_TIMEOUT = aiohttp.ClientTimeout()  # The caller has one deadline for the whole call.
 
 
 def _proxy_for(address: Address) -> URL | None:
@@ -97,14 +103,7 @@ def _context(*authorities: str | None) -> ssl.SSLContext:
     return context
 
 
-_connected: ContextVar[bool] = ContextVar("whether this call opened a connection")
-
-
 class _Connector(aiohttp.TCPConnector):
-    async def _create_connection(self, *args: Any, **kwargs: Any) -> Any:
-        _connected.set(True)
-        return await super()._create_connection(*args, **kwargs)
-
     def __del__(self, _warnings: Any = None) -> None:
         """No warning: these live as long as their loop, and users have nothing to close."""
 
@@ -113,32 +112,24 @@ class _Pool:
     """The connections of one event loop."""
 
     def __init__(self) -> None:
-        self.session = self._session(force_close=False)
-        self.unpooled = self._session(force_close=True)
+        self.loop = asyncio.get_running_loop()
+        self.pooled = _Connector(limit=0)
+        self.unpooled = _Connector(limit=0, force_close=True)
+        self.used: WeakSet[object] = WeakSet()  # The connections that have carried a request.
         self.closer = self._close_with_loop()
-
-    @staticmethod
-    def _session(force_close: bool) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=_Connector(limit=0, force_close=force_close),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),  # None: the caller has one deadline for it all.
-        )
 
     async def _close_with_loop(self) -> AsyncGenerator[None, None]:
         # A loop has no shutdown hook, but `asyncio.run` closes any async generator left open.
         try:
             yield
         finally:
-            if not self.session.closed:
-                _pools.pop(asyncio.get_running_loop(), None)
-                await self.session.close()
+            if _pools.get(self.loop) is self:
+                del _pools[self.loop]
+                await self.pooled.close()
                 await self.unpooled.close()
 
     def abandon(self) -> None:
-        """Drop the sessions without their loop: after it closed, after a fork, or at exit."""
-        self.session.detach()
-        self.unpooled.detach()
+        """End a pool that has left `_pools`: after its loop closed, after a fork, or at exit."""
         with suppress(StopIteration):
             self.closer.aclose().send(None)
 
@@ -164,6 +155,34 @@ def _abandon_pools() -> None:
         _inherited[-1].abandon()
 
 
+class Response:
+    """A reply's status and headers. Its body is for `read` or `events`, which release it."""
+
+    __slots__ = ("_connection", "content", "headers", "status")
+
+    def __init__(
+        self, connection: Connection, head: RawResponseMessage, content: aiohttp.StreamReader
+    ) -> None:
+        self._connection = connection
+        self.status = head.code
+        self.headers: Mapping[str, str] = head.headers
+        self.content = content
+
+    @property
+    def content_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
+
+    def release(self) -> None:
+        """Give the connection back to its pool, which closes it if the body has not ended."""
+        self._connection.release()
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 (`suppress` would add to the cost of every call.)
+            self.release()
+        except RuntimeError:  # Its loop has closed.
+            pass
+
+
 class Endpoint:
     """A place to post JSON. Its proxy and certificates are found once, here (or UsageError)."""
 
@@ -174,13 +193,10 @@ class Endpoint:
         # As written, since a signature in the query covers its exact escapes.
         self.url = URL(f"{URL(address.origin + path)}{quote(query, punctuation)}", encoded=True)
         own = {"content-type": "application/json", "user-agent": "evalship"}
-        self._headers = CIMultiDict(own | address.headers)
+        self._headers = own | address.headers
         self.proxy = _proxy_for(address)
-        self._options: dict[str, Any] = {"allow_redirects": False}
-        if self.proxy:
-            self._options["proxy"] = self.proxy
-        if self.url.scheme == "https":
-            self._options["ssl"] = _tls_context()
+        self._tls = _tls_context() if self.url.scheme == "https" else True
+        self._request: aiohttp.ClientRequest | None = None  # Made late, since it needs a loop.
 
     async def post(
         self, body: bytes, headers: Mapping[str, str] | None = None, *, reuse: bool = False
@@ -189,27 +205,36 @@ class Endpoint:
 
         With `reuse`, it may raise StaleConnection, so the caller must be able to send again.
         """
-        sent = self._headers
-        if headers:
-            sent = sent.copy()
-            sent.update(headers)
         pool = _pools.get(asyncio.get_running_loop()) or await _open_pool()
-        session, url, followed = pool.session if reuse else pool.unpooled, self.url, False
+        request = self._request = self._request or self._request_to(self.url)
+        connector, followed = pool.pooled if reuse else pool.unpooled, False
         while True:
-            _connected.set(False)
+            is_reused = False
             try:
-                response = await session.request(
-                    "POST", url, data=body, headers=sent, **self._options
-                )
+                connection = await connector.connect(request, [], _NO_TIMEOUT)
+                if not (is_reused := connection.protocol in pool.used):
+                    pool.used.add(connection.protocol)
+                sent = request.headers.copy()  # Only now, since `connect` adds a proxy's login.
+                if headers:
+                    sent.update(headers)
+                if not reuse:
+                    sent.setdefault("Connection", "close")
+                response = await _exchange(connection, request, sent, body)
             except _NETWORK as error:
-                raise self._unreachable(error) from None
+                raise self._unreachable(error, is_reused) from None
             except ValueError as error:
                 raise CallFailed("bad_request", brief(f"cannot be sent: {error}")) from None
             if response.status < 300:
                 return response
             if response.status >= 400:
                 raise await _refusal(response)
-            url, followed = self._redirect(response, followed), True
+            request, followed = self._request_to(self._redirect(response, followed)), True
+
+    def _request_to(self, url: URL) -> aiohttp.ClientRequest:
+        """What all posts to a URL share: where to connect, and the usual headers."""
+        return aiohttp.ClientRequest(
+            "POST", url, headers=self._headers, proxy=self.proxy, ssl=self._tls
+        )
 
     def _redirect(self, response: Response, followed: bool) -> URL:
         """Where to post instead. It must be the same server, because the key is sent again."""
@@ -226,7 +251,7 @@ class Endpoint:
             status=response.status,
         )
 
-    def _unreachable(self, error: Exception) -> CallFailed:
+    def _unreachable(self, error: Exception, is_reused: bool) -> CallFailed:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             cause = getattr(error.certificate_error, "verify_message", error.certificate_error)
             return CallFailed(
@@ -240,15 +265,41 @@ class Endpoint:
         if isinstance(error, aiohttp.ClientConnectorError):
             reason = f"cannot connect to {self.origin}{through}: {_cause(error.os_error)}"
             return CallFailed("provider_error", brief(reason), retry=True)
-        was_reused = isinstance(error, _DROPPED) and not _connected.get()
+        is_stale = is_reused and isinstance(error, _DROPPED)
         reason = f"no reply from {self.origin}{through}: {_cause(error)}"
-        return broken_reply(reason, StaleConnection if was_reused else CallFailed)
+        return broken_reply(reason, StaleConnection if is_stale else CallFailed)
+
+
+async def _exchange(
+    connection: Connection, request: aiohttp.ClientRequest, headers: CIMultiDict[str], body: bytes
+) -> Response:
+    """Send one request, and wait for the head of its reply."""
+    protocol, url = connection.protocol, request.url
+    assert protocol is not None
+    try:
+        # A proxy needs the whole URL, unless the request goes through it in a tunnel.
+        target = url if request.proxy and url.scheme == "http" else url.raw_path_qs
+        headers["Content-Length"] = str(len(body))
+        protocol.set_response_params(read_until_eof=True)
+        writer = StreamWriter(protocol, asyncio.get_running_loop())
+        await writer.write_headers(f"POST {target} HTTP/1.1", headers)
+        await writer.write(body, drain=False)  # A server may refuse before it has read it all.
+        head, content = await protocol.read()
+        while head.code // 100 == 1 and head.code != 101:  # Interim, such as 103 Early Hints.
+            head, content = await protocol.read()
+    except BaseException:
+        protocol.abort()  # `close` would go on sending a call that was cancelled.
+        connection.close()
+        raise
+    if protocol.writing_paused:  # The next call would wait behind the rest of this body.
+        protocol.force_close()
+    return Response(connection, head, content)
 
 
 def refuse_cached(response: Response) -> None:
     """Fail if a gateway or CDN answered from its cache, since an eval needs a fresh reply."""
     if header := cache_hit(response.headers):
-        response.close()
+        response.release()
         raise CallFailed("cached_reply", f"the reply came from a cache ({header})")
 
 
@@ -315,7 +366,7 @@ def _too_large() -> CallFailed:
 
 def _cause(error: BaseException) -> str:
     """A network error in a few words. `str` would show the URL, which may hold a key."""
-    if isinstance(error, aiohttp.ClientResponseError):
+    if isinstance(error, (aiohttp.ClientResponseError, HttpProcessingError)):
         return "it did not answer in HTTP"
     if isinstance(error, (aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError)):
         return "the connection closed early or the body is damaged"
