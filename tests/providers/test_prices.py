@@ -1,9 +1,11 @@
 """Costs, against the price list's own arithmetic."""
 
 import json
+import shutil
 import subprocess
 import sys
 from datetime import UTC, datetime
+from pathlib import Path
 from types import SimpleNamespace
 
 import genai_prices
@@ -38,7 +40,9 @@ def listed(provider, name, usage, when=None, **context):
     return pytest.approx(float(price.total_price))
 
 
-def test_every_listed_model_costs_what_the_list_says(monkeypatch):
+@pytest.mark.parametrize("imported", [{}, {"genai_prices": genai_prices}])
+def test_every_listed_model_costs_what_the_list_says(monkeypatch, imported):
+    monkeypatch.setattr(prices, "sys", SimpleNamespace(modules=imported))
     now = datetime.now(UTC)
     monkeypatch.setattr(prices, "time", SimpleNamespace(time=now.timestamp))
     compared = 0
@@ -127,15 +131,29 @@ def test_the_price_follows_the_model_that_ran(server):
     assert reply.cost_usd == listed("openai", "gpt-6-luna", Usage(10, 2))
 
 
-def test_a_second_process_prices_calls_without_loading_the_list(server, write):
+def test_a_first_process_loads_only_the_list_and_a_second_nothing(server, write):
     write(".evalship/prices.json", "{damaged")
     code = (
         "import sys, evalship; client = evalship.Client('openai:gpt-6-luna', cache={'mode': 'off'})"
-        "\nprint(client.ask('hi').cost_usd, 'genai_prices' in sys.modules)"
+        "\nprint(client.ask('hi').cost_usd, any('genai_prices' in it for it in sys.modules))"
+        "\nassert not {'pydantic', 'httpx2'} & sys.modules.keys()"
     )
     first, second = (subprocess.check_output([sys.executable, "-c", code]).split() for _ in "12")
     assert (first[1], second[1]) == (b"True", b"False")
     assert float(first[0]) == float(second[0]) == listed("openai", "gpt-6-luna", Usage(10, 2))
+
+
+def test_a_list_that_needs_more_than_its_copy_has_is_imported_whole(server):
+    shutil.copytree(Path(genai_prices.__file__).parent, "later/genai_prices")
+    with Path("later/genai_prices/types.py").open("a") as file:
+        file.write("\npydantic.TypeAdapter(int).validate_python(1)\n")
+    code = (
+        "import sys, evalship; sys.path.insert(0, 'later')"
+        "\nreply = evalship.Client('openai:gpt-6-luna').ask('hi')"
+        "\nprint(reply.cost_usd, 'pydantic' in sys.modules)"
+    )
+    cost, is_whole = subprocess.check_output([sys.executable, "-c", code]).split()
+    assert (float(cost), is_whole) == (listed("openai", "gpt-6-luna", Usage(10, 2)), b"True")
 
 
 @pytest.mark.parametrize(

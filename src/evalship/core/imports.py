@@ -1,10 +1,13 @@
-"""Hooking into a library that an app may import at any time, without paying to import it."""
+"""Using a library without paying to import it all: by a hook, or by a part of it."""
 
+import builtins
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 
 def after_import(name: str, hook: Callable[[ModuleType], object]) -> None:
@@ -35,3 +38,33 @@ class _Finder:
 
         spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
         return spec
+
+
+def import_apart(package: str, name: str, stand_ins: Mapping[str, object]) -> ModuleType:
+    """A private copy of a package's module, and of those it imports, with no `__init__` run.
+
+    In the copies, importing a name in `stand_ins` gives its value. No other code sees them.
+    """
+    top = find_spec(package)
+    assert top is not None
+    copies: dict[str, ModuleType] = {}
+
+    def importing(name: str, globals: Any, locals: Any, names: Any, level: int = 0) -> object:
+        if level and not name:  # As in `from . import types`.
+            return SimpleNamespace(**{name: copy(name) for name in names})
+        if level or name.partition(".")[0] == package:
+            return copy(name.removeprefix(f"{package}."))
+        return stand_ins.get(name) or __import__(name, globals, locals, names)
+
+    def copy(name: str) -> ModuleType:
+        if name not in copies:
+            spec = PathFinder.find_spec(f"_apart_{package}.{name}", top.submodule_search_locations)
+            if "." in name or spec is None or spec.loader is None:
+                raise ImportError(f"{package} has no module {name!r} that can be imported apart")
+            # `dataclasses` looks for a class's module in `sys.modules`.
+            module = copies[name] = sys.modules[spec.name] = module_from_spec(spec)
+            vars(module)["__builtins__"] = {**vars(builtins), "__import__": importing}
+            spec.loader.exec_module(module)
+        return copies[name]
+
+    return copy(name)

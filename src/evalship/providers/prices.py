@@ -5,12 +5,14 @@ than we take to make it. So it is asked once for a model's rates, and the answer
 """
 
 import math
+import sys
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -18,6 +20,7 @@ from msgspec import Struct
 
 from evalship.core.errors import UsageError
 from evalship.core.files import replacing
+from evalship.core.imports import import_apart
 from evalship.core.jsontext import Json
 from evalship.core.reply import Completion, Usage
 from evalship.core.settings import Price
@@ -161,12 +164,10 @@ def _quote(provider: str, name: str, tier: str, now: float) -> _Quote:
 
 def _published(provider: str, name: str, tier: str, now: float) -> _Quote:
     """The rates now, until they next change or a day has passed."""
-    from genai_prices.data_snapshot import get_snapshot
-
     start = now - now % _QUARTER_HOUR
     until = start + 86400
     try:
-        _, model = get_snapshot().find_provider_model(name, None, provider, None)
+        _, model = _price_list().find_provider_model(name, None, provider, None)
     except LookupError:
         return _Quote([], start, until)
     context: Any = {"service_tier": tier, "speed": tier} if tier else None
@@ -185,6 +186,28 @@ def _published(provider: str, name: str, tier: str, now: float) -> _Quote:
     return _Quote(
         [_rates(price, over) for over in sorted({-1, *steps}, reverse=True)], start, until
     )
+
+
+def _price_list() -> Any:
+    """The installed list, or the one that an app which imports the package has set or updated."""
+    if "genai_prices" not in sys.modules:
+        with suppress(Exception):  # A later release may need more than the copy is given.
+            return _installed_list()
+    from genai_prices.data_snapshot import get_snapshot
+
+    return get_snapshot()
+
+
+@cache
+def _installed_list() -> Any:
+    """The package's own data and matching, without what it imports to download and parse updates.
+
+    That is pydantic and an HTTP client, which are most of its import. Its schemas become bare
+    objects here, so any use of one raises, and none can change a price.
+    """
+    schemas = ("ConfigDict", "Discriminator", "Field", "Tag", "TypeAdapter")
+    pydantic = SimpleNamespace(**dict.fromkeys(schemas, lambda *args, **kwargs: object()))
+    return import_apart("genai_prices", "data_snapshot", {"pydantic": pydantic}).get_snapshot()
 
 
 def _rates(price: Any, over: int) -> _TokenRates:
