@@ -63,10 +63,10 @@ class Service:
         trace = TraceSettings(url=trace_url)
         return cls(Plan(name="", models=models, ladder=[model], trace=trace, passthrough=True))
 
-    async def flag(self, *args: Any, **kwargs: Any) -> None:
+    async def flag(self, request_id: str, note: str = "", good: bool = False) -> None:
         """`Pipeline.flag`, which is refused promptly if a shared store is down."""
         await asyncio.to_thread(self.pipeline.tracer.require_store)
-        await self.pipeline.flag(*args, **kwargs)
+        await self.pipeline.flag(request_id, note, good)
 
     async def prepare(self) -> None:
         await self.pipeline.prepare()

@@ -2,11 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from weakref import WeakSet
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,17 +15,13 @@ from evalship.core.runtime import Batches, is_child, reset_in_child
 from evalship.core.scope import Scope
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import Step
-from evalship.core.store import StoreError, home
-from evalship.tracing import reply_ids, spool, trees
+from evalship.tracing import registry, reply_ids, spool
 from evalship.tracing.batch import Batch, Judged, outcome_of, write
 from evalship.tracing.chunks import chunk_marks
-from evalship.tracing.engine import TraceStore
 from evalship.tracing.flags import Flags
 from evalship.tracing.identity import store_id
 from evalship.tracing.open_trace import open_traces
-from evalship.tracing.outbox import Outbox
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
-from evalship.tracing.retention import sweep
 from evalship.tracing.rows import RowMaker
 from evalship.tracing.store import Stored, open_store, url_in_environment
 from evalship.tracing.text import snapshot, step_snapshot
@@ -36,9 +30,7 @@ _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so the
 _WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
 _SIBLING_SECONDS = 0.4  # How long another queue usually takes to write a trace.
 _NOTE_BYTES = 200
-_SWEEP_SECONDS = 0.5
 _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
-_STRICTEST_FIRST = ("none", "failures", "all")
 _EXPORT = "EVALSHIP_EVAL_EXPORT"
 _OTLP_VARIABLES = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -77,7 +69,6 @@ class _Spooled(Struct):
 
 
 _Queued = Unmasked | _Judged | _Cancelled | _ReplyId | _Rejected | _State | _Spooled
-_outboxes: dict[TraceStore, Outbox] = {}
 
 
 class Tracer:
@@ -88,8 +79,6 @@ class Tracer:
     tracer.flags.add(reply.request_id, "It named the wrong team.")
     """
 
-    _living: "WeakSet[Tracer]" = WeakSet()
-    _dropped_earlier = 0  # By tracers that have been garbage-collected.
     # Each takes the suite's name too. The calls that no user sees are those of judges and shadows.
     on_unseen_call: Callable[[str, Reply], None] | None = None
     on_verdicts: Callable[[str, list[Verdict]], None] | None = None
@@ -100,19 +89,18 @@ class Tracer:
         """It also masks by the rules of `others`."""
         self.suite = suite
         self.store = store = open_store(settings.url)
-        self._policy: TracePolicy = TracePolicy(settings, folder, [it._policy for it in others])
-        self.flags = Flags(store, self._policy, partial(_release, store))
+        self.policy: TracePolicy = TracePolicy(settings, folder, [it.policy for it in others])
+        self.flags = Flags(store, self.policy, partial(registry.release, store))
         self._rows = RowMaker(suite, settings)
-        self._for_evals: Callable[[], Tracer] | None = None
+        self._make_local: Callable[[], Tracer] | None = None
+        self._local: Tracer | None = None
         if store.is_shared and not url_in_environment():  # `trace.url` is for production alone.
             local = replace(settings, url=None)
-            self._for_evals = cache(partial(Tracer, suite, local, folder, others))
+            self._make_local = partial(Tracer, suite, local, folder, others)
         self.spools = False  # Whether a child process saves each trace before its request returns.
         self._must_drain = False
         self._batches = Batches("traces", self._write, lambda entry: type(entry) is Unmasked)
-        if store.is_shared and store not in _outboxes:
-            _outboxes.setdefault(store, Outbox(store, partial(_tidy, store)))
-        self._outbox = _outboxes.get(store)
+        self._outbox = registry.outbox_for(store)
         self._store_id = ""
         self._reset()
         reset_in_child(self)
@@ -120,15 +108,15 @@ class Tracer:
         if may_export():
             from evalship.tracing.otlp import exporter_for
 
-            self._exporter = exporter_for(suite, self._policy.masker, self.store_id)
-        self._living.add(self)
+            self._exporter = exporter_for(suite, self.policy.masker, self.store_id)
+        registry.register(self)
 
     def _reset(self) -> None:
         self._drops_saved = self._batches.dropped  # A parent saves its own.
 
     def __del__(self) -> None:
         if hasattr(self, "_batches"):
-            type(self)._dropped_earlier += self.dropped
+            registry.retire(self)
 
     @property
     def dropped(self) -> int:
@@ -136,12 +124,25 @@ class Tracer:
         return self._batches.dropped
 
     @property
+    def is_failing(self) -> bool:
+        """Whether its last write failed."""
+        return self._batches.is_failing
+
+    @property
     def is_behind(self) -> bool:
-        """Whether a server should `catch_up` before its next request, or risk dropping traces."""
-        return self._batches.is_behind
+        """Whether the next request should first `catch_up`, or risk dropping traces."""
+        return self._batches.is_behind or (self._local is not None and self._local.is_behind)
 
     async def catch_up(self) -> None:
+        """Wait a moment for the writer. One that is stuck is waited for only once."""
         await self._batches.catch_up()
+        if self._local:
+            await self._local.catch_up()
+
+    def _for_evals(self) -> "Tracer":
+        assert self._make_local is not None
+        self._local = self._local or self._make_local()
+        return self._local
 
     def require_store(self) -> None:
         """Raise StoreUnavailable, within two seconds, if a shared store does not answer."""
@@ -160,7 +161,7 @@ class Tracer:
         It keeps the cache's `receipt`, so that any process can flag the reply later.
         """
         try:
-            if self._for_evals and request.scope.source == "eval":
+            if self._make_local and request.scope.source == "eval":
                 return self._for_evals().record(request, reply, receipt)
             row = self._rows.of_request(request, reply, receipt)
             own = marks = chunk_marks(request.context) if request.context else None
@@ -181,7 +182,7 @@ class Tracer:
             if request.scope.source in ("judge", "shadow") and Tracer.on_unseen_call:
                 Tracer.on_unseen_call(self.suite, reply)
             if self._exporter is not None:
-                wanted = self._policy.keeps_text(reply.outcome)
+                wanted = self.policy.keeps_text(reply.outcome)
                 self._exporter.add(request, reply, text if wanted else None)
         except Exception:  # The trace itself is safe, and tracing must never fail a request.
             return None
@@ -192,7 +193,7 @@ class Tracer:
         # A run's chunks and private values are taken out of its own steps, which a shadow is not.
         if request.assignment and request.assignment.in_run:
             return None
-        return self._policy.snapshot(snapshot, request, reply, marks)
+        return self.policy.snapshot(snapshot, request, reply, marks)
 
     def record_steps(
         self,
@@ -208,7 +209,7 @@ class Tracer:
         With `wait`, it lets a long queue drain first. `spools` is as the attribute.
         """
         try:
-            if self._for_evals and scope.source == "eval":
+            if self._make_local and scope.source == "eval":
                 return self._for_evals().record_steps(steps, scope, suite=suite, wait=wait)
             entries = self._entries(steps, scope, suite)
         except Exception:
@@ -234,21 +235,21 @@ class Tracer:
         for step in steps:
             row = self._rows.of_step(step, scope, suite)
             has_text = row.has_content or step.reason
-            text = self._policy.snapshot(step_snapshot, step, marks) if has_text else None
+            text = self.policy.snapshot(step_snapshot, step, marks) if has_text else None
             entries.append(Unmasked(row, text, own.get(step.id)))
         return entries
 
     def export_step(self, step: Step, outer: Scope) -> None:
         """Export a step that began in the scope `outer`, if spans are being exported."""
         if self._exporter is not None:
-            self._exporter.add_step(step, outer, self._policy.keeps_text(step.outcome))
+            self._exporter.add_step(step, outer, self.policy.keeps_text(step.outcome))
 
     def _spool(self, entries: list[Unmasked]) -> bool:
         """Save requests or steps in the spool. If this returns False, they must be queued."""
         # The event loop, where this runs, must not wait for users' code.
-        if self._policy.calls_functions:
+        if self.policy.calls_functions:
             return False
-        stored = self._policy.masked(entries)
+        stored = self.policy.masked(entries)
         return self._append(stored) and self._batches.add(_Spooled(_traces(stored)), 0)
 
     def _append(self, stored: list[Stored]) -> bool:
@@ -256,18 +257,18 @@ class Tracer:
             self._must_drain |= spool.append(self.store, stored)
         except OSError:
             return False
-        if self._policy.text == "failures":  # Only the store can tell whose held text is needed.
+        if self.policy.text == "failures":  # Only the store can tell whose held text is needed.
             self._must_drain |= any(row.trace and row.outcome != "ok" for row, _ in stored)
         return True
 
     @property
     def has_unsaved(self) -> bool:
         """Whether a child process must call `save` before its request returns."""
-        return self._policy.calls_functions or self._must_drain
+        return self.policy.calls_functions or self._must_drain
 
     def save(self) -> None:
         """Wait until users' masking functions have run, or the spool has moved into the store."""
-        if self._policy.calls_functions:
+        if self.policy.calls_functions:
             self._batches.flush()
         must_drain, self._must_drain = self._must_drain, False
         if must_drain and (not self._outbox or spool.may_wait(self.store)):
@@ -330,11 +331,11 @@ class Tracer:
             self._outbox.put(batch)
         else:
             spool.drain_if_possible(self.store)  # First, since a verdict needs its trace.
-            _tidy(self.store, write(self.store, [batch]))
+            registry.tidy(self.store, write(self.store, [batch]))
         self._drops_saved = dropped
 
     def _masked(self, entries: list[_Queued]) -> Batch:
-        policy = self._policy
+        policy = self.policy
         batch = Batch(self.suite, policy.masked([it for it in entries if type(it) is Unmasked]))
         for entry in entries if len(batch.stored) < len(entries) else ():
             match entry:
@@ -358,83 +359,6 @@ def _traces(stored: list[Stored]) -> set[str]:
     return {row.trace for row, _ in stored}
 
 
-def _tidy(store: TraceStore, traces: set[str]) -> None:
-    with suppress(StoreError):  # The batch is safe, and the next one sweeps again.
-        _release(store, traces)
-        sweep(store, _SWEEP_SECONDS)
-
-
-def _release(store: TraceStore, traces: set[str]) -> None:
-    """Store the text that any tracer holds for those of these traces that have failed."""
-    tracers = list(Tracer._living) if traces - {""} else ()
-    for policy in (tracer._policy for tracer in tracers if tracer.store is store):
-        if not (wanted := [trace for trace in traces if trace in policy.held]):
-            continue
-        with store as db:
-            failed = trees.failed_steps(db, wanted)
-        held = (one for trace in wanted for one in list(policy.held.get(trace, ())))
-        if entries := [one for one in held if (one.row.trace, one.row.id) in failed]:
-            write(store, [Batch(stored=policy.masked(entries, holds=False))])
-
-
 def may_export() -> bool:
     # An eval's command is given those variables for its own spans, and reports ours apart.
     return any(map(os.environ.get, _OTLP_VARIABLES)) and os.environ.get(_EXPORT) != "off"
-
-
-def _living() -> list[Tracer]:
-    """The tracers of this process that write to the present home."""
-    folder = home()
-    return [it for it in list(Tracer._living) if it.store.path.parent == folder]
-
-
-_joined: dict[tuple[Path, frozenset[str]], Tracer] = {}
-
-
-def strictest(tracers: Iterable[Tracer] | None = None) -> Tracer:
-    """A tracer that keeps no more than any of these would, and masks all that each would.
-
-    By default they are those of all the suites that this process serves.
-    """
-    if tracers is None:
-        tracers = (tracer for tracer in _living() if tracer not in _joined.values())
-    distinct = {tracer._policy.identity: tracer for tracer in tracers}
-    others = list(distinct.values())
-    if len(others) == 1:
-        return others[0]
-    key = (home(), frozenset(distinct))
-    if key not in _joined:
-        settings = [other._policy.settings for other in others] or [TraceSettings()]
-        text = min((one.text for one in settings), key=_STRICTEST_FIRST.index)
-        url = next((one.url for one in settings if one.url), None)
-        joined = TraceSettings(
-            text=text,
-            keep=min(one.keep for one in settings),
-            keep_text=min(one.keep_text for one in settings),
-            chunks=all(one.chunks for one in settings),
-            url=url,
-        )
-        _joined[key] = Tracer("", joined, Path(), others)
-    return _joined[key]
-
-
-def dropped() -> int:
-    """How many traces this process could not save, over all its tracers."""
-    queues: list[Tracer | Outbox] = [*Tracer._living, *_outboxes.values()]
-    return Tracer._dropped_earlier + sum(queue.dropped for queue in queues)
-
-
-def waiting() -> int:
-    """How many traces this process has yet to send to a shared store."""
-    return sum(outbox.waiting for outbox in _living_outboxes())
-
-
-def store_is_down() -> bool:
-    """Whether this process's last write failed, or has had no answer for a while."""
-    is_failing = any(tracer._batches.is_failing for tracer in _living())
-    return is_failing or any(outbox.is_down for outbox in _living_outboxes())
-
-
-def _living_outboxes() -> list[Outbox]:
-    folder = home()
-    return [outbox for store, outbox in list(_outboxes.items()) if store.path.parent == folder]
