@@ -4,6 +4,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from dataclasses import make_dataclass
 from functools import reduce
 
@@ -259,6 +260,47 @@ def test_the_queue_is_bounded_while_the_store_is_locked(client, failures, monkey
 
     found = failures().json
     assert found["requests"] + found["dropped"] == 100 and found["dropped"] > 50
+
+
+@pytest.fixture
+def short_queue(monkeypatch):
+    """One long prompt puts the writer behind, and three do not fit."""
+    monkeypatch.setattr(runtime, "_BATCH_SECONDS", 5)
+    monkeypatch.setattr(runtime, "_BEHIND_BYTES", 10_000)
+    monkeypatch.setattr(runtime, "_MAX_QUEUED_BYTES", 100_000)
+    monkeypatch.setattr(runtime, "_CATCH_UP_SECONDS", 30)
+
+
+@pytest.mark.parametrize("source", ["production", "eval"])
+def test_requests_wait_for_a_long_queue_so_that_no_trace_is_dropped(client, short_queue, source):
+    app, before = client(), tracing.dropped()
+    app = app.for_request({"x-evalship-eval": "1"} if source == "eval" else {})
+    for number in range(10):
+        app.ask(f"{number} {'word ' * 4000}")
+    app.flush()
+    assert tracing.dropped() == before
+
+
+@pytest.mark.sqlite
+def test_only_one_request_waits_for_a_store_that_is_stuck(client, short_queue, monkeypatch):
+    waits = []
+
+    async def catch_up(batches, wait=runtime.Batches.catch_up):
+        await wait(batches)
+        waits.append(batches.queued_bytes)
+
+    app = client()
+    app.ask("first")
+    app.flush()
+    monkeypatch.setattr(runtime, "_CATCH_UP_SECONDS", 0.2)
+    monkeypatch.setattr(runtime.Batches, "catch_up", catch_up)
+    with closing(sqlite3.connect(".evalship/traces.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        replies = [app.ask(f"{number} {'word ' * 4000}") for number in range(10)]
+    app.flush()
+
+    assert {reply.outcome for reply in replies} == {"ok"}
+    assert len([left for left in waits if left]) == 1
 
 
 @pytest.mark.sqlite

@@ -268,7 +268,7 @@ class Batches(Generic[T]):
         self._flushing = threading.Event()
         self._items: list[T] = []
         self._bytes = 0
-        self._is_stuck = False  # `catch_up` has given up, and the queue has been long ever since.
+        self._is_stuck = False  # `catch_up` has given up, and no write has succeeded since.
         self._drained: threading.Event | None = None  # None unless a thread is writing.
 
     def add(self, item: T, size: int) -> bool:
@@ -334,8 +334,7 @@ class Batches(Generic[T]):
                 self.is_failing = True
                 self._warn(f"{self.name} are not being saved: {error}")
             with self._lock:
-                if self._bytes <= _BEHIND_BYTES and not self.is_failing:
-                    self._is_stuck = False
+                self._is_stuck &= self.is_failing
                 if self._items:
                     continue
                 drained, self._drained = self._drained, None

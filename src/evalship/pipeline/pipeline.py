@@ -58,6 +58,8 @@ class Pipeline:
         is_watched = self.plan.guards or request.scope.source != "production"
         token = enter_scope(replace(request.scope, step=reply)) if is_watched else None
         try:
+            if self.tracer.is_behind:
+                await self.tracer.catch_up()
             ladder = self.router.choose(request)
             reply.route = ladder.route
             key = None if request.scope.fresh else self._cache.key(ladder, request)
