@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from evalship import Client, UsageError
 from evalship.checks import build_check, grade, relabel, stream_guard
+from evalship.core.patterns import LIMIT
 from evalship.core.request import Chunk
 from evalship.core.transcript import Transcript
 from scripted import chat
@@ -191,8 +192,7 @@ def test_a_schema_never_fetches_a_reference(verdict, server):
     ],
 )
 def test_a_pattern_that_backtracks_is_stopped(verdict, spec, monkeypatch):
-    for module in ("answers", "arguments", "check", "jsonschemas"):
-        monkeypatch.setattr(f"evalship.checks.{module}.REGEX_SECONDS", 0.01)
+    monkeypatch.setitem(LIMIT, "timeout", 0.01)
     found = verdict(spec, f'"{"a" * 60}!"')
     assert (found.outcome, "ran out of time" in found.reason) == ("crashed", True)
 

@@ -1,11 +1,13 @@
 """Patterns, templates and data whose work has no bound unless we set one."""
 
 import json
+import threading
 import tracemalloc
 
 import pytest
 
 import evalship
+from evalship.core.patterns import LIMIT
 from scripted import Response, chat
 
 SUITE = "evals/a.eval.yaml"
@@ -17,8 +19,7 @@ REPORTS = ["--json", "r.json", "--html", "r.html", "--junit", "r.xml", "--markdo
 
 @pytest.fixture(autouse=True)
 def little_patience(monkeypatch):
-    monkeypatch.setattr("evalship.checks.jsonschemas.REGEX_SECONDS", 0.01)
-    monkeypatch.setattr("evalship.pipeline.routes.REGEX_SECONDS", 0.01)
+    monkeypatch.setitem(LIMIT, "timeout", 0.01)
     monkeypatch.setattr("evalship.core.template._MAX_SECONDS", 0.2)
 
 
@@ -132,3 +133,23 @@ def test_files_may_nest_a_hundred_deep(write, server, cli, name, depth, code):
     ran = cli("run", *REPORTS)
     assert ran.code == code
     assert code == 0 or (name in ran.err and "nested" in ran.err)
+
+
+def test_a_quick_pattern_is_not_charged_for_the_work_of_other_threads(monkeypatch):
+    monkeypatch.setitem(LIMIT, "timeout", 0.004)  # Less than a busy thread's turn.
+    is_over = threading.Event()
+
+    def work():
+        while not is_over.is_set():
+            pass
+
+    threading.Thread(target=work, daemon=True).start()
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "refund"}}]}
+    log = [call, {"role": "tool", "tool_call_id": "1", "content": "Error: " + "no " * 500}] * 2000
+    check = {"actions": [], "failed": "^Error.*no $"}
+    try:
+        answer = evalship.Output("No.", messages=log)
+        result = evalship.evaluate(lambda _: answer, [{"input": "a"}], [check])
+    finally:
+        is_over.set()
+    assert result.cases[0].reason == ""

@@ -19,7 +19,7 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text, parse_json
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.transcript import Transcript
 
 Embed = Callable[[list[str]], Sequence[Sequence[float]]]
@@ -134,7 +134,7 @@ def regex(argument: Any) -> Test:
     pattern = compile_pattern(source)
 
     def test(value: Any, _: Transcript) -> str | None:
-        if pattern.search(composed("NFC", as_text(value)), timeout=REGEX_SECONDS):
+        if pattern.search(composed("NFC", as_text(value)), **LIMIT):
             return None
         return f"does not match /{source}/"
 

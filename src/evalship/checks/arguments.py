@@ -11,7 +11,7 @@ from evalship.checks.values import CheckFailed, Excerpt, reply_json
 from evalship.core.errors import UsageError, unknown
 from evalship.core.files import read_text
 from evalship.core.jsontext import Json, as_text
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.template import Template
 from evalship.core.transcript import Transcript
 
@@ -125,7 +125,7 @@ class Extract:
 
 
 def _last_group(pattern: "Pattern[str]", text: str) -> str | None:
-    matches = pattern.finditer(text, timeout=REGEX_SECONDS)
+    matches = pattern.finditer(text, **LIMIT)
     # A pattern such as (.*) also matches the empty string at the end of the text.
     for last in deque((match for match in matches if match[0]), maxlen=1):
         return next((group for group in last.groups() or (last[0],) if group is not None), "")

@@ -20,7 +20,7 @@ from evalship.checks.values import (
 )
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, parse_json
-from evalship.core.patterns import REGEX_SECONDS
+from evalship.core.patterns import LIMIT
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
 
@@ -114,7 +114,7 @@ def is_error(step: Step, failed: "Pattern[str] | None", tools: list[str] | None 
     if not failed or step.kind != "tool" or step.outcome != "ok":
         return False
     is_read = not tools or step.name in tools
-    return is_read and bool(failed.search(as_text(step.output), timeout=REGEX_SECONDS))
+    return is_read and bool(failed.search(as_text(step.output), **LIMIT))
 
 
 def _in_order(wanted: list[ExpectedCall], made: list[MadeCall], exact: bool) -> Reason | None:

@@ -22,7 +22,7 @@ from evalship.checks.text import (
 from evalship.checks.values import CheckFailed, NotJson, Reason, Test
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.reply import Verdict
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
@@ -200,8 +200,8 @@ def compile_unless(source: str) -> Callable[[str], bool]:
 
     def excuses(text: str) -> bool:
         return bool(
-            as_written.search(text, timeout=REGEX_SECONDS)
-            or unified.search(unemphasised(unify_characters(text)), timeout=REGEX_SECONDS)
+            as_written.search(text, **LIMIT)
+            or unified.search(unemphasised(unify_characters(text)), **LIMIT)
         )
 
     if excuses("") and excuses("\0"):

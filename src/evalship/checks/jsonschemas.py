@@ -16,7 +16,7 @@ from referencing.jsonschema import lookup_recursive_ref, specification_with
 from evalship.checks.values import cell_json, preview
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.secrets import scrub
 
 _compiled = lru_cache(maxsize=256)(compile_pattern)
@@ -166,7 +166,7 @@ def _evaluated(validator: Any, value: Json, schema: Any) -> Iterator[str]:
 
 
 def _matches(source: str, text: str) -> bool:
-    return bool(_compiled(source).search(text, timeout=REGEX_SECONDS))
+    return bool(_compiled(source).search(text, **LIMIT))
 
 
 def _hashable(value: Any) -> Any:

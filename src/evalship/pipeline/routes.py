@@ -6,7 +6,7 @@ from hashlib import sha256
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text, canonical
 from evalship.core.messages import estimate_tokens
-from evalship.core.patterns import REGEX_SECONDS, compile_pattern
+from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.request import Request, listed
 from evalship.core.settings import When
 from evalship.pipeline.plan import Plan
@@ -112,7 +112,7 @@ def matcher(when: When) -> Callable[[Request], bool]:
         if any(as_text(request.vars.get(name)) not in texts for name, texts in wanted.items()):
             return False
         try:
-            return not pattern or bool(pattern.search(request.user_text, timeout=REGEX_SECONDS))
+            return not pattern or bool(pattern.search(request.user_text, **LIMIT))
         except TimeoutError:
             raise RouteTimeout(
                 f"a route's /{when.matches}/ ran out of time. Simplify it."
