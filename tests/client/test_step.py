@@ -148,3 +148,31 @@ def test_a_retrieval_gives_chunks(found):
 def test_an_unknown_kind_is_refused():
     with pytest.raises(evalship.UsageError, match="retrieval"):
         evalship.step(kind="retriever")
+
+
+def test_each_model_step_keeps_the_history_as_it_was_when_it_was_sent():
+    def agent(question):
+        messages, seen = [{"role": "user", "content": question}], []
+        for edit in ("hi", "hi", "edited"):
+            messages[0]["content"] = edit
+            with evalship.step(kind="model") as step:
+                step.input = messages
+            seen.append(step)
+            messages.append({"role": "user", "content": "more"})
+        sent.extend([it["content"] for it in step.input] for step in seen)
+
+    sent = []
+    steps_of(evalship.step(agent))
+    assert sent == [["hi"], ["hi", "more"], ["edited", "more", "more"]]
+
+
+def test_a_run_of_too_many_steps_is_unanswered_and_never_passes_unseen():
+    def agent(question):
+        for name in ["search"] * 20_000 + ["delete"]:
+            with evalship.step(name, kind="tool"):
+                pass
+        return "ok"
+
+    [case] = evalship.evaluate(agent, [{"input": "hi"}], [{"never_calls": ["delete"]}]).cases
+    assert (case.outcome, len(case.steps)) == ("no_steps", 20_001)
+    assert "20,000 steps or more" in case.reason

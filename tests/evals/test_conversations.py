@@ -249,6 +249,7 @@ def test_no_prompt_can_read_the_script(suite, run):
         ({"turns": [{"user": "a", "checks": ["equal"]}]}, {}, 'turn 1: unknown check "equal"'),
         ({"turns": ["a", {"user": "b", "checks": "contains"}]}, {}, 'turn 2: check "contains"'),
         ({"turns": ["a"] * 201}, {}, "the most is 200"),
+        ({"input": "a"}, {"conversation": {"user": "person", "max_turns": 201}}, "200"),
         ({"turns": SCRIPT}, {"target": {"recorded": "output"}}, "cannot take more turns"),
         ({"topic": "a", "expect": "b"}, {"conversation": {"user": "bot"}}, '"input"'),
         ({"input": "a"}, {"conversation": {"user": "nobody"}}, 'unknown alias "nobody"'),

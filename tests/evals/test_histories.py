@@ -151,3 +151,12 @@ def test_each_of_hundreds_of_parallel_calls_gets_its_result():
     history = [user("hi"), {"role": "assistant", "tool_calls": calls}, *results]
     case = one_case(lambda _: Output("Done.", messages=history))
     assert tools(case) == [(name, name) for name in names]
+
+
+def test_a_history_of_too_many_messages_is_refused():
+    history = [user("hi")] * 20_001
+    case = one_case(lambda _: Output("Done.", messages=history))
+    assert (case.outcome, "the most is 20,000" in case.reason) == ("crashed", True)
+    case = {"input": "hi", "expect": "Done.", "log": history}
+    with pytest.raises(evalship.UsageError, match="20,001 messages, and the most is 20,000"):
+        evalship.evaluate(str, [case], target={"transcript": "log"})

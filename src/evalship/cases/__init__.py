@@ -17,6 +17,7 @@ from evalship.cases.columns import ALIASES, FIELDS, INPUT_NAMES, Columns, Row, s
 from evalship.cases.fields import other_variables, to_cases
 from evalship.cases.needs import Needs, diagnose, lacks_header, source_of_expect
 from evalship.cases.records import JsonText
+from evalship.cases.scripts import MOST_TURNS
 from evalship.cases.sources import READERS, case_files, read_cases, source_rows
 from evalship.cases.tables import NO_HEADER
 
@@ -24,6 +25,7 @@ __all__ = [
     "ALIASES",
     "FIELDS",
     "INPUT_NAMES",
+    "MOST_TURNS",
     "NO_HEADER",
     "READERS",
     "Attachment",

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from evalship.checks.evidence import Evidence, NoEvidence
 from evalship.checks.forbidden import StreamGuard
 from evalship.checks.kinds import Kind
-from evalship.checks.run import said
 from evalship.checks.text import (
     VISIBLE,
     normalise,
@@ -141,7 +140,7 @@ def _test(check: Check, transcript: Transcript) -> Awaitable[str | None] | str |
 
 
 def _test_conversation(check: Check, transcript: Transcript) -> Awaitable[str | None] | str | None:
-    turns = said(transcript)
+    turns = transcript.said
     whole = replace(transcript, text="\n\n".join(text for text, _ in turns))
     reason = _test(replace(check, reads_reasoning=False), whole)
     if isinstance(reason, str) and check.kind.is_forbidden:

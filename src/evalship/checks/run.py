@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from evalship.checks import evidence
 from evalship.checks.numbers import limit_of
 from evalship.checks.values import Reason, Test, cell_json, differences, preview, summarise
-from evalship.core.dialogue import as_chat, lines
+from evalship.core.dialogue import as_chat
 from evalship.core.errors import UsageError
 from evalship.core.transcript import Transcript
 
@@ -38,19 +38,6 @@ def state(argument: Any) -> Test:
         return str(summarise(differences(wanted, got, extra_keys=True, keeps_empty=True)))
 
     return test
-
-
-def said(transcript: Transcript) -> list[tuple[str, str | None]]:
-    """Each text that the assistant said in this run, with the id of its step."""
-    found: list[tuple[str, str | None]] = [
-        (line.text, line.step.id)
-        for line in lines(transcript.linked)
-        if line.role == "assistant" and not line.earlier
-    ]
-    answer = transcript.text.strip()
-    if answer and not any(text.strip() == answer for text, _ in found):
-        found.append((answer, None))
-    return found
 
 
 class Part(NamedTuple):

@@ -12,6 +12,7 @@ import msgspec
 from evalship.core.jsontext import Json, as_text, encode
 from evalship.core.messages import function_of, text_of, without_nulls
 from evalship.core.request import listed
+from evalship.core.steps import MOST_STEPS
 
 # The second of each pair is LangChain's word.
 _ROLES = {
@@ -32,6 +33,8 @@ def to_chat(history: Any) -> list[Json]:
     items = msgspec.json.decode(encode(history))
     if not isinstance(items, list):
         raise ValueError("a history is a list of messages")
+    if len(items) > MOST_STEPS:
+        raise ValueError(f"it has {len(items):,} messages, and the most is {MOST_STEPS:,}")
     chat: list[Json] = []
     for number, item in enumerate(items, 1):
         if not (isinstance(item, dict) and _add(item, chat)):

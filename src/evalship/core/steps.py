@@ -11,6 +11,7 @@ from evalship.core.outcomes import Outcome
 
 StepKind = Literal["model", "tool", "retrieval", "app"]
 TURN = "turn"  # The name of an app step that is one turn of a conversation.
+MOST_STEPS = 20_000  # Of one run in an eval, from each source: `step`, spans or a history.
 NO_RESULT = "no result"  # The reason of a tool step whose result may yet be found in a message.
 
 

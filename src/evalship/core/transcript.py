@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+from evalship.core.dialogue import lines
 from evalship.core.jsontext import Json, as_text
 from evalship.core.linking import link, tool_steps
 from evalship.core.messages import tool_call
@@ -30,6 +31,7 @@ class Transcript(Struct, dict=True):
     expect: Any = None  # Set by an eval once the target has answered. Production has none.
     state: Any = None  # What the app says of the world after the run.
     unseen_replies: int = 0  # The app asked a model for these, and they have no step.
+    turns: "list[Transcript]" = []  # The runs that it is made of, if it is a conversation.
 
     @classmethod
     def of_answer(cls, written: str, tool_calls: list[Json] | None = None, **fields: Any) -> Self:
@@ -60,7 +62,23 @@ class Transcript(Struct, dict=True):
     @cached_property
     def linked(self) -> list[Step]:
         """The steps as they are stored and shown. Read it only once `steps` is complete."""
-        return link(self.steps)
+        # Each turn is linked by itself first, which puts the untimed steps of its history in it.
+        return link([step for turn in self.turns for step in turn.linked] or self.steps)
+
+    @cached_property
+    def said(self) -> list[tuple[str, str | None]]:
+        """Each text that the assistant said in this run, with the id of its step."""
+        if self.turns:
+            return [text for turn in self.turns for text in turn.said]
+        found: list[tuple[str, str | None]] = [
+            (line.text, line.step.id)
+            for line in lines(self.linked)
+            if line.role == "assistant" and not line.earlier
+        ]
+        answer = self.text.strip()
+        if answer and not any(text.strip() == answer for text, _ in found):
+            found.append((answer, None))
+        return found
 
     @cached_property
     def calls(self) -> list[Step]:

@@ -1,5 +1,8 @@
 """A conversation with a target: its turns so far, and the history that the next turn is sent."""
 
+from collections.abc import Iterator
+from functools import cache
+from itertools import chain
 from typing import Any
 from uuid import uuid4
 
@@ -8,7 +11,6 @@ from msgspec.structs import replace
 from evalship.cases import Case, other_variables
 from evalship.core.history import to_chat
 from evalship.core.jsontext import Json
-from evalship.core.linking import link
 from evalship.core.scope import InScope, Scope
 from evalship.core.steps import TURN, Step
 from evalship.core.transcript import Transcript
@@ -44,10 +46,11 @@ class Conversation:
                 step.parent = turn.id
                 if isinstance(step.input, list):  # Or each turn would store all the earlier ones.
                     step.input = text
-        run = replace(run, steps=[turn, *run.steps], input=sent)
         self._history = sent + _added(run, text)
         self.turns.append(turn)
-        self.runs.append(run)
+        # Only the answer is kept, since the app's history may hold all the earlier turns again.
+        answer = run.messages[-1:]
+        self.runs.append(replace(run, messages=answer, steps=[turn, *run.steps], input=sent))
 
     def so_far(self, turns: int | None = None) -> Transcript:
         """The turns as one run, which ends as the last did. Its latency is the slowest turn's."""
@@ -56,17 +59,15 @@ class Conversation:
         answer: Json = {"role": "assistant", "content": last.written}
         if all("tool_calls" in message for run in runs for message in run.messages[-1:]):
             answer["tool_calls"] = []  # The app reports its calls, and they are among the steps.
-        whole = replace(
+        return replace(
             last,
             messages=[answer] if last.messages else [],
             steps=[step for run in runs for step in run.steps],
             latency=max(run.latency for run in runs),
             unseen_replies=sum(run.unseen_replies for run in runs),
             state=next((run.state for run in reversed(runs) if run.state is not None), None),
+            turns=runs,
         )
-        # Each turn was linked by itself first, which put the untimed steps of its history in it.
-        whole.linked = link(step for run in runs for step in run.linked)
-        return whole
 
 
 def at_turn(case: Case, history: list[Json], expect: Any = None) -> Case:
@@ -80,12 +81,16 @@ def _added(run: Transcript, said: str) -> list[Json]:
     The tool calls of an answer are left out, since providers refuse a call that has no result.
     """
     history = run.messages[:-1]
-    read = [_read(item) for item in history]
-    users = [at for at, message in enumerate(read) if message.get("role") == "user"]
+    read = cache(lambda at: _read(history[at]))
+
+    def users() -> Iterator[int]:
+        return (at for at in reversed(range(len(history))) if read(at).get("role") == "user")
+
     # The app may have wrapped what the user said, or added messages of its own in that role.
-    start = max([at for at in users if said in read[at]["content"]] or users, default=-1) + 1
-    added = [history[at] for at in range(start, len(read)) if read[at].get("role") != "system"]
-    has_answer = added and read[-1].get("role") == "assistant" and read[-1]["content"].strip()
+    start = next(chain((at for at in users() if said in read(at)["content"]), users()), -1) + 1
+    added = [history[at] for at in range(start, len(history)) if read(at).get("role") != "system"]
+    last = read(len(history) - 1) if added else {}
+    has_answer = last.get("role") == "assistant" and last["content"].strip()
     if run.text.strip() and not has_answer:
         added.append({"role": "assistant", "content": run.text})
     return added

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from hashlib import sha256
-from math import comb
 
 from msgspec import Struct, field
 
@@ -102,11 +101,13 @@ class Totals:
     def _pass_k(self, cases: int, repeats: int) -> list[float]:
         """The unbiased estimate of pass^k (Yao and others, 2024), for each k up to `repeats`."""
         tally = Counter(self._passes.values())
-        return [
-            sum(count * comb(passes, k) for passes, count in tally.items())
-            / (cases * comb(repeats, k))
-            for k in range(1, repeats + 1)
-        ]
+        ways = dict.fromkeys([*tally, repeats], 1)  # C(n, k) for each n, each from the last.
+        found = []
+        for k in range(1, repeats + 1):
+            ways = {n: last * (n - k + 1) // k for n, last in ways.items()}
+            passing = sum(count * ways[passes] for passes, count in tally.items())
+            found.append(passing / (cases * ways[repeats]))
+        return found
 
 
 class Options(Struct, kw_only=True):

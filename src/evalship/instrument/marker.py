@@ -15,7 +15,7 @@ from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import Json
 from evalship.core.runtime import is_child
 from evalship.core.scope import InScope, current_scope
-from evalship.core.steps import Step, StepKind
+from evalship.core.steps import MOST_STEPS, Step, StepKind
 from evalship.core.usercode import describe
 from evalship.instrument.values import arguments_of, copy_of, input_of, output_of, positional_names
 from evalship.tracing import begin_step, chunk_marks, may_export, strictest
@@ -115,7 +115,7 @@ class _OpenStep:
         self._outer = outer
         self.scope = replace(outer, step=step, trace=outer.trace or step.id)
         self._trace = begin_step(outer.trace or step.id, step)
-        if outer.steps is not None:
+        if outer.steps is not None and len(outer.steps) <= MOST_STEPS:
             outer.steps.append(step)
 
     def inside(self) -> InScope:
@@ -123,7 +123,12 @@ class _OpenStep:
 
     def take_input(self, given: Any) -> None:
         with suppress(Exception):
-            self.step.input = input_of(self.step.kind, given)
+            self.step.input = input_of(self.step.kind, given, self._last_chat())
+
+    def _last_chat(self) -> list[Json]:
+        """What the run's latest model step was sent, if this is one too."""
+        ended = list(self._trace.ended) if self.step.kind == "model" else []
+        return next((it.input for _, it in reversed(ended) if it.kind == "model"), None) or []
 
     def end(self, result: Any, error: BaseException | None = None) -> None:
         step = self.step

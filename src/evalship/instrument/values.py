@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -46,8 +46,9 @@ def arguments_of(names: list[str], args: tuple[Any, ...], kwargs: Json, kind: St
     return Arguments(given) if len(given) > 1 else next(iter(given.values()), None)
 
 
-def input_of(kind: StepKind, given: Any) -> Any:
-    input = Arguments(copy_of(given)) if isinstance(given, Arguments) else copy_of(given)
+def input_of(kind: StepKind, given: Any, last_chat: list[Json]) -> Any:
+    input = copy_of(given, last_chat)
+    input = Arguments(input) if isinstance(given, Arguments) else input
     if kind != "model" or input is None or is_chat(input):
         return input
     values = input.values() if isinstance(input, dict) else ()
@@ -91,8 +92,12 @@ def _passages(data: Any) -> Iterator[Chunk]:
             yield from _passages(item)
 
 
-def copy_of(value: Any) -> Any:
-    """A bounded copy as JSON data, which the app cannot change afterwards."""
+def copy_of(value: Any, earlier: Sequence[Json] = ()) -> Any:
+    """A bounded copy as JSON data, which the app cannot change afterwards.
+
+    An agent sends its whole history at each step. So a list that begins with the `earlier` copy
+    shares its items, and only the rest is copied.
+    """
     left = _MOST_VALUES
 
     def copy(value: Any, depth: int) -> Any:
@@ -109,12 +114,22 @@ def copy_of(value: Any) -> Any:
                 items = islice(value.items(), left)
                 return {copy(str(key), 0): copy(item, depth + 1) for key, item in items}
             if isinstance(value, list | tuple | set | frozenset):
-                return [copy(item, depth + 1) for item in islice(value, left)]
+                shared = earlier if earlier and _begins_with(value, earlier) else ()
+                left -= len(shared)
+                rest = islice(value, len(shared), len(shared) + max(left, 0))
+                return [*shared, *[copy(item, depth + 1) for item in rest]]
             return copy(_unwrap(value), depth + 1)
         except Exception:
             return f"<{type(value).__name__}>"
 
     return copy(value, 0)
+
+
+def _begins_with(items: Any, start: Sequence[Json]) -> bool:
+    try:
+        return type(items) is list and items[: len(start)] == start
+    except Exception:  # An array, for one, is neither equal nor unequal.
+        return False
 
 
 def _unwrap(value: Any) -> Any:

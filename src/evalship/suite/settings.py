@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 from msgspec import Meta, field
 
+from evalship.cases import MOST_TURNS
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import as_text
 from evalship.core.settings import (
@@ -87,7 +88,9 @@ class SimulatedUser(Settings):
     """A model that plays the user. A case's `input` is its goal."""
 
     user: Annotated[str, about("`provider:name`, or an alias.")]
-    max_turns: Annotated[Count, about("The most turns that the user takes.")] = 10
+    max_turns: Annotated[
+        int, Meta(ge=1, le=MOST_TURNS), about("The most turns that the user takes.")
+    ] = 10
 
 
 class JudgeSettings(Settings):

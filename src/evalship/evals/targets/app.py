@@ -22,7 +22,7 @@ from evalship.core.reply import Reply
 from evalship.core.request import listed
 from evalship.core.scope import current_scope
 from evalship.core.settings import ModelSettings
-from evalship.core.steps import Step, Usage
+from evalship.core.steps import MOST_STEPS, Step, Usage
 from evalship.core.traffic import Traffic
 from evalship.core.transcript import Transcript
 from evalship.evals.result import Output
@@ -108,6 +108,8 @@ class AppCall:
         self, result: Transcript, spans: list[Step], gap: str = "", sent: Traffic | None = None
     ) -> Transcript:
         """Add the steps. `gap` says why spans may be missing, and `sent` what the app sent."""
+        if len(self.steps) > MOST_STEPS:
+            gap = f"it made {MOST_STEPS:,} steps or more"
         if gap and result.outcome == "ok" and self.needs_spans(result):
             result.outcome, result.reason = "no_steps", f"only a part of the run was seen: {gap}"
         # A tool that is marked with `step` has a span too, if its framework is traced.

@@ -17,12 +17,11 @@ from typing import Any
 from evalship.core.errors import install_command
 from evalship.core.imports import after_import
 from evalship.core.scope import current_scope
-from evalship.core.steps import NO_RESULT, Step
+from evalship.core.steps import MOST_STEPS, NO_RESULT, Step
 from evalship.core.usercode import describe
 from evalship.evals.targets.app import without
 
 _WAIT_SECONDS = 2  # For spans that a background task has yet to end.
-_MOST_SPANS = 20_000
 _ADDED = "evalship.added"  # The tracer of the instrumentation that was switched on here.
 _FRAMEWORKS = (_ADDED, "openinference.instrumentation.", "pydantic-ai")
 
@@ -41,7 +40,7 @@ class LocalSpans:
         _by_run[id(steps)] = self
 
     def add(self, span: Any) -> None:
-        if len(self._spans) < _MOST_SPANS:
+        if len(self._spans) < MOST_STEPS:
             scope = current_scope()
             step = scope.step if scope.steps is self._steps and scope.step else self._steps[0]
             self._spans.append((span, step.id))
@@ -49,8 +48,8 @@ class LocalSpans:
 
     def gap(self) -> str:
         """Why some of the run may be missing, if it may."""
-        if len(self._spans) >= _MOST_SPANS:
-            return f"it made {_MOST_SPANS:,} spans or more"
+        if len(self._spans) >= MOST_STEPS:
+            return f"it made {MOST_STEPS:,} spans or more"
         unended = (span.name for span, _ in self._spans if span.end_time is None)
         return next((f'its span "{name}" never ended' for name in unended), "")
 

@@ -1,5 +1,6 @@
 """Runs that are over: saved outputs, saved messages, and the history that an app returns."""
 
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -58,12 +59,32 @@ def _as_chat(input: Any) -> list[Json]:
         return []
 
 
+def _from_last_turn(input: Any, history: Any) -> tuple[Any, Any]:
+    """Both without the earlier turns, if the history repeats those just as the input has them.
+
+    Otherwise each turn of a conversation would read all the turns before it again.
+    """
+    if not (isinstance(input, list) and isinstance(history, list)):
+        return input, history
+    for turn in reversed(range(1, len(input))):
+        match input[turn]:
+            case {"role": "user", "content": str()}:
+                # An input from Python may hold anything, such as an array that cannot be compared.
+                with suppress(Exception):
+                    start = history.index(input[0])
+                    if history[start : start + turn + 1] == input[: turn + 1]:
+                        return input[turn:], history[start + turn :]
+                break
+    return input, history
+
+
 def steps_after(input: Any, history: Any, parent: str | None = None) -> list[Step]:
     """The steps of a history, without the earlier turns that it repeats from the input.
 
     The run begins at the input's last user message. It is found by its text, since an app may add
     instructions, wrap the text in a template, or keep tool calls that the input does not have.
     """
+    input, history = _from_last_turn(input, history)
     chat = to_chat(history)
     given = _as_chat(input) or [{"role": "user", "content": text_of(input)}]
     asked = [one["content"].strip() for one in given if one["role"] == "user"]
