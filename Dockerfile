@@ -1,4 +1,4 @@
-# The gateway in a container. CI does not build this file. See docs/gateway.md.
+# The gateway in a container. CI does not build this file. See docs/reference/gateway.md.
 FROM python:3.13-slim AS build
 COPY . /source
 RUN python -m venv /opt/evalship && /opt/evalship/bin/pip install --no-cache-dir "/source[redis,postgres,otel]"

@@ -18,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-reference: .venv/.test  ## Write docs/reference.md and the suite schema again
+reference: .venv/.test  ## Write the generated reference pages and the suite schema again
 	$(BIN)/python docs/generate.py
 
 bench: .venv/.test  ## Each front door beside its floor

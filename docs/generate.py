@@ -1,9 +1,10 @@
-"""Writes reference.md and suite.schema.json from the code. Usage: generate.py [FOLDER]"""
+"""Writes four reference pages and suite.schema.json from the code. Usage: generate.py [FOLDER]"""
 
 import inspect
 import json
 import re
 import sys
+import textwrap
 from argparse import _SubParsersAction
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import msgspec
 
 import evalship
 from evalship.checks import KINDS, OPTIONS, check_schema
-from evalship.cli.main import COMMANDS, parser_for
+from evalship.cli.main import JOBS, parser_for
 from evalship.core.outcomes import OUTCOMES, UNANSWERED
 from evalship.reports.advice import advice
 from evalship.suite.settings import SuiteSettings
@@ -64,44 +65,51 @@ def keys(definitions, name, place, seen):
     return [*title, definition["description"], table(["key", "default", "meaning"], rows), *below]
 
 
-def python():
-    rows = []
-    methods = ("from_suite", "ask", "stream", "flag")
-    named = [(name, getattr(evalship, name)) for name in ("evaluate", "run", "gate")]
-    named += [("Client", evalship.Client.__init__)]
-    named += [(f"Client.{name}", getattr(evalship.Client, name)) for name in methods]
-    for name, function in named:
-        whole = inspect.signature(function).parameters.values()
-        bare = [p.replace(annotation=p.empty) for p in whole if p.name != "self"]
-        prose = [part for part in function.__doc__.split("\n\n") if "Example:" not in part]
-        rows.append([f"`{name}{inspect.Signature(bare)}`", " ".join(" ".join(prose).split())])
-    return table(["call", "meaning"], rows)
+def commands():
+    for job, names in JOBS.items():
+        yield f"## {job}"
+        for name in names:
+            yield from command(parser_for(name))
 
 
-def reference(schema):
+def suite_keys(schema):
     checks = [
         [f"`{name}{kind.example and ': '}{kind.example}`", kind.description, f"`{kind.outcome}`"]
         for name, kind in KINDS.items()
     ]
-    outcomes = [[f"`{o}`", "no" if o in UNANSWERED else "yes", _next(o)] for o in OUTCOMES]
-    parts = [
-        "# Reference",
-        "Generated from the code by `make reference`.",
-        "## Commands",
-        *(part for name in COMMANDS for part in command(parser_for(name))),
-        "## Suite keys",
-        *keys(schema["$defs"], "SuiteSettings", "", set()),
-        "## Checks",
-        table(["check", "passes when", "outcome if not"], checks),
-        table(["option", "meaning"], [[f"`{n}`", o.description] for n, o in OPTIONS.items()]),
-        "## Outcomes",
-        "A request or case gets the first that applies.",
-        table(["outcome", "answered", "what to do"], outcomes),
-        "## Python",
-        "`AsyncClient` has the same methods as `Client`.",
-        python(),
-    ]
-    return re.sub(r"\n{3,}", "\n\n", "\n\n".join(parts)) + "\n"
+    yield "## Keys"
+    yield from keys(schema["$defs"], "SuiteSettings", "", set())
+    yield "## Checks"
+    yield table(["check", "passes when", "outcome if not"], checks)
+    yield table(["option", "meaning"], [[f"`{n}`", o.description] for n, o in OPTIONS.items()])
+
+
+def outcomes():
+    rows = [[f"`{o}`", "no" if o in UNANSWERED else "yes", _next(o)] for o in OUTCOMES]
+    yield "A request or case gets the first that applies."
+    yield table(["outcome", "answered", "what to do"], rows)
+
+
+def python():
+    named = {name: getattr(evalship, name) for name in ("evaluate", "run", "gate", "step")}
+    named |= {"Client": evalship.Client.__init__}
+    for name in ("from_suite", "ask", "stream", "flag", "flush", "for_request"):
+        named[f"Client.{name}"] = getattr(evalship.Client, name)
+    named |= {name: getattr(evalship, name) for name in evalship.__all__ if name not in named}
+    for name, it in named.items():
+        yield f"## {name}"
+        if inspect.isroutine(it):
+            whole = inspect.signature(it).parameters.values()
+            bare = [p.replace(annotation=p.empty) for p in whole if p.name != "self"]
+            yield f"`{name}{inspect.Signature(bare)}`"
+        for part in re.split(r"\n\n(?! )", inspect.getdoc(it)):
+            code = textwrap.dedent(part.removeprefix("Example:\n"))
+            yield f"```python skip\n{code}\n```" if part.startswith("Example:") else part
+
+
+def page(title, parts):
+    text = "\n\n".join([f"# {title}", "Generated from the code by `make reference`.", *parts])
+    return re.sub(r"\n{3,}", "\n\n", text).strip() + "\n"
 
 
 def suite_schema():
@@ -113,5 +121,13 @@ def suite_schema():
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
     schema = suite_schema()
-    (folder / "reference.md").write_bytes(reference(schema).encode())
-    (folder / "suite.schema.json").write_bytes(json.dumps(schema, indent=1).encode() + b"\n")
+    files = {
+        "reference/commands.md": page("Commands", commands()),
+        "reference/keys.md": page("Suite keys and checks", suite_keys(schema)),
+        "reference/outcomes.md": page("Outcomes", outcomes()),
+        "reference/python.md": page("The Python API", python()),
+        "suite.schema.json": json.dumps(schema, indent=1) + "\n",
+    }
+    (folder / "reference").mkdir(exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_bytes(text.encode())

@@ -30,7 +30,8 @@ from evalship.suite import SuiteSettings, validate
 from scripted import chat
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "examples/README.md")]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 ON_REAL_MODELS = ("tutorial", "semantic-cache")
 BLOCK = re.compile(r"^```(\w[^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 WORDS_A_MINUTE = 200
@@ -127,7 +128,8 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_generated_files_are_fresh(project):
-    subprocess.run([sys.executable, ROOT / "docs/generate.py", project], check=True)
-    for name in ("reference.md", "suite.schema.json"):
-        fresh = (project / name).read_bytes() == (ROOT / "docs" / name).read_bytes()
-        assert fresh, f"run `make reference` to write {name} again"
+    (folder := project / "docs").mkdir()
+    subprocess.run([sys.executable, ROOT / "docs/generate.py", folder], check=True)
+    names = [path.relative_to(folder) for path in folder.rglob("*.*")]
+    stale = [it for it in names if (folder / it).read_bytes() != (ROOT / "docs" / it).read_bytes()]
+    assert names and not stale, "run `make reference`"

@@ -47,7 +47,7 @@ in_child(_misses.clear)
 
 
 class SuiteKeys(TypedDict, total=False):
-    """The keys of a suite that production reads. docs/reference.md describes each."""
+    """The keys of a suite that production reads. docs/reference/keys.md describes each."""
 
     models: Mapping[str, str | Json]
     routes: Sequence[Json]

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs/checks.md"
+DOCS = Path(__file__).parents[2] / "docs/reference/checks.md"
 
 
 def test_the_suite_in_the_docs_agrees_with_the_true_reward(data, cli, write):

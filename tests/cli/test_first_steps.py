@@ -31,8 +31,17 @@ def test_help_gives_a_purpose_examples_that_parse_and_exit_codes(cli, command):
         parser_for(name).parse_args(arguments)
 
 
+def test_help_groups_the_commands_by_job_as_the_concepts_do(cli):
+    groups = re.findall(r"^(\w.*)\n((?:  .*\n)+)", cli("--help").out, re.M)
+    shown = {job.lower(): re.findall(r"^  (\w+)", rows, re.M) for job, rows in groups}
+    page = (ROOT / "docs/concepts.md").read_text("utf-8").partition("## The commands")[2]
+    table = re.findall(r"^\| (.*) \| (`.*)", page, re.M)
+    assert shown == {job.lower(): re.findall(r"`(\w+)`", cell) for job, cell in table}
+    assert sorted(name for names in shown.values() for name in names) == sorted(COMMANDS)
+
+
 def test_the_schema_accepts_every_suite_in_the_docs_and_examples(write):
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     files = [*ROOT.glob("examples/*/*.eval.yaml"), *ROOT.glob("src/**/*.eval.yaml")]
     blocks = [(p, text) for p in pages for text in SUITE_BLOCK.findall(p.read_text("utf-8"))]
     assert len(blocks) > 20 and len(files) > 4

@@ -46,6 +46,25 @@ def test_init_overwrites_nothing(cli, write):
     assert mine.read_text() == "mine"
 
 
+def test_a_project_with_suites_gets_only_a_workflow_with_what_they_need(cli, project, write):
+    write("evals/a.eval.yaml", "model: [anthropic:small, azure:mine]\ncases: [{input: 'groq:x'}]")
+    write(
+        "evals/more/b.eval.yaml",
+        """
+        models: {ours: {id: "local:org/small"}}
+        target: {http: {url: "${APP_URL}/chat"}}
+        checks: [similar]
+        """,
+    )
+    said = cli("init").out
+    assert sorted(it.name for it in (project / "evals").iterdir()) == ["a.eval.yaml", "more"]
+    steps = yaml.safe_load((project / WORKFLOW).read_text())["jobs"]["gate"]["steps"]
+    [env] = [step["env"] for step in steps if step.get("name") == "Gate"]
+    names = ["ANTHROPIC_API_KEY", "APP_URL", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_ENDPOINT"]
+    assert list(env) == ["BASE", "NEEDS_KEYS", *names] and all(name in said for name in names)
+    assert "evalship[local,otel,semantic] @" in (project / WORKFLOW).read_text()
+
+
 @pytest.mark.parametrize(
     ("model", "names"),
     [

@@ -10,7 +10,7 @@ import pytest
 from evalship.tracing.reloads import failed_reloads
 from scripted import as_json, chat, error
 
-DOCS = (Path(__file__).parents[2] / "docs/monitoring.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text(encoding="utf-8")
 REGIONS = """
     models:
       eu: {id: "openai:m", headers: {region: eu}}

@@ -249,7 +249,7 @@ def test_the_npm_package(door, server, program):
 
 
 def test_the_calls_in_the_docs_work(gateway, server, program):
-    page = (Path(__file__).parents[2] / "docs/gateway.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/gateway.md").read_text(encoding="utf-8")
     suite, _, _, python, curl, *_ = re.findall(r"^```\w.*?\n(.*?)^```", page, re.M | re.S)
     server.reply = "negative"
     port = str(gateway(sentiment=suite).port)

@@ -2,8 +2,9 @@
 
   evalship init
 
-The model is a cheap one from a provider whose key is set, or else a small local one. The
-workflow goes in the root of the git repository that holds DIR, where GitHub looks for it.
+The model is a cheap one from a provider whose key is set, or else a small local one. A project
+that already has suites gets only the workflow, with the keys that they need. The workflow goes
+in the root of the git repository that holds DIR, where GitHub looks for it.
 
 Exit: 0 written, 2 bad usage.
 """
@@ -29,17 +30,13 @@ def main(args: Namespace) -> int:
     from evalship.core import errors
     from evalship.core.files import read_text, replacing
     from evalship.core.settings import ModelSettings
-    from evalship.providers import PRESETS, connect, default_model, setting
+    from evalship.providers import connect, default_model
+    from evalship.suite import files_under, is_suite
 
     model = connect(ModelSettings(args.model or default_model())).id
-    preset = PRESETS.get(model.partition(":")[0])
-    keys = preset.keys if preset else ()
-    key = next(filter(setting, keys), keys[0] if keys else "")
-    secrets = {key: f"secrets.{key}"} if key else {}
-    addresses = re.findall(r"\$\{(\w+)\}", preset.url) if preset else []
-    if preset and (setting(preset.url_env) or not preset.hosts):
-        addresses.append(preset.url_env)
-    variables = {name: f"vars.{name} || secrets.{name}" for name in addresses}
+    is_local = model.startswith("local:")
+    suites = sorted(filter(is_suite, files_under(Path(args.folder, "evals"))))
+    secrets, variables, extras = _needs(suites, model)
     url = errors.source() or ""
     is_fetchable = url.startswith("git+https://")  # CI can fetch from no other kind of source.
 
@@ -53,14 +50,15 @@ def main(args: Namespace) -> int:
         "__NAME__": name,
         "__FOLDER__": json.dumps(inside.as_posix(), ensure_ascii=False),
         "__SOURCE__": url if is_fetchable else "${{ vars.EVALSHIP_SOURCE }}",
-        "__EXTRAS__": "" if preset else "[local]",
-        "__NEEDS_KEYS__": str(bool(key)).lower(),
+        "__EXTRAS__": f"[{','.join(extras)}]" if extras else "",
+        "__NEEDS_KEYS__": str(bool(secrets)).lower(),
         "          __SETTINGS__\n": "".join(
-            f"          {variable}: ${{{{ {value} }}}}\n"
-            for variable, value in (secrets | variables).items()
+            [f"          {it}: ${{{{ secrets.{it} }}}}\n" for it in secrets]
+            + [f"          {it}: ${{{{ vars.{it} || secrets.{it} }}}}\n" for it in variables]
         ),
     }
-    files = {it: Path(args.folder, "evals", it) for it in ("sentiment.eval.yaml", "sentiment.csv")}
+    starter = () if suites else ("sentiment.eval.yaml", "sentiment.csv")
+    files = {it: Path(args.folder, "evals", it) for it in starter}
     for source, path in (files | {"workflow.yml": workflow}).items():
         text = read_text(_STARTER / source)
         if path.exists():
@@ -72,9 +70,12 @@ def main(args: Namespace) -> int:
             file.write(text.encode())
         print(f"Wrote {path}")
 
-    why = "" if preset or args.model else ", which runs on this machine, since no API key is set"
-    print(f"\nThe model is {model}{why}. Next:\n")
-    if not preset and not find_spec("mistralrs"):
+    if suites:
+        print(f"Kept  {Path(args.folder, 'evals')}, which has suites already\n\nNext:\n")
+    else:
+        why = ", which runs on this machine, since no API key is set"
+        print(f"\nThe model is {model}{why if is_local and not args.model else ''}. Next:\n")
+    if "local" in extras and not find_spec("mistralrs"):
         print(f"  {errors.install_command('local')}")
     if Path(args.folder) != Path():
         print(f"  cd {shlex.quote(args.folder)}")
@@ -89,3 +90,36 @@ def main(args: Namespace) -> int:
         print("\nFor the workflow, set these in the repository's settings on GitHub:\n")
         print("\n".join(f"  {line}" for line in needed))
     return 0
+
+
+def _needs(suites: list[Path], model: str) -> tuple[list[str], list[str], list[str]]:
+    """The secrets, variables and extras that CI needs for these suites, or else for this model."""
+    import re
+    from importlib.util import find_spec
+
+    from evalship.providers import PRESETS, setting
+    from evalship.suite import Sources
+
+    first = model.partition(":")[0]
+    providers = set() if suites else {first}
+    secrets: set[str] = set()
+    extras = set()
+    for source in (Sources(path, {}) for path in suites):
+        named, read = source.needs()
+        providers |= named
+        secrets |= read
+        if "similar" in str(source.data.get("checks")):
+            extras.add("semantic")
+        if "target" in source.data:
+            # The app may call a provider, and send spans, without the suite's saying so.
+            providers |= {first} - {"local"}
+            if find_spec("opentelemetry") and find_spec("opentelemetry.sdk"):
+                extras.add("otel")
+    variables = []
+    for preset in (it for name, it in PRESETS.items() if name in providers):
+        secrets.update(list(filter(setting, preset.keys))[:1] or preset.keys[:1])
+        variables += re.findall(r"\$\{(\w+)\}", preset.url)
+        if setting(preset.url_env) or not preset.hosts:
+            variables.append(preset.url_env)
+    variables = [name for name in variables if name not in secrets]
+    return sorted(secrets), variables, sorted(extras | providers & {"local"})

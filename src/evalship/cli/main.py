@@ -8,26 +8,37 @@ from importlib import import_module
 from evalship import __version__
 from evalship.core.streams import discard, safe_stream
 
-# Each command's module and its purpose. The module is imported only when the command is run. Its
+# Each command's module and purpose, by job. The module is imported only when it is run. Its
 # docstring is the help, and it has the functions `arguments(parser)` and `main(args)`.
-COMMANDS = {
-    "init": ("cli.init", "Write a working suite, its cases and a CI workflow"),
-    "run": ("cli.run", "Run suites and list the inputs that fail"),
-    "baseline": ("cli.baseline", "Record how each case does, for the gate"),
-    "gate": ("cli.gate", "Fail on a real regression, and stay quiet on noise"),
-    "compare": ("cli.compare", "Compare two prompts, models or results, case by case"),
-    "audit": ("audit.command", "Measure how far a judge can be believed"),
-    "route": ("routing.command", "See whether a smaller model could take some requests"),
-    "serve": ("cli.serve", "Serve suites over OpenAI's and Anthropic's APIs"),
-    "rollout": ("rollout.command", "Compare a candidate with the present version, on real traffic"),
-    "traces": ("production.traces", "List or show traces"),
-    "failures": ("production.failures", "Show what fails in production, and what to do"),
-    "promote": ("production.promote", "Turn traces into golden cases"),
-    "review": ("review.command", "Sample logs or traces, and approve them as golden cases"),
-    "cache": ("cli.cache", "Inspect, clear or audit the cache"),
-    "view": ("cli.view", "Browse runs, traces and audits"),
-    "import": ("promptfoo.command", "Convert a promptfoo config, or copy traces to PostgreSQL"),
+JOBS = {
+    "Get cases": {
+        "init": ("cli.init", "Write a working suite, its cases and a CI workflow"),
+        "review": ("review.command", "Sample logs or traces, and approve them as golden cases"),
+        "promote": ("production.promote", "Turn traces into golden cases"),
+        "import": ("promptfoo.command", "Convert a promptfoo config, or copy traces to PostgreSQL"),
+    },
+    "Improve a feature": {
+        "run": ("cli.run", "Run suites and list the inputs that fail"),
+        "compare": ("cli.compare", "Compare two prompts, models or results, case by case"),
+        "audit": ("audit.command", "Measure how far a judge can be believed"),
+        "route": ("routing.command", "See whether a smaller model could take some requests"),
+    },
+    "Protect it in CI": {
+        "baseline": ("cli.baseline", "Record how each case does, for the gate"),
+        "gate": ("cli.gate", "Fail on a real regression, and stay quiet on noise"),
+    },
+    "Ship it": {
+        "serve": ("cli.serve", "Serve suites over OpenAI's and Anthropic's APIs"),
+        "rollout": ("rollout.command", "Compare a canary or shadow with the present version"),
+        "cache": ("cli.cache", "Inspect, clear or audit the cache"),
+    },
+    "Watch it": {
+        "failures": ("production.failures", "Show what fails in production, and what to do"),
+        "traces": ("production.traces", "List, show or erase traces"),
+        "view": ("cli.view", "Browse runs, traces, audits and reviews"),
+    },
 }
+COMMANDS = {name: command for commands in JOBS.values() for name, command in commands.items()}
 _READ_TRACES = ("traces", "failures", "promote", "view")
 
 HELP = """\
@@ -64,8 +75,10 @@ def main(argv: list[str]) -> int:
     if len(argv) > 1 and argv[0] == "help":
         argv = [*argv[1:], "--help"]
     if not argv or argv[0] in ("-h", "--help", "help"):
-        rows = (f"  {name:<10}{purpose}" for name, (_, purpose) in COMMANDS.items())
-        print(HELP.format(commands="\n".join(rows)))
+        rows = []
+        for job, commands in JOBS.items():
+            rows += ["", job, *(f"  {name:<10}{it[1]}" for name, it in commands.items())]
+        print(HELP.format(commands="\n".join(rows[1:])))
         return 0 if argv else 2
     if argv[0] in ("-V", "--version"):
         print(f"evalship {__version__}")

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from evalship.cases import Case
 from evalship.core import runtime
 from evalship.core.errors import CannotMeasure, EvalshipError, UsageError, require
-from evalship.core.jsontext import as_text, encode
+from evalship.core.jsontext import encode
 from evalship.core.store import home
 from evalship.evals.case_runner import CaseRunner
 from evalship.evals.result import CaseResult
@@ -109,12 +109,11 @@ def _variables(suite: Suite) -> set[str]:
 
     A worker that lacked a base URL would send the cases to the provider's public address.
     """
-    text = as_text([it for key, it in suite.sources.data.items() if key not in ("cases", "trace")])
-    text += as_text(suite.chosen)
-    names = {"EVALSHIP_CACHE_URL", *re.findall(r'(?:\$\{|"api_key_env": ")(\w+)', text)}
+    providers, names = suite.sources.needs(*suite.chosen)
+    names.add("EVALSHIP_CACHE_URL")
     for provider, preset in PRESETS.items():
         names.add(preset.url_env)
-        if f'"{provider}:' in text:
+        if provider in providers:
             names.update(preset.keys, re.findall(r"\$\{(\w+)", preset.url))
     return {name for name in names if name in os.environ}
 

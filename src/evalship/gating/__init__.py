@@ -1,4 +1,4 @@
-"""The baseline, and the gate that compares a run with it. docs/gate.md states the rules.
+"""The baseline, and the gate that compares a run with it. docs/reference/gate.md states the rules.
 
 runner             `evalship gate`, for one suite
 decision           makes the reruns that the rules ask for

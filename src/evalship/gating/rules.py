@@ -58,7 +58,7 @@ class GateRules:
     Make the runs that `next_runs` returns until it returns none: then `verdict` is final. Do the
     same with `fixes_to_rerun` to confirm the fixed cases. The control's runs go into `old`.
 
-    A "suspect" is a case that may have broken. docs/gate-statistics.md numbers the rules.
+    A "suspect" is a case that may have broken. docs/reference/gate-statistics.md has the rules.
     """
 
     def __init__(

@@ -45,6 +45,7 @@ def step(
         @evalship.step(kind="tool")
         def refund(order): ...
 
+
         with evalship.step("support", user="u-17", session="s-3") as run:
             run.output = refund("A-2")
     """

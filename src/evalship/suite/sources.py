@@ -1,5 +1,6 @@
 """A suite's keys, merged through `extends`, and the file and line that each came from."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,14 @@ class Sources:
                 name = as_text({key_name(key): it for key, it in keys.items()}.get("suite"))
                 return self.folder("candidate") / name if name and name.isprintable() else None
         return None
+
+    def needs(self, *models: Any) -> tuple[set[str], set[str]]:
+        """What an eval of this suite, or of these models, names: each word that could be the
+        provider in `provider:name`, and each variable of the environment."""
+        keys = [it for key, it in self.data.items() if key not in ("cases", "trace")]
+        text = as_text([keys, models])
+        variables = re.findall(r'(?:\$\{|"api_key_env": ")(\w+)', text)
+        return set(re.findall(r'"(\w+):\S', text)), set(variables)
 
     def document(self, key: str) -> Document | None:
         return self._origins[key][1] if key in self._origins else None

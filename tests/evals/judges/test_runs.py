@@ -164,5 +164,5 @@ def test_labelled_runs_score_a_judge_and_bare_outputs_cannot(suite, server, cli,
 
 
 def test_the_docs_quote_each_ready_rubric_as_it_is_asked():
-    page = (Path(__file__).parents[3] / "docs/judges.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/judges.md").read_text(encoding="utf-8")
     assert [name for name, asked in RUBRICS.items() if f"| `{name}` | {asked} |" not in page] == []
