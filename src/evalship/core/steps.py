@@ -87,3 +87,7 @@ def new_id(now: float) -> str:
 def id_prefix(moment: float) -> str:
     """How the ids of that millisecond begin, so that a period is a range of ids."""
     return new_id(max(0, moment))[:12]
+
+
+def time_of(id: str) -> float:
+    return int(id[:12], 16) / 1000

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from evalship.core.outcomes import Outcome
-from evalship.core.steps import id_prefix
+from evalship.core.steps import id_prefix, time_of
 from evalship.tracing.queries import Filter, get_trace, select
 
 MOST_TOOLS = 10  # That a report shows, each with its latest error.
@@ -87,7 +87,7 @@ def _failovers(rows: list[Any]) -> list[Failover]:
                 one.answered_by[answerer] = one.answered_by.get(answerer, 0) + traces
             one.latest = max(one.latest, latest)
     for one in models.values():
-        one.time = _time_of(one.latest)
+        one.time = time_of(one.latest)
         one.outcomes, one.answered_by = most_first(one.outcomes), most_first(one.answered_by)
     return sorted(models.values(), key=lambda one: (-one.requests, one.model))
 
@@ -115,7 +115,7 @@ def served_model_changes(chosen: Filter, earliest: float | None) -> list[ServedM
             AND {asked} AND {where} ORDER BY id DESC LIMIT 1"""
         for (before,) in select(query, [_id_at(earliest), after, model, *values]):
             if before != served:
-                changes.append(ServedModelChange(model, before, served, _time_of(after), after))
+                changes.append(ServedModelChange(model, before, served, time_of(after), after))
     return changes[::-1]
 
 
@@ -130,10 +130,6 @@ def drops(chosen: Filter, until: float) -> tuple[int, float | None]:
 def most_first(counts: dict[Any, int]) -> dict[Any, int]:
     """Ties go by name, since the engines return rows in different orders."""
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
-
-
-def _time_of(id: str) -> float:
-    return int(id[:12], 16) / 1000
 
 
 def _id_at(moment: float | None) -> str:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from evalship.core.errors import UsageError, unknown
 from evalship.production.failures_report import utc
 from evalship.reports.text import line
-from evalship.tracing.queries import Filter, get_trace, is_id_start, select, traced_suites
+from evalship.tracing.queries import Filter, get_trace, select, traced_suites
+from evalship.tracing.search import is_id_start
 from evalship.tracing.store import open_store
 
 _LATEST = 10_000  # The traces in which to look for the name that was meant.

@@ -14,6 +14,7 @@ from evalship.cases import Case
 from evalship.core.jsontext import Json, as_text, canonical, encode
 from evalship.core.messages import text_of
 from evalship.core.request import Chunk, Request
+from evalship.core.steps import time_of
 from evalship.production.promotion import PLACEHOLDER, masked_defaults, own_variables
 from evalship.production.replay import request_input
 from evalship.suite import Suite
@@ -119,7 +120,7 @@ def _spread(name: str, since: float, most: int) -> list[str]:
     ends = [id for order in ("ASC", "DESC") for (id,) in select(query.format(order), values)]
     if not ends:
         return []
-    first, last = (int(id[:12], 16) / 1000 for id in (ends[0], ends[-1]))
+    first, last = time_of(ends[0]), time_of(ends[-1])
     edges = [first + (last - first) * at / _SLICES for at in range(1, _SLICES)]
     slices = [_draw(name, *span, most // 2) for span in pairwise([since, *edges, None])]
     taken: Counter[str] = Counter()

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from evalship.core.outcomes import UNANSWERED
-from evalship.core.steps import id_prefix
+from evalship.core.steps import id_prefix, time_of
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
 from evalship.tracing.store import AMONG, Connection, Detail, TraceRow, TraceStore, listed
@@ -145,6 +145,5 @@ class Reader:
 
 
 def _span(answer: Answer) -> tuple[float, float]:
-    """An id begins with its time in milliseconds."""
-    start = int(answer.id[:12], 16) / 1000
+    start = time_of(answer.id)
     return start, start + answer.latency

@@ -63,9 +63,6 @@ class Connection(Protocol):
     def has_partition(self, number: int) -> bool:
         """False if reading its texts would have to create it."""
 
-    def text_column(self, column: str, shelf: str, id: str) -> str:
-        """A subquery for a column of the text that has this id in this partition. All are SQL."""
-
     def may_hold(self, column: str, word: str, outline: str) -> str:
         """A condition that is true if a text has a `words.Word`, and seldom otherwise.
 

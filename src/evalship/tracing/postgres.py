@@ -169,9 +169,6 @@ class PostgresConnection:
     def has_partition(self, number: int) -> bool:
         return True
 
-    def text_column(self, column: str, shelf: str, id: str) -> str:
-        return f"(SELECT {column} FROM texts WHERE texts.shelf = {shelf} AND texts.id = {id})"
-
     def may_hold(self, column: str, word: str, outline: str) -> str:
         # `lower` knows only ASCII here, and any more would depend on the server's locales.
         return f"CASE WHEN lower({column}) LIKE {outline} THEN {word} = '' OR {column} ~ {word} END"

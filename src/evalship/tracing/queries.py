@@ -1,8 +1,7 @@
 """Finding and reading traces."""
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -13,30 +12,26 @@ from evalship.core.errors import UsageError
 from evalship.core.steps import id_prefix
 from evalship.core.store import StoreError
 from evalship.tracing import spool
-from evalship.tracing.engine import AMONG, IS_SPLIT, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.pieces import DAMAGE, PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
+from evalship.tracing.search import is_id_start, narrowed
 from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stored_texts
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
 from evalship.tracing.trees import NAMED, only
-from evalship.tracing.words import Word, outline_of, words_of
+from evalship.tracing.words import words_of
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.
 _PAGE = 200
+_MOST_SEARCHED = 10_000  # Traces in one query. A search for a rare word works up to this many.
 _BATCH = 50
 _PAGE_CHARACTERS = 20_000_000  # Long chats make a page end sooner.
 _SWEEP_SECONDS = 0.5  # In a shared store, whose replicas sweep it too.
 _SELECT = f"SELECT {COLUMNS}, judge_cost, judge_unpriced, flagged, trace_id FROM traces"
+_SELECT_AMONG = f"{_SELECT} WHERE id {AMONG} ORDER BY id DESC"
 _SHELF = COLUMNS.split().index("shelf,")
-_SEARCH = """(SELECT {found} OR (trace_id IS NOT NULL
-        AND EXISTS (SELECT 1 FROM steps WHERE trace = traces.id AND {step_found}))
-    FROM (SELECT CAST(? AS TEXT) AS word, CAST(? AS TEXT) AS outline) AS wanted)"""
-_ID_BEGINS = """id BETWEEN ? AND ? OR coalesce(trace_id, '') BETWEEN ? AND ?
-    OR id IN (SELECT trace FROM steps WHERE kind = 'model' AND id BETWEEN ? AND ?)"""
-# SQL only narrows a search, by the starts of its longest words. `find_traces` decides.
-_SQL_WORDS, _SQL_LETTERS = 3, 24
 
 
 class Filter(Struct, frozen=True, kw_only=True):
@@ -57,7 +52,7 @@ class Filter(Struct, frozen=True, kw_only=True):
     search: str | None = None  # Words that are each in the kept text or the note, or begin an id.
 
     def sql(self) -> tuple[str, list[object]]:
-        """A condition on the table of traces, and its parameters."""
+        """A condition on the table of traces, and its parameters. It leaves out the search."""
         # A trace has no kind while its spans have nothing to do with a model.
         source = "= 'shadow'" if self.shadows else f"{'!=' if self.evals else '='} 'production'"
         terms = [f"source {source}", "kind IS NOT NULL"]
@@ -80,18 +75,7 @@ class Filter(Struct, frozen=True, kw_only=True):
             terms.append(f"outcome IN ({','.join('?' * len(self.outcomes))})")
             values += self.outcomes
         terms += ["outcome != 'ok'"] * self.failed + ["flagged = 1"] * self.flagged
-        for word in words_of(self.search or "")[:_SQL_WORDS]:
-            is_id = is_id_start(word)
-            terms.append(f"({_ID_BEGINS} OR {_SEARCH})" if is_id else _SEARCH)
-            values += [str(word), f"{word}g"] * 3 * is_id
-            outline = outline_of(start := word[:_SQL_LETTERS])
-            values += ["" if outline == f"%{start}%" else Word(start), outline]
         return " AND ".join(terms), values
-
-
-def is_id_start(word: str) -> bool:
-    """A shorter word would begin some id by chance."""
-    return bool(re.fullmatch("[0-9a-f]{6,32}", word))
 
 
 def stored_forms(id: str) -> list[str]:
@@ -110,33 +94,41 @@ def select(query: str, values: list[object]) -> list[Any]:
 
 def find_traces(chosen: Filter, *, before: str = "g") -> Iterator[Trace]:
     """Newest first, read a page at a time. `before` is the last id of an earlier page."""
+    return chain.from_iterable(traces for traces, _ in trace_pages(chosen, before))
+
+
+def trace_pages(chosen: Filter, before: str) -> Iterator[tuple[Iterator[Trace], str | None]]:
+    """Each page, with the `before` of the next if there may be one. A search's may be empty."""
     where, values = chosen.sql()
-    query = f"{_SELECT} WHERE {where} AND id < ? ORDER BY id DESC LIMIT {_PAGE}"
+    query = f"SELECT id, shelf, trace_id FROM traces WHERE {where} AND id < ? ORDER BY id DESC"
     searches = {word: PieceSearch(word) for word in words_of(chosen.search or "")}
-    while True:
+    size, is_last = _PAGE, False
+    while not is_last:
         with _reading(open_store()) as db:
-            if not (db and (rows := _run(db, query, [*values, before]))):
+            if not (db and (looked_at := _run(db, f"{query} LIMIT {size}", [*values, before]))):
                 return
+            ids = [id for id, *_ in narrowed(db, looked_at, [*searches])]
+            rows = _run(db, _SELECT_AMONG, [listed(ids[:_PAGE])])
+            before = ids[_PAGE - 1] if ids[_PAGE:] else looked_at[-1][0]
             page, found = _Page(db, rows), []
             for row in rows:
-                before = row[0]
                 if all(page.matches(row, *search) for search in searches.items()):
                     found.append(page.read(row))
                 if page.size > _PAGE_CHARACTERS:
+                    before = row[0]
                     break
-        yield from (_trace(*one) for one in found)
-        if len(rows) < _PAGE and before == rows[-1][0]:
-            return
+        is_last = len(looked_at) < size and before == looked_at[-1][0]
+        size = max(_PAGE, min(size * _PAGE // max(1, len(ids)), 4 * size, _MOST_SEARCHED))
+        yield (_trace(*one) for one in found), None if is_last else before
 
 
 def get_traces(ids: list[str]) -> Iterator[Trace]:
     """Those of these traces that are still stored. Newest first, if the ids are."""
-    query = f"{_SELECT} WHERE id {AMONG} ORDER BY id DESC"
     for at in range(0, len(ids), _BATCH):
         with _reading(open_store()) as db:
             if not db:
                 return
-            rows = _run(db, query, [listed(ids[at : at + _BATCH])])
+            rows = _run(db, _SELECT_AMONG, [listed(ids[at : at + _BATCH])])
             found = list(map(_Page(db, rows).read, rows))
         yield from (_trace(*one) for one in found)
 
@@ -164,7 +156,7 @@ def requests_in(ids: list[str], suite: str) -> list[list[Trace]]:
     """For each of these traces, the requests that went through a suite, each as a lone trace."""
     found: dict[str, list[Trace]] = {id: [] for id in ids}
     with _reading(open_store()) as db:
-        if not (db and (rows := _run(db, f"{_SELECT} WHERE id {AMONG}", [listed(ids)]))):
+        if not (db and (rows := _run(db, _SELECT_AMONG, [listed(ids)]))):
             return []
         for values, parts in map(_Page(db, rows).read, rows):
             if not parts[1:] and (lone := _trace(values, parts)).suite == suite:
@@ -226,18 +218,8 @@ def _reading(store: TraceStore) -> Iterator[Connection | None]:
         db.execute("COMMIT")
 
 
-def _run(db: Connection, query: str, values: Iterable[object]) -> list[Any]:
-    if _SEARCH in query:
-        # SQL cannot read a text that is in pieces.
-        tests = [
-            IS_SPLIT,
-            *(db.may_hold(it, "word", "outline") for it in ("text", "note", "judges")),
-        ]
-        may_match = " OR ".join(tests)
-        found = db.text_column(may_match, "traces.shelf", "traces.id")
-        step_found = db.text_column(may_match, "steps.shelf", "trace || '/' || steps.id")
-        query = query.replace(_SEARCH, _SEARCH.format(found=found, step_found=step_found))
-    return db.execute(query, list(values)).fetchall()
+def _run(db: Connection, query: str, values: Sequence[object]) -> list[Any]:
+    return db.execute(query, values).fetchall()
 
 
 class _Page:

@@ -52,13 +52,6 @@ class SqliteConnection(sqlite3.Connection):
         query = "SELECT 1 FROM pragma_table_info(?)"
         return bool(self.execute(query, [f"{TEXTS}{number}"]).fetchall())
 
-    def text_column(self, column: str, shelf: str, id: str) -> str:
-        cases = (
-            f"WHEN {number} THEN (SELECT {column} FROM {TEXTS}{number} WHERE id = {id})"
-            for number in self.partitions()
-        )
-        return f"CASE {shelf} WHEN -1 THEN NULL {' '.join(cases)} END"
-
     def may_hold(self, column: str, word: str, outline: str) -> str:
         holds = f"holds(CAST({column} AS BLOB), CAST({word} AS BLOB))"  # Even if it is damaged.
         return f"CASE WHEN {column} LIKE {outline} THEN iif({word} = '', 1, {holds}) END"

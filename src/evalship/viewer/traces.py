@@ -9,16 +9,20 @@ from typing import Any, get_args
 from evalship.checks import cell_json
 from evalship.core.errors import EvalshipError, UsageError, unknown
 from evalship.core.outcomes import OUTCOMES
+from evalship.core.steps import time_of
 from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
+from evalship.production.failures_report import utc
 from evalship.production.no_match import filters_of, nothing_found
 from evalship.production.promotion import describe, promote
 from evalship.production.replay import said_by_user
 from evalship.production.summary import By, summarise
-from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, traced_suites
+from evalship.tracing.queries import Filter, Trace, get_trace, trace_pages, traced_suites
+from evalship.tracing.search import is_id_start
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _PAGE_SIZE = 100
+_SEARCH_SECONDS = 2.0
 _KINDS = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
 # The choices of period, each with its name and its length in hours.
 _PERIODS = {
@@ -47,17 +51,37 @@ def traces_page(request: PageRequest) -> Page:
     query = request.query
     chosen, period = _filter(query), _period(query)
     before = query.get("before") or "g"  # Ids are hexadecimal, so they all sort before "g".
-    found = list(islice(find_traces(chosen, before=before), _PAGE_SIZE + 1))
+    found, paused_at = _listed(chosen, before)
     menus = {"show": ("Outcome", _KINDS | {name: name for name in OUTCOMES}), **_menus(query)}
     menus["since"] = ("Period", {"": "Any time", **menus["since"][1]})
     values: dict[str, Any] = {"read_only": request.read_only, "menus": menus, "query": query}
     values |= {"report": traces_report, "filters": filters_of(chosen, period)}
-    if not found and before == "g":
+    older, last = "", paused_at
+    if found[_PAGE_SIZE:]:
+        older = traces_report.older(chosen, found[_PAGE_SIZE - 1])
+        last = found[_PAGE_SIZE - 1].request_id
+    elif paused_at:
+        older = f"The search has gone back to {utc(time_of(paused_at))}."
+        values["empty"] = ["No trace matches so far.", "Older traces have not been searched yet."]
+    elif not found and before == "g":
         values["empty"] = nothing_found(chosen, period, in_viewer=True)
     elif not found:
         values["empty"] = ["There are no older traces.", "They may have expired."]
-    older = found[_PAGE_SIZE:] and traces_report.older(chosen, found[_PAGE_SIZE - 1])
-    return page("traces.html", traces=found[:_PAGE_SIZE], older=older, **values)
+    return page("traces.html", traces=found[:_PAGE_SIZE], older=older, last=last, **values)
+
+
+def _listed(chosen: Filter, before: str) -> tuple[list[Trace], str | None]:
+    """One more trace than a page holds. If a search runs out of time, also the id it got to."""
+    found: list[Trace] = []
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    is_id = is_id_start((chosen.search or "").lower())  # Its trace is wanted, however old it is.
+    for traces, reached in trace_pages(chosen, before):
+        found += islice(traces, _PAGE_SIZE + 1 - len(found))
+        if len(found) > _PAGE_SIZE:
+            break
+        if chosen.search and time.monotonic() > deadline and (found or not is_id):
+            return found, reached
+    return found, None
 
 
 def trace_page(request: PageRequest) -> Page:
