@@ -5,8 +5,9 @@ Its `policy` masks them (`identity`, and `masker` by the rules in `redaction`, `
 `details`), and it writes them in a `batch`, to a shared store through the `outbox`
 (`store`, `pieces`, `spool`, `otlp`). `registry` knows all the tracers of a process, and `joined`
 makes one from several. `trees` joins steps into traces, and `open_trace` holds those of
-`evalship.step` until then. `retention` erases. To read a `trace`, import `queries`, which an app
-that only records never loads.
+`evalship.step` until then. `marks` adds `flags` and verdicts to a stored trace, and `retention`
+erases it. To read a `trace` or `search` for one, import `queries`, which an app that only records
+never loads.
 """
 
 from evalship.tracing.chunks import chunk_marks

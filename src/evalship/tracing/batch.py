@@ -9,7 +9,7 @@ from evalship.core.jsontext import encode
 from evalship.core.outcomes import UNANSWERED, Outcome, first
 from evalship.core.reply import Verdict
 from evalship.core.steps import new_id
-from evalship.tracing import reply_ids, trees
+from evalship.tracing import marks, reply_ids, trees
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.identity import apply_key
 from evalship.tracing.store import Stored, annotate, writing
@@ -98,11 +98,11 @@ def outcome_of(verdicts: list[Verdict]) -> Outcome:
 
 def _save_verdicts(db: Connection, one: Judged) -> str:
     """Returns the trace id, if the request is one step of a trace."""
-    if not (found := trees.find(db, one.id)):
+    if not (found := marks.find(db, one.id)):
         return ""
     outcome = outcome_of(one.verdicts)
     judged = 0 if outcome != "ok" else 1 if all(it.passed for it in one.verdicts) else -1
     text = None if found.trace_id else one.text
     annotate(db, found.id, failed=outcome != "ok", text=text, judges=encode(one.verdicts).decode())
-    trees.add_verdict(db, found.id, judged, outcome, *one.sample)
+    marks.add_verdict(db, found.id, judged, outcome, *one.sample)
     return found.trace_id or ""

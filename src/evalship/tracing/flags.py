@@ -11,7 +11,7 @@ from evalship.core.jsontext import encode
 from evalship.core.linking import link
 from evalship.core.runtime import flush_all
 from evalship.core.steps import new_id
-from evalship.tracing import spool, trees
+from evalship.tracing import marks, spool, trees
 from evalship.tracing.policy import TracePolicy
 from evalship.tracing.store import Connection, Detail, TraceStore, annotate, writing
 
@@ -43,7 +43,7 @@ class Flags:
         held = None if found.trace_id or good else self._policy.held.get(found.id)
         text = self._policy.masker.snapshot(held[0].text) if held and held[0].text else None
         with writing(self._store) as db:
-            id = (trees.find(db, request_id) or found).id  # It may have joined a trace meanwhile.
+            id = (marks.find(db, request_id) or found).id  # It may have joined a trace meanwhile.
             query = "SELECT flagged, judged, detail FROM traces WHERE id = ?"
             if not (row := db.execute(query, (id,)).fetchone()):
                 raise _unknown(request_id)
@@ -57,7 +57,7 @@ class Flags:
                 # A reply that a judge has failed stays out of the cache.
                 receipts = [it + UNDO for it in receipts if is_reversed and judged != 0]
             else:
-                trees.add_flag(db, id)
+                marks.add_flag(db, id)
             if self._store.is_shared:
                 _tell_replicas(db, receipts)
         self._release({found.trace_id or ""})
@@ -67,13 +67,13 @@ class Flags:
         """The name of the suite that served a request, whichever tracer recorded it."""
         return self._wait_for(request_id).suite
 
-    def _wait_for(self, request_id: str) -> trees.Found:
+    def _wait_for(self, request_id: str) -> marks.Found:
         flush_all("traces")
         deadline = time.monotonic() + _SIBLING_SECONDS
         while isinstance(request_id, str) and re.fullmatch(_ANY_ID, request_id):
             spool.drain(self._store)
             with self._store as db:
-                if found := trees.find(db, request_id):
+                if found := marks.find(db, request_id):
                     return found
             if time.monotonic() > deadline:
                 break

@@ -14,13 +14,13 @@ from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.identity import hash_keys, hashed
+from evalship.tracing.marks import NAMED, only
 from evalship.tracing.pieces import DAMAGE, PieceSearch, join_pieces
 from evalship.tracing.retention import sweep
 from evalship.tracing.search import is_id_start, narrowed
 from evalship.tracing.store import COLUMNS, StoredText, open_store, row_of, stored_texts
 from evalship.tracing.trace import Trace as Trace
 from evalship.tracing.trace import read_step, read_trace
-from evalship.tracing.trees import NAMED, only
 from evalship.tracing.words import words_of
 
 FORMAT = 1  # Of `traces --json` and `failures --json`.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from evalship.core.store import StoreError, home
-from evalship.tracing import trees
 from evalship.tracing.batch import Batch, write
 from evalship.tracing.engine import TraceStore
+from evalship.tracing.marks import failed_steps
 from evalship.tracing.outbox import Outbox
 from evalship.tracing.retention import sweep
 
@@ -53,7 +53,7 @@ def release(store: TraceStore, traces: set[str]) -> None:
         if not (wanted := [trace for trace in traces if trace in policy.held]):
             continue
         with store as db:
-            failed = trees.failed_steps(db, wanted)
+            failed = failed_steps(db, wanted)
         held = (one for trace in wanted for one in list(policy.held.get(trace, ())))
         if entries := [one for one in held if (one.row.trace, one.row.id) in failed]:
             write(store, [Batch(stored=policy.masked(entries, holds=False))])

@@ -49,7 +49,8 @@ def _may_hold(db: Connection, shelf: int, ids: Collection[str], word: Word) -> l
     part = db.partition(TEXTS, shelf)
     # SQL cannot read a text that is in pieces.
     tests = [IS_SPLIT, *(db.may_hold(it, "word", "outline") for it in ("text", "note", "judges"))]
-    query = f"""SELECT id FROM (SELECT CAST(? AS TEXT) AS word, CAST(? AS TEXT) AS outline) AS wanted
+    query = f"""SELECT id
+        FROM (SELECT CAST(? AS TEXT) AS word, CAST(? AS TEXT) AS outline) AS wanted
         CROSS JOIN {part.table} WHERE {part.rows} AND id {AMONG} AND ({" OR ".join(tests)})"""
     outline = outline_of(start := word[:_LETTERS])
     values = ["" if outline == f"%{start}%" else Word(start), outline, listed(sorted(ids))]

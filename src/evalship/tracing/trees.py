@@ -9,18 +9,17 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
 from evalship.core.linking import link
-from evalship.core.outcomes import Outcome
 from evalship.core.reply import total_cost
 from evalship.core.steps import Step, new_id
 from evalship.tracing.chunks import Fingerprint, SearchTooLong, without_chunks
+from evalship.tracing.marks import add_flag, add_verdict, find, keep_texts
 from evalship.tracing.store import (
     AMONG,
     COLUMNS,
@@ -34,7 +33,6 @@ from evalship.tracing.store import (
     insert_lone,
     insert_texts,
     listed,
-    move_text,
     read_text,
     rewrite_text,
     row_of,
@@ -42,11 +40,6 @@ from evalship.tracing.store import (
 from evalship.tracing.text import CUT, blank
 from evalship.tracing.twins import LoneRequests
 
-T = TypeVar("T")
-
-# A condition on `traces`, which takes an id three times.
-NAMED = """id IN (SELECT ? UNION SELECT id FROM traces WHERE trace_id = ?
-    UNION SELECT trace FROM steps WHERE kind = 'model' AND id = ?)"""
 MOST_STEPS = 1_000
 _MOST_CHARACTERS = 64_000_000  # Of all a trace's texts, before their shared pieces are taken out.
 _ROWS = msgspec.json.Decoder(list[TraceRow])
@@ -67,12 +60,6 @@ def insert_traces(db: Connection, stored: Sequence[Stored]) -> None:
     insert_lone(db, [one for one in stored if not one[0].trace])  # First: a span may stand for one.
     if steps := [one for one in stored if one[0].trace]:
         insert_lone(db, _insert_steps(db, steps))
-
-
-class Found(NamedTuple):
-    id: str  # Of its row in `traces`.
-    suite: str
-    trace_id: str | None  # None for a lone request.
 
 
 class _Feedback(NamedTuple):
@@ -322,67 +309,6 @@ def _cleared(text: bytes, chunks: Collection[Fingerprint]) -> bytes:
     return blank(CUT)
 
 
-def keep_texts(db: Connection, traces: Collection[str]) -> None:
-    """Keep the text of all steps as long as their trace, in those of these traces that failed."""
-    query = f"""SELECT trace, id, shelf, expires FROM steps WHERE shelf != expires
-        AND trace IN (SELECT id FROM traces WHERE outcome != 'ok' AND id {AMONG})"""
-    for trace, id, shelf, expires in db.execute(query, [listed(traces)]).fetchall():
-        move_text(db, f"{trace}/{id}", shelf, expires)
-        db.execute("UPDATE steps SET shelf = expires WHERE trace = ? AND id = ?", (trace, id))
-
-
-def failed_steps(db: Connection, traces: Collection[str]) -> set[tuple[str, str]]:
-    """The trace id and step id of each step of a failed trace, among those with these trace ids."""
-    query = f"""SELECT trace_id, steps.id FROM traces JOIN steps ON trace = traces.id
-        WHERE outcome != 'ok' AND trace_id {AMONG}"""
-    return set(db.execute(query, [listed(traces)]))
-
-
-def find(db: Connection, id: str) -> Found | None:
-    """The trace that has this id or this trace id, or a call to a model with this id."""
-    rows = db.execute(f"SELECT id, suite, trace_id FROM traces WHERE {NAMED} LIMIT 2", [id] * 3)
-    return only([Found(*row) for row in rows], id)
-
-
-def only(found: list[T], id: str) -> T | None:
-    if len(found) > 1:
-        raise UsageError(
-            f'several traces match the id "{id[:40]}". Give all of the id that `evalship traces` '
-            "lists, or a reply's `request_id`."
-        )
-    return found[0] if found else None
-
-
-def receipts(db: Connection, id: str) -> list[bytes]:
-    """What the cache needs to reject each reply of a trace."""
-    [(own,)] = db.execute("SELECT detail FROM traces WHERE id = ?", (id,))
-    details = [own, *(row.detail for row in steps_in(db, id))]
-    return list(filter(None, (msgspec.msgpack.decode(it, type=Detail).receipt for it in details)))
-
-
-def add_flag(db: Connection, id: str) -> None:
-    db.execute(
-        """UPDATE traces SET flagged = 1, outcome = CASE
-            WHEN outcome = 'ok' OR outcome LIKE 'judge%' THEN 'wrong_answer' ELSE outcome END
-        WHERE id = ?""",
-        (id,),
-    )
-    keep_texts(db, [id])
-
-
-def add_verdict(db: Connection, id: str, judged: int, outcome: Outcome, *sample: float) -> None:
-    """`sample` is the weight, judge_cost and judge_unpriced. One failed call fails a trace."""
-    db.execute(
-        """UPDATE traces SET judged = CASE WHEN judged = 0 THEN 0 ELSE ? END,
-            outcome = CASE WHEN outcome = 'ok' THEN ? ELSE outcome END, weight = ?,
-            judge_cost = coalesce(judge_cost, 0) + ?,
-            judge_unpriced = coalesce(judge_unpriced, 0) + ?
-        WHERE id = ?""",
-        (judged, outcome, *sample, id),
-    )
-    keep_texts(db, [id])
-
-
 def cancel(db: Connection, request_id: str) -> None:
     """Note that a good reply never reached its caller."""
     found = find(db, request_id)
@@ -396,6 +322,13 @@ def cancel(db: Connection, request_id: str) -> None:
     elif found:
         query = "UPDATE traces SET outcome = 'cancelled' WHERE id = ? AND outcome = 'ok'"
         db.execute(query, (request_id,))
+
+
+def receipts(db: Connection, id: str) -> list[bytes]:
+    """What the cache needs to reject each reply of a trace."""
+    [(own,)] = db.execute("SELECT detail FROM traces WHERE id = ?", (id,))
+    details = [own, *(row.detail for row in steps_in(db, id))]
+    return list(filter(None, (msgspec.msgpack.decode(it, type=Detail).receipt for it in details)))
 
 
 def steps_in(db: Connection, id: str) -> list[TraceRow]:
