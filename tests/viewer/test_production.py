@@ -1,7 +1,11 @@
 """The job of each page about production, at a desk and on a phone, far from UTC."""
 
 import json
+import os
+import re
+import sys
 import time
+from html import unescape
 
 import pytest
 from markupsafe import escape
@@ -216,3 +220,30 @@ def test_an_answer_that_was_not_taken_gets_no_green_tick(traffic, view):
     assert '<h2 class="good' in viewer.post(path, expect="positive", **form).text
     assert '<h2 class="good' not in viewer.post(path, expect="negative", **form).text
     assert '<h2 class="good' not in viewer.post(f"/traces/{traffic[1]}", expect="", **form).text
+
+
+def test_a_slow_search_pauses_and_its_link_goes_on_from_there(server, view, write, monkeypatch):
+    hurry = "import evalship.viewer.traces as page; page._SEARCH_SECONDS = 0"
+    write("hurried/sitecustomize.py", hurry)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["hurried", *sys.path]))
+    client = evalship.Client("openai:m")
+    ids = [
+        client.ask(f"{n} {'zebra' if n in (0, 249) else 'horse'}").request_id for n in range(250)
+    ]
+    flush_all()
+    viewer = view()
+
+    def follow(text):
+        assert "The search has gone back to" in text
+        return viewer.get(unescape(re.search('href="([^"]+)">Older traces', text)[1])).text
+
+    first = viewer.get("/traces?q=zebra").text
+    rest = follow(first)
+    assert [[id for id in ids if f'/traces/{id}"' in it] for it in (first, rest)] == [
+        ids[-1:],
+        ids[:1],
+    ]
+    assert "Older traces" not in rest
+    first = viewer.get("/traces?q=%220+zebra%22").text
+    assert "No trace matches so far" in first and "Older traces have not been searched" in first
+    assert f'/traces/{ids[0]}"' in viewer.get(f"/traces?q={ids[0]}").text

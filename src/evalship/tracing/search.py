@@ -9,9 +9,6 @@ from evalship.tracing.engine import AMONG, IS_SPLIT, TEXTS, Connection, listed
 from evalship.tracing.words import Word, outline_of
 
 _WORDS, _LETTERS = 3, 24  # Only the starts of the longest words are looked for.
-_ID_BEGINS = """SELECT id FROM traces WHERE id BETWEEN ? AND ?
-    UNION SELECT id FROM traces WHERE trace_id BETWEEN ? AND ?
-    UNION SELECT trace FROM steps WHERE kind = 'model' AND id BETWEEN ? AND ?"""
 
 
 def is_id_start(word: str) -> bool:
@@ -22,12 +19,11 @@ def is_id_start(word: str) -> bool:
 def narrowed(db: Connection, traces: Sequence[Any], words: Sequence[Word]) -> Sequence[Any]:
     """The traces that have all these words, and some others. Each is (id, shelf, trace_id)."""
     for word in words[:_WORDS]:
-        found = set()
+        found, is_id = set[str](), is_id_start(word)
         for shelf, ids in _text_ids(db, traces).items():
-            found.update(id.partition("/")[0] for id in _may_hold(db, shelf, ids, word))
-        if is_id_start(word):
-            found.update(id for (id,) in db.execute(_ID_BEGINS, [str(word), f"{word}g"] * 3))
-        traces = [trace for trace in traces if trace[0] in found] if found else []
+            named = (id for id in ids if id.rpartition("/")[2].startswith(word)) if is_id else ()
+            found.update(id.partition("/")[0] for id in (*named, *_may_hold(db, shelf, ids, word)))
+        traces = [it for it in traces if it[0] in found or (it[2] or "").startswith(word)]
     return traces
 
 
