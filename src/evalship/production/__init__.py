@@ -2,7 +2,8 @@
 
 failures, traces, promote          the commands
 filters                            the options that `failures` and `traces` share
-summary                            adds up the traces of a period
+summary                            all that is said of a period, from the next two lines
+totals, changes                    add up its traces, and compare them with the period before
 incidents                          failovers, failing tools, changed models, lost traces
 promotion, replay                  turn traces into cases, up to a turn of the user's
 requests, comparison               pick a period's real requests, and ask them of two suites

@@ -1,12 +1,15 @@
 """The report of `evalship failures` as an HTML page, which the viewer serves too."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from math import ceil
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from evalship.core.outcomes import Outcome
 from evalship.production import failures_report
-from evalship.production.summary import SECONDS, FailureSummary, TraceTotals, slices_of
+from evalship.production.incidents import most_first
+from evalship.production.summary import FailureSummary
+from evalship.production.totals import SECONDS, hourly_outcomes
 from evalship.reports.html.charts import share
 from evalship.reports.html.page import render
 from evalship.tracing.queries import Filter
@@ -15,12 +18,25 @@ _MIN_BARS = 7  # The chart has room for at least this many, so that a lone bar i
 _MOST_DATES = 8  # Under the chart. A phone shows every other one.
 
 
+class _Bar(NamedTuple):
+    requests: int
+    failures: int
+    failure_rate: float
+    outcomes: dict[Outcome, int]  # Of the failures.
+
+    @classmethod
+    def of(cls, outcomes: Counter[Outcome]) -> "_Bar":
+        failed = most_first({name: n for name, n in outcomes.items() if name != "ok"})
+        requests, failures = outcomes.total(), sum(failed.values())
+        return cls(requests, failures, failures / requests, failed)
+
+
 class _Timeline(NamedTuple):
     """The chart of failures over time. Positions and widths are CSS percentages."""
 
     unit: str
-    dates: list[tuple[str, float]]  # The position and time of those that are named, latest first.
-    bars: list[tuple[str, float, TraceTotals]]  # Each bar's position, time and figures.
+    dates: list[tuple[str, int]]  # The position and time of those that are named, latest first.
+    bars: list[tuple[str, int, _Bar]]  # Each bar's position, time and figures.
     bar_width: str
 
 
@@ -37,28 +53,24 @@ def failures_page(
         period=period,
         empty=empty,
         report=failures_report,
-        timeline=_timeline(summary, chosen) if summary.requests else None,
+        timeline=_timeline(chosen) if summary.requests else None,
         **more,
     )
 
 
-def _timeline(summary: FailureSummary, chosen: Filter) -> _Timeline | None:
+def _timeline(chosen: Filter) -> _Timeline | None:
     """One bar for each hour, or for each day if the traces span more than three days."""
-
-    def slices(unit: Literal["hour", "day"]) -> list[TraceTotals]:
-        return summary.slices if summary.by == unit else slices_of(chosen, unit)
-
-    unit, parts = "hour", slices("hour")
-    if parts and _start(parts[-1]) - _start(parts[0]) > 3 * SECONDS["day"]:
-        unit, parts = "day", slices("day")
-    if not parts:
+    if not (hours := hourly_outcomes(chosen)):
         return None
-    step = SECONDS[unit]
-    end = _start(parts[-1]) + step
-    start = min(_start(parts[0]), end - _MIN_BARS * step)
+    unit = "day" if max(hours) - min(hours) > 3 * SECONDS["day"] else "hour"
+    step, parts = SECONDS[unit], defaultdict[int, Counter[Outcome]](Counter)
+    for hour, outcomes in hours.items():
+        parts[hour // step * step] += outcomes
+    end = max(parts) + step
+    start = min(*parts, end - _MIN_BARS * step)
     bars = [
-        (share((_start(part) + 0.1 * step - start) / (end - start)), _start(part), part)
-        for part in parts
+        (share((at + 0.1 * step - start) / (end - start)), at, _Bar.of(outcomes))
+        for at, outcomes in parts.items()
     ]
     places = round((end - start) / step)
     dates = [
@@ -66,7 +78,3 @@ def _timeline(summary: FailureSummary, chosen: Filter) -> _Timeline | None:
         for back in range(0, places, ceil(places / _MOST_DATES))
     ]
     return _Timeline(unit, dates, bars, share(0.8 * step / (end - start)))
-
-
-def _start(part: TraceTotals) -> float:
-    return datetime.fromisoformat(part.key or "").timestamp()

@@ -6,14 +6,10 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from evalship.core.outcomes import Outcome
+from evalship.production.changes import FigureChange
 from evalship.production.incidents import MOST_TOOLS, Failover, ToolFailures
-from evalship.production.summary import (
-    SECONDS,
-    FailureSummary,
-    FigureChange,
-    TraceTotals,
-    next_step,
-)
+from evalship.production.summary import FailureSummary, next_step
+from evalship.production.totals import SECONDS, TraceTotals
 from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, duration, interval, money, percent
 from evalship.reports.terminal import causes_lines

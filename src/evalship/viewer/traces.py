@@ -16,7 +16,8 @@ from evalship.production.failures_report import utc
 from evalship.production.no_match import filters_of, nothing_found
 from evalship.production.promotion import describe, promote
 from evalship.production.replay import said_by_user
-from evalship.production.summary import By, summarise
+from evalship.production.summary import summarise
+from evalship.production.totals import By
 from evalship.tracing.queries import Filter, Trace, get_trace, trace_pages, traced_suites
 from evalship.tracing.search import is_id_start
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
