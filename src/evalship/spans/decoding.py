@@ -210,8 +210,16 @@ class _JsonSpan(_JsonEntity, frozen=True):
     status: _JsonStatus | None = None
 
 
+_SPAN = msgspec.json.Decoder(_JsonSpan, strict=False)
+
+
 class _JsonScope(_JsonRecord, frozen=True):
-    spans: tuple[_JsonSpan, ...] = ()
+    # Each is decoded as it is read, since all at once they would take twice the body's size.
+    undecoded: tuple[msgspec.Raw, ...] = msgspec.field(default=(), name="spans")
+
+    @property
+    def spans(self) -> Iterator[_JsonSpan]:
+        return map(_SPAN.decode, self.undecoded)
 
 
 class _JsonSource(_JsonRecord, frozen=True):
