@@ -133,3 +133,13 @@ def test_the_generated_files_are_fresh(project):
     names = [path.relative_to(folder) for path in folder.rglob("*.*")]
     stale = [it for it in names if (folder / it).read_bytes() != (ROOT / "docs" / it).read_bytes()]
     assert names and not stale, "run `make reference`"
+
+
+@pytest.mark.parametrize(
+    ("folder", "index"),
+    [("docs/guides", "README.md"), ("docs/reference", "docs/reference/README.md")],
+)
+def test_every_page_is_in_an_index(folder, index):
+    linked = re.findall(r"\]\(([^)#]+)", (ROOT / index).read_text(encoding="utf-8"))
+    pages = {((ROOT / index).parent / target).resolve() for target in linked} | {ROOT / index}
+    assert set((ROOT / folder).glob("*.md")) <= pages
