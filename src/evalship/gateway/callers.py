@@ -1,15 +1,15 @@
 """Who is calling: the gateway key, and the user, session and trace that a request names."""
 
-import base64
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import lru_cache
 from hashlib import sha256
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from evalship.core.authorization import read_authorization
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json
 from evalship.core.scope import Scope
@@ -20,6 +20,7 @@ from evalship.wires.server import GatewayError
 _NAMED = "EVALSHIP_KEY_"
 _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-\w\w")
 _LONGEST_ID = 4096  # Enough for a signed token, which may differ from others only at its end.
+_RECENT_KEYS = 256
 
 
 class Caller(Struct, frozen=True):
@@ -46,6 +47,7 @@ class ApiKeys:
                 self._add(variable, variable.removeprefix(_NAMED).lower())
         self.required = bool(self._known)
         self.names = sorted({caller.name for caller in self._known.values()} - {""})
+        self._holder = lru_cache(_RECENT_KEYS)(self._find_holder)
 
     def _add(self, variable: str, name: str) -> None:
         keys = [key.strip() for key in os.environ[variable].split(",") if key.strip()]
@@ -68,15 +70,16 @@ class ApiKeys:
 
     def caller(self, headers: Mapping[str, str]) -> Caller:
         """Whose key a request has. Raises GatewayError if one is needed and it has none of ours."""
-        scheme, _, given = headers.get("Authorization", "").partition(" ")
-        scheme = scheme.lower()
-        key = given if scheme == "bearer" else headers.get("x-api-key", "")
+        return self._holder(headers.get("Authorization", ""), headers.get("x-api-key", ""))
+
+    def _find_holder(self, authorization: str, api_key: str) -> Caller:
+        scheme, key = read_authorization(authorization)
+        # Langfuse's SDK sends its secret key as a Basic password, but a proxy's login is Basic too.
+        if scheme != "bearer" and (api_key or not self.required):
+            key = api_key.strip()
         if not self.required:
-            return Caller(_digest(key.strip())) if key else _ANYONE
-        if scheme == "basic" and not key:  # Langfuse's SDK sends its secret key as a password.
-            with suppress(ValueError):
-                key = base64.b64decode(given).decode().partition(":")[2]
-        if caller := self._known.get(_digest(key.strip())):
+            return Caller(_digest(key)) if key else _ANYONE
+        if caller := self._known.get(_digest(key)):
             return caller
         refusal = GatewayError(
             "This gateway needs one of its own keys, as `Authorization: Bearer KEY`.",

@@ -2,10 +2,10 @@
 
 import os
 import secrets
-from contextlib import suppress
 
-from aiohttp import BasicAuth, web
+from aiohttp import web
 
+from evalship.core.authorization import read_authorization
 from evalship.core.browsers import foreign_page
 from evalship.core.errors import UsageError
 from evalship.core.secrets import VIEW_KEY, remember
@@ -66,14 +66,8 @@ class KeyAuth:
         self._key = os.fsencode(key)
 
     def refusal(self, request: web.Request) -> web.Response | None:
-        header = request.headers.get("Authorization", "")
-        scheme, _, given = header.partition(" ")
-        if scheme.lower() != "bearer":
-            given = ""
-            with suppress(ValueError):
-                login = BasicAuth.decode(header, "utf-8")
-                given = login.password or login.login
-        if secrets.compare_digest(os.fsencode(given.strip()), self._key):
+        _, given = read_authorization(request.headers.get("Authorization", ""))
+        if secrets.compare_digest(os.fsencode(given), self._key):
             return None
         return web.Response(
             text="Sign in with any name, and this viewer's key as the password.\n",
