@@ -119,9 +119,10 @@ class WorkerMetrics:
             self._count_failovers(suite, reply)
         # A cached reply names the model that wrote it long ago.
         if (name := reply.served_model) and not reply.attempts[-1].cached:
-            if ("served_model_total", suite, model, alias, name) not in self._starts:
+            if not (row := self._starts.get(("served_model_total", suite, model, alias, name), 0)):
                 name = self._admit_served_model((suite, model, alias), name)
-            self.count("served_model_total", suite, model, alias, name)
+                row = self._start(("served_model_total", suite, model, alias, name))
+            numbers[row] += 1
 
     def _count_failovers(self, suite: str, reply: Reply) -> None:
         for one, after in pairwise(reply.attempts):

@@ -88,9 +88,8 @@ def pick(data: Json, *keys: str) -> Json:
 
 def text_or_parts(parts: list[Json]) -> str | list[Json]:
     """Content as plain text where it can be, since many servers take nothing else."""
-    if all(part["type"] == "text" for part in parts):
-        return "\n\n".join(part["text"] for part in parts)
-    return parts
+    texts = [part["text"] for part in parts if part["type"] == "text"]
+    return "\n\n".join(texts) if len(texts) == len(parts) else parts
 
 
 def named_event(kind: str, **fields: Any) -> bytes:

@@ -58,13 +58,18 @@ def _to_chat(body: Json, lost: Untranslated) -> Json:
 
 def _turn(role: str, content: object, lost: Untranslated) -> list[Json]:
     """One message as Chat's, where each tool result is a message of its own."""
+    if isinstance(content, str):
+        return [{"role": role, "content": content}]
     results, parts, calls, thoughts, states = [], [], [], [], []
     for block in listed(content):
+        # A history has many blocks, so the commonest come first. `str(id)` is a slower pattern.
         match block:
-            case {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(arguments)}:
-                calls.append(tool_call(id, name, as_text(arguments)))
-            case {"type": "tool_result", "tool_use_id": str(id)}:
-                text = text_or_parts([_part(part, lost) for part in listed(block.get("content"))])
+            case {"type": "text"}:
+                parts.append(_part(block, lost))
+            case {"type": "tool_use", "id": str() as id, "name": str() as name, "input": dict()}:
+                calls.append(tool_call(id, name, as_text(block["input"])))
+            case {"type": "tool_result", "tool_use_id": str() as id}:
+                text = _result(block.get("content"), lost)
                 if not isinstance(text, str):
                     lost.append("an image or document in a tool result")
                 elif block.get("is_error"):
@@ -88,13 +93,20 @@ def _turn(role: str, content: object, lost: Untranslated) -> list[Json]:
         if "order" in thoughts[0]:
             message["content"] = "".join(part.get("text", "") for part in parts) or None
         message["thinking_blocks"] = thoughts
-    restore_state([message], states)
+    if states:
+        restore_state([message], states)
     return [*results, message]
+
+
+def _result(content: object, lost: Untranslated) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
+    return text_or_parts([_part(part, lost) for part in listed(content)])
 
 
 def _part(block: object, lost: Untranslated) -> Json:
     match block:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str() as text} | (str() as text):
             return {"type": "text", "text": text}
         case {"type": "document", "citations": {"enabled": True}}:
             lost.append("citations from a document")
@@ -117,7 +129,7 @@ def _part(block: object, lost: Untranslated) -> Json:
 
 def _tool(tool: Any, lost: Untranslated) -> Json:
     match tool:
-        case {"name": str(), "input_schema": dict(schema)}:
+        case {"name": str(), "input_schema": dict() as schema}:
             same = pick(tool, "name", "description", "strict")
             lost.fields(tool, {*same, "type", "input_schema", "eager_input_streaming", *_HINTS})
             return {"type": "function", "function": {**same, "parameters": schema}}

@@ -41,7 +41,8 @@ def _to_chat(body: Json, lost: Untranslated) -> Json:
                 states.append(state)
             case _:
                 _add(item, messages, lost)
-    restore_state(messages, states)
+    if states:
+        restore_state(messages, states)
     chat: Json = {"messages": messages}
     for key, value in body.items():
         match key, value:
@@ -71,17 +72,18 @@ def _to_chat(body: Json, lost: Untranslated) -> Json:
     return chat
 
 
-def _add(item: object, messages: list[Json], lost: Untranslated) -> None:
+def _add(item: Any, messages: list[Json], lost: Untranslated) -> None:
     match item:
         case {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
             role = "system" if role == "developer" else role
             messages.append({"role": role, "content": _content(content, lost)})
-        case {"type": "function_call", "call_id": str(id), "name": str(name), "arguments": str(a)}:
+        case {"type": "function_call", "call_id": str(), "name": str(), "arguments": str()}:
+            call = tool_call(item["call_id"], item["name"], item["arguments"])
             # Chat has all of one turn's calls in one message.
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": None})
-            messages[-1].setdefault("tool_calls", []).append(tool_call(id, name, a))
-        case {"type": "function_call_output", "call_id": str(id), "output": output}:
+            messages[-1].setdefault("tool_calls", []).append(call)
+        case {"type": "function_call_output", "call_id": str() as id, "output": output}:
             text = _content(output, lost)
             if not isinstance(text, str):
                 lost.append("an image or file in a tool's output")
@@ -93,13 +95,15 @@ def _add(item: object, messages: list[Json], lost: Untranslated) -> None:
 
 
 def _content(content: object, lost: Untranslated) -> str | list[Json]:
+    if isinstance(content, str):
+        return content
     parts: list[Json] = []
     for part in listed(content):
         match part:
             case (
-                str(text)
-                | {"type": "input_text" | "output_text", "text": str(text)}
-                | {"type": "refusal", "refusal": str(text)}
+                {"type": "input_text" | "output_text", "text": str() as text}
+                | {"type": "refusal", "refusal": str() as text}
+                | (str() as text)
             ):
                 parts.append({"type": "text", "text": text})
             case {"type": "input_image", "image_url": url} if url:
