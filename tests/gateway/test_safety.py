@@ -3,6 +3,7 @@
 import copy
 import json
 import socket
+from base64 import b64encode
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -60,6 +61,33 @@ def test_keys_guard_all_but_the_health_check(gateway, server, monkeypatch):
     assert door.ask(headers=bob).status == 200
     assert door.ask(headers={"x-api-key": "key-of-alice"}).status == 200
     assert door.ask(headers={**bob, "Origin": "https://example.org"}).status == 403
+
+
+def test_a_key_may_be_a_basic_login_or_go_beside_one(gateway, monkeypatch):
+    monkeypatch.setenv("EVALSHIP_API_KEYS", "key-of-bob")
+    door = gateway()
+
+    def status(login, **headers):
+        basic = "Basic " + b64encode(login.encode()).decode()
+        return door.ask(headers={"Authorization": basic, **headers}).status
+
+    assert [status("any:key-of-bob"), status("key-of-bob:")] == [200, 200]
+    assert [status("key-of-bob:other"), status(":")] == [401, 401]
+    assert status("proxy:login", **{"x-api-key": "key-of-bob"}) == 200
+
+
+def test_a_java_clients_offer_of_http2_is_declined_and_its_body_read(gateway):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    assert gateway().ask(headers=offer).text == "ok"
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"x-long": "a" * 9000}, {f"x-{n}": "a" for n in range(200)}, {"Host": "a", "host": "b"}],
+    ids=["long", "many", "two hosts"],
+)
+def test_headers_are_bounded_and_name_one_host(gateway, server, headers):
+    assert (gateway().ask(headers=headers).status, server.calls) == (400, [])
 
 
 @pytest.mark.parametrize("keys", ["", "key-of-alice,key-of-bob"])
@@ -153,10 +181,12 @@ def test_a_large_body_is_invited_and_served(gateway, server):
     assert len(server.calls[0].text) == 2**21
 
 
+@pytest.mark.parametrize("nest", [("[", "", "]"), ("[", "1", "]"), ('{"a":', '"b"', "}")])
 @pytest.mark.parametrize(("depth", "status"), [(99, 200), (100, 400), (200_000, 400)])
-def test_nesting_has_a_stated_limit(gateway, depth, status):
+def test_nesting_has_a_stated_limit(gateway, depth, status, nest):
     body = json.dumps({"model": "m", "messages": HI, "x": 0})
-    answer = gateway().post(CHAT, body.replace("0", "[" * depth + "]" * depth).encode())
+    nested = nest[0] * depth + nest[1] + nest[2] * depth
+    answer = gateway().post(CHAT, body.replace("0", nested).encode())
     assert answer.status == status
     assert status == 200 or "more than 100 levels" in answer.error["message"]
 
