@@ -111,6 +111,48 @@ def test_a_bundle_that_is_missing_is_named(secure, client, monkeypatch):
         client(base_url=secure.url).ask("hi")
 
 
+def test_a_proxy_behind_tls_may_have_a_private_authority(secure, client, project, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", secure.origin)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(project / "ca.pem"))
+    assert client(base_url="http://model.test/v1").ask("hi").text == "ok"
+
+
+APP_WITH_AIOHTTP = """
+import asyncio, ssl, sys, evalship
+exec(sys.argv[2])
+before = ssl.SSLContext.set_default_verify_paths
+evalship.Client("openai:m").ask("hi")
+assert ssl.SSLContext.set_default_verify_paths is before
+
+async def post():
+    import aiohttp
+    try:
+        async with aiohttp.request("POST", sys.argv[1], json={"messages": []}) as response:
+            print(response.status)
+    except aiohttp.ClientConnectorCertificateError:
+        print("refused")
+
+asyncio.run(post()), asyncio.run(post())
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "trusts"),
+    [
+        ("", True),
+        ("", False),
+        ("import uvloop; asyncio.run = uvloop.run", True),
+        ("import truststore; truststore.inject_into_ssl()", True),
+    ],
+)
+def test_an_apps_own_aiohttp_trusts_what_it_would_have(server, secure, monkeypatch, setup, trusts):
+    if trusts:
+        monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+    command = [sys.executable, "-c", APP_WITH_AIOHTTP, f"{secure.url}/chat/completions", setup]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.stdout.split(), done.stderr) == (["200" if trusts else "refused"] * 2, "")
+
+
 def test_https_goes_through_the_proxy_which_never_sees_the_key(tunnel, secure, client, monkeypatch):
     monkeypatch.setenv("MY_KEY", "key-for-the-model")
     assert client(base_url="https://model.test/v1", api_key_env="MY_KEY").ask("hi").text == "ok"

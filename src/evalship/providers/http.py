@@ -7,11 +7,8 @@ request for every call and so double its cost.
 import asyncio
 import atexit
 import os
-import ssl
-import sys
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
-from functools import cache
 from ipaddress import ip_address, ip_network
 from string import punctuation
 from typing import Any
@@ -19,19 +16,20 @@ from urllib.parse import quote
 from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
 from weakref import WeakSet
 
-import aiohttp
-from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
 from evalship.core.errors import CallFailed, UsageError
 from evalship.core.runtime import in_child
 from evalship.providers.access import Address, basic_login, split_url
+from evalship.providers.authorities import loading_on_first_use, tls_context
 from evalship.wires import StaleConnection, brief, broken_reply, cache_hit, error_from_http
 from evalship.wires.sse import Event, Parser
 
-_AUTHORITIES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+with loading_on_first_use():
+    import aiohttp
+    from aiohttp.connector import Connection
+    from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 
 __all__ = ["Endpoint", "Response", "drain", "events", "read", "refuse_cached"]
 
@@ -74,33 +72,6 @@ def _in_ranges(host: str, no_proxy: str) -> bool:
             if ip_address(host) in ip_network(entry.strip(), strict=False):
                 return True
     return False
-
-
-def _tls_context() -> ssl.SSLContext:
-    """The system's authorities, and those in the files and folders that the environment names."""
-    return _context(*map(os.environ.get, _AUTHORITIES))
-
-
-@cache
-def _context(*authorities: str | None) -> ssl.SSLContext:
-    import truststore
-
-    context: ssl.SSLContext = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["http/1.1"])
-    for path, name in dict(zip(authorities, _AUTHORITIES, strict=True)).items():
-        if path and name != "SSL_CERT_DIR":  # OpenSSL reads that one itself.
-            try:
-                context.load_verify_locations(path)
-            except OSError as error:
-                raise UsageError(
-                    f"{name} is {path}, which holds no certificates ({error.strerror}). "
-                    "Point it at a PEM file, or unset it."
-                ) from None
-    if sys.platform == "linux":
-        # Here truststore only loads files into OpenSSL, but does so for every connection, which
-        # holds up the loop for 30 ms. So keep the context that it has loaded once.
-        return context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="any").context
-    return context
 
 
 class _Connector(aiohttp.TCPConnector):
@@ -195,7 +166,8 @@ class Endpoint:
         own = {"content-type": "application/json", "user-agent": "evalship"}
         self._headers = own | address.headers
         self.proxy = _proxy_for(address)
-        self._tls = _tls_context() if self.url.scheme == "https" else True
+        uses_tls = any(url and url.scheme == "https" for url in (self.url, self.proxy))
+        self._tls = tls_context() if uses_tls else True
         self._request: aiohttp.ClientRequest | None = None  # Made late, since it needs a loop.
 
     async def post(
