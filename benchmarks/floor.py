@@ -1,4 +1,4 @@
-"""The least that each job could take: the same libraries, and nothing but send, parse and store.
+"""Each job as a plain aiohttp program, which does nothing but send, parse and store.
 
 Usage: floor.py run | floor.py serve PORT
 """

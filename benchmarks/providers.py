@@ -1,4 +1,4 @@
-"""What `Model.complete` adds to a bare aiohttp post that encodes and decodes the same JSON.
+"""`Model.complete` beside bare posts of the same JSON, by an aiohttp session and by our client.
 
     python benchmarks/providers.py
 
@@ -20,7 +20,8 @@ from evalship.core.reply import Usage
 from evalship.core.request import Request
 from evalship.core.runtime import run
 from evalship.core.settings import ModelSettings
-from evalship.providers import connect
+from evalship.providers import connect, http
+from evalship.providers.access import Address
 from evalship.wires.client import client_for
 
 AT_ONCE, PIECES = 16, 1000
@@ -55,14 +56,18 @@ async def compare(session, url, size):
     model = connect(ModelSettings("openai:gpt-6-luna", base_url=url))
     request = Request({"messages": [{"role": "user", "content": "x" * size}], "temperature": 0})
     place, headers = f"{url}/chat/completions", {"content-type": "application/json"}
+    endpoint, body = http.Endpoint(Address(place, {})), {"model": model.name, **request.body}
 
-    async def bare():
-        body = msgspec.json.encode({"model": model.name, **request.body})
-        async with session.post(place, data=body, headers=headers) as response:
+    async def by_session():
+        async with session.post(place, data=msgspec.json.encode(body), headers=headers) as response:
             return msgspec.json.decode(await response.read())
 
-    floor, ours = await best([bare, lambda: model.complete(request)], each=20)
-    print(f"{size:>7} B prompt: bare {floor:.1f}, evalship {ours:.1f} ({ours - floor:+.1f})")
+    async def by_endpoint():
+        response = await endpoint.post(msgspec.json.encode(body), reuse=True)
+        return msgspec.json.decode(await http.read(response))
+
+    times = await best([by_session, by_endpoint, lambda: model.complete(request)], each=20)
+    print("{:>7} B prompt: session {:.1f}, post {:.1f}, complete {:.1f}".format(size, *times))
 
 
 def translations():
