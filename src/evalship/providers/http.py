@@ -1,7 +1,9 @@
 """The one HTTP client, with its proxies and pools. Import this late: aiohttp is slow to load.
 
 It uses aiohttp's connector, writer and parser without a ClientSession, which would rebuild the
-request for every call and so double its cost.
+request for every call and so double its cost. aiohttp does not promise to keep those parts as they
+are, so only the minor version that was tested is allowed. To allow a later one, run tests/providers
+on it, also with its `speedups` extra, which may connect without `SSLContext.wrap_bio`.
 """
 
 import asyncio
