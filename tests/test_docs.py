@@ -30,7 +30,7 @@ from evalship.suite import SuiteSettings, validate
 from scripted import chat
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "examples/README.md")]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "examples/README.md"]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
 ON_REAL_MODELS = ("tutorial", "semantic-cache")
 BLOCK = re.compile(r"^```(\w[^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)

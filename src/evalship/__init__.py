@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # Importing `typing` for this would double the time that `--help` takes.
 if TYPE_CHECKING:
