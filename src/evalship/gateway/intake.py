@@ -29,7 +29,7 @@ class SpanIntake:
         self._warn = WarnOnce()
 
     async def post(self, http: web.BaseRequest, caller: Caller, catalog: Catalog) -> web.Response:
-        body, kind = bytes(await receive(http)), http.content_type
+        body, kind = await receive(http), http.content_type
         scope = scope_for(Scope(), caller, http.headers, {})
         # A span may belong to any suite, so it is masked by the rules of all.
         tracer = tracing.strictest(catalog.tracers)
@@ -48,8 +48,9 @@ class SpanIntake:
             return web.Response(body=b"{}", content_type="application/json")
         return web.Response(body=b"", content_type="application/x-protobuf")
 
-    def _take(self, body: bytes, kind: str, scope: Scope, tracer: tracing.Tracer) -> None:
-        spans = read_body(body, kind)
+    def _take(self, body: bytearray, kind: str, scope: Scope, tracer: tracing.Tracer) -> None:
+        spans, is_large = read_body(body, kind), len(body) > _LARGE_BYTES
+        body.clear()  # Storing its spans takes as much memory again.
         if any(span.store for span in spans):  # Our own export, which may have come back.
             own = tracer.store_id()
             spans = [span for span in spans if span.store != own]
@@ -65,7 +66,7 @@ class SpanIntake:
             )
             if not tracer.record_steps(steps, of_run, suite=run[-1].service, wait=True):
                 raise GatewayError("The trace store is behind. Try again.", 503, "unavailable")
-        if len(body) > _LARGE_BYTES:
+        if is_large:
             flush_all("traces")
 
 

@@ -34,7 +34,7 @@ class BodyRefused(EvalshipError):
         self.status = status
 
 
-def read_body(body: bytes, content_type: str = "") -> list[Span]:
+def read_body(body: bytes | bytearray, content_type: str = "") -> list[Span]:
     """The spans in an OTLP export request, which may be gzipped."""
     if body.startswith(b"\x1f\x8b"):
         body = _unzip(body)
@@ -78,14 +78,14 @@ def _from_sdk(attributes: Any) -> Json:
     return {k: list(v) if type(v) is tuple else v for k, v in (attributes or {}).items()}
 
 
-def _unzip(body: bytes) -> bytes:
+def _unzip(body: bytes | bytearray) -> bytes:
     try:
         return gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise BodyRefused(400, f"the body is not valid gzip: {error}") from None
 
 
-def _from_protobuf(body: bytes) -> Iterator[RawSpan]:
+def _from_protobuf(body: bytes | bytearray) -> Iterator[RawSpan]:
     # An export request has the same fields as TracesData, whose module does not need gRPC's.
     traces = require("opentelemetry.proto.trace.v1.trace_pb2", "otel")
     from google.protobuf.message import DecodeError
@@ -97,7 +97,7 @@ def _from_protobuf(body: bytes) -> Iterator[RawSpan]:
     raise ValueError("it cannot be parsed. Send JSON as application/json.")
 
 
-def _from_json(body: bytes) -> Iterator[RawSpan]:
+def _from_json(body: bytes | bytearray) -> Iterator[RawSpan]:
     if b"\\ud" in body:  # JavaScript may cut a text in the middle of an emoji.
         body = _ESCAPES.sub(lambda escape: b"?" if escape[1] else escape[0], body)
     request = msgspec.json.decode(body, type=_JsonRequest, strict=False)
