@@ -132,11 +132,10 @@ def totals_of(chosen: Filter) -> TraceTotals | None:
 def hourly_outcomes(chosen: Filter) -> dict[int, Counter[Outcome]]:
     """By the Unix time of each hour, how its requests ended. Any that did not fail count as ok."""
     where, values = replace(chosen, outcomes=()).sql()
-    hour = _slicer("hour")
     # Counting lists takes less time than the sort behind a GROUP BY.
-    query = f"""SELECT group_concat({hour}),
-            group_concat(({hour}) || ',' || outcome) FILTER (WHERE {_failed(chosen)})
-        FROM traces WHERE {where}"""
+    query = f"""SELECT group_concat(at),
+            group_concat(at || ',' || outcome) FILTER (WHERE {_failed(chosen)})
+        FROM (SELECT {_slicer("hour")} AS at, outcome FROM traces WHERE {where}) AS it"""
     hours: dict[int, Counter[Outcome]] = {}
     for every, failures in select(query, [*chosen.outcomes, *values]):
         hours = {at: Counter({"ok": n}) for at, n in Counter(_numbers(every)).items()}
