@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 
 from evalship.core.outcomes import Outcome
+from evalship.core.runtime import in_child
 
 StepKind = Literal["model", "tool", "retrieval", "app"]
 TURN = "turn"  # The name of an app step that is one turn of a conversation.
@@ -74,6 +75,8 @@ class SpanStep(Step):
 
 
 _fields = attrgetter(*Step.__struct_fields__)
+_endings: list[str] = []  # The random parts of the next ids.
+in_child(_endings.clear)
 
 
 def new_id(now: float) -> str:
@@ -81,7 +84,11 @@ def new_id(now: float) -> str:
 
     Twelve are the millisecond, and two a part of it, since cached replies take less than one.
     """
-    return f"{int(now * 1000 * 256):014x}{os.urandom(5).hex()}"
+    while True:
+        try:
+            return f"{int(now * 1000 * 256):014x}{_endings.pop()}"
+        except IndexError:  # Many are drawn at once, since each system call gives up the GIL.
+            _endings.extend(os.urandom(5 * 256).hex(" ", 5).split())
 
 
 def id_prefix(moment: float) -> str:

@@ -3,7 +3,7 @@
 plan                                    the settings that a pipeline is built from
 routes                                  picks a ladder: the models to try, in order
 caching, lease                          what may be cached, and skipping the cache during a gate
-calls                                   calls one model, with a timeout and retries
+calls, deadline                         calls one model, with a timeout and retries
 breaker                                 when to skip a model that keeps failing
 limiter, fixed_limit, adaptive_limit    rate limits
 guards                                  checks the reply; if it fails, the next model is tried

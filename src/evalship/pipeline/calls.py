@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from evalship.core.errors import CallFailed
@@ -10,7 +10,9 @@ from evalship.core.messages import TOKEN_CAPS
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
 from evalship.pipeline.breaker import CircuitBreaker
+from evalship.pipeline.deadline import Deadline
 from evalship.pipeline.guards import StreamBuffer
+from evalship.pipeline.lease import Lease
 from evalship.pipeline.limiter import limiter_for
 from evalship.pipeline.plan import Plan
 from evalship.providers import Model
@@ -26,6 +28,7 @@ class ModelCaller:
         self.alias = alias
         self.breaker = CircuitBreaker()
         self._model = model
+        self._lease = Lease()
         self._timeout = plan.timeout
         self._limiter = limiter_for(model, plan.cache, plan.is_shadow)
 
@@ -35,22 +38,85 @@ class ModelCaller:
         reply: Reply,
         buffer: StreamBuffer | None,
         retries: int,
-        may_skip: Callable[[], bool] = bool,
+        later: "Sequence[ModelCaller]" = (),
     ) -> int:
         """Call until the model answers or retrying is no use. Returns the retries left.
 
-        While its breaker is open and `may_skip()`, the model gets one call as a probe, or none.
+        `later` is the rest of the ladder. If one of those can take over while this model's breaker
+        is open, the model gets one call as a probe, or none.
         """
-        breaker = self.breaker
-        if not (breaker.is_open and may_skip()):
-            return await self._call(request, reply, buffer, retries, may_skip)
-        if not breaker.begin_probe():
+        model, limiter, breaker = self._model, self._limiter, self.breaker
+        is_probe = breaker.is_open and self._may_skip(request, later)
+        if is_probe and not breaker.begin_probe():
             self._skip(reply)
             return retries
+        tries, ticket = 0, None
         try:
-            return await self._call(request, reply, buffer, retries, may_skip)
+            if not model.ready and not model.missing:
+                await model.prepare()
+            while True:
+                tries += 1
+                ticket = await limiter.acquire(request, ticket)
+                began = time.time()
+                attempt = Attempt(model.id, "cancelled", "", began - reply.started)
+                attempt.alias = self.alias
+                reply.attempts.append(attempt)
+                copy_to_reply(reply, attempt, None)
+                try:
+                    try:
+                        completion = await self._complete(request, buffer, tries == 1)
+                    except StaleConnection:
+                        if time.time() - began > _STALE_SECONDS:
+                            raise
+                        # The connection probably closed while idle, so the call is sent again even
+                        # with no retries left. It uses one up if it can, since the server may have
+                        # seen the first.
+                        retries = max(retries - 1, 0)
+                        completion = await self._complete(request, buffer, False)
+                except CallFailed as error:
+                    failure = error
+                    self._note_failure(request, reply, failure)
+                else:
+                    completion.model, completion.alias = model.id, self.alias
+                    if not completion.finish_reason and self._reached_cap(request, completion):
+                        completion.outcome, completion.finish_reason = "truncated", "length"
+                    copy_to_attempt(attempt, completion)
+                    copy_to_reply(reply, attempt, completion)
+                    return retries
+                finally:
+                    attempt.latency = time.time() - began
+                    limiter.release(ticket, attempt)
+                    if attempt.outcome != "rate_limited":
+                        breaker.record(attempt)
+                if (
+                    not failure.retry
+                    or attempt.outcome == "model_not_found"
+                    or (buffer and buffer.opened)
+                    or (breaker.is_open and self._may_skip(request, later))
+                ):
+                    break
+                # A 429 caused by our own concurrency is not counted as a retry.
+                is_free = failure.outcome == "rate_limited" and limiter.caused_by_load(ticket)
+                wait = limiter.wait_before_retry(ticket, failure, tries)
+                if not (retries or is_free) or wait is None:
+                    break
+                retries -= not is_free
+                await asyncio.sleep(wait)
+            # A busy server is not down, so a 429 is an outage only once waiting has not helped.
+            if attempt.outcome == "rate_limited":
+                breaker.record(attempt)
+            return retries
         finally:
-            breaker.end_probe(reply.outcome)
+            if is_probe:
+                breaker.end_probe(reply.outcome)
+
+    def _may_skip(self, request: Request, later: "Sequence[ModelCaller]") -> bool:
+        """Whether this is production, and a later model of the ladder is not failing too."""
+        # An eval must measure the model that it names. The lease stands for a gate whose scope
+        # does not reach this request.
+        if not request.scope.is_live or self._lease.is_held():
+            return False
+        return not all(other.breaker.is_open for other in later)
 
     def _skip(self, reply: Reply) -> None:
         reason = "its last calls all failed"
@@ -58,75 +124,6 @@ class ModelCaller:
         attempt.alias, attempt.skipped, attempt.cost_usd = self.alias, True, 0.0
         reply.attempts.append(attempt)
         copy_to_reply(reply, attempt, None)
-
-    async def _call(
-        self,
-        request: Request,
-        reply: Reply,
-        buffer: StreamBuffer | None,
-        retries: int,
-        may_skip: Callable[[], bool],
-    ) -> int:
-        model, limiter, tries, ticket = self._model, self._limiter, 0, None
-        if not model.ready and not model.missing:
-            await model.prepare()
-        while True:
-            tries += 1
-            ticket = await limiter.acquire(request, ticket)
-            began = time.time()
-            attempt = Attempt(model.id, "cancelled", start=began - reply.started, alias=self.alias)
-            reply.attempts.append(attempt)
-            copy_to_reply(reply, attempt, None)
-            try:
-                try:
-                    completion = await self._complete(request, buffer, reuse=tries == 1)
-                except StaleConnection:
-                    if time.time() - began > _STALE_SECONDS:
-                        raise
-                    # The connection probably closed while idle, so the call is sent again even with
-                    # no retries left. It uses one up if it can, since the server may have seen the
-                    # first.
-                    retries = max(retries - 1, 0)
-                    completion = await self._complete(request, buffer, reuse=False)
-            except CallFailed as error:
-                failure = error
-                self._describe_failure(attempt, failure)
-                if _lacks_the_model(failure):
-                    reply.fallback = True  # So that no later model's reply is cached in its place.
-                    if not request.scope.is_live:
-                        attempt.outcome = "model_not_found"
-                        attempt.reason = f"{model.id} is missing or retired. {failure.reason}"
-                copy_to_reply(reply, attempt, None)
-            else:
-                completion.model, completion.alias = model.id, self.alias
-                if not completion.finish_reason and self._reached_cap(request, completion):
-                    completion.outcome, completion.finish_reason = "truncated", "length"
-                copy_to_attempt(attempt, completion)
-                copy_to_reply(reply, attempt, completion)
-                return retries
-            finally:
-                attempt.latency = time.time() - began
-                limiter.release(ticket, attempt)
-                if attempt.outcome != "rate_limited":
-                    self.breaker.record(attempt)
-            if (
-                not failure.retry
-                or attempt.outcome == "model_not_found"
-                or (buffer and buffer.opened)
-                or (self.breaker.is_open and may_skip())
-            ):
-                break
-            # A 429 caused by our own concurrency is not counted as a retry.
-            price = 0 if failure.outcome == "rate_limited" and limiter.caused_by_load(ticket) else 1
-            wait = limiter.wait_before_retry(ticket, failure, tries)
-            if retries < price or wait is None:
-                break
-            retries -= price
-            await asyncio.sleep(wait)
-        # A busy server is not down, so a 429 is an outage only once waiting has not helped.
-        if attempt.outcome == "rate_limited":
-            self.breaker.record(attempt)
-        return retries
 
     async def _complete(
         self, request: Request, buffer: StreamBuffer | None, reuse: bool
@@ -140,8 +137,8 @@ class ModelCaller:
             )
             raise CallFailed("bad_request", reason)
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                emit = self._watching(buffer, deadline) if buffer else None
+            with Deadline.after(self._timeout) as deadline:
+                emit = _watching(buffer, deadline) if buffer else None
                 return await self._model.complete(request, emit, reuse)
         except TimeoutError:
             reason = f"no whole reply within {self._timeout:g} s"
@@ -158,30 +155,32 @@ class ModelCaller:
         written = completion.usage.output_tokens if completion.usage else 0
         return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
 
-    def _watching(self, buffer: StreamBuffer, deadline: asyncio.Timeout) -> Emit:
-        """The `emit` for one attempt's stream. Each piece of text extends the deadline."""
-        clock = asyncio.get_running_loop().time
-        moved = clock()
-
-        async def emit(delta: Delta) -> None:
-            nonlocal moved
-            await buffer.feed(delta)
-            # Keep-alives and empty events do not count, or a dead stream would never end.
-            alive = delta.text or delta.tool_calls or delta.reasoning
-            # Rescheduling the timer is slow, so it is done once for a burst of events.
-            if alive and clock() - moved > self._timeout / 1000 and not deadline.expired():
-                moved = clock()
-                deadline.reschedule(moved + self._timeout)
-
-        buffer.reset()
-        return emit
-
-    def _describe_failure(self, attempt: Attempt, failure: CallFailed) -> None:
+    def _note_failure(self, request: Request, reply: Reply, failure: CallFailed) -> None:
+        attempt = reply.attempts[-1]
         attempt.outcome = failure.outcome
         attempt.reason = failure.reason
         attempt.status = failure.status
         attempt.retry_after = failure.retry_after
         attempt.cost_usd = None if failure.billed else self._model.cost(Usage())
+        if _lacks_the_model(failure):
+            reply.fallback = True  # So that no later model's reply is cached in its place.
+            if not request.scope.is_live:
+                attempt.outcome = "model_not_found"
+                attempt.reason = f"{self._model.id} is missing or retired. {failure.reason}"
+        copy_to_reply(reply, attempt, None)
+
+
+def _watching(buffer: StreamBuffer, deadline: Deadline) -> Emit:
+    """The `emit` for one attempt's stream. Each piece of text extends the deadline."""
+
+    async def emit(delta: Delta) -> None:
+        await buffer.feed(delta)
+        # Keep-alives and empty events do not count, or a dead stream would never end.
+        if delta.text or delta.tool_calls or delta.reasoning:
+            deadline.extend()
+
+    buffer.reset()
+    return emit
 
 
 def _lacks_the_model(failure: CallFailed) -> bool:

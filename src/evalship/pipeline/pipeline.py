@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Mapping, MutableSequence
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -36,8 +35,12 @@ class Pipeline:
         self.tracer = tracer
         self.router = Router(plan, models)
         self._cache = cache
-        self._callers = {
+        callers = {
             model: ModelCaller(model, plan, plan.alias(name)) for name, model in models.items()
+        }
+        self._rungs = {
+            ladder: _rungs([callers[model] for model in ladder.models])
+            for ladder in self.router.ladders
         }
         self._lease = Lease()
 
@@ -125,26 +128,17 @@ class Pipeline:
     ) -> Reply:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
         retries = self.plan.retries
-        for model in ladder.models:
-            refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
-            reply.fallback |= refused or reply.outcome in UNANSWERED
-            may_skip = partial(self._may_skip, model, ladder, request)
-            retries = await self._callers[model].ask(request, reply, buffer, retries, may_skip)
+        for caller, later in self._rungs[ladder]:
+            if reply.attempts:
+                refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
+                reply.fallback |= refused or reply.outcome in UNANSWERED
+            retries = await caller.ask(request, reply, buffer, retries, later)
             if reply.completion and self.plan.guards:
                 await guard(self.plan, request, reply)
             # Only an eval gets `model_not_found`. It must not measure the next model instead.
             if reply.outcome in ("ok", "model_not_found") or (buffer and buffer.opened):
                 break
         return reply
-
-    def _may_skip(self, model: Model, ladder: Ladder, request: Request) -> bool:
-        """Whether this is production, and a later model of the ladder is not failing too."""
-        # An eval must measure the model that it names. The lease stands for a gate whose scope
-        # does not reach this request.
-        if not request.scope.is_live or self._lease.is_held():
-            return False
-        later = ladder.models[ladder.models.index(model) + 1 :]
-        return not all(self._callers[other].breaker.is_open for other in later)
 
     async def _escalate_once(
         self, key: bytes, ladder: Ladder, request: Request, reply: Reply
@@ -186,6 +180,11 @@ class Pipeline:
         if receipt := self._cache.receipt(self.router.choose(request), request, reply):
             self.tracer.rejected(receipt)
             await self._cache.reject(receipt)
+
+
+def _rungs(callers: list[ModelCaller]) -> list[tuple[ModelCaller, list[ModelCaller]]]:
+    """Each model of a ladder, with those after it."""
+    return [(caller, callers[at + 1 :]) for at, caller in enumerate(callers)]
 
 
 def _name_cached(ladder: Ladder, reply: Reply) -> None:

@@ -84,6 +84,7 @@ class Router:
 
         self._rules = [(matcher(rule.when), ladder(rule.name, rule.use)) for rule in plan.routes]
         self._default = ladder("default", plan.ladder)
+        self.ladders = [*(ladder for _, ladder in self._rules), self._default]
 
     def choose(self, request: Request) -> Ladder:
         for matches, ladder in self._rules:
