@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 from msgspec import Struct
 
 from evalship.core.outcomes import Outcome
-from evalship.core.runtime import in_child
 
 StepKind = Literal["model", "tool", "retrieval", "app"]
 TURN = "turn"  # The name of an app step that is one turn of a conversation.
@@ -76,7 +75,8 @@ class SpanStep(Step):
 
 _fields = attrgetter(*Step.__struct_fields__)
 _endings: list[str] = []  # The random parts of the next ids.
-in_child(_endings.clear)
+if hasattr(os, "register_at_fork"):  # Not `runtime.in_child`: that module imports this one.
+    os.register_at_fork(after_in_child=_endings.clear)
 
 
 def new_id(now: float) -> str:
