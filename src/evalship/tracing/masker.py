@@ -28,6 +28,7 @@ from evalship.tracing.text import (
     ROLES,
     TO_CUT,
     WITHHELD,
+    Snapshot,
     blank,
     plain_content,
 )
@@ -60,6 +61,7 @@ class Masker:
         """It also applies the rules of `others`."""
         self._rules: list[Callable[[str], str]] = [_build_rule(rule, folder) for rule in rules]
         self._rules += [rule for other in others for rule in other._rules]
+        self._plain_bytes = 0 if self._rules else LONGEST // 10  # The most for the quick test.
         self._paused_until = 0.0
         self._warn = WarnOnce()
         # System prompts and earlier turns come again with each request, and are masked only once.
@@ -68,9 +70,9 @@ class Masker:
         # Variables repeat too. A suite's own rule may fail on them once, which must not be cached.
         self._variables = lru_cache(maxsize=0 if self._rules else 8)(self._mask_variables)
 
-    def snapshot(self, data: bytes, found: dict[str, str] | None = None) -> str:
+    def snapshot(self, data: Snapshot, found: dict[str, str] | None = None) -> str:
         """The snapshot masked, as JSON. `found` gets the private values that it holds."""
-        if not self._rules and len(data) < LONGEST // 10 and _is_plain(data):
+        if type(data) is bytes and len(data) < self._plain_bytes and _is_plain(data):
             plain = data.decode()
             if scrub(plain) == plain:
                 return plain
@@ -79,10 +81,11 @@ class Masker:
         except (ValueError, RecursionError):  # One odd value must not cost the rest of its batch.
             return blank(WITHHELD).decode()
 
-    def _mask_parts(self, data: bytes, found: dict[str, str] | None) -> str:
-        input, variables, messages, *rest, reasons = _PARTS.decode(data)
+    def _mask_parts(self, data: Snapshot, found: dict[str, str] | None) -> str:
+        values = _PARTS.decode(data) if isinstance(data, bytes) else data.values
+        input, variables, messages, *rest, reasons = values
         rest.append([_AT_A_CUT.sub("…", one) if "…" in one else one for one in reasons])
-        masked_variables, changed, hidden = self._variables(scrub(bytes(variables).decode()))
+        masked_variables, changed, hidden = self._variables(scrub(encode(variables).decode()))
         given = input
         # A value that is private in one place may be repeated in another, with no label beside it.
         asked = messages if input is None and found is not None else input
@@ -94,7 +97,10 @@ class Masker:
             input, messages, *rest = _replace_values([input, messages, *rest], hidden)
         masked_input = self._value(input)
         changed = changed or masked_input != given
-        messages = masked_input if messages == input else self._value(messages)
+        if messages == input:
+            messages = masked_input = msgspec.Raw(encode(masked_input))
+        else:
+            messages = self._value(messages)
         parts = (masked_input, masked_variables, messages, *self._value(rest), changed)
         return encode(parts).decode()
 
@@ -106,10 +112,11 @@ class Masker:
             text = text_of(turn.get("content"))
             if self.text(text) != text:
                 found |= details_in(text)
-            elif question.endswith("?") and len(text) < _SHORT_ANSWER:
+            elif len(text) < _SHORT_ANSWER and (question := question.rstrip()).endswith("?"):
                 found |= details_in(f"{question[-_SHORT_ANSWER:]} {text}")
-            question = text.rstrip()
-            calls += listed(turn.get("tool_calls"))
+            question = text
+            if "tool_calls" in turn:
+                calls += listed(turn["tool_calls"])
         for call in calls:
             with suppress(LookupError, TypeError, ValueError, AttributeError):
                 found |= _private_fields(parse_arguments(call))
@@ -123,31 +130,31 @@ class Masker:
 
     def text(self, text: str) -> str:
         """The text masked. If a rule fails, none of it is kept."""
+        masked, secrets = self._masked.get(text, ("", None))
         try:
-            whole = text.removesuffix(TO_CUT)
-            masked, secrets = self._masked.get(whole, ("", None))
-            if secrets is not known_secrets():
-                masked = self._apply(whole)
+            return masked if secrets is known_secrets() else self._apply(text)
         except Exception as error:
             if isinstance(error, TimeoutError) and time.monotonic() > self._paused_until:
                 self._paused_until = time.monotonic() + _FUNCTION_SECONDS
             kind = type(getattr(error, "error", error)).__name__  # Its message may quote the text.
             self._warn(f"a rule in trace.redact failed ({kind}), so traces withhold that text.")
             return WITHHELD
-        return masked[:-MARGIN] + CUT if text.endswith(TO_CUT) else masked
 
     def _apply(self, text: str) -> str:
         if self._rules and time.monotonic() < self._paused_until:
             raise TimeoutError  # A rule just timed out. Waiting for it again would delay the exit.
         # Built-in rules go first, or a user's might mask part of a card number and leave the rest.
         secrets = known_secrets()
-        masked = redact(text)
+        masked = redact(text.removesuffix(TO_CUT))
         for rule in self._rules:
             masked = rule(masked)
+        if text.endswith(TO_CUT):
+            masked = masked[:-MARGIN] + CUT
         if self._masked_size > _MOST_REMEMBERED:
             self._masked, self._masked_size = {}, 0
-        self._masked[text] = text if masked == text else masked, secrets  # One copy, if equal.
-        self._masked_size += _ENTRY_SIZE + len(text)
+        masked = text if masked == text else masked  # One copy, if they are equal.
+        self._masked[text] = masked, secrets
+        self._masked_size += _ENTRY_SIZE + len(text) + (masked is not text and len(masked))
         return masked
 
     def call_id(self, id: str) -> str:
@@ -156,7 +163,9 @@ class Masker:
         return id if is_plain else f"call_{crc32(id.encode()):08x}"
 
     def _value(self, value: Any, key: str = "") -> Any:
-        if mask := _mask_of(key, value):
+        if not value:
+            return value
+        if key and (mask := _mask_of(key, value)):
             return mask
         if isinstance(value, dict):
             if content := plain_content(value):
@@ -172,7 +181,7 @@ class Masker:
             }
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
-        if not value or value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
+        if value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
             return value
         # A field's name tells what kind of number it holds, as in {"phone": 5550100}.
         if key not in _MESSAGE_KEYS and (number := str(value)).isdecimal() and len(number) < 20:
@@ -183,6 +192,7 @@ class Masker:
         return value if text == str(value) else text
 
 
+@lru_cache(maxsize=512)  # A reply from the cache repeats a whole trace.
 def _is_plain(data: bytes) -> bool:
     """A quick test that the built-in rules would change nothing in a snapshot."""
     if b'"function"' in data:

@@ -27,7 +27,7 @@ from evalship.tracing.chunks import chunk_ids
 from evalship.tracing.identity import is_personal
 from evalship.tracing.masker import Masker
 from evalship.tracing.open_trace import open_traces
-from evalship.tracing.text import LONGEST, Text, max_tokens_of, step_snapshot
+from evalship.tracing.text import LONGEST, Snapshot, Text, max_tokens_of, step_snapshot
 
 _PROVIDERS = {
     "azure": "azure.ai.openai",
@@ -78,7 +78,7 @@ class _Queued(Struct):
     outer: Any  # The span of the caller or the app that it is inside of, which decides sampling.
     attributes: Json
     attempts: list[Attempt]
-    text: bytes | None
+    text: Snapshot | None
 
 
 class _Exporter:
@@ -123,7 +123,7 @@ class _Exporter:
         self._sender()
         self._batches = Batches("OTLP spans", self._send)
 
-    def add(self, request: Request, reply: Reply, text: bytes | None) -> None:
+    def add(self, request: Request, reply: Reply, text: Snapshot | None) -> None:
         """Queue a request's span. Call it in its context, which holds the app's current span."""
         attributes = _of_request(request, reply)
         self._queue(reply, request.scope, attributes, list(reply.attempts), text)
@@ -143,7 +143,7 @@ class _Exporter:
         scope: Scope,
         attributes: Json,
         attempts: list[Attempt],
-        text: bytes | None,
+        text: Snapshot | None,
     ) -> None:
         outer, parent = self._current_span(), scope.step if scope.trace else None
         if parent and parent.is_span:  # A gateway's caller, whose header is the step's input.

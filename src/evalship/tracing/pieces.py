@@ -22,8 +22,14 @@ from evalship.tracing.words import fold
 
 DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
 _LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
-_BOUNDARY = re.compile(rb'(?<=")([^"]{%d,}+|(?=role"))' % _LONG_STRING)
-_ESCAPED_QUOTE = b"\0"  # JSON never holds this byte.
+_BOUNDARY = re.compile(
+    rb"""(?<=") (?<!\\") (
+        (?: [^"]{%d} | (?=[^"]*+(?<=\\)") (?:[^"]|(?<=\\)"){%d} )  # The start of a long string,
+        [^"]*+ (?: (?<=\\)" [^"]*+ )*+                             # and the rest of it.
+        | (?=role") )"""
+    % (_LONG_STRING, _LONG_STRING),
+    re.VERBOSE,
+)
 _MOST_COMPARED = 8  # Strings at each end of a trace, in the search for a template's values.
 _MOST_REMEMBERED = 200_000  # Pieces, during a search.
 _PIECES_A_TURN = 6  # Two messages, of three pieces each. Stored lists depend on this number.
@@ -46,7 +52,7 @@ def store_pieces(db: Connection, partition: int, texts: Sequence[str]) -> list[b
     known = msgspec.json.decode(f"{{{found or ''}}}")
     new = {digest: piece for piece, digest in digests.items() if digest not in known}
     known.update(zip(new, db.new_piece_numbers(part, len(new)), strict=True))
-    rows = [(known[it], it, piece.replace(_ESCAPED_QUOTE, b'\\"')) for it, piece in new.items()]
+    rows = [(known[it], it, piece) for it, piece in new.items()]
     db.insert(part, "number, digest, piece", rows)
     numbers = {piece: known[digest] for piece, digest in digests.items()}
     return [_pack([numbers[piece] for piece in split]) for split in splits]
@@ -109,12 +115,9 @@ def _excerpt(piece: bytes, wanted: bytes) -> bytes:
 
 
 def _split(text: bytes) -> list[bytes]:
-    if b"\\" in text:  # Looking for one byte is much faster than for two.
-        text = text.replace(b'\\"', _ESCAPED_QUOTE)
     pieces = _BOUNDARY.split(text)
     # A prompt template puts the input, which opens a trace, inside a message near its end.
-    counts = Counter(pieces[1::2])
-    strings = [piece for piece, count in counts.items() if count == 1 and piece]
+    strings = [piece for piece, count in Counter(filter(None, pieces[1::2])).items() if count == 1]
     for message in strings[-_MOST_COMPARED:]:
         if values := [one for one in strings[:_MOST_COMPARED] if one != message and one in message]:
             at = pieces.index(message)

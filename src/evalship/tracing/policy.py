@@ -15,7 +15,7 @@ from evalship.tracing.chunks import fingerprints
 from evalship.tracing.identity import digest, is_personal
 from evalship.tracing.masker import Masker, without_values
 from evalship.tracing.store import Stored, TraceRow
-from evalship.tracing.text import WITHHELD, blank
+from evalship.tracing.text import WITHHELD, Snapshot, blank
 
 ROW_BYTES = 1000  # What a request or a step takes in memory, besides its text.
 _MASKING_SECONDS = 15.0  # For a batch, so that a user's slow function cannot hold up the exit.
@@ -27,7 +27,7 @@ class Unmasked(Struct, gc=False):
     """A new request or step."""
 
     row: TraceRow
-    text: bytes | None
+    text: Snapshot | None
     marks: dict[str, str] | None = None  # Of a step's own chunks.
 
     @property
@@ -54,7 +54,7 @@ class TracePolicy:
     def keeps_text(self, outcome: str) -> bool:
         return self.text == "all" or (self.text == "failures" and outcome != "ok")
 
-    def snapshot(self, take: Callable[..., bytes], *of: Any) -> bytes | None:
+    def snapshot(self, take: Callable[..., Snapshot], *of: Any) -> Snapshot | None:
         if self.text == "none":
             return None
         try:

@@ -1,7 +1,6 @@
 """The facts that a trace keeps of a request or a step: all but its text."""
 
 import time
-from math import nan
 from typing import Any
 from zlib import crc32
 
@@ -49,7 +48,6 @@ class RowMaker:
         if verdicts:
             verdicts = [replace(one, reason="") if one.reason else one for one in verdicts]
         chunks = chunk_ids(request.context) if request.context else ()
-        none = None if scope.trace else nan
         detail = (attempts, verdicts, chunks, receipt, max_tokens, request.caller_params)
         row = TraceRow(
             reply.id,
@@ -57,8 +55,8 @@ class RowMaker:
             scope.source,
             reply.outcome,
             int(reply.latency * 1e6),
-            none if reply.first_word is None else int(reply.first_word * 1e6),
-            none if cost is None else cost,
+            None if reply.first_word is None else int(reply.first_word * 1e6),
+            cost,
             reply.cache,
             1 if escalated else 0,
             self._suite,
@@ -69,18 +67,16 @@ class RowMaker:
             bytearray(_pack(detail)),
             "model",
             reply.parent,
-            scope.user or none,
-            scope.session or none,
-            scope.key or none,
-            (attempts and attempts[-1].served_model) or none,
-            failovers or none,
+            scope.user or None,
+            scope.session or None,
+            scope.key or None,
+            (attempts and attempts[-1].served_model) or None,
+            failovers or None,
         )
-        row.version = reply.version or none
+        row.version = reply.version or None
         if assigned := request.assignment:
             row.trial, row.side = assigned.trial, assigned.side
             row.pair, row.digest = assigned.pair, assigned.digest
-        else:
-            row.trial = row.side = row.pair = row.digest = none
         if scope.trace:
             row.trace, row.is_request = scope.trace, True
             row.call_id, row.usage = reply.call_id, reply.usage

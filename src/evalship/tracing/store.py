@@ -55,8 +55,7 @@ class ToolResult(Struct, array_like=True, frozen=True, gc=False):
 class TraceRow(Struct, array_like=True, gc=False):
     """The facts of a request or a step. They are stored as a list, so a new field goes last.
 
-    NaN may stand for None, and a bytearray for bytes: SQLite stores the same, and sqlite3 is
-    spared a slow search for an adapter.
+    `detail` is a bytearray, since for bytes sqlite3 makes a slow search for an adapter.
     """
 
     id: str
@@ -192,8 +191,17 @@ def writing(store: TraceStore, *, lone: bool = False) -> Iterator[Connection]:
 
 def insert_lone(db: Connection, requests: Sequence[Stored]) -> None:
     """Store requests as traces of one step. One that is there already is left as it is."""
-    rows = [column_values(row) for row, _ in requests]
-    db.insert("traces", COLUMNS, rows, "ON CONFLICT DO NOTHING")
+    if not requests:
+        return
+    # Half the columns are usually empty, and sqlite3 is slow to bind None.
+    columns = zip(*[column_values(row) for row, _ in requests], strict=True)
+    used = {
+        name: values
+        for name, values in zip(COLUMNS.split(","), columns, strict=True)
+        if values[0] is not None or values.count(None) < len(values)
+    }
+    rows = list(zip(*used.values(), strict=True))
+    db.insert("traces", ",".join(used), rows, "ON CONFLICT DO NOTHING")
     insert_texts(db, [(row.id, text, row.partition, row.expires) for row, text in requests])
 
 

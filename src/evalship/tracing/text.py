@@ -21,6 +21,8 @@ ROLES = ("user", "assistant", "system", "developer", "tool")
 
 LONGEST = 20_000  # Characters kept of one text.
 _MOST_BYTES = 4_000_000  # Of one trace. Past it, each text is cut to a tenth of LONGEST.
+_LONGEST_ESCAPE = 6  # The most bytes that JSON takes for a character.
+_VALUE_SIZE = 16  # What a value counts for, besides its text.
 # A text is masked with this much more than is kept, so a secret at the cut is seen whole.
 MARGIN = 1_000
 TO_CUT = "\uffff"  # Ends a text whose margin must be cut off once it is masked.
@@ -39,14 +41,27 @@ class Text(Struct, array_like=True, gc=False):
     masked: bool = False  # Whether `input` or `vars` differ from what was sent.
 
 
+class Parts(Struct):
+    """A long snapshot. It shares its strings with the request, so repeats take no memory."""
+
+    values: list[Any]
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+Snapshot = bytes | Parts  # The fields of a `Text` but the last. If bytes, they are a JSON list.
+
+
 class Arguments(dict[str, Any]):
     """A step's input, if it is several arguments of a function and not one mapping."""
 
 
 def snapshot(
     request: Request, reply: Reply, marks: dict[str, str] | None = None, keeps_chunks: bool = False
-) -> bytes:
-    """The text as JSON, which the caller cannot change afterwards. It is not masked yet.
+) -> Snapshot:
+    """A copy of the text, which the caller cannot change afterwards. It is not masked yet.
 
     `marks` are those of the chunks that it may quote.
     """
@@ -84,7 +99,7 @@ def messages_of(request: Request) -> Any:
     return messages
 
 
-def step_snapshot(step: Step, marks: dict[str, str], keeps_chunks: bool = False) -> bytes:
+def step_snapshot(step: Step, marks: dict[str, str], keeps_chunks: bool = False) -> Snapshot:
     """`snapshot` for a step that is not a request of ours."""
     marks = {} if keeps_chunks else marks
     text = Text(step.input, output=step.output, reasons=[step.reason] if step.reason else [])
@@ -112,11 +127,18 @@ def _with_chunks(variables: Json, chunks: Sequence[Chunk] | None) -> Json:
     return {**variables, CHUNKS: [chunk.text for chunk in chunks]} if chunks else variables
 
 
-def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> bytes:
-    plain = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
+def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> Snapshot:
+    input, variables, messages, *rest = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
+    is_twice = input == messages  # As when a chat is sent with no prompt around it.
     for longest in (LONGEST, LONGEST // 10):
-        data = encode(_trim(plain, ChunkReplacer(marks), longest))
-        if len(data) <= _MOST_BYTES:
+        trimmer = _Trimmer(marks, longest)
+        kept = trimmer.trim(input)
+        trimmer.size *= 1 + is_twice
+        trimmed = [kept, trimmer.trim(variables), kept if is_twice else trimmer.trim(messages)]
+        trimmed += [trimmer.trim(part) if part else part for part in rest]
+        if LONGEST <= trimmer.size <= _MOST_BYTES // _LONGEST_ESCAPE:
+            return Parts(trimmed, trimmer.size)
+        if len(data := encode(trimmed)) <= _MOST_BYTES:
             return data
     return blank(CUT)
 
@@ -142,25 +164,40 @@ def max_tokens_of(request: Request) -> int | None:
     return most if most and most < 2**63 else None
 
 
-def _trim(value: Any, chunks: ChunkReplacer, longest: int) -> Any:
-    if isinstance(value, str):
-        if value.startswith("data:") and ";base64," in value[:100]:
+class _Trimmer:
+    """Takes out attachments and chunks, and cuts texts. `size` is about how much it has kept."""
+
+    def __init__(self, marks: dict[str, str], longest: int) -> None:
+        self.size = 0
+        self._chunks = ChunkReplacer(marks) if marks else None
+        self._longest = longest + MARGIN
+
+    def trim(self, value: Any) -> Any:
+        self.size += _VALUE_SIZE
+        if isinstance(value, str):
+            value = self._text(value)
+            self.size += len(value)
+        elif isinstance(value, dict):
+            content = "" if self._chunks else plain_content(value)
+            if 0 < len(content) <= self._longest and not content.startswith("data:"):
+                self.size += len(content)
+                return value
+            if "role" in value and isinstance(value.get("content"), list):
+                value = {**value, "content": list(map(_without_attachment, value["content"]))}
+            self.size += sum(map(len, value))
+            return {key: self.trim(item) for key, item in value.items()}
+        elif isinstance(value, list | tuple):
+            return list(map(self.trim, value))
+        return value
+
+    def _text(self, text: str) -> str:
+        if text.startswith("data:") and ";base64," in text[:100]:
             return f"[{ATTACHMENT}]"
         try:
-            value = chunks.replace(value) if chunks.marks else value
+            text = self._chunks.replace(text) if self._chunks else text
         except SearchTooLong:
             return CUT
-        return value[: longest + MARGIN] + TO_CUT if len(value) > longest + MARGIN else value
-    if isinstance(value, dict):
-        content = "" if chunks.marks else plain_content(value)
-        if 0 < len(content) <= longest and not content.startswith("data:"):
-            return value
-        if "role" in value and isinstance(value.get("content"), list):
-            value = {**value, "content": list(map(_without_attachment, value["content"]))}
-        return {key: _trim(item, chunks, longest) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_trim(item, chunks, longest) for item in value]
-    return value
+        return text[: self._longest] + TO_CUT if len(text) > self._longest else text
 
 
 def _without_attachment(part: Any) -> Any:

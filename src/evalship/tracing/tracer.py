@@ -24,7 +24,7 @@ from evalship.tracing.open_trace import open_traces
 from evalship.tracing.policy import ROW_BYTES, TracePolicy, Unmasked
 from evalship.tracing.rows import RowMaker
 from evalship.tracing.store import Stored, open_store, url_in_environment
-from evalship.tracing.text import snapshot, step_snapshot
+from evalship.tracing.text import Snapshot, snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
 _WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
@@ -42,7 +42,7 @@ _OTLP_VARIABLES = (
 class _Judged(Struct):
     id: str
     verdicts: list[Verdict]
-    text: bytes | None
+    text: Snapshot | None
     sample: tuple[float, ...]  # The weight, judge_cost and judge_unpriced of those verdicts.
 
 
@@ -189,7 +189,7 @@ class Tracer:
 
     def _snapshot(
         self, request: Request, reply: Reply, marks: dict[str, str] | None
-    ) -> bytes | None:
+    ) -> Snapshot | None:
         # A run's chunks and private values are taken out of its own steps, which a shadow is not.
         if request.assignment and request.assignment.in_run:
             return None
