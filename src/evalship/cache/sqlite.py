@@ -92,10 +92,11 @@ class SqliteCache:
         now, tries = time.time(), 0
         queued = self._queued.get(key)  # Before the file, or a row written in between is missed.
         rows: list[_Row] = []
+        bounds = bytearray(key), bytearray(key + _PAST_ANY_DIGEST)  # Bytes are slower to bind.
         while now >= self._read_after:
             try:
                 with self._reader as db:
-                    rows = db.execute(_LOOKUP, (key, key + _PAST_ANY_DIGEST)).fetchall()
+                    rows = db.execute(_LOOKUP, bounds).fetchall()
                 self._sweeper.start()
                 break
             except StoreError as error:

@@ -21,7 +21,7 @@ LAPSE_SECONDS = 10
 
 _RENEW_SECONDS = 1
 # A busy process looks for a lease only this often, so a run waits this long after taking one.
-_NOTICE_SECONDS = 0.001
+_NOTICE_SECONDS = 0.005
 
 
 _held_here: set[Path] = set()  # These count even if they could not be written.

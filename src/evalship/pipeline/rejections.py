@@ -6,9 +6,10 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from evalship.cache import Cache
+from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
 from evalship.core.runtime import in_daemon_thread
 from evalship.core.steps import new_id
@@ -33,12 +34,12 @@ class Rejections:
     def wrap(self, send: Callable[..., T]) -> Callable[..., T]:
         """Polling begins with a process's first request, since a thread does not survive a fork."""
 
-        def following(request: Request, *args: Any, **kwargs: Any) -> T:
+        def following(request: Request, emit: Emit | None = None, reply: Reply | None = None) -> T:
             if self._pid != os.getpid() and request.scope.source == "production":
                 self._pid, own = os.getpid(), weakref.ref(self)
                 with suppress(RuntimeError):  # The interpreter is shutting down.
                     in_daemon_thread(lambda: _poll(own))
-            return send(request, *args, **kwargs)
+            return send(request, emit, reply)
 
         return following
 
