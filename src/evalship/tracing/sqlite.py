@@ -64,10 +64,10 @@ class SqliteConnection(sqlite3.Connection):
         return value
 
     def purge(self, kind: str, number: int) -> None:
-        self.execute(f"CREATE TABLE kept AS SELECT * FROM {kind}{number}")
+        self.execute(f"CREATE TABLE kept ({_COLUMNS[kind]})")
+        self.execute(f"INSERT INTO kept SELECT * FROM {kind}{number}")
         self.execute(f"DROP TABLE {kind}{number}")
-        self.execute(f"INSERT INTO {self.partition(kind, number).table} SELECT * FROM kept")
-        self.execute("DROP TABLE kept")
+        self.execute(f"ALTER TABLE kept RENAME TO {kind}{number}")
 
 
 class SqliteStore(Store):
