@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 import time
 from pathlib import Path
 
@@ -280,3 +281,18 @@ def test_a_region_that_is_down_is_named_by_its_alias(engine, server, client, rep
 
     said = "eu failed over in 8 of 8 requests (5 provider_error, 3 skipped); us answered 8."
     assert reports(said)["cost_usd"] == 8
+
+
+def test_the_chart_counts_each_hour_and_past_three_days_each_day(engine, record, cli):
+    def bars(*options):
+        flush_all()
+        page = cli("failures", "--since", "30d", *options, "--html", "-").out
+        return re.findall(r"<title>[^<]+: (\d+ of \d+[^<]*)</title>", page)
+
+    noon = time.time() // (24 * HOUR) * 24 * HOUR - 12 * HOUR
+    for hours, outcome in [(2.5, "ok"), (0.5, "ok"), (0.5, "timeout"), (0.5, "truncated")]:
+        record(answer(outcome), hours=hours, now=noon)
+    assert bars() == ["0 of 1", "2 of 3, 1 timeout, 1 truncated"]
+    assert bars("--outcome", "timeout") == ["0 of 1", "1 of 3, 1 timeout"]
+    record(answer("timeout"), hours=96, now=noon)
+    assert bars() == ["1 of 1, 1 timeout", "2 of 4, 1 timeout, 1 truncated"]
