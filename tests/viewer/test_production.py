@@ -222,10 +222,41 @@ def test_an_answer_that_was_not_taken_gets_no_green_tick(traffic, view):
     assert '<h2 class="good' not in viewer.post(f"/traces/{traffic[1]}", expect="", **form).text
 
 
-def test_a_slow_search_pauses_and_its_link_goes_on_from_there(server, view, write, monkeypatch):
-    hurry = "import evalship.viewer.traces as page; page._SEARCH_SECONDS = 0"
-    write("hurried/sitecustomize.py", hurry)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["hurried", *sys.path]))
+@pytest.fixture
+def lower(write, monkeypatch):
+    """Lowers a limit in the viewer's process, so that a few traces pass it."""
+
+    def lower(limit, value):
+        code = f"import evalship.viewer.traces as page; page.{limit} = {value}"
+        write("lowered/sitecustomize.py", code)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["lowered", *sys.path]))
+
+    return lower
+
+
+def test_failures_open_on_a_shorter_period_when_a_week_holds_too_many(
+    engine, server, view, lower, monkeypatch
+):
+    lower("_QUICK_TRACES", 3)
+    viewer, client, clock = view(), evalship.Client("openai:m", cache={"mode": "off"}), time.time
+
+    def period_after(requests, hours_ago, query=""):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "time", lambda: clock() - hours_ago * 3600)
+            for _ in range(requests):
+                client.ask("Hello")
+            flush_all()
+        return re.search("Requests in the last ([^·]+) ·", viewer.get(f"/failures{query}").text)[1]
+
+    assert period_after(3, 48) == "7 days"
+    assert period_after(1, 48) == "7 days"  # The last day has none.
+    assert period_after(3, 5) == "24 hours"
+    assert period_after(1, 0) == "hour"
+    assert period_after(0, 0, "?since=7d") == "7 days"
+
+
+def test_a_slow_search_pauses_and_its_link_goes_on_from_there(engine, server, view, lower):
+    lower("_SEARCH_SECONDS", 0)
     client = evalship.Client("openai:m")
     ids = [
         client.ask(f"{n} {'zebra' if n in (0, 249) else 'horse'}").request_id for n in range(250)

@@ -18,12 +18,20 @@ from evalship.production.promotion import describe, promote
 from evalship.production.replay import said_by_user
 from evalship.production.summary import summarise
 from evalship.production.totals import By
-from evalship.tracing.queries import Filter, Trace, get_trace, trace_pages, traced_suites
+from evalship.tracing.queries import (
+    Filter,
+    Trace,
+    count_traces,
+    get_trace,
+    trace_pages,
+    traced_suites,
+)
 from evalship.tracing.search import is_id_start
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
 
 _PAGE_SIZE = 100
-_SEARCH_SECONDS = 2.0
+_SEARCH_SECONDS = 1.0
+_QUICK_TRACES = 100_000  # Adding up this many takes about a second.
 _KINDS = {"": "Any outcome", "failed": "Any failure", "flagged": "Flagged"}
 # The choices of period, each with its name and its length in hours.
 _PERIODS = {
@@ -37,7 +45,8 @@ _PERIODS = {
 def failures_page(request: PageRequest) -> Page:
     # A search or a choice of outcome would change what the rates are of, so neither is taken.
     names = ("since", "source", "suite", "user", "session", "by")
-    query = {"since": "7d"} | {it: request.query[it] for it in names if request.query.get(it)}
+    query = {it: request.query[it] for it in names if request.query.get(it)}
+    query["since"] = query.get("since") or _default_period(query)
     groups = {group: f"By {group}" for group in get_args(By)}
     by: Any = _choice(query, "by", groups) or "model"
     chosen, period = _filter(query), _period(query)
@@ -46,6 +55,17 @@ def failures_page(request: PageRequest) -> Page:
     menus = _menus(query) | {"by": ("Group", groups)}
     values = {"served": True, "read_only": request.read_only, "menus": menus, "query": query}
     return Page(render_failures(found, chosen, period, empty, **values))
+
+
+def _default_period(query: dict[str, str]) -> str:
+    """A week, or less if that would be slow to add up. It is never cut to an empty period."""
+    period = "7d"
+    for shorter in ("24h", "1h"):
+        whole, part = (_filter(query | {"since": it}) for it in (period, shorter))
+        if count_traces(whole, _QUICK_TRACES + 1) <= _QUICK_TRACES or not count_traces(part, 1):
+            break
+        period = shorter
+    return period
 
 
 def traces_page(request: PageRequest) -> Page:
