@@ -51,7 +51,7 @@ def test_a_large_batch_is_written_without_waiting_for_more(monkeypatch):
     monkeypatch.setattr("evalship.core.runtime._BATCH_SECONDS", 30)
     written = threading.Event()
     batches = Batches("large", lambda items: written.set())
-    batches.add("first", MIB)
+    batches.add("first", 3 * MIB)
     batches.add("second", 1)
     try:
         assert written.wait(10)
