@@ -273,6 +273,9 @@ class Runner:
                 result.notes.append(note)
 
         finished: dict[int, CaseResult] = {}
+        # Results that end in the same turn of the loop share a write. An app's results cannot
+        # wait, since its next call may end the process.
+        most_unwritten = _MOST_UNWRITTEN if self.case_runner.pipeline or self.suite.recorded else 1
 
         def record() -> None:
             if not finished:
@@ -292,8 +295,7 @@ class Runner:
                     stop("max_cost", str(error))
                     return
                 finished[index] = found
-                # Results from the cache cost nothing to get again, so several share a write.
-                if not self._is_free(found) or len(finished) >= _MOST_UNWRITTEN:
+                if len(finished) >= most_unwritten:
                     record()
                 elif len(finished) == 1:
                     asyncio.get_running_loop().call_soon(record)
@@ -311,10 +313,6 @@ class Runner:
             record()
             if bar is not None:
                 bar.close()
-
-    def _is_free(self, case: CaseResult) -> bool:
-        has_calls = case.calls or case.judge_calls or case.user_calls
-        return not (has_calls or self.suite.settings.target)
 
     def _check_target(self, result: SuiteResult) -> None:
         """Say so if --model or --max-cost did not reach an app, which only its results can show."""
