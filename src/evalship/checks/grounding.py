@@ -14,21 +14,18 @@ from evalship.core.transcript import Transcript
 _CODE = re.compile(r"(?s)```(?!json).*?```|(?<!`)`[^`\n]+`")
 _BRACKETS = re.compile(r"[\[【]([^\[\]【】]{1,400})[\]】](\()?")
 # The lines after a dagger, as in 【1†L1-L3】, are a place inside the chunk.
-_AROUND_MARK = re.compile(
+_AROUND_MARK = (
     r"(?i)^(?:(?:sources?|chunks?|doc(?:ument)?s?|passages?|cit(?:e|ation)|ref|id)[ :]+)?[#^]?|†.*"
 )
 _POSITIONS = re.compile(r"(\d{1,9})(?: ?- ?(\d{1,9}))?")
 _ASIDES = frozenset(("sic", "x"))  # An editor's mark and a ticked box.
 
-_QUOTED = re.compile(
-    r"""
+_QUOTED = r"""(?mx)
     (?<![0-9A-Za-z]) "([^"]+)"    # Not the inches in 5".
     | “([^“”]+)” | „([^„“”]+)[“”] | «([^«»]+)» | 「([^「」]+)」 | 『([^『』]+)』
     | (?<![\w'’]) ['‘] ( [^\W\d] (?: [^'‘’\n] | (?<=\w)['’](?=\w) )*+ ) ['’] (?!\w)
     | ^ [ ]{0,3} > (.+)
-    """,
-    re.MULTILINE | re.VERBOSE,
-)
+"""
 _OMISSION = re.compile(r"\[(?!(?:no|not|never)\])[^\[\]]{0,40}\]|【[^【】]{0,40}】|\.\.\.")
 _CHANGED_INITIAL = re.compile(r"\[([^\W\d])\](?=\w)")  # As in "[r]efunds take five days".
 
@@ -66,7 +63,7 @@ def _cited(text: str, ids: set[str]) -> Iterator[str]:
     for inside, is_link in _BRACKETS.findall(unify_characters(_CODE.sub(" ", text))):
         for part in [inside] if fold(inside) in ids else re.split("[,;、]| and ", inside):
             part = part.strip().strip("\"'")
-            mark = part if fold(part) in ids else _AROUND_MARK.sub("", part)
+            mark = part if fold(part) in ids else re.sub(_AROUND_MARK, "", part)
             if fold(mark) in ids or _POSITIONS.fullmatch(mark):
                 yield mark
             elif is_link or mark.lower() in _ASIDES or (" " in mark and not ids_have_spaces):
@@ -82,7 +79,7 @@ def quotes(value: Any, transcript: Transcript) -> str | None:
         with suppress(ValueError):
             value = parse_json(value)
     for text in _strings(value):
-        quoted = ["".join(groups) for groups in _QUOTED.findall(text)]
+        quoted = ["".join(groups) for groups in re.findall(_QUOTED, text)]
         # What `at` selects is a passage itself, if it holds no quotation.
         passages += quoted or ([text] if is_selected else [])
     chunks = [fold(unemphasised(chunk.text)) for chunk in transcript.context] if passages else []

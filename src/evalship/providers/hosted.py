@@ -34,7 +34,7 @@ _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-request
 # These are the prefixes of such errors.
 _BARE_ERRORS = (b"{", b"[", b"<", b"error:")
 # Pieces of text that take at least one token each.
-_PIECE = re.compile(r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}")
+_PIECE = r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}"
 
 
 class HostedModel(Model):
@@ -207,7 +207,8 @@ def _refuse_cut_prompt(completion: Completion, body: Json, remedy: str) -> None:
         return
     # Chat templates may leave out the reasoning in earlier replies.
     asked = (turn for turn in body.get("messages", ()) if turn.get("role") != "assistant")
-    if read < (least := sum(len(_PIECE.findall(text_of(turn.get("content")))) for turn in asked)):
+    least = sum(len(re.findall(_PIECE, text_of(turn.get("content")))) for turn in asked)
+    if read < least:
         raise CallFailed(
             "bad_request",
             f"the prompt has at least {least} tokens, and the server cut it to {read} "

@@ -70,14 +70,12 @@ _NO_MODEL_CODES = {
     *("model_not_found", "model_decommissioned", "model_deprecated", "model_not_available"),
     *("model_retired", "invalid_model", "unknown_model", "DeploymentNotFound", "ModelDeprecated"),
 }
-_NO_MODEL = re.compile(
-    r"""(?ix) \bmodels?\b [ :/]* (\S+[ ])? ((is|was|has[ ]been|has)[ ])?
+_NO_MODEL = r"""(?ix) \bmodels?\b [ :/]* (\S+[ ])? ((is|was|has[ ]been|has)[ ])?
         ( not[ ]found | (does[ ])?not[ ]exist | decommissioned | deprecated | retired
         | discontinued | no[ ]longer[ ](available|supported) | reached[ ](its|the)[ ]end[ ]of )
     | (unknown|invalid|no[ ]such)[ ]model ([ ]id|[ ]name)? ([:.]|$|[ ]passed|[ ]['"`])
     | model[ ]identifier[ ]is[ ]invalid | not[ ]a[ ]valid[ ]model | no[ ]model[ ]found
     | no[ ]endpoints[ ]found[ ]for | deployment[ ]for[ ]this[ ]resource | 404:[ ]model:[ ]"""
-)
 _FROM_A_CACHE = re.compile(r"(?i)hit\b|^(stale|updating|revalidated|semantic)\b")
 
 
@@ -122,7 +120,7 @@ def error_from_json(
     outcome = _outcome(meant, names, message, error, wait)
     retry = outcome in ("rate_limited", "timeout", "provider_error")
     reason = brief(f"HTTP {status}: {message}".removesuffix(": ") if status else message)
-    missing = _NO_MODEL_CODES.intersection(names) or (not retry and _NO_MODEL.search(reason))
+    missing = _NO_MODEL_CODES.intersection(names) or (not retry and re.search(_NO_MODEL, reason))
     found = (ModelMissing if missing else ApiError)(
         outcome,
         reason or "an error",
