@@ -1,5 +1,6 @@
 """What the rest of evalship knows of a model, and `connect`, which makes one."""
 
+import asyncio
 import os
 from abc import ABC, abstractmethod
 from hashlib import sha256
@@ -38,17 +39,23 @@ class Model(ABC):
         if settings.params.keys() & TOKEN_CAPS:  # It replaces the request's cap, under either name.
             self._params = dict.fromkeys(TOKEN_CAPS) | settings.params
         self._loading: dict[int, Lock] = {}  # By process id, since a fork may copy a held lock.
+        self._waiting: dict[asyncio.AbstractEventLoop, asyncio.Lock] = {}
 
     async def prepare(self) -> None:
         """Do the slow one-time work, which no request's timeout should have to cover."""
-        if not self.ready:
+        if self.ready:
+            return
+        # A loop's requests wait here, or each would start a thread only to wait for the first.
+        async with self._waiting.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             try:
-                await call(self._load_once)  # On a daemon thread, which Ctrl-C need not wait for.
+                if not self.ready:  # On a daemon thread, which Ctrl-C need not wait for.
+                    await call(self._load_once)
             except Crashed as crash:
                 if isinstance(crash.error, EvalshipError):
                     raise crash.error from None
                 cause = brief(str(crash.error).partition("\n")[0])
                 raise CannotMeasure(f"cannot load {self.id}: {cause}") from crash.error
+        self._waiting.clear()
 
     def _load_once(self) -> None:
         with self._loading.setdefault(os.getpid(), Lock()):
