@@ -166,6 +166,21 @@ def test_each_model_step_keeps_the_history_as_it_was_when_it_was_sent():
     assert sent == [["hi"], ["hi", "more"], ["edited", "more", "more"]]
 
 
+@pytest.mark.parametrize("mark", [evalship.step, lambda agent: agent])
+def test_a_history_that_each_model_step_is_sent_is_held_once(mark):
+    def agent(question):
+        messages = []
+        for number in range(300):
+            messages.append({"role": "user", "content": str(number)})
+            with evalship.step(kind="model") as step:
+                step.input = messages
+            seen.append(step)
+
+    seen = []
+    steps_of(mark(agent))
+    assert len({id(message) for step in seen for message in step.input}) == 300
+
+
 def test_a_run_of_too_many_steps_is_unanswered_and_never_passes_unseen():
     def agent(question):
         for name in ["search"] * 20_000 + ["delete"]:

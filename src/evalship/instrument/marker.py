@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import wraps
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, TypeVar, get_args, overload
 
@@ -128,8 +128,14 @@ class _OpenStep:
 
     def _last_chat(self) -> list[Json]:
         """What the run's latest model step was sent, if this is one too."""
-        ended = list(self._trace.ended) if self.step.kind == "model" else []
-        return next((it.input for _, it in reversed(ended) if it.kind == "model"), None) or []
+        if self.step.kind != "model":
+            return []
+        # An eval's run may be many traces, since its app need not mark an outermost step.
+        run = self._outer.steps or [step for _, step in list(self._trace.ended)]
+        models = (it for it in islice(reversed(run), _MOST_WAITING) if it.kind == "model")
+        # Until a step ends, and in a request, the input is still the app's own object.
+        copies = (it.input for it in models if type(it) is Step and it.outcome != "cancelled")
+        return next(copies, None) or []
 
     def end(self, result: Any, error: BaseException | None = None) -> None:
         step = self.step
