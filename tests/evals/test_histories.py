@@ -1,6 +1,7 @@
 """Runs that an app reports as messages, and runs that were recorded."""
 
 import json
+from itertools import repeat
 
 import pytest
 
@@ -86,6 +87,9 @@ def test_a_call_that_the_app_reports_is_one_step(more):
     [
         ({"messages": [{"parts": []}]}, "message 1 is not in OpenAI's"),
         ({"messages": "hello"}, "a history is a list"),
+        ({"tool_calls": repeat("search")}, '"tool_calls" has over 20,000 calls'),
+        ({"state": {"log": ["x" * 2**20] * 64}}, '"state" is over 64 MiB'),
+        ({"messages": [user("x" * 2**20)] * 64}, '"messages" is over 64 MiB'),
         ({"cost_usd": -1}, "cost_usd must be a number from 0"),
         ({"cost_usd": float("nan")}, "cost_usd must be a number from 0"),
     ],

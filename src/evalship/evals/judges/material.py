@@ -86,7 +86,10 @@ def conversation_of(transcript: Transcript, *, with_history: bool, whole: bool) 
                 "or mark the tools with evalship.step"
             )
         if len(rows) > MOST_LINES:
-            raise NoEvidence(f"the run has {len(rows):,} lines, and a judge reads {MOST_LINES}")
+            raise NoEvidence(
+                f"the run has {len(rows):,} lines, and a judge reads {MOST_LINES}. "
+                "Check so long a run with `actions` or `state`, or split the task"
+            )
     return _bounded(rows) + ("\n(no tool was called)" if whole and not calls else "")
 
 

@@ -31,6 +31,7 @@ from evalship.providers.prices import Prices
 from evalship.suite import Suite
 
 _BILLED = ("ok", "truncated", "filtered")
+_MOST_BYTES = 64 * 2**20  # Of a history, and of a state.
 
 warn_once = cache(warn)
 
@@ -67,7 +68,7 @@ class AppCall:
         if isinstance(answer, Iterator | AsyncIterator):
             raise TypeError("an iterator is no answer: join its pieces and return the text")
         # Copies, since the app may keep one history or state for all cases, and change it later.
-        history, state = msgspec.json.decode(encode(output.messages)), _copy_state(output.state)
+        history, state = _decode(encode(output.messages), "messages"), _copy_state(output.state)
         text = as_text(answer).encode(errors="replace").decode()
         result = Transcript.of_answer(text, calls, state=state)
         if output.context is not None:
@@ -193,9 +194,17 @@ def _without_unknown_cost(step: Step) -> Step:
 
 def _copy_state(state: Any) -> Any:
     try:  # A set is sorted, so that it compares the same way in every run.
-        return msgspec.json.decode(canonical(state))
+        return _decode(canonical(state), "state")
     except TypeError:  # Keys that are not text cannot be.
-        return msgspec.json.decode(encode(state))
+        return _decode(encode(state), "state")
+
+
+def _decode(data: bytes, name: str) -> Any:
+    if len(data) > _MOST_BYTES:
+        raise ValueError(
+            f'"{name}" is over {_MOST_BYTES >> 20} MiB as JSON. Return only what the checks read'
+        )
+    return msgspec.json.decode(data)
 
 
 def _dollars(value: Any) -> float:
@@ -207,7 +216,9 @@ def _dollars(value: Any) -> float:
 def _tool_calls(calls: Any) -> list[Json]:
     """Tool calls in OpenAI's shape, from names, mappings or an SDK's objects."""
     shaped = []
-    for call in calls:
+    for number, call in enumerate(calls, 1):
+        if number > MOST_STEPS:
+            raise ValueError(f'"tool_calls" has over {MOST_STEPS:,} calls')
         if isinstance(call, str):
             call = {"name": call}
         call = _fields(function_of(_fields(call)))
