@@ -45,6 +45,8 @@ async def serve(reader, writer):
             body = await reader.readexactly(int(re.search(rb"(?i)length: (\d+)", head)[1]))
             if b'"stream":true' in body:
                 writer.write(streamed(int(re.search(rb'tokens":(\d+)', body)[1])))
+            elif b"Verdict: PASS" in body:  # A judge's question.
+                writer.write(whole("Verdict: PASS"))
             else:
                 writer.write(whole("positive" if b"love" in body else "negative"))
     except (asyncio.IncompleteReadError, OSError):

@@ -74,7 +74,7 @@ def serving(*command):
         process.wait()
 
 
-def measure(command):
+def measure(command, exits=(0,)):
     """Wall seconds, CPU seconds and peak MiB."""
     began = time.perf_counter()
     # Through a small process, since Linux counts a parent's memory in its child's peak.
@@ -82,7 +82,7 @@ def measure(command):
     meter += "print(u[1],u[2].ru_utime+u[2].ru_stime,u[2].ru_maxrss/1024,file=sys.stderr)"
     done = subprocess.run([sys.executable, "-Sc", meter, *command], capture_output=True, text=True)
     status, cpu, memory = map(float, done.stderr.split()[-3:])
-    assert status == 0, done.stdout + done.stderr
+    assert os.waitstatus_to_exitcode(int(status)) in exits, done.stdout + done.stderr
     return time.perf_counter() - began, cpu, memory
 
 
