@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from evalship.core.runtime import flush_all
-from evalship.tracing.pieces import PieceSearch, join_pieces, store_pieces
+from evalship.tracing.pieces import PieceSearch, join_pieces, rewrite_pieces, store_pieces
 from evalship.tracing.store import open_store
 
 pytestmark = pytest.mark.usefixtures("engine")
@@ -60,6 +60,30 @@ def test_a_chat_stores_each_message_once_and_reads_back_whole(server, client, tr
 
     assert texts(traces("--limit", 60)) == expected
     assert 120_000 < bytes_stored() < 160_000
+
+
+@pytest.mark.parametrize("question", ["Where is parcel {}?", "Parcel {} is late. " * 9])
+@pytest.mark.sqlite
+def test_a_long_template_is_stored_once(server, client, traces, question):
+    rules = "Answer as the shop would. " * 400
+    app = client(prompt=rules + "Question: {{ input }} Be brief.")
+    asked = [question.replace("{}", str(number)) for number in range(40)]
+    for one in asked:
+        app.ask(one)
+
+    sent = {it["messages"][0]["content"] for it in traces("--limit", 40)}
+    assert sent == {f"{rules}Question: {one} Be brief." for one in asked}
+    assert bytes_stored() < 60_000
+
+
+def test_a_long_chat_is_traced_as_it_was_sent_though_its_caller_changes_it(client, traces):
+    history = [{"role": "user", "content": prose(turn)} for turn in range(30)]
+    sent = [dict(turn) for turn in history]
+    client().ask(history)
+    history.pop()["content"] = history[0]["content"] = "Changed."
+
+    [trace] = traces()
+    assert trace["input"] == trace["messages"] == sent
 
 
 def test_a_search_finds_any_turn_and_runs_across_a_templates_edge(server, client, traces):
@@ -163,6 +187,17 @@ def test_pieces_join_and_match_as_their_text_does():
             start = chance.randrange(len(text))
             phrase = text[start : start + chance.randrange(1, 150)] + chance.choice(("", "x"))
             assert PieceSearch(phrase).contains(db, 1, packed) == (phrase.lower() in text.lower())
+
+
+@pytest.mark.parametrize("messages", [[], [{"role": "user", "content": "Question: refunds"}]])
+def test_a_chunk_that_has_the_inputs_words_stays_in_one_piece(messages):
+    chunk = 'We give "full" refunds for thirty days, if the kettle has not been used at all.'
+    text = json.dumps(["refunds", {}, messages, chunk], separators=(",", ":"))
+    stored = json.dumps(chunk)[1:-1]
+    with open_store() as db:
+        [packed] = store_pieces(db, 1, [text])
+        rewrite_pieces(db, 1, packed, lambda piece: piece.replace(stored.encode(), b"[chunk 1]"))
+        assert join_pieces(db, 1, packed) == text.replace(stored, "[chunk 1]")
 
 
 @pytest.mark.sqlite

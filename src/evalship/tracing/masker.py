@@ -23,9 +23,9 @@ from evalship.tracing.details import field_mask
 from evalship.tracing.redaction import SECRET_NAME, details_in, may_be_sensitive, redact
 from evalship.tracing.text import (
     CUT,
-    LONGEST,
     MARGIN,
     ROLES,
+    SHORT,
     TO_CUT,
     WITHHELD,
     Snapshot,
@@ -61,7 +61,7 @@ class Masker:
         """It also applies the rules of `others`."""
         self._rules: list[Callable[[str], str]] = [_build_rule(rule, folder) for rule in rules]
         self._rules += [rule for other in others for rule in other._rules]
-        self._plain_bytes = 0 if self._rules else LONGEST // 10  # The most for the quick test.
+        self._plain_bytes = 0 if self._rules else SHORT  # The most for the quick test.
         self._paused_until = 0.0
         self._warn = WarnOnce()
         # System prompts and earlier turns come again with each request, and are masked only once.

@@ -23,13 +23,15 @@ from evalship.tracing.words import fold
 DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
 _LONG_STRING = 64  # Sharing a shorter one on its own would cost more than it saves.
 _BOUNDARY = re.compile(
-    rb"""(?<=") (?<!\\") (
+    rb""" " (?<!\\") (
         (?: [^"]{%d} | (?=[^"]*+(?<=\\)") (?:[^"]|(?<=\\)"){%d} )  # The start of a long string,
         [^"]*+ (?: (?<=\\)" [^"]*+ )*+                             # and the rest of it.
         | (?=role") )"""
     % (_LONG_STRING, _LONG_STRING),
     re.VERBOSE,
 )
+# Of a request. A tool's or an app's step has no messages.
+_SHORT_INPUT = re.compile(rb'\["([^"]{1,%d})",(?!{},\[\])' % (_LONG_STRING - 1))
 _MOST_COMPARED = 8  # Strings at each end of a trace, in the search for a template's values.
 _MOST_REMEMBERED = 200_000  # Pieces, during a search.
 _PIECES_A_TURN = 6  # Two messages, of three pieces each. Stored lists depend on this number.
@@ -116,12 +118,21 @@ def _excerpt(piece: bytes, wanted: bytes) -> bytes:
 
 def _split(text: bytes) -> list[bytes]:
     pieces = _BOUNDARY.split(text)
+    # The pattern takes the quote before a boundary, since looking behind for it is slower.
+    pieces[:-1:2] = [piece + b'"' for piece in pieces[:-1:2]]
     # A prompt template puts the input, which opens a trace, inside a message near its end.
     strings = [piece for piece, count in Counter(filter(None, pieces[1::2])).items() if count == 1]
+    firsts = strings[:_MOST_COMPARED]
+    # A short input that comes a third time may be words of a chunk, which must stay in one piece.
+    if (short := _SHORT_INPUT.match(text)) and text.count(short[1]) == 2:
+        firsts.append(short[1])
+    firsts.sort(key=len, reverse=True)
     for message in strings[-_MOST_COMPARED:]:
-        if values := [one for one in strings[:_MOST_COMPARED] if one != message and one in message]:
-            at = pieces.index(message)
-            pieces[at : at + 1] = message.partition(max(values, key=len))
+        for value in firsts:
+            if len(value) < len(message) and (parts := message.partition(value))[1]:
+                at = pieces.index(message)
+                pieces[at : at + 1] = parts
+                break
     return list(filter(None, pieces))
 
 

@@ -142,12 +142,18 @@ def _outlines(text: str) -> tuple[str, str]:
 def _blocks(text: str) -> Iterator[tuple[int, str]]:
     """Parts of a text, with their offsets. They overlap, so that one holds each hint and its digit.
 
-    They begin at paragraphs where they can, so a template's blocks do not shift with its values.
+    They begin at paragraphs or sentences, so a template's blocks do not shift with its values.
+    A long text's last ones are short, since that is where a value is most often put.
     """
-    start = 0
-    while len(text) - start > _BLOCK + 2 * _REACH:
-        paragraph = text.find("\n\n", start + _BLOCK // 2, start + _BLOCK)
-        end = paragraph if paragraph >= 0 else start + _BLOCK
+    start, size = 0, _BLOCK
+    while (left := len(text) - start - 2 * _REACH) > (_BLOCK // 8 if start else _BLOCK):
+        while size >= left:
+            size //= 2
+        end = start + size
+        for gap in ("\n\n", "\n", ". "):
+            if (found := text.rfind(gap, start + size // 2, end)) >= 0:
+                end = found
+                break
         yield start, text[start : end + 2 * _REACH]
         start = end
     yield start, text[start:]

@@ -20,6 +20,7 @@ CHUNKS = "[chunks]"  # Under `trace.chunks`, their texts are stored as a variabl
 ROLES = ("user", "assistant", "system", "developer", "tool")
 
 LONGEST = 20_000  # Characters kept of one text.
+SHORT = 2_000  # A snapshot below this size is JSON, which the masker can test in one go.
 _MOST_BYTES = 4_000_000  # Of one trace. Past it, each text is cut to a tenth of LONGEST.
 _LONGEST_ESCAPE = 6  # The most bytes that JSON takes for a character.
 _VALUE_SIZE = 16  # What a value counts for, besides its text.
@@ -86,7 +87,7 @@ def snapshot(
         for message in messages:
             content = message.get("content") or ""
             size += len(content) if type(content) is str else LONGEST
-        if size < LONGEST and len(data := encode(parts)) < LONGEST:
+        if size < SHORT and len(data := encode(parts)) < LONGEST:
             return data
     return _trimmed(parts, marks or {})
 
@@ -136,7 +137,7 @@ def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> Snapshot:
         trimmer.size *= 1 + is_twice
         trimmed = [kept, trimmer.trim(variables), kept if is_twice else trimmer.trim(messages)]
         trimmed += [trimmer.trim(part) if part else part for part in rest]
-        if LONGEST <= trimmer.size <= _MOST_BYTES // _LONGEST_ESCAPE:
+        if SHORT <= trimmer.size <= _MOST_BYTES // _LONGEST_ESCAPE:
             return Parts(trimmed, trimmer.size)
         if len(data := encode(trimmed)) <= _MOST_BYTES:
             return data
