@@ -3,6 +3,8 @@
 import functools
 import random
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -296,3 +298,15 @@ def test_the_chart_counts_each_hour_and_past_three_days_each_day(engine, record,
     assert bars("--outcome", "timeout") == ["0 of 1", "1 of 3, 1 timeout"]
     record(answer("timeout"), hours=96, now=noon)
     assert bars() == ["1 of 1, 1 timeout", "2 of 4, 1 timeout, 1 truncated"]
+
+
+@pytest.mark.real
+def test_a_summary_does_not_connect_anew_for_each_query(postgres, record):
+    record(answer("timeout"))
+    flush_all()
+    count = "SELECT sessions FROM pg_stat_database WHERE datname = current_database()"
+    [(before,)] = postgres.sql(count)
+    # In this process, the tracer would hold a connection for it.
+    command = [sys.executable, "-m", "evalship", "failures"]
+    assert "timeout" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert postgres.sql(count)[0][0] - before <= 5  # The tracer's and this test's count too.

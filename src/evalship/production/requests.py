@@ -20,7 +20,14 @@ from evalship.production.replay import request_input
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Text
 from evalship.tracing.engine import AMONG, listed
-from evalship.tracing.queries import Filter, Trace, requests_in, select, traced_suites
+from evalship.tracing.queries import (
+    Filter,
+    Trace,
+    one_connection,
+    requests_in,
+    select,
+    traced_suites,
+)
 from evalship.tracing.store import open_store
 
 MASKED = "masked text"
@@ -29,8 +36,9 @@ _READ_FOR_EACH = 25  # Traces to read for each request that is wanted, and at le
 _FEWEST_READ = 5_000
 _PAGE = 100
 # A trace is listed under the suite of its last call, so only its steps show the others.
-_OF_SUITE = """(suite = ? OR (trace_id IS NOT NULL AND EXISTS (SELECT 1 FROM steps
-    WHERE trace = traces.id AND steps.kind = 'model' AND instr(facts, ?) > 0)))"""
+# For an EXISTS, PostgreSQL would read every step in the store, whatever the period.
+_OF_SUITE = """(suite = ? OR (trace_id IS NOT NULL AND (SELECT 1 FROM steps
+    WHERE trace = traces.id AND steps.kind = 'model' AND instr(facts, ?) > 0 LIMIT 1) = 1))"""
 _SPACING = re.compile(r"\s|\\[nrt]")  # In JSON.
 _WHO = """coalesce("user", session, id)"""
 
@@ -50,32 +58,38 @@ def distinct_requests(
     bounds how many traces are read. The same traces give the same order. `others` may have answered
     under its name, as a canary does, and their `vars` are then not taken for the caller's.
     """
-    ids = _spread(suite.name, since, max(_FEWEST_READ, _READ_FOR_EACH * wanted))
     own = masked_defaults(suite)
     defaults = {other.version: [own, masked_defaults(other)] for other in others}
     seen: set[bytes] = set()
     questions: set[bytes] = set()
     later: list[RealRequest] = []  # A trace's other calls, and a question in another setting.
-    for start in range(0, len(ids), _PAGE):
-        for calls in requests_in(ids[start : start + _PAGE], suite.name):
-            is_first = True
-            for trace in sorted(calls, key=lambda call: call.request_id[12:]):
-                found = _real_request(suite, trace, defaults.get(trace.version or "", [own]))
-                case = found.case
-                whole = _key([case.input, case.vars, case.context, found.flaw])
-                if case.given and whole in seen:
-                    continue
-                seen.add(whole)
-                question = _key(Request({}, case.input, case.vars).user_text)
-                if found.flaw:
-                    yield found
-                elif is_first and question not in questions:
-                    is_first = False
-                    questions.add(question)
-                    yield found
-                elif len(later) < 2 * wanted:
-                    later.append(found)
+    for calls in _calls(suite.name, since, max(_FEWEST_READ, _READ_FOR_EACH * wanted)):
+        is_first = True
+        for trace in sorted(calls, key=lambda call: call.request_id[12:]):
+            found = _real_request(suite, trace, defaults.get(trace.version or "", [own]))
+            case = found.case
+            whole = _key([case.input, case.vars, case.context, found.flaw])
+            if case.given and whole in seen:
+                continue
+            seen.add(whole)
+            question = _key(Request({}, case.input, case.vars).user_text)
+            if found.flaw:
+                yield found
+            elif is_first and question not in questions:
+                is_first = False
+                questions.add(question)
+                yield found
+            elif len(later) < 2 * wanted:
+                later.append(found)
     yield from later
+
+
+def _calls(name: str, since: float, most: int) -> Iterator[list[Trace]]:
+    """The requests of each of up to `most` traces."""
+    with one_connection():
+        ids = _spread(name, since, most)
+        for start in range(0, len(ids), _PAGE):
+            yield from requests_in(ids[start : start + _PAGE], name)
 
 
 def why_none(suite: Suite, since: float, period: str) -> str:

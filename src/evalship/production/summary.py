@@ -16,7 +16,7 @@ from evalship.reports.advice import advice
 from evalship.reports.causes import Cause, Failed, find_causes
 from evalship.reports.text import input_text
 from evalship.tracing.candidates import FailedCandidate, failed_candidates
-from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, get_traces
+from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, get_traces, one_connection
 from evalship.tracing.reloads import FailedReload, failed_reloads
 
 _MOST_READ = 300  # Of the failures, to find their causes.
@@ -47,6 +47,7 @@ class FailureSummary(TraceTotals, kw_only=True):
     changes: list[FigureChange]
 
 
+@one_connection()
 def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
     """Add up the chosen traces: `summarise(Filter(since=time.time() - 3600), by="model")`.
 

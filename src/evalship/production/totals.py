@@ -188,7 +188,8 @@ def _groups(chosen: Filter, by: By | None) -> list[_Group]:
             timings = _numbers(latencies), _numbers(first_words)
             groups.append(_Group(key, *timings, pairs[::2], pairs[1::2], _Sums(*sums)))
     # The index of trials spares a store that has had none the second pass.
-    if not chosen.evals and select("SELECT 1 FROM traces WHERE trial IS NOT NULL LIMIT 1", []):
+    any_trial = "SELECT 1 FROM traces WHERE trial IS NOT NULL ORDER BY trial LIMIT 1"
+    if not chosen.evals and select(any_trial, []):
         _add_shadows(groups, chosen, by)
     return groups
 

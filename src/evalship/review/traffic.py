@@ -17,7 +17,7 @@ from evalship.review.queue import Item
 from evalship.review.sampling import POOL, Sampler
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD
-from evalship.tracing.queries import Filter, Trace, find_traces, get_trace
+from evalship.tracing.queries import Filter, Trace, find_traces, get_trace, one_connection
 
 
 def read_traffic(sampler: Sampler, since: float, period: str, wanted: int) -> Iterator[Item]:
@@ -52,6 +52,7 @@ def _usable(sampler: Sampler, found: Iterable[tuple[Item, str]]) -> Iterator[Ite
             yield item
 
 
+@one_connection()
 def add_owners(items: list[Item]) -> None:
     """A request may be one step of a run, and only the run may say whose it is."""
     for item in items:

@@ -86,6 +86,13 @@ def stored_forms(id: str) -> list[str]:
     return forms
 
 
+@contextmanager
+def one_connection() -> Iterator[TraceStore]:
+    """Hold the store, which closes once nothing does. Or each query would connect anew."""
+    store = open_store()
+    yield store
+
+
 def select(query: str, values: list[object]) -> list[Any]:
     """The rows of a query on the table `traces`, which may use a condition from `Filter.sql`."""
     with _reading(open_store()) as db:
@@ -102,9 +109,9 @@ def trace_pages(chosen: Filter, before: str) -> Iterator[tuple[Iterator[Trace], 
     where, values = chosen.sql()
     query = f"SELECT id, shelf, trace_id FROM traces WHERE {where} AND id < ? ORDER BY id DESC"
     searches = {word: PieceSearch(word) for word in words_of(chosen.search or "")}
-    size, is_last = _PAGE, False
+    store, size, is_last = open_store(), _PAGE, False
     while not is_last:
-        with _reading(open_store()) as db:
+        with _reading(store) as db:
             if not (db and (looked_at := _run(db, f"{query} LIMIT {size}", [*values, before]))):
                 return
             ids = [id for id, *_ in narrowed(db, looked_at, [*searches])]
@@ -124,8 +131,9 @@ def trace_pages(chosen: Filter, before: str) -> Iterator[tuple[Iterator[Trace], 
 
 def get_traces(ids: list[str]) -> Iterator[Trace]:
     """Those of these traces that are still stored. Newest first, if the ids are."""
+    store = open_store()
     for at in range(0, len(ids), _BATCH):
-        with _reading(open_store()) as db:
+        with _reading(store) as db:
             if not db:
                 return
             rows = _run(db, _SELECT_AMONG, [listed(ids[at : at + _BATCH])])

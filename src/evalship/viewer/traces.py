@@ -23,6 +23,7 @@ from evalship.tracing.queries import (
     Trace,
     count_traces,
     get_trace,
+    one_connection,
     trace_pages,
     traced_suites,
 )
@@ -42,6 +43,7 @@ _PERIODS = {
 }
 
 
+@one_connection()
 def failures_page(request: PageRequest) -> Page:
     # A search or a choice of outcome would change what the rates are of, so neither is taken.
     names = ("since", "source", "suite", "user", "session", "by")
@@ -68,6 +70,7 @@ def _default_period(query: dict[str, str]) -> str:
     return period
 
 
+@one_connection()
 def traces_page(request: PageRequest) -> Page:
     query = request.query
     chosen, period = _filter(query), _period(query)
