@@ -127,6 +127,12 @@ def test_any_order_gives_each_expected_call_a_call_of_its_own():
     )
 
 
+def test_an_expected_call_that_is_missing_does_not_keep_later_ones_from_theirs():
+    check = {"tool_calls": ["find", "find", "refund", REFUND_A2], "order": "any"}
+    case = ran(check, ("find", {}, ""), ("refund", A2, ""), ("refund", A1, ""))
+    assert why(case) == "did not call find"
+
+
 ARGUMENTS = st.dictionaries(st.sampled_from("abc"), st.just(1))
 
 
@@ -323,6 +329,7 @@ def test_a_function_gets_the_run_unless_the_case_has_that_name():
     [
         ({"actions": ["a"], "failed": "("}, "not a regular expression"),
         ({"actions": ["a"], "tools": []}, '"tools" cannot be'),
+        ({"actions": ["a"] * 1001}, "lists 1,001 calls. The most is 1,000"),
         ({"never_calls": []}, "needs an argument"),
         ({"max_steps": "many"}, "plain number of steps"),
         ({"max_steps": 3, "over": "conversation"}, 'has no option "over"'),

@@ -27,6 +27,8 @@ from evalship.core.transcript import Transcript
 if TYPE_CHECKING:
     from regex import Pattern
 
+_MOST_EXPECTED = 1_000  # Each is compared with every call that was made.
+
 
 class ExpectedCall(NamedTuple):
     name: str
@@ -184,6 +186,7 @@ def _pair(wanted: list[ExpectedCall], made: list[MadeCall], exact: bool) -> dict
     """
     options = [[at for at, call in enumerate(made) if _fits(it, call, exact)] for it in wanted]
     paired: dict[int, int] = {}
+    settled: set[int] = set()  # A search that fails shows that these can never be freed.
     for start in range(len(wanted)):
         # Each entry is an expected call that seeks a new partner, and the one that it gives up.
         queue: list[tuple[int, int | None]] = [(start, None)]
@@ -196,9 +199,11 @@ def _pair(wanted: list[ExpectedCall], made: list[MadeCall], exact: bool) -> dict
                     paired[held], held = sought_by[held]
                 break
             for at in options[seeker]:
-                if at not in sought_by:
+                if at not in sought_by and at not in settled:
                     sought_by[at] = seeker, held
                     queue.append((paired[at], at))
+        else:
+            settled.update(sought_by)
     return paired
 
 
@@ -251,7 +256,10 @@ def _arguments(given: Any) -> Any:
 
 
 def _expected(argument: Any) -> list[ExpectedCall]:
-    return [_expected_call(call) for call in as_list(argument, names=True)]
+    calls = as_list(argument, names=True)
+    if len(calls) > _MOST_EXPECTED:
+        raise UsageError(f"lists {len(calls):,} calls. The most is {_MOST_EXPECTED:,}.")
+    return list(map(_expected_call, calls))
 
 
 def _expected_call(call: Any) -> ExpectedCall:
