@@ -36,6 +36,12 @@ def test_evaluate_takes_checks_that_are_functions_and_cases_from_a_generator():
     assert result.score == 1
 
 
+def test_cases_can_be_indexed_in_the_order_of_the_file():
+    cases = evalship.evaluate(classify, GOLDEN).cases
+    assert [case.input for case in reversed(cases)] == ["not good", "love it"]
+    assert cases[-1:] == [cases[1]]
+
+
 def test_inputs_and_outputs_may_be_any_object():
     @dataclass
     class Order:

@@ -43,6 +43,7 @@ class Journal(Sequence[CaseResult]):
         self._file: BinaryIO | None = None
         self._is_torn = False  # Whether a crash left the last line without its end.
         self._places: dict[int, int | CaseResult] = {}  # Results that could not be written to disk.
+        self._order: list[int] = []  # Its sorted keys, kept so that indexing in a loop is linear.
 
     def recover(self) -> "Journal":
         """Take in the lines already in the file, less any that is damaged or cut short."""
@@ -61,6 +62,7 @@ class Journal(Sequence[CaseResult]):
         for index, case in zip(sorted(self._places), self, strict=True):
             if not case.answered:
                 del self._places[index]
+        self._order = []
 
     def has(self, index: int) -> bool:
         return index in self._places
@@ -113,7 +115,9 @@ class Journal(Sequence[CaseResult]):
     @overload
     def __getitem__(self, at: slice) -> list[CaseResult]: ...
     def __getitem__(self, at: int | slice) -> CaseResult | list[CaseResult]:
-        found = sorted(self._places)[at]
+        if len(self._order) != len(self._places):
+            self._order = sorted(self._places)
+        found = self._order[at]
         return list(self._read(found)) if isinstance(found, list) else next(self._read([found]))
 
     def _read(self, indexes: list[int]) -> Iterator[CaseResult]:
