@@ -1,8 +1,9 @@
 """How each eval feature grows: CPU time and peak memory at one size, and at ten times it.
 
-Usage: growth.py [agents] [chats] [suites]. Linux only, and it needs git and the `otel` extra.
+Usage: growth.py [agents] [failures] [chats] [suites]
 
-Every figure includes start-up. The first row shows what that is.
+Linux only, and it needs git and the `otel` extra. Every figure includes start-up, which the first
+row shows. Where each call is sent the whole history, ten times the steps is 100 times the input.
 """
 
 import json
@@ -53,7 +54,9 @@ def by_messages(task):
     chance = random.Random(task["goal"])
     is_wrong = chance.random() < float(Path("broken.txt").read_text())
     wrong = f"Sorry, code {chance.randrange(40)}: {prose(chance, 10)}"
-    return evalship.Output(wrong if is_wrong else "It is refunded.", messages=history(task))
+    state = {"orders": [{"id": n, "paid": True} for n in range(task["steps"])]}
+    answer = wrong if is_wrong else "It is refunded."
+    return evalship.Output(answer, messages=history(task), state=state)
 
 
 def by_step(task):
@@ -118,16 +121,37 @@ def start_up(size):
 
 def agents(size):
     judged = {"judges": [{"name": "truthful", "model": MODEL}]}  # It reads up to 600 steps.
-    for count, steps, more in ((50, 20, judged), (5, 200, {})):
-        job = f"{count} {'judged ' * bool(more)}runs of {steps} steps"
+    for count, steps, more in ((40, 20, judged), (4, 200, {})):
+        job = f"{'judged ' * bool(more)}runs of {steps} steps"
         cases, keys = tasks(count, steps * size), {"checks": RUN_CHECKS, **more}
-        for source in ("step", "spans", "messages"):
+        write(cases[: count // 2], target={"python": "app.py:by_step"}, **keys)
+        yield f"{count // 2} {job}, by step, each sent the history", command("run", "--no-cache")
+        job = f"{count} {job}"
+        for source in ("spans", "messages"):
             write(cases, target={"python": f"app.py:by_{source}"}, **keys)
             yield f"{job}, by {source}", command("run", "--no-cache")
         yield f"{job}, `evaluate`", api(f"evaluate(app.by_messages, 'cases.jsonl', **{keys})")
         recorded = [{"input": it["input"]["goal"], "log": history(it["input"])} for it in cases]
         write(recorded, target={"transcript": "log"}, **keys)
         yield f"{job}, by transcript", command("run", "--no-cache")
+
+
+def failures(size):
+    """Each call and each row of the state is expected, and a tenth of them are wrong."""
+
+    def case(task):
+        made = [asked["tool_calls"][0]["function"] for asked, _ in exchanges(task)]
+        calls = [{"name": it["name"], "arguments": json.loads(it["arguments"])} for it in made]
+        for call in calls[::10]:
+            call["arguments"]["order"] = -1
+        state = {"orders": [{"id": n, "paid": n % 10 > 0} for n in range(task["steps"])]}
+        random.Random(0).shuffle(calls)
+        return {"input": task, "expect": calls, "checks": [{"state": state}]}
+
+    cases = [case(it["input"]) for it in tasks(5, 200 * size)]
+    write(cases, target={"python": "app.py:by_messages"}, checks=["actions", "tool_calls"])
+    reports = [f"--{it}=report.{it}" for it in ("json", "junit", "markdown", "html")]
+    yield "5 failing runs of 200 steps, with every report", command("run", "--all", *reports)
 
 
 def chats(size):
@@ -157,7 +181,6 @@ def suites(size):
     git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
     for words in ("init", "add a.* app.py broken.txt cases.jsonl", "commit -m a"):
         subprocess.run([*git, *words.split()], check=True, capture_output=True)
-    yield "`gate --changed`, with no change", command("gate", "--base", "HEAD", "--changed")
     Path("broken.txt").write_text("0.4")
     yield "`gate --base`, 10% broken", command("gate", "--base", "HEAD")
     yield "`gate`, 10% broken", command("gate", "--json", "after.json")
@@ -171,19 +194,21 @@ def main(names):
     def taken(part, size):
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            os.environ["EVALSHIP_HOME"] = f"{folder}/.evalship"
-            exits = (0, 1) if part is suites else (0,)
+            exits = (0, 1) if part in (failures, suites) else (0,)
             for job, words in part(size):
-                yield job, measure([sys.executable, *words], exits)[1:]
+                yield job, *measure([sys.executable, *words], exits)[1:]
+                os.chdir(folder)  # The two sizes take turns, so that they meet the same load.
 
-    parts = [part for part in (agents, chats, suites) if part.__name__ in names or not names]
+    parts = [
+        part for part in (agents, failures, chats, suites) if part.__name__ in names or not names
+    ]
     print("| job | CPU | at 10× | ratio | memory | at 10× | ratio |\n" + "|---" * 7 + "|")
     with serving(sys.executable, HERE / "instant.py", None) as (_, port):
         os.environ.update(OPENAI_BASE_URL=f"http://127.0.0.1:{port}/v1", OPENAI_API_KEY="x")
+        os.environ["EVALSHIP_HOME"] = ".evalship"
         for part in (start_up, *parts):
-            small = dict(taken(part, 1))
-            for job, (more, most) in taken(part, 10):
-                cpu, memory = small[job]
+            pairs = zip(taken(part, 1), taken(part, 10), strict=True)
+            for (job, cpu, memory), (_, more, most) in pairs:
                 print(
                     f"| {job} | {cpu:.2f} s | {more:.2f} s | {more / cpu:.1f}× "
                     f"| {memory:.0f} MiB | {most:.0f} MiB | {most / memory:.1f}× |",
