@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from itertools import count
 
 from evalship.core.runtime import Batches
 
@@ -45,6 +46,25 @@ def test_a_stuck_writer_is_waited_for_once_until_it_has_caught_up():
             batches.flush()
     finally:
         unlocked.set()
+
+
+def test_a_slow_writer_is_waited_for_again_by_the_next_caller(monkeypatch):
+    monkeypatch.setattr("evalship.core.runtime._CATCH_UP_SECONDS", 0)
+    entered, finished = threading.Event(), threading.Event()
+
+    def write(items):
+        entered.set()
+        finished.wait(30)
+
+    batches = Batches("items", write, progress=count().__next__)
+    try:
+        batches.add("first", 0)
+        entered.wait(30)
+        batches.add("long", 5 * MIB)
+        asyncio.run(batches.catch_up())
+        assert batches.is_behind
+    finally:
+        finished.set()
 
 
 def test_a_large_batch_is_written_without_waiting_for_more(monkeypatch):

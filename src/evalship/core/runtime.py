@@ -245,6 +245,7 @@ class Batches(Generic[T]):
 
     `name` says what the items are, such as "traces", for warnings and for `flush_all`. Items that
     do not fit in the queue, or whose write fails, are counted in `dropped`, if `counts` says so.
+    `progress` returns a number that changes while a long write is busy rather than stuck.
     """
 
     def __init__(
@@ -252,10 +253,12 @@ class Batches(Generic[T]):
         name: str,
         write: Callable[[list[T]], None],
         counts: Callable[[T], bool] = lambda _: True,
+        progress: Callable[[], int] = lambda: 0,
     ) -> None:
         self.dropped = 0
         self.is_failing = False  # Whether the last write failed.
         self._counts = counts
+        self._progress = progress
         self.name = name
         self._write = write
         self._warn = WarnOnce()
@@ -304,12 +307,13 @@ class Batches(Generic[T]):
 
     async def catch_up(self) -> None:
         """Leave the processor to the writer for a moment. One that is stuck is waited for once."""
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        deadline, progress = time.monotonic() + _CATCH_UP_SECONDS, self._progress()
         while self.is_behind:
             self.flush(timeout=0)
             await asyncio.sleep(0.005)
             if self.is_behind and time.monotonic() > deadline:
-                self._is_stuck = True
+                self._is_stuck |= self._progress() == progress
+                return
 
     def flush(self, timeout: float = 10) -> None:
         """Wait until all that is queued has been written."""

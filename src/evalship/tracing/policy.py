@@ -50,6 +50,8 @@ class TracePolicy:
         # flagged. They are kept by their trace id, or a lone request by its own.
         self.held: OrderedDict[str, list[Unmasked]] = OrderedDict()
         self._held_bytes = 0
+        # Texts masked, unless by users' functions, which may be too slow to keep requests waiting.
+        self.progress = 0
 
     def keeps_text(self, outcome: str) -> bool:
         return self.text == "all" or (self.text == "failures" and outcome != "ok")
@@ -79,6 +81,7 @@ class TracePolicy:
                 text = blank(WITHHELD).decode()
             elif entry.text:
                 text = self.masker.snapshot(entry.text, private[row.trace] if row.trace else None)
+                self.progress += not self.calls_functions
             stored.append((row, text))
         for at, (row, text) in enumerate(stored if any(private.values()) else ()):
             if text and (values := private.get(row.trace)):

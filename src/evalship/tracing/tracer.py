@@ -99,7 +99,9 @@ class Tracer:
             self._make_local = partial(Tracer, suite, local, folder, others)
         self.spools = False  # Whether a child process saves each trace before its request returns.
         self._must_drain = False
-        self._batches = Batches("traces", self._write, lambda entry: type(entry) is Unmasked)
+        self._batches = Batches(
+            "traces", self._write, lambda it: type(it) is Unmasked, lambda: self.policy.progress
+        )
         self._outbox = registry.outbox_for(store)
         self._store_id = ""
         self._reset()
