@@ -113,8 +113,6 @@ class Gateway:
 
     async def _answer(self, http: web.BaseRequest, call: Call) -> web.StreamResponse:
         send, tracer = call.entry.service.send, call.entry.service.pipeline.tracer
-        if tracer.is_behind:
-            await tracer.catch_up()
         if (candidate := call.entry.service.candidate) and call.render:
             candidate.assign(call.request, call.render)
         self.metrics.opened(1)
