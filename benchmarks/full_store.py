@@ -143,7 +143,8 @@ def served(server, path, body=None):
     """As `measure`, of one request to a server that is running."""
 
     def cpu():
-        return sum(int(it.read_text().split()[0]) for it in proc.glob("task/*/schedstat")) / 1e9
+        user, system = (proc / "stat").read_text().rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
     proc = Path(f"/proc/{server[0].pid}")
     (proc / "clear_refs").write_text("5")  # It resets the peak.
