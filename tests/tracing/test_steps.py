@@ -226,6 +226,19 @@ def test_requests_join_by_trace_id_but_never_across_keys_or_users(server, traces
     assert traces(first.id)[0]["outcome"] == "bad_request"
 
 
+def test_of_the_users_that_share_a_trace_id_only_the_latest_hundred_are_joined(traces):
+    tracer = Tracer("", TraceSettings(), Path())
+    for n in range(101):
+        step = span(1000 + n, "tool", at=n - 200)
+        assert tracer.record_steps([step], Scope(trace=TRACE, user=f"u{n}"))
+    flush_all()
+    send(span(2, "tool"), user="u1")
+    send(span(3, "tool"), user="u0")
+
+    assert [len(trace["steps"]) for trace in traces("--user", "u1")] == [2]
+    assert [len(trace["steps"]) for trace in traces("--user", "u0")] == [1, 1]
+
+
 @pytest.mark.parametrize("has_traceparent", [True, False])
 def test_a_call_seen_at_the_gateway_and_as_a_span_counts_once(
     server, client, traces, failures, has_traceparent

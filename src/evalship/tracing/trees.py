@@ -41,6 +41,7 @@ from evalship.tracing.text import CUT, blank
 from evalship.tracing.twins import LoneRequests
 
 MOST_STEPS = 1_000
+_MOST_SHARING = 100  # Of the traces that share a trace id, only this many take further steps.
 _MOST_CHARACTERS = 64_000_000  # Of all a trace's texts, before their shared pieces are taken out.
 _ROWS = msgspec.json.Decoder(list[TraceRow])
 
@@ -148,10 +149,17 @@ def _adopt(db: Connection, tree: _Tree, span: TraceRow) -> bool:
 
 
 def _stored_trees(db: Connection, traces: Collection[str]) -> defaultdict[str, list[_Tree]]:
-    chosen = f"IN (SELECT id FROM traces WHERE trace_id {AMONG})"
+    chosen = f"""IN (SELECT id FROM (
+        SELECT id, row_number() OVER (PARTITION BY trace_id ORDER BY id DESC) AS place
+        FROM traces WHERE trace_id {AMONG}) AS it WHERE place <= {_MOST_SHARING})"""
+    return _trees(_steps(db, chosen, listed(traces)))
+
+
+def _trees(steps: list[TraceRow]) -> defaultdict[str, list[_Tree]]:
+    """By trace id, oldest first."""
     trees: defaultdict[str, list[_Tree]] = defaultdict(list)
     by_id: dict[str, _Tree] = {}
-    for row in _steps(db, chosen, listed(traces)):
+    for row in steps:
         if row.stored_in not in by_id:
             by_id[row.stored_in] = _Tree(row.stored_in, row)
             trees[row.trace].append(by_id[row.stored_in])
@@ -164,7 +172,8 @@ def _tree_for(row: TraceRow, trees: list[_Tree]) -> _Tree:
     if row.is_ours:
         trees += [] if trees else [_Tree(row.trace, row)]
         return trees[0]
-    near = [it for it in trees if (it.first.key, it.first.source) == (row.key, row.source)]
+    latest = trees[-_MOST_SHARING:]
+    near = [it for it in latest if (it.first.key, it.first.source) == (row.key, row.source)]
     for id in () if row.user or len(near) < 2 else (row.id, row.parent):
         if holder := next((it for it in near if id in it.rows), None):
             return holder
@@ -313,8 +322,7 @@ def cancel(db: Connection, request_id: str) -> None:
     """Note that a good reply never reached its caller."""
     found = find(db, request_id)
     if found and found.trace_id:
-        trees = _stored_trees(db, [found.trace_id])[found.trace_id]
-        [tree] = (tree for tree in trees if tree.id == found.id)
+        [[tree]] = _trees(steps_in(db, found.id)).values()
         row = tree.rows[request_id] = replace(tree.rows[request_id], outcome="cancelled")
         query = "UPDATE steps SET facts = ? WHERE trace = ? AND id = ?"
         db.execute(query, (encode(row).decode(), tree.id, request_id))
