@@ -93,6 +93,18 @@ def test_greenlets_overlap_under_gevent(echo, write, traces, start):
     assert "Kim" not in json.dumps(found)
 
 
+def test_a_forked_child_does_not_repeat_its_parents_ids():
+    script = """
+        import os
+        from evalship.core.steps import new_id
+        new_id(0)
+        is_child = not os.fork()
+        os.write(1, f"{new_id(0)} ".encode())
+        os._exit(0) if is_child else os.wait()
+    """
+    assert len(set(run("", script).split())) == 2
+
+
 def test_a_fork_under_gevent_leaves_its_parent_the_replies(echo, traces):
     script = """
         import evalship, gevent, os
