@@ -118,7 +118,8 @@ def test_a_proxy_behind_tls_may_have_a_private_authority(secure, client, project
 
 
 APP_WITH_AIOHTTP = """
-import asyncio, ssl, sys, evalship
+import ssl, sys, evalship
+from asyncio import run
 exec(sys.argv[2])
 before = ssl.SSLContext.set_default_verify_paths
 evalship.Client("openai:m").ask("hi")
@@ -132,7 +133,7 @@ async def post():
     except aiohttp.ClientConnectorCertificateError:
         print("refused")
 
-asyncio.run(post()), asyncio.run(post())
+run(post()), run(post())
 """
 
 
@@ -141,7 +142,7 @@ asyncio.run(post()), asyncio.run(post())
     [
         ("", True),
         ("", False),
-        ("import uvloop; asyncio.run = uvloop.run", True),
+        ("from uvloop import run", True),
         ("import truststore; truststore.inject_into_ssl()", True),
     ],
 )
