@@ -210,15 +210,24 @@ def test_a_trace_that_cannot_be_a_case_does_not_stop_the_others(suite, client, p
     textless = client(trace={"text": "none"}).ask("hello").request_id
     talk = app.ask(SAID).request_id  # A table takes no conversation.
 
-    assert "no trace" in promote(first, "f" * 24, "--expect", "ok").err
-    assert (project / "cases.csv").read_bytes() == FILES["cases.csv"]
-
     ran = promote(first, textless, talk, last, "--expect", "ok", "--json", "out.json")
     report = json.loads((project / "out.json").read_text())
     assert ran.code == 2 and f"{textless} was not added: it has no input" in ran.err
     assert [it["request_id"] for it in report["refused"]] == [textless, talk]
     assert [it["request_id"] for it in report["cases"]] == [first, last]
     assert (project / "cases.csv").read_bytes().endswith(b"first;ok\r\nlast;ok\r\n")
+
+
+@pytest.mark.parametrize("source", [(), ("--from", "export.json")])
+def test_a_mistyped_id_does_not_stop_the_others(suite, promote, cli, project, source):
+    real = suite().ask("first").request_id
+    flush_all()
+    cli("traces", real, "--json", "export.json")
+    ran = promote("f" * 24, real, *source, "--expect", "ok", "--json", "out.json")
+    report = json.loads((project / "out.json").read_text())
+    assert ran.code == 2 and f"{'f' * 24} was not added" in ran.err and "no trace" in ran.err
+    assert [it["request_id"] for it in report["refused"]] == ["f" * 24]
+    assert last_case(project)["id"] == real
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ Exit: 0 the suite has the cases; 2 bad usage, or a trace was refused, which does
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalship.commands import options
 
 if TYPE_CHECKING:
     from evalship.production.promotion import Refused
-    from evalship.tracing.queries import Trace
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -33,15 +33,19 @@ def arguments(parser: ArgumentParser) -> None:
 def main(args: Namespace) -> int:
     from evalship.checks import cell_json
     from evalship.commands.output import Reports
-    from evalship.production.promotion import describe, promote
+    from evalship.core.errors import UsageError
+    from evalship.production.promotion import describe, named_traces, promote
     from evalship.reports.text import harmless, paint
     from evalship.suite import one_suite
     from evalship.tracing.queries import FORMAT
 
     with Reports(args) as reports:
         suite = one_suite(args.to)
-        traces = _traces(args, suite.name)
+        if not (args.ids or args.source):
+            raise UsageError("name the traces to promote. `evalship traces --failed` lists some.")
+        traces, unknown = named_traces(suite.name, args.ids, args.source and Path(args.source))
         promoted, refused = promote(suite, traces, cell_json(args.expect), args.turn)
+        refused = unknown + refused
         reports.show(
             paint(f"  {one}", "yellow") if one.tone == "warn" else str(one)
             for one in describe(promoted, str(suite.path))
@@ -69,17 +73,3 @@ def _refusals(refused: "list[Refused]", args: Namespace, suite: str) -> Iterator
             command = shlex.join(["evalship", "review", suite, "--from", args.source])
             remedy += f" Or correct each in turn: {command}"
         yield f"{which} not added: {reason}{remedy * needs_answer}"
-
-
-def _traces(args: Namespace, suite: str) -> "list[Trace]":
-    from pathlib import Path
-
-    from evalship.core.errors import UsageError
-    from evalship.production.promotion import read_traces
-    from evalship.tracing.queries import get_trace
-
-    if args.source:
-        return read_traces(Path(args.source), args.ids)
-    if not args.ids:
-        raise UsageError("name the traces to promote. `evalship traces --failed` lists some.")
-    return [get_trace(request_id, suite) for request_id in args.ids]

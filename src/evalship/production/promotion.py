@@ -27,7 +27,7 @@ from evalship.reports.text import line
 from evalship.suite import Suite
 from evalship.suite.append import Appended, append_cases, find_cases, write_the_rest
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
-from evalship.tracing.queries import FORMAT, Trace
+from evalship.tracing.queries import FORMAT, Trace, get_trace
 
 # What masking leaves in place of the text that it removed.
 PLACEHOLDER = re.compile(
@@ -61,8 +61,8 @@ class _Export(Struct):
     traces: list[Trace]
 
 
-def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
-    """The traces in the output of `evalship traces --json`: those with these ids, or all."""
+def read_traces(path: Path) -> list[Trace]:
+    """The traces in the output of `evalship traces --json`."""
     text = read_text(path)
     try:
         refuse_newer(text, FORMAT, "these traces", str(path))
@@ -70,13 +70,30 @@ def read_traces(path: Path, ids: Sequence[str] = ()) -> list[Trace]:
     except (msgspec.DecodeError, RecursionError) as error:
         message = f"this is not what `evalship traces --json PATH` writes: {error}."
         raise UsageError(message, str(path)) from error
-    calls = {step.id: it for it in traces.values() for step in it.steps if step.kind == "model"}
-    named = calls | {it.trace_id: it for it in traces.values() if it.trace_id} | traces
-    missing = [id for id in ids if id not in named]
-    if missing or not traces:
-        which = f'no trace with the id "{missing[0]}"' if missing else "no traces"
-        raise UsageError(f"this file has {which}. Export them again.", str(path))
-    return [named[id] for id in ids or traces]
+    if not traces:
+        raise UsageError("this file has no traces. Export them again.", str(path))
+    return list(traces.values())
+
+
+def named_traces(
+    suite: str, ids: Sequence[str], export: Path | None
+) -> tuple[list[Trace], list[Refused]]:
+    """The traces with these ids, from the store or an export. An id that finds none is refused."""
+    exported = read_traces(export) if export else []
+    if not ids:
+        return exported, []
+    named = {step.id: it for it in exported for step in it.steps if step.kind == "model"}
+    named |= {it.trace_id: it for it in exported if it.trace_id}
+    named |= {it.request_id: it for it in exported}
+    traces, refused = [], []
+    for id in ids:
+        try:
+            if export and id not in named:
+                raise UsageError(f"{export} has no trace with the id given. Export them again.")
+            traces.append(named[id] if export else get_trace(id, suite))
+        except UsageError as error:
+            refused.append(Refused(id, str(error), needs_answer=False))
+    return traces, refused
 
 
 def promote(
