@@ -1,6 +1,6 @@
 """How far a judge agrees with people, and a run's score once corrected for its errors."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
 from statistics import fmean
@@ -19,9 +19,6 @@ _DRAWS = 1000
 _LEAST_SKILL = 0.2
 
 
-# An audit samples the judge's passes and its fails apart, so each group counts by its share of the
-# run, not of the sample. Intervals are the middle 95% of tables drawn from the Jeffreys posterior
-# of each group, which stays honest with few labels and with no error seen.
 class Table(NamedTuple):
     """Counts or shares of outputs, by the judge's verdict and whether it was right."""
 
@@ -63,20 +60,32 @@ class Trust(Struct, kw_only=True):
 
 
 class ErrorRates:
-    """A judge's error rates, estimated from people's labels."""
+    """A judge's error rates, estimated from people's labels.
+
+    An audit samples the judge's passes and its fails apart, so each group counts by its share of
+    the run, not of the sample. An interval reaches as far as the labels would with one more in any
+    one cell, as in Fay and Feuer (1997). For a plain proportion that is Clopper and Pearson's exact
+    interval, so it holds with few labels and with no error seen.
+    """
 
     def __init__(self, labels: Sequence[Label]) -> None:
         self._labels = labels
         groups = list(_groups(labels))
         self._table = _blend((weight, counts) for weight, counts, _ in groups)
-        gamma = Random(0).gammavariate
-        self._draws = [
-            _blend(
-                (weight, [gamma(n + p, 1) if p else 0 for n, p in zip(counts, prior, strict=True)])
-                for weight, counts, prior in groups
-            )
-            for _ in range(_DRAWS)
-        ]
+        random = Random(0)
+        # For each cell of each group, tables drawn with one more label in that cell.
+        draws: dict[tuple[int, int], list[Table]] = defaultdict(list)
+        for _ in range(_DRAWS):
+            drawn = [
+                (weight, [n and random.gammavariate(n, 1) for n in counts])
+                for weight, counts, _ in groups
+            ]
+            one_more = random.expovariate(1)
+            for at, (weight, counts) in enumerate(drawn):
+                for cell in groups[at][2]:
+                    more = [n + one_more * (place == cell) for place, n in enumerate(counts)]
+                    draws[at, cell].append(_blend([*drawn[:at], (weight, more), *drawn[at + 1 :]]))
+        self._draws = list(draws.values())
 
     def agreement(self) -> Agreement:
         true_pass, false_pass, false_fail, true_fail = _count(self._labels)
@@ -103,15 +112,18 @@ class ErrorRates:
         return _corrected(self._table, judged), self._interval(lambda t: _corrected(t, judged))
 
     def _interval(self, measure: Callable[[Table], float | None]) -> Interval:
-        values = sorted(value for value in map(measure, self._draws) if value is not None)
-        tail = len(values) // 40
-        low, high, seen = values[tail], values[-1 - tail], measure(self._table)
-        return (low, high) if seen is None else (min(low, seen), max(high, seen))
+        ends = [measure(self._table)]
+        for tables in self._draws:
+            if values := sorted(value for value in map(measure, tables) if value is not None):
+                tail = len(values) // 40
+                ends += values[tail], values[-1 - tail]
+        known = [end for end in ends if end is not None]
+        return min(known), max(known)
 
 
-def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Table]]:
-    """Each group's weight, counts and prior. Imported labels are taken as a plain random sample."""
-    anything = Table(0.25, 0.25, 0.25, 0.25)
+def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Sequence[int]]]:
+    """Each group's weight, counts and possible cells. Imported labels count as a random sample."""
+    anything = range(4)
     if imported := [label for label in labels if not label.drawn]:
         yield len(imported), _count(imported), anything
     drawn = [(label, label.drawn) for label in labels if label.drawn]
@@ -119,13 +131,10 @@ def _groups(labels: Sequence[Label]) -> Iterable[tuple[float, list[int], Table]]
         return
     passes = fmean(how.share if how.among == "PASS" else 1 - how.share for _, how in drawn)
     same_judge = all((label.verdict == "PASS") == (how.among == "PASS") for label, how in drawn)
-    for among, share, prior in (
-        ("PASS", passes, Table(0.5, 0.5, 0, 0)),
-        ("FAIL", 1 - passes, Table(0, 0, 0.5, 0.5)),
-    ):
+    for among, share, cells in (("PASS", passes, (0, 1)), ("FAIL", 1 - passes, (2, 3))):
         counts = _count(label for label, how in drawn if how.among == among)
         # A group that was absent from the audited run gets a tiny weight, to keep its uncertainty.
-        yield len(drawn) * max(share, 1e-9), counts, prior if same_judge else anything
+        yield len(drawn) * max(share, 1e-9), counts, cells if same_judge else anything
 
 
 def _count(labels: Iterable[Label]) -> list[int]:
