@@ -2,6 +2,7 @@ import json
 import re
 import sys
 import time
+from collections import Counter
 from random import Random
 
 import pexpect
@@ -80,6 +81,52 @@ def test_the_corrected_rate_of_a_small_audit_covers_the_human_rate(natural_quest
         covered += low <= 816 / 1489 <= high
         assert high - low < 0.35
     assert covered >= 90
+
+
+def test_an_audit_that_saw_no_error_gives_the_exact_bound(cli, suite, server, write):
+    server.reply = by_thanks
+    rows = [{"input": f"q{at}", "output": "go away", "label": "FAIL"} for at in range(40)]
+    ran = cli("audit", suite(), "--labels", write("l.jsonl", rows), "--json", "-")
+    (found,) = ran.json["judges"]
+    exact = 1 - 0.025 ** (1 / 40)
+    assert found["false_pass_interval"] == pytest.approx([0, exact], abs=0.01)
+    assert found["agreement_interval"] == pytest.approx([1 - exact, 1], abs=0.01)
+    assert found["false_fail_interval"] == [0, 1]
+
+
+@pytest.mark.parametrize(("size", "rate", "is_drawn"), [(40, 0.05, False), (25, 0.1, True)])
+def test_the_intervals_hold_for_a_judge_that_rarely_errs(size, rate, is_drawn):
+    """The judge passes a share `rate` of what people fail, or of what it passes if drawn."""
+
+    def label(label, verdict):
+        drawn = Drawn(verdict, 0.5) if is_drawn else None
+        return Label(
+            format=1, judge="", id="", output="", label=label, verdict=verdict, drawn=drawn
+        )
+
+    random, covered = Random(1), 0
+    audits = Counter(sum(random.random() < rate for _ in range(size)) for _ in range(5000))
+    for errors, times in audits.items():
+        labels = [label("FAIL", "PASS")] * errors + [label("PASS", "PASS")] * (size - errors)
+        labels += [label("FAIL", "FAIL")] * (size if is_drawn else size - errors)
+        low, high = ErrorRates(labels).agreement().false_pass_interval
+        covered += times * (low <= (rate / (1 + rate) if is_drawn else rate) <= high)
+    assert covered >= 0.95 * 5000
+
+
+def test_suites_that_share_a_name_do_not_share_labels(cli, suite, server, write, project):
+    server.reply = by_thanks
+    cli("audit", suite(OUTPUTS), "--labels", write("l.jsonl", ROWS))
+    english = (project / "a.eval.yaml").rename(project / "a.en.eval.yaml")
+    assert "with 20 labels" in cli("run", english).out  # Alone, it keeps the short name's file.
+
+    (project / "a.audit.jsonl").unlink()
+    french = write("a.fr.eval.yaml", english.read_text())
+    cli("audit", english, "--labels", "l.jsonl")
+    assert "with 20 labels" in cli("run", english).out
+    assert "not audited" in cli("run", french).out
+    (project / "a.en.audit.jsonl").rename(project / "a.audit.jsonl")
+    assert "not audited" in cli("run", french).out
 
 
 def test_reports_give_the_agreement_and_the_corrected_score(cli, suite, server, write):

@@ -409,3 +409,55 @@ def test_one_traced_call_does_not_vouch_for_an_untraced_one(server, check, path,
         return Client("openai:m").ask(text).text
 
     assert graded([check], app).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["Delete_Account", "deleteAccount", "delete-account", "delete_acount", "delete_accuont",
+     "delete_accaunt", "deleete_account"],
+)  # fmt: skip
+@pytest.mark.parametrize("kind", ["never_calls", "actions"])
+def test_a_misspelt_tool_does_not_pass_when_the_tool_is_called(kind, typed):
+    check = {kind: [typed]} if kind == "never_calls" else {kind: [], "tools": [typed]}
+    case = ran(check, ("delete_account", {}, "ok"))
+    assert not case.passed and 'Did you mean "delete_account"?' in why(case)
+    assert ran(check | {"similar_names": True}, ("delete_account", {}, "ok")).passed
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "called"),
+    [
+        ("set_order", "get_order"),
+        ("get_card", "get_cart"),
+        ("unlock_account", "lock_account"),
+        ("delete_users", "delete_user"),
+        ("search1", "search2"),
+        ("resend_email", "send_email"),
+        ("export", "import"),
+        ("delete_account", "refund"),
+    ],
+)
+def test_another_tool_with_a_like_name_is_no_misspelling(forbidden, called):
+    assert ran({"never_calls": [forbidden]}, (called, {}, "ok")).passed
+
+
+@pytest.mark.parametrize(
+    ("tool", "expected"), [("refnud", "refund"), ("refund", "refnud"), ("refunds", "refund")]
+)
+def test_a_tool_that_expect_spells_otherwise_is_refused(tool, expected):
+    with pytest.raises(UsageError, match=f'"{tool}".* Did you mean "{expected}"'):
+        ran({"actions": None, "tools": [tool]}, "No.", expect=[expected])
+
+
+@pytest.mark.parametrize("check", [{"never_calls": ["refnud"]}, {"actions": [], "tools": "refnud"}])
+@pytest.mark.parametrize("in_case", [False, True])
+def test_tools_are_compared_with_those_that_the_suite_offers(cli, write, server, check, in_case):
+    def run(*offered):
+        tools = [{"type": "function", "function": {"name": name}} for name in offered]
+        suite = {"model": "openai:small", "params": {"tools": tools}, "cases": [{"input": "Hi"}]}
+        (suite["cases"][0] if in_case else suite)["checks"] = [check]
+        return cli("run", write("a.eval.yaml", suite))
+
+    refused = run("refund")
+    assert (refused.code, server.calls) == (2, []) and 'Did you mean "refund"?' in refused.err
+    assert run("refund", "refnud").code == run("cancel").code == 0

@@ -1,7 +1,7 @@
 """From a check as a suite writes it to one that is ready to run."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -27,9 +27,12 @@ GUARD_OUTCOMES = ("invalid_output", "ungrounded")
 Make = Callable[[Any], AnyTest]  # Makes a test from a check's argument.
 
 
-def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check:
+def build_check(
+    spec: Any, *, folder: Path, embed: Embed | None = None, offered: Collection[str] = ()
+) -> Check:
     """`spec` is `NAME`, `{NAME: ARGUMENT, OPTION: …}` or a function. Paths start at `folder`.
 
+    `offered` names the tools that the suite gives its model.
     For example: `build_check({"max_words": 80, "at": "summary"}, folder=Path("evals"))`.
     """
     name, argument, options = _parse(spec)
@@ -65,7 +68,9 @@ def build_check(spec: Any, *, folder: Path, embed: Embed | None = None) -> Check
     else:
         own = {key: OPTIONS[key].parse(options[key]) for key in kind.options if key in options}
         if "failed" in own:
-            check.is_error = partial(is_error, **own)
+            check.is_error = partial(is_error, failed=own["failed"], tools=own.get("tools"))
+        if "similar_names" in kind.options:
+            own["offered"] = offered
         bind = partial(_bind, kind, own, embed)
         make = bind(kind.make)
         if path := _path(kind, argument):

@@ -1,11 +1,13 @@
 """The checks on a run's tool calls: `tool_calls`, `actions` and `never_calls`."""
 
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evalship.checks.evidence import NoEvidence
+from evalship.checks.tool_names import ToolNames
 from evalship.checks.values import (
     MOST_MARKED,
     Difference,
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from regex import Pattern
 
 _MOST_EXPECTED = 1_000  # Each is compared with every call that was made.
+_CALLED_ALIKE = "a tool with nearly the same name was called"
 
 
 class ExpectedCall(NamedTuple):
@@ -61,11 +64,19 @@ def tool_calls(argument: Any, exact: bool = False, order: str | None = None) -> 
 
 
 def actions(
-    argument: Any, tools: list[str] | None = None, failed: "Pattern[str] | None" = None
+    argument: Any,
+    tools: list[str] | None = None,
+    failed: "Pattern[str] | None" = None,
+    similar_names: bool = False,
+    offered: Collection[str] = (),
 ) -> Test:
-    wanted = [call for call in _expected(argument) if not tools or call.name in tools]
+    expected = _expected(argument)
+    names = ToolNames(tools or (), offered, similar_names)
+    names.compare([call.name for call in expected], "does not fit `tools`", plurals=True)
+    wanted = [call for call in expected if not tools or call.name in tools]
 
     def test(_: Any, transcript: Transcript) -> str | None:
+        names.compare([step.name for step in transcript.calls], _CALLED_ALIKE)
         succeeded, failures = [], []
         for call in _made(transcript):
             if tools and call.name not in tools:
@@ -79,8 +90,9 @@ def actions(
     return test
 
 
-def never_calls(argument: Any) -> Test:
+def never_calls(argument: Any, similar_names: bool = False, offered: Collection[str] = ()) -> Test:
     forbidden = _expected(argument)
+    names = ToolNames((rule.name for rule in forbidden), offered, similar_names)
 
     def is_forbidden(call: MadeCall, rule: ExpectedCall) -> bool:
         if call.name != rule.name:
@@ -92,6 +104,7 @@ def never_calls(argument: Any) -> Test:
         for call in _made(transcript):
             if any(is_forbidden(call, rule) for rule in forbidden):
                 return Reason(f"called {call.name}, which is forbidden", call.step.id)
+        names.compare([step.name for step in transcript.calls], _CALLED_ALIKE)
         return None
 
     return test

@@ -85,6 +85,9 @@ OPTIONS = {
         _Text | Annotated[list[_Text], Meta(min_length=1)],
         lambda names: [name.strip() for name in as_texts(names, names=True)],
     ),
+    "similar_names": Option(
+        "`true` says that a tool's name is right, though another tool's is nearly the same.", bool
+    ),
     "failed": Option("A regex: a call whose result matches it has failed.", _Text, compile_pattern),
     "top": Option(
         "Only the first so many chunks count.", Annotated[int, Meta(ge=1)], evidence=evidence.chunks
@@ -132,7 +135,7 @@ KINDS = {
         "ungrounded", lambda _: grounding.quotes, "none", needs=("text", "context")),
     "never_calls": Kind(
         "none of these tools was called",
-        "invalid_output", calls.never_calls, "needed", "[delete_account]",
+        "invalid_output", calls.never_calls, "needed", "[delete_account]", ("similar_names",),
         needs=("tool_calls", "steps"), evidence=evidence.calls, is_list=True),
     "equals": Kind(
         "the reply is the answer, but for outer space, letter case and a final full stop",
@@ -157,7 +160,7 @@ KINDS = {
         needs=("tool_calls",), evidence=evidence.calls_if_traced, is_list=True),
     "actions": Kind(
         "the calls that succeeded are just these, in any order, with at least these arguments",
-        "wrong_answer", calls.actions, "expect", "[refund]", ("tools", "failed"),
+        "wrong_answer", calls.actions, "expect", "[refund]", ("tools", "failed", "similar_names"),
         needs=("tool_calls", "steps"), evidence=evidence.calls, is_list=True),
     "state": Kind(
         "the target's `Output.state` has these fields and values",

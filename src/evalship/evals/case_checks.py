@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from evalship.cases import Case, Turn
 from evalship.checks import Check
 from evalship.core.jsontext import canonical
-from evalship.suite import Suite, build_unique_check
+from evalship.suite import Suite
 
 
 class CaseChecks:
@@ -66,7 +66,7 @@ class CaseChecks:
                 self._built.clear()
             checks = list(shared)
             for spec in specs:
-                checks.append(build_unique_check(spec, self._suite.sources.folder("cases"), checks))
+                checks.append(self._suite.build_check(spec, "cases", checks))
             self._built[key] = checks[len(shared) :]
         return self._built[key]
 

@@ -16,7 +16,7 @@ from evalship.core.files import read_text, refuse_newer, replacing
 from evalship.evals import CaseResult
 from evalship.gating.noise import Typical, pool, typical
 from evalship.gating.tally import CaseRun, Tally, parse_tally, tally
-from evalship.suite import Sources, Suite, is_suite
+from evalship.suite import Suite, is_suite, namesakes, whole_name
 
 FORMAT = 3
 SUFFIX = ".baseline.json"
@@ -138,7 +138,7 @@ _decode = msgspec.json.Decoder(_File, dec_hook=lambda _, text: parse_tally(str(t
 def baseline_path(suite: Suite) -> Path:
     """Where a suite's baseline is written: a.en.eval.yaml has a.en.baseline.json."""
     assert suite.path is not None
-    return suite.folder / f"{_stem(suite.path)}{SUFFIX}"
+    return suite.folder / f"{whole_name(suite.path)}{SUFFIX}"
 
 
 def short_path(suite: Suite) -> Path:
@@ -150,23 +150,11 @@ def is_baseline(path: Path) -> bool:
     return path.name.endswith(SUFFIX) and not path.name.startswith(".")
 
 
-def _stem(path: Path) -> str:
-    return re.sub(r"(?i)(\.eval)?\.\w+$", "", path.name)
-
-
-def namesakes(suite: Suite) -> list[Path]:
-    """The other suites in its folder that have cases, and the same name up to the first dot."""
-    assert suite.path is not None
-    beside = [path for path in sorted(suite.folder.iterdir()) if path.name != suite.path.name]
-    alike = [path for path in beside if is_suite(path) and path.name.startswith(f"{suite.name}.")]
-    return [path for path in alike if "cases" in Sources(path, {}).data]
-
-
 def find_baseline(suite: Suite) -> Path | None:
     """The file that holds this suite's baseline, and can be no other suite's."""
     path, others = baseline_path(suite), namesakes(suite)
     for other in others:
-        if f"{_stem(other)}{SUFFIX}" == path.name:
+        if f"{whole_name(other)}{SUFFIX}" == path.name:
             raise UsageError(
                 f"this suite and {other} would share {path}. Rename one.", suite.where()
             )
@@ -181,8 +169,8 @@ def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
     """Refuse a baseline with no suite, since that means a feature has dropped out of the gate."""
     stem = baseline.name.removesuffix(SUFFIX)
     for suite in suites:
-        own = suite.with_name(f"{_stem(suite)}{SUFFIX}")
-        name = _stem(suite) if own.exists() else suite.name.partition(".")[0]
+        own = suite.with_name(f"{whole_name(suite)}{SUFFIX}")
+        name = whole_name(suite) if own.exists() else suite.name.partition(".")[0]
         if name == stem and suite.parent.samefile(baseline.parent):
             return
     alike = re.compile(rf"(?i){re.escape(stem)}\W.*ya?ml.*")

@@ -23,7 +23,6 @@ from evalship.gating.baseline import (
     command_line,
     find_baseline,
     is_baseline,
-    namesakes,
     read_baseline,
     require_suite,
     short_path,
@@ -44,7 +43,7 @@ from evalship.gating.noise import MOST_ROUNDS, Scores
 from evalship.gating.release import changed_parts, unfit
 from evalship.gating.reuse import save_gate
 from evalship.gating.tally import LEAST_RUNS, results
-from evalship.suite import Suite, files_under, search_paths
+from evalship.suite import Suite, files_under, namesakes, search_paths
 from evalship.suite.prompt import Prompt
 
 MOST_LOSSES_RUN = 20  # Cases given up whose old output is fetched, for the reviewer.

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from evalship.checks import build_check
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text
 from evalship.promptfoo.assertions import to_checks
@@ -21,7 +22,6 @@ from evalship.promptfoo.templates import (
     to_jinja,
 )
 from evalship.promptfoo.tests import TRANSFORMS, ConfigTest
-from evalship.suite import build_unique_check
 
 _KEYS = ("type", "value", "threshold", "metric", "provider", "weight")
 _MAX_NESTING = 10
@@ -144,7 +144,7 @@ def _checks(part: Part, test: ConfigTest, caveat: Caveat) -> list[Json]:
     value = render(source, test.vars) if is_template(source) else source
     checks = to_checks(kind, value, threshold, caveat)
     for check in checks:
-        if build_unique_check(check, Path(), ()).variables:
+        if build_check(check, folder=Path(), embed=list).variables:
             raise UsageError("its value is blank, or holds {{ }} that is not a variable.")
     first = checks[0]
     for name in first.keys() & {"equals", "contains", "similar"}:

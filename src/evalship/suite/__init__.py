@@ -12,9 +12,11 @@ from evalship.suite.load import (
     load_suite,
     load_to_run,
     make_suite,
+    namesakes,
     one_suite,
     search_paths,
     trace_url,
+    whole_name,
 )
 from evalship.suite.prompt import INSTRUCTIONS, ROLES, Context
 from evalship.suite.settings import (
@@ -28,7 +30,7 @@ from evalship.suite.settings import (
     validate,
 )
 from evalship.suite.sources import Sources
-from evalship.suite.suite import Suite, build_unique_check
+from evalship.suite.suite import Suite
 
 __all__ = [
     "INSTRUCTIONS",
@@ -43,15 +45,16 @@ __all__ = [
     "Suite",
     "SuiteSettings",
     "TargetSettings",
-    "build_unique_check",
     "files_under",
     "find_suites",
     "is_suite",
     "load_suite",
     "load_to_run",
     "make_suite",
+    "namesakes",
     "one_suite",
     "search_paths",
     "trace_url",
     "validate",
+    "whole_name",
 ]

@@ -1,6 +1,7 @@
 """Finding suites, and making them from files or from Python."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -78,3 +79,16 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def is_suite(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES) and not path.name.startswith(".")
+
+
+def whole_name(path: Path) -> str:
+    """`support.en` for support.en.eval.yaml, whose name is only `support`."""
+    return re.sub(r"(?i)(\.eval)?\.\w+$", "", path.name)
+
+
+def namesakes(suite: Suite) -> list[Path]:
+    """The other suites in its folder that have cases, and the same name up to the first dot."""
+    assert suite.path is not None
+    beside = [path for path in sorted(suite.folder.iterdir()) if path.name != suite.path.name]
+    alike = [path for path in beside if is_suite(path) and path.name.startswith(f"{suite.name}.")]
+    return [path for path in alike if "cases" in Sources(path, {}).data]

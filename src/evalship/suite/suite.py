@@ -26,8 +26,8 @@ from evalship.cases import (
 )
 from evalship.checks import Check, build_check
 from evalship.core.errors import UsageError, unknown
-from evalship.core.jsontext import Json, canonical
-from evalship.core.messages import token_cap
+from evalship.core.jsontext import Json, as_text, canonical
+from evalship.core.messages import function_of, token_cap
 from evalship.core.request import Chunk, Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
 from evalship.core.template import Template
@@ -57,7 +57,7 @@ class Suite:
         self.checks: list[Check] = []
         for at, spec in enumerate(settings.checks or ([] if settings.judges else ["equals"])):
             with self.errors_at("checks", at):
-                self.checks.append(build_unique_check(spec, sources.folder("checks"), self.checks))
+                self.checks.append(self.build_check(spec, "checks", self.checks))
         params = {"temperature": 0, **settings.params}
         self._params = {key: value for key, value in params.items() if value is not None}
         self._check_models()
@@ -71,6 +71,17 @@ class Suite:
             yield
         except UsageError as error:
             raise error.at(self.where(*keys)) from None
+
+    def build_check(self, spec: Any, key: str, others: Iterable[Check]) -> Check:
+        """A check written under this key. Baselines match by name, so a taken one is numbered."""
+        tools = (it for it in listed(self.settings.params.get("tools")) if isinstance(it, dict))
+        offered = [as_text(function_of(tool).get("name")) for tool in tools]
+        check = build_check(spec, folder=self.sources.folder(key), embed=_embed, offered=offered)
+        taken, name, count = {other.name for other in others}, check.name, 1
+        while check.name in taken:
+            count += 1
+            check.name = f"{name}#{count}"
+        return check
 
     def _check_models(self) -> None:
         settings = self.settings
@@ -278,7 +289,7 @@ class Suite:
         """Whether any check or judge of this case compares with its `expect`."""
         # The default `equals` is only for cases that have no checks of their own.
         shared = self.checks if self.settings.checks or not case.checks else []
-        own = (build_unique_check(spec, self.sources.folder("cases"), ()) for spec in case.checks)
+        own = (self.build_check(spec, "cases", ()) for spec in case.checks)
         with suppress(UsageError):  # A faulty check is reported when the case is validated.
             if any("expect" in check.variables for check in chain(shared, own)):
                 return True
@@ -406,16 +417,6 @@ class Suite:
 
     def _models(self, names: Any) -> list[tuple[str, Json]]:
         return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
-
-
-def build_unique_check(spec: Any, folder: Path, others: Iterable[Check]) -> Check:
-    """Build a check, numbering its name if one of `others` has it: baselines match by name."""
-    check = build_check(spec, folder=folder, embed=_embed)
-    taken, name, count = {other.name for other in others}, check.name, 1
-    while check.name in taken:
-        count += 1
-        check.name = f"{name}#{count}"
-    return check
 
 
 def _embed(texts: list[str]) -> Any:

@@ -15,7 +15,7 @@ from evalship.core.jsontext import Json, canonical, encode
 from evalship.core.reply import Verdict
 from evalship.core.request import Chunk
 from evalship.core.settings import Share
-from evalship.suite import Suite
+from evalship.suite import Suite, namesakes, whole_name
 
 FORMAT = 2  # It adds `conversation`. A label without one is still written as format 1.
 
@@ -66,7 +66,11 @@ class Label(Struct, kw_only=True, omit_defaults=True):
 
 
 def labels_path(suite: Suite) -> Path | None:
-    return suite.path.with_name(f"{suite.name}.audit.jsonl") if suite.path else None
+    """A file with the suite's short name is used only if it can be no other suite's."""
+    if suite.path is None:
+        return None
+    own, short = (suite.folder / f"{it}.audit.jsonl" for it in (whole_name(suite.path), suite.name))
+    return short if not own.exists() and short.exists() and not namesakes(suite) else own
 
 
 def read_labels(path: Path | None) -> list[Label]:
