@@ -91,9 +91,7 @@ def _same(answer: Any, value: Any, prepare: Callable[[str], str]) -> bool:
         return False
 
 
-def similar(argument: Any, embed: Embed | None, threshold: float = SIMILAR_ENOUGH) -> Test:
-    if embed is None:
-        raise UsageError('needs an embedding model. Install the "semantic" extra.')
+def similar(argument: Any, embed: Embed, threshold: float = SIMILAR_ENOUGH) -> Test:
     answers = as_texts(argument)
 
     def test(value: Any, _: Transcript) -> str | None:

@@ -32,7 +32,7 @@ def build_check(
 ) -> Check:
     """`spec` is `NAME`, `{NAME: ARGUMENT, OPTION: …}` or a function. Paths start at `folder`.
 
-    `offered` names the tools that the suite gives its model.
+    `offered` names the tools that the suite gives its model. `similar` needs `embed` to run.
     For example: `build_check({"max_words": 80, "at": "summary"}, folder=Path("evals"))`.
     """
     name, argument, options = _parse(spec)

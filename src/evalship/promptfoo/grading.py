@@ -144,7 +144,7 @@ def _checks(part: Part, test: ConfigTest, caveat: Caveat) -> list[Json]:
     value = render(source, test.vars) if is_template(source) else source
     checks = to_checks(kind, value, threshold, caveat)
     for check in checks:
-        if build_check(check, folder=Path(), embed=list).variables:
+        if build_check(check, folder=Path()).variables:
             raise UsageError("its value is blank, or holds {{ }} that is not a variable.")
     first = checks[0]
     for name in first.keys() & {"equals", "contains", "similar"}:
