@@ -226,6 +226,17 @@ def test_requests_join_by_trace_id_but_never_across_keys_or_users(server, traces
     assert traces(first.id)[0]["outcome"] == "bad_request"
 
 
+def test_a_reply_that_never_reached_its_caller_is_cancelled_in_its_own_trace(server, traces):
+    replies = [request(user=user) for user in "xxy"]
+    (tracer := Tracer("", TraceSettings(), Path())).cancelled(replies[1].id)
+
+    assert [shape(trace) for trace in traces()] == [
+        [("model", "ok")],
+        [("model", "ok"), ("model", "cancelled")],
+    ]
+    assert not tracer.dropped
+
+
 def test_of_the_users_that_share_a_trace_id_only_the_latest_hundred_are_joined(traces):
     tracer = Tracer("", TraceSettings(), Path())
     for n in range(101):
