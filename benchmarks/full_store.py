@@ -3,7 +3,7 @@
 Usage: full_store.py [sqlite] [postgres] [logs] [spans]
 
 A cell has the seconds on the clock, the seconds of evalship's own CPU, and its peak memory.
-Filling a store of a million traces takes a few minutes, and 1.4 GB of disk.
+Filling a store of a million traces takes a few minutes, and up to 2.5 GB of disk.
 """
 
 import csv
@@ -136,7 +136,8 @@ def fill(size):
 
 
 def command(line):
-    return measure([*EVALSHIP, *line.split()])
+    verdicts = (0, 1, 3) if line.split()[0] == "rollout" else (0,)
+    return measure([*EVALSHIP, *line.split()], exits=verdicts)
 
 
 def served(server, path, body=None):
