@@ -122,11 +122,8 @@ def start_up(size):
 def agents(size):
     judged = {"judges": [{"name": "truthful", "model": MODEL}]}  # It reads up to 600 steps.
     for count, steps, more in ((40, 20, judged), (4, 200, {})):
-        job = f"{'judged ' * bool(more)}runs of {steps} steps"
+        job = f"{count} {'judged ' * bool(more)}runs of {steps} steps"
         cases, keys = tasks(count, steps * size), {"checks": RUN_CHECKS, **more}
-        write(cases[: count // 2], target={"python": "app.py:by_step"}, **keys)
-        yield f"{count // 2} {job}, by step, each sent the history", command("run", "--no-cache")
-        job = f"{count} {job}"
         for source in ("spans", "messages"):
             write(cases, target={"python": f"app.py:by_{source}"}, **keys)
             yield f"{job}, by {source}", command("run", "--no-cache")
@@ -134,6 +131,8 @@ def agents(size):
         recorded = [{"input": it["input"]["goal"], "log": history(it["input"])} for it in cases]
         write(recorded, target={"transcript": "log"}, **keys)
         yield f"{job}, by transcript", command("run", "--no-cache")
+    write(tasks(20, 20 * size), target={"python": "app.py:by_step"}, checks=RUN_CHECKS)
+    yield "20 runs of 20 steps, by step, each sent the history", command("run")
 
 
 def failures(size):
