@@ -17,7 +17,8 @@ import tempfile
 from itertools import combinations
 from pathlib import Path
 
-from evalship.checks.numbers import last_number
+from evalship.checks.amounts import last_amount
+from evalship.checks.values import CheckFailed
 
 PRICES = {"small": {"input": 0.24, "output": 0.24}, "large": {"input": 10, "output": 30}}
 OPERATORS = {
@@ -26,6 +27,13 @@ OPERATORS = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
+
+
+def last_number(text):
+    try:
+        return last_amount(text).figure
+    except CheckFailed:
+        return None
 
 
 def finished(output):

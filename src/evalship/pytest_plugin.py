@@ -41,7 +41,9 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
 
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        yield SuiteItem.from_parent(self, name=self.path.name.partition(".")[0])
+        from evalship.core.files import suite_name
+
+        yield SuiteItem.from_parent(self, name=suite_name(self.path))
 
 
 class BaselineFile(pytest.File):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import evalship
 from evalship import UsageError
-from evalship.checks.numbers import last_number
+from evalship.checks.amounts import last_amount
 from evalship.checks.values import differences
 from evalship.core.request import Chunk
 from evalship.providers import embedder
@@ -176,7 +176,7 @@ def test_an_answer_that_is_not_one_number_is_refused(verdict, expect):
     st.sampled_from(["{:,}", "It is {}.", "Lunch (${:,})"]),
 )
 def test_a_written_amount_reads_back(amount, form):
-    assert last_number(form.format(amount)) == amount
+    assert last_amount(form.format(amount)).figure == amount
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from evalship.evals.runner import Options
 from evalship.routing.strategies import difference_interval
 from evalship.routing.study import Study
-from evalship.routing.survey import Survey, Trial
+from evalship.routing.survey import CaseTrial, Survey
 from evalship.suite.load import make_suite
 from scripted import chat, error
 
@@ -131,7 +131,7 @@ def test_noise_seldom_passes_for_a_rule():
     fooled = 0
     for _ in range(60):
         survey.trials = {
-            name: [Trial(rng.random() < rate, cost, 0.1) for _ in rows]
+            name: [CaseTrial(rng.random() < rate, cost, 0.1) for _ in rows]
             for name, rate, cost in (("cheap", 0.6, 1), ("dear", 0.9, 10))
         }
         fooled += Study(survey).conclude().verdict == "pays"

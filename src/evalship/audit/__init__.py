@@ -3,7 +3,7 @@
 command         the command
 session         samples outputs, saves labels and scores judges, here and for the viewer
 labelling       the labelling tool's records and rules, which `review` shares
-grading         that tool in a terminal, one key for each output
+terminal        that tool in a terminal, one key for each output
 blind           an audit, as that tool shows it
 label_import    reads labels that were made elsewhere
 report          how each judge did

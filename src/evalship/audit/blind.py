@@ -3,7 +3,15 @@
 import json
 from contextlib import suppress
 
-from evalship.audit.labelling import Card, Choice, Decision, Entry, Labelling, Turn, turns_of
+from evalship.audit.labelling import (
+    Card,
+    Choice,
+    Judgement,
+    Labelling,
+    OutputRow,
+    ShownTurn,
+    turns_of,
+)
 from evalship.audit.session import Audit
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
@@ -23,34 +31,34 @@ class BlindAudit(Labelling):
         self._audit = audit
         self._labels = {label.key: label for label in (*audit.labels(), *queue)}
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[OutputRow]:
         # Only a sampled output can go back to wait. One from a file or a review would be lost.
         return [
-            Entry(key, input_text(x.input), x.output, Decision(x.label or ""), bool(x.drawn))
+            OutputRow(key, input_text(x.input), x.output, Judgement(x.label or ""), bool(x.drawn))
             for key, x in self._labels.items()
         ]
 
     def card(self, key: str) -> Card:
         label = self._labels[key]
         question, shown = self._audit.question(label)
-        evidence: dict[str, str | list[Turn]] = dict(shown)
+        evidence: dict[str, str | list[ShownTurn]] = dict(shown)
         if label.conversation:
             evidence["conversation"] = list(map(_turn, label.conversation.split("\n")))
         elif is_chat(label.input):
             evidence["input"] = turns_of(label.input)
         return Card(f"judge {label.judge}", question, evidence)
 
-    def save(self, key: str, decision: Decision) -> None:
+    def save(self, key: str, decision: Judgement) -> None:
         label = self._labels.get(key) or self._audit.sampled_earlier(key)
         if label is None:
             raise UsageError("Nothing was saved: the judge or the case has changed since.")
         self._audit.save(label, _GRADES.get(decision.verdict))
 
 
-def _turn(row: str) -> Turn:
+def _turn(row: str) -> ShownTurn:
     """A line of the conversation that a judge reads, without the quoting of its JSON."""
     role, _, text = row.partition(": ") if ": " in row else ("", "", row)
     with suppress(ValueError, RecursionError):  # A long value has lost its middle.
         value, end = json.JSONDecoder().raw_decode(text)
         text = f"{value}({text[end:].strip()})" if role == "tool call" else as_text(value)
-    return Turn(role, text)
+    return ShownTurn(role, text)

@@ -30,9 +30,9 @@ def arguments(parser: ArgumentParser) -> None:
 
 def main(args: Namespace) -> int:
     from evalship.audit.blind import BlindAudit
-    from evalship.audit.grading import label_in_terminal
     from evalship.audit.report import audit_json, audit_report
     from evalship.audit.session import Audit
+    from evalship.audit.terminal import label_in_terminal
     from evalship.commands.output import Reports
     from evalship.core import runtime
     from evalship.core.errors import CannotMeasure, UsageError

@@ -1,6 +1,6 @@
 """What `audit` and `review` have in common: outputs to label, and the way through them.
 
-The terminal (`grading`) and the viewer draw any `Labelling`, and know nothing else of either.
+The terminal and the viewer draw any `Labelling`, and know nothing else of either.
 """
 
 from abc import ABC, abstractmethod
@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     asks_for_answer: bool = False
 
 
-class Decision(NamedTuple):
+class Judgement(NamedTuple):
     """What a person said of an output. With no verdict, the output is still waiting."""
 
     verdict: str = ""
@@ -36,18 +36,18 @@ class Decision(NamedTuple):
     note: str = ""
 
 
-class Entry(NamedTuple):
+class OutputRow(NamedTuple):
     """An output, as a row in the list of labels."""
 
     key: str
     input: str
     output: str
-    decision: Decision
+    decision: Judgement
     can_undo: bool = True
     decided: float = 0  # When it got its verdict, if that is known.
 
 
-class Turn(NamedTuple):
+class ShownTurn(NamedTuple):
     role: str
     text: str
 
@@ -57,7 +57,7 @@ class Card(NamedTuple):
 
     source: str
     question: str
-    evidence: dict[str, str | list[Turn]]  # By heading.
+    evidence: dict[str, str | list[ShownTurn]]  # By heading.
     warning: str = ""
     draft: str = ""  # What a correction starts from.
 
@@ -70,44 +70,44 @@ class Labelling(ABC):
     takes_notes = False
 
     @abstractmethod
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[OutputRow]:
         """The outputs in the order to show them, labelled or not."""
 
     @abstractmethod
     def card(self, key: str) -> Card: ...
 
     @abstractmethod
-    def save(self, key: str, decision: Decision) -> None:
+    def save(self, key: str, decision: Judgement) -> None:
         """Raises UsageError if the decision is refused, and then nothing has changed."""
 
 
-def next_waiting(entries: Sequence[Entry], after: str = "") -> str:
+def next_waiting(entries: Sequence[OutputRow], after: str = "") -> str:
     """The key of the first output with no verdict, or of the first after that key, or else ""."""
     start = next((at + 1 for at, entry in enumerate(entries) if entry.key == after), 0)
     return next((entry.key for entry in entries[start:] if not entry.decision.verdict), "")
 
 
-def to_undo(entries: Sequence[Entry], last: str) -> Entry | None:
+def to_undo(entries: Sequence[OutputRow], last: str) -> OutputRow | None:
     """The label that undo takes back: the one just given, or else the latest."""
     labelled = [entry for entry in entries if entry.decision.verdict and entry.can_undo]
     return max(reversed(labelled), key=lambda it: (it.key == last, it.decided), default=None)
 
 
-def turns_of(messages: Any) -> list[Turn]:
+def turns_of(messages: Any) -> list[ShownTurn]:
     """A conversation in any vendor's shape, with a turn for each tool call and result."""
     with suppress(ValueError):
         messages = to_chat(messages)
     return [turn for message in messages for turn in _turns(message)]
 
 
-def _turns(message: dict[str, Any]) -> Iterator[Turn]:
+def _turns(message: dict[str, Any]) -> Iterator[ShownTurn]:
     role, content = as_text(message["role"]), message.get("content")
     calls = message.get("tool_calls") or []
     if role == "tool":
         role = "tool failed" if message.get("is_error") else "tool result"
     if text := text_of(content) or as_text(content or ""):
-        yield Turn(role, text)
+        yield ShownTurn(role, text)
     elif not calls:
-        yield Turn(role, "(blank)")
+        yield ShownTurn(role, "(blank)")
     for call in calls if isinstance(calls, list) else [calls]:
-        yield Turn("tool call", call_text(call))
+        yield ShownTurn("tool call", call_text(call))

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from evalship.core.intervals import Interval
 from evalship.core.jsontext import Json
-from evalship.evals.judges.agreement import Agreement, Interval
+from evalship.evals.judges.agreement import Agreement
 from evalship.evals.judges.labels import Label
 from evalship.reports.jsonfile import FORMAT
 from evalship.reports.judges import kappa

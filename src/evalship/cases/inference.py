@@ -1,7 +1,5 @@
 """Fields that a row holds under another tool's name, and variables inside an input cell."""
 
-from typing import Any
-
 from evalship.cases.case import Case, to_chunks
 from evalship.cases.cells import LIST_START, cell_data, cell_list, dig
 from evalship.cases.columns import INPUT_NAMES, Layout, snake_case
@@ -9,6 +7,7 @@ from evalship.cases.conversations import answer_in, as_chat, as_input
 from evalship.cases.needs import Needs
 from evalship.core.documents import SpelledFloat
 from evalship.core.errors import UsageError
+from evalship.core.jsontext import is_blank
 from evalship.core.messages import is_chat
 
 
@@ -26,7 +25,7 @@ def infer(case: Case, layout: Layout, needs: Needs) -> None:
     if case.input is None and (needs.lacks_input(case) or _needs_inferred_expect(case, needs)):
         if "input" in layout.guesses:
             [name] = layout.guesses["input"]
-            if not _is_blank(value := case.vars.get(name)):
+            if not is_blank(value := case.vars.get(name)):
                 case.input = as_input(value, case.vars)
                 case.inferred += ("input",)
             elif needs.receiver:
@@ -38,19 +37,15 @@ def infer(case: Case, layout: Layout, needs: Needs) -> None:
         _drop_answer_from_input(case, layout)
 
 
-def _is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
-
-
 def _needs_inferred_expect(case: Case, needs: Needs) -> bool:
     """Whether an app's or a recorded output is compared with an `expect` that was guessed."""
     return needs.receiver != "model" and "expect" in case.inferred and needs.expect(case)
 
 
 def _read_input_cell(case: Case, needs: Needs) -> None:
-    if _is_blank(case.input):
+    if is_blank(case.input):
         column = case.header.fields["input"]
-        others = (value for value in case.vars.values() if not _is_blank(value))
+        others = (value for value in case.vars.values() if not is_blank(value))
         shown = needs.in_prompt & {"input", column, snake_case(column)}
         is_needed = needs.sends_input and not any(map(needs.allows_blank, shown))
         if not case.files and (is_needed or not (any(others) or case.context)):
@@ -106,7 +101,7 @@ def _infer_expect(case: Case, layout: Layout, needs: Needs) -> set[str]:
     value = dig(case.vars.get(name), path)
     if is_chat(turns := cell_data(value)):  # A completion, as messages.
         value = answer_in(turns[-1])
-    if not _is_blank(value):
+    if not is_blank(value):
         case.expect = value.text if isinstance(value, SpelledFloat) else value
         case.inferred += ("expect",)
     return holders

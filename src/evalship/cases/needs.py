@@ -10,6 +10,7 @@ from evalship.cases.case import Case
 from evalship.cases.cells import cell_data
 from evalship.cases.columns import INPUT_NAMES, snake_case
 from evalship.cases.tables import is_sentence
+from evalship.checks import join_first
 from evalship.core.documents import to_yaml
 from evalship.core.errors import UsageError
 from evalship.core.messages import is_chat
@@ -86,8 +87,7 @@ def diagnose(
     if not fields or (fields == ["expect"] and _is_conversation(case)):
         return None
     names = [name for name in header.names if name]
-    listed = ", ".join(f'"{name[:60]}"' for name in names[:_MAX_LISTED])
-    listed += f" and {len(names) - _MAX_LISTED:,} more" if len(names) > _MAX_LISTED else ""
+    listed = join_first([f'"{name[:60]}"' for name in names], _MAX_LISTED)
     wanted = " or ".join(f'"{field}"' for field in fields)
     message = f"no column is named {wanted}. The columns are {listed}."
     if "turns" in map(snake_case, names) and not needs.scripted and case.input is None:

@@ -105,7 +105,8 @@ def _cells(path: Path, dialect: Dialect) -> Iterator[Cells]:
 def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
     """The header's index below any title rows, and how many known names it has."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    hits = [known & {snake_case(cell) for cell in row if len(cell) < 200} for row in rows]
+    words = [{snake_case(cell) for cell in row if len(cell) < 200} for row in rows]
+    hits = [known & row for row in words]
     for index, names in enumerate(hits):
         if len(names) > 1:
             while hits[index + 1 : index + 2] == [names]:  # Its cells are merged down two rows.
@@ -120,14 +121,8 @@ def find_header(rows: Sequence[list[str]], known: set[str]) -> tuple[int, int]:
         )
         if may_be and not is_title:
             return index, 1
-    for index, row in enumerate(rows):
-        if (
-            len(
-                GUESSED_NAMES
-                & {snake_case(cell).replace("_", "") for cell in row if len(cell) < 200}
-            )
-            > 1
-        ):
+    for index, names in enumerate(words):
+        if len(GUESSED_NAMES & {name.replace("_", "") for name in names}) > 1:
             return index, 0
     usual = Counter(filter(None, widths)).most_common(1)
     wanted = min(usual[0][0], 2) if usual else 0

@@ -18,7 +18,7 @@ from evalship.checks.values import (
     summarise,
 )
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, parse_json
+from evalship.core.jsontext import as_text, is_blank, parse_json
 from evalship.core.patterns import LIMIT, compile_pattern
 from evalship.core.transcript import Transcript
 
@@ -32,7 +32,7 @@ def equals(argument: Any, exact: bool = False) -> Test:
     answer = cell_json(argument)
     if isinstance(answer, list | dict):
         return _equals_json(answer, argument, prepare)
-    if answer is None or (isinstance(answer, str) and not answer.strip()):
+    if is_blank(answer):
         raise UsageError("is blank. Fill it in.")
 
     def test(value: Any, _: Transcript) -> str | None:

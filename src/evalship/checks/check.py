@@ -112,7 +112,7 @@ async def grade(
 
 
 def passes(check: Check, transcript: Transcript) -> bool:
-    """Whether a pure check passes a reply that nobody gave, such as one that was unwrapped."""
+    """Whether a pure check passes a made-up reply, such as a real one without its wrapping."""
     try:
         return not _test(check, transcript)
     except (CheckFailed, UsageError, RecursionError, TimeoutError):

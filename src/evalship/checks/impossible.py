@@ -9,7 +9,7 @@ from evalship.checks.check import Check, passes
 from evalship.checks.kinds import KINDS
 from evalship.checks.text import normalise
 from evalship.checks.values import cell_json
-from evalship.core.jsontext import as_text
+from evalship.core.jsontext import as_text, map_strings
 from evalship.core.transcript import Transcript
 
 # What fails one of these fails it inside any longer reply too.
@@ -59,12 +59,4 @@ def _spellings(expect: Any, answer: Check) -> Iterator[str]:
     if not answer.fingerprint.get("exact"):
         cases += normalise, str.upper, str.title, str.capitalize
     for value in (expect, *(expect if isinstance(expect, list) else ())):
-        yield from (as_text(_respelt(value, change)) for change in cases)
-
-
-def _respelt(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _respelt(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_respelt(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
+        yield from (as_text(map_strings(value, change)) for change in cases)

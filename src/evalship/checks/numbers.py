@@ -12,14 +12,6 @@ from evalship.core.jsontext import as_text
 from evalship.core.transcript import Transcript
 
 
-def last_number(text: str) -> Decimal | None:
-    """The number that `number` would compare, without its scale word. None if there is none."""
-    try:
-        return last_amount(text).figure
-    except CheckFailed:
-        return None
-
-
 def _expected_amount(text: str) -> Amount:
     """The one number that a user wrote, alone or on the last line of a worked solution."""
     amount = only_amount(text.strip().rpartition("\n")[2])

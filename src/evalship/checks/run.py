@@ -40,14 +40,14 @@ def state(argument: Any) -> Test:
     return test
 
 
-class Part(NamedTuple):
+class RunPart(NamedTuple):
     evidence: evidence.Evidence
     read: Callable[[Transcript], Any]
 
 
 # What a user's function can ask for by name, where the case has no variable of that name.
 PARTS = {
-    "steps": Part(evidence.steps, lambda transcript: transcript.linked),
-    "state": Part(evidence.state, lambda transcript: transcript.state),
-    "messages": Part(evidence.speech, lambda transcript: as_chat(transcript.linked)),
+    "steps": RunPart(evidence.steps, lambda transcript: transcript.linked),
+    "state": RunPart(evidence.state, lambda transcript: transcript.state),
+    "messages": RunPart(evidence.speech, lambda transcript: as_chat(transcript.linked)),
 }

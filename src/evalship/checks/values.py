@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, as_text, parse_json, parse_list
+from evalship.core.jsontext import Json, as_text, is_blank, parse_json, parse_list
 from evalship.core.secrets import scrub
 from evalship.core.transcript import Transcript
 
@@ -81,7 +81,7 @@ def as_list(value: Any, *, names: bool = False) -> list[Any]:
     if names and isinstance(value, str) and value.strip()[:1] not in ("", "[", "{"):
         value = [name for name in re.split(r"[,;\n]", value) if name.strip()] or ""
     items = value if isinstance(value, list) else [value]
-    if any(item is None or (isinstance(item, str) and not item.strip()) for item in items):
+    if any(map(is_blank, items)):
         raise UsageError(f"{'has a blank item' if items is value else 'is blank'}. Fill it in.")
     return items
 

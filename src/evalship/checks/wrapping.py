@@ -85,7 +85,9 @@ def _mending(checks: Sequence[Check], failed: list[Check], transcript: Transcrip
 
 def _unwrappings(text: str) -> Iterator[tuple[_Layers, str]]:
     """The text without one layer, then without two, and so on."""
-    level: list[tuple[_Layers, str]] = [((), text.strip())] * (len(text) <= _MOST_CHARACTERS)
+    if len(text) > _MOST_CHARACTERS:
+        return
+    level: list[tuple[_Layers, str]] = [((), text.strip())]
     for _ in range(_MOST_LAYERS):
         level = [
             ((*layers, layer), bare)
@@ -102,12 +104,12 @@ def _unwrappings(text: str) -> Iterator[tuple[_Layers, str]]:
 @cache
 def _patterns() -> list[tuple[_Layer, re.Pattern[str]]]:
     """A full stop after a closing mark stays, since most checks ignore it."""
-    stop = {True: r"(\.?)", False: "()"}
-    return [
-        (one, re.compile(f"(?s)({one.before})(.+{'?' * one.after.endswith('*')}){one.after}{end}"))
-        for one in _LAYERS
-        for end in [stop[bool(one.before and one.after)]]
-    ]
+    patterns = []
+    for layer in _LAYERS:
+        inside = ".+?" if layer.after.endswith("*") else ".+"  # Up to the first closing fence.
+        stop = r"\.?" if layer.before and layer.after else ""
+        patterns.append((layer, re.compile(f"(?s)({layer.before})({inside}){layer.after}({stop})")))
+    return patterns
 
 
 def _extract(layers: _Layers, failed: list[Check], transcript: Transcript) -> str:

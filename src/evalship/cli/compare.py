@@ -84,7 +84,6 @@ def _on_traffic(args: Namespace) -> "Job":
     from evalship.core import runtime
     from evalship.core.errors import UsageError
     from evalship.core.scope import InScope, Scope
-    from evalship.evals import Budget, Options
     from evalship.production.comparison import TrafficComparison
     from evalship.production.filters import period_from
     from evalship.reports.builders.compare import comparison_report, traffic_lines
@@ -102,8 +101,7 @@ def _on_traffic(args: Namespace) -> "Job":
         suites = list(map(one_suite, paths))
     a, b = [suite.with_model(model) for suite in suites for model in args.model] or suites
     period = period_from(Namespace(since=args.traces, until=None, default_since=None))
-    budget = None if args.max_cost is None else Budget(args.max_cost)
-    shared = Options(concurrency=args.concurrency, budget=budget, progress=True)
+    shared = options.run_options(args)
     both = TrafficComparison(a, b, period, limit, shared, masked=args.include_masked)
     return Job(
         both.runners,

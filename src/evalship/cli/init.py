@@ -94,9 +94,9 @@ def main(args: Namespace) -> int:
 
 def _needs(suites: list[Path], model: str) -> tuple[list[str], list[str], list[str]]:
     """The secrets, variables and extras that CI needs for these suites, or else for this model."""
-    import re
     from importlib.util import find_spec
 
+    from evalship.core.environment import references
     from evalship.providers import PRESETS, setting
     from evalship.suite import Sources
 
@@ -118,7 +118,7 @@ def _needs(suites: list[Path], model: str) -> tuple[list[str], list[str], list[s
     variables = []
     for preset in (it for name, it in PRESETS.items() if name in providers):
         secrets.update(list(filter(setting, preset.keys))[:1] or preset.keys[:1])
-        variables += re.findall(r"\$\{(\w+)\}", preset.url)
+        variables += references(preset.url)
         if setting(preset.url_env) or not preset.hosts:
             variables.append(preset.url_env)
     variables = [name for name in variables if name not in secrets]

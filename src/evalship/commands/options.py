@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from evalship.reports import FORMATS
 
 if TYPE_CHECKING:
-    from evalship.evals import Runner
+    from evalship.evals import Options, Runner
 
 
 def positive(text: str) -> int:
@@ -47,16 +47,21 @@ def report_arguments(parser: ArgumentParser, *formats: str) -> None:
             parser.add_argument(f"--{name}", metavar="PATH", help=help)
 
 
+def run_options(args: Namespace, **more: Any) -> "Options":
+    """What `call_arguments` asked for."""
+    from evalship.evals import Budget, Options
+
+    budget = None if args.max_cost is None else Budget(args.max_cost)
+    return Options(concurrency=args.concurrency, budget=budget, ray=args.ray, progress=True, **more)
+
+
 def runners(args: Namespace, paths: Sequence[str], **options: Any) -> "list[Runner]":
     """A runner for each `--model` of each suite in turn, all validated before any is run."""
     from evalship.core.scope import InScope, Scope
-    from evalship.evals import Budget, Options, Runner
+    from evalship.evals import Runner
     from evalship.suite import load_to_run
 
-    budget = None if args.max_cost is None else Budget(args.max_cost)
-    shared = Options(
-        concurrency=args.concurrency, budget=budget, ray=args.ray, progress=True, **options
-    )
+    shared = run_options(args, **options)
     with InScope(Scope("eval")):  # A check's file may make a client for the suite, on import.
         suites = load_to_run(paths)
     if args.model:

@@ -73,6 +73,10 @@ def display_path(path: Path) -> str:
     return str(path).removeprefix(f"{Path.cwd()}{os.sep}")
 
 
+def suite_name(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
 class _Versioned(msgspec.Struct):
     format: int = 0
 

@@ -2,10 +2,12 @@
 
 from math import sqrt
 
+Interval = tuple[float, float]
+
 Z95 = 1.959964
 
 
-def wilson(hits: float, total: float) -> tuple[float, float]:
+def wilson(hits: float, total: float) -> Interval:
     """The 95% Wilson interval, which stays honest for few cases and near 0 or 1."""
     if not total:
         return 0.0, 1.0

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -72,3 +73,16 @@ def as_text(value: object) -> str:
     if data.startswith(b'"'):  # An enum's member, a date or a path.
         return msgspec.json.decode(data, type=str)
     return msgspec.json.format(data, indent=0).decode()
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def map_strings(data: Any, convert: Callable[[str], Any]) -> Any:
+    """A copy of the data, with every string but the keys converted."""
+    if isinstance(data, dict):
+        return {key: map_strings(value, convert) for key, value in data.items()}
+    if isinstance(data, list):
+        return [map_strings(item, convert) for item in data]
+    return convert(data) if isinstance(data, str) else data

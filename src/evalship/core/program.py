@@ -18,7 +18,7 @@ from evalship.core.steps import Step
 class ProgramReport(Struct):
     steps: list[Step]
     replies: list[Reply]
-    traffic: traffic.Traffic
+    traffic: traffic.Outbound
 
 
 def report_at_exit() -> None:

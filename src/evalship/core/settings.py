@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1)]
+Feature = Literal["tools", "images", "context"]
 NonNegative = Annotated[float, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -61,10 +62,7 @@ class When(Settings):
     tokens_over: Annotated[int | None, about("The prompt is longer than this.")] = None
     tokens_under: Annotated[int | None, about("The prompt is shorter than this.")] = None
     matches: Annotated[str | None, about("A regex found in the user's text.")] = None
-    has: Annotated[
-        Literal["tools", "images", "context"] | list[Literal["tools", "images", "context"]],
-        about("What the request carries."),
-    ] = []
+    has: Annotated[Feature | list[Feature], about("What the request carries.")] = []
     vars: Annotated[dict[str, Any], about("Variables and their value, or list of values.")] = {}
 
 

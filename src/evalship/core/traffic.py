@@ -32,7 +32,7 @@ _TELEMETRY = ("evalship.tracing.", "opentelemetry.exporter.")
 _UNSCOPED = Context().run(current_scope).source
 
 
-class Traffic(Struct):
+class Outbound(Struct):
     """What a run sent other than through `Client`."""
 
     model_calls: int = 0
@@ -45,25 +45,25 @@ class Traffic(Struct):
 
 
 # The whole process is watched, because an app's own threads have no scope, and a connection that
-# one case opens may be used by all that follow. Only a call to a model is put down to its case.
-shared = Traffic()
-_by_run: dict[int, Traffic] = {}
+# one case opens may be used by all that follow. Only a call to a model counts for its own case.
+shared = Outbound()
+_by_run: dict[int, Outbound] = {}
 
 
-class Watch:
+class OutboundCounter:
     """Counts a run's traffic from now until `stop`. `steps` is the list in its scope."""
 
     def __init__(self, steps: object, other_since: int) -> None:
         install()
-        self._key, self._before = id(steps), Traffic(shared.model_calls, other_since)
-        _by_run[self._key] = Traffic()
+        self._key, self._before = id(steps), Outbound(shared.model_calls, other_since)
+        _by_run[self._key] = Outbound()
 
-    def stop(self) -> Traffic:
+    def stop(self) -> Outbound:
         own = _by_run.pop(self._key)
         # gRPC connects where no hook can see it.
         other = shared.other - self._before.other + ("grpc" in sys.modules)
         unscoped = shared.model_calls - self._before.model_calls
-        return Traffic(own.model_calls + unscoped, other, own.replies)
+        return Outbound(own.model_calls + unscoped, other, own.replies)
 
 
 def is_watching() -> bool:
@@ -116,7 +116,7 @@ def _count(posted_to: str) -> None:
         if counts := _by_run.get(id(scope.steps), shared if unscoped else None):
             counts.model_calls += 1
             counts.replies += not _NO_REPLY.search(posted_to)
-    # A tool's or a retriever's connections are its own business, and a model step's are counted.
+    # A connection inside a tool, a retrieval or a model step is already explained by that step.
     elif (scope.step.kind == "app" if scope.step else unscoped) and not _is_telemetry():
         shared.other += 1
 

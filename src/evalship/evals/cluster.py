@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import re
 import socket
 from contextlib import nullcontext
 from functools import cache
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 
 from evalship.cases import Case
 from evalship.core import runtime
+from evalship.core.environment import references
 from evalship.core.errors import CannotMeasure, EvalshipError, UsageError, require
 from evalship.core.jsontext import encode
 from evalship.core.store import home
@@ -114,7 +114,7 @@ def _variables(suite: Suite) -> set[str]:
     for provider, preset in PRESETS.items():
         names.add(preset.url_env)
         if provider in providers:
-            names.update(preset.keys, re.findall(r"\$\{(\w+)", preset.url))
+            names.update(preset.keys, references(preset.url))
     return {name for name in names if name in os.environ}
 
 

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from evalship.core.errors import UsageError
-from evalship.core.files import read_text, refuse_newer, replacing
+from evalship.core.files import read_text, refuse_newer, replacing, suite_name
 from evalship.evals import CaseResult
 from evalship.gating.noise import Typical, pool, typical
 from evalship.gating.tally import CaseRun, Tally, parse_tally, tally
@@ -170,7 +170,7 @@ def require_suite(baseline: Path, suites: Iterable[Path]) -> None:
     stem = baseline.name.removesuffix(SUFFIX)
     for suite in suites:
         own = suite.with_name(f"{whole_name(suite)}{SUFFIX}")
-        name = whole_name(suite) if own.exists() else suite.name.partition(".")[0]
+        name = whole_name(suite) if own.exists() else suite_name(suite)
         if name == stem and suite.parent.samefile(baseline.parent):
             return
     alike = re.compile(rf"(?i){re.escape(stem)}\W.*ya?ml.*")

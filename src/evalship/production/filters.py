@@ -76,6 +76,7 @@ def filter_from(args: Namespace) -> "Filter":
     from pathlib import Path
 
     from evalship.core.errors import UsageError, unknown
+    from evalship.core.files import suite_name
     from evalship.core.outcomes import OUTCOMES
     from evalship.tracing.queries import Filter
 
@@ -89,7 +90,7 @@ def filter_from(args: Namespace) -> "Filter":
         evals=args.evals,
         since=period.since,
         until=period.until,
-        suite=Path(args.suite).name.partition(".")[0] if is_file else args.suite,
+        suite=suite_name(Path(args.suite)) if is_file else args.suite,
         model=args.model,
         route=args.route,
         user=args.user,

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evalship.core.errors import UsageError, warn
+from evalship.core.files import suite_name
 from evalship.tracing.store import read_from, url_in_environment
 
 
@@ -18,7 +19,7 @@ def locate_traces(args: Namespace) -> None:
         return
     here = [*Path().glob("*.eval.y*ml"), *Path("evals").rglob("*.eval.y*ml")]
     if one := options.get("suite"):
-        own = [path for path in here if path.name.partition(".")[0] == one]
+        own = [path for path in here if suite_name(path) == one]
         read_from(_url([Path(one)] if Path(one).is_file() else own or here))
         return
     named: list[Path] = []
@@ -35,7 +36,7 @@ def _url(files: list[Path]) -> str | None:
     suites, errors = {}, {}
     for path in sorted(files):
         try:
-            suites[path.name.partition(".")[0], path] = Sources(path, {})
+            suites[suite_name(path), path] = Sources(path, {})
         except UsageError as error:
             errors[path] = error
     # A candidate is traced with the suite that names it, and `failures` says if it is broken.

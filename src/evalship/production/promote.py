@@ -60,11 +60,13 @@ def _refusals(refused: "list[Refused]", args: Namespace, suite: str) -> Iterator
     """One message for each reason."""
     import shlex
 
+    from evalship.checks import join_first
+
     groups: dict[tuple[str, bool], list[str]] = {}
     for one in refused:
         groups.setdefault((one.reason, one.needs_answer), []).append(one.request_id)
     for (reason, needs_answer), ids in groups.items():
-        listed = ", ".join(ids[:5]) + (f" and {len(ids) - 5:,} more" if ids[5:] else "")
+        listed = join_first(ids, 5)
         which = f"traces {listed} were" if ids[1:] else f"trace {listed} was"
         remedy = " Give it with --expect." if args.expect is None else " Give another --expect."
         if ids[1:]:

@@ -28,7 +28,7 @@ class Note(Struct, frozen=True):
     why: str
 
 
-class Part(Struct):
+class ConfigPart(Struct):
     """A value in the config, with its "file:line".
 
     Indexing follows `$ref` and never fails, so `part["options"]["prefix"].value` is None if
@@ -41,27 +41,29 @@ class Part(Struct):
     node: Node | None = None
     document: Document | None = None
 
-    def __getitem__(self, key: str | int) -> "Part":
+    def __getitem__(self, key: str | int) -> "ConfigPart":
         return self.config.follow(self.child(key))
 
-    def child(self, key: Any) -> "Part":
+    def child(self, key: Any) -> "ConfigPart":
         """Like indexing, but it does not follow `$ref`."""
         try:
             value = self.value[key] if isinstance(self.value, dict | list) else None
             if self.node is None or self.document is None:
-                return Part(self.config, value, self.where)
+                return ConfigPart(self.config, value, self.where)
             node = self.node.parts[key]  # type: ignore[index]
         except (LookupError, TypeError):
-            return Part(self.config, None, self.where)
-        return Part(self.config, value, f"{self.document.name}:{node.line}", node, self.document)
+            return ConfigPart(self.config, None, self.where)
+        return ConfigPart(
+            self.config, value, f"{self.document.name}:{node.line}", node, self.document
+        )
 
-    def listed(self) -> list["Part"]:
+    def listed(self) -> list["ConfigPart"]:
         """The items of a list, or this one value."""
         if isinstance(self.value, list):
             return [self[index] for index in range(len(self.value))]
         return [] if self.value is None else [self]
 
-    def entries(self) -> dict[str, "Part"]:
+    def entries(self) -> dict[str, "ConfigPart"]:
         if not isinstance(self.value, dict | None):
             raise UsageError(f"it should be a mapping, and is {self.value!r:.40}.", self.where)
         return {key: self[key] for key in self.value or ()}
@@ -69,7 +71,7 @@ class Part(Struct):
     def names_file(self) -> bool:
         return isinstance(self.value, str) and self.value.startswith("file://")
 
-    def loaded(self) -> "Part":
+    def loaded(self) -> "ConfigPart":
         """The content of the file, if this is a file:// reference. Otherwise this part itself."""
         if not self.names_file():
             return self
@@ -96,21 +98,21 @@ class Config:
                 "this is not a promptfoo config: it has no prompts, providers or tests.", str(path)
             )
 
-    def leave_out(self, part: Part, what: str, why: str) -> None:
+    def leave_out(self, part: ConfigPart, what: str, why: str) -> None:
         self.left_out[Note(part.where, scrub(what), scrub(why))] = None
 
-    def note_change(self, part: Part, what: str, why: str) -> None:
+    def note_change(self, part: ConfigPart, what: str, why: str) -> None:
         self.changed[Note(part.where, what, why)] = None
 
     @contextmanager
-    def or_leave_out(self, part: Part, what: str) -> Iterator[None]:
+    def or_leave_out(self, part: ConfigPart, what: str) -> Iterator[None]:
         """A UsageError raised inside becomes a note, and the import goes on."""
         try:
             yield
         except UsageError as error:
             self.leave_out(part, what, error.message if error.where == part.where else str(error))
 
-    def leave_out_others(self, part: Part, handled: Collection[str], kind: str) -> None:
+    def leave_out_others(self, part: ConfigPart, handled: Collection[str], kind: str) -> None:
         """Note each key of a mapping that is not in `handled` and is not empty."""
         for key, entry in part.entries().items():
             if key not in handled and entry.value not in (None, [], {}):
@@ -135,7 +137,7 @@ class Config:
             raise UsageError("it matches code, which is never run.")
         return paths
 
-    def follow(self, part: Part) -> Part:
+    def follow(self, part: ConfigPart) -> ConfigPart:
         """What a `$ref` points to, or the part itself if it has none."""
         start = part
         for _ in range(_MAX_REFERENCES):
@@ -152,17 +154,17 @@ class Config:
             if part.value is None:
                 break
             if beside and isinstance(part.value, dict):
-                part = Part(self, part.value | beside, start.where)
+                part = ConfigPart(self, part.value | beside, start.where)
         raise UsageError(f'$ref "{start.value["$ref"]}" leads nowhere. Correct it.', start.where)
 
-    def _read(self, path: Path) -> Part:
+    def _read(self, path: Path) -> ConfigPart:
         if path.suffix.lower() in DATA_SUFFIXES:
             return self._data(path)
-        return Part(self, self.text(path), str(path))
+        return ConfigPart(self, self.text(path), str(path))
 
-    def _data(self, path: Path) -> Part:
+    def _data(self, path: Path) -> ConfigPart:
         document = read_document(path)
-        return Part(self, document.data, document.where(), document.root, document)
+        return ConfigPart(self, document.data, document.where(), document.root, document)
 
     def text(self, path: Path) -> str:
         check_size(path, MAX_BYTES, "Shorten it.")

@@ -9,15 +9,14 @@ from msgspec import Struct
 
 from evalship.checks import build_check
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, as_text
+from evalship.core.jsontext import Json, as_text, map_strings
 from evalship.promptfoo.assertions import to_checks
-from evalship.promptfoo.config import Config, Part
+from evalship.promptfoo.config import Config, ConfigPart
 from evalship.promptfoo.dialects import Caveat
 from evalship.promptfoo.providers import read_provider
 from evalship.promptfoo.templates import (
     add_missing_vars,
     is_template,
-    map_strings,
     render,
     to_jinja,
 )
@@ -94,7 +93,7 @@ def _expect_calls(graded: GradedTest, tools: set[str]) -> None:
         graded.test.part.config.note_change(graded.test.part, "a test", why)
 
 
-def _flatten(graded: GradedTest, parts: list[Part], depth: int = 0) -> Iterator[Part]:
+def _flatten(graded: GradedTest, parts: list[ConfigPart], depth: int = 0) -> Iterator[ConfigPart]:
     """The assertions, with each assert-set, nested list and file replaced by its contents."""
     for part in parts:
         is_set = part["type"].value == "assert-set"
@@ -115,7 +114,7 @@ def _flatten(graded: GradedTest, parts: list[Part], depth: int = 0) -> Iterator[
             yield from _flatten(graded, inner, depth + 1)
 
 
-def _require_convertible(part: Part, test: ConfigTest) -> None:
+def _require_convertible(part: ConfigPart, test: ConfigTest) -> None:
     transforms = [part["transform"], part["contextTransform"], *map(test.options.get, TRANSFORMS)]
     if any(transform and transform.value for transform in transforms):
         raise UsageError(
@@ -125,11 +124,11 @@ def _require_convertible(part: Part, test: ConfigTest) -> None:
         raise UsageError("with a weight of 0 it cannot fail a test.")
 
 
-def _value(part: Part) -> Any:
+def _value(part: ConfigPart) -> Any:
     """An assertion's value, with each file:// reference replaced by the file's content."""
 
     def content(text: str) -> Any:
-        value = Part(part.config, text, part.where).loaded().value
+        value = ConfigPart(part.config, text, part.where).loaded().value
         return value.strip() if value is not text and isinstance(value, str) else value
 
     # A $ref in a schema points into the schema, not the config, so it must not be followed.
@@ -137,7 +136,7 @@ def _value(part: Part) -> Any:
     return map_strings((part.child("value") if is_schema else part["value"]).value, content)
 
 
-def _checks(part: Part, test: ConfigTest, caveat: Caveat) -> list[Json]:
+def _checks(part: ConfigPart, test: ConfigTest, caveat: Caveat) -> list[Json]:
     kind, threshold = as_text(part["type"].value), part["threshold"].value
     is_code = kind.removeprefix("not-") in ("javascript", "python", "ruby")
     source = None if is_code else map_strings(_value(part), to_jinja)
@@ -157,7 +156,7 @@ def _checks(part: Part, test: ConfigTest, caveat: Caveat) -> list[Json]:
     return [first, *checks[1:]]
 
 
-def _add_judge(graded: GradedTest, part: Part, grader: Any, *, is_shared: bool) -> None:
+def _add_judge(graded: GradedTest, part: ConfigPart, grader: Any, *, is_shared: bool) -> None:
     config, test, kind = part.config, graded.test, part["type"].value
     rubric = to_jinja(_rubric(kind, _value(part)))
     if "{}" in _QUESTIONS[kind] and not render(rubric, test.vars):

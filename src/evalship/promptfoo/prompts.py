@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from evalship.core.documents import Document
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import as_text, parse_json
+from evalship.core.jsontext import as_text, map_strings, parse_json
 from evalship.core.messages import is_chat
-from evalship.promptfoo.config import Config, Part
-from evalship.promptfoo.templates import map_strings, render, to_jinja
+from evalship.promptfoo.config import Config, ConfigPart
+from evalship.promptfoo.templates import render, to_jinja
 from evalship.promptfoo.tests import ConfigTest
 from evalship.suite import ROLES
 
@@ -20,7 +20,7 @@ _PATH = re.compile(r"(file|portkey|langfuse|helicone)://.*|exec:.*|[^\s{]+\.\w{1
 
 
 class ConfigPrompt(Struct):
-    part: Part
+    part: ConfigPart
     label: str
     content: Any  # Jinja: one text, or chat messages that hold it.
 
@@ -56,7 +56,7 @@ def read_prompts(config: Config) -> list[ConfigPrompt]:
         return [ConfigPrompt(config.root, "", "{{ prompt }}")]
     if isinstance(listing.value, dict) and not listing.value.keys() & {"raw", "id"}:
         named = listing.entries().items()
-        listing = Part(config, [{"id": k, "label": v.value} for k, v in named], listing.where)
+        listing = ConfigPart(config, [{"id": k, "label": v.value} for k, v in named], listing.where)
     for part in listing.listed():
         with config.or_leave_out(part, "a prompt"):
             source = part["raw"].value or part["id"].value or part.value

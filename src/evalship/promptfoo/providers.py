@@ -8,15 +8,14 @@ from typing import Any
 from msgspec import Struct
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, as_text, parse_json
+from evalship.core.jsontext import Json, as_text, map_strings, parse_json
 from evalship.core.messages import TOKEN_CAPS
 from evalship.core.settings import ModelSettings
-from evalship.promptfoo.config import Config, Part
+from evalship.promptfoo.config import Config, ConfigPart
 from evalship.promptfoo.templates import (
     GIVEN_INPUT,
     compile_template,
     is_template,
-    map_strings,
     rename_variable,
     to_jinja,
 )
@@ -85,7 +84,7 @@ def read_providers(config: Config) -> list[ConfigProvider]:
     return providers
 
 
-def read_provider(part: Part) -> ConfigProvider:
+def read_provider(part: ConfigPart) -> ConfigProvider:
     name = part["id"].value or part.value
     if name is part.value and isinstance(name, dict) and len(name) == 1:
         [(name, part)] = part.entries().items()  # {"openai:gpt": {config: ...}}
@@ -103,7 +102,7 @@ def read_provider(part: Part) -> ConfigProvider:
     return _model(part, name, label, settings)
 
 
-def _model(part: Part, name: str, label: str, settings: Part) -> ConfigProvider:
+def _model(part: ConfigPart, name: str, label: str, settings: ConfigPart) -> ConfigProvider:
     vendor, _, rest = name.partition(":")
     vendor = _VENDOR_NAMES.get(vendor, vendor)
     if "{{" in name:
@@ -132,7 +131,7 @@ def _model(part: Part, name: str, label: str, settings: Part) -> ConfigProvider:
     return ConfigProvider(label or model, found if len(found) > 1 else found["id"], params)
 
 
-def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
+def read_params(settings: ConfigPart, handled: Collection[str] = ()) -> Json:
     config, params = settings.config, {}
     config.leave_out_others(settings, [*_PARAMS, *_ACCESS, *handled], "the setting")
     known = {_PARAMS[key]: part for key, part in settings.entries().items() if key in _PARAMS}
@@ -143,7 +142,7 @@ def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
                 raise UsageError("it is a template. Write its value.")
             params[key] = _response_format(part, value) if key == "response_format" else value
     if tools := params.get("tools"):
-        listed = Part(config, tools, "").listed()
+        listed = ConfigPart(config, tools, "").listed()
         if type(tools) is list and all(type(it["function"].value) is dict for it in listed):
             why = (
                 "promptfoo's assertions read a tool call as JSON text, and checks do not. A reply "
@@ -158,7 +157,7 @@ def read_params(settings: Part, handled: Collection[str] = ()) -> Json:
     return params
 
 
-def _response_format(part: Part, value: Any) -> Any:
+def _response_format(part: ConfigPart, value: Any) -> Any:
     """Convert it to the Chat API's shape. The Responses API has the schema one level up."""
     kind = value.get("type") if isinstance(value, dict) else None
     if kind in ("text", "json_object"):
@@ -171,12 +170,14 @@ def _response_format(part: Part, value: Any) -> Any:
     return {"type": kind, "json_schema": value.get("json_schema") or {"name": "response", **flat}}
 
 
-def _with_files(part: Part) -> Any:
+def _with_files(part: ConfigPart) -> Any:
     config = part.config
-    return map_strings(part.loaded().value, lambda text: Part(config, text, "").loaded().value)
+    return map_strings(
+        part.loaded().value, lambda text: ConfigPart(config, text, "").loaded().value
+    )
 
 
-def _access(vendor: str, settings: Part) -> Json:
+def _access(vendor: str, settings: ConfigPart) -> Json:
     """A model's `base_url`, `api_key_env` and `headers`. No secret is copied."""
     url, host = settings["apiBaseUrl"].value, settings["apiHost"].value
     key, variable = settings["apiKey"], settings["apiKeyEnvar"].value
@@ -211,7 +212,7 @@ def _from_environment(value: Any) -> str:
     return text
 
 
-def _headers(listing: Part) -> dict[str, str]:
+def _headers(listing: ConfigPart) -> dict[str, str]:
     headers = {}
     for name, part in listing.entries().items():
         headers[name] = _from_environment(part.value)
@@ -224,7 +225,7 @@ def _headers(listing: Part) -> dict[str, str]:
     return headers
 
 
-def _http(name: str, settings: Part) -> Json:
+def _http(name: str, settings: ConfigPart) -> Json:
     handled = ("url", "method", "headers", "body", "transformResponse", "responseParser")
     settings.config.leave_out_others(settings, handled, "the setting")
     url, body = settings["url"].value or name, settings["body"].loaded().value

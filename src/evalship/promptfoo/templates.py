@@ -1,13 +1,12 @@
 """Translates and renders promptfoo's Nunjucks templates, which are very nearly Jinja."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from evalship.core.errors import UsageError
-from evalship.core.jsontext import Json, parse_json
+from evalship.core.jsontext import Json, map_strings, parse_json
 from evalship.core.template import Template
 
 # Checks and judges use these names for a case's own fields, so variables with them are renamed.
@@ -71,14 +70,6 @@ def render(jinja: Any, variables: Json) -> Any:
         add_missing_vars(jinja, known)
         return compile_template(jinja).render(known)
     return map_strings(jinja, lambda text: render(text, variables))
-
-
-def map_strings(data: Any, convert: Callable[[str], Any]) -> Any:
-    if isinstance(data, dict):
-        return {key: map_strings(value, convert) for key, value in data.items()}
-    if isinstance(data, list):
-        return [map_strings(item, convert) for item in data]
-    return convert(data) if isinstance(data, str) else data
 
 
 def is_template(data: Any) -> bool:

@@ -14,7 +14,7 @@ from evalship.cases import FIELDS, Columns, JsonText, source_rows
 from evalship.core.errors import UsageError
 from evalship.core.files import display_path
 from evalship.core.jsontext import Json, as_text, encode
-from evalship.promptfoo.config import DATA_SUFFIXES, Config, Part
+from evalship.promptfoo.config import DATA_SUFFIXES, Config, ConfigPart
 from evalship.promptfoo.templates import (
     RESERVED_NAMES,
     compile_template,
@@ -41,11 +41,11 @@ _IN_CELL = re.compile(
 
 
 class ConfigTest(Struct):
-    part: Part
+    part: ConfigPart
     vars: Json
-    shared: list[Part]  # The assertions of `defaultTest`.
-    own: list[Part]
-    options: dict[str, Part]
+    shared: list[ConfigPart]  # The assertions of `defaultTest`.
+    own: list[ConfigPart]
+    options: dict[str, ConfigPart]
     tags: list[str]
     output: Any = None  # From `providerOutput`, which is checked in place of a provider's reply.
 
@@ -70,7 +70,7 @@ def read_tests(config: Config) -> list[ConfigTest]:
     return tests
 
 
-def _tests(listing: Part) -> Iterator[Part]:
+def _tests(listing: ConfigPart) -> Iterator[ConfigPart]:
     config = listing.config
     for entry in listing.listed():
         name = entry["path"].value or entry.value
@@ -81,17 +81,17 @@ def _tests(listing: Part) -> Iterator[Part]:
             yield from [test for path in config.files(name) for test in _in_file(config, path)]
 
 
-def _in_file(config: Config, path: Path) -> list[Part]:
+def _in_file(config: Config, path: Path) -> list[ConfigPart]:
     if path.suffix.lower() in DATA_SUFFIXES:
         return config.read(path).listed()
     if path.suffix.lower() == ".jsonl":
         return [
-            Part(config, *found)
+            ConfigPart(config, *found)
             for found in JsonText(config.text(path), display_path(path)).values()
         ]
     rows = source_rows(path, Path(), Columns(dict.fromkeys(FIELDS, "")), None)
     return [
-        Part(config, _from_row(dict(zip(layout.names, cells, strict=False))), where)
+        ConfigPart(config, _from_row(dict(zip(layout.names, cells, strict=False))), where)
         for layout, cells, where in rows
     ]
 
@@ -138,10 +138,10 @@ def split_values(text: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _expand(config: Config, default: Part, parts: list[Part]) -> list[ConfigTest]:
+def _expand(config: Config, default: ConfigPart, parts: list[ConfigPart]) -> list[ConfigTest]:
     """Merge `defaultTest`, any scenario and a test, in that order, and expand the variables."""
-    given: dict[str, Part] = {}
-    options: dict[str, Part] = {}
+    given: dict[str, ConfigPart] = {}
+    options: dict[str, ConfigPart] = {}
     metadata: Json = {}
     for part in (default, *parts):
         if part is not default and part.entries() and not part.entries().keys() & {*_KEYS}:
@@ -180,7 +180,7 @@ def _expand(config: Config, default: Part, parts: list[Part]) -> list[ConfigTest
     ]
 
 
-def _values(part: Part, expand: bool) -> list[Any]:
+def _values(part: ConfigPart, expand: bool) -> list[Any]:
     """A variable's values. A list of texts, or a glob of files, gives one test for each."""
     value = part.value
     if expand and isinstance(value, list) and value and isinstance(value[0], str):

@@ -48,7 +48,7 @@ def arguments(parser: ArgumentParser) -> None:
 
 
 def main(args: Namespace) -> int:
-    from evalship.audit.grading import label_in_terminal
+    from evalship.audit.terminal import label_in_terminal
     from evalship.commands.output import Reports
     from evalship.reports.text import harmless
     from evalship.review.queue import Queue

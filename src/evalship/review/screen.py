@@ -1,6 +1,14 @@
 """A review as a `Labelling`, which the terminal and the viewer draw as they do an audit."""
 
-from evalship.audit.labelling import Card, Choice, Decision, Entry, Labelling, Turn, turns_of
+from evalship.audit.labelling import (
+    Card,
+    Choice,
+    Judgement,
+    Labelling,
+    OutputRow,
+    ShownTurn,
+    turns_of,
+)
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.messages import is_chat
@@ -29,13 +37,13 @@ class Review(Labelling):
             Choice("d", "drop", "drop"),
         )
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[OutputRow]:
         return [
-            Entry(
+            OutputRow(
                 item.id,
                 input_text(item.input) or item.asked,
                 item.output or " ".join(map(call_text, item.tool_calls)),
-                Decision(item.verdict or "", as_text(item.expect), item.note),
+                Judgement(item.verdict or "", as_text(item.expect), item.note),
                 decided=item.decided,
             )
             for item in self._queue.items()
@@ -55,12 +63,12 @@ class Review(Labelling):
             draft=item.output if item.output.lstrip().startswith("{") else "",
         )
 
-    def save(self, key: str, decision: Decision) -> None:
+    def save(self, key: str, decision: Judgement) -> None:
         decide(self._queue, key, decision.verdict or None, decision.expect, decision.note)
 
 
-def _evidence(item: Item) -> dict[str, str | list[Turn]]:
-    shown: dict[str, str | list[Turn]] = {
+def _evidence(item: Item) -> dict[str, str | list[ShownTurn]]:
+    shown: dict[str, str | list[ShownTurn]] = {
         "variables": "\n".join(f"{name}: {as_text(value)}" for name, value in item.vars.items()),
         "input": turns_of(item.input) if is_chat(item.input) else as_text(item.input),
         "context": str(Context(item.context)),

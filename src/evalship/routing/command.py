@@ -30,7 +30,6 @@ def main(args: Namespace) -> int:
 
     from evalship.commands.output import Reports
     from evalship.core import runtime
-    from evalship.evals import Budget, Options
     from evalship.reports.jsonfile import FORMAT
     from evalship.routing.report import route_report
     from evalship.routing.study import Study
@@ -38,14 +37,7 @@ def main(args: Namespace) -> int:
     from evalship.suite import one_suite
 
     with Reports(args) as reports:
-        run_options = Options(
-            concurrency=args.concurrency,
-            budget=None if args.max_cost is None else Budget(args.max_cost),
-            only=args.only,
-            limit=args.limit,
-            ray=args.ray,
-            progress=True,
-        )
+        run_options = options.run_options(args, only=args.only, limit=args.limit)
         survey = Survey(one_suite(args.suite), args.model, run_options)
         if args.dry_run:
             return reports.estimates(survey.runners, lambda runner: 1)

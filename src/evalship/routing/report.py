@@ -2,9 +2,10 @@
 
 from msgspec import Struct, to_builtins
 
+from evalship.core.intervals import Interval
 from evalship.reports.numbers import count, duration, interval, money, percent, points
 from evalship.reports.text import harmless, line, paint, table
-from evalship.routing.strategies import Interval, Strategy
+from evalship.routing.strategies import Strategy
 from evalship.routing.study import MIN_CASES_PER_HALF, Proposal, Routing
 
 

@@ -6,22 +6,20 @@ from collections.abc import Collection, Iterator, Sequence
 from hashlib import sha256
 from math import sqrt
 from statistics import fmean
-from typing import Literal, get_args
+from typing import get_args
 
 from msgspec import Struct
 
 from evalship.core.jsontext import as_text
 from evalship.core.messages import estimate_tokens
 from evalship.core.request import Request
-from evalship.core.settings import When
+from evalship.core.settings import Feature, When
 from evalship.pipeline import matcher
 
 _MIN_CASES = 3  # On each side of a condition.
 _MAX_CHOICES = 5  # Words or values in one condition, so that it can be read at a glance.
 _MAX_VALUE_LENGTH = 40
 _CUTS = 50  # About how many token counts are tried as a threshold.
-
-Feature = Literal["tools", "images", "context"]
 
 _FEATURES = {feature: matcher(When(has=feature)) for feature in get_args(Feature)}
 _PATTERNS = {

@@ -7,11 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from evalship.core.intervals import Z95, wilson
+from evalship.core.intervals import Z95, Interval, wilson
 from evalship.core.reply import total_cost
-from evalship.routing.survey import Trial
-
-Interval = tuple[float, float]
+from evalship.routing.survey import CaseTrial
 
 # "other" is a model between the small and the large one. "best" is an oracle: for each case, the
 # cheapest model that turned out to pass.
@@ -40,11 +38,11 @@ class Strategy(Struct, kw_only=True):
     edge_interval: Interval
 
 
-def escalate(rungs: Sequence[Trial]) -> Trial:
+def escalate(rungs: Sequence[CaseTrial]) -> CaseTrial:
     """Simulate a ladder: return the first reply that passes the guards, paying for each call."""
     asked = next((at for at, rung in enumerate(rungs, 1) if not rung.escalates), len(rungs))
     rungs = rungs[:asked]
-    return Trial(
+    return CaseTrial(
         rungs[-1].passed,
         total_cost(rung.cost_usd for rung in rungs),
         sum(rung.latency for rung in rungs),
@@ -52,7 +50,7 @@ def escalate(rungs: Sequence[Trial]) -> Trial:
     )
 
 
-def oracle(cheapest_first: Sequence[Trial]) -> Trial:
+def oracle(cheapest_first: Sequence[CaseTrial]) -> CaseTrial:
     """The cheapest model that passed, or else the cheapest of all."""
     return next((one for one in cheapest_first if one.passed), cheapest_first[0])
 
@@ -64,12 +62,12 @@ class RandomSplit:
     A strategy is worth having only if it scores more than that for the same money.
     """
 
-    def __init__(self, small: Sequence[Trial], large: Sequence[Trial]) -> None:
+    def __init__(self, small: Sequence[CaseTrial], large: Sequence[CaseTrial]) -> None:
         self._small = small
         self._costs = mean_cost(small), mean_cost(large)
         self.leads = [big.passed - little.passed for little, big in zip(small, large, strict=True)]
 
-    def edges(self, trials: Sequence[Trial]) -> list[float]:
+    def edges(self, trials: Sequence[CaseTrial]) -> list[float]:
         """For each case, how much more the strategy scored than a random split of the same cost."""
         (least, most), cost = self._costs, mean_cost(trials)
         if least is None or most is None or cost is None or most <= least:
@@ -83,7 +81,7 @@ class RandomSplit:
             for one, small, lead in zip(trials, self._small, self.leads, strict=True)
         ]
 
-    def measure(self, kind: StrategyKind, name: str, trials: Sequence[Trial]) -> Strategy:
+    def measure(self, kind: StrategyKind, name: str, trials: Sequence[CaseTrial]) -> Strategy:
         total, passed = len(trials), sum(one.passed for one in trials)
         gain, lead = passed - sum(one.passed for one in self._small), sum(self.leads)
         latencies, edges = sorted(one.latency for one in trials), self.edges(trials)
@@ -121,12 +119,12 @@ def difference_interval(differences: Sequence[float]) -> Interval:
     return mean - spread, mean + spread
 
 
-def mean_cost(trials: Sequence[Trial]) -> float | None:
+def mean_cost(trials: Sequence[CaseTrial]) -> float | None:
     total = total_cost(one.cost_usd for one in trials)
     return None if total is None else total / len(trials)
 
 
-def _cost_interval(trials: Sequence[Trial]) -> Interval | None:
+def _cost_interval(trials: Sequence[CaseTrial]) -> Interval | None:
     mean = mean_cost(trials)
     if mean is None or len(trials) < 2:
         return None

@@ -7,11 +7,11 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from evalship.core.intervals import Interval
 from evalship.core.settings import Route
 from evalship.pipeline import matcher
 from evalship.routing.rules import features_of, fit
 from evalship.routing.strategies import (
-    Interval,
     RandomSplit,
     Strategy,
     StrategyKind,
@@ -20,14 +20,11 @@ from evalship.routing.strategies import (
     mean_cost,
     oracle,
 )
-from evalship.routing.survey import Survey, Trial
+from evalship.routing.survey import CaseTrial, Survey
 
 T = TypeVar("T")
 
-MIN_CASES_PER_HALF = (
-    10  # A rule needs this many cases to be fitted to, and as many to be tested on.
-)
-
+MIN_CASES_PER_HALF = 10  # A rule is fitted to one half of the cases, and tested on the other.
 _MAX_UNANSWERED = 0.05  # Above this share, an outage could be mistaken for a weak model.
 _ROUTERS = ("rules", "escalation")
 
@@ -67,7 +64,7 @@ class _Candidate(Struct):
 
     kind: StrategyKind
     name: str
-    trials: list[Trial]
+    trials: list[CaseTrial]
     current: bool = False
 
 
@@ -173,7 +170,7 @@ class Study:
         route = Route("hard", when, self._large)
         return Proposal(route, ladder, len(fitting), self._measure(candidates, held_out))
 
-    def _wins(self, trials: list[Trial], cases: Sequence[int]) -> bool:
+    def _wins(self, trials: list[CaseTrial], cases: Sequence[int]) -> bool:
         """Whether a strategy measurably beats a random split, the suite's routes and escalation."""
         baseline = self._random_split(cases)
         edges = baseline.edges(_pick(trials, cases))
@@ -184,7 +181,7 @@ class Study:
             for rival in ([0.0] * len(cases), *rivals)
         )
 
-    def _escalate(self, ladder: list[str], at: int) -> Trial:
+    def _escalate(self, ladder: list[str], at: int) -> CaseTrial:
         return escalate([self._trials[name][at] for name in ladder])
 
     def _random_split(self, cases: Sequence[int]) -> RandomSplit:
@@ -200,7 +197,7 @@ class Study:
         ]
 
 
-def _cheapest_first(trials: dict[str, list[Trial]]) -> list[str]:
+def _cheapest_first(trials: dict[str, list[CaseTrial]]) -> list[str]:
     """Rank models by cost. With no prices, go by the names "small" and "large", then by order."""
     ranked = sorted(trials, key=lambda name: {"small": -1, "large": 1}.get(name, 0))
     priced = [row for row in zip(*trials.values(), strict=True) if mean_cost(row) is not None]

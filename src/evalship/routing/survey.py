@@ -20,7 +20,7 @@ from evalship.suite import ModelName, Suite
 _NO_REPLY = frozenset(OUTCOMES[: OUTCOMES.index("truncated") + 1])
 
 
-class Trial(Struct, frozen=True, gc=False):
+class CaseTrial(Struct, frozen=True, gc=False):
     """What a model, or a ladder of them, did with one case."""
 
     passed: bool
@@ -57,7 +57,7 @@ class Survey:
         self.runners = [Runner(suite.with_model([m]), options) for m in self.models.values()]
         check_names(options.only, [self.runners[0].cases])
         self.guards = [check.name for check in suite.checks if check.is_guard and check.enforce]
-        self.trials: dict[str, list[Trial]] = {}
+        self.trials: dict[str, list[CaseTrial]] = {}
         self.unanswered: dict[str, int] = {}
         self.calls = 0
         self.cost_usd: float | None = 0.0
@@ -93,9 +93,11 @@ class Survey:
         judges = self.runners[0].judges
         return audit_lines(trust(judges), str(self.suite.path)) if judges else []
 
-    def _trial(self, case: CaseResult) -> Trial:
+    def _trial(self, case: CaseResult) -> CaseTrial:
         blocked = any(not check.passed and check.name in self.guards for check in case.checks)
-        return Trial(case.passed, case.cost_usd, case.latency, blocked or case.outcome in _NO_REPLY)
+        return CaseTrial(
+            case.passed, case.cost_usd, case.latency, blocked or case.outcome in _NO_REPLY
+        )
 
 
 def _models_to_compare(suite: Suite, given: Sequence[str]) -> dict[str, ModelSettings]:

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 
 from evalship.core.errors import UsageError
+from evalship.core.files import suite_name
 from evalship.core.jsontext import Json
 from evalship.suite.sources import Sources
 from evalship.suite.suite import Suite
@@ -17,7 +18,7 @@ _SUFFIXES = (".eval.yaml", ".eval.yml")
 def load_suite(path: str | PathLike[str], overrides: Json | None = None) -> Suite:
     """Read a suite file. `overrides` replace its top-level keys."""
     path = Path(path)
-    return Suite(path.name.partition(".")[0], path, Sources(path, overrides or {}))
+    return Suite(suite_name(path), path, Sources(path, overrides or {}))
 
 
 def make_suite(keys: Json, name: str = "client") -> Suite:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from evalship.core.errors import EvalshipError, UsageError
+from evalship.core.files import suite_name
 from evalship.evals import runs
 from evalship.reports.html.page import render
 from evalship.suite import Suite, find_suites, is_suite, load_suite
@@ -31,7 +32,7 @@ class Project:
 
     def serving(self, name: str, version: str | None) -> str | None:
         """The suite that served under this name and version, if just one can have."""
-        named = [path for path in self.suites() if Path(path).name.partition(".")[0] == name]
+        named = [path for path in self.suites() if suite_name(Path(path)) == name]
         if len(named) < 2:
             return next(iter(named), None)
         same = []

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from evalship.core.intervals import Interval
 from evalship.evals.judges.judge import NOT_JUDGED, Judges
 from evalship.evals.judges.labels import Label
 from evalship.evals.result import SuiteResult
-
-Interval = tuple[float, float]
 
 _DRAWS = 1000
 # A judge that is less informative than this cannot be corrected for: that would only magnify noise.

@@ -23,7 +23,7 @@ from evalship.core.request import listed
 from evalship.core.scope import current_scope
 from evalship.core.settings import ModelSettings
 from evalship.core.steps import MOST_STEPS, Step, Usage
-from evalship.core.traffic import Traffic
+from evalship.core.traffic import Outbound
 from evalship.core.transcript import Transcript
 from evalship.evals.result import Output
 from evalship.evals.targets.recorded import steps_after
@@ -106,7 +106,7 @@ class AppCall:
         )
 
     def finish(
-        self, result: Transcript, spans: list[Step], gap: str = "", sent: Traffic | None = None
+        self, result: Transcript, spans: list[Step], gap: str = "", sent: Outbound | None = None
     ) -> Transcript:
         """Add the steps. `gap` says why spans may be missing, and `sent` what the app sent."""
         if len(self.steps) > MOST_STEPS:

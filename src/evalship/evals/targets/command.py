@@ -17,7 +17,7 @@ from evalship.core.jsontext import as_text
 from evalship.core.program import ProgramReport
 from evalship.core.scope import EVAL_VARIABLE, MODEL_VARIABLE, REPORT_VARIABLE, SESSION_VARIABLE
 from evalship.core.store import home
-from evalship.core.traffic import Traffic
+from evalship.core.traffic import Outbound
 from evalship.core.transcript import Transcript
 from evalship.evals.result import Output
 from evalship.evals.targets.app import AppCall
@@ -113,7 +113,7 @@ def _span_variables(spans: RemoteSpans) -> dict[str, str]:
     return variables
 
 
-def _read_report(path: Path, app: AppCall) -> Traffic | None:
+def _read_report(path: Path, app: AppCall) -> Outbound | None:
     """Add the program's steps from `Client` and `step`, and return what else it sent."""
     if not path.exists():
         return None
@@ -125,7 +125,7 @@ def _read_report(path: Path, app: AppCall) -> Traffic | None:
             step.output = to_chunks(step.output)
         app.steps.append(step)
     sent = [msgspec.structs.astuple(report.traffic) for report in reports]
-    return Traffic(*map(sum, zip(*sent, strict=True)))
+    return Outbound(*map(sum, zip(*sent, strict=True)))
 
 
 def _read_output(path: Path, answer: str) -> Output:

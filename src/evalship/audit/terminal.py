@@ -11,9 +11,9 @@ from textwrap import wrap
 from evalship.audit.labelling import (
     PAUSE_SECONDS,
     Card,
-    Decision,
-    Entry,
+    Judgement,
     Labelling,
+    OutputRow,
     next_waiting,
     to_undo,
 )
@@ -72,8 +72,8 @@ class _Screen:
                 if not (expect := _ask_answer(self._labelling.answers, draft)):
                     continue
                 self._drafts[key] = expect
-            if self._save(key, Decision(choice.verdict, expect, decision.note)):
-                print(paint(f"Saved: {_summary(Decision(choice.verdict, expect))}", "green"))
+            if self._save(key, Judgement(choice.verdict, expect, decision.note)):
+                print(paint(f"Saved: {_summary(Judgement(choice.verdict, expect))}", "green"))
                 self._last = key
                 return next_waiting(entries, "" if decision.verdict else key)
 
@@ -91,7 +91,7 @@ class _Screen:
         print()
         return pressed
 
-    def _save(self, key: str, decision: Decision) -> bool:
+    def _save(self, key: str, decision: Judgement) -> bool:
         try:
             self._labelling.save(key, decision)
         except UsageError as refusal:
@@ -100,18 +100,18 @@ class _Screen:
         self._pause = PAUSE_SECONDS
         return True
 
-    def _undo(self, entries: Sequence[Entry]) -> str:
+    def _undo(self, entries: Sequence[OutputRow]) -> str:
         entry = to_undo(entries, self._last)
         if entry is None:
             print("There is nothing to undo.")
-        elif self._save(entry.key, Decision(note=entry.decision.note)):
+        elif self._save(entry.key, Judgement(note=entry.decision.note)):
             print(f"Undone: {_summary(entry.decision)}")
             self._drafts[entry.key] = entry.decision.expect
             return entry.key
         return ""
 
 
-def _pick_entry(entries: Sequence[Entry]) -> str:
+def _pick_entry(entries: Sequence[OutputRow]) -> str:
     """List the labels, and return the key of the one to change, or ""."""
     labelled = {str(at): one for at, one in enumerate(entries, 1) if one.decision.verdict}
     if not labelled:
@@ -150,7 +150,7 @@ def _ask_answer(answers: Sequence[str], draft: str) -> str:
             return next(iter(fitting.values()), typed) if typed else ""
 
 
-def _card_lines(card: Card, place: str, decision: Decision) -> list[str]:
+def _card_lines(card: Card, place: str, decision: Judgement) -> list[str]:
     """One output to label. Nothing is shortened, so an audit shows all that the judge saw."""
     lines = ["", paint(f"── {line(card.source)}: {place} ".ljust(columns() - 1, "─"), "dim")]
     for heading, shown in card.evidence.items():
@@ -164,12 +164,12 @@ def _card_lines(card: Card, place: str, decision: Decision) -> list[str]:
     lines.append("")
     if card.warning:
         lines += [paint(row, "yellow") for row in _indented(card.warning, 0)]
-    if decision != Decision():
+    if decision != Judgement():
         lines += _indented(f"Now: {_summary(decision)}", 0)
     return [*lines, paint(harmless(card.question), "bold")]
 
 
-def _summary(decision: Decision) -> str:
+def _summary(decision: Judgement) -> str:
     verdict, expect, note = decision
     return line(" ".join(filter(None, [verdict, expect and f"→ {expect}", note and f"({note})"])))
 
