@@ -4,7 +4,7 @@
 
 The file has GPT-4's verdicts and people's labels for 1,489 answers (Kamalloo et al., 2023). Each
 trial labels 25 of the judge's passes and 25 of its fails, as `evalship audit` does. The figures
-are seeded. Exits 1 if the audited run's corrected pass rate is held in under 93% of trials.
+are seeded. Exits 1 if the audited run's corrected pass rate is held in under 95% of trials.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def rates(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, default=1000)
     args = parser.parse_args()
     run, rng = list(read(args.file)), Random(0)
     truth = ErrorRates(run).agreement()
@@ -74,7 +74,7 @@ def main():
         held[name] = fmean(low <= true <= high for low, high in intervals)
         width = fmean(high - low for low, high in intervals)
         print(f"{name:<24}{true:>7.3f}{held[name]:>8.1%}{width:>7.2f}")
-    return held["pass rate, audited run"] < 0.93
+    return held["pass rate, audited run"] < 0.95
 
 
 if __name__ == "__main__":
