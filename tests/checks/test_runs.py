@@ -461,3 +461,9 @@ def test_tools_are_compared_with_those_that_the_suite_offers(cli, write, server,
     refused = run("refund")
     assert (refused.code, server.calls) == (2, []) and 'Did you mean "refund"?' in refused.err
     assert run("refund", "refnud").code == run("cancel").code == 0
+
+
+def test_a_misspelt_guard_lets_no_call_through_in_production(server):
+    server.reply = chat(None, tool_calls=[call("wipe_disk")])
+    with pytest.raises(RequestFailed, match='Did you mean "wipe_disk"'):
+        Client("openai:m", checks=[{"never_calls": "wipeDisk"}]).ask("Wipe it")
