@@ -17,7 +17,7 @@ from evalship.suite import Suite
 from evalship.tracing import Tracer
 
 if TYPE_CHECKING:
-    from evalship.evals.judges.sampling import Sampler
+    from evalship.evals.judges.sampling import JudgeSampler
     from evalship.rollout.candidate import Candidate
 
 
@@ -38,12 +38,12 @@ class Service:
         plan = served.plan() if isinstance(served, Suite) else served
         self.pipeline = _assemble(plan)
         self.send: Callable[..., Coroutine[Any, Any, Reply]] = self.pipeline.send
-        self._sampler: Sampler | None = None
+        self._sampler: JudgeSampler | None = None
         self.candidate: Candidate | None = None
         if suite and any(judge.sample for judge in suite.settings.judges):
             from evalship.evals.judges import sampling
 
-            self._sampler, self.send = sampling.Sampler(suite), self._send
+            self._sampler, self.send = sampling.JudgeSampler(suite), self._send
         tracer = self.pipeline.tracer
         if suite and suite.settings.candidate:
             from evalship.rollout import candidate, shadow

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from evalship.evals import CaseResult, ControlUse, Runner, SuiteResult
 from evalship.gating.baseline import Baseline
 from evalship.gating.commit import Commit, scratch_folder
-from evalship.gating.control_process import IS_APP, STOP_SECONDS, Batch, Ready, Start
+from evalship.gating.control_process import IS_APP, STOP_SECONDS, Ready, Round, Start
 from evalship.gating.footprint import Footprint
 from evalship.gating.inventory import Inventory, edits
 from evalship.gating.pairs import OldVersion
@@ -75,7 +75,7 @@ class Control(ExitStack):
                 return None
             budget = self._runner.options.budget
             money = budget.limit - budget.spent if budget else 0.0
-            answer: tuple[SuiteResult, float] = await self._ask(Batch(list(todays), money))
+            answer: tuple[SuiteResult, float] = await self._ask(Round(list(todays), money))
         except _Failed as error:
             self._give_up(str(error))
             return None
@@ -134,7 +134,7 @@ class Control(ExitStack):
             old.may_excuse = False
             self.use.why = f"The version at {self._base.ref} can excuse no failure, since {doubt}."
 
-    async def _ask(self, message: Start | Batch) -> Any:
+    async def _ask(self, message: Start | Round) -> Any:
         process = self._process
         assert process is not None
 

@@ -1,7 +1,7 @@
 """The control's own process. It copies a commit's files, and runs the cases that it is sent.
 
 Messages are pickled, on stdin and stdout. The first is a `Start`, answered by a `Ready`. Each later
-one is a `Batch`, answered by a SuiteResult. A text in place of an answer says what went wrong.
+one is a `Round`, answered by a SuiteResult. A text in place of an answer says what went wrong.
 """
 
 import atexit
@@ -51,7 +51,7 @@ class Ready(NamedTuple):
     doubt: str  # Why its failures may be the change's doing too, if they may.
 
 
-class Batch(NamedTuple):
+class Round(NamedTuple):
     ids: list[str]
     money: float  # What is left of --max-cost.
 
@@ -94,7 +94,7 @@ def _answers(receive: Callable[[], Any], scratch: Path) -> Iterator[object]:
         yield ready
         cases = {case.id: case for case in runner.cases}
         while True:
-            batch: Batch = receive()
+            batch: Round = receive()
             if budget := runner.options.budget:
                 budget.limit = budget.spent + batch.money
             before = budget.spent if budget else 0.0

@@ -22,7 +22,7 @@ FRESH_SECONDS = 3600
 Runs = dict[str, list[CaseRun]]
 
 
-class _Saved(Struct, forbid_unknown_fields=True):
+class _Gate(Struct, forbid_unknown_fields=True):
     run_id: str  # The stored run has the verdict, and each case's first output.
     runs: Runs
 
@@ -40,7 +40,7 @@ def save_gate(
             return
         make_private(path.parent)
         with replacing(path) as file:
-            file.write(encode(_Saved(result.run_id, made)))
+            file.write(encode(_Gate(result.run_id, made)))
         for old in path.parent.glob("*.json"):
             if old.stat().st_mtime < time.time() - FRESH_SECONDS:
                 old.unlink()
@@ -51,7 +51,7 @@ def recent_gate(
 ) -> tuple[SuiteResult, Runs] | None:
     """The last hour's latest gate of this feature and these cases, under `base` if given."""
     with suppress(OSError, EvalshipError, msgspec.DecodeError):
-        saved = msgspec.json.decode(_path(runner, inventory, baseline).read_bytes(), type=_Saved)
+        saved = msgspec.json.decode(_path(runner, inventory, baseline).read_bytes(), type=_Gate)
         result = runs.load(saved.run_id)
         if not result or not result.gate or base not in (None, result.gate.base):
             return None

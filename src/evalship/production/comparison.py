@@ -28,7 +28,7 @@ from evalship.suite import Suite
 from evalship.tracing.store import read_from
 
 
-class _Side(Suite):
+class _Served(Suite):
     """A suite as production serves it, with real requests for its cases and with no judges."""
 
     def __init__(self, suite: Suite, cases: list[Case]) -> None:
@@ -95,7 +95,7 @@ def _can_grade(judge: Judge, transcript: Transcript) -> bool:
 class _Replayer(CaseRunner):
     """Its own guards still decide when a side escalates, but the grader's give the verdicts."""
 
-    def __init__(self, side: _Side, judges: _Judges) -> None:
+    def __init__(self, side: _Served, judges: _Judges) -> None:
         super().__init__(side, fresh=False)
         self.judges, self._grader = judges, judges.suite
         self.guards = [check for check in self._grader.checks if check.is_guard]
@@ -123,8 +123,8 @@ class TrafficComparison:
     ) -> None:
         self._cases: list[Case] = []
         self._budget = options.budget
-        sides = [_Side(suite, self._cases) for suite in (a, b)]
-        grader = _Side(a, self._cases)
+        sides = [_Served(suite, self._cases) for suite in (a, b)]
+        grader = _Served(a, self._cases)
         grader.settings = replace(grader.settings, judges=a.settings.judges)
         self._judges = judges = _Judges(grader, live=True)
         self._replayers = [_Replayer(side, judges) for side in sides]
@@ -135,7 +135,7 @@ class TrafficComparison:
         traffic.graded_by = [guard.name for guard in self._replayers[0].guards] + [*judges.by_name]
         self.runners = [Runner(it.suite, options, it) for it in self._replayers]
 
-    def _pick(self, a: _Side, b: _Side, period: Period, limit: int, masked: bool) -> None:
+    def _pick(self, a: _Served, b: _Served, period: Period, limit: int, masked: bool) -> None:
         traffic, since = self.traffic, period.since or 0
         for request in distinct_requests(a, since, limit, b):
             a.drop_guarded(request.case)

@@ -62,7 +62,7 @@ class TraceTotals(Struct, kw_only=True):
     estimate: JudgeEstimate | None
 
 
-class Tally(NamedTuple):
+class TraceTally(NamedTuple):
     totals: TraceTotals
     slices: list[TraceTotals]
     failed: list[tuple[str, Outcome]]  # Each failure's id and outcome, oldest first.
@@ -112,7 +112,7 @@ class _Group(Struct, gc=False):
     samples: Sequence[_Sample] = ()
 
 
-def add_up(chosen: Filter, by: By | None) -> Tally:
+def add_up(chosen: Filter, by: By | None) -> TraceTally:
     """`chosen.outcomes` narrows what counts as a failure. Other requests still count."""
     groups = _groups(chosen, by)
     if any(group.sums.judged_right or group.sums.judged_wrong for group in groups):
@@ -120,7 +120,7 @@ def add_up(chosen: Filter, by: By | None) -> Tally:
     whole = _joined(groups)
     failed = sorted(zip(whole.failed_ids, whole.failures, strict=True))
     slices = _slices(groups, by) if by else []
-    return Tally(_totals(whole), slices, failed, bool(whole.sums.with_tools))
+    return TraceTally(_totals(whole), slices, failed, bool(whole.sums.with_tools))
 
 
 def totals_of(chosen: Filter) -> TraceTotals | None:

@@ -35,7 +35,7 @@ _LONE: list[list[str]] = [[], ["model"], ["app"], ["app", "model"]]
 _SIGNS = {"": " ", "failed": "!", "wrong": "✗"}
 
 
-class Row(Struct):
+class TimelineRow(Struct):
     """Something said or done. A row with the role "missing" is a call that was never made."""
 
     role: str  # "user", "assistant", "missing", or a kind of step.
@@ -95,7 +95,7 @@ class Timeline(Struct):
             print(block.summary, *block.lines(most=12), sep="\\n")
     """
 
-    rows: list[Row]
+    rows: list[TimelineRow]
     summary: str  # As in "2 turns · 3 model calls · 2 tool calls, 1 failed · 1.2 s · $0.003".
 
     def kept(self, most: int) -> list[int]:
@@ -114,7 +114,7 @@ class Timeline(Struct):
         ranked = chain(flagged, request, answer, around[:4], failed[: most // 3], wrong, around)
         return sorted(islice(dict.fromkeys(ranked), most))
 
-    def shown(self, most: int) -> Iterator[tuple[int, Row | str]]:
+    def shown(self, most: int) -> Iterator[tuple[int, TimelineRow | str]]:
         """The rows that are kept, each with its place, and a count in place of the others."""
         start = 0
         for at in [*self.kept(most), len(self.rows)]:
@@ -156,7 +156,7 @@ def case_timeline(case: CaseResult) -> Timeline | None:
     rows = _rows(_with_exchange(case), verdicts)
     for call in chain.from_iterable(one.missing for one in verdicts):
         step = Step("", 0.0, "tool", call["name"], input=call.get("arguments"))
-        rows.append(Row("missing", step, mark="wrong"))
+        rows.append(TimelineRow("missing", step, mark="wrong"))
     if not _is_agentic(rows):
         return None
     if not case.passed:
@@ -180,7 +180,7 @@ def _call_text(name: str, arguments: Any) -> str:
     return name if arguments is None else f"{name}({as_text(arguments or '')})"
 
 
-def left_out(rows: Sequence[Row]) -> str:
+def left_out(rows: Sequence[TimelineRow]) -> str:
     """As in "37 more steps, of which 2 failed"."""
     marks = Counter(row.mark for row in rows)
     which = [f"{marks[mark]:,} {mark}" for mark in ("wrong", "failed") if marks[mark]]
@@ -203,7 +203,7 @@ def _with_exchange(case: CaseResult) -> list[Step]:
     return steps
 
 
-def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
+def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[TimelineRow]:
     """A row for each line of the dialogue, and among them one for each step that has no line."""
     blamed = {one.step: one.fields for one in verdicts if one.step}
     spoken, steps = lines(steps), with_open_calls(steps)
@@ -219,9 +219,9 @@ def _rows(steps: Sequence[Step], verdicts: Sequence[Verdict]) -> list[Row]:
     for step in (step for step in steps if step.id not in has_line):
         has_own_fault = step.has_failed and step.id not in excused
         if step.id in outer and has_own_fault:  # It raised after all that is inside it.
-            silent.append((ends[step.id] + 0.5, Row("app", step)))
+            silent.append((ends[step.id] + 0.5, TimelineRow("app", step)))
         elif step.id not in outer and (step.name or has_own_fault or step.id in blamed):
-            silent.append((places[step.id] + 0.25, Row(step.kind, step)))
+            silent.append((places[step.id] + 0.25, TimelineRow(step.kind, step)))
     silent.sort(key=itemgetter(0))
     rows = [row for _, row in merge(_placed(spoken, places), silent, key=itemgetter(0))]
 
@@ -273,17 +273,17 @@ def _depths(steps: Sequence[Step], outer: set[str]) -> dict[str | None, int]:
     return depths
 
 
-def _placed(spoken: list[Line], places: dict[str, int]) -> list[tuple[float, Row]]:
+def _placed(spoken: list[Line], places: dict[str, int]) -> list[tuple[float, TimelineRow]]:
     """Each line with its step's place. History and a turn's answer go just before the next line."""
     placed, place = [], float(len(places))
     for one in reversed(spoken):
         if not (one.earlier or (one.role == "assistant" and one.step.kind == "app")):
             place = min(place, places.get(one.step.id, place))
-        placed.append((place, Row(one.role, one.step, one.text, is_earlier=one.earlier)))
+        placed.append((place, TimelineRow(one.role, one.step, one.text, is_earlier=one.earlier)))
     return placed[::-1]
 
 
-def _mark_first_wrong(rows: list[Row]) -> None:
+def _mark_first_wrong(rows: list[TimelineRow]) -> None:
     marked = [row for row in rows if row.mark and not row.is_earlier]
     is_blamed = any(row.mark == "wrong" and row.role != "missing" for row in marked)
     mended = retried(row.step for row in rows) if is_blamed else ()
@@ -291,7 +291,7 @@ def _mark_first_wrong(rows: list[Row]) -> None:
         first.mark, first.is_first_wrong = "wrong", True
 
 
-def _is_agentic(rows: list[Row]) -> bool:
+def _is_agentic(rows: list[TimelineRow]) -> bool:
     """Whether there is more to the run than a question, one model's answer and its sources."""
     roles = Counter(row.role for row in rows)
     models = {row.step.id for row in rows if row.step.kind == "model" and row.step.started}
@@ -300,11 +300,13 @@ def _is_agentic(rows: list[Row]) -> bool:
     return bool(roles["tool"] or roles["missing"] or has_turns or len(models) > 1 or has_parts)
 
 
-def _is_part(row: Row) -> bool:
+def _is_part(row: TimelineRow) -> bool:
     return row.role in ("app", "retrieval")
 
 
-def _summary(rows: list[Row], steps: Sequence[Step], seconds: float, cost: float | None) -> str:
+def _summary(
+    rows: list[TimelineRow], steps: Sequence[Step], seconds: float, cost: float | None
+) -> str:
     own = [row for row in rows if not row.is_earlier]
     turns = sum(row.role == "user" for row in own)
     models = sum(step.kind == "model" for step in steps)
@@ -338,7 +340,7 @@ def _chunk_names(chunks: Any) -> str:
 # As text
 
 
-def _row_lines(row: Row, width: int, paint: Paint) -> list[str]:
+def _row_lines(row: TimelineRow, width: int, paint: Paint) -> list[str]:
     """One line, or two if a result does not fit beside its call."""
     indent, note = "  " * row.depth, row.note
     if row.is_first_wrong:

@@ -43,7 +43,7 @@ _UNCERTAIN = re.compile(
 )
 
 
-class Row(Struct):
+class SheetRow(Struct):
     """One row of the sheet, as typed."""
 
     number: int
@@ -93,7 +93,7 @@ class Returned:
     def __init__(self, queue: Queue, path: Path) -> None:
         self.queue, self.name = queue, display_path(path)
         self.items = {item.id: item for item in queue.items()}
-        self.rows: list[Row] = []
+        self.rows: list[SheetRow] = []
         self.has_additions = False  # It holds columns or sheets that are not loaded.
         self._encoding, self._is_guess = "utf-8", False
         self._is_text = path.suffix.lower() in (".csv", ".tsv", ".txt")
@@ -146,7 +146,7 @@ class Returned:
         rows = sorted((row for row in self.rows if row.problem), key=lambda row: row.number)
         return [UsageError(row.problem, f"{self.name}:{row.number}") for row in rows]
 
-    def is_loaded(self, row: Row) -> bool:
+    def is_loaded(self, row: SheetRow) -> bool:
         """Whether the queue has all the work that a row holds."""
         item = self.items.get(row.id)
         if item and not row.is_marked and self._differs(row.output, shown_output(item)):
@@ -162,7 +162,7 @@ class Returned:
             item.verdict != "wrong" or item.expect == cell_json(decision.expect)
         )
 
-    def _decisions(self) -> list[tuple[Row, Decision]]:
+    def _decisions(self) -> list[tuple[SheetRow, Decision]]:
         copies = defaultdict(list)
         for row in self.rows:
             if row.is_marked or (row.note and row.id in self.items):
@@ -179,7 +179,7 @@ class Returned:
                 agreed.append((row, decision))
         return agreed
 
-    def _decision(self, row: Row) -> Decision:
+    def _decision(self, row: SheetRow) -> Decision:
         if row.problem:
             raise UsageError(row.problem)
         if (item := self.items.get(row.id)) is None:
@@ -264,7 +264,7 @@ class Returned:
             if cells == titles:
                 continue
             typed = {name: cells[at].strip() for name, at in places.items() if at < len(cells)}
-            row = Row(number, **typed)
+            row = SheetRow(number, **typed)
             row.id = row.id.lstrip("'").lower()
             try:
                 if len(cells) > len(titles):
@@ -294,7 +294,7 @@ class Returned:
                 start += reader.line_num
             except csv.Error:  # Go on from the next line, so that one stray quote costs one row.
                 problem = "a quote is not closed. Double each quote inside a quoted cell."
-                self.rows.append(Row(number, problem=problem))
+                self.rows.append(SheetRow(number, problem=problem))
                 start += 1
 
     def _decode(self, data: bytes) -> str:

@@ -78,7 +78,7 @@ class ChunkReplacer:
         return text
 
 
-class Fingerprint(Struct, array_like=True, frozen=True):
+class ChunkFingerprint(Struct, array_like=True, frozen=True):
     """Enough to find a chunk in a stored text, which is masked JSON, but not to read it."""
 
     opening: bytes
@@ -87,17 +87,17 @@ class Fingerprint(Struct, array_like=True, frozen=True):
     mark: bytes
 
 
-def fingerprints(marks: dict[str, str], mask: Callable[[str], str]) -> list[Fingerprint]:
+def fingerprints(marks: dict[str, str], mask: Callable[[str], str]) -> list[ChunkFingerprint]:
     found = []
     for text, mark in list(marks.items())[:_MOST_FINGERPRINTS]:
         data = encode(mask(text))[1:-1]
         if len(data) >= 3 * _OPENING_BYTES:
             opening = data[:_OPENING_BYTES]
-            found.append(Fingerprint(opening, len(data), crc32(data), encode(mark)[1:-1]))
+            found.append(ChunkFingerprint(opening, len(data), crc32(data), encode(mark)[1:-1]))
     return found
 
 
-def without_chunks(data: bytes, known: Iterable[Fingerprint]) -> bytes:
+def without_chunks(data: bytes, known: Iterable[ChunkFingerprint]) -> bytes:
     """A stored text, or a piece of one, with the marks of these chunks in their place."""
     left = _MOST_SEARCHED
     for one in known:

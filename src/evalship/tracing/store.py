@@ -30,7 +30,7 @@ from evalship.core.reply import Attempt, Verdict
 from evalship.core.secrets import remember
 from evalship.core.steps import StepKind, Usage
 from evalship.core.store import home
-from evalship.tracing.chunks import Fingerprint
+from evalship.tracing.chunks import ChunkFingerprint
 from evalship.tracing.engine import AMONG as AMONG
 from evalship.tracing.engine import TEXTS as TEXTS
 from evalship.tracing.engine import Connection as Connection
@@ -89,7 +89,7 @@ class TraceRow(Struct, array_like=True, gc=False):
     request: str | None = None  # The id of our own request, if it is a span that stands for one.
     call_id: str | None = None
     usage: Usage | None = None
-    fingerprints: tuple[Fingerprint, ...] = ()
+    fingerprints: tuple[ChunkFingerprint, ...] = ()
     results: tuple[ToolResult, ...] = ()  # That this call was the first to give to a model.
     version: Any = None  # Of the suite. A lone request has it too,
     trial: Any = None  # as it has the fields of its `Assignment`.

@@ -18,7 +18,7 @@ from evalship.core.jsontext import encode
 from evalship.core.linking import link
 from evalship.core.reply import total_cost
 from evalship.core.steps import Step, new_id
-from evalship.tracing.chunks import Fingerprint, SearchTooLong, without_chunks
+from evalship.tracing.chunks import ChunkFingerprint, SearchTooLong, without_chunks
 from evalship.tracing.marks import add_flag, add_verdict, find, keep_texts
 from evalship.tracing.store import (
     AMONG,
@@ -312,7 +312,7 @@ def _remove_chunks(db: Connection, tree: _Tree) -> None:
             rewrite_text(db, partition, f"{tree.id}/{row.id}", lambda text: _cleared(text, new))
 
 
-def _cleared(text: bytes, chunks: Collection[Fingerprint]) -> bytes:
+def _cleared(text: bytes, chunks: Collection[ChunkFingerprint]) -> bytes:
     with suppress(SearchTooLong):
         return without_chunks(text, chunks)
     return blank(CUT)

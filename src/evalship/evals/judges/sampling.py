@@ -21,7 +21,7 @@ _judging = Background(64, exit_seconds=5)
 _random = SystemRandom().random  # An app that seeds `random` must not pick the same replies.
 
 
-class Sampler:
+class JudgeSampler:
     def __init__(self, suite: Suite) -> None:
         self._judges = Judges(suite, live=True)
         self._warn = WarnOnce()

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from evalship.core.jsontext import as_text, encode
 from evalship.reports.marks import Pieces, clipped
-from evalship.reports.timeline import Row, Timeline, left_out
+from evalship.reports.timeline import Timeline, TimelineRow, left_out
 
 MOST_ROWS = 150
 ROW_CHARS = 2000  # Of each text, argument list and result.
@@ -17,7 +17,7 @@ _SHORT = 100  # A longer result is folded, unless its row is marked.
 
 
 class StepRow(Struct):
-    row: Row
+    row: TimelineRow
     tone: str  # A class in page.css.
     text: Pieces
     result: Pieces
@@ -44,7 +44,7 @@ def folds(block: Timeline, in_view: int) -> list[Fold]:
     return found
 
 
-def _drawn(row: Row) -> StepRow:
+def _drawn(row: TimelineRow) -> StepRow:
     text, result = row.text, row.result
     pieces = clipped(text, ROW_CHARS)
     if row.fields and row.role == "tool" and len(text) <= ROW_CHARS:
