@@ -52,7 +52,7 @@ def conclusion(routing: Routing) -> Conclusion:
     elif not routing.proposal:
         caveats += ["No new rule did measurably better on cases that it was not fitted to."]
     if not routing.guards:
-        caveats += ["The suite has no guards, so a wrong answer never escalates. Trial adding one."]
+        caveats += ["The suite has no guards, so a wrong answer never escalates. Try adding one."]
     caveats += [f"{gap}, counted as failed." for gap in gaps]
     return advice
 
