@@ -112,17 +112,27 @@ class _Base:
         self._service = Service(suite, tell=warn)
         self._service.pipeline.tracer.spools = True
         self._has_judges = any(judge.sample for judge in suite.settings.judges)
-        self._on_other_models: dict[str, Service] = {}
+        self._edits: dict[str, Suite] = {}
+        self._for_evals: dict[tuple[Suite, str | None], Service] = {}
+
+    def _suite_for(self, tested: str | None) -> Suite:
+        """An eval of a suite that extends this one must try that suite's prompt and models."""
+        if not (tested and self._suite.path):
+            return self._suite
+        if tested not in self._edits:
+            self._edits[tested] = self._suite.as_edited_by(load_suite(tested))
+        return self._edits[tested]
 
     def _service_for(self, request: Request) -> Service:
-        """Under an eval's `--model`, the same suite on that model."""
-        model = request.scope.model
-        if not model:
+        """The client's own, unless an eval is trying an edit of its suite, or `--model`."""
+        suite, model = key = self._suite_for(request.scope.suite), request.scope.model
+        if suite is self._suite and not model:
             return self._service
-        if model not in self._on_other_models:
-            ladder = msgspec.json.decode(model, type=list[ModelSettings])
-            self._on_other_models[model] = Service(self._suite.with_model(ladder))
-        return self._on_other_models[model]
+        if key not in self._for_evals:
+            if model:
+                suite = suite.with_model(msgspec.json.decode(model, type=list[ModelSettings]))
+            self._for_evals[key] = Service(suite)
+        return self._for_evals[key]
 
     def _flush_with_shadows(self) -> None:
         if self._service.candidate:
@@ -153,9 +163,11 @@ class _Base:
     def _request(
         self, input: Any, context: Any, files: Files, vars: Json | None, more: Json
     ) -> Request:
-        known, candidate = self._suite.variable_names, self._service.candidate
+        suite = self._suite_for(current_scope().suite)
+        known, candidate = suite.variable_names, self._service.candidate
         for name in more:
-            if name not in known and not (candidate and candidate.may_read(name)):
+            is_known = name in known or name in self._suite.variable_names
+            if not (is_known or (candidate and candidate.may_read(name))):
                 raise UsageError(
                     f"{unknown('variable', name, known)} A setting of the "
                     'model goes to the client, as in Client(MODEL, params={"temperature": 1}).'
@@ -169,7 +181,7 @@ class _Base:
                 input = _turns(input)
         attached = _attachments(files) if files else ()
         chunks = None if context is None else to_chunks(context)
-        request = self._suite.request(input, variables, chunks, attached)
+        request = suite.request(input, variables, chunks, attached)
         if self._headers:
             request.scope = request.scope.with_headers(self._headers)
         if candidate:

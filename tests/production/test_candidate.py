@@ -149,7 +149,6 @@ def test_a_flag_clears_a_canarys_cached_reply(trying, server, traces):
         ({}, {"promt": "x"}, 'Did you mean "prompt"'),
         ({}, {"model": "anthropic:claude-x"}, "ANTHROPIC_API_KEY"),
         ({}, {"model": None}, 'no "model"'),
-        (SHADOW, {"target": {"python": "app.py:f"}}, 'cannot have a "target"'),
     ],
 )
 def test_a_candidate_that_cannot_be_loaded_leaves_the_present_suite(

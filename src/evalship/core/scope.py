@@ -20,6 +20,7 @@ EVAL_HEADER = "x-evalship-eval"
 EVAL_VARIABLE = "EVALSHIP_EVAL"
 FALLBACK_HEADER = "x-evalship-fallback"
 MODEL_VARIABLE = "EVALSHIP_EVAL_MODEL"
+SUITE_VARIABLE = "EVALSHIP_EVAL_SUITE"
 SESSION_VARIABLE = "EVALSHIP_SESSION"
 REPORT_VARIABLE = "EVALSHIP_EVAL_REPORT"  # A file, to which a program adds its steps as it exits.
 
@@ -36,6 +37,7 @@ class Scope(Struct, frozen=True):
     session: str | None = None
     key: str | None = None  # The name of the caller's gateway key.
     model: str | None = None  # From `--model`, for a target's own clients.
+    suite: str | None = None  # The file under test, for those clients, if it extends another.
 
     @property
     def is_live(self) -> bool:
@@ -76,6 +78,7 @@ def _process_scope() -> Scope:
         steps=[] if REPORT_VARIABLE in os.environ else None,
         session=os.environ.get(SESSION_VARIABLE),
         model=os.environ.get(MODEL_VARIABLE) or None,
+        suite=os.environ.get(SUITE_VARIABLE) or None,
     )
 
 

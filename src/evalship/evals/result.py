@@ -115,7 +115,8 @@ class Summary(Struct, kw_only=True):
     batch: str = ""  # The same for all the runs of one command.
     selection: str | None = None  # The options that picked only some of the cases.
     complete: bool = False
-    # If it is partial: "interrupted", "max_cost", "model_not_found" or "model_unused".
+    # If it is partial: "interrupted", "max_cost", "model_not_found", "model_unused" or
+    # "edit_unused".
     stopped: str | None = None
     total: int = 0  # All cases and repeats, run or not.
     finished: int = 0

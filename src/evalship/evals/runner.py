@@ -315,18 +315,24 @@ class Runner:
                 bar.close()
 
     def _check_target(self, result: SuiteResult) -> None:
-        """Say so if --model or --max-cost did not reach an app, which only its results can show."""
+        """Say so if --model, --max-cost or an edit did not reach an app, as its results show."""
         if self.case_runner.pipeline or self.suite.recorded or result.stopped:
             return
         cases = result.cases
         if self.options.budget and any(it.answered and it.cost_usd is None for it in cases):
             result.notes.append("--max-cost cannot see what the target itself spends.")
-        unreached = self.suite.chosen and "model" not in self.case_runner.target.reads
-        if (
-            unreached
-            and result.finished > result.unanswered
-            and not any(it.request_id for it in cases)
-        ):
+        if result.finished <= result.unanswered or any(it.request_id for it in cases):
+            return
+        takes_model = "model" in self.case_runner.target.reads
+        edited = self.suite.sources.set_over_target() & {"prompt", "params", "model", "routes"}
+        edited -= {"model"} if takes_model else set()
+        if edited and self.suite.settings.prompt:
+            result.stopped = "edit_unused"
+            result.notes.append(
+                f'The target that this suite inherits did not use its "{min(edited)}". Have it '
+                "call evalship.Client.from_suite, or give this suite a target that does use it."
+            )
+        elif self.suite.chosen and not takes_model:
             result.stopped = "model_unused"
             result.notes.append(
                 "--model reached nothing, so this run says nothing about that model. Call it "

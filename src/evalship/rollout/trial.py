@@ -46,11 +46,4 @@ def load_candidate(suite: Suite) -> Suite:
             raise UsageError('"candidate.suite" is not a path.')
         if suite.path and path.resolve() == suite.path.resolve():
             raise UsageError("a suite cannot be its own candidate. Name a file with the change.")
-        candidate = load_suite(path)
-    if candidate.settings.target:
-        raise UsageError(
-            'a candidate cannot have a "target": production runs a prompt, and never a target. '
-            'Remove it, or override it with an empty "target:".',
-            candidate.where("target"),
-        )
-    return candidate
+        return load_suite(path)

@@ -62,6 +62,16 @@ class Sources:
         self.data.pop("candidate", None)
         self._origins.pop("candidate", None)
 
+    def set_over(self, base: Path) -> set[str]:
+        """The keys that come from files which extend `base`. Empty if this suite does not."""
+        above = self.files[: self.files.index(base)] if base in self.files else []
+        return {key for key, origin in self._origins.items() if origin[0].resolve() in above}
+
+    def set_over_target(self) -> set[str]:
+        """The keys that are set over the file that a `target` is inherited from."""
+        origin = self._origins.get("target")
+        return self.set_over(origin[0].resolve()) if origin else set()
+
     def where(self, *keys: Any) -> str:
         """The "file:line" of a key, or of an item below it."""
         if not keys or keys[0] not in self._origins:

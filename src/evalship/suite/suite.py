@@ -38,6 +38,9 @@ from evalship.suite.prompt import Context, Prompt
 from evalship.suite.settings import ModelName, SimulatedUser, SuiteSettings, validate
 from evalship.suite.sources import Sources
 
+# The keys in which a candidate differs from the present suite. It is served with the rest of those.
+_CANDIDATE_KEYS = ("prompt", "params", "vars", "model", "models", "routes")
+
 
 class Suite:
     """Made by `load_suite` or `make_suite`. Cases are not read until `cases()` is called."""
@@ -129,6 +132,19 @@ class Suite:
         other = copy(self)
         other.chosen = list(listed(model))
         other.settings = replace(self.settings, model=other.chosen, routes=[])
+        return other
+
+    def as_edited_by(self, edit: "Suite") -> "Suite":
+        """This suite with the prompt and models of `edit`, if that extends it and changes them."""
+        changed = edit.sources.set_over(self.sources.files[0]) if self.path else set()
+        if changed.isdisjoint(_CANDIDATE_KEYS):
+            return self
+        other = copy(self)
+        keys = {key: getattr(edit.settings, key) for key in _CANDIDATE_KEYS}
+        other.settings = replace(self.settings, **keys)
+        other.prompt, other._params = edit.prompt, edit._params
+        for cached in ("variable_names", "_guarded_variables"):
+            vars(other).pop(cached, None)
         return other
 
     def for_evals(self) -> "Suite":

@@ -51,6 +51,7 @@ class AppCall:
             steps=self.steps,
             session=self.session,
             model=encode(chosen).decode() if chosen else None,
+            suite=str(suite.sources.files[0]) if suite.path and suite.sources.files[1:] else None,
         )
         self._suite, self._case, self._checks = suite, case, checks
         self._stated_cost: float | None = None

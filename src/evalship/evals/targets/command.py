@@ -15,7 +15,13 @@ from evalship.cases import Case, to_chunks
 from evalship.core.errors import UsageError, unknown
 from evalship.core.jsontext import as_text
 from evalship.core.program import ProgramReport
-from evalship.core.scope import EVAL_VARIABLE, MODEL_VARIABLE, REPORT_VARIABLE, SESSION_VARIABLE
+from evalship.core.scope import (
+    EVAL_VARIABLE,
+    MODEL_VARIABLE,
+    REPORT_VARIABLE,
+    SESSION_VARIABLE,
+    SUITE_VARIABLE,
+)
 from evalship.core.store import home
 from evalship.core.traffic import Outbound
 from evalship.core.transcript import Transcript
@@ -74,6 +80,7 @@ def command_target(suite: Suite, command: list[str], checks_for: ChecksFor) -> T
                     **_span_variables(spans),
                     EVAL_VARIABLE: "fresh" if app.scope.fresh else "cached",
                     MODEL_VARIABLE: app.scope.model or "",
+                    SUITE_VARIABLE: app.scope.suite or "",
                     "EVALSHIP_HOME": str(home()),  # Since the program starts in another folder.
                     "EVALSHIP_OUTPUT": str(output),
                     SESSION_VARIABLE: app.session,

@@ -39,10 +39,15 @@ _MOST_ROWS = 10
 _MOST_TOOLS = 5
 _PARTIAL = "This run is partial. To finish it, repeat the command with --resume."
 
+_UNUSED = {
+    "model_unused": "the model of --model was never called",
+    "edit_unused": "this suite's edit was never tried",
+}
+
 
 def run_report(result: SuiteResult) -> Report:
     code = result.exit_code
-    can_resume = not result.complete and result.path and result.stopped != "model_unused"
+    can_resume = not result.complete and result.path and result.stopped not in _UNUSED
     causes = cache(partial(_run_causes, result))
     report: Report = Report(
         kind="run",
@@ -120,8 +125,8 @@ def _headline(result: SuiteResult, tone: Tone) -> Headline:
     else:
         text = f"{title} (95% interval {interval(result.interval)})"
         text += f", with {errors:,} unanswered" if errors else ""
-    if result.stopped == "model_unused":
-        text = title = "Could not measure: the model of --model was never called"
+    if result.stopped in _UNUSED:
+        text = title = f"Could not measure: {_UNUSED[result.stopped]}"
     return Headline(text, tone, title, detail)
 
 
