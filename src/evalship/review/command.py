@@ -68,7 +68,8 @@ def main(args: Namespace) -> int:
             reports.show(map(harmless, _send(queue, args.sheet)))
         else:
             reports.show(map(harmless, _state(queue)))
-        shown = ("id", "input", "vars", "output", "source", "verdict", "expect", "note", "where")
+        shown: tuple[str, ...] = ("id", "input", "vars", "output", "tool_calls")
+        shown += ("source", "verdict", "expect", "note", "where")
         items = [{name: getattr(item, name) for name in shown} for item in queue.items()]
         reports.json({"format": FORMAT, "items": items})
         return 2 if refused else 0

@@ -17,6 +17,7 @@ from evalship.core.jsontext import Json, as_text, encode, parse_json
 from evalship.core.messages import is_chat, text_of, tool_call
 from evalship.core.request import Chunk
 from evalship.review.queue import Item
+from evalship.review.runs import turns_to_review
 from evalship.review.sampling import Sampler
 from evalship.tracing import WITHHELD, Masker, Text
 from evalship.tracing.text import LONGEST
@@ -89,7 +90,7 @@ class _Log:
             else:
                 usable += 1
                 answered += bool(item.output or item.tool_calls)
-                yield item
+                yield from self._turns(item)
         if error := columns.first_error:
             if not sampler.read:
                 raise error
@@ -104,6 +105,14 @@ class _Log:
             raise UsageError(message, self._file)
         if usable and not answered:
             warn(f"{self._file} gave no answers. If it has them, add --output COLUMN. {listed}")
+
+    def _turns(self, item: Item) -> list[Item]:
+        """A prompt is tested on one request, which may hold tools' results, and an app on a run."""
+        suite = self._sampler.suite
+        if suite.settings.target and not suite.recorded and is_chat(item.input):
+            with suppress(ValueError):
+                return list(turns_to_review(suite, item))
+        return [item]
 
     def _item(self, case: Case) -> Item | None:
         input = case.input

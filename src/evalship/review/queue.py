@@ -12,8 +12,8 @@ from msgspec import Struct
 
 from evalship.cases import Case
 from evalship.core.jsontext import Json, as_text, encode
-from evalship.core.messages import is_chat, text_of
-from evalship.core.request import Chunk
+from evalship.core.messages import function_of, is_chat, text_of
+from evalship.core.request import Chunk, listed
 from evalship.core.store import Store, empty_log, home
 from evalship.suite import Suite
 
@@ -48,7 +48,7 @@ class Item(Struct, omit_defaults=True):
         """The input and the variables, as one text for a person."""
         lines = [f"{name}: {as_text(value)}" for name, value in self.vars.items()]
         if is_chat(self.input):
-            lines += [f"{turn['role']}: {text_of(turn.get('content'))}" for turn in self.input]
+            lines += [f"{turn['role']}: {_turn_text(turn)}" for turn in self.input]
         elif self.input is not None:
             lines.append(as_text(self.input))
         return "\n".join(lines)
@@ -69,6 +69,14 @@ class Queue:
         """Whether a case needs a right answer. If not, the suite's answers are free text."""
         return self.suite.needs.expect(Case(""))
 
+    def shows_calls(self, item: Item) -> bool:
+        """Whether this item's log records tool calls, so that none means that none was made."""
+        return _log_of(item) in self._logs_with_calls
+
+    @cached_property
+    def _logs_with_calls(self) -> set[str]:
+        return {_log_of(item) for item in self.items() if item.tool_calls}
+
     def items(self) -> list[Item]:
         return self._select("ORDER BY rowid")
 
@@ -83,6 +91,7 @@ class Queue:
         rows = [(self._key, item.id, encode(item).decode()) for item in items]
         if not rows:
             return 0
+        vars(self).pop("_logs_with_calls", None)
         with self.writing() as db:
             return db.executemany("INSERT OR IGNORE INTO items VALUES (?, ?, ?)", rows).rowcount
 
@@ -107,6 +116,16 @@ class Queue:
                 f"SELECT item FROM items WHERE suite = ? {rest}", [self._key, *values]
             )
             return [msgspec.json.decode(item, type=Item) for (item,) in rows]
+
+
+def _log_of(item: Item) -> str:
+    """Its file, or "" for traces."""
+    return item.source.rpartition(":")[0]
+
+
+def _turn_text(turn: Json) -> str:
+    calls = [f"calls {as_text(function_of(call))}" for call in listed(turn.get("tool_calls"))]
+    return " ".join(filter(None, [text_of(turn.get("content")), *calls]))
 
 
 def erase_items(owners: Collection[str]) -> int:

@@ -107,6 +107,11 @@ def _fit_row(sheet: Any, row: int, cells: list[tuple[str, int]]) -> None:
 def _write_instructions(book: Any, queue: Queue, labels: list[str]) -> None:
     if labels:
         correct = 'Choose the right one under "expect".'
+    elif any(
+        "expect" in it.variables and "tool_calls" in it.kind.needs for it in queue.suite.checks
+    ):
+        calls = '[{"name": "refund", "arguments": {"order": "A-2"}}]'
+        correct = f'Write the right tool calls under "expect", as in {calls}, or [] for none.'
     elif queue.needs_expect:
         correct = 'Write the whole right answer under "expect".'
     else:

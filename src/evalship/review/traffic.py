@@ -14,6 +14,7 @@ from evalship.production.promotion import masked_defaults, own_variables, read_t
 from evalship.production.replay import replay
 from evalship.production.requests import MASKED, distinct_requests, why_none
 from evalship.review.queue import Item
+from evalship.review.runs import calls_in
 from evalship.review.sampling import POOL, Sampler
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD
@@ -87,6 +88,8 @@ def _replayed(suite: Suite, traces: Iterable[Trace]) -> Iterator[tuple[Item, str
     for trace in traces:
         item, asked = _item(trace), replay(suite, trace)
         item.input, item.vars = asked.input, own_variables(asked.vars, defaults)
+        if suite.settings.target and asked.after:
+            item.tool_calls = calls_in(suite, asked.after)
         if not suite.settings.target:
             item.vars = _read_by(suite, item.vars)
             kept = (id for id in asked.chunk_ids if id in trace.chunks)

@@ -15,6 +15,7 @@ from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import is_chat
 from evalship.core.reasoning import split_reasoning
+from evalship.core.request import listed
 from evalship.evals.judges.labels import FORMAT, Grade, Label, labels_path, read_labels, save_labels
 from evalship.evals.new_cases import NewCases
 from evalship.production.promotion import PLACEHOLDER
@@ -129,9 +130,8 @@ def _readings(queue: Queue, item: Item) -> Iterator[Any]:
     for check in queue.suite.checks:
         if "expect" not in check.variables:
             continue
-        if "tool_calls" in check.kind.needs and item.tool_calls:
-            calls = [call["function"] for call in item.tool_calls]
-            yield [{"name": it["name"], "arguments": cell_json(it["arguments"])} for it in calls]
+        if "tool_calls" in check.kind.needs and (item.tool_calls or queue.shows_calls(item)):
+            yield _expected_calls(item, check.fingerprint)
             return
         if "text" not in check.kind.needs:
             raise UsageError(f'an answer does not show what "{check.name}" expects. Correct it.')
@@ -139,6 +139,18 @@ def _readings(queue: Queue, item: Item) -> Iterator[Any]:
             with suppress(Exception):  # The answer lacks what `extract` looks for.
                 yield str(check.selectors[0](text))
     yield cell_json(text.removeprefix("```json").strip("`\n") if text[:7] == "```json" else text)
+
+
+def _expected_calls(item: Item, options: Json) -> list[Json]:
+    """The calls that a check reads. No run could repeat a masked argument, so it is left open."""
+    expected = []
+    for call in (call["function"] for call in item.tool_calls):
+        given = cell_json(call["arguments"])
+        if isinstance(given, dict) and not options.get("exact"):
+            given = {key: it for key, it in given.items() if not PLACEHOLDER.search(as_text(it))}
+        if call["name"] in listed(options.get("tools") or call["name"]):
+            expected.append({"name": call["name"], "arguments": given})
+    return expected
 
 
 def _corrected(queue: Queue, item: Item, expect: Any) -> Any:
