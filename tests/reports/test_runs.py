@@ -166,6 +166,17 @@ def test_an_input_that_is_a_conversation_is_drawn_with_its_calls(write, server, 
     assert "assistant:" not in shown["html"]
 
 
+def test_an_input_that_ends_in_a_result_is_drawn_once(write, server, reports):
+    asked = history(("find_order", {"order": "A-1"}, "lost"), answer="It is lost.")[:-1]
+    write("evals/a.eval.yaml", {"model": "openai:m", "cases": [{"input": asked, "expect": "no"}]})
+    server.reply = "Yes"
+    assert [row[1:] for row in rows_of(reports("run")["terminal"])] == [
+        ("user", "Help"),
+        ("tool", "find_order"),
+        ("assistant", "Yes"),
+    ]
+
+
 def test_a_script_shows_each_turn_and_marks_the_answer_that_failed(agent, reports):
     turns = ["Hello", {"user": "Refund A-1", "expect": "sorry"}, "Thanks"]
     agent({"turns": turns}, conversation="scripted", checks=["contains"])

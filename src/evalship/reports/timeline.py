@@ -195,7 +195,8 @@ def _with_exchange(case: CaseResult) -> list[Step]:
     steps = list(case.steps)
     if case.tool_calls and not any(step.kind == "tool" for step in with_open_calls(steps)):
         steps.append(Step("calls", 0.0, output={"tool_calls": case.tool_calls}, outcome="ok"))
-    roles = {one.role for one in lines(steps) if not one.earlier}
+    # An input that ends in a tool's result is all history, and is shown already.
+    roles = {one.role for one in lines(steps) if one.role == "user" or not one.earlier}
     if "user" not in roles:
         steps.insert(0, Step("input", 0.0, input=case.input, outcome="ok"))
     if "assistant" not in roles and case.output:
