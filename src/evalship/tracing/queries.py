@@ -11,7 +11,7 @@ from msgspec import Struct
 from evalship.core.errors import UsageError
 from evalship.core.steps import id_prefix
 from evalship.core.store import StoreError
-from evalship.tracing import spool
+from evalship.tracing import reply_ids, spool
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.marks import NAMED, only
@@ -181,7 +181,7 @@ def get_trace(id: str, suite: str | None = None) -> Trace:
 
     If it has calls through `suite`, its messages are those of one of them.
     """
-    start = id.strip().lower()
+    start = reply_ids.without_prefix(id.strip().lower())
     store, local = open_store(), open_store(None)
     # Under `trace.url`, the traces of evals are in the local file.
     if local is not store and (trace := _get(local, start, suite)) and trace.source != "production":

@@ -35,6 +35,11 @@ def is_storable(id: str) -> bool:
     return len(id) <= _LONGEST and id.isprintable()
 
 
+def without_prefix(id: str) -> str:
+    """The request's id in that of a suite's reply. Any other id is returned as it is."""
+    return own[1] if (own := _OWN.fullmatch(id)) else id
+
+
 def save(db: Connection, ids: Sequence[tuple[str, str]]) -> None:
     """Those whose traces are gone go too, or they would fill a file that has a size limit."""
     if not ids:
