@@ -76,7 +76,8 @@ def test_an_edit_that_the_app_never_tries_does_not_pass(suites, cli, project):
         assert ran.code == 3 and 'did not use its "prompt"' in ran.out
 
     suites({"python": "app.py:elsewhere"}, {"cases": [{"input": "bye", "expect": "yes"}]})
-    assert cli("run", NEXT).code == 0
+    ran = cli("run", NEXT)
+    assert ran.code == 0 and "prompt may not have been tested" in ran.out
 
 
 def test_a_candidate_that_inherits_a_target_answers_users(suites):

@@ -338,6 +338,13 @@ class Runner:
                 "--model reached nothing, so this run says nothing about that model. Call it "
                 'through evalship.Client, or give the target a parameter "model".'
             )
+        elif (
+            self.suite.settings.prompt and (target := self.suite.settings.target) and target.python
+        ):
+            result.notes.append(
+                "The target asked no evalship.Client, so the suite's prompt may not have been "
+                "tested. If it calls a gateway, start that from these files first."
+            )
 
     def _describe(self, cases: int, repeats: int, now: float) -> SuiteResult:
         suite, options = self.suite, self.options
