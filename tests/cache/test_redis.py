@@ -85,6 +85,28 @@ def test_a_reply_flagged_during_an_outage_stays_gone(server, redis, until):
 
 
 @real
+def test_a_child_forked_during_a_write_obeys_a_later_flag(server, redis, python):
+    script = """
+        import multiprocessing, os, redis
+        forks = multiprocessing.get_context("fork")
+        flagged = forks.Event()
+
+        def ask_again():
+            flagged.wait()
+            print(client.ask("hello").cached, flush=True)
+
+        client.ask("warms up"), client.flush()
+        redis.from_url(os.environ["EVALSHIP_CACHE_URL"]).client_pause(400, all=False)
+        reply = client.ask("hello")
+        child = forks.Process(target=ask_again)
+        child.start()
+        client.flag(reply.request_id)
+        flagged.set(), child.join()
+    """
+    assert python(script).communicate()[0] == "False\n"
+
+
+@real
 def test_a_full_redis_still_serves_hits(server, redis, until, caplog):
     client = evalship.Client("openai:m")
     client.ask("kept")

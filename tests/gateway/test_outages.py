@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from evalship.core.steps import new_id
+from evalship.tracing.store import open_store
 from proxy import proxy
 from scripted import chat
 from spanned import export, model_span
@@ -60,6 +63,21 @@ def test_any_replica_takes_a_flag_and_local_caches_follow(
     assert other.post("/v1/flag", flag).json["request_id"] == answer["request-id"]
     assert [trace["output"] for trace in traces("--flagged")] == ["wrong"]
     until(lambda: one.ask("?", model, temperature=0).text == "better")
+
+
+def test_a_replica_that_was_away_follows_old_flags_whatever_each_suites_ttl(
+    postgres, replica, server, write, until
+):
+    write("evals/a.eval.yaml", {"model": "openai:m", "cache": {"ttl": 60}})
+    write("evals/b.eval.yaml", {"model": "openai:m", "cache": {"ttl": 86400}})
+    one, server.reply = replica("one"), "wrong"
+    flag = {"request_id": one.ask("?", "b")["request-id"]}
+    assert one.stop() == 0
+    assert replica("other").post("/v1/flag", flag).status == 200
+    with open_store(postgres.url) as db:
+        db.execute("UPDATE rejections SET id = ?", (new_id(time.time() - 3600),))
+    one, server.reply = replica("one"), "better"
+    until(lambda: one.ask("?", "b").text == "better")
 
 
 def test_a_flag_finds_the_database_that_a_suite_names(postgres, serve, write, monkeypatch):

@@ -35,7 +35,6 @@ from evalship.core.store import StoreError
 if TYPE_CHECKING:
     from redis.asyncio import Redis
 
-
 T = TypeVar("T")
 Work = Callable[["Redis"], Awaitable[T]]
 
@@ -229,9 +228,14 @@ class RedisCache:
 
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
-        self._writing: dict[bytes, tuple[bytes, Future[Any]]] = {}
         # Whether each key's answer is rejected, until Redis confirms it. So an outage loses none.
         self._dropping: dict[tuple[bytes, bytes], bool] = {}
+        self._reset()
+        reset_in_child(self)
+
+    def _reset(self) -> None:
+        # A parent's writes never end in a forked child, which would serve them even after a drop.
+        self._writing: dict[bytes, tuple[bytes, Future[Any]]] = {}
 
     async def get(self, key: bytes, ttl: float | None = None) -> Lookup:
         if self._dropping:

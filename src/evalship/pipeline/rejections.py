@@ -12,14 +12,14 @@ from evalship.cache import Cache
 from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
 from evalship.core.runtime import in_daemon_thread
-from evalship.core.steps import new_id
+from evalship.core.steps import id_prefix
 from evalship.pipeline.caching import reject
 from evalship.tracing.store import TraceStore
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
-_LATE_SECONDS = 60.0  # How far a rejection's id may lag, by a slow commit or another's clock.
+_LATE_SECONDS = 60.0  # How far a rejection's id may lag, by a slow commit or clock skew.
 
 
 class Rejections:
@@ -44,7 +44,7 @@ class Rejections:
         return following
 
     def _apply(self) -> None:
-        now, first = time.time(), new_id(max(self._since - _LATE_SECONDS, 0))
+        now, first = time.time(), id_prefix(self._since - _LATE_SECONDS)
         with self._store as db:
             rows = dict(db.execute("SELECT id, receipt FROM rejections WHERE id > ?", (first,)))
         for id in sorted(rows.keys() - self._seen):  # A row may undo an earlier one.
@@ -60,8 +60,9 @@ def _poll(own: "weakref.ref[Rejections]") -> None:
         time.sleep(_POLL_SECONDS)
 
 
-_living = weakref.WeakValueDictionary[tuple[TraceStore, Cache], Rejections]()
+_living = weakref.WeakValueDictionary[tuple[TraceStore, Cache, float], Rejections]()
 
 
 def rejections_for(store: TraceStore, cache: Cache, ttl: float) -> Rejections:
-    return _living.setdefault((store, cache), Rejections(store, cache, ttl))
+    """Suites share one only if they have the same `ttl`, which says how far back it reads."""
+    return _living.setdefault((store, cache, ttl), Rejections(store, cache, ttl))
