@@ -11,8 +11,7 @@ from evalship.cache import open_cache, redis_for
 from evalship.core.reply import Emit, Reply
 from evalship.core.request import Request
 from evalship.core.settings import CacheSettings, ModelSettings, SemanticSettings, TraceSettings
-from evalship.pipeline import Pipeline, Plan, SimilarQuestions, assemble
-from evalship.pipeline.rejections import rejections_for
+from evalship.pipeline import Pipeline, Plan, SimilarQuestions, assemble, rejections_for
 from evalship.suite import Suite
 from evalship.tracing import Tracer
 
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
 class Service:
     """Serves one suite, for the client and the gateway.
 
-    `send` is `Pipeline.send`. It also offers the reply to any sampled judges, and asks the
-    `candidate` the requests that `candidate.assign` gave it. `admit` and `tell` are for that.
+    `send` is `Pipeline.send`. It also offers the reply to any sampled judges, and sends the
+    `candidate` the requests that `candidate.assign` gave it. `admit` and `tell` are passed on to
+    `Candidate`.
     """
 
     def __init__(

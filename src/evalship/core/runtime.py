@@ -27,7 +27,7 @@ T = TypeVar("T")
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC process flag.
 _IMPORTED_IN = os.getpid()
 _BATCH_SECONDS = 0.1
-_BATCH_BYTES = 3 * 2**20  # This much is written at once, since writing takes several copies of it.
+_BATCH_BYTES = 3 * 2**20  # This much is written without delay, since writing copies it often.
 _MAX_QUEUED_BYTES = 32 * 2**20
 _BEHIND_BYTES = 4 * 2**20
 _CATCH_UP_SECONDS = 0.5
@@ -244,7 +244,7 @@ class Batches(Generic[T]):
     """A queue whose items a background thread passes to `write`, a batch at a time.
 
     `name` says what the items are, such as "traces", for warnings and for `flush_all`. Items that
-    do not fit in the queue, or whose write fails, are counted in `dropped`, if `counts` says so.
+    do not fit in the queue, or whose write fails, are added to `dropped` if `counts(item)` is true.
     `progress` returns a number that changes while a long write is busy rather than stuck.
     """
 

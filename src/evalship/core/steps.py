@@ -97,4 +97,5 @@ def id_prefix(moment: float) -> str:
 
 
 def time_of(id: str) -> float:
+    """When an id was made, to the millisecond."""
     return int(id[:12], 16) / 1000

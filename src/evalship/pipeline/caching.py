@@ -20,14 +20,12 @@ from evalship.tracing.identity import id_digest
 
 T = TypeVar("T")
 
+_KEY_BYTES = 32
 _ABANDONED = object()
 
 # Calls are shared only within one loop. A sync call made inside a running loop blocks that loop,
 # so it would wait for ever for a call there.
 _waiting: dict[tuple[asyncio.AbstractEventLoop, bytes], list[asyncio.Future[Any]]] = {}
-
-
-_KEY_BYTES = 32
 
 
 async def singleflight(key: bytes, call: Callable[[], Awaitable[T]]) -> tuple[T, bool]:
@@ -66,7 +64,7 @@ class CachePolicy:
     """What may be read from the cache and written to it, for one pipeline."""
 
     def __init__(self, plan: Plan, cache: Cache, semantic: SimilarQuestions | None) -> None:
-        self.cache = cache
+        self._cache = cache
         self.semantic = semantic
         self._plan = plan
 
@@ -85,14 +83,14 @@ class CachePolicy:
 
         Returns the digests of the answers that were rejected for this request.
         """
-        found, matched = await self.cache.get(key, self._plan.cache.ttl), None
+        found, matched = await self._cache.get(key, self._plan.cache.ttl), None
         rejected = found.rejected
         semantic = (
             None if found.completion or request.scope.source != "production" else self.semantic
         )
         if semantic and (similar := await semantic.find(ladder.identity, request)):
             key, matched = similar
-            found = await self.cache.get(key, self._plan.cache.ttl)
+            found = await self._cache.get(key, self._plan.cache.ttl)
             rejected += found.rejected
         if found.completion is not None:
             await self.replay(found.completion, request, reply)
@@ -116,18 +114,13 @@ class CachePolicy:
             await guard(self._plan, request, reply)
 
     def put(
-        self,
-        key: bytes,
-        ladder: Ladder,
-        request: Request,
-        reply: Reply,
-        rejected: Digests,
+        self, key: bytes, ladder: Ladder, request: Request, reply: Reply, rejected: Digests
     ) -> None:
         # A fallback model's reply is not cached, or it would still be served after the outage.
         if reply.fallback or not _is_reusable(reply, rejected):
             return
         owner = id_digest(request.scope.user) if request.scope.user else None
-        self.cache.put(key, with_whole_cost(reply), self._plan.cache.ttl, owner)
+        self._cache.put(key, with_whole_cost(reply), self._plan.cache.ttl, owner)
         if self.semantic and request.scope.source == "production":
             self.semantic.add(ladder.identity, request, key)
 
@@ -144,7 +137,7 @@ class CachePolicy:
 
     async def reject(self, receipt: bytes) -> None:
         """Drop a reply, and keep its answer out of the cache if the model gives it again."""
-        await reject(self.cache, receipt)
+        await reject(self._cache, receipt)
 
 
 async def reject(cache: Cache, receipt: bytes, *, again: bool = True) -> None:
@@ -159,6 +152,7 @@ async def reject(cache: Cache, receipt: bytes, *, again: bool = True) -> None:
 
 
 def keys_in(receipt: bytes) -> list[bytes]:
+    """The cache keys at the start of a receipt."""
     ends = range(_KEY_BYTES, len(receipt) + 1, _KEY_BYTES)
     return [receipt[end - _KEY_BYTES : end] for end in ends]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from evalship.core.errors import CallFailed
 from evalship.core.messages import TOKEN_CAPS
+from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Completion, Delta, Emit, Reply, Usage
 from evalship.core.request import Request
 from evalship.pipeline.breaker import CircuitBreaker
@@ -19,14 +20,15 @@ from evalship.providers import Model
 from evalship.wires import ModelMissing, StaleConnection
 
 _STALE_SECONDS = 2.0  # A connection that had closed while idle fails sooner than this.
+_SKIPPED = "its last calls all failed"
 
 
 class ModelCaller:
     """Calls one model. Each call adds an attempt to the reply and updates the reply from it."""
 
     def __init__(self, model: Model, plan: Plan, alias: str | None = None) -> None:
-        self.alias = alias
-        self.breaker = CircuitBreaker()
+        self._alias = alias
+        self._breaker = CircuitBreaker()
         self._model = model
         self._lease = Lease()
         self._timeout = plan.timeout
@@ -45,10 +47,11 @@ class ModelCaller:
         `later` is the rest of the ladder. If one of those can take over while this model's breaker
         is open, the model gets one call as a probe, or none.
         """
-        model, limiter, breaker = self._model, self._limiter, self.breaker
+        model, limiter, breaker = self._model, self._limiter, self._breaker
         is_probe = breaker.is_open and self._may_skip(request, later)
         if is_probe and not breaker.begin_probe():
-            self._skip(reply)
+            skip = self._add_attempt(reply, breaker.outcome, _SKIPPED, time.time())
+            skip.skipped, skip.cost_usd = True, 0.0
             return retries
         tries, ticket = 0, None
         try:
@@ -58,10 +61,7 @@ class ModelCaller:
                 tries += 1
                 ticket = await limiter.acquire(request, ticket)
                 began = time.time()
-                attempt = Attempt(model.id, "cancelled", "", began - reply.started)
-                attempt.alias = self.alias
-                reply.attempts.append(attempt)
-                copy_to_reply(reply, attempt, None)
+                attempt = self._add_attempt(reply, "cancelled", "", began)
                 try:
                     try:
                         completion = await self._complete(request, buffer, tries == 1)
@@ -77,11 +77,7 @@ class ModelCaller:
                     failure = error
                     self._note_failure(request, reply, failure)
                 else:
-                    completion.model, completion.alias = model.id, self.alias
-                    if not completion.finish_reason and self._reached_cap(request, completion):
-                        completion.outcome, completion.finish_reason = "truncated", "length"
-                    copy_to_attempt(attempt, completion)
-                    copy_to_reply(reply, attempt, completion)
+                    self._note_completion(request, reply, completion)
                     return retries
                 finally:
                     attempt.latency = time.time() - began
@@ -116,14 +112,14 @@ class ModelCaller:
         # does not reach this request.
         if not request.scope.is_live or self._lease.is_held():
             return False
-        return not all(other.breaker.is_open for other in later)
+        return not all(other._breaker.is_open for other in later)
 
-    def _skip(self, reply: Reply) -> None:
-        reason = "its last calls all failed"
-        attempt = Attempt(self._model.id, self.breaker.outcome, reason, time.time() - reply.started)
-        attempt.alias, attempt.skipped, attempt.cost_usd = self.alias, True, 0.0
+    def _add_attempt(self, reply: Reply, outcome: Outcome, reason: str, began: float) -> Attempt:
+        attempt = Attempt(self._model.id, outcome, reason, began - reply.started)
+        attempt.alias = self._alias
         reply.attempts.append(attempt)
         copy_to_reply(reply, attempt, None)
+        return attempt
 
     async def _complete(
         self, request: Request, buffer: StreamBuffer | None, reuse: bool
@@ -154,6 +150,13 @@ class ModelCaller:
         caps = [self._parameter(request, name) for name in TOKEN_CAPS]
         written = completion.usage.output_tokens if completion.usage else 0
         return any(isinstance(cap, int) and 0 < cap <= written for cap in caps)
+
+    def _note_completion(self, request: Request, reply: Reply, completion: Completion) -> None:
+        completion.model, completion.alias = self._model.id, self._alias
+        if not completion.finish_reason and self._reached_cap(request, completion):
+            completion.outcome, completion.finish_reason = "truncated", "length"
+        copy_to_attempt(reply.attempts[-1], completion)
+        copy_to_reply(reply, reply.attempts[-1], completion)
 
     def _note_failure(self, request: Request, reply: Reply, failure: CallFailed) -> None:
         attempt = reply.attempts[-1]

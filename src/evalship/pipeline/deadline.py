@@ -13,7 +13,7 @@ class Deadline(Struct, eq=False):
 
     _timer: "_Timer"
     _task: asyncio.Task[Any]
-    _cancels: int  # Those that were asked for before it began.
+    _cancels: int  # How often the task had been cancelled before this began.
     _has_expired: bool = False
 
     @classmethod

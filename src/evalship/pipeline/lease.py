@@ -16,13 +16,10 @@ from evalship.core.errors import WarnOnce
 from evalship.core.steps import new_id
 from evalship.core.store import home, make_private
 
-LAPSE_SECONDS = 10
-
-
+_LAPSE_SECONDS = 10  # A lease that is not renewed for this long is a dead run's.
 _RENEW_SECONDS = 1
 # A busy process looks for a lease only this often, so a run waits this long after taking one.
 _NOTICE_SECONDS = 0.005
-
 
 _held_here: set[Path] = set()  # These count even if they could not be written.
 
@@ -87,6 +84,6 @@ class Lease:
 def _is_live(file: Path) -> bool:
     try:
         # `abs`, so that a clock that was set back cannot keep a dead run's lease alive.
-        return abs(time.time() - file.stat().st_mtime) < LAPSE_SECONDS
+        return abs(time.time() - file.stat().st_mtime) < _LAPSE_SECONDS
     except OSError:
         return False

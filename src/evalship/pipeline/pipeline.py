@@ -38,8 +38,8 @@ class Pipeline:
         callers = {
             model: ModelCaller(model, plan, plan.alias(name)) for name, model in models.items()
         }
-        self._rungs = {
-            ladder: _rungs([callers[model] for model in ladder.models])
+        self._callers = {
+            ladder: _with_later([callers[model] for model in ladder.models])
             for ladder in self.router.ladders
         }
         self._lease = Lease()
@@ -128,7 +128,7 @@ class Pipeline:
     ) -> Reply:
         """Ask each model in turn, until a reply passes the guards or has begun to stream."""
         retries = self.plan.retries
-        for caller, later in self._rungs[ladder]:
+        for caller, later in self._callers[ladder]:
             if reply.attempts:
                 refused = reply.outcome == "bad_request" and not blames_the_input(reply.reason)
                 reply.fallback |= refused or reply.outcome in UNANSWERED
@@ -182,7 +182,7 @@ class Pipeline:
             await self._cache.reject(receipt)
 
 
-def _rungs(callers: list[ModelCaller]) -> list[tuple[ModelCaller, list[ModelCaller]]]:
+def _with_later(callers: list[ModelCaller]) -> list[tuple[ModelCaller, list[ModelCaller]]]:
     """Each model of a ladder, with those after it."""
     return [(caller, callers[at + 1 :]) for at, caller in enumerate(callers)]
 

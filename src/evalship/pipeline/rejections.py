@@ -19,7 +19,7 @@ from evalship.tracing.store import TraceStore
 T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
-_LATE_SECONDS = 60.0  # How far a rejection's id may lag, by a slow commit or clock skew.
+_LATE_SECONDS = 60.0  # How far a rejection's id may lag, from a slow commit or clock skew.
 
 
 class Rejections:
