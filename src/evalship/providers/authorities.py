@@ -46,8 +46,12 @@ def loading_on_first_use() -> Iterator[None]:
     """TLS contexts that this thread makes here load the system's authorities when first used.
 
     Importing aiohttp loads them into two default contexts, which takes nearly half of its time.
-    evalship uses neither, but the app around it may, so the loading is delayed and not skipped.
+    evalship uses neither, but a Python target may, so the loading is delayed and not skipped.
+    Only the `evalship` command does this: as a library, it leaves its host's TLS alone.
     """
+    if "evalship.cli.main" not in sys.modules:
+        yield
+        return
     kind: Any = ssl.SSLContext
     load, thread = kind.set_default_verify_paths, get_ident()
 
