@@ -3,15 +3,7 @@
 import json
 from contextlib import suppress
 
-from evalship.audit.labelling import (
-    Card,
-    Choice,
-    Judgement,
-    Labelling,
-    OutputRow,
-    ShownTurn,
-    turns_of,
-)
+from evalship.audit.labelling import Card, Choice, Labelling, Mark, OutputRow, ShownTurn, turns_of
 from evalship.audit.session import Audit
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
@@ -34,7 +26,7 @@ class BlindAudit(Labelling):
     def entries(self) -> list[OutputRow]:
         # Only a sampled output can go back to wait. One from a file or a review would be lost.
         return [
-            OutputRow(key, input_text(x.input), x.output, Judgement(x.label or ""), bool(x.drawn))
+            OutputRow(key, input_text(x.input), x.output, Mark(x.label or ""), bool(x.drawn))
             for key, x in self._labels.items()
         ]
 
@@ -48,7 +40,7 @@ class BlindAudit(Labelling):
             evidence["input"] = turns_of(label.input)
         return Card(f"judge {label.judge}", question, evidence)
 
-    def save(self, key: str, decision: Judgement) -> None:
+    def save(self, key: str, decision: Mark) -> None:
         label = self._labels.get(key) or self._audit.sampled_earlier(key)
         if label is None:
             raise UsageError("Nothing was saved: the judge or the case has changed since.")

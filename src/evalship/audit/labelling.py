@@ -28,7 +28,7 @@ class Choice(NamedTuple):
     asks_for_answer: bool = False
 
 
-class Judgement(NamedTuple):
+class Mark(NamedTuple):
     """What a person said of an output. With no verdict, the output is still waiting."""
 
     verdict: str = ""
@@ -42,7 +42,7 @@ class OutputRow(NamedTuple):
     key: str
     input: str
     output: str
-    decision: Judgement
+    decision: Mark
     can_undo: bool = True
     decided: float = 0  # When it got its verdict, if that is known.
 
@@ -77,7 +77,7 @@ class Labelling(ABC):
     def card(self, key: str) -> Card: ...
 
     @abstractmethod
-    def save(self, key: str, decision: Judgement) -> None:
+    def save(self, key: str, decision: Mark) -> None:
         """Raises UsageError if the decision is refused, and then nothing has changed."""
 
 

@@ -11,8 +11,8 @@ from textwrap import wrap
 from evalship.audit.labelling import (
     PAUSE_SECONDS,
     Card,
-    Judgement,
     Labelling,
+    Mark,
     OutputRow,
     next_waiting,
     to_undo,
@@ -72,8 +72,8 @@ class _Screen:
                 if not (expect := _ask_answer(self._labelling.answers, draft)):
                     continue
                 self._drafts[key] = expect
-            if self._save(key, Judgement(choice.verdict, expect, decision.note)):
-                print(paint(f"Saved: {_summary(Judgement(choice.verdict, expect))}", "green"))
+            if self._save(key, Mark(choice.verdict, expect, decision.note)):
+                print(paint(f"Saved: {_summary(Mark(choice.verdict, expect))}", "green"))
                 self._last = key
                 return next_waiting(entries, "" if decision.verdict else key)
 
@@ -91,7 +91,7 @@ class _Screen:
         print()
         return pressed
 
-    def _save(self, key: str, decision: Judgement) -> bool:
+    def _save(self, key: str, decision: Mark) -> bool:
         try:
             self._labelling.save(key, decision)
         except UsageError as refusal:
@@ -104,7 +104,7 @@ class _Screen:
         entry = to_undo(entries, self._last)
         if entry is None:
             print("There is nothing to undo.")
-        elif self._save(entry.key, Judgement(note=entry.decision.note)):
+        elif self._save(entry.key, Mark(note=entry.decision.note)):
             print(f"Undone: {_summary(entry.decision)}")
             self._drafts[entry.key] = entry.decision.expect
             return entry.key
@@ -150,7 +150,7 @@ def _ask_answer(answers: Sequence[str], draft: str) -> str:
             return next(iter(fitting.values()), typed) if typed else ""
 
 
-def _card_lines(card: Card, place: str, decision: Judgement) -> list[str]:
+def _card_lines(card: Card, place: str, decision: Mark) -> list[str]:
     """One output to label. Nothing is shortened, so an audit shows all that the judge saw."""
     lines = ["", paint(f"── {line(card.source)}: {place} ".ljust(columns() - 1, "─"), "dim")]
     for heading, shown in card.evidence.items():
@@ -164,12 +164,12 @@ def _card_lines(card: Card, place: str, decision: Judgement) -> list[str]:
     lines.append("")
     if card.warning:
         lines += [paint(row, "yellow") for row in _indented(card.warning, 0)]
-    if decision != Judgement():
+    if decision != Mark():
         lines += _indented(f"Now: {_summary(decision)}", 0)
     return [*lines, paint(harmless(card.question), "bold")]
 
 
-def _summary(decision: Judgement) -> str:
+def _summary(decision: Mark) -> str:
     verdict, expect, note = decision
     return line(" ".join(filter(None, [verdict, expect and f"→ {expect}", note and f"({note})"])))
 

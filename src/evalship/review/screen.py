@@ -1,14 +1,6 @@
 """A review as a `Labelling`, which the terminal and the viewer draw as they do an audit."""
 
-from evalship.audit.labelling import (
-    Card,
-    Choice,
-    Judgement,
-    Labelling,
-    OutputRow,
-    ShownTurn,
-    turns_of,
-)
+from evalship.audit.labelling import Card, Choice, Labelling, Mark, OutputRow, ShownTurn, turns_of
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import as_text
 from evalship.core.messages import is_chat
@@ -43,7 +35,7 @@ class Review(Labelling):
                 item.id,
                 input_text(item.input) or item.asked,
                 item.output or " ".join(map(call_text, item.tool_calls)),
-                Judgement(item.verdict or "", as_text(item.expect), item.note),
+                Mark(item.verdict or "", as_text(item.expect), item.note),
                 decided=item.decided,
             )
             for item in self._queue.items()
@@ -63,7 +55,7 @@ class Review(Labelling):
             draft=item.output if item.output.lstrip().startswith("{") else "",
         )
 
-    def save(self, key: str, decision: Judgement) -> None:
+    def save(self, key: str, decision: Mark) -> None:
         decide(self._queue, key, decision.verdict or None, decision.expect, decision.note)
 
 

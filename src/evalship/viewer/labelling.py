@@ -5,7 +5,7 @@ from shlex import quote
 from typing import Any
 from urllib.parse import urlencode
 
-from evalship.audit.labelling import PAUSE_SECONDS, Judgement, Labelling, next_waiting, to_undo
+from evalship.audit.labelling import PAUSE_SECONDS, Labelling, Mark, next_waiting, to_undo
 from evalship.core.errors import EvalshipError, UsageError
 from evalship.reports.report import Sentence
 from evalship.suite import Suite
@@ -70,19 +70,19 @@ class LabellingPages:
 
     def _act(self, form: dict[str, str]) -> Page:
         if (undone := self._by_key.get(form.get("undo", ""))) and undone.can_undo:
-            self._labelling.save(undone.key, Judgement(note=undone.decision.note))
+            self._labelling.save(undone.key, Mark(note=undone.decision.note))
             self._entries = self._labelling.entries()
             self._by_key = {entry.key: entry for entry in self._entries}
             return self._card(undone.key, undone.decision)
         key = form.get("key", "")
         entry = self._by_key.get(key)
-        before = entry.decision if entry else Judgement()
+        before = entry.decision if entry else Mark()
         expect, note = (form.get(name, "").replace("\r\n", "\n") for name in ("expect", "note"))
         choice = next((x for x in self._labelling.choices if x.verdict == form.get("grade")), None)
         if choice:
             # An earlier correction gives way to another verdict. One that was just typed must not.
             is_earlier = not choice.asks_for_answer and form.get("expect") == form.get("earlier")
-            given = Judgement(choice.verdict, "" if is_earlier else expect, note)
+            given = Mark(choice.verdict, "" if is_earlier else expect, note)
         elif form.get("go") or "undo" in form:  # Leaving an output keeps its note.
             given = before._replace(note=note)
         else:
@@ -103,7 +103,7 @@ class LabellingPages:
             status=303, location=self._link(at=following) if following else self._link(stop="1")
         )
 
-    def _card(self, key: str, typed: Judgement | None = None, refusal: str = "") -> Page:
+    def _card(self, key: str, typed: Mark | None = None, refusal: str = "") -> Page:
         entry = self._by_key[key]
         return self.page(
             "labelling_card.html",
