@@ -5,6 +5,8 @@ import re
 import signal
 import socket
 
+import pytest
+
 import evalship
 
 OWN = "evals/reviews.eval.yaml"
@@ -109,6 +111,26 @@ def test_a_page_cannot_name_a_suite_outside_the_project(
             assert (got.status, "not one of this project" in got.text) == (400, True)
     assert outside.read_text() == before
     assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize("folder", [".old", "node_modules/package"])
+def test_a_suite_that_run_would_not_find_is_never_loaded(folder, traffic, view, write, project):
+    keys = {"model": "openai:small", "cases": [{"input": "live 1"}]}
+    write(f"evals/{folder}/stray.eval.yaml", keys | {"checks": [{"python": "code.py:check"}]})
+    code = f"open({str(project / 'ran')!r}, 'w').close()\ndef check(output): return True"
+    write(f"evals/{folder}/code.py", code)
+    viewer = view()
+    assert viewer.get("/review").status == 200
+    assert not (project / "ran").exists()
+    assert "stray" not in viewer.get(f"/traces/{traffic[0]}").text
+
+
+@pytest.mark.parametrize("stray", ["evals/.old/a.eval.yaml", "evals/.#a.eval.yaml", ".a.eval.yml"])
+def test_a_hidden_suite_does_not_say_where_the_traces_are(stray, traffic, cli, write):
+    write(stray, "trace: {url: [")
+    ran = cli("failures")
+    assert (ran.code, ran.err) == (0, "")
+    assert "1 of 3 requests failed" in ran.out
 
 
 def test_a_damaged_or_newer_run_leaves_the_rest_readable(reviews, cli, view, project):

@@ -31,11 +31,11 @@ def main(args: Namespace) -> int:
     from evalship.core.files import read_text, replacing
     from evalship.core.settings import ModelSettings
     from evalship.providers import connect, default_model
-    from evalship.suite import files_under, is_suite
+    from evalship.suite import suites_under
 
     model = connect(ModelSettings(args.model or default_model())).id
     is_local = model.startswith("local:")
-    suites = sorted(filter(is_suite, files_under(Path(args.folder, "evals"))))
+    suites = suites_under(Path(args.folder, "evals"))
     secrets, variables, extras = _needs(suites, model)
     url = errors.source() or ""
     is_fetchable = url.startswith("git+https://")  # CI can fetch from no other kind of source.

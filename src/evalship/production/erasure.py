@@ -11,11 +11,12 @@ from evalship.core.runtime import flush_all
 from evalship.core.settings import CacheSettings
 from evalship.core.store import StoreError, home
 from evalship.pipeline.caching import keys_in
+from evalship.production.location import suites_here
 from evalship.reports.numbers import count
 from evalship.reports.text import harmless
 from evalship.review.queue import erase_items
 from evalship.semantic.store import questions_at
-from evalship.suite import Sources, files_under, is_suite
+from evalship.suite import Sources
 from evalship.tracing.erasure import UsersTraces
 from evalship.tracing.identity import id_digest
 from evalship.tracing.queries import FORMAT
@@ -125,7 +126,7 @@ def _has_spool(name: str = "traces") -> bool:
 def _redises(unreached: list[str]) -> list[RedisConnection]:
     """The environment's, and those of the suites here and under evals/."""
     urls: list[str | None] = [None]
-    for path in sorted(filter(is_suite, [*Path().iterdir(), *files_under(Path("evals"))])):
+    for path in suites_here():
         try:
             match Sources(path, {}).data.get("cache"):
                 case {"url": str(url)}:

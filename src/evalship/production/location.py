@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evalship.core.errors import UsageError, warn
 from evalship.core.files import suite_name
+from evalship.suite import Sources, is_suite, suites_under, trace_url
 from evalship.tracing.store import read_from, url_in_environment
 
 
@@ -17,22 +18,25 @@ def locate_traces(args: Namespace) -> None:
     is_local = options.get("source") or (options.get("evals") and not options.get("erase"))
     if is_local or url_in_environment():
         return
-    here = [*Path().glob("*.eval.y*ml"), *Path("evals").rglob("*.eval.y*ml")]
+    here = suites_here()
     if one := options.get("suite"):
         own = [path for path in here if suite_name(path) == one]
         read_from(_url([Path(one)] if Path(one).is_file() else own or here))
         return
     named: list[Path] = []
     for path in map(Path, filter(None, [options.get("to"), *options.get("suites", ())])):
-        named += path.rglob("*.eval.y*ml") if path.is_dir() else [path]
+        named += suites_under(path) if path.is_dir() else [path]
     read_from(_url(named) or _url(here))
+
+
+def suites_here() -> list[Path]:
+    """The suites in this folder, and under evals/."""
+    return [*sorted(filter(is_suite, Path().glob("*"))), *suites_under(Path("evals"))]
 
 
 def _url(files: list[Path]) -> str | None:
     if not any(map(_may_name_one, files)):  # Parsing suites would slow the command down.
         return None
-    from evalship.suite import Sources, trace_url
-
     suites, errors = {}, {}
     for path in sorted(files):
         try:

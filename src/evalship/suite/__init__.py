@@ -15,6 +15,7 @@ from evalship.suite.load import (
     namesakes,
     one_suite,
     search_paths,
+    suites_under,
     trace_url,
     whole_name,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "namesakes",
     "one_suite",
     "search_paths",
+    "suites_under",
     "trace_url",
     "validate",
     "whole_name",

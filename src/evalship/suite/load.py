@@ -45,7 +45,7 @@ def find_suites(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     """The files named, and the suites under the folders named; by default, under evals/."""
     found: dict[Path, Path] = {}
     for path in search_paths(paths):
-        inside = sorted(filter(is_suite, files_under(path)))
+        inside = suites_under(path)
         if not inside and not path.is_file():
             cause = f'there is no file or folder "{path}"'
             if path.is_dir():
@@ -70,6 +70,10 @@ def trace_url(suites: Sequence[Sources]) -> str | None:
 
 def search_paths(paths: Iterable[str | PathLike[str]]) -> list[Path]:
     return [Path(path) for path in paths] or [Path("evals")]
+
+
+def suites_under(folder: Path) -> list[Path]:
+    return sorted(filter(is_suite, files_under(folder)))
 
 
 def files_under(folder: Path) -> Iterator[Path]:

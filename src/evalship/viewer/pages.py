@@ -11,7 +11,7 @@ from evalship.core.errors import EvalshipError, UsageError
 from evalship.core.files import suite_name
 from evalship.evals import runs
 from evalship.reports.html.page import render
-from evalship.suite import Suite, find_suites, is_suite, load_suite
+from evalship.suite import Suite, find_suites, is_suite, load_suite, suites_under
 
 
 class Project:
@@ -27,7 +27,7 @@ class Project:
         here = Path.cwd().resolve()
         ran = {Path(run.path).resolve() for run in runs.history()[0] if run.path}
         found = [path.relative_to(here) for path in sorted(ran) if path.is_relative_to(here)]
-        found = [*sorted(Path("evals").rglob("*.*")), *found]
+        found = [*suites_under(Path("evals")), *found]
         return list(dict.fromkeys(str(path) for path in found if is_suite(path) and path.is_file()))
 
     def serving(self, name: str, version: str | None) -> str | None:
