@@ -118,7 +118,7 @@ def test_a_proxy_behind_tls_may_have_a_private_authority(secure, client, project
 
 
 APP_WITH_AIOHTTP = """
-import ssl, sys, evalship
+import ssl, sys, evalship.cli.main
 from asyncio import run
 exec(sys.argv[2])
 before = ssl.SSLContext.set_default_verify_paths
@@ -146,12 +146,22 @@ run(post()), run(post())
         ("import truststore; truststore.inject_into_ssl()", True),
     ],
 )
-def test_an_apps_own_aiohttp_trusts_what_it_would_have(server, secure, monkeypatch, setup, trusts):
+def test_a_targets_aiohttp_trusts_what_it_would_have(server, secure, monkeypatch, setup, trusts):
     if trusts:
         monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
     command = [sys.executable, "-c", APP_WITH_AIOHTTP, f"{secure.url}/chat/completions", setup]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.stdout.split(), done.stderr) == (["200" if trusts else "refused"] * 2, "")
+
+
+def test_the_library_leaves_its_hosts_tls_alone(server):
+    program = """
+import gc, ssl, evalship
+evalship.Client("openai:m").ask("hi")
+print({"wrap_bio" in vars(it) for it in gc.get_objects() if type(it) is ssl.SSLContext})
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("{False}\n", "")
 
 
 def test_https_goes_through_the_proxy_which_never_sees_the_key(tunnel, secure, client, monkeypatch):
