@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalship.commands import options
-from evalship.production.filters import parse_moment
+from evalship.production.filters import parse_moment, period_since
 from evalship.reports import FORMATS
 
 if TYPE_CHECKING:
@@ -85,7 +85,6 @@ def _on_traffic(args: Namespace) -> "Job":
     from evalship.core.errors import UsageError
     from evalship.core.scope import InScope, Scope
     from evalship.production.comparison import TrafficComparison
-    from evalship.production.filters import period_from
     from evalship.reports.builders.compare import comparison_report, traffic_lines
     from evalship.reports.text import harmless
     from evalship.suite import one_suite
@@ -100,7 +99,7 @@ def _on_traffic(args: Namespace) -> "Job":
     with InScope(Scope("eval")):  # A check's file may make a client for the suite, on import.
         suites = list(map(one_suite, paths))
     a, b = [suite.with_model(model) for suite in suites for model in args.model] or suites
-    period = period_from(Namespace(since=args.traces, until=None, default_since=None))
+    period = period_since(args.traces)
     shared = options.run_options(args)
     both = TrafficComparison(a, b, period, limit, shared, masked=args.include_masked)
     return Job(

@@ -1,7 +1,10 @@
 """`evalship failures`, `traces` and `promote`: from a bad reply in production to a golden case.
 
 failures, traces, promote          the commands
+erasure                            `traces --erase`
+location                           finds the database that the suites name
 filters                            the options that `failures` and `traces` share
+no_match                           says which filter left a list or a report empty
 summary                            all that is said of a period, from the next two lines
 totals, changes                    add up its traces, and compare them with the period before
 incidents                          failovers, failing tools, changed models, lost traces

@@ -31,7 +31,7 @@ class _Bar(NamedTuple):
         return cls(requests, failures, failures / requests, failed)
 
 
-class _Timeline(NamedTuple):
+class _Chart(NamedTuple):
     """The chart of failures over time. Positions and widths are CSS percentages."""
 
     unit: str
@@ -53,12 +53,12 @@ def failures_page(
         period=period,
         empty=empty,
         report=failures_report,
-        timeline=_timeline(chosen) if summary.requests else None,
+        chart=_chart(chosen) if summary.requests else None,
         **more,
     )
 
 
-def _timeline(chosen: Filter) -> _Timeline | None:
+def _chart(chosen: Filter) -> _Chart | None:
     """One bar for each hour, or for each day if the traces span more than three days."""
     if not (hours := hourly_outcomes(chosen)):
         return None
@@ -77,4 +77,4 @@ def _timeline(chosen: Filter) -> _Timeline | None:
         (share(1 - (back + 0.5) / places), end - (back + 1) * step)
         for back in range(0, places, ceil(places / _MOST_DATES))
     ]
-    return _Timeline(unit, dates, bars, share(0.8 * step / (end - start)))
+    return _Chart(unit, dates, bars, share(0.8 * step / (end - start)))

@@ -1,6 +1,5 @@
 """The report of `evalship failures` in a terminal. The HTML page uses its public parts."""
 
-import time
 from collections.abc import Callable, Iterator
 from heapq import nlargest
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from evalship.production.incidents import MOST_TOOLS, Failover, ToolFailures
 from evalship.production.summary import FailureSummary, next_step
 from evalship.production.totals import SECONDS, TraceTotals
 from evalship.reports.causes import Causes
-from evalship.reports.numbers import count, duration, interval, money, percent
+from evalship.reports.numbers import count, duration, interval, money, percent, spend, utc
 from evalship.reports.terminal import causes_lines
 from evalship.reports.text import and_more, headed_table, line, paint, table
 
@@ -160,11 +159,6 @@ def _failover(one: Failover, requests: int) -> Alert:
     )
 
 
-def utc(moment: float, form: str = "%Y-%m-%d %H:%M UTC") -> str:
-    """Slices of time are in UTC, and so is every other time in this report."""
-    return time.strftime(form, time.gmtime(moment))
-
-
 def change_title(summary: FailureSummary, before: TraceTotals) -> str:
     since = f"since the period before ({count(before.requests, 'request')})"
     return f"Changed {since}" if summary.changes else f"No clear change {since}"
@@ -182,7 +176,7 @@ def figures(totals: TraceTotals) -> list[list[str]]:
         waits = f"p50 {duration(totals.first_word_p50)}, p95 {duration(totals.first_word_p95)}"
         rows.append(["first word", waits])
     rows += [
-        ["cost", _cost(totals) + _cost_parts(totals)],
+        ["cost", total_spend(totals) + _cost_parts(totals)],
         ["cached", percent(totals.cache_rate)],
         ["escalated", percent(totals.escalation_rate)],
     ]
@@ -213,13 +207,13 @@ def change_row(change: FigureChange) -> list[str]:
 
 
 def slice_table(summary: FailureSummary) -> tuple[list[list[str]], str]:
-    """A header and the latest slices, or the worst and the dearest; and what that leaves out."""
+    """A header and the latest slices, or the worst and the costliest; and what is left out."""
     slices, half = summary.slices, _MAX_SLICES // 2
     if summary.by in SECONDS or len(slices) <= _MAX_SLICES:
         shown, which = slices[-_MAX_SLICES:], "the latest"
     else:
-        dearest = nlargest(half, slices[half:], key=lambda part: part.known_cost_usd)
-        shown = slices[:half] + dearest
+        costliest = nlargest(half, slices[half:], key=lambda part: part.known_cost_usd)
+        shown = slices[:half] + costliest
         which = f"the {half} with the most failures, then the {half} that spent the most"
     heading = f"{summary.by} (UTC)" if summary.by in SECONDS else str(summary.by)
     rows = [[heading, "requests", "failed", "cost", "p50", "p95", "cached", "failures"]]
@@ -228,7 +222,7 @@ def slice_table(summary: FailureSummary) -> tuple[list[list[str]], str]:
             _slice_name(summary, part.key or "(none)"),
             f"{part.requests:,}",
             percent(part.failure_rate),
-            _cost(part),
+            total_spend(part),
             duration(part.latency_p50),
             duration(part.latency_p95),
             percent(part.cache_rate, 0),
@@ -255,12 +249,7 @@ def _slice_name(summary: FailureSummary, key: str) -> str:
     return key[:10] if summary.by == "day" else f"{key[:10]} {key[11:16]}"
 
 
-def spend(known: float, is_all: bool) -> str:
-    """A cost, of which only a part is known if some call has no price."""
-    return money(known) if is_all else f"over {money(known)}" if known else money(None)
-
-
-def _cost(totals: TraceTotals) -> str:
+def total_spend(totals: TraceTotals) -> str:
     return spend(totals.known_cost_usd, totals.cost_usd is not None)
 
 

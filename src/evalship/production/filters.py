@@ -3,12 +3,15 @@
 import re
 import time
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from evalship.commands import options
+from evalship.reports.numbers import utc
 
 if TYPE_CHECKING:
     from evalship.tracing.queries import Filter
+
+By = Literal["model", "route", "suite", "user", "key", "version", "hour", "day"]
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?) ?(s|sec(?:ond)?s?|m|min(?:ute)?s?|h|hours?|d|days?|w|weeks?)"
@@ -34,8 +37,7 @@ def filter_arguments(parser: ArgumentParser, default_since: str | None, *formats
     add("--until", type=parse_moment, metavar="WHEN", help="just those from before this")
     parser.set_defaults(default_since=default_since)
     add("--outcome", action="append", default=[], help="just this outcome; may be repeated")
-    groups = ("model", "route", "suite", "user", "key", "version", "hour", "day")
-    add("--by", choices=groups, help="group by this")
+    add("--by", choices=get_args(By), help="group by this")
     add("--suite", metavar="NAME", help="just this suite")
     add("--model", help="just this provider:name")
     add("--route", metavar="NAME", help="just this route")
@@ -52,10 +54,7 @@ def period_from(args: Namespace) -> Period:
     since, until = args.since, args.until
     default = args.default_since and parse_moment(args.default_since)
     if not until:
-        if not (since := since or default):
-            return Period(None, None, "")
-        words = "since" if since.ago is None else "in the last"
-        return Period(since.time, None, f"{words} {_named(since).removesuffix(' ago')}")
+        return period_since(since or default) if since or default else Period(None, None, "")
     if not since:
         if not default:
             return Period(None, until.time, f"before {_named(until)}")
@@ -69,6 +68,11 @@ def period_from(args: Namespace) -> Period:
             "empty. A span such as 2h means that long ago, and a date means its start."
         )
     return Period(since.time, until.time, f"from {_named(since)} to {_named(until)}")
+
+
+def period_since(since: _Moment) -> Period:
+    phrase = f"since {_named(since)}" if since.ago is None else f"in the last {since.text}"
+    return Period(since.time, None, phrase)
 
 
 def filter_from(args: Namespace) -> "Filter":
@@ -103,7 +107,7 @@ def _named(moment: _Moment) -> str:
     """A time is read as local, but is named in UTC, like every other time in these reports."""
     if moment.ago is not None:
         return f"{moment.text} ago"
-    at = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(max(0, moment.time)))
+    at = utc(max(0, moment.time), "%Y-%m-%d %H:%M:%S")
     return f"{at.removesuffix(':00').removesuffix(' 00:00')} UTC"
 
 

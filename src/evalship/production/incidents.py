@@ -45,6 +45,13 @@ class ServedModelChange(Struct):
     first: str  # The id of the first trace that shows it.
 
 
+class StoppedCandidate(Struct):
+    suite: str
+    version: str
+    time: float
+    reason: str
+
+
 def tools_and_failovers(chosen: Filter) -> tuple[list[ToolFailures], list[Failover]]:
     """Each with the most failures first. They share a query, which reads the whole period."""
     where, values = chosen.sql()
@@ -102,7 +109,7 @@ def served_model_changes(chosen: Filter, earliest: float | None) -> list[ServedM
     asked = "served_model IS NOT NULL AND cache NOT IN ('hit', 'semantic') AND failovers IS NULL"
     where, values = msgspec.structs.replace(chosen, since=None).sql()
     seen: list[str] = []
-    changes, after = [], _id_at(chosen.since)
+    changes, after = [], id_prefix(chosen.since or 0)
     for number in range(_MOST_SERVED_MODELS):
         is_new = "(served_model != ? OR model != ?) AND " * number
         query = f"""SELECT id, served_model, model FROM traces
@@ -113,7 +120,7 @@ def served_model_changes(chosen: Filter, earliest: float | None) -> list[ServedM
         seen += [served, model]
         query = f"""SELECT served_model FROM traces WHERE id > ? AND id < ? AND model = ?
             AND {asked} AND {where} ORDER BY id DESC LIMIT 1"""
-        for (before,) in select(query, [_id_at(earliest), after, model, *values]):
+        for (before,) in select(query, [id_prefix(earliest or 0), after, model, *values]):
             if before != served:
                 changes.append(ServedModelChange(model, before, served, time_of(after), after))
     return changes[::-1]
@@ -130,17 +137,6 @@ def drops(chosen: Filter, until: float) -> tuple[int, float | None]:
 def most_first(counts: dict[Any, int]) -> dict[Any, int]:
     """Ties go by name, since the engines return rows in different orders."""
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0])))
-
-
-def _id_at(moment: float | None) -> str:
-    return id_prefix(moment or 0)
-
-
-class StoppedCandidate(Struct):
-    suite: str
-    version: str
-    time: float
-    reason: str
 
 
 def stopped_candidates(chosen: Filter, until: float) -> list[StoppedCandidate]:

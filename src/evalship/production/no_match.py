@@ -5,26 +5,33 @@ from typing import Any
 from msgspec.structs import replace
 
 from evalship.core.errors import UsageError, unknown
-from evalship.production.failures_report import utc
+from evalship.reports.numbers import utc
 from evalship.reports.text import line
 from evalship.tracing.queries import Filter, get_trace, select, traced_suites
 from evalship.tracing.search import is_id_start
 from evalship.tracing.store import open_store
 
+IF_ELSEWHERE = "If the app keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
 _LATEST = 10_000  # The traces in which to look for the name that was meant.
 _MOST_NAMED = 20
 
 
 def filters_of(chosen: Filter, period: str) -> str:
     """To follow a noun, as in "in the last 7d for suite refunds and one user"."""
-    names = [f"{it} {getattr(chosen, it)}" for it in _given(chosen, "suite", "model", "route")]
+    named = " and ".join(line(name, 80) for name in filter_names(chosen))
+    return f"{period} {named and f'for {named}'}".strip()
+
+
+def filter_names(chosen: Filter) -> list[str]:
+    """A few words for each filter but the period."""
+    names = ["evals"] * chosen.evals
+    names += [f"{it} {getattr(chosen, it)}" for it in _given(chosen, "suite", "model", "route")]
     # An id may be personal data, and a report gets passed around.
     names += [f"one {it}" for it in _given(chosen, "user", "session")]
     names += [f"outcome {' or '.join(chosen.outcomes)}"] * bool(chosen.outcomes)
     names += ["failed requests"] * chosen.failed + ["flagged replies"] * chosen.flagged
     names += [f"the search “{search}”" for search in [(chosen.search or "").strip()] if search]
-    named = " and ".join(line(name, 80) for name in ["evals"] * chosen.evals + names)
-    return f"{period} {named and f'for {named}'}".strip()
+    return names
 
 
 def nothing_found(chosen: Filter, period: str, *, in_viewer: bool = False) -> list[str]:
@@ -33,6 +40,11 @@ def nothing_found(chosen: Filter, period: str, *, in_viewer: bool = False) -> li
         f"No trace matches {filters_of(chosen, period)}".strip() + ".",
         _cause(chosen, in_viewer),
     ]
+
+
+def traces_place() -> str:
+    store = open_store()
+    return store.name if store.is_shared else str(store.path.parent)
 
 
 def _cause(chosen: Filter, in_viewer: bool) -> str:
@@ -62,12 +74,10 @@ def _cause(chosen: Filter, in_viewer: bool) -> str:
         return f"There are no such {kind} traces. {hint}"
     given = _given(chosen, "suite", "model", "route", "user", "session")
     if not given or not select("SELECT 1 FROM traces LIMIT 1", []):
-        store = open_store()
-        place = store.name if store.is_shared else store.path.parent
+        where = "yet" if in_viewer else f"in {line(traces_place(), 500)}"
         return (
-            f"There are no {kind} traces {'yet' if in_viewer else f'in {line(str(place), 500)}'}. "
-            "Each request through `evalship.Client` or `evalship serve` leaves one. If the app "
-            "keeps them elsewhere, set EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
+            f"There are no {kind} traces {where}. Each request through `evalship.Client` or "
+            f"`evalship serve` leaves one. {IF_ELSEWHERE}"
         )
     for name in given:
         alone: dict[str, Any] = {name: getattr(chosen, name)}

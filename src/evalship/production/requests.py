@@ -1,7 +1,6 @@
 """Distinct real requests of a period, spread over its time and its users."""
 
 import re
-import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import reduce
@@ -15,8 +14,10 @@ from evalship.core.jsontext import Json, as_text, canonical, encode
 from evalship.core.messages import text_of
 from evalship.core.request import Chunk, Request
 from evalship.core.steps import time_of
+from evalship.production.no_match import IF_ELSEWHERE, traces_place
 from evalship.production.promotion import PLACEHOLDER, masked_defaults, own_variables
 from evalship.production.replay import request_input
+from evalship.reports.numbers import utc
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Text
 from evalship.tracing.engine import AMONG, listed
@@ -28,7 +29,6 @@ from evalship.tracing.queries import (
     select,
     traced_suites,
 )
-from evalship.tracing.store import open_store
 
 MASKED = "masked text"
 _SLICES = 24
@@ -94,12 +94,11 @@ def _calls(name: str, since: float, most: int) -> Iterator[list[Trace]]:
 
 def why_none(suite: Suite, since: float, period: str) -> str:
     """Why a suite has no requests since then. `period` is as in "in the last 1d"."""
-    store = open_store()
-    place = store.name if store.is_shared else store.path.parent
+    place = traces_place()
     where, values = _condition(suite.name, None)
     latest = select(f"SELECT started FROM traces WHERE {where} ORDER BY id DESC LIMIT 1", values)
     if latest and latest[0][0] < since:
-        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(latest[0][0]))
+        when = utc(latest[0][0])
         return f'"{suite.name}" served nothing {period}. Its last request was at {when}.'
     if latest:
         return (
@@ -108,10 +107,7 @@ def why_none(suite: Suite, since: float, period: str) -> str:
         )
     where, values = Filter().sql()
     if not select(f"SELECT 1 FROM traces WHERE {where} LIMIT 1", values):
-        return (
-            f"there are no production traces in {place}. If the app keeps them elsewhere, set "
-            "EVALSHIP_HOME or EVALSHIP_TRACES_URL to match."
-        )
+        return f"there are no production traces in {place}. {IF_ELSEWHERE}"
     others = ", ".join([name for name in traced_suites() if name != suite.name][:10])
     return (
         f'no production request in {place} went to "{suite.name}". Traces go by the name of the '

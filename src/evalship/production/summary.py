@@ -10,8 +10,15 @@ from msgspec.structs import replace
 from evalship.core.outcomes import Outcome
 from evalship.production import incidents
 from evalship.production.changes import FigureChange, changes
-from evalship.production.incidents import Failover, ServedModelChange, ToolFailures
-from evalship.production.totals import By, TraceTotals, add_up, totals_of
+from evalship.production.filters import By
+from evalship.production.incidents import (
+    Failover,
+    ServedModelChange,
+    StoppedCandidate,
+    ToolFailures,
+)
+from evalship.production.no_match import filter_names
+from evalship.production.totals import TraceTotals, add_up, totals_of
 from evalship.reports.advice import advice
 from evalship.reports.causes import Cause, Failed, find_causes
 from evalship.reports.text import input_text
@@ -36,7 +43,7 @@ class FailureSummary(TraceTotals, kw_only=True):
     served_model_changes: list[ServedModelChange]  # The latest first.
     failed_reloads: list[FailedReload]
     failed_candidates: list[FailedCandidate]
-    stopped_candidates: list[incidents.StoppedCandidate]  # The latest first.
+    stopped_candidates: list[StoppedCandidate]  # The latest first.
     latest: dict[Outcome, Trace]  # The latest example of each kind of failure.
     causes: list[Cause] = []  # The largest first.
     causes_among: int = 0  # The failures that were read for them: all, or a sample.
@@ -73,7 +80,7 @@ def summarise(chosen: Filter, by: By | None = None) -> FailureSummary:
         **msgspec.structs.asdict(now),
         since=chosen.since,
         until=until,
-        filters=_filters(chosen),
+        filters=filter_names(every),
         only_outcomes=chosen.outcomes,
         dropped=dropped,
         store_down_until=store_down_until,
@@ -107,11 +114,3 @@ def _failed(trace: Trace) -> Failed:
     verdicts = [one for one in (*trace.guards, *trace.judges) if one.outcome == trace.outcome]
     texts = "" if trace.input is None else input_text(trace.input), trace.output
     return Failed(trace.request_id, trace.outcome, trace.reason, verdicts, trace.steps, *texts)
-
-
-def _filters(chosen: Filter) -> list[str]:
-    given = {"suite": chosen.suite, "model": chosen.model, "route": chosen.route}
-    names = (f"{name} {value}" for name, value in given.items() if value is not None)
-    # An id may be personal data, and a report gets passed around.
-    people = (f"one {it}" for it in ("user", "session") if getattr(chosen, it) is not None)
-    return [*["evals"] * chosen.evals, *names, *people]

@@ -1,11 +1,10 @@
 """The queries that add up a period's traces: as a whole, in slices, and hour by hour."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -13,10 +12,10 @@ from msgspec.structs import replace
 
 from evalship.core.intervals import wilson
 from evalship.core.outcomes import Outcome
+from evalship.production.filters import By
 from evalship.production.incidents import most_first
+from evalship.reports.numbers import utc
 from evalship.tracing.queries import Filter, select
-
-By = Literal["model", "route", "suite", "user", "key", "version", "hour", "day"]
 
 SECONDS = {"hour": 3600, "day": 86400}  # The length of a slice of time.
 
@@ -319,5 +318,5 @@ def _percentile(microseconds: list[int], share: float) -> float | None:
 
 def _label(key: Any, by: By) -> str | None:
     if by in SECONDS:
-        return time.strftime("%Y-%m-%dT%H:00Z", time.gmtime(key * SECONDS[by]))
+        return utc(key * SECONDS[by], "%Y-%m-%dT%H:00Z")
     return None if key is None else str(key)

@@ -6,8 +6,7 @@ from textwrap import indent
 from evalship.core.jsontext import as_text, encode
 from evalship.core.messages import is_chat, text_of
 from evalship.core.reply import Attempt, Verdict
-from evalship.production.failures_report import spend, utc
-from evalship.reports.numbers import count, duration, money
+from evalship.reports.numbers import count, duration, money, spend, utc
 from evalship.reports.terminal import timeline_lines
 from evalship.reports.text import columns, harmless, input_text, line, opening, paint, table
 from evalship.reports.timeline import timeline
@@ -46,8 +45,7 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
     room = max(24, columns() - len(head) + len("input"))
     groups: dict[str | None, list[tuple[Trace, str]]] = {}
     for trace, start in zip(traces, starts, strict=True):
-        given = trace.messages or None if trace.input is None else trace.input
-        row = start.removesuffix("input") + opening(input_text(given), room)
+        row = start.removesuffix("input") + opening(asked(trace), room)
         groups.setdefault(_group(trace, by), []).append((trace, row.rstrip()))
     lines = [paint(head, "bold")]
     for name, listed in groups.items():
@@ -56,6 +54,11 @@ def traces_table(traces: Sequence[Trace], by: str | None = None) -> list[str]:
             lines += ["", f"{paint(line(name or '(none)'), 'bold')}  {paint(total, 'dim')}"]
         lines += [row for _, row in listed]
     return lines
+
+
+def asked(trace: Trace) -> str:
+    """What stands for a trace in a list: its input, or else its messages or its variables."""
+    return input_text(trace.messages or trace.vars or None if trace.input is None else trace.input)
 
 
 def older(chosen: Filter, last: Trace) -> str:
@@ -106,7 +109,7 @@ def trace_report(trace: Trace) -> list[str]:
     rows = [[paint(name, "dim"), line(value, 2000)] for name, value in facts.items()]
     lines = [f"{paint(trace.request_id, 'bold')}  {_outcome(trace)}", *table(rows)]
     if run := timeline(trace.steps):
-        lines += ["", *timeline_lines(run, everything=True)]
+        lines += ["", *timeline_lines(run)]
     lines += _section("Attempts", table(list(map(_attempt, trace.attempts)), "><<>"))
     lines += _section("Guards", table(list(map(_verdict, trace.guards))))
     lines += _section("Judges", table(list(map(_verdict, trace.judges))))
@@ -134,6 +137,16 @@ def cost_of(*traces: Trace) -> str:
     return spend(sum(filter(None, costs)), None not in costs)
 
 
+def attempt_cells(attempt: Attempt) -> tuple[str, str, str]:
+    """Its model, how it ended, and how long it took."""
+    status = f" ({attempt.status})" if attempt.status and attempt.status != 200 else ""
+    return (
+        f"{attempt.alias} ({attempt.model})" if attempt.alias else attempt.model,
+        attempt.outcome + status,
+        "skipped" if attempt.skipped else "cached" if attempt.cached else duration(attempt.latency),
+    )
+
+
 def _group(trace: Trace, by: str | None) -> str | None:
     if by in ("hour", "day"):
         return utc(trace.started, "%Y-%m-%d %H:00 UTC" if by == "hour" else "%Y-%m-%d UTC")
@@ -145,14 +158,8 @@ def _outcome(trace: Trace) -> str:
 
 
 def _attempt(attempt: Attempt) -> list[str]:
-    status = f" ({attempt.status})" if attempt.status and attempt.status != 200 else ""
-    return [
-        f"+{duration(attempt.start)}",
-        line(f"{attempt.alias} ({attempt.model})" if attempt.alias else attempt.model, 70),
-        attempt.outcome + status,
-        "skipped" if attempt.skipped else "cached" if attempt.cached else duration(attempt.latency),
-        line(attempt.reason, 200),
-    ]
+    model, ending, took = attempt_cells(attempt)
+    return [f"+{duration(attempt.start)}", line(model, 70), ending, took, line(attempt.reason, 200)]
 
 
 def _verdict(verdict: Verdict) -> list[str]:

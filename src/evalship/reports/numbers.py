@@ -1,5 +1,6 @@
 """The one place where numbers become text."""
 
+import time
 from math import floor, log10
 
 
@@ -34,6 +35,20 @@ def money(usd: float | None) -> str:
         return "$0"
     rounded = float(f"{abs(usd):.2g}")  # Rounding may add a digit, as 0.0999 becomes 0.10.
     return f"${usd:,.{max(2, 1 - floor(log10(rounded)))}f}"
+
+
+def spend(known: float, is_all: bool) -> str:
+    """A cost, of which only a part is known if some call has no price."""
+    return money(known) if is_all else f"over {money(known)}" if known else money(None)
+
+
+def utc(moment: float, form: str = "%Y-%m-%d %H:%M UTC") -> str:
+    """Every time in a report on production is in UTC, as its slices of time are."""
+    return time.strftime(form, time.gmtime(moment))
+
+
+def local_time(moment: float, form: str = "%Y-%m-%d %H:%M %Z") -> str:
+    return time.strftime(form, time.localtime(moment))
 
 
 def duration(seconds: float | None) -> str:

@@ -20,7 +20,7 @@ from evalship.reports.timeline import Timeline
 
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
 _FULL_WIDTH = 2000  # Of a value, under --all.
-_MOST_STEPS, _ALL_STEPS = 60, 300  # Of one trace.
+_MOST_STEPS = 300  # Of one trace.
 _MOST_HIDDEN = 2  # Cases that passed although a tool failed.
 
 
@@ -64,10 +64,9 @@ def table_lines(block: TextTable) -> list[str]:
     return table(rows, block.align)
 
 
-def timeline_lines(block: Timeline, *, everything: bool = False) -> list[str]:
+def timeline_lines(block: Timeline) -> list[str]:
     """A run by itself, as `traces ID` shows it."""
-    most, width = (_ALL_STEPS, _FULL_WIDTH) if everything else (_MOST_STEPS, None)
-    return [paint(block.summary, "bold"), *block.lines(most, width, _paint)]
+    return [paint(block.summary, "bold"), *block.lines(_MOST_STEPS, _FULL_WIDTH, _paint)]
 
 
 def estimate_lines(estimate: Estimate, doubts: list[str]) -> list[str]:

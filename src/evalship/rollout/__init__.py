@@ -1,6 +1,7 @@
 """Trying a candidate on real traffic, and stopping it if it is worse.
 
 trial           the two versions, and who gets which
+gated           `serve --gated`, for a suite and its canary
 candidate       loading the candidate in production, or doing without it
 split, shadow   sending requests to the candidate
 requests        reading what came of them, from the traces

@@ -28,7 +28,7 @@ def main(args: Namespace) -> int:
     from evalship.core.errors import UsageError, warn
     from evalship.rollout import state
     from evalship.rollout.report import terminal_report
-    from evalship.rollout.status import status_of
+    from evalship.rollout.status import trial_status
     from evalship.rollout.trial import Trial, load_candidate
     from evalship.rollout.verdict import terms_of
     from evalship.suite import load_suite
@@ -52,7 +52,7 @@ def main(args: Namespace) -> int:
         read_from(suite.settings.trace.url)
         if args.restart:
             state.restart(open_store(), trial)
-        status = status_of(trial, terms_of(suite), may_stop=True)
+        status = trial_status(trial, terms_of(suite), may_stop=True)
         restarted = (
             "Restarted. The candidate gets traffic again, and earlier requests do not count."
         )

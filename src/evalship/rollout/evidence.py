@@ -20,9 +20,9 @@ Ignored = Literal["cached", "repeated", "same_user", "outage", "cancelled"]
 _UNNOTICED = 0.05  # Seconds of extra latency that are always allowed, as in the gate.
 _WAITING = 8  # How many of a side's latest requests can still be matched.
 _OUTAGE = 10  # Comparisons to skip after an error on both sides.
-_DEAR = 8  # Times the mean cost.
-_REMEMBERED = 100_000
-_TIMINGS = 10_000
+_COST_HEADROOM = 8  # Rises in cost are scaled by at least this many times the mean cost.
+_REMEMBERED = 100_000  # Requests or users, in each half of a `_Seen`.
+_TIMINGS = 10_000  # The latest latencies that a side keeps.
 _EXAMPLES = 3
 
 
@@ -149,7 +149,7 @@ class Evidence:
         self._spend = _Matcher(most=1)
         self._recent: tuple[deque[str], ...] = deque(maxlen=_WAITING), deque(maxlen=_WAITING)
         self._outage = {"failures": 0, "errors": 0}
-        self._dearest = 0.0
+        self._highest_cost = 0.0
 
     def sample(self, measure: Measure) -> Sample:
         rises = {-1.0: 0, 1.0: 0, **self._rises[measure]}
@@ -259,8 +259,10 @@ class Evidence:
         limit = self.terms.max_cost_increase
         if limit is not None and present.cost is not None and candidate.cost is not None:
             allowed = present.cost * (1 + limit)
-            self._dearest = max(self._dearest, allowed, candidate.cost)
+            self._highest_cost = max(self._highest_cost, allowed, candidate.cost)
             # A rare escalation may be yet to come, so the scale leaves room for one.
             side = self.sides[0]
-            scale = max(self._dearest, _DEAR * side.cost / max(1, side.requests - side.cached))
+            scale = max(
+                self._highest_cost, _COST_HEADROOM * side.cost / max(1, side.requests - side.cached)
+            )
             self._rises["cost"][round((candidate.cost - allowed) / (scale or 1), 3)] += 1

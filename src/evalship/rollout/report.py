@@ -1,20 +1,19 @@
 """A trial's status for people: in a terminal, and as a page that the viewer serves too."""
 
-import time
 from collections.abc import Callable, Iterator
 from shlex import quote
 from textwrap import wrap
 from typing import Any, NamedTuple
 
-from evalship.reports.numbers import duration, money, percent, points
+from evalship.reports.numbers import duration, money, percent, points, utc
 from evalship.reports.text import columns, input_text, line, paint, table
 from evalship.rollout import state
 from evalship.rollout.evidence import Ignored
 from evalship.rollout.figures import Figures
-from evalship.rollout.status import Mistake, Status
+from evalship.rollout.status import Mistake, TrialStatus
 from evalship.tracing.trace import Trace
 
-MISTAKES_TITLE = "What the candidate got wrong"
+_MISTAKES_TITLE = "What the candidate got wrong"
 _TONES = {"better": "good", "no_worse": "good", "worse": "bad", "too_early": "warn"}
 _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
 _IGNORED: dict[Ignored, str] = {
@@ -38,12 +37,12 @@ class Wording(NamedTuple):
     notes: list[str]
 
 
-def wording(status: Status, path: str) -> Wording:
+def _wording(status: TrialStatus, path: str) -> Wording:
     trial = status.trial
     mode = "shadow" if trial.shadow else "canary"
     context = f"{line(trial.suite, 80)}: a {mode} on {percent(trial.share)} of requests"
     if status.restarted_at:
-        context += f", restarted at {_utc(status.restarted_at)}"
+        context += f", restarted at {utc(status.restarted_at)}"
     return Wording(
         _TONES[status.verdict],
         context,
@@ -54,8 +53,8 @@ def wording(status: Status, path: str) -> Wording:
     )
 
 
-def terminal_report(status: Status, path: str) -> list[str]:
-    words = wording(status, path)
+def terminal_report(status: TrialStatus, path: str) -> list[str]:
+    words = _wording(status, path)
     head, *rows = table(words.rows, "<>>")
     lines = [
         paint(words.context, "dim"),
@@ -66,7 +65,7 @@ def terminal_report(status: Status, path: str) -> list[str]:
     if status.present.requests or status.candidate.requests:
         lines += ["", paint(head, "bold"), *rows]
     if status.mistakes:
-        lines += ["", paint(MISTAKES_TITLE, "bold")]
+        lines += ["", paint(_MISTAKES_TITLE, "bold")]
     for mistake in status.mistakes:
         trace = mistake.candidate
         lines.append(f"  {trace.request_id}  {line(fault(trace), columns() - 28)}")
@@ -76,11 +75,11 @@ def terminal_report(status: Status, path: str) -> list[str]:
     return lines + [""] * bool(notes) + notes
 
 
-def rollout_page(status: Status | None, path: str, **more: Any) -> Iterator[str]:
+def rollout_page(status: TrialStatus | None, path: str, **more: Any) -> Iterator[str]:
     from evalship.reports.html.page import render
 
-    words = status and wording(status, path)
-    values = {"title": MISTAKES_TITLE, "fault": fault, "texts": texts, **more}
+    words = status and _wording(status, path)
+    values = {"title": _MISTAKES_TITLE, "fault": fault, "texts": texts, **more}
     return render("rollout/page.html", status=status, words=words, **values)
 
 
@@ -107,16 +106,12 @@ def _wrapped(text: str) -> list[str]:
     return [row.replace("\0", " ") for row in rows]
 
 
-def _utc(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
-
-
-def _verdict(status: Status) -> tuple[str, str]:
+def _verdict(status: TrialStatus) -> tuple[str, str]:
     reason, margin = f"{status.reason[0].upper()}{status.reason[1:]}.", points(status.margin)
     if status.verdict == "worse":
         if not status.stopped_at:
             return "The candidate is worse", reason
-        when = f"It has had no traffic since {_utc(status.stopped_at)}."
+        when = f"It has had no traffic since {utc(status.stopped_at)}."
         return "The candidate is worse, and was stopped", f"{reason} {when}"
     if status.verdict == "better":
         return "The candidate is better", reason
@@ -139,7 +134,7 @@ def _verdict(status: Status) -> tuple[str, str]:
     return headline, "None of the requests so far could be compared."
 
 
-def _no_traffic(status: Status) -> str:
+def _no_traffic(status: TrialStatus) -> str:
     trial, text = status.trial, "It has had none yet."
     if status.present.requests:
         return text
@@ -153,7 +148,7 @@ def _no_traffic(status: Status) -> str:
     return text
 
 
-def _next_step(status: Status, path: str) -> str:
+def _next_step(status: TrialStatus, path: str) -> str:
     trial = status.trial
     if status.verdict == "worse":
         restart = f"`evalship rollout {path} --restart`"
@@ -176,7 +171,7 @@ def _next_step(status: Status, path: str) -> str:
     )
 
 
-def _rows(status: Status) -> list[list[str]]:
+def _rows(status: TrialStatus) -> list[list[str]]:
     trial, sides = status.trial, (status.present, status.candidate)
 
     def row(name: str, cell: Callable[[Figures], str]) -> list[str]:
@@ -214,7 +209,7 @@ def _cost(side: Figures) -> str:
     return money(each and 1000 * each) if side.requests > side.cached else "–"
 
 
-def _notes(status: Status) -> Iterator[str]:
+def _notes(status: TrialStatus) -> Iterator[str]:
     terms, sides = status.terms, (status.present, status.candidate)
     if not (terms.has_guards or terms.has_judges or any(it.flagged for it in sides)):
         yield (

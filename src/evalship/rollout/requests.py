@@ -10,7 +10,8 @@ from evalship.core.outcomes import UNANSWERED
 from evalship.core.steps import id_prefix, time_of
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
-from evalship.tracing.store import AMONG, Connection, Detail, TraceRow, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.store import Detail, TraceRow
 
 PAGE = 2_000
 _COLUMNS = """id, side, outcome, coalesce("user", session), digest, cache, cost, latency, judged,

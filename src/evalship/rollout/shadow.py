@@ -12,7 +12,7 @@ from evalship.core.scope import InScope
 from evalship.pipeline import Pipeline
 from evalship.rollout.candidate import Candidate
 
-Judge = Callable[[Pipeline, Request, Reply], Awaitable[None]]
+JudgeReply = Callable[[Pipeline, Request, Reply], Awaitable[None]]
 
 _MOST_SHADOWS = 256
 
@@ -20,7 +20,7 @@ shadows = Background(_MOST_SHADOWS, exit_seconds=2)
 
 
 def start_shadow(
-    candidate: Candidate, request: Request, present: Reply, judge: Judge | None
+    candidate: Candidate, request: Request, present: Reply, judge: JudgeReply | None
 ) -> None:
     """Send the candidate's request, now that the `present` reply has ended. It never raises."""
     split, scope, assignment = candidate.split, request.scope, request.assignment

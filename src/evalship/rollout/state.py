@@ -11,10 +11,8 @@ from evalship.rollout.trial import Trial
 from evalship.tracing.queries import select
 from evalship.tracing.store import TraceStore
 
-_CANDIDATE, _TRIAL = (
-    "rollout of ",
-    "rollout trial ",
-)  # Each begins a name. A version or an id follows.
+_CANDIDATE = "rollout of "  # The name of a `Standing`: this, and the candidate's version.
+_TRIAL = "rollout trial "  # The name of a `Watcher`: this, and the trial's id.
 
 
 class Stop(Struct, frozen=True):
@@ -24,7 +22,7 @@ class Stop(Struct, frozen=True):
 
 
 class Standing(Struct, frozen=True):
-    """Of one version of a suite's candidate."""
+    """When one version of a suite's candidate was last restarted, and whether it is stopped."""
 
     since: float = 0.0  # The last restart. Earlier requests are no evidence.
     stop: Stop | None = None
@@ -81,10 +79,8 @@ def stops(since: float, until: float) -> list[tuple[str, str, Stop]]:
     query = "SELECT suite, name, value FROM state WHERE name LIKE ?"
     found = []
     for suite, name, value in select(query, [f"{_CANDIDATE}%"]):
-        version, stop = (
-            name.removeprefix(_CANDIDATE),
-            msgspec.json.decode(value, type=Standing).stop,
-        )
+        version = name.removeprefix(_CANDIDATE)
+        stop = msgspec.json.decode(value, type=Standing).stop
         if stop and stop.time <= until and (stop.time >= since or (suite, version) in in_force):
             found.append((suite, version, stop))
     return sorted(found, key=lambda one: -one[2].time)

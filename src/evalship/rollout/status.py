@@ -1,4 +1,4 @@
-"""How a trial stands now. `Status` is also the JSON report."""
+"""How a trial stands now. `TrialStatus` is also the JSON report."""
 
 import time
 from contextlib import suppress
@@ -26,7 +26,7 @@ class Mistake(Struct):
     present: Trace | None  # In a shadow, the reply that passed.
 
 
-class Status(Struct, kw_only=True):
+class TrialStatus(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Literal["better", "no_worse", "worse", "too_early"]
     stopped: bool
@@ -45,7 +45,7 @@ class Status(Struct, kw_only=True):
     mistakes: list[Mistake]
 
 
-def status_of(trial: Trial, terms: Terms, *, may_stop: bool = False) -> Status:
+def trial_status(trial: Trial, terms: Terms, *, may_stop: bool = False) -> TrialStatus:
     """Read all of a trial's requests. With `may_stop`, a candidate that is worse is stopped."""
     store, standing, evidence = open_store(), Standing(), Evidence(trial.shadow, terms)
     if select("SELECT 1", []):  # Like any query, it first stores the traces that were spooled.
@@ -61,7 +61,7 @@ def status_of(trial: Trial, terms: Terms, *, may_stop: bool = False) -> Status:
     if finding.verdict == "worse" and may_stop and not stop:
         state.record_stop(store, trial, standing, Stop(time.time(), measure, reason))
         stop = state.read(store, trial)[0].stop
-    return Status(
+    return TrialStatus(
         verdict=finding.verdict,
         stopped=stop is not None,
         present=Figures.of(evidence.sides[0]),

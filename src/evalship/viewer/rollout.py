@@ -2,7 +2,7 @@
 
 from evalship.rollout.report import rollout_page as render_rollout
 from evalship.rollout.state import latest_trials
-from evalship.rollout.status import status_of
+from evalship.rollout.status import trial_status
 from evalship.viewer.pages import NotFound, Page, PageRequest
 
 
@@ -12,7 +12,7 @@ def rollout_page(request: PageRequest) -> Page:
     name = request.query.get("suite") or next(iter(trials), "")
     if name and name not in trials:
         raise NotFound("No candidate of this suite has been served.")
-    status = status_of(trials[name].trial, trials[name].terms) if name else None
+    status = trial_status(trials[name].trial, trials[name].terms) if name else None
     own = None
     if status and not request.read_only:
         own = request.project.serving(name, status.trial.present)

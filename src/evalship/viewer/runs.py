@@ -1,7 +1,5 @@
 """The pages of runs: each suite's history, one run, and two side by side."""
 
-import time
-
 from evalship.core.errors import UsageError
 from evalship.evals import SuiteResult, runs
 from evalship.evals.compare import compare
@@ -9,7 +7,7 @@ from evalship.evals.history import by_suite, counterpart, load_with_totals, part
 from evalship.reports import html
 from evalship.reports.builders.compare import comparison_report
 from evalship.reports.builders.gate import stored_report
-from evalship.reports.numbers import percent
+from evalship.reports.numbers import local_time, percent
 from evalship.reports.report import Sentence
 from evalship.reports.text import line
 from evalship.viewer.pages import NotFound, Page, PageRequest, page
@@ -48,7 +46,7 @@ def compare_page(request: PageRequest) -> Page:
 
 
 def _choice(run: SuiteResult) -> str:
-    started = time.strftime("%b %d %H:%M:%S %Z", time.localtime(run.started))
+    started = local_time(run.started, "%b %d %H:%M:%S %Z")
     score = line(partial_label(run), 40) or percent(run.score)
     return f"{run.name} · {score} · {started} · {run.model}"
 

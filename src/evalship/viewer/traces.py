@@ -12,12 +12,12 @@ from evalship.core.outcomes import OUTCOMES
 from evalship.core.steps import time_of
 from evalship.production import traces_report
 from evalship.production.failures_page import failures_page as render_failures
-from evalship.production.failures_report import utc
+from evalship.production.filters import By
 from evalship.production.no_match import filters_of, nothing_found
 from evalship.production.promotion import describe, promote
 from evalship.production.replay import said_by_user
 from evalship.production.summary import summarise
-from evalship.production.totals import By
+from evalship.reports.numbers import utc
 from evalship.tracing.queries import (
     Filter,
     Trace,

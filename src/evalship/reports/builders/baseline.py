@@ -1,6 +1,5 @@
 """The Report of a baseline: what was written, or why nothing was."""
 
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from evalship.reports.builders import gate_wording as words
 from evalship.reports.builders.gate import gate_report
 from evalship.reports.builders.run import by_outcome, run_data, run_report
 from evalship.reports.causes import Causes
-from evalship.reports.numbers import count, percent
+from evalship.reports.numbers import count, local_time, percent
 from evalship.reports.report import Example, Headline, Report, Section, Sentence, status_of
 from evalship.reports.text import line
 
@@ -36,7 +35,7 @@ def baseline_report(recording: Recording) -> Report:
         then = "That resolves its conflict: git add it." if recording.merged else "Commit it."
         report.next_steps = [Sentence(f"Wrote {line(str(recording.path), 500)}. {then}", "good")]
     if recording.reused:
-        when = time.strftime("%H:%M", time.localtime(recording.reused.started))
+        when = local_time(recording.reused.started, "%H:%M")
         reused = Sentence(f"Reused the runs of the gate at {when}.", "muted")
         report.cost = [reused, *report.cost] if result.calls else [reused]
     return replace(

@@ -1,7 +1,6 @@
 """Renders a template as one page, with its style and script inline."""
 
 import re
-import time
 from base64 import b64encode
 from collections.abc import Iterator
 from functools import cache
@@ -47,10 +46,6 @@ def render(template: str, **values: Any) -> Iterator[str]:
     return map(visible, stream)
 
 
-def _when(moment: float, form: str = "%Y-%m-%d %H:%M %Z") -> str:
-    return time.strftime(form, time.localtime(moment))
-
-
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -86,9 +81,9 @@ def _environment() -> Environment:
         money=numbers.money,
         number="{:,}".format,
         percent=numbers.percent,
-        points=numbers.points,
         split_code=_CODE.split,
         text_of=text_of,
-        when=_when,
+        utc=numbers.utc,
+        when=numbers.local_time,
     )
     return environment
