@@ -113,6 +113,44 @@ def test_one_user_or_one_request_counts_once(shadow, outcome, same):
     assert verdict(400, make, shadow=shadow)[0] == "too_early"
 
 
+def chatted(users, make, *, shadow=False, share=0.5, seed=0):
+    """The verdict on users who each make three requests. `make(turn, side, rng)` gives facts."""
+    rng, evidence = random.Random(seed), Evidence(shadow, Terms(True))
+    for user in range(users):
+        sides = (0, 1) if shadow else (int(rng.random() < share),)
+        for turn in range(3):
+            answers = [answer(side, unit=f"u{user}", **make(turn, side, rng)) for side in sides]
+            for one in answers:
+                evidence.count(one)
+            evidence.add(*answers)
+        if user % 5 == 0 and reason_to_stop(evidence):
+            break
+    return decide(evidence).verdict
+
+
+@both_modes
+@pytest.mark.parametrize("outcome", [BAD, "timeout"])
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [(0, 0, "no_worse"), (0, 0.2, "worse"), (0.3, 0.05, "better"), (0.5, 0.9, "worse")],
+)
+def test_a_failure_after_a_users_first_request_counts(shadow, outcome, old, new, expected):
+    def make(turn, side, rng):
+        return {"outcome": outcome if turn and rng.random() < (new if side else old) else "ok"}
+
+    assert chatted(800, make, shadow=shadow) == expected
+
+
+@pytest.mark.parametrize(("new", "never"), [(0.2, ["worse"]), (0.26, ["no_worse", "better"])])
+def test_a_cache_of_first_turns_misleads_neither_way(new, never):
+    def make(turn, side, rng):
+        if not (turn or side) and rng.random() < 0.7:
+            return {"cached": True}
+        return {"failed": turn and rng.random() < (new if side else 0.2)}
+
+    assert chatted(3000, make) not in never
+
+
 @both_modes
 def test_cached_replies_prove_nothing(shadow):
     found = verdict(2000, lambda number, side, rng: answer(side, cached=True), shadow=shadow)

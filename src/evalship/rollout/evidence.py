@@ -2,11 +2,11 @@
 
 A shadow's call is compared with the present reply to the same request. A canary's request is
 compared with the other side's latest ones, so the share plays no part, and whatever happens to both
-sides at one time cancels out.
+sides at one time cancels out. A user is compared once, by the share of their requests that failed.
 """
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct, field
@@ -64,7 +64,7 @@ class Side(Struct):
     cost: float = 0.0  # Of the calls that have a price.
     unpriced: int = 0
     latencies: deque[float] = field(default_factory=lambda: deque(maxlen=_TIMINGS))
-    fresh: int = 0  # Those that are evidence: new requests of new users, and not cached.
+    fresh: int = 0  # Those that are evidence: new requests that were not cached.
     fresh_failures: int = 0
     prewarmed: int = 0  # Those that would be, but that its cache had already.
 
@@ -134,6 +134,14 @@ class _Matcher:
         yield (others, [answer]) if answer.side else ([answer], others)
 
 
+class _Unit(Struct):
+    """How a user, a session or a run has done on one side."""
+
+    failures: int
+    requests: int = 1
+    match: "tuple[list[_Unit], list[_Unit]] | None" = None
+
+
 class Evidence:
     """Give `add` a trial's requests in order of time, and read each measure's `sample`."""
 
@@ -150,9 +158,10 @@ class Evidence:
         self._recent: tuple[deque[str], ...] = deque(maxlen=_WAITING), deque(maxlen=_WAITING)
         self._outage = {"failures": 0, "errors": 0}
         self._highest_cost = 0.0
+        self._counted: OrderedDict[tuple[str | None, int], _Unit] = OrderedDict()
 
     def sample(self, measure: Measure) -> Sample:
-        rises = {-1.0: 0, 1.0: 0, **self._rises[measure]}
+        rises = {-1.0: 0, 1.0: 0, **+self._rises[measure]}
         return Sample(tuple(rises), tuple(rises.values()))
 
     def hidden_rise(self, measure: Measure) -> float:
@@ -174,8 +183,7 @@ class Evidence:
         side.add(answer, answer.flagged and not self.shadow)
         if answer.cached:
             self.ignored["cached"] += 1
-            if self._requests.is_first(answer.digest) and answer.unit not in self._units:
-                side.prewarmed += 1
+            side.prewarmed += self._requests.is_first(answer.digest)
 
     def add(self, *answers: Answer) -> None:
         """Weigh a canary's request, or the present reply and its shadow."""
@@ -195,31 +203,63 @@ class Evidence:
             self.examples.append((last, None if first is last else first))
         if is_ok and self.terms.has_judges:
             self._add_verdicts(answers)
-        if not self._units.is_first(first.unit):
-            self.ignored["same_user"] += 1
-            return
         for answer in answers:
             self.sides[answer.side].fresh += 1
             self.sides[answer.side].fresh_failures += answer.outcome != "ok"
+        if not self._units.is_first(first.unit):
+            self.ignored["same_user"] += 1
+            for answer in answers:
+                self._add_later(answer)
+            return
+        for answer in answers if first.unit else ():
+            self._counted[first.unit, answer.side] = _Unit(answer.outcome != "ok")
+            if len(self._counted) > _REMEMBERED:
+                self._counted.popitem(last=False)
         for match in self._failures.add(answers):
             if self._is_outage("failures", match):
                 self.ignored["outage"] += 1
                 continue
-            self._compare("failures", *([it.outcome != "ok" for it in side] for side in match))
+            units = [*map(self._unit_of, match[0])], [*map(self._unit_of, match[1])]
+            for unit in (*units[0], *units[1]):
+                unit.match = units
+            self._compare_units(units)
             if not self.shadow:
-                self._compare("flags", *([it.unit_flagged for it in side] for side in match))
+                old, new = ([it.unit_flagged for it in side] for side in match)
+                self._compare("flags", old, new)
         if is_ok:
             for [present], [candidate] in self._spend.add(answers):
                 self._add_spend(present, candidate)
 
+    def _unit_of(self, answer: Answer) -> _Unit:
+        return self._counted.get((answer.unit, answer.side)) or _Unit(answer.outcome != "ok")
+
+    def _add_later(self, answer: Answer) -> None:
+        """Redo a user's comparison, or an agent would be judged on its first tool call alone."""
+        unit = self._counted.get((answer.unit, answer.side))
+        if not unit or (answer.outcome in UNANSWERED and self._outage["errors"]):
+            return
+        has_failed = answer.outcome != "ok"
+        moved = unit.match if has_failed or unit.failures else None
+        self._compare_units(moved, -1)
+        unit.requests += 1
+        unit.failures += has_failed
+        self._compare_units(moved)
+
+    def _compare_units(self, match: tuple[list[_Unit], list[_Unit]] | None, times: int = 1) -> None:
+        if match:
+            old, new = ([it.failures / it.requests for it in side] for side in match)
+            self._compare("failures", old, new, times)
+
     def _is_wrong(self, answer: Answer) -> bool:
         return answer.outcome != "ok" or answer.judged == 0 or (answer.flagged and not self.shadow)
 
-    def _compare(self, measure: Measure, present: list[bool], candidate: list[bool]) -> None:
+    def _compare(
+        self, measure: Measure, present: Sequence[float], candidate: Sequence[float], times: int = 1
+    ) -> None:
         old, new = sum(present) / len(present), sum(candidate) / len(candidate)
-        self._rises[measure][new - old] += 1
-        self._wrong[0][measure] += old
-        self._wrong[1][measure] += new
+        self._rises[measure][round(new - old, 3)] += times
+        self._wrong[0][measure] += old * times
+        self._wrong[1][measure] += new * times
 
     def _add_errors(self, answers: tuple[Answer, ...]) -> None:
         """A provider may fail after all users have been counted, so here they take turns.
@@ -235,7 +275,8 @@ class Evidence:
             self._erred.is_first(digest)
         for match in self._errors.add(answers):
             if not self._is_outage("errors", match):
-                self._compare("errors", *([it.outcome in UNANSWERED for it in s] for s in match))
+                old, new = ([it.outcome in UNANSWERED for it in side] for side in match)
+                self._compare("errors", old, new)
 
     def _is_outage(self, measure: Measure, match: Match) -> bool:
         """Skipping on what came before, and skipping a tie, can favour neither side."""
@@ -249,7 +290,8 @@ class Evidence:
         judged = tuple(it for it in answers if it.judged in (0, 1))
         if judged and self._judged_units.is_first(answers[0].unit):
             for match in self._judges.add(judged):
-                self._compare("judges", *([it.judged == 0 for it in side] for side in match))
+                old, new = ([it.judged == 0 for it in side] for side in match)
+                self._compare("judges", old, new)
 
     def _add_spend(self, present: Answer, candidate: Answer) -> None:
         """As in the gate, cost goes by the mean, and latency by the median."""

@@ -19,7 +19,7 @@ _COLOURS = {"good": "green", "bad": "red", "warn": "yellow"}
 _IGNORED: dict[Ignored, str] = {
     "cached": "answered from the cache",
     "repeated": "asked before",
-    "same_user": "from a user, session or run that had been counted",
+    "same_user": "more comparisons of a user, session or run that had one",
     "outage": "in an outage of both sides",
     "cancelled": "cancelled",
 }
