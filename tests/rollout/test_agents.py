@@ -74,6 +74,7 @@ def test_an_edit_that_the_app_never_tries_does_not_pass(suites, cli, project):
     for command in ("run", "gate"):
         ran = cli(command, NEXT)
         assert ran.code == 3 and 'did not use its "prompt"' in ran.out
+        assert "partial" not in ran.out
 
     suites({"python": "app.py:elsewhere"}, {"cases": [{"input": "bye", "expect": "yes"}]})
     ran = cli("run", NEXT)

@@ -85,6 +85,8 @@ def explanation(result: SuiteResult) -> list[str]:
     gate = result.gate
     if result.stopped == "model_not_found":
         return ["A model is missing or retired, so the run stopped."]
+    if result.stopped in ("model_unused", "edit_unused"):
+        return ["The app did not use what was to be tested, so the run says nothing about it."]
     if gate is None or not result.complete:
         left = result.total - result.finished
         where = f"with {count(left, 'case')} not run" if left else "during its reruns"
