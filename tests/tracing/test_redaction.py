@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
 import evalship
 from evalship.core.secrets import forget, remember
@@ -302,6 +303,21 @@ def test_a_private_variable_is_masked_wherever_the_prompt_puts_it(server, traces
     kept = json.dumps([trace[key] for key in ("input", "vars", "messages")])
     assert not re.search(r"737\b|4821|1984|Ada|Mill|Ockham", kept) and "pro A-737x" in kept
     assert "737 4821 1984-02-11 Ada Lovelace" in server.calls[0].text
+
+
+@pytest.mark.parametrize("sentences", [0, 100, 1000])
+def test_an_objects_private_fields_are_masked_in_a_prompt_of_any_length(server, traces, sentences):
+    class Customer(BaseModel):
+        street: str = "The Old Mill"
+        cookie: dict = {"session": "plumcake"}
+        plan: str = "pro"
+
+    client = evalship.Client("openai:m", prompt=FILLER * sentences + "To {{ customer.street }}.")
+    reply = client.ask("Hi", vars={"customer": Customer(), "labels": {True: "yes"}})
+    [trace] = traces(reply.request_id)
+    masked = {"street": "[address]", "cookie": "[secret]", "plan": "pro"}
+    assert trace["vars"] == {"customer": masked, "labels": {"True": "yes"}}
+    assert "Mill" not in json.dumps(trace)
 
 
 @pytest.mark.parametrize("name", ["cvv", "pin", "dob", "birthday", "street", "surname", "otp"])

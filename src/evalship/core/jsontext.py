@@ -28,6 +28,14 @@ canonical = msgspec.json.Encoder(
 ).encode
 
 
+def to_data(value: object) -> Any:
+    """A copy as the data that `encode` would write. It shares its strings with the value."""
+    try:
+        return msgspec.to_builtins(value, enc_hook=_to_builtin, str_keys=True)
+    except TypeError:  # Only `encode` takes a key such as None or True.
+        return msgspec.json.decode(encode(value))
+
+
 def parse_json(text: str) -> Any:
     """The JSON in a reply, bare or in one code fence. Raises ValueError for anything else."""
     text = text.strip()

@@ -211,9 +211,7 @@ def _mask_of(name: str, value: Any) -> str | None:
     """The mask for a field's whole value, if its name says that it is private."""
     if (name in _MESSAGE_KEYS and name != "name") or not value or value is True:
         return None
-    if _SECRET_KEY.search(name) and not isinstance(value, dict | list):
-        return "[secret]"
-    return field_mask(name, value)
+    return "[secret]" if _SECRET_KEY.search(name) else field_mask(name, value)
 
 
 def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:

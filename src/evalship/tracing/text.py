@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from evalship.core.jsontext import Json, encode
+from evalship.core.jsontext import Json, encode, to_data
 from evalship.core.messages import is_chat, text_of, token_cap
 from evalship.core.reply import Reply
 from evalship.core.request import Chunk, Request
@@ -129,7 +129,7 @@ def _with_chunks(variables: Json, chunks: Sequence[Chunk] | None) -> Json:
 
 
 def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> Snapshot:
-    input, variables, messages, *rest = msgspec.to_builtins(parts, enc_hook=str, str_keys=True)
+    input, variables, messages, *rest = to_data(parts)
     is_twice = input == messages  # As when a chat is sent with no prompt around it.
     for longest in (LONGEST, LONGEST // 10):
         trimmer = _Trimmer(marks, longest)
