@@ -71,10 +71,9 @@ def said(role, content):
     return {"role": role, "content": content}
 
 
-def send(*steps, text="all", requests={}, **scope):  # noqa: B006
+def send(*steps, text="all", **scope):
     """As a process of its own would, which knows nothing of the steps before."""
     tracer = Tracer("", TraceSettings(text=text), Path())
-    tracer.requests_of = lambda _: requests
     assert tracer.record_steps(steps, Scope(**{"trace": TRACE, **scope}))
     flush_all()
 
@@ -191,6 +190,20 @@ def test_a_chunk_is_taken_out_whichever_span_comes_first(traces, disk, order, pa
     assert b"five days" not in disk()
 
 
+def test_a_late_chunk_is_taken_out_though_the_reply_quotes_it(traces, disk, cli):
+    quote = "A kettle can be returned for thirty days, if it has never been used."
+    chunk, padding = f"Kettles: {quote} Toasters cannot.", "and so on " * 300
+    prompt = [said("user", f"{padding}{chunk} When?")]
+    send(span(3, "model", at=1, input=prompt, output=said("assistant", quote)), user="u-17")
+    send(span(2, "retrieval", output=[Chunk(chunk, "faq")]), user="u-17")
+
+    [trace] = traces()
+    assert trace["messages"] == [said("user", f"{padding}[chunk faq] When?")]
+    assert trace["output"] == quote
+    assert cli("traces", "--user", "u-17", "--erase").code == 0
+    assert b"and so on" not in disk() and b"Toasters" not in disk()
+
+
 def test_late_repeated_and_shuffled_spans_make_the_same_trace(traces, failures):
     chance = random.Random(0)
     spans = [
@@ -258,7 +271,7 @@ def test_a_call_seen_at_the_gateway_and_as_a_span_counts_once(
     client().flag(reply.id, "wrong")
     call = span(2, "model", cost_usd=1.0, usage=Usage(10, 2))
     for _ in range(2):
-        send(span(1, parent=None, at=-1), call, requests={call.id: reply.id}, user="u")
+        send(span(1, parent=None, at=-1), call, user="u")
 
     [trace] = traces()
     assert [step["id"] for step in trace["steps"]] == [span(1).id, reply.id]

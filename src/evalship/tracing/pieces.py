@@ -10,14 +10,14 @@ Pieces are masked already, and are never shared between partitions. They expire 
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from hashlib import sha256
 from itertools import accumulate
 from operator import sub
 
 import msgspec
 
-from evalship.tracing.engine import AMONG, PIECES, Connection, listed
+from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, listed
 from evalship.tracing.words import fold
 
 DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
@@ -69,22 +69,31 @@ def join_pieces(db: Connection, partition: int, packed: bytes) -> str:
 
 def rewrite_pieces(
     db: Connection, partition: int, packed: bytes, change: Callable[[bytes], bytes]
-) -> None:
-    """Change a text's pieces in place, so that none of the old is left for another text to hold."""
-    for number, piece in _read(db, partition, set(_unpack(packed))):
+) -> bytes:
+    """Change a text's pieces in place, so that none of the old is left for another text to hold.
+
+    Returns its list of pieces, which is a new one if a change ran across two of them.
+    """
+    numbers = _unpack(packed)
+    pieces = dict(_read(db, partition, set(numbers)))
+    for number, piece in pieces.items():
         if (new := change(piece)) != piece:
+            pieces[number] = new
             part = db.partition(PIECES, partition)
             query = f"UPDATE {part.table} SET piece = ? WHERE {part.rows} AND number = ?"
             db.execute(query, (new, number))
+    text = b"".join([pieces.get(number, b"") for number in numbers])  # A damaged one lacks some.
+    new = change(text)
+    return packed if new == text else store_pieces(db, partition, [new.decode()])[0]
 
 
-def delete_unused(
-    db: Connection, partition: int, gone: Iterable[bytes], kept: Iterable[bytes]
-) -> None:
-    """Delete the pieces of texts that are gone, except those that a kept text uses too."""
-    unused = {number for packed in gone for number in _unpack(packed)}
-    for packed in kept:
-        unused.difference_update(_unpack(packed))
+def delete_unused(db: Connection, partition: int) -> None:
+    """Delete the pieces that no text of a partition uses."""
+    texts, pieces = (db.partition(kind, partition, by_key=False) for kind in (TEXTS, PIECES))
+    stored = db.execute(f"SELECT number FROM {pieces.table} WHERE {pieces.rows}")
+    unused = {number for (number,) in stored}
+    for (text,) in db.execute(f"SELECT text FROM {texts.table} WHERE {texts.rows} AND {IS_SPLIT}"):
+        unused.difference_update(_unpack(db.stored_text(text)))
     part = db.partition(PIECES, partition)
     db.execute(f"DELETE FROM {part.table} WHERE {part.rows} AND number {AMONG}", [listed(unused)])
 
@@ -123,7 +132,7 @@ def _split(text: bytes) -> list[bytes]:
     # A prompt template puts the input, which opens a trace, inside a message near its end.
     strings = [piece for piece, count in Counter(filter(None, pieces[1::2])).items() if count == 1]
     firsts = strings[:_MOST_COMPARED]
-    # A short input that comes a third time may be words of a chunk, which must stay in one piece.
+    # A short input that comes a third time may be in a chunk, which is best kept in one piece.
     if (short := _SHORT_INPUT.match(text)) and text.count(short[1]) == 2:
         firsts.append(short[1])
     firsts.sort(key=len, reverse=True)

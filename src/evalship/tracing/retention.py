@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from evalship.core.store import bytes_used
 from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, TraceStore, listed
@@ -65,20 +64,12 @@ def erase_texts(db: Connection, partition: int, ids: Collection[str]) -> None:
     texts = listed(ids)
     part = db.partition(TEXTS, partition)
     own = f"FROM {part.table} WHERE {part.rows} AND id {AMONG}"
-    gone = db.execute(f"SELECT text {own} AND {IS_SPLIT}", [texts]).fetchall()
+    had_pieces = db.execute(f"SELECT 1 {own} AND {IS_SPLIT} LIMIT 1", [texts]).fetchall()
     if db.execute(f"DELETE {own}", [texts]).rowcount:
         db.purge(TEXTS, partition)
-    if gone:
-        _delete_pieces(db, partition, gone)
+    if had_pieces:
+        delete_unused(db, partition)
         db.purge(PIECES, partition)
-
-
-def _delete_pieces(db: Connection, partition: int, gone: list[Any]) -> None:
-    """`gone` is the rows of split texts that have been deleted."""
-    part = db.partition(TEXTS, partition, by_key=False)
-    kept = db.execute(f"SELECT text FROM {part.table} WHERE {part.rows} AND {IS_SPLIT}")
-    old, left = ((db.stored_text(text) for (text,) in rows) for rows in (gone, kept))
-    delete_unused(db, partition, old, left)
 
 
 def _shrink(store: TraceStore) -> None:
@@ -165,18 +156,18 @@ def _empty(store: SqliteStore, partition: int, *, may_stop: bool = False) -> Ite
     If the caller may stop once it has room, each step also frees the pieces that it leaves unused.
     """
     texts, pieces = f"{TEXTS}{partition}", f"{PIECES}{partition}"
-    split = f"SELECT text FROM {texts} WHERE {IS_SPLIT}"
+    split = f"SELECT 1 FROM {texts} WHERE {IS_SPLIT} AND {_oldest(texts)} LIMIT 1"
     while True:
         with writing(store) as db:
             if partition not in db.partitions():  # Another process is sweeping too.
                 return
             has_pieces = partition in db.partitions(PIECES)
-            gone = db.execute(f"{split} AND {_oldest(texts)}").fetchall() if may_stop else []
+            frees_pieces = may_stop and db.execute(split).fetchall()
             # Pieces go only while no text is left, since another process may just have added one.
             if not (_delete_oldest(db, texts) or (has_pieces and _delete_oldest(db, pieces))):
                 return
-            if gone:
-                _delete_pieces(db, partition, gone)
+            if frees_pieces:
+                delete_unused(db, partition)
         yield
 
 

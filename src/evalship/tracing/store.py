@@ -275,11 +275,14 @@ def stored_texts(db: Connection, partition: int, ids: Iterable[str]) -> dict[str
 def rewrite_text(db: Connection, partition: int, id: str, change: Callable[[bytes], bytes]) -> None:
     """Change a stored text, if the partition has it. A long one is changed piece by piece."""
     for text, _, _ in stored_texts(db, partition, [id]).values():
+        new = text
         if isinstance(text, bytes):
-            rewrite_pieces(db, partition, text, change)
-        elif text and (new := change(text.encode()).decode()) != text:
-            part = db.partition(TEXTS, partition)
-            db.execute(f"UPDATE {part.table} SET text = ? WHERE {part.rows} AND id = ?", (new, id))
+            new = rewrite_pieces(db, partition, text, change)
+        elif text:
+            new = change(text.encode()).decode()
+        if new != text:
+            renew = "ON CONFLICT (id) DO UPDATE SET text = excluded.text"
+            db.insert(db.partition(TEXTS, partition), "id, text", [(id, new)], renew)
 
 
 def _insert_texts(db: Connection, partition: int, texts: list[tuple[str, str]]) -> None:
