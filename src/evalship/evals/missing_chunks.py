@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.request import Chunk
+from evalship.tracing import chunk_mark
 
 PROMOTED_TAG = "promoted"
 
@@ -16,7 +17,7 @@ _REQUEST_ID = re.compile("[0-9a-f]{24}")
 def require_chunks(context: Iterable[Chunk]) -> None:
     for chunk in context:
         text = chunk.text.strip()
-        if text == f"[chunk {chunk.id}]" or _PLACEHOLDER.fullmatch(text):
+        if text == chunk_mark(chunk.id) or _PLACEHOLDER.fullmatch(text):
             raise _missing(text)
 
 

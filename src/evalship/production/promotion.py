@@ -26,7 +26,7 @@ from evalship.reports.report import Sentence
 from evalship.reports.text import line
 from evalship.suite import Suite
 from evalship.suite.append import Appended, append_cases, find_cases, write_the_rest
-from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, snapshot
+from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Masker, Text, chunk_mark, snapshot
 from evalship.tracing.queries import FORMAT, Trace, get_trace
 
 # What masking leaves in place of the text that it removed.
@@ -139,11 +139,14 @@ def promote(
     ]
 
 
+def masker_of(suite: Suite) -> Masker:
+    return Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
+
+
 def masked_defaults(suite: Suite) -> Text:
     """The suite's default variables as a trace holds them, so that they can be recognised."""
-    masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
     shared = snapshot(Request({}, vars=suite.settings.vars), Reply.begin())
-    return msgspec.json.decode(masker.snapshot(shared), type=Text)
+    return msgspec.json.decode(masker_of(suite).snapshot(shared), type=Text)
 
 
 def own_variables(traced: Json, defaults: Json) -> Json:
@@ -188,7 +191,7 @@ def _case(
     # A placeholder outside `context` would later be taken for the user's own words, because some
     # cases files have no column for the id or tag that marks a case as promoted.
     text = as_text(case)
-    if held := next((id for id in trace.chunk_ids if f"[chunk {id}]" in text), None):
+    if held := next((id for id in trace.chunk_ids if chunk_mark(id) in text), None):
         raise UsageError(
             f"it quotes a chunk outside its context, and traces keep only [chunk {held}] in "
             "its place. Write this case by hand, with the chunk's text."
@@ -196,7 +199,7 @@ def _case(
     if _needs_chunks(suite):
         known = chunks | trace.chunks
         case["context"] = [
-            {"id": id, "text": known.get(id, f"[chunk {id}]")} for id in asked.chunk_ids
+            {"id": id, "text": known.get(id, chunk_mark(id))} for id in asked.chunk_ids
         ]
     if not target:
         try:
@@ -223,13 +226,13 @@ def _known_chunks(suite: Suite, traces: Sequence[Trace]) -> dict[str, str]:
         return {}
     try:
         chunks = (it for case in suite.cases() for it in case.context if it.id in wanted)
-        return {str(it.id): it.text for it in chunks if it.text != f"[chunk {it.id}]"}
+        return {str(it.id): it.text for it in chunks if it.text != chunk_mark(it.id)}
     except UsageError:  # There may be no cases yet. Appending reports any other fault.
         return {}
 
 
 def _validate(checker: NewCases, case: Case) -> None:
-    if lost := ", ".join(str(it.id) for it in case.context if it.text == f"[chunk {it.id}]"):
+    if lost := ", ".join(str(it.id) for it in case.context if it.text == chunk_mark(it.id)):
         raise UsageError(
             f"its chunks are missing, as traces keep only their ids: {lost}. Write the case by "
             "hand. With `trace: {chunks: true}`, later traces keep them."
@@ -282,7 +285,7 @@ def _input_notes(suite: Suite, trace: Trace, case: Json, masked: bool) -> Iterat
         yield f"Its input was too long to keep, and was cut at {CUT}. Paste in the rest."
     if f"[{ATTACHMENT}]" in as_text([trace.input, trace.messages]):
         yield "Its attachments are missing, as traces keep none. List them under files."
-    found = {it["id"] for it in case.get("context", ()) if it["text"] != f"[chunk {it['id']}]"}
+    found = {it["id"] for it in case.get("context", ()) if it["text"] != chunk_mark(it["id"])}
     if missing := ", ".join(id for id in trace.chunk_ids if id not in found | {*trace.chunks}):
         remedy = "The target retrieves its own." if suite.settings.target else "Fill in context."
         yield f"Its chunks are missing, as traces keep only their ids: {missing}. {remedy}"

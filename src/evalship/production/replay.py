@@ -28,7 +28,7 @@ def replay(suite: Suite, trace: Trace, turn: int | None = None) -> Replay:
     """`turn` counts the user's messages from 1, and is by default the last."""
     asked, run = _asked(suite, trace), as_chat(trace.steps)
     # Where the provider remembers the conversation, each call has only one turn of it.
-    if turn and _has_history(run) and only_text(asked.input) == last_user_text(run):
+    if turn and _has_history(run) and _only_text(asked.input) == last_user_text(run):
         asked = CallInput(run, asked.vars, asked.chunk_ids)
     is_conversation = is_chat(asked.input) and bool(_user_turns(asked.input))
     chat = asked.input if is_conversation else [{"role": "user", "content": asked.input}]
@@ -97,10 +97,15 @@ def _as_input(suite: Suite, trace: Trace, chat: list[Json]) -> Any:
         chat = without_instructions(chat)
     if suite.user:  # A model plays the user, and the input is its goal.
         return "\n".join(text_of(chat[at].get("content")) for at in _user_turns(chat))
-    return (len(chat) == 1 and only_text(chat)) or chat
+    return chat_or_text(chat)
 
 
-def only_text(input: Any) -> str | None:
+def chat_or_text(chat: list[Json]) -> list[Json] | str:
+    """A chat as a case's input, which is plain text if the chat is one message of text."""
+    return (len(chat) == 1 and _only_text(chat)) or chat
+
+
+def _only_text(input: Any) -> str | None:
     """An input as text, if all that it has besides instructions is one text of the user's."""
     if is_chat(input) and len(said := without_instructions(input)) == 1:
         input = said[0].get("content")

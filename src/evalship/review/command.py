@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalship.commands import options
-from evalship.production.filters import parse_moment, period_from
+from evalship.production.filters import parse_moment, period_since
 
 if TYPE_CHECKING:
     from evalship.commands.output import Reports
@@ -93,11 +93,11 @@ def _check(args: Namespace) -> None:
 
 def _fill(queue: "Queue", args: Namespace) -> list[str]:
     from evalship.core.errors import UsageError
-    from evalship.production.location import locate_traces
     from evalship.reports.numbers import count
     from evalship.review.logs import read_log
     from evalship.review.sampling import Sampler
     from evalship.review.traffic import add_owners, is_export, read_export, read_traffic
+    from evalship.tracing.store import read_from
 
     sampler, wanted = Sampler(queue), args.sample or _SAMPLE
     if args.logs and not (args.input or args.output) and is_export(Path(args.logs)):
@@ -107,8 +107,8 @@ def _fill(queue: "Queue", args: Namespace) -> list[str]:
         items = sampler.sample(read_log(sampler, args.logs, args.input, args.output), wanted)
         read = f"{count(sampler.read, 'row')} of {args.logs}"
     else:
-        locate_traces(Namespace(suite=str(queue.suite.path)))
-        period = period_from(Namespace(since=args.traces, until=None, default_since=None))
+        read_from(queue.suite.settings.trace.url)
+        period = period_since(args.traces)
         items = sampler.sample(
             read_traffic(sampler, args.traces.time, period.phrase, wanted), wanted
         )
@@ -157,6 +157,7 @@ def _state(queue: "Queue") -> list[str]:
     from collections import Counter
 
     from evalship.reports.numbers import count
+    from evalship.review.queue import cases_by_file
 
     items, path = queue.items(), shlex.quote(str(queue.suite.path))
     if not items:
@@ -169,7 +170,7 @@ def _state(queue: "Queue") -> list[str]:
         f"{queue.suite.name}: {tally[None]:,} waiting, {tally['ok']:,} approved, "
         f"{tally['wrong']:,} wrong, {tally['drop']:,} dropped."
     ]
-    files = Counter(item.where.rpartition(":")[0] for item in items if item.where)
+    files = cases_by_file(items)
     lines += [f"Review has put {count(n, 'case')} in {file}." for file, n in files.items()]
     if labels := sum(item.labels for item in items):
         lines.append(f"`evalship audit {path}` scores a judge on its {count(labels, 'label')}.")

@@ -16,6 +16,7 @@ from evalship.core.errors import UsageError, warn
 from evalship.core.jsontext import Json, as_text, encode, parse_json
 from evalship.core.messages import is_chat, text_of, tool_call
 from evalship.core.request import Chunk
+from evalship.production.promotion import masker_of
 from evalship.review.queue import Item
 from evalship.review.runs import turns_to_review
 from evalship.review.sampling import Sampler
@@ -30,8 +31,7 @@ _UNUSED = dict.fromkeys(["id", "files", "tags", "critical", "checks"], "")
 
 def read_log(sampler: Sampler, file: str, input: str | None, output: str | None) -> list[Item]:
     """A pool of the file's requests. Only those are masked, since masking is the slow part."""
-    suite = sampler.suite
-    masker = Masker(suite.settings.trace.redact, suite.sources.folder("trace"))
+    masker = masker_of(sampler.suite)
     masked = [_masked(item, masker) for item in sampler.pool(_Log(sampler, file, input, output))]
     kept = [item for item in masked if WITHHELD not in item.asked]
     if len(kept) < len(masked):

@@ -2,7 +2,8 @@
 
 import os
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal, get_args
@@ -17,8 +18,8 @@ from evalship.core.request import Chunk, listed
 from evalship.core.store import Store, empty_log, home
 from evalship.suite import Suite
 
-Verdict = Literal["ok", "wrong", "drop"]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+ItemVerdict = Literal["ok", "wrong", "drop"]
+VERDICTS: tuple[ItemVerdict, ...] = get_args(ItemVerdict)
 
 _MIGRATIONS = [["CREATE TABLE items (suite TEXT, id TEXT, item TEXT, PRIMARY KEY (suite, id))"]]
 
@@ -34,7 +35,7 @@ class Item(Struct, omit_defaults=True):
     tool_calls: list[Json] = []
     source: str = ""  # "logs.csv:12" or "trace ID".
     owners: list[str] = []  # Its trace's id and its users' hashes, by which it is erased.
-    verdict: Verdict | None = None
+    verdict: ItemVerdict | None = None
     decided: float = 0  # When it got that verdict.
     expect: Any = None  # The person's correction.
     note: str = ""
@@ -68,6 +69,11 @@ class Queue:
     def needs_expect(self) -> bool:
         """Whether a case needs a right answer. If not, the suite's answers are free text."""
         return self.suite.needs.expect(Case(""))
+
+    @property
+    def allowed_answers(self) -> Sequence[str]:
+        """The labels that an answer must be one of, if a check lists any."""
+        return next((check.labels for check in self.suite.checks if check.labels), ())
 
     def shows_calls(self, item: Item) -> bool:
         """Whether this item's log records tool calls, so that none means that none was made."""
@@ -126,6 +132,11 @@ def _log_of(item: Item) -> str:
 def _turn_text(turn: Json) -> str:
     calls = [f"calls {as_text(function_of(call))}" for call in listed(turn.get("tool_calls"))]
     return " ".join(filter(None, [text_of(turn.get("content")), *calls]))
+
+
+def cases_by_file(items: Iterable[Item]) -> Counter[str]:
+    """How many cases these items have put in each file."""
+    return Counter(item.where.rpartition(":")[0] for item in items if item.where)
 
 
 def erase_items(owners: Collection[str]) -> int:

@@ -8,7 +8,7 @@ from evalship.core.history import to_chat
 from evalship.core.jsontext import Json, as_text
 from evalship.core.linking import steps_of, tool_steps
 from evalship.core.messages import text_of, tool_call
-from evalship.production.replay import only_text, without_instructions
+from evalship.production.replay import chat_or_text, without_instructions
 from evalship.review.queue import Item
 from evalship.suite import Suite
 
@@ -25,11 +25,13 @@ def turns_to_review(suite: Suite, item: Item) -> Iterator[Item]:
         raise ValueError("the user says nothing")
     last = starts[-1]
     calls = [*calls_in(suite, chat[last + 1 :]), *item.tool_calls]
-    yield replace(item, input=_as_input(chat[: last + 1]), tool_calls=calls)
+    yield replace(item, input=chat_or_text(chat[: last + 1]), tool_calls=calls)
     for start, end in zip(starts[-2::-1], starts[::-1], strict=False) if not calls else ():
         if calls := calls_in(suite, done := chat[start + 1 : end]):
             said = text_of(done[-1].get("content")) if done[-1]["role"] == "assistant" else ""
-            yield replace(item, input=_as_input(chat[: start + 1]), output=said, tool_calls=calls)
+            yield replace(
+                item, input=chat_or_text(chat[: start + 1]), output=said, tool_calls=calls
+            )
             return
 
 
@@ -50,7 +52,3 @@ def calls_in(suite: Suite, messages: list[Json]) -> list[Json]:
 
 def _is_from_user(message: Json) -> bool:
     return all(it["role"] == "user" for it in to_chat([message]) or [message])
-
-
-def _as_input(chat: list[Json]) -> list[Json] | str:
-    return (len(chat) == 1 and only_text(chat)) or chat

@@ -15,7 +15,7 @@ from evalship.cases import Case
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import Json, canonical
 from evalship.core.messages import is_chat, text_of
-from evalship.production.replay import only_text, without_instructions
+from evalship.production.replay import chat_or_text, without_instructions
 from evalship.review.queue import Item, Queue
 from evalship.suite import Suite
 from evalship.suite.append import has_cases_file
@@ -63,7 +63,7 @@ class Sampler:
         if not is_chat(input) or self.suite.settings.target:
             return input
         chat = without_instructions(input) if self.suite.prompt.instructs else input
-        return (len(chat) == 1 and only_text(chat)) or chat or None
+        return chat_or_text(chat) or None
 
     def id_of(self, input: Any, vars: Json) -> str:
         """Equal for requests that differ only in letter case or spacing."""
@@ -107,7 +107,7 @@ class Sampler:
 
     def sample(self, items: Iterable[Item], wanted: int) -> list[Item]:
         pool = [item for item in self.pool(items) if self._fits(item)]
-        return [pool[at] for at in farthest_first([*map(_text, pool)], wanted, self._earlier)]
+        return [pool[at] for at in _farthest_first([*map(_text, pool)], wanted, self._earlier)]
 
     def _fits(self, item: Item) -> bool:
         """Whether the prompt can be made of it, so that nobody reviews what cannot be a case."""
@@ -129,7 +129,7 @@ def existing_cases(suite: Suite) -> Iterator[Case]:
             raise
 
 
-def farthest_first(texts: Sequence[str], wanted: int, earlier: Sequence[str] = ()) -> list[int]:
+def _farthest_first(texts: Sequence[str], wanted: int, earlier: Sequence[str] = ()) -> list[int]:
     """The indexes of `wanted` texts, each the least like any that was picked before it.
 
     Likeness is the cosine of sets of character trigrams, so it needs no spaces between words.

@@ -16,7 +16,7 @@ class Review(Labelling):
 
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
-        self.answers = next((check.labels for check in queue.suite.checks if check.labels), ())
+        self.answers = queue.allowed_answers
         self.choices = (
             Choice("p", "ok", "approve", "good"),
             Choice(

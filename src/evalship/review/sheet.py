@@ -16,7 +16,7 @@ from evalship.review.queue import VERDICTS, Item, Queue
 from evalship.review.verdicts import why_not_ok
 
 WIDTHS = {"id": 15, "input": 55, "output": 55, "verdict": 10, "expect": 32, "note": 24}
-MAX_CELL = 16_000  # Excel takes 32,767 characters, and counts an emoji as two.
+_MAX_CELL = 16_000  # Excel takes 32,767 characters, and counts an emoji as two.
 
 _LINE_HEIGHT, _MAX_LINES = 15, 27  # Excel's rows are at most 409 points high.
 _WIDE = re.compile(r"[^\x00-\u2e7f]")
@@ -26,9 +26,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 def shown(text: str) -> str:
     """A text as a cell holds it: control characters as their symbols, and both ends if long."""
     text = re.sub(r"\r\n?", "\n", text)
-    if len(text) > MAX_CELL:
-        half = MAX_CELL // 2
-        text = f"{text[:half]}\n[{len(text) - MAX_CELL:,} characters left out]\n{text[-half:]}"
+    if len(text) > _MAX_CELL:
+        half = _MAX_CELL // 2
+        text = f"{text[:half]}\n[{len(text) - _MAX_CELL:,} characters left out]\n{text[-half:]}"
     return _CONTROL.sub(lambda found: chr(0x2400 + ord(found[0])), text)
 
 
@@ -41,15 +41,14 @@ def write_sheet(queue: Queue, items: list[Item], path: Path) -> None:
     from xlsxwriter import Workbook
 
     made = BytesIO()
-    labels = next((check.labels for check in queue.suite.checks if check.labels), [])
     with Workbook(made, {"in_memory": True}) as book:
-        _write_items(book, queue, items, len(labels))
-        _write_instructions(book, queue, labels)
+        _write_items(book, queue, items)
+        _write_instructions(book, queue)
     with replacing(path) as file:
         file.write(made.getbuffer())
 
 
-def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> None:
+def _write_items(book: Any, queue: Queue, items: list[Item]) -> None:
     # With the format "@", what the expert types stays text too: 007, 1/2 or =A1.
     text = {"num_format": "@", "text_wrap": True, "valign": "top"}
     ruled = text | {"border": 1, "border_color": "#D0D0D0"}
@@ -83,8 +82,9 @@ def _write_items(book: Any, queue: Queue, items: list[Item], labels: int) -> Non
     last = len(items)
     choose = {"validate": "list", "error_message": "Choose from the list, or leave this blank."}
     sheet.data_validation(1, 3, last, 3, choose | {"source": list(VERDICTS)})
-    if labels:  # A list that is written out may have no commas, and only 255 characters.
-        source = f"=Instructions!$D$2:$D${labels + 1}"
+    if labels := queue.allowed_answers:
+        # A list that is written out may have no commas, and only 255 characters.
+        source = f"=Instructions!$D$2:$D${len(labels) + 1}"
         sheet.data_validation(1, 4, last, 4, choose | {"source": source, "error_type": "warning"})
     sheet.freeze_panes(1, 0)
     sheet.autofilter(0, 0, last, len(widths) - 1)
@@ -104,8 +104,8 @@ def _fit_row(sheet: Any, row: int, cells: list[tuple[str, int]]) -> None:
         sheet.set_row(row, _LINE_HEIGHT * min(lines, _MAX_LINES))
 
 
-def _write_instructions(book: Any, queue: Queue, labels: list[str]) -> None:
-    if labels:
+def _write_instructions(book: Any, queue: Queue) -> None:
+    if labels := queue.allowed_answers:
         correct = 'Choose the right one under "expect".'
     elif any(
         "expect" in it.variables and "tool_calls" in it.kind.needs for it in queue.suite.checks

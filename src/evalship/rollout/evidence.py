@@ -304,7 +304,6 @@ class Evidence:
             self._highest_cost = max(self._highest_cost, allowed, candidate.cost)
             # A rare escalation may be yet to come, so the scale leaves room for one.
             side = self.sides[0]
-            scale = max(
-                self._highest_cost, _COST_HEADROOM * side.cost / max(1, side.requests - side.cached)
-            )
+            mean = side.cost / max(1, side.requests - side.cached)
+            scale = max(self._highest_cost, _COST_HEADROOM * mean)
             self._rises["cost"][round((candidate.cost - allowed) / (scale or 1), 3)] += 1

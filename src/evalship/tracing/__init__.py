@@ -10,7 +10,7 @@ erases it. To read a `trace` or `search` for one, import `queries`, which an app
 never loads.
 """
 
-from evalship.tracing.chunks import chunk_marks
+from evalship.tracing.chunks import chunk_mark, chunk_marks
 from evalship.tracing.joined import strictest
 from evalship.tracing.masker import Masker
 from evalship.tracing.open_trace import begin_step
@@ -29,6 +29,7 @@ __all__ = [
     "Text",
     "Tracer",
     "begin_step",
+    "chunk_mark",
     "chunk_marks",
     "dropped",
     "may_export",

@@ -34,10 +34,15 @@ def chunk_ids(context: Sequence[Chunk]) -> list[str]:
     return [redact(name) if "@" in name else scrub(name) for name in ids]
 
 
+def chunk_mark(id: str | None) -> str:
+    """What a trace keeps in place of a chunk's text."""
+    return f"[chunk {id}]"
+
+
 def chunk_marks(context: Sequence[Chunk]) -> dict[str, str]:
     """Each form that a chunk's text may take in a prompt, with its mark."""
     marks = {
-        text: f"[chunk {name}]"
+        text: chunk_mark(name)
         for chunk, name in zip(context, chunk_ids(context), strict=True)
         if len(text := chunk.text.strip()) >= _SHORTEST_CHUNK
     }

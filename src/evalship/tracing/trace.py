@@ -14,6 +14,7 @@ from evalship.core.messages import is_chat, without_nulls
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
 from evalship.core.steps import Step, Usage
+from evalship.tracing.chunks import chunk_mark
 from evalship.tracing.store import Detail, TraceRow
 from evalship.tracing.text import CHUNKS, Text
 from evalship.tracing.trees import as_step, deciding_step, last_call
@@ -221,7 +222,7 @@ def _step(stored: StoredStep) -> Step:
         step.usage = attempts[-1].usage
     if step.kind == "retrieval":
         ids, kept = stored.detail.chunk_ids, stored.chunks
-        step.output = [{"id": id, "text": kept.get(id, f"[chunk {id}]")} for id in ids]
+        step.output = [{"id": id, "text": kept.get(id, chunk_mark(id))} for id in ids]
     if text is None:
         return step
     step.reason = text.reasons[0] if text.reasons else ""

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from evalship.reports.numbers import count
-from evalship.review.queue import Queue
+from evalship.review.queue import Queue, cases_by_file
 from evalship.review.screen import Review
 from evalship.suite import Suite
 from evalship.viewer.labelling import LabellingPages, suites_page
@@ -22,7 +22,7 @@ def review_page(request: PageRequest) -> Page:
     return pages.page(
         "review_outcome.html",
         tally=Counter(item.verdict for item in items),
-        files=Counter(item.where.rpartition(":")[0] for item in items if item.where),
+        files=cases_by_file(items),
         labels=sum(item.labels for item in items),
     )
 
