@@ -6,11 +6,13 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 
+from evalship.gateway import intake
 from evalship.tracing.queries import traced_suites
 from scripted import chat
 from spanned import TRACE, export, model_span, said, span
@@ -100,6 +102,26 @@ def test_langfuse_posts_gzip_to_its_own_path_with_its_secret_key(
     assert (send("sk-of-another"), traces()) == (401, [])
     assert send("sk-of-the-shop") == 200
     assert [(one["session"], one["key"]) for one in traces()] == [("s1", "shop")]
+
+
+def test_bodies_are_read_one_at_a_time_even_if_their_senders_hang_up(gateway, monkeypatch):
+    began, may_end, readers = threading.Event(), threading.Event(), []
+
+    def slowly(body, kind):
+        readers.append(body)
+        began.set(), may_end.wait(10)
+        return []
+
+    monkeypatch.setattr(intake, "read_body", slowly)
+    door = gateway()
+    impatient = door.begin("POST", "/v1/traces", b"{}", JSON)
+    assert began.wait(10)
+    impatient.close()
+    waiting = door.begin("POST", "/v1/traces", b"{}", JSON)
+    assert door.ask().status == 200  # By now the gateway has seen both.
+    at_once = len(readers)
+    may_end.set()
+    assert (at_once, waiting.getresponse().status, len(readers)) == (1, 200, 2)
 
 
 def test_a_chunked_body_is_read(gateway, traces):

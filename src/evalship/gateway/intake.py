@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -25,7 +26,8 @@ class SpanIntake:
     """Reads one body at a time, on a thread, so that requests to models do not wait for it."""
 
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        # Not a lock: a sender that hung up would release it while its body was still being read.
+        self._reader = ThreadPoolExecutor(1, "evalship")
         self._warn = WarnOnce()
 
     async def post(self, http: web.BaseRequest, caller: Caller, catalog: Catalog) -> web.Response:
@@ -36,8 +38,7 @@ class SpanIntake:
         if tracer.store.is_shared:  # An exporter keeps the spans that get a 503, and tries again.
             await asyncio.to_thread(tracer.require_store)
         try:
-            async with self._turn:
-                await asyncio.to_thread(self._take, body, kind, scope, tracer)
+            await asyncio.wrap_future(self._reader.submit(self._take, body, kind, scope, tracer))
         except BodyRefused as error:
             code = "request_too_large" if error.status == 413 else "bad_request"
             raise GatewayError(f"The spans are refused: {error}", error.status, code) from None
@@ -70,7 +71,7 @@ class SpanIntake:
             flush_all("traces")
 
 
-def _runs(spans: list[Span]) -> Iterator[list[Span]]:
+def _runs(spans: list[Span]) -> Iterable[list[Span]]:
     """The spans of each trace, apart for each user.
 
     One that names none is its nearest ancestor's, or else goes with the trace's first user.
@@ -88,4 +89,4 @@ def _runs(spans: list[Span]) -> Iterator[list[Span]]:
     runs = defaultdict[object, list[Span]](list)
     for span in spans:
         runs[span.trace, span.user or first_users.get(span.trace), span.source].append(span)
-    return iter(runs.values())
+    return runs.values()
