@@ -1,6 +1,8 @@
 """Calls share one timer, and each still has a deadline of its own."""
 
 import asyncio
+import gc
+import weakref
 
 import evalship
 from scripted import chat
@@ -36,3 +38,16 @@ def test_the_deadline_of_a_call_that_has_ended_cancels_nothing(server):
         return reply.text, later.outcome
 
     assert asyncio.run(main()) == ("quick", "timeout")
+
+
+def test_timeouts_of_many_lengths_do_not_keep_closed_loops(server):
+    loops = weakref.WeakSet()
+
+    async def ask(timeout):
+        loops.add(asyncio.get_running_loop())
+        await evalship.AsyncClient("openai:m", timeout=timeout, cache=False).ask("hello")
+
+    for number in range(40):
+        asyncio.run(ask(60 + number))
+    gc.collect()
+    assert len(loops) < 20

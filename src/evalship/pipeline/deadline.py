@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from msgspec import Struct
 
+_MOST_TIMERS = 16  # An app may work out a new timeout for each client.
+
 
 class Deadline(Struct, eq=False):
     """`with Deadline.after(seconds):` works like `async with asyncio.timeout(seconds):`."""
@@ -22,6 +24,8 @@ class Deadline(Struct, eq=False):
         assert task is not None
         timers, loop = _local.timers, task.get_loop()
         if (timer := timers.get(seconds)) is None or timer.loop is not loop:
+            if len(timers) >= _MOST_TIMERS:
+                timers.clear()  # Those that are set still fire.
             timer = timers[seconds] = _Timer(loop, seconds)
         deadline = cls(timer, task, task.cancelling())
         timer.start(deadline)
