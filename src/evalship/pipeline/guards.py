@@ -3,6 +3,7 @@
 import time
 
 from evalship.checks import grade, relabel, stream_guard, with_wrapping
+from evalship.core.messages import indexed_calls
 from evalship.core.outcomes import OUTCOMES
 from evalship.core.reasoning import ReasoningSplitter
 from evalship.core.reply import Delta, Emit, Reply
@@ -95,7 +96,7 @@ class StreamBuffer:
             # Reasoning with no opening tag streams as text, and only the answer has passed.
             if len(rest) <= len(text) or await self._is_allowed(rest):
                 text = rest
-        calls = [{**call, "index": index} for index, call in enumerate(self._reply.tool_calls)]
+        calls = indexed_calls(self._reply.tool_calls)
         if text or calls:
             await self._release(Delta(text, calls or None))
 

@@ -33,7 +33,7 @@ _REQUEST_IDS = ("x-request-id", "request-id", "apim-request-id", "x-amzn-request
 # Gemini, proxies and llama.cpp may write an error into a stream, outside any event.
 # These are the prefixes of such errors.
 _BARE_ERRORS = (b"{", b"[", b"<", b"error:")
-# Pieces of text that take at least one token each.
+# Pieces of text that take at least one token each. It is slow to compile, and rarely needed.
 _PIECE = r"[\u3040-\ud7af]{1,4}|[^\W\d_]{1,16}|\d{1,3}"
 
 

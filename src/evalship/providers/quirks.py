@@ -11,6 +11,7 @@ from evalship.core.jsontext import Json, as_text
 from evalship.core.request import Wire
 from evalship.providers.presets import Preset, Profile, profile_of
 from evalship.wires import ApiError
+from evalship.wires.client import unsupported_param
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The sampling parameters, each with the value at which it has no effect.
@@ -143,11 +144,7 @@ class Quirks:
         for name, neutral in _SAMPLING.items():
             if name in body and body.pop(name) != neutral:
                 when = "" if rule == "never" else " while it reasons"
-                raise CallFailed(
-                    "bad_request",
-                    f'"{name}" cannot be sent to {self._name}{when}. '
-                    f"Remove it, or put `{name}: null` in this model's params.",
-                )
+                raise unsupported_param(name, self._name + when)
 
     def adapted_to(self, refusal: ApiError, body: Json, wire: Wire) -> "Quirks | None":
         """A copy that avoids this error when the body is sent again, or None if none would."""

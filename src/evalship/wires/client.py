@@ -63,14 +63,16 @@ def unsupported(feature: str, target: str) -> CallFailed:
     return CallFailed("bad_request", f"{feature} cannot be sent to {target}.")
 
 
+def unsupported_param(name: str, target: str) -> CallFailed:
+    """`unsupported`, for a parameter, which the suite can leave out for one model."""
+    remedy = f"Remove it, or put `{name}: null` in this model's params."
+    return CallFailed("bad_request", f'"{name}" cannot be sent to {target}. {remedy}')
+
+
 def passthrough_params(rest: Json, target: str, has: Iterable[str] = ()) -> Json:
     """The parameters left after translating, to send as they are. Refuses those only Chat has."""
     if lost := sorted(rest.keys() & _CHAT_ONLY.difference(has)):
-        raise CallFailed(
-            "bad_request",
-            f'"{lost[0]}" cannot be sent to {target}. '
-            f"Remove it, or put `{lost[0]}: null` in this model's params.",
-        )
+        raise unsupported_param(lost[0], target)
     return rest
 
 
@@ -104,12 +106,15 @@ def as_delta(completion: Completion) -> Delta:
     return Delta(completion.content, calls or None, answer=completion.text)
 
 
-def stated_cost(cost: Any, is_byok: Any, details: Any) -> float | None:
-    """The cost in a reply's usage, as OpenRouter and Perplexity state it."""
+def stated_cost(cost: Any, is_byok: Any, details: Any, has_fees: object) -> float | None:
+    """The cost in a reply's usage, as OpenRouter and Perplexity state it.
+
+    Without one, it is UNKNOWN_COST if the reply has fees, and otherwise None.
+    """
     if isinstance(cost, dict):
         cost = cost.get("total_cost")
     if not isinstance(cost, (int, float)) or cost < 0:
-        return UNKNOWN_COST if is_byok else None
+        return UNKNOWN_COST if is_byok or has_fees else None
     # With the user's own key, `cost` is only OpenRouter's fee, and the vendor bills the rest.
     upstream = details.get("upstream_inference_cost") if isinstance(details, dict) else None
     if is_byok or (is_byok is None and upstream and not cost):
@@ -119,11 +124,10 @@ def stated_cost(cost: Any, is_byok: Any, details: Any) -> float | None:
     return float(cost)
 
 
-def cost_of(usage: Json | None, has_fees: object) -> float | None:
-    """The cost that a reply states. Otherwise UNKNOWN_COST if it has fees, or else None."""
+def cost_in(usage: Json | None, has_fees: object) -> float | None:
+    """`stated_cost`, from a reply's usage as JSON."""
     usage = usage or {}
-    stated = stated_cost(usage.get("cost"), usage.get("is_byok"), usage.get("cost_details"))
-    return UNKNOWN_COST if stated is None and has_fees else stated
+    return stated_cost(usage.get("cost"), usage.get("is_byok"), usage.get("cost_details"), has_fees)
 
 
 def token_count(usage: Json | None, name: str) -> int:

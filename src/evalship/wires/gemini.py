@@ -225,11 +225,8 @@ class _GeminiReader:
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._add(part, delta)
             if (reason := candidate.get("finishReason")) and self._outcome == "ok":
-                self._outcome, self._reason, self.finished = (
-                    finish_outcome(reason, _FINISHES),
-                    reason,
-                    True,
-                )
+                self._outcome = finish_outcome(reason, _FINISHES)
+                self._reason, self.finished = reason, True
         self._text.append(delta.text)
         return delta
 

@@ -10,7 +10,6 @@ from evalship.core.messages import tool_call
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires.client import (
-    UNKNOWN_COST,
     WireClient,
     finish_outcome,
     optional_text,
@@ -317,9 +316,8 @@ def _completion(
             written.reasoning_tokens or 0,
         )
         media = details.audio_tokens or written.audio_tokens or written.image_tokens
-        completion.cost_usd = stated_cost(counts.cost, counts.is_byok, counts.cost_details)
-        if completion.cost_usd is None and (has_fees or media or counts.num_sources_used):
-            completion.cost_usd = UNKNOWN_COST
+        fees = has_fees or media or counts.num_sources_used
+        completion.cost_usd = stated_cost(counts.cost, counts.is_byok, counts.cost_details, fees)
     return completion
 
 

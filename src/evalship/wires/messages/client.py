@@ -21,7 +21,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires.client import (
     WireClient,
-    cost_of,
+    cost_in,
     finish_outcome,
     in_order,
     inline_file,
@@ -338,7 +338,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         finish_outcome(body.get("stop_reason"), _FINISHES),
         body["stop_reason"],
         _usage(usage) if usage else None,
-        cost_usd=cost_of(usage, body.get("container") or (usage and _has_fees(usage))),
+        cost_usd=cost_in(usage, body.get("container") or (usage and _has_fees(usage))),
         provider_request_id=optional_text(body.get("id")),
         wire="messages",
         raw=raw,
@@ -373,11 +373,9 @@ def _has_fees(usage: Json) -> bool:
 
 def _tier(usage: Json) -> str | None:
     speed = optional_text(usage.get("speed"))
-    return (
-        speed
-        if speed not in (None, "standard")
-        else optional_text(usage.get("service_tier")) or speed
-    )
+    if speed in (None, "standard"):
+        return optional_text(usage.get("service_tier")) or speed
+    return speed
 
 
 CLIENT = WireClient(_path, _translate, _parse, _MessagesReader)

@@ -18,7 +18,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Completion, Delta, Usage
 from evalship.wires.client import (
     WireClient,
-    cost_of,
+    cost_in,
     finish_outcome,
     in_order,
     only_text,
@@ -217,7 +217,7 @@ def _completion(body: Json, raw: bytes) -> Completion:
         )
         if usage
         else None,
-        cost_usd=cost_of(usage, any(item["type"] in _PAID_TOOLS for item in items)),
+        cost_usd=cost_in(usage, any(item["type"] in _PAID_TOOLS for item in items)),
         provider_request_id=optional_text(body.get("id")),
         wire="responses",
         raw=raw,
