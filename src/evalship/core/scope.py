@@ -5,14 +5,13 @@ app makes at any depth are charged to that case, while real traffic beside it st
 """
 
 import os
-from collections.abc import Iterable, Mapping, MutableSequence
+from collections.abc import Mapping, MutableSequence
 from contextvars import ContextVar, Token
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from evalship.core.outcomes import UNANSWERED
 from evalship.core.steps import Step
 
 # How a scope reaches an app in another process, and how that app reports back.
@@ -54,18 +53,6 @@ class Scope(Struct, frozen=True):
     def for_judge(self) -> "Scope":
         """The scope for a judge's calls, which are not recorded as steps of the graded run."""
         return Scope("judge", self.fresh, self.repeat, user=self.user, session=self.session)
-
-
-def find_outage(steps: Iterable[Step]) -> Step | None:
-    """A step that met an outage, unless the same model answered a later one."""
-    last = {}
-    for step in steps:
-        if step.kind == "model":
-            last[step.name] = step
-    for step in last.values():
-        if step.fallback or step.outcome in UNANSWERED:
-            return step
-    return None
 
 
 def _process_scope() -> Scope:

@@ -101,9 +101,21 @@ def add_user(result: CaseResult, replies: list[Reply], failure: Step | None) -> 
         result.outcome, result.reason = failure.outcome, failure.reason
 
 
-def add_outage(result: CaseResult, outage: Step | None) -> None:
+def _find_outage(steps: Iterable[Step]) -> Step | None:
+    """A step that met an outage, unless the same model answered a later one."""
+    last = {}
+    for step in steps:
+        if step.kind == "model":
+            last[step.name] = step
+    for step in last.values():
+        if step.fallback or step.outcome in UNANSWERED:
+            return step
+    return None
+
+
+def add_outage(result: CaseResult, steps: Iterable[Step]) -> None:
     """Mark a case that met an outage, even if the app caught the error and answered."""
-    if outage is None:
+    if (outage := _find_outage(steps)) is None:
         return
     hides_failure = outage.outcome in UNANSWERED and result.outcome != "ok"
     if hides_failure or outage.outcome == "model_not_found":

@@ -11,7 +11,7 @@ from evalship.checks import Check, grade, with_wrapping
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import UNANSWERED, Outcome
 from evalship.core.reply import Reply, Verdict
-from evalship.core.scope import InScope, Scope, current_scope, find_outage
+from evalship.core.scope import InScope, Scope, current_scope
 from evalship.core.secrets import remember_environment
 from evalship.core.steps import Step
 from evalship.core.transcript import Transcript
@@ -144,11 +144,11 @@ class CaseRunner:
                     case_result.conclude(result, result.checks)
                     if self.judges and result.outcome == "ok":
                         case_result.add_judging(result, *await self.judges.grade(transcript))
-                case_result.add_outage(result, find_outage(transcript.steps))
+                case_result.add_outage(result, transcript.steps)
         if len(result.steps) > 1:
             case_result.mark_errors(result, self.checks_for(case))
         if by_checks:
-            case_result.add_outage(result, find_outage(by_checks))
+            case_result.add_outage(result, by_checks)
         return case_result.finish(result, case, repeat, self._recorded)
 
     async def _converse(self, case: Case, by_checks: list[Step]) -> CaseResult:
@@ -170,7 +170,7 @@ class CaseRunner:
         if failure is None:
             await self._grade_conversation(result, case, conversation, whole, by_checks)
         for run in conversation.runs:
-            case_result.add_outage(result, find_outage(run.steps))
+            case_result.add_outage(result, run.steps)
         case_result.add_user(result, replies, failure)
         return result
 
