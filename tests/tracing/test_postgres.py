@@ -187,6 +187,7 @@ def test_commands_find_a_suites_url_and_evals_keep_out_of_it(
     ran = cli("traces")
     assert ran.code == 2 and "zoo.eval.yaml:4: its trace.url differs" in ran.err
     assert len(traces("--suite", "shop")) == 1 and traces("--suite", "more") == []
+    assert "Queued 1 distinct request" in cli("review", str(suite), "--traces", "1d").out
 
 
 def test_a_laptop_needs_no_database(project, server, write, cli, traces, free_port, caplog):

@@ -80,6 +80,11 @@ class CaseResult(Struct, kw_only=True):
         return self.outcome not in UNANSWERED and not self.fallback
 
     @property
+    def failed_verdicts(self) -> list[Verdict]:
+        """Those of its checks and judges that failed."""
+        return [verdict for verdict in (*self.checks, *self.judges) if not verdict.passed]
+
+    @property
     def failed_calls(self) -> list[Step]:
         """The calls to tools that raised or reported an error, even if the case passed."""
         return [step for step in self.steps if step.kind == "tool" and step.has_failed]
@@ -89,7 +94,7 @@ class CaseResult(Struct, kw_only=True):
         """The first step that failed or that a check blames, if the case failed."""
         if self.passed:
             return None
-        blamed = {verdict.step for verdict in (*self.checks, *self.judges) if not verdict.passed}
+        blamed = {verdict.step for verdict in self.failed_verdicts}
         steps = with_open_calls(self.steps)
         mended = retried(steps) - blamed if any(blamed) else set()
         wrong = [one for one in steps if one.id in blamed or one.has_failed]

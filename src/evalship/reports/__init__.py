@@ -2,6 +2,7 @@
 
 report                       the Report, which every format reads
 example, timeline            its blocks for one case, and for a case's or a trace's run
+causes                       groups failures by what they share
 builders/                    make the Report of a run, a gate, a baseline or a comparison
 terminal, github, FORMATS    one module for each format
 advice, judges               sentences that other commands' reports use too

@@ -111,8 +111,7 @@ def says_it(run: Timeline, case: CaseResult) -> bool:
 
 def failed_on_answer(case: CaseResult) -> list[Verdict]:
     """The failed verdicts that are about the answer, and not about what the run did."""
-    failed = [one for one in (*case.checks, *case.judges) if not one.passed]
-    return [one for one in failed if "text" in _needs(one)]
+    return [one for one in case.failed_verdicts if "text" in _needs(one)]
 
 
 def _needs(verdict: Verdict) -> tuple[str, ...]:

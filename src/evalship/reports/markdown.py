@@ -14,7 +14,7 @@ _MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
 _MOST_CASES = 25
 _MOST_BESIDE_CAUSES = 8
 _MOST_DIFFS = 3
-_SIGNS = {"passed": "✅", "failed": "❌", "error": "⚠️", "excused": ""}
+_SIGNS = {"passed": "✅", "failed": "❌", "error": "⚠️"}
 
 
 def render(reports: Sequence[Report]) -> str:

@@ -20,6 +20,8 @@ Status = Literal["passed", "failed", "error", "excused"]
 
 NO_LABEL = "(no label)"  # In `confusions`, for an output that is none of the labels.
 HIDDEN_FAILURE = "passed, but a tool failed"
+# The kinds of a gate's failures that a person should look at, the gravest first.
+GATE_KINDS = ("critical", "broke", "given-up", "drifted", "rejudged", "failing")
 _CI_WIDTH = 400
 
 
@@ -70,7 +72,7 @@ class Section(Struct):
     more: str = ""  # What was left out, as in "… and 3 more".
 
 
-class Share(Struct):
+class OutcomeShare(Struct):
     """One way of failing, its share of the failures, and what to do about it."""
 
     outcome: str
@@ -136,7 +138,7 @@ class Report(Struct, kw_only=True):
 
     table: TextTable | None = None  # A row for A and a row for B.
     causes: Callable[[], Causes] = Causes  # Of a run's failures, or of what broke in a gate.
-    shares: Sequence[Share] = ()
+    shares: Sequence[OutcomeShare] = ()
     tags: Sequence[tuple[str, Slice]] = ()  # The worst first.
     pass_rates: Callable[[bool], Section] | None = None  # With repeats. It is called as `sections`.
     confusions: Callable[[], Counter[tuple[str, str]]] = Counter  # By expected and given label.
@@ -180,9 +182,8 @@ class Report(Struct, kw_only=True):
         """The failures, those that the gate let through, changed answers, and failures of tools."""
         yield from self.failures()
         if self.kind == "gate" and (gate := self.run.gate) and (gate.failures or gate.given_up):
-            kinds = ("critical", "broke", "given-up", "drifted", "rejudged", "failing")
-            excused = [e for e in self.entries() if e.status == "excused" and e.kind in kinds]
-            yield from sorted(excused, key=lambda entry: kinds.index(entry.kind))
+            excused = [e for e in self.entries() if e.status == "excused" and e.kind in GATE_KINDS]
+            yield from sorted(excused, key=lambda entry: GATE_KINDS.index(entry.kind))
         if self.kind == "comparison":
             yield from (entry for entry in self.entries() if entry.kind == "changed")
         yield from self.hidden_failures()

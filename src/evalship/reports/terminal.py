@@ -15,7 +15,7 @@ from evalship.reports.report import (
     TextTable,
     Tone,
 )
-from evalship.reports.text import harmless, headed_table, line, paint, table
+from evalship.reports.text import harmless, headed_table, line, more, paint, table
 from evalship.reports.timeline import Timeline
 
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "even": "bold", "muted": "dim"}
@@ -96,7 +96,7 @@ def _hidden_failures(report: Report, everything: bool) -> list[Section]:
     shown = [Example(one.case) for one in islice(entries, None if everything else _MOST_HIDDEN)]
     rest = sum(1 for _ in entries)
     title = f"{HIDDEN_FAILURE.capitalize()} ({len(shown) + rest:,})"
-    return [Section(title, shown, f"… and {rest:,} more: --all" if rest else "")] if shown else []
+    return [Section(title, shown, more(rest, ": --all"))] if shown else []
 
 
 def _section(section: Section, width: int | None) -> list[str]:

@@ -99,9 +99,14 @@ def headed_table(rows: Sequence[Sequence[str]], align: str) -> list[str]:
     return [paint(head, "bold"), *body]
 
 
+def more(hidden: int, hint: str = "") -> str:
+    """The end of a list that was cut short, if it was."""
+    return f"… and {hidden:,} more{hint}" if hidden > 0 else ""
+
+
 def and_more(hidden: int, hint: str = "") -> list[str]:
-    """The line that ends a list which was cut short, if it was."""
-    return [paint(f"  … and {hidden:,} more{hint}", "dim")] if hidden > 0 else []
+    """`more` as a line for a terminal, or no line."""
+    return [paint(f"  {more(hidden, hint)}", "dim")] if hidden > 0 else []
 
 
 def _width(text: str) -> int:

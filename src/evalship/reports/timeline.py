@@ -152,7 +152,7 @@ def case_timeline(case: CaseResult) -> Timeline | None:
     is_lone = [step.kind for step in case.steps] in _LONE and not case.tool_calls
     if is_lone and not isinstance(case.input, list) and not any(one.missing for one in case.checks):
         return None  # This is most cases, so they skip the work below.
-    verdicts = [one for one in (*case.checks, *case.judges) if not one.passed]
+    verdicts = case.failed_verdicts
     rows = _rows(_with_exchange(case), verdicts)
     for call in chain.from_iterable(one.missing for one in verdicts):
         step = Step("", 0.0, "tool", call["name"], input=call.get("arguments"))

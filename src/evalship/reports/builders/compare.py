@@ -7,7 +7,7 @@ from evalship.core.jsontext import Json
 from evalship.evals import CaseResult, SuiteResult
 from evalship.evals.compare import Change, Comparison, Traffic
 from evalship.evals.history import partial_label
-from evalship.reports.builders.run import case_entry, full_cost, more, runs_table, warnings
+from evalship.reports.builders.run import case_entry, full_cost, runs_table, warnings
 from evalship.reports.numbers import count, points, points_figure
 from evalship.reports.report import (
     CaseEntry,
@@ -20,7 +20,7 @@ from evalship.reports.report import (
     Tone,
     status_of,
 )
-from evalship.reports.text import line
+from evalship.reports.text import line, more
 
 _MOST_CASES = 4
 _VERDICTS: dict[str, tuple[str, Tone]] = {
@@ -76,11 +76,11 @@ def left_out_lines(traffic: Traffic) -> list[str]:
     if not (left_out := traffic.left_out):
         return []
     reasons = ", ".join(f"{number:,} with {what}" for what, number in left_out.most_common())
-    more = [_REMEDIES.get(what) for what in left_out] + [traffic.misfit]
+    remedies = [_REMEDIES.get(what) for what in left_out] + [traffic.misfit]
     requests = count(left_out.total(), "request")
     return [
         f"Left out {requests} that could not be replayed faithfully: {reasons}.",
-        *filter(None, more),
+        *filter(None, remedies),
     ]
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from evalship.evals import CaseResult, Failure, GateResult, Loss, SuiteResult
 from evalship.reports.builders import gate_wording as words
-from evalship.reports.builders.run import case_entry, causes_of, more, run_data, run_report
+from evalship.reports.builders.run import case_entry, causes_of, run_data, run_report
 from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, percent
 from evalship.reports.report import (
@@ -21,7 +21,7 @@ from evalship.reports.report import (
     Status,
     TextTable,
 )
-from evalship.reports.text import line
+from evalship.reports.text import line, more
 
 _MOST_CASES = 5  # With the rest of the report, they fill about a screen.
 _MOST_OF_A_KIND = 3

@@ -9,10 +9,9 @@ from evalship.core.outcomes import UNANSWERED
 from evalship.evals import MOST_CASES_NAMED, Edit, GateResult, Loss, Rule, Spend, SuiteResult
 from evalship.gating import command_line
 from evalship.reports.advice import advice
-from evalship.reports.builders.run import more
 from evalship.reports.numbers import count, duration, money, percent, points
 from evalship.reports.report import Headline, Sentence, Tone
-from evalship.reports.text import input_text, line, opening
+from evalship.reports.text import input_text, line, more, opening
 
 MOST_NAMES = 20
 _MOST_GROUPS = 2

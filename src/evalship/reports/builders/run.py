@@ -22,23 +22,22 @@ from evalship.reports.report import (
     CaseEntry,
     Example,
     Headline,
+    OutcomeShare,
     Report,
     Section,
     Sentence,
-    Share,
     Status,
     TextTable,
     Tone,
     status_of,
 )
-from evalship.reports.text import line
+from evalship.reports.text import line, more
 
 _MOST_CASES = 6  # Across all outcomes. With the rest of the report, they fill about a screen.
 _MOST_CONFUSIONS = 5
 _MOST_ROWS = 10
 _MOST_TOOLS = 5
 _PARTIAL = "This run is partial. To finish it, repeat the command with --resume."
-
 _UNUSED = {
     "model_unused": "the model of --model was never called",
     "edit_unused": "this suite's edit was never tried",
@@ -130,11 +129,11 @@ def _headline(result: SuiteResult, tone: Tone) -> Headline:
     return Headline(text, tone, title, detail)
 
 
-def _shares(result: SuiteResult) -> Iterator[Share]:
+def _shares(result: SuiteResult) -> Iterator[OutcomeShare]:
     for outcome, share in result.failure_shares.items():
         remedy = advice(outcome, result.max_tokens)
         text = f"{percent(share, 0)} {outcome}"
-        yield Share(outcome, share, remedy, f"{text}: {remedy}" if remedy else text)
+        yield OutcomeShare(outcome, share, remedy, f"{text}: {remedy}" if remedy else text)
 
 
 def _pass_k(result: SuiteResult) -> list[Sentence]:
@@ -195,11 +194,6 @@ def _tool_failures(result: SuiteResult) -> list[str]:
     return notes
 
 
-def more(hidden: int, hint: str = "") -> str:
-    """The end of a list that was cut short, if it was."""
-    return f"… and {hidden:,} more{hint}" if hidden > 0 else ""
-
-
 # Causes
 
 
@@ -211,9 +205,8 @@ def causes_of(result: SuiteResult, cases: Iterable[CaseResult]) -> Causes:
         for case in cases:
             if not case.passed and case.id not in seen:
                 seen.add(case.id)
-                failed = [one for one in (*case.checks, *case.judges) if not one.passed]
-                texts = title_of(case), answer_of(case)
-                yield Failed(case.id, case.outcome, case.reason, failed, case.steps, *texts)
+                verdicts, texts = case.failed_verdicts, (title_of(case), answer_of(case))
+                yield Failed(case.id, case.outcome, case.reason, verdicts, case.steps, *texts)
 
     remedy = partial(advice, max_tokens=result.max_tokens)
     found = find_causes(failures(), remedy, set(result.labels))

@@ -27,7 +27,7 @@ from evalship.reports.example import (
 from evalship.reports.html.steps import MOST_ROWS, ROW_CHARS, Fold, folds
 from evalship.reports.marks import MOST_CHARS, Pieces, clipped, marked
 from evalship.reports.numbers import duration, money
-from evalship.reports.report import CaseEntry, Report
+from evalship.reports.report import GATE_KINDS, CaseEntry, Report
 from evalship.reports.timeline import Timeline, case_timeline
 
 MOST_CASES = 10_000  # Both limits are for one suite.
@@ -40,13 +40,10 @@ _NOTE_CHARS = 2000
 _STEPS_IN_VIEW = 8
 
 # The order of the list. Any other kind is the outcome of a failure, and ranks as "failed".
-_KINDS = (
-    *("critical", "broke", "drifted", "given-up", "rejudged", "failing", "flaky"),
-    *("failed", "fixed", "known", "passed"),
-)
+_KINDS = (*GATE_KINDS, "flaky", "failed", "fixed", "known", "passed")
 _RANKS = {kind: rank for rank, kind in enumerate(_KINDS)}
 
-Text = tuple[str, str, Pieces]  # A heading, a class and the text.
+Passage = tuple[str, str, Pieces]  # A heading, a class and the text.
 
 
 class CaseRow(Struct):
@@ -56,7 +53,7 @@ class CaseRow(Struct):
     title: str
     tags: tuple[str, ...]
     causes: list[int]  # Their places among the report's causes, from 1.
-    texts: list[Text]
+    texts: list[Passage]
     fields: list[tuple[str, str | None, str | None]]  # A path, the expected value and the actual.
     more_fields: int
     verdicts: list[tuple[str, bool, str]]
@@ -131,10 +128,8 @@ def _row(entry: CaseEntry, causes: dict[str, list[int]]) -> CaseRow:
     verdicts = [(one.name, one.passed, one.reason) for one in [*case.checks, *judges]]
     if not case.passed and all(one.outcome != case.outcome for one in [*case.checks, *judges]):
         verdicts.insert(0, (case.outcome, False, case.reason))
-    if entry.before and not entry.before.passed:
-        verdicts.append(
-            ("in A" if entry.sides[0] == "A" else entry.sides[0], False, entry.before.reason)
-        )
+    if before and not before.passed:  # Only in a comparison: a gate keeps no old verdicts.
+        verdicts.append(("in A", False, before.reason))
     verdicts.sort(key=lambda verdict: (verdict[1], not verdict[2]))
     outcome = "passed" if case.passed else case.outcome
     tone = "known" if entry.tone == "muted" else entry.tone
@@ -193,7 +188,7 @@ def _sources_title(shown: int, total: int) -> str:
     return f"Sources ({total:,})" if shown == total else f"Sources ({shown} of {total:,})"
 
 
-def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Text]:
+def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Passage]:
     """What the case was given, where neither its title nor its run shows all of it."""
     if is_chat(case.input):
         turns = [one for one in case.input if not run or one["role"] in ("system", "developer")]
@@ -206,7 +201,7 @@ def _inputs(case: CaseResult, title: str, run: Timeline | None) -> Iterator[Text
         yield "Variables", "", clipped("\n".join(rows))
 
 
-def _answers(entry: CaseEntry, run: Timeline | None) -> list[Text]:
+def _answers(entry: CaseEntry, run: Timeline | None) -> list[Passage]:
     case, before = entry.case, entry.before
     expect, got = expected_text(case), answer_of(case)
     if before:
