@@ -320,6 +320,16 @@ def test_an_objects_private_fields_are_masked_in_a_prompt_of_any_length(server, 
     assert "Mill" not in json.dumps(trace)
 
 
+@pytest.mark.parametrize("as_input", [False, True])
+def test_a_private_field_in_a_list_is_masked_where_it_is_repeated(server, traces, as_input):
+    server.reply = "Ada Lovelace has seat aisle."
+    fields = {"party": [{"full_name": "Ada Lovelace", "seat": "aisle"}]}
+    client = evalship.Client("openai:m", prompt="Seat {{ party[0].full_name }}.")
+    reply = client.ask(fields) if as_input else client.ask("Hi", vars=fields)
+    [trace] = traces(reply.request_id)
+    assert trace["output"] == "[name] has seat aisle." and "Ada" not in json.dumps(trace)
+
+
 @pytest.mark.parametrize("name", ["cvv", "pin", "dob", "birthday", "street", "surname", "otp"])
 def test_a_short_request_has_its_private_variable_masked(server, traces, name):
     reply = evalship.Client("openai:m").ask("Hi", vars={name: "Value"})

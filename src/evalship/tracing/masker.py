@@ -106,8 +106,9 @@ class Masker:
 
     def _private_values(self, input: Any, tool_calls: list[Json]) -> dict[str, str]:
         """What the input and the tools' arguments show to be private, each with its mask."""
-        found, question, calls = _private_fields(input), "", list(tool_calls)
         turns = input if is_chat(input) else [{"content": input}]
+        found = {} if turns is input else _private_fields(input)
+        question, calls = "", list(tool_calls)
         for turn in turns:
             text = text_of(turn.get("content"))
             if self.text(text) != text:
@@ -215,14 +216,16 @@ def _mask_of(name: str, value: Any) -> str | None:
 
 
 def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
-    """The values in a mapping that are masked for their names, each with its mask."""
-    if mask and isinstance(data, list):
-        data = dict(zip(map(str, range(_MOST_FIELDS)), data, strict=False))
-    if not isinstance(data, dict):
-        return {str(data): mask} if mask and len(str(data)) >= _SHORTEST_VALUE else {}
+    """The values in data that are masked for their names, each with its mask."""
     found: dict[str, str] = {}
-    for name, value in islice(data.items(), _MOST_FIELDS):
-        found |= _private_fields(value, mask or _mask_of(name[-40:], value))
+    if isinstance(data, dict):
+        for name, value in islice(data.items(), _MOST_FIELDS):
+            found |= _private_fields(value, mask or _mask_of(name[-40:], value))
+    elif isinstance(data, list):
+        for item in data[:_MOST_FIELDS]:
+            found |= _private_fields(item, mask)
+    else:
+        return {str(data): mask} if mask and len(str(data)) >= _SHORTEST_VALUE else {}
     return dict(islice(found.items(), _MOST_FIELDS))
 
 
