@@ -12,7 +12,7 @@ from evalship.core.steps import new_id
 from evalship.tracing import marks, reply_ids, trees
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
 from evalship.tracing.identity import apply_key
-from evalship.tracing.store import Stored, annotate, writing
+from evalship.tracing.store import Stored, annotate, save_state, writing
 
 _REMEMBERED_SECONDS = 30 * 86400  # How long a batch may wait on disk and still not count twice.
 
@@ -71,10 +71,7 @@ def write(store: TraceStore, batches: Sequence[Batch], settled: Sequence[str] = 
                 db.execute("INSERT INTO drops VALUES (?, ?, ?)", drop)
             for receipt in batch.rejected:
                 db.execute("INSERT INTO rejections VALUES (?, ?)", (new_id(time.time()), receipt))
-            if batch.state:
-                rows = [(batch.suite, *item) for item in batch.state.items()]
-                renew = "ON CONFLICT (suite, name) DO UPDATE SET value = excluded.value"
-                db.insert("state", "suite, name, value", rows, renew)
+            save_state(db, batch.suite, batch.state)
     return traces
 
 
@@ -85,8 +82,8 @@ def _unwritten(db: Connection, batches: Sequence[Batch], settled: Sequence[str])
         oldest = new_id(time.time() - _REMEMBERED_SECONDS)
         db.execute("DELETE FROM batches WHERE id < ?", (oldest,))
         db.execute("DELETE FROM rejections WHERE id < ?", (oldest,))
-    marks = ",".join(["(?)"] * len(batches))
-    note = f"INSERT INTO batches VALUES {marks} ON CONFLICT DO NOTHING RETURNING id"
+    rows = ",".join(["(?)"] * len(batches))
+    note = f"INSERT INTO batches VALUES {rows} ON CONFLICT DO NOTHING RETURNING id"
     new = {id for (id,) in db.execute(note, [batch.id for batch in batches])}
     return [batch for batch in batches if batch.id in new]
 

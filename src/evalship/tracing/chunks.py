@@ -60,7 +60,7 @@ class ChunkReplacer:
     """Replaces the chunks in the texts of one step with their marks."""
 
     def __init__(self, marks: dict[str, str]) -> None:
-        self.marks = marks
+        self._marks = marks
         self._left = _MOST_SEARCHED
 
     def replace(self, text: str) -> str:
@@ -68,14 +68,14 @@ class ChunkReplacer:
             return text
         # Chunks are usually in order, so one pass takes them out and leaves little to search.
         pieces, position = [], 0
-        for chunk, mark in self.marks.items():
+        for chunk, mark in self._marks.items():
             found = text.find(chunk, position)
             if found < 0:
                 break
             pieces += [text[position:found], mark]
             position = found + len(chunk)
         text = "".join(pieces) + text[position:]
-        for chunk, mark in self.marks.items():
+        for chunk, mark in self._marks.items():
             if self._left < 0:
                 raise SearchTooLong
             self._left -= len(text) + _SEARCH_OVERHEAD

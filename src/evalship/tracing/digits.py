@@ -102,11 +102,7 @@ def _kind(run: str, before: str, after: str) -> str | None:
         return "phone"
     if _AMOUNT_BEFORE.search(before) or _AMOUNT_AFTER.match(after):
         return None
-    if cue in (
-        "id",
-        "bank",
-        "card",
-    ):  # Even with a bad checksum, since it may be a real one mistyped.
+    if cue in ("id", "bank", "card"):  # Even with a bad checksum: it may be a real one mistyped.
         return cue
     if len(digits) > 15:
         return None

@@ -27,7 +27,7 @@ def listed(values: Iterable[str | int]) -> Listed:
     return Listed(msgspec.json.encode(list(values)).decode())
 
 
-class Part(NamedTuple):
+class Partition(NamedTuple):
     """Where a partition is: `SELECT ... FROM {table} WHERE {rows}`."""
 
     table: str
@@ -46,12 +46,14 @@ class Cursor(Protocol):
 class Connection(Protocol):
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Cursor: ...
 
-    def insert(self, table: str | Part, columns: str, rows: Rows, on_conflict: str = "") -> None:
+    def insert(
+        self, table: str | Partition, columns: str, rows: Rows, on_conflict: str = ""
+    ) -> None:
         """Insert many rows. In a partition, `ON CONFLICT (id)` means that id in that partition."""
 
     def begin_writing(self, lone: bool) -> None: ...
 
-    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Partition:
         """The TEXTS or PIECES that expire at this time. It is created if need be.
 
         A query that reads all of it, and names no ids, must say so with `by_key=False`.
@@ -69,7 +71,7 @@ class Connection(Protocol):
         All are SQL. The word is empty if its outline, for LIKE, says all there is to say.
         """
 
-    def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]: ...
+    def new_piece_numbers(self, part: Partition, count: int) -> Sequence[int]: ...
 
     def stored_text(self, value: Any) -> Any:
         """The column `text` as it was inserted."""

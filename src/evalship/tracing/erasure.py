@@ -8,10 +8,10 @@ from evalship.core.jsontext import encode
 from evalship.core.store import empty_log
 from evalship.tracing import spool, trees
 from evalship.tracing.engine import AMONG, TEXTS, Connection, TraceStore, listed
-from evalship.tracing.identity import digest, hash_keys, keyed
+from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.retention import erase_texts, erase_traces
 from evalship.tracing.sqlite import SqliteStore
-from evalship.tracing.store import Detail, TraceRow, read_text, stored_texts, writing
+from evalship.tracing.store import TraceRow, read_detail, read_text, stored_texts, writing
 from evalship.tracing.text import WITHHELD, Text
 
 
@@ -22,7 +22,7 @@ class UsersTraces:
         self.store, self._user = store, user
         spool.drain(store)
         self._keys = hash_keys(store)
-        self.forms = forms = [user, *(keyed(digest(user), key) for key in self._keys)]
+        self.forms = forms = [user, *(hashed(user, key) for key in self._keys)]
         with store as db:
             own = db.execute(f'SELECT id FROM traces WHERE "user" {AMONG}', [listed(forms)])
             found = {id for (id,) in own}
@@ -38,7 +38,7 @@ class UsersTraces:
     def has_hash_of(self, owner: bytes) -> bool:
         """Whether the user was given as the hash of the id that has this `id_digest`."""
         keys = self._keys if self._user.startswith("h-") else ()
-        return any(keyed(digest(owner), key) == self._user for key in keys)
+        return any(hashed(owner, key) == self._user for key in keys)
 
     def erase(self, is_theirs: Callable[[bytes], bool]) -> None:
         """`is_theirs` says if a semantic hit's receipt is for one of this user's questions."""
@@ -46,7 +46,7 @@ class UsersTraces:
             lone = db.execute("SELECT id, detail FROM traces WHERE cache = 'semantic'").fetchall()
             steps = [row for row in _steps_with(db, ["semantic"]) if row.cache == "semantic"]
         lone += [(id, it.detail) for it in steps for id in (it.id, f"{it.stored_in}/{it.id}")]
-        receipts = {id: msgspec.msgpack.decode(it, type=Detail).receipt for id, it in lone}
+        receipts = {id: read_detail(it).receipt for id, it in lone}
         self._withhold_matches([id for id, it in receipts.items() if it and is_theirs(it)])
         erase_traces(self.store, self.ids)
         if isinstance(self.store, SqliteStore):

@@ -4,19 +4,22 @@ import re
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from evalship.core.errors import UsageError
 from evalship.core.jsontext import encode
 from evalship.core.linking import link
-from evalship.core.runtime import flush_all
 from evalship.core.steps import new_id
 from evalship.tracing import marks, spool, trees
 from evalship.tracing.policy import TracePolicy
-from evalship.tracing.store import Connection, Detail, TraceStore, annotate, writing
+from evalship.tracing.store import (
+    Connection,
+    TraceStore,
+    annotate,
+    polling,
+    read_detail,
+    writing,
+)
 
-UNDO = b"\0"  # After a receipt, it says that the reply may be cached again.
-_SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
+_UNDO = b"\0"  # After a receipt, it says that the reply may be cached again.
 _ANY_ID = "(?:[0-9a-f]{8}){2,4}"  # Of a span, a request or a trace.
 
 
@@ -55,7 +58,7 @@ class Flags:
             if good:
                 _add_thumbs_up(db, id, judged, detail)
                 # A reply that a judge has failed stays out of the cache.
-                receipts = [it + UNDO for it in receipts if is_reversed and judged != 0]
+                receipts = [it + _UNDO for it in receipts if is_reversed and judged != 0]
             else:
                 marks.add_flag(db, id)
             if self._store.is_shared:
@@ -68,16 +71,12 @@ class Flags:
         return self._wait_for(request_id).suite
 
     def _wait_for(self, request_id: str) -> marks.Found:
-        flush_all("traces")
-        deadline = time.monotonic() + _SIBLING_SECONDS
-        while isinstance(request_id, str) and re.fullmatch(_ANY_ID, request_id):
-            spool.drain(self._store)
-            with self._store as db:
-                if found := marks.find(db, request_id):
-                    return found
-            if time.monotonic() > deadline:
-                break
-            time.sleep(0.05)
+        if isinstance(request_id, str) and re.fullmatch(_ANY_ID, request_id):
+            for _ in polling():
+                spool.drain(self._store)
+                with self._store as db:
+                    if found := marks.find(db, request_id):
+                        return found
         raise _unknown(request_id)
 
 
@@ -93,7 +92,7 @@ def _add_thumbs_up(db: Connection, id: str, judged: int | None, detail: bytes) -
     if steps := link(map(trees.as_step, trees.steps_in(db, id))):
         own = trees.deciding_step(steps).outcome
     else:
-        attempts = msgspec.msgpack.decode(detail, type=Detail).attempts
+        attempts = read_detail(detail).attempts
         own = attempts[-1].outcome if attempts else "ok"
     db.execute(
         """UPDATE traces SET flagged = 0, outcome = CASE
@@ -105,7 +104,7 @@ def _add_thumbs_up(db: Connection, id: str, judged: int | None, detail: bytes) -
 def _tell_replicas(db: Connection, receipts: list[bytes]) -> None:
     """Only the last word on a reply is kept, since replicas' clocks cannot order them."""
     for receipt in receipts:
-        opposite = receipt[:-1] if is_undo(receipt) else receipt + UNDO
+        opposite = receipt[:-1] if is_undo(receipt) else receipt + _UNDO
         db.execute("DELETE FROM rejections WHERE receipt = ?", (opposite,))
         db.execute("INSERT INTO rejections VALUES (?, ?)", (new_id(time.time()), receipt))
 

@@ -40,8 +40,9 @@ def store_id(store: TraceStore) -> str:
     return hashed("", hash_key(store))
 
 
-def hashed(id: str, key: bytes) -> str:
-    return keyed(digest(id), key)
+def hashed(id: str | bytes, key: bytes) -> str:
+    """What a row holds once it is written. It takes an id, or its `id_digest`."""
+    return _keyed(digest(id), key)
 
 
 def id_digest(id: str) -> bytes:
@@ -59,10 +60,10 @@ def apply_key(store: TraceStore, rows: Iterable[TraceRow]) -> None:
     key = b""
     for row in rows:
         if type(row.user) is str and row.user.startswith(_UNKEYED):
-            row.user = keyed(row.user, key := key or hash_key(store))
+            row.user = _keyed(row.user, key := key or hash_key(store))
         if type(row.session) is str and row.session.startswith(_UNKEYED):
-            row.session = keyed(row.session, key := key or hash_key(store))
+            row.session = _keyed(row.session, key := key or hash_key(store))
 
 
-def keyed(digest: str, key: bytes) -> str:
+def _keyed(digest: str, key: bytes) -> str:
     return "h-" + hmac.digest(key, digest.encode(), "sha256")[:12].hex()

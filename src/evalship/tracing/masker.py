@@ -155,7 +155,7 @@ class Masker:
             self._masked, self._masked_size = {}, 0
         masked = text if masked == text else masked  # One copy, if they are equal.
         self._masked[text] = masked, secrets
-        self._masked_size += _ENTRY_SIZE + len(text) + (masked is not text and len(masked))
+        self._masked_size += _ENTRY_SIZE + len(text) + (0 if masked is text else len(masked))
         return masked
 
     def call_id(self, id: str) -> str:

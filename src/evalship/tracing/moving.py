@@ -11,10 +11,18 @@ from evalship.core.errors import UsageError
 from evalship.core.store import StoreError
 from evalship.tracing import spool
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
-from evalship.tracing.identity import hash_key, hashed
+from evalship.tracing.identity import store_id
 from evalship.tracing.pieces import DAMAGE
 from evalship.tracing.sqlite import SqliteStore
-from evalship.tracing.store import URL_VARIABLE, insert_texts, move_text, read_text, writing
+from evalship.tracing.store import (
+    URL_VARIABLE,
+    insert_texts,
+    move_text,
+    read_state,
+    read_text,
+    save_state,
+    writing,
+)
 
 _TRACES_A_STEP = 200
 _CHARACTERS_A_WRITE = 8_000_000
@@ -30,7 +38,7 @@ def copy_traces(file: Path, store: TraceStore) -> tuple[int, int]:
         _snapshot(file, source.path)
         try:
             spool.drain(source)
-            mark = f"copied from {hashed('', hash_key(source))}"
+            mark = f"copied from {store_id(source)}"
         except StoreError as error:
             raise UsageError(str(error).replace(str(source.path), str(file))) from None
         with closing(source), source as old:
@@ -60,8 +68,7 @@ def _copy(old: Connection, store: TraceStore, mark: str) -> tuple[int, int]:
         known = set(new.execute("SELECT time, suite, count FROM drops"))
         drops = set(old.execute("SELECT time, suite, count FROM drops")) - known
         new.insert("drops", "time, suite, count", list(drops))
-        query = "SELECT max(value) FROM state WHERE suite = '' AND name = ?"
-        last = new.execute(query, [mark]).fetchone()[0] or ""
+        last = read_state(new, mark) or ""
     query = f"SELECT id FROM traces WHERE id > ? AND expires > ? ORDER BY id LIMIT {_TRACES_A_STEP}"
     copied = 0
     while ids := [id for (id,) in old.execute(query, [last, int(time.time() * 1000)])]:
@@ -70,8 +77,7 @@ def _copy(old: Connection, store: TraceStore, mark: str) -> tuple[int, int]:
             there = new.execute(f"SELECT id FROM traces WHERE id {AMONG}", [listed(ids)])
             wanted = set(ids).difference(id for (id,) in there)
             _copy_rows(old, new, listed(wanted))
-            renew = "ON CONFLICT (suite, name) DO UPDATE SET value = excluded.value"
-            new.insert("state", "suite, name, value", [("", mark, last)], renew)
+            save_state(new, "", {mark: last})
         copied += len(wanted)
     return copied, old.execute("SELECT count(*) FROM traces").fetchone()[0] - copied
 

@@ -40,9 +40,7 @@ _SPANS_A_CALL = 512
 _SPAN_BYTES = 2000
 
 
-def exporter_for(
-    suite: str, masker: Masker, store_id: Callable[[], str] = str
-) -> "_Exporter | None":
+def exporter_for(suite: str, masker: Masker, store_id: Callable[[], str]) -> "_Exporter | None":
     """None if the variables turn the export off, or ask for one that cannot be made."""
     names = [name.strip() for name in (_variable("TRACES_EXPORTER") or "otlp").split(",")]
     if _variable("SDK_DISABLED") == "true" or "otlp" not in names:
@@ -69,7 +67,7 @@ def _warn(why: str) -> None:
     warn(f"traces are not being exported: {why}")
 
 
-class _Queued(Struct):
+class _QueuedSpan(Struct):
     """A step that waits to become a span. It holds no text but `text`, which is not masked yet."""
 
     step: Step
@@ -105,7 +103,7 @@ class _Exporter:
 
         # A step ends after its children, so they must be able to work out its span's id.
         class GivenIds(IdGenerator):
-            queued: _Queued
+            queued: _QueuedSpan
 
             def generate_span_id(self) -> int:
                 return _hashed(self.queued.step.id, 8)
@@ -164,7 +162,7 @@ class _Exporter:
         text = text if self._with_text else None
         bare = Step(step.id, step.started, step.kind, step.name, latency=step.latency)
         parent_id = _hashed(parent.id, 8) if parent else context.span_id
-        queued = _Queued(bare, trace_id, parent_id, context, attributes, attempts, text)
+        queued = _QueuedSpan(bare, trace_id, parent_id, context, attributes, attempts, text)
         self._batches.add(queued, _SPAN_BYTES + len(text or b""))
 
     def _sender(self) -> Any:
@@ -175,7 +173,7 @@ class _Exporter:
             self._senders[os.getpid()] = OTLPSpanExporter()
         return self._senders[os.getpid()]
 
-    def _send(self, spans: list[_Queued]) -> None:
+    def _send(self, spans: list[_QueuedSpan]) -> None:
         from opentelemetry.sdk.trace.export import SpanExportResult
 
         # By this id, a gateway on the same trace store knows that it has these steps already.
@@ -190,7 +188,7 @@ class _Exporter:
             if self._ended and self._sender().export(self._ended) != SpanExportResult.SUCCESS:
                 raise ConnectionError("the collector did not take them.")
 
-    def _parent_context(self, span: _Queued) -> Any:
+    def _parent_context(self, span: _QueuedSpan) -> Any:
         from opentelemetry import trace
         from opentelemetry.context import Context
         from opentelemetry.sdk.trace.sampling import Decision
@@ -207,7 +205,7 @@ class _Exporter:
         )
         return trace.set_span_in_context(trace.NonRecordingSpan(parent))
 
-    def _make_span(self, span: _Queued) -> None:
+    def _make_span(self, span: _QueuedSpan) -> None:
         from opentelemetry import trace
 
         step, attributes = span.step, without_nulls(**span.attributes)

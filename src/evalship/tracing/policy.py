@@ -50,7 +50,8 @@ class TracePolicy:
         # flagged. They are kept by their trace id, or a lone request by its own.
         self.held: OrderedDict[str, list[Unmasked]] = OrderedDict()
         self._held_bytes = 0
-        # Texts masked, unless by users' functions, which may be too slow to keep requests waiting.
+        # Requests wait for the writer while this count of masked texts grows. It stays at 0 with
+        # users' functions, which may be too slow to wait for.
         self.progress = 0
 
     def keeps_text(self, outcome: str) -> bool:

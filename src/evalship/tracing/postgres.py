@@ -25,7 +25,7 @@ from psycopg.conninfo import conninfo_to_dict
 from evalship.core.errors import UsageError
 from evalship.core.runtime import on_fork
 from evalship.core.store import StoreError, StoreUnavailable
-from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Cursor, Listed, Part, Rows
+from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Cursor, Listed, Partition, Rows
 from evalship.tracing.schema import MIGRATIONS
 from evalship.tracing.words import Word, pattern_of
 
@@ -74,7 +74,7 @@ class _Number(Loader):
         return int(text) if text.lstrip(b"-").isdigit() else float(text)
 
 
-class _Link(psycopg.Connection[Any]):
+class _TimedConnection(psycopg.Connection[Any]):
     seconds = _WRITE_SECONDS
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
@@ -87,7 +87,7 @@ class _Link(psycopg.Connection[Any]):
 
 class PostgresConnection:
     def __init__(self, options: dict[str, Any]) -> None:
-        self.link = _Link.connect(
+        self.link = _TimedConnection.connect(
             **options, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
         )
         self.link.adapters.register_loader("numeric", _Number)
@@ -137,14 +137,16 @@ class PostgresConnection:
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Cursor:
         return self.link.execute(_translated(query), [*map(_parameter, values)] or None)
 
-    def insert(self, table: str | Part, columns: str, rows: Rows, on_conflict: str = "") -> None:
+    def insert(
+        self, table: str | Partition, columns: str, rows: Rows, on_conflict: str = ""
+    ) -> None:
         """The rows go as one JSON value, which costs far less than a parameter for each field."""
         if not rows:
             return
         name = table if isinstance(table, str) else table.table
         kinds = (self._types.get((name, it.strip(' \n"')), "") for it in columns.split(","))
         fields = [_FROM_JSON.get(kind, "{}").format(f"r->>{at}") for at, kind in enumerate(kinds)]
-        if isinstance(table, Part):
+        if isinstance(table, Partition):
             columns, fields = f"shelf, {columns}", [str(table.number), *fields]
             on_conflict = on_conflict.replace("CONFLICT (", "CONFLICT (shelf, ")
         query = f"""INSERT INTO {name} ({columns})
@@ -155,9 +157,9 @@ class PostgresConnection:
         self.link.seconds = _WRITE_SECONDS
         self.link.execute(f"BEGIN; SELECT pg_advisory_xact_lock{'_shared' * lone}({_LOCK})")
 
-    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Partition:
         # The planner takes a new partition to be empty, and would read all of it to find an id.
-        return Part(_TABLES[kind], f"shelf {'+ 0 ' * by_key}= {number}", number)
+        return Partition(_TABLES[kind], f"shelf {'+ 0 ' * by_key}= {number}", number)
 
     def partitions(self, kind: str = TEXTS) -> list[int]:
         first = f"SELECT min(shelf) FROM {_TABLES[kind]}"  # DISTINCT would read every row.
@@ -173,7 +175,7 @@ class PostgresConnection:
         # `lower` knows only ASCII here, and any more would depend on the server's locales.
         return f"CASE WHEN lower({column}) LIKE {outline} THEN {word} = '' OR {column} ~ {word} END"
 
-    def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
+    def new_piece_numbers(self, part: Partition, count: int) -> Sequence[int]:
         query = f"SELECT array_agg(nextval('piece_numbers')) FROM generate_series(1, {count})"
         return self.execute(query).fetchone()[0] or ()
 

@@ -68,7 +68,7 @@ class Filter(Struct, frozen=True, kw_only=True):
                 values.append(value)
         for column in ("user", "session"):
             if (value := getattr(self, column)) is not None:
-                forms = stored_forms(value)
+                forms = _stored_forms(value)
                 terms.append(f'"{column}" IN ({",".join("?" * len(forms))})')
                 values += forms
         if self.outcomes:
@@ -78,7 +78,7 @@ class Filter(Struct, frozen=True, kw_only=True):
         return " AND ".join(terms), values
 
 
-def stored_forms(id: str) -> list[str]:
+def _stored_forms(id: str) -> list[str]:
     """What a trace may have in place of a user's or a session's id: itself, and its hashes."""
     forms = [id.encode(errors="replace").decode()]
     if (store := open_store()).exists():
@@ -88,7 +88,7 @@ def stored_forms(id: str) -> list[str]:
 
 @contextmanager
 def one_connection() -> Iterator[TraceStore]:
-    """Hold the store, which closes once nothing does. Or each query would connect anew."""
+    """Keep the store open for a block. It closes when nothing refers to it, as between queries."""
     store = open_store()
     yield store
 
@@ -117,7 +117,7 @@ def trace_pages(chosen: Filter, before: str) -> Iterator[tuple[Iterator[Trace], 
             ids = [id for id, *_ in narrowed(db, looked_at, [*searches])]
             rows = _run(db, _SELECT_AMONG, [listed(ids[:_PAGE])])
             before = ids[_PAGE - 1] if ids[_PAGE:] else looked_at[-1][0]
-            page, found = _Page(db, rows), []
+            page, found = _StoredTraces(db, rows), []
             for row in rows:
                 if all(page.matches(row, *search) for search in searches.items()):
                     found.append(page.read(row))
@@ -137,7 +137,7 @@ def get_traces(ids: list[str]) -> Iterator[Trace]:
             if not db:
                 return
             rows = _run(db, _SELECT_AMONG, [listed(ids[at : at + _BATCH])])
-            found = list(map(_Page(db, rows).read, rows))
+            found = list(map(_StoredTraces(db, rows).read, rows))
         yield from (_trace(*one) for one in found)
 
 
@@ -166,7 +166,7 @@ def requests_in(ids: list[str], suite: str) -> list[list[Trace]]:
     with _reading(open_store()) as db:
         if not (db and (rows := _run(db, _SELECT_AMONG, [listed(ids)]))):
             return []
-        for values, parts in map(_Page(db, rows).read, rows):
+        for values, parts in map(_StoredTraces(db, rows).read, rows):
             if not parts[1:] and (lone := _trace(values, parts)).suite == suite:
                 found[values[0]].append(lone)
             for facts, text in parts[1:]:
@@ -202,7 +202,7 @@ def _get(store: TraceStore, start: str, suite: str | None) -> Trace | None:
             db, f"{_SELECT} WHERE id >= ? AND id < ? LIMIT 2", [start, start + "g"]
         )
         row = only(rows, start)
-        return _trace(*_Page(db, rows).read(row), suite) if row else None
+        return _trace(*_StoredTraces(db, rows).read(row), suite) if row else None
 
 
 @contextmanager
@@ -230,7 +230,7 @@ def _run(db: Connection, query: str, values: Sequence[object]) -> list[Any]:
     return db.execute(query, values).fetchall()
 
 
-class _Page:
+class _StoredTraces:
     """The steps and texts of some rows of `_SELECT`. A long text is joined only if it is read."""
 
     def __init__(self, db: Connection, rows: list[Any]) -> None:

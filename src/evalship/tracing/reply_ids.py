@@ -10,11 +10,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from evalship.core.runtime import flush_all
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import new_id
 from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
-from evalship.tracing.store import TraceRow
+from evalship.tracing.store import TraceRow, polling
 
 _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")
 # Some providers' ids are short enough to repeat, so another key's requests come last.
@@ -27,7 +26,6 @@ _EXPIRE = """DELETE FROM reply_ids WHERE request_id IN
 _KEEP_SECONDS = TraceSettings().keep * 86400
 _LONGEST_REQUEST_SECONDS = 600
 _CLOCK_SKEW_SECONDS = 2.0  # Between an app and the gateway.
-_SIBLING_SECONDS = 2.0  # How long another process may take to write an id that it has queued.
 _LONGEST = 500
 
 
@@ -55,16 +53,14 @@ def request_id(store: TraceStore, id: str, key: str | None) -> str:
     own = _OWN.fullmatch(id)
     if (own and own[1] == id) or not is_storable(id):
         return id
-    flush_all("traces")
-    deadline = time.monotonic() + _SIBLING_SECONDS
-    while True:
+    for _ in polling():
         # The provider may be another gateway, whose ids look like this one's.
         with store as db:
             if found := db.execute(_LATEST, (id, key)).fetchone():
                 return str(found[0])
-        if own or time.monotonic() > deadline:
-            return own[1] if own else id
-        time.sleep(0.05)
+        if own:
+            return own[1]
+    return id
 
 
 def find_requests(db: Connection, spans: list[TraceRow]) -> None:
@@ -74,7 +70,7 @@ def find_requests(db: Connection, spans: list[TraceRow]) -> None:
         return
     calls.sort(key=lambda call: call.started)
     first = new_id(max(calls[0].started - _CLOCK_SKEW_SECONDS, 0))
-    last = new_id(max(map(ended, calls)) + _CLOCK_SKEW_SECONDS)
+    last = new_id(max(call.ended for call in calls) + _CLOCK_SKEW_SECONDS)
     wanted = listed([str(call.call_id) for call in calls])
     requests = defaultdict[str | None, list[str]](list)
     for reply_id, request in db.execute(_BETWEEN, (first, last, wanted)):
@@ -86,10 +82,6 @@ def find_requests(db: Connection, spans: list[TraceRow]) -> None:
             call.request = ids.pop(min(at, len(ids) - 1))
         # A provider's id may look like ours, but would not begin with the time of the call.
         elif (own := _OWN.fullmatch(call.call_id or "")) and (
-            new_id(call.started - 3600) < own[1] < new_id(ended(call) + 3600)
+            new_id(call.started - 3600) < own[1] < new_id(call.ended + 3600)
         ):
             call.request = own[1]
-
-
-def ended(row: TraceRow) -> float:
-    return row.started + row.latency / 1e6

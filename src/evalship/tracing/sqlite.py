@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from evalship.core.store import Store, insert_rows
-from evalship.tracing.engine import PIECES, TEXTS, Part, Rows
+from evalship.tracing.engine import PIECES, TEXTS, Partition, Rows
 from evalship.tracing.schema import MIGRATIONS
 from evalship.tracing.words import fold
 
@@ -30,7 +30,9 @@ class SqliteConnection(sqlite3.Connection):
         except sqlite3.OperationalError:  # It was built without its math functions.
             self.create_function("floor", 1, math.floor, deterministic=True)
 
-    def insert(self, table: str | Part, columns: str, rows: Rows, on_conflict: str = "") -> None:
+    def insert(
+        self, table: str | Partition, columns: str, rows: Rows, on_conflict: str = ""
+    ) -> None:
         name = table if isinstance(table, str) else table.table
         insert_rows(self, f"INSERT INTO {name} ({columns})", rows, on_conflict)
 
@@ -38,10 +40,10 @@ class SqliteConnection(sqlite3.Connection):
         self.execute("PRAGMA secure_delete = ON")
         self.execute("BEGIN IMMEDIATE")
 
-    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Part:
+    def partition(self, kind: str, number: int, *, by_key: bool = True) -> Partition:
         # Even one that stays empty has a use: its time tells a sweep when there is work to do.
         self.execute(f"CREATE TABLE IF NOT EXISTS {kind}{number} ({_COLUMNS[kind]})")
-        return Part(f"{kind}{number}", "true", number)
+        return Partition(f"{kind}{number}", "true", number)
 
     def partitions(self, kind: str = TEXTS) -> list[int]:
         query = f"SELECT group_concat(name) FROM sqlite_schema WHERE name GLOB '{kind}*'"
@@ -56,7 +58,7 @@ class SqliteConnection(sqlite3.Connection):
         holds = f"holds(CAST({column} AS BLOB), CAST({word} AS BLOB))"  # Even if it is damaged.
         return f"CASE WHEN {column} LIKE {outline} THEN iif({word} = '', 1, {holds}) END"
 
-    def new_piece_numbers(self, part: Part, count: int) -> Sequence[int]:
+    def new_piece_numbers(self, part: Partition, count: int) -> Sequence[int]:
         [(last,)] = self.execute(f"SELECT coalesce(max(number), 0) FROM {part.table}")
         return range(last + 1, last + 1 + count)
 

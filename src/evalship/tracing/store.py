@@ -9,6 +9,7 @@ A text, its note and its verdicts are all JSON, except that a long text is a lis
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from evalship.core.environment import UnsetVariable, expand
 from evalship.core.errors import UsageError, require, warn
 from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
+from evalship.core.runtime import flush_all
 from evalship.core.secrets import remember
 from evalship.core.steps import StepKind, Usage
 from evalship.core.store import home
@@ -41,6 +43,7 @@ from evalship.tracing.sqlite import SqliteStore
 
 URL_VARIABLE = "EVALSHIP_TRACES_URL"
 _LONGEST_UNSPLIT = 2_000  # Splitting a shorter text would cost more time than writing it.
+_SIBLING_SECONDS = 2.0  # How long another process may take to write a trace that it has queued.
 COLUMNS = """id, started, source, outcome, latency, first_word, cost, cache, escalated, suite,
     model, route, expires, shelf, detail, "user", session, "key", served_model, failovers,
     version, trial, side, pair, digest"""
@@ -98,6 +101,10 @@ class TraceRow(Struct, array_like=True, gc=False):
     digest: Any = None
 
     @property
+    def ended(self) -> float:
+        return self.started + self.latency / 1e6
+
+    @property
     def is_model_span(self) -> bool:
         return self.kind == "model" and len(self.id) == 16
 
@@ -129,6 +136,7 @@ class Detail(Struct, array_like=True):
     caller_params: bool = False
 
 
+read_detail = msgspec.msgpack.Decoder(Detail).decode
 NO_DETAIL = bytearray(msgspec.msgpack.encode(Detail([], [], [], None, None)))
 _stores: WeakValueDictionary[object, TraceStore] = WeakValueDictionary()
 _read_from: dict[Path, str | None] = {}  # By home.
@@ -160,14 +168,14 @@ def open_store(url: str | EllipsisType | None = ...) -> TraceStore:
         return store
     if not url:
         return _stores.setdefault((path, url), SqliteStore(path))
-    check_url(url, setting)
+    _check_url(url, setting)
     require("psycopg", "postgres")
     from evalship.tracing.postgres import PostgresStore
 
     return _stores.setdefault((path, url), PostgresStore(url, path, setting))
 
 
-def check_url(url: str, setting: str) -> None:
+def _check_url(url: str, setting: str) -> None:
     """Refuse what is not a PostgreSQL URL, and have its password masked from now on."""
     if not (parts := re.fullmatch(_URL, url)):
         raise UsageError(
@@ -187,6 +195,30 @@ def writing(store: TraceStore, *, lone: bool = False) -> Iterator[Connection]:
         db.begin_writing(lone)
         yield db
         db.execute("COMMIT")
+
+
+def polling() -> Iterator[None]:
+    """Yields each time that it is worth looking for what another process may still have queued."""
+    flush_all("traces")
+    deadline = time.monotonic() + _SIBLING_SECONDS
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        yield
+
+
+def save_state(db: Connection, suite: str, values: dict[str, str]) -> None:
+    """Set values in the table `state`, by name. `suite` is empty for those that belong to none."""
+    rows = [(suite, name, value) for name, value in values.items()]
+    renew = "ON CONFLICT (suite, name) DO UPDATE SET value = excluded.value"
+    db.insert("state", "suite, name, value", rows, renew)
+
+
+def read_state(db: Connection, name: str) -> str | None:
+    """A value in the table `state` that belongs to no suite."""
+    query = "SELECT max(value) FROM state WHERE suite = '' AND name = ?"
+    value: str | None = db.execute(query, [name]).fetchone()[0]
+    return value
 
 
 def insert_lone(db: Connection, requests: Sequence[Stored]) -> None:

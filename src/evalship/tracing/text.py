@@ -134,7 +134,8 @@ def _trimmed(parts: tuple[Any, ...], marks: dict[str, str]) -> Snapshot:
     for longest in (LONGEST, LONGEST // 10):
         trimmer = _Trimmer(marks, longest)
         kept = trimmer.trim(input)
-        trimmer.size *= 1 + is_twice
+        if is_twice:
+            trimmer.size *= 2
         trimmed = [kept, trimmer.trim(variables), kept if is_twice else trimmer.trim(messages)]
         trimmed += [trimmer.trim(part) if part else part for part in rest]
         if SHORT <= trimmer.size <= _MOST_BYTES // _LONGEST_ESCAPE:

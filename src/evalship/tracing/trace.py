@@ -15,7 +15,7 @@ from evalship.core.outcomes import Outcome
 from evalship.core.reply import Attempt, Verdict
 from evalship.core.steps import Step, Usage
 from evalship.tracing.chunks import chunk_mark
-from evalship.tracing.store import Detail, TraceRow
+from evalship.tracing.store import Detail, TraceRow, read_detail
 from evalship.tracing.text import CHUNKS, Text
 from evalship.tracing.trees import as_step, deciding_step, last_call
 
@@ -105,7 +105,7 @@ def read_step(facts: str, text: str | None) -> StoredStep | None:
 
 def _stored(row: TraceRow, text: str | None) -> StoredStep:
     with suppress(*_DAMAGE):
-        detail = msgspec.msgpack.decode(row.detail, type=Detail)
+        detail = read_detail(row.detail)
         return StoredStep(row, detail, *(_STORED_TEXT.decode(text) if text else (None, None, [])))
     return StoredStep(row, Detail([], [], [], None, None), None)
 

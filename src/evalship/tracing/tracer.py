@@ -28,7 +28,7 @@ from evalship.tracing.text import Snapshot, snapshot, step_snapshot
 
 _LARGE_BYTES = 500_000  # A few traces of this size would fill the queue, so they do not wait in it.
 _WAITING_BYTES = 8 * 2**20  # Masking and splitting a batch takes several times its size.
-_SIBLING_SECONDS = 0.4  # How long another queue usually takes to write a trace.
+_QUEUED_SECONDS = 0.4  # How long another queue usually takes to write a trace.
 _NOTE_BYTES = 200
 _DRAIN_SECONDS = 1.0  # How long a request waits for a spool that no other process has drained.
 _EXPORT = "EVALSHIP_EVAL_EXPORT"
@@ -39,7 +39,9 @@ _OTLP_VARIABLES = (
 )
 
 
-class _Judged(Struct):
+class _Verdicts(Struct):
+    """What becomes a `Judged` once it is masked."""
+
     id: str
     verdicts: list[Verdict]
     text: Snapshot | None
@@ -68,7 +70,7 @@ class _Spooled(Struct):
     traces: set[str]
 
 
-_Queued = Unmasked | _Judged | _Cancelled | _ReplyId | _Rejected | _State | _Spooled
+_Queued = Unmasked | _Verdicts | _Cancelled | _ReplyId | _Rejected | _State | _Spooled
 
 
 class Tracer:
@@ -297,7 +299,7 @@ class Tracer:
         text = None
         if outcome_of(verdicts) != "ok" and not request.scope.trace:
             text = self._snapshot(request, reply, chunk_marks(request.context))
-        entry = _Judged(reply.request_id, list(verdicts), text, sample)
+        entry = _Verdicts(reply.request_id, list(verdicts), text, sample)
         self._batches.add(entry, ROW_BYTES + len(text or b""))
 
     def cancelled(self, request_id: str) -> None:
@@ -323,8 +325,8 @@ class Tracer:
         batch.dropped = dropped - self._drops_saved or None
         if spans := [row for row, _ in batch.stored if row.trace and row.is_model_span]:
             # A span may be here before the request that it stands for has left another queue.
-            ended = max(map(reply_ids.ended, spans))
-            time.sleep(max(0, _SIBLING_SECONDS - max(0, time.time() - ended)))
+            ended = max(span.ended for span in spans)
+            time.sleep(max(0, _QUEUED_SECONDS - max(0, time.time() - ended)))
         if self._outbox:
             # `save` does not wait for the outbox, which a child may not live to empty.
             if self.spools and is_child() and batch.stored and self._append(batch.stored):
@@ -343,7 +345,7 @@ class Tracer:
             match entry:
                 case _ReplyId(request_id, reply_id):
                     batch.reply_ids.append((request_id, reply_id))
-                case _Judged(id, verdicts, raw, sample):
+                case _Verdicts(id, verdicts, raw, sample):
                     text = policy.masker.snapshot(raw) if raw else None
                     batch.judged.append(Judged(id, [*map(policy.verdict, verdicts)], text, sample))
                 case _Cancelled(id):

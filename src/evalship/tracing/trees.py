@@ -25,7 +25,6 @@ from evalship.tracing.store import (
     COLUMNS,
     NO_DETAIL,
     Connection,
-    Detail,
     Stored,
     TraceRow,
     annotate,
@@ -33,6 +32,7 @@ from evalship.tracing.store import (
     insert_lone,
     insert_texts,
     listed,
+    read_detail,
     read_text,
     rewrite_text,
     row_of,
@@ -136,7 +136,7 @@ def _adopt(db: Connection, tree: _Tree, span: TraceRow) -> bool:
         return False
     text, note, judges = read_text(db, row.partition, row.id)
     flagged, judged, *sample = found[-5:]
-    attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
+    attempts = read_detail(row.detail).attempts
     if attempts:
         row.outcome = attempts[-1].outcome if flagged or judged == 0 else row.outcome
         row.usage = attempts[-1].usage
@@ -336,7 +336,7 @@ def receipts(db: Connection, id: str) -> list[bytes]:
     """What the cache needs to reject each reply of a trace."""
     [(own,)] = db.execute("SELECT detail FROM traces WHERE id = ?", (id,))
     details = [own, *(row.detail for row in steps_in(db, id))]
-    return list(filter(None, (msgspec.msgpack.decode(it, type=Detail).receipt for it in details)))
+    return list(filter(None, (read_detail(it).receipt for it in details)))
 
 
 def steps_in(db: Connection, id: str) -> list[TraceRow]:

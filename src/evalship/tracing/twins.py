@@ -14,7 +14,15 @@ import msgspec
 from evalship.core.jsontext import as_text
 from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.steps import id_prefix
-from evalship.tracing.store import COLUMNS, Connection, Detail, Stored, TraceRow, read_text, row_of
+from evalship.tracing.store import (
+    COLUMNS,
+    Connection,
+    Stored,
+    TraceRow,
+    read_detail,
+    read_text,
+    row_of,
+)
 from evalship.tracing.text import Text
 
 _SKEW_SECONDS = 1.0  # Between an app's clock and the gateway's.
@@ -37,7 +45,7 @@ class LoneRequests:
         for period in _periods(spans):
             for row in map(row_of, db.execute(_LONE, period)):
                 with suppress(ValueError):
-                    attempts = msgspec.msgpack.decode(row.detail, type=Detail).attempts
+                    attempts = read_detail(row.detail).attempts
                     row.usage = attempts[-1].usage if attempts else None
                 self._by_tokens[_tokens(row)].append(row)
                 self._by_tokens[_ANY].append(row)
