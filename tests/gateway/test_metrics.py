@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from evalship.tracing.reloads import failed_reloads
+from evalship.tracing.load_errors import failed_reloads
 from scripted import as_json, chat, error
 
 DOCS = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text(encoding="utf-8")

@@ -18,7 +18,7 @@ from evalship.core.scope import Scope
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import new_id
 from evalship.tracing import Tracer
-from evalship.tracing.reloads import record_reload
+from evalship.tracing.load_errors import record_reload
 from evalship.tracing.store import open_store, writing
 from scripted import error
 

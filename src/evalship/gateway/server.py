@@ -18,7 +18,7 @@ from evalship.gateway.catalog import Catalog
 from evalship.gateway.logs import notify
 from evalship.gateway.metrics import WorkerMetrics
 from evalship.tracing import store_is_down
-from evalship.tracing.reloads import record_reload
+from evalship.tracing.load_errors import record_reload
 
 _GRACE_SECONDS = 600
 STALL_SECONDS = 30.0

@@ -14,7 +14,7 @@ from evalship.core.request import Request
 from evalship.core.runtime import in_daemon_thread
 from evalship.core.steps import id_prefix
 from evalship.pipeline.caching import reject
-from evalship.tracing.store import TraceStore
+from evalship.tracing.engine import TraceStore
 
 T = TypeVar("T")
 

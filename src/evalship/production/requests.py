@@ -20,7 +20,7 @@ from evalship.production.replay import request_input
 from evalship.reports.numbers import utc
 from evalship.suite import Suite
 from evalship.tracing import ATTACHMENT, CUT, WITHHELD, Text
-from evalship.tracing.engine import AMONG, listed
+from evalship.tracing.engine import AMONG, json_list
 from evalship.tracing.queries import (
     Filter,
     Trace,
@@ -148,7 +148,7 @@ def _draw(name: str, since: float | None, until: float | None, most: int) -> lis
     rows = select(query.format(""), values)
     users = Counter(who for _, who in rows)
     if len(rows) == most and (busy := [who for who, n in users.items() if n > most // 20]):
-        others = select(query.format(f"AND NOT ({_WHO} {AMONG})"), [*values, listed(busy)])
+        others = select(query.format(f"AND NOT ({_WHO} {AMONG})"), [*values, json_list(busy)])
         rows = others + [row for row in rows if row[1] in busy]
     return rows
 

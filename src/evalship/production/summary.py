@@ -22,9 +22,13 @@ from evalship.production.totals import TraceTotals, add_up, totals_of
 from evalship.reports.advice import advice
 from evalship.reports.causes import Cause, Failed, find_causes
 from evalship.reports.text import input_text
-from evalship.tracing.candidates import FailedCandidate, failed_candidates
+from evalship.tracing.load_errors import (
+    FailedCandidate,
+    FailedReload,
+    failed_candidates,
+    failed_reloads,
+)
 from evalship.tracing.queries import FORMAT, Filter, Trace, get_trace, get_traces, one_connection
-from evalship.tracing.reloads import FailedReload, failed_reloads
 
 _MOST_READ = 300  # Of the failures, to find their causes.
 

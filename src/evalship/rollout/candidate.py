@@ -13,7 +13,7 @@ from evalship.pipeline import Pipeline, Plan
 from evalship.rollout.split import Render, Split
 from evalship.rollout.trial import load_candidate
 from evalship.suite import Suite
-from evalship.tracing.candidates import record_candidate
+from evalship.tracing.load_errors import record_candidate
 
 _RECORD_SECONDS = 60  # How often the store is told that the candidate is still missing.
 

@@ -10,7 +10,7 @@ from evalship.core.outcomes import UNANSWERED
 from evalship.core.steps import id_prefix, time_of
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
-from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
 from evalship.tracing.store import Detail, TraceRow
 
 PAGE = 2_000
@@ -109,12 +109,12 @@ class Reader:
         lone = [row for row in rows if row[0] in wanted and not row[-1]]
         if rest := wanted.difference(row[0] for row in lone):
             query = f"SELECT {_COLUMNS} FROM traces WHERE id {AMONG} AND trace_id IS NULL"
-            lone += db.execute(query, [listed(rest)]).fetchall()
+            lone += db.execute(query, [json_list(rest)]).fetchall()
         pairs = {row[0]: (self._answer(row), False) for row in lone}
         if rest := wanted - pairs.keys():
             query = f"""SELECT trace, facts, (SELECT judged FROM traces WHERE traces.id = trace)
                 FROM steps WHERE kind = 'model' AND id {AMONG}"""
-            for run, facts, judged in db.execute(query, [listed(rest)]).fetchall():
+            for run, facts, judged in db.execute(query, [json_list(rest)]).fetchall():
                 with suppress(ValueError):
                     step = _FACTS.decode(facts)
                     unit, cached = step.user or step.session or run, step.cache in _CACHED

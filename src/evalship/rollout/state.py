@@ -8,8 +8,8 @@ from msgspec import Struct
 from evalship.core.jsontext import encode
 from evalship.rollout.evidence import Measure, Terms
 from evalship.rollout.trial import Trial
+from evalship.tracing.engine import TraceStore
 from evalship.tracing.queries import select
-from evalship.tracing.store import TraceStore
 
 _CANDIDATE = "rollout of "  # The name of a `Standing`: this, and the candidate's version.
 _TRIAL = "rollout trial "  # The name of a `Watcher`: this, and the trial's id.

@@ -16,7 +16,7 @@ from evalship.rollout.requests import Reader
 from evalship.rollout.state import Standing, Stop, Watcher
 from evalship.rollout.trial import Trial
 from evalship.rollout.verdict import reason_to_stop
-from evalship.tracing.store import TraceStore
+from evalship.tracing.engine import TraceStore
 
 _TICK_SECONDS = 1.0
 _FIRST_READ_SECONDS = 1.0

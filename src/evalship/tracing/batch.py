@@ -10,7 +10,7 @@ from evalship.core.outcomes import UNANSWERED, Outcome, first
 from evalship.core.reply import Verdict
 from evalship.core.steps import new_id
 from evalship.tracing import marks, reply_ids, trees
-from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
 from evalship.tracing.identity import apply_key
 from evalship.tracing.store import Stored, annotate, save_state, writing
 
@@ -77,7 +77,7 @@ def write(store: TraceStore, batches: Sequence[Batch], settled: Sequence[str] = 
 
 def _unwritten(db: Connection, batches: Sequence[Batch], settled: Sequence[str]) -> list[Batch]:
     if settled:
-        db.execute(f"DELETE FROM batches WHERE id {AMONG}", (listed(settled),))
+        db.execute(f"DELETE FROM batches WHERE id {AMONG}", (json_list(settled),))
     else:  # Once for each writer, whose own last ids will stay behind too.
         oldest = new_id(time.time() - _REMEMBERED_SECONDS)
         db.execute("DELETE FROM batches WHERE id < ?", (oldest,))

@@ -13,18 +13,18 @@ import msgspec
 
 # The two things that are kept in partitions. Format 1 chose the word "shelf".
 TEXTS, PIECES = "shelf_", "pieces_"
-AMONG = "IN (SELECT value FROM json_each(?))"  # Its parameter comes from `listed`.
+AMONG = "IN (SELECT value FROM json_each(?))"  # Its parameter comes from `json_list`.
 IS_SPLIT = "typeof(text) = 'blob'"  # Such a text is a list of its pieces.
 
 Rows = Sequence[Sequence[object]]
 
 
-class Listed(str):
+class JsonList(str):
     """A JSON list of ids or numbers."""
 
 
-def listed(values: Iterable[str | int]) -> Listed:
-    return Listed(msgspec.json.encode(list(values)).decode())
+def json_list(values: Iterable[str | int]) -> JsonList:
+    return JsonList(msgspec.json.encode(list(values)).decode())
 
 
 class Partition(NamedTuple):

@@ -7,7 +7,7 @@ import msgspec
 from evalship.core.jsontext import encode
 from evalship.core.store import empty_log
 from evalship.tracing import spool, trees
-from evalship.tracing.engine import AMONG, TEXTS, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, TEXTS, Connection, TraceStore, json_list
 from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.retention import erase_texts, erase_traces
 from evalship.tracing.sqlite import SqliteStore
@@ -24,14 +24,14 @@ class UsersTraces:
         self._keys = hash_keys(store)
         self.forms = forms = [user, *(hashed(user, key) for key in self._keys)]
         with store as db:
-            own = db.execute(f'SELECT id FROM traces WHERE "user" {AMONG}', [listed(forms)])
+            own = db.execute(f'SELECT id FROM traces WHERE "user" {AMONG}', [json_list(forms)])
             found = {id for (id,) in own}
             # A trace is listed under its first user, but a step inside it may name another.
             found.update(it.stored_in for it in _steps_with(db, forms) if it.user in forms)
             # So may a span, and then the shadows of the run's requests do not know whose they are.
             shadows = f"""SELECT id FROM traces WHERE trial IS NOT NULL
                 AND pair IN (SELECT id FROM steps WHERE trace {AMONG})"""
-            found.update(id for (id,) in db.execute(shadows, [listed(found)]))
+            found.update(id for (id,) in db.execute(shadows, [json_list(found)]))
             self.ids = sorted(found)
             self.receipts = [receipt for id in self.ids for receipt in trees.receipts(db, id)]
 

@@ -9,15 +9,9 @@ from evalship.core.jsontext import encode
 from evalship.core.linking import link
 from evalship.core.steps import new_id
 from evalship.tracing import marks, spool, trees
+from evalship.tracing.engine import Connection, TraceStore
 from evalship.tracing.policy import TracePolicy
-from evalship.tracing.store import (
-    Connection,
-    TraceStore,
-    annotate,
-    polling,
-    read_detail,
-    writing,
-)
+from evalship.tracing.store import annotate, polling, read_detail, writing
 
 _UNDO = b"\0"  # After a receipt, it says that the reply may be cached again.
 _ANY_ID = "(?:[0-9a-f]{8}){2,4}"  # Of a span, a request or a trace.

@@ -8,8 +8,9 @@ import hmac
 from collections.abc import Iterable
 from hashlib import sha256
 
+from evalship.tracing.engine import TraceStore
 from evalship.tracing.masker import Masker
-from evalship.tracing.store import TraceRow, TraceStore
+from evalship.tracing.store import TraceRow
 
 _LONGEST = 200
 _UNKEYED = "\0"  # Marks a digest. An id that began with it would count as personal itself.

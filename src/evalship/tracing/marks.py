@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from evalship.core.errors import UsageError
 from evalship.core.outcomes import Outcome
-from evalship.tracing.engine import AMONG, Connection, listed
+from evalship.tracing.engine import AMONG, Connection, json_list
 from evalship.tracing.store import move_text
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def keep_texts(db: Connection, traces: Collection[str]) -> None:
     """Keep the text of all steps as long as their trace, in those of these traces that failed."""
     query = f"""SELECT trace, id, shelf, expires FROM steps WHERE shelf != expires
         AND trace IN (SELECT id FROM traces WHERE outcome != 'ok' AND id {AMONG})"""
-    for trace, id, shelf, expires in db.execute(query, [listed(traces)]).fetchall():
+    for trace, id, shelf, expires in db.execute(query, [json_list(traces)]).fetchall():
         move_text(db, f"{trace}/{id}", shelf, expires)
         db.execute("UPDATE steps SET shelf = expires WHERE trace = ? AND id = ?", (trace, id))
 
@@ -72,4 +72,4 @@ def failed_steps(db: Connection, traces: Collection[str]) -> set[tuple[str, str]
     """The trace id and step id of each step of a failed trace, among those with these trace ids."""
     query = f"""SELECT trace_id, steps.id FROM traces JOIN steps ON trace = traces.id
         WHERE outcome != 'ok' AND trace_id {AMONG}"""
-    return set(db.execute(query, [listed(traces)]))
+    return set(db.execute(query, [json_list(traces)]))

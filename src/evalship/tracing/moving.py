@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from evalship.core.errors import UsageError
 from evalship.core.store import StoreError
 from evalship.tracing import spool
-from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
 from evalship.tracing.identity import store_id
 from evalship.tracing.pieces import DAMAGE
 from evalship.tracing.sqlite import SqliteStore
@@ -74,9 +74,9 @@ def _copy(old: Connection, store: TraceStore, mark: str) -> tuple[int, int]:
     while ids := [id for (id,) in old.execute(query, [last, int(time.time() * 1000)])]:
         last = ids[-1]
         with writing(store) as new:
-            there = new.execute(f"SELECT id FROM traces WHERE id {AMONG}", [listed(ids)])
+            there = new.execute(f"SELECT id FROM traces WHERE id {AMONG}", [json_list(ids)])
             wanted = set(ids).difference(id for (id,) in there)
-            _copy_rows(old, new, listed(wanted))
+            _copy_rows(old, new, json_list(wanted))
             save_state(new, "", {mark: last})
         copied += len(wanted)
     return copied, old.execute("SELECT count(*) FROM traces").fetchone()[0] - copied

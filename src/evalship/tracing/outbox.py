@@ -17,7 +17,7 @@ from evalship.core.runtime import flush_all, flush_last, in_daemon_thread, reset
 from evalship.core.store import StoreError, StoreUnavailable
 from evalship.tracing import spool
 from evalship.tracing.batch import Batch, write
-from evalship.tracing.store import TraceStore
+from evalship.tracing.engine import TraceStore
 
 _MOST_BYTES = 128 * 2**20
 _GROUP_BYTES = 2**20  # For one transaction, so that other replicas get their turns.

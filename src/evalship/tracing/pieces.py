@@ -17,7 +17,7 @@ from operator import sub
 
 import msgspec
 
-from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, listed
+from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, json_list
 from evalship.tracing.words import fold
 
 DAMAGE = (KeyError, ValueError, zlib.error)  # What reading a damaged text may raise.
@@ -50,7 +50,7 @@ def store_pieces(db: Connection, partition: int, texts: Sequence[str]) -> list[b
     # As one row, since fetching each row gives up the GIL to the thread that serves requests.
     query = f"""SELECT group_concat('"' || digest || '":' || number) FROM {part.table}
         WHERE {part.rows} AND digest {AMONG}"""
-    [(found,)] = db.execute(query, [listed(digests.values())])
+    [(found,)] = db.execute(query, [json_list(digests.values())])
     known = msgspec.json.decode(f"{{{found or ''}}}")
     new = {digest: piece for piece, digest in digests.items() if digest not in known}
     known.update(zip(new, db.new_piece_numbers(part, len(new)), strict=True))
@@ -95,7 +95,9 @@ def delete_unused(db: Connection, partition: int) -> None:
     for (text,) in db.execute(f"SELECT text FROM {texts.table} WHERE {texts.rows} AND {IS_SPLIT}"):
         unused.difference_update(_unpack(db.stored_text(text)))
     part = db.partition(PIECES, partition)
-    db.execute(f"DELETE FROM {part.table} WHERE {part.rows} AND number {AMONG}", [listed(unused)])
+    db.execute(
+        f"DELETE FROM {part.table} WHERE {part.rows} AND number {AMONG}", [json_list(unused)]
+    )
 
 
 class PieceSearch:
@@ -150,7 +152,7 @@ def _read(db: Connection, partition: int, numbers: set[int]) -> list[tuple[int, 
         return []
     part = db.partition(PIECES, partition)
     query = f"SELECT number, piece FROM {part.table} WHERE {part.rows} AND number {AMONG}"
-    return db.execute(query, [listed(numbers)]).fetchall()
+    return db.execute(query, [json_list(numbers)]).fetchall()
 
 
 def _pack(numbers: list[int]) -> bytes:

@@ -25,7 +25,16 @@ from psycopg.conninfo import conninfo_to_dict
 from evalship.core.errors import UsageError
 from evalship.core.runtime import on_fork
 from evalship.core.store import StoreError, StoreUnavailable
-from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Cursor, Listed, Partition, Rows
+from evalship.tracing.engine import (
+    AMONG,
+    IS_SPLIT,
+    PIECES,
+    TEXTS,
+    Cursor,
+    JsonList,
+    Partition,
+    Rows,
+)
 from evalship.tracing.schema import MIGRATIONS
 from evalship.tracing.words import Word, pattern_of
 
@@ -200,7 +209,7 @@ def _translated(query: str) -> str:
 
 
 def _parameter(value: object) -> object:
-    if isinstance(value, Listed):
+    if isinstance(value, JsonList):
         return f"{{{value[1:-1]}}}"
     if isinstance(value, Word):
         return pattern_of(value)

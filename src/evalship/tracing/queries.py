@@ -12,7 +12,7 @@ from evalship.core.errors import UsageError
 from evalship.core.steps import id_prefix
 from evalship.core.store import StoreError
 from evalship.tracing import reply_ids, spool
-from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
 from evalship.tracing.identity import hash_keys, hashed
 from evalship.tracing.marks import NAMED, only
 from evalship.tracing.pieces import DAMAGE, PieceSearch, join_pieces
@@ -115,7 +115,7 @@ def trace_pages(chosen: Filter, before: str) -> Iterator[tuple[Iterator[Trace], 
             if not (db and (looked_at := _run(db, f"{query} LIMIT {size}", [*values, before]))):
                 return
             ids = [id for id, *_ in narrowed(db, looked_at, [*searches])]
-            rows = _run(db, _SELECT_AMONG, [listed(ids[:_PAGE])])
+            rows = _run(db, _SELECT_AMONG, [json_list(ids[:_PAGE])])
             before = ids[_PAGE - 1] if ids[_PAGE:] else looked_at[-1][0]
             page, found = _StoredTraces(db, rows), []
             for row in rows:
@@ -136,7 +136,7 @@ def get_traces(ids: list[str]) -> Iterator[Trace]:
         with _reading(store) as db:
             if not db:
                 return
-            rows = _run(db, _SELECT_AMONG, [listed(ids[at : at + _BATCH])])
+            rows = _run(db, _SELECT_AMONG, [json_list(ids[at : at + _BATCH])])
             found = list(map(_StoredTraces(db, rows).read, rows))
         yield from (_trace(*one) for one in found)
 
@@ -164,7 +164,7 @@ def requests_in(ids: list[str], suite: str) -> list[list[Trace]]:
     """For each of these traces, the requests that went through a suite, each as a lone trace."""
     found: dict[str, list[Trace]] = {id: [] for id in ids}
     with _reading(open_store()) as db:
-        if not (db and (rows := _run(db, _SELECT_AMONG, [listed(ids)]))):
+        if not (db and (rows := _run(db, _SELECT_AMONG, [json_list(ids)]))):
             return []
         for values, parts in map(_StoredTraces(db, rows).read, rows):
             if not parts[1:] and (lone := _trace(values, parts)).suite == suite:
@@ -240,7 +240,7 @@ class _StoredTraces:
         self._parts = {row[0]: [("", row[_SHELF], row[0])] for row in rows}
         if trees := [row[0] for row in rows if row[-1]]:
             query = f"SELECT trace, id, shelf, facts FROM steps WHERE trace {AMONG} ORDER BY 1, 2"
-            for trace, id, shelf, facts in db.execute(query, [listed(trees)]):
+            for trace, id, shelf, facts in db.execute(query, [json_list(trees)]):
                 self._parts[trace].append((facts, shelf, f"{trace}/{id}"))
         wanted = defaultdict(list)
         for _, shelf, id in chain.from_iterable(self._parts.values()):

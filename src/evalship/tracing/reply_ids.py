@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from evalship.core.settings import TraceSettings
 from evalship.core.steps import new_id
-from evalship.tracing.engine import AMONG, Connection, TraceStore, listed
+from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
 from evalship.tracing.store import TraceRow, polling
 
 _OWN = re.compile(r"(?:chatcmpl-|resp_|msg_)?([0-9a-f]{24})")
@@ -71,7 +71,7 @@ def find_requests(db: Connection, spans: list[TraceRow]) -> None:
     calls.sort(key=lambda call: call.started)
     first = new_id(max(calls[0].started - _CLOCK_SKEW_SECONDS, 0))
     last = new_id(max(call.ended for call in calls) + _CLOCK_SKEW_SECONDS)
-    wanted = listed([str(call.call_id) for call in calls])
+    wanted = json_list([str(call.call_id) for call in calls])
     requests = defaultdict[str | None, list[str]](list)
     for reply_id, request in db.execute(_BETWEEN, (first, last, wanted)):
         requests[reply_id].append(request)

@@ -4,7 +4,15 @@ import time
 from collections.abc import Collection, Iterator
 
 from evalship.core.store import bytes_used
-from evalship.tracing.engine import AMONG, IS_SPLIT, PIECES, TEXTS, Connection, TraceStore, listed
+from evalship.tracing.engine import (
+    AMONG,
+    IS_SPLIT,
+    PIECES,
+    TEXTS,
+    Connection,
+    TraceStore,
+    json_list,
+)
 from evalship.tracing.pieces import delete_unused
 from evalship.tracing.sqlite import SqliteStore
 from evalship.tracing.store import writing
@@ -47,7 +55,7 @@ def erase_traces(store: TraceStore, ids: Collection[str]) -> None:
     """
     with store as db:
         query = f"SELECT trace, id FROM steps WHERE trace {AMONG}"
-        steps = db.execute(query, [listed(ids)]).fetchall()
+        steps = db.execute(query, [json_list(ids)]).fetchall()
         present = db.partitions()
     # A request that joined a trace late has a text under its own id too.
     texts = [*ids, *(id for _, id in steps if len(id) > 16), *map("/".join, steps)]
@@ -55,13 +63,13 @@ def erase_traces(store: TraceStore, ids: Collection[str]) -> None:
         with writing(store) as db:
             erase_texts(db, partition, texts)
     with writing(store) as db:
-        _delete_rows(db, f"id {AMONG}", listed(ids))
+        _delete_rows(db, f"id {AMONG}", json_list(ids))
     _shrink(store)
 
 
 def erase_texts(db: Connection, partition: int, ids: Collection[str]) -> None:
     """Erase texts from a partition, with the pieces that only they use."""
-    texts = listed(ids)
+    texts = json_list(ids)
     part = db.partition(TEXTS, partition)
     own = f"FROM {part.table} WHERE {part.rows} AND id {AMONG}"
     had_pieces = db.execute(f"SELECT 1 {own} AND {IS_SPLIT} LIMIT 1", [texts]).fetchall()
@@ -98,7 +106,7 @@ def _erase_shared(store: TraceStore) -> Iterator[None]:
                 rows = f"ARRAY(SELECT ctid {due(table, 'shelf')})"
                 if db.execute(f"DELETE FROM {table} WHERE ctid = ANY({rows})").rowcount:
                     break  # Pieces go only while no text is left.
-            ids = listed(id for (id,) in db.execute(f"SELECT id {due('traces', 'expires')}"))
+            ids = json_list(id for (id,) in db.execute(f"SELECT id {due('traces', 'expires')}"))
             _delete_rows(db, f"id {AMONG}", ids)
             _delete_old_drops(db, now)
         yield

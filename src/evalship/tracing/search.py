@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from evalship.tracing.engine import AMONG, IS_SPLIT, TEXTS, Connection, listed
+from evalship.tracing.engine import AMONG, IS_SPLIT, TEXTS, Connection, json_list
 from evalship.tracing.words import Word, outline_of
 
 _WORDS, _LETTERS = 3, 24  # Only the starts of the longest words are looked for.
@@ -34,7 +34,7 @@ def _text_ids(db: Connection, traces: Sequence[Any]) -> dict[int, list[str]]:
         ids[shelf].append(id)
     if trees := [id for id, _, trace_id in traces if trace_id]:
         query = f"SELECT trace || '/' || id, shelf FROM steps WHERE trace {AMONG}"
-        for id, shelf in db.execute(query, [listed(trees)]).fetchall():
+        for id, shelf in db.execute(query, [json_list(trees)]).fetchall():
             ids[shelf].append(id)
     return ids
 
@@ -49,5 +49,5 @@ def _may_hold(db: Connection, shelf: int, ids: Collection[str], word: Word) -> l
         FROM (SELECT CAST(? AS TEXT) AS word, CAST(? AS TEXT) AS outline) AS wanted
         CROSS JOIN {part.table} WHERE {part.rows} AND id {AMONG} AND ({" OR ".join(tests)})"""
     outline = outline_of(start := word[:_LETTERS])
-    values = ["" if outline == f"%{start}%" else Word(start), outline, listed(sorted(ids))]
+    values = ["" if outline == f"%{start}%" else Word(start), outline, json_list(sorted(ids))]
     return [id for (id,) in db.execute(query, values).fetchall()]

@@ -17,7 +17,8 @@ import msgspec
 from evalship.core.steps import new_id
 from evalship.core.store import StoreError, StoreUnavailable, make_private
 from evalship.tracing.batch import Batch, write
-from evalship.tracing.store import Stored, TraceStore
+from evalship.tracing.engine import TraceStore
+from evalship.tracing.store import Stored
 
 _DRAIN_BYTES = 2**20
 _DRAIN_SECONDS = 3600

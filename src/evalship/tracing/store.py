@@ -33,11 +33,7 @@ from evalship.core.secrets import remember
 from evalship.core.steps import StepKind, Usage
 from evalship.core.store import home
 from evalship.tracing.chunks import ChunkFingerprint
-from evalship.tracing.engine import AMONG as AMONG
-from evalship.tracing.engine import TEXTS as TEXTS
-from evalship.tracing.engine import Connection as Connection
-from evalship.tracing.engine import TraceStore as TraceStore
-from evalship.tracing.engine import listed as listed
+from evalship.tracing.engine import AMONG, TEXTS, Connection, TraceStore, json_list
 from evalship.tracing.pieces import join_pieces, rewrite_pieces, store_pieces
 from evalship.tracing.sqlite import SqliteStore
 
@@ -300,7 +296,7 @@ def stored_texts(db: Connection, partition: int, ids: Iterable[str]) -> dict[str
         return {}
     part = db.partition(TEXTS, partition)
     query = f"SELECT id, text, note, judges FROM {part.table} WHERE {part.rows} AND id {AMONG}"
-    rows = db.execute(query, [listed(ids)])
+    rows = db.execute(query, [json_list(ids)])
     return {id: (db.stored_text(text), note, judges) for id, text, note, judges in rows}
 
 

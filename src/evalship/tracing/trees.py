@@ -19,19 +19,17 @@ from evalship.core.linking import link
 from evalship.core.reply import total_cost
 from evalship.core.steps import Step, new_id
 from evalship.tracing.chunks import ChunkFingerprint, SearchTooLong, without_chunks
+from evalship.tracing.engine import AMONG, Connection, json_list
 from evalship.tracing.marks import add_flag, add_verdict, find, keep_texts
 from evalship.tracing.store import (
-    AMONG,
     COLUMNS,
     NO_DETAIL,
-    Connection,
     Stored,
     TraceRow,
     annotate,
     column_values,
     insert_lone,
     insert_texts,
-    listed,
     read_detail,
     read_text,
     rewrite_text,
@@ -152,7 +150,7 @@ def _stored_trees(db: Connection, traces: Collection[str]) -> defaultdict[str, l
     chosen = f"""IN (SELECT id FROM (
         SELECT id, row_number() OVER (PARTITION BY trace_id ORDER BY id DESC) AS place
         FROM traces WHERE trace_id {AMONG}) AS it WHERE place <= {_MOST_SHARING})"""
-    return _trees(_steps(db, chosen, listed(traces)))
+    return _trees(_steps(db, chosen, json_list(traces)))
 
 
 def _trees(steps: list[TraceRow]) -> defaultdict[str, list[_Tree]]:

@@ -14,15 +14,8 @@ import msgspec
 from evalship.core.jsontext import as_text
 from evalship.core.messages import function_of, is_chat, text_of
 from evalship.core.steps import id_prefix
-from evalship.tracing.store import (
-    COLUMNS,
-    Connection,
-    Stored,
-    TraceRow,
-    read_detail,
-    read_text,
-    row_of,
-)
+from evalship.tracing.engine import Connection
+from evalship.tracing.store import COLUMNS, Stored, TraceRow, read_detail, read_text, row_of
 from evalship.tracing.text import Text
 
 _SKEW_SECONDS = 1.0  # Between an app's clock and the gateway's.
