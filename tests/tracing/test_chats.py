@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from evalship.core import secrets
 from evalship.core.runtime import flush_all
 from evalship.tracing.pieces import PieceSearch, join_pieces, rewrite_pieces, store_pieces
 from evalship.tracing.store import open_store
@@ -223,3 +224,48 @@ def test_a_store_and_a_spool_of_format_1_open_whole(project, client, traces, wai
     assert [(it["kind"], it["parent"]) for it in traces(id)[0]["steps"]] == [("model", None)]
     wait_days(2)
     assert [it["messages"] for it in traces()] == [[], long, then[1]["messages"]]
+
+
+def exchange(arguments, result):
+    function = {"name": "find", "arguments": json.dumps(arguments)}
+    return [
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": "c1", "type": "function", "function": function}],
+        },
+        {"role": "tool", "tool_call_id": "c1", "content": result},
+    ]
+
+
+def test_an_earlier_message_is_masked_by_what_is_learnt_later(client, traces, monkeypatch):
+    monkeypatch.setattr(secrets, "_known", secrets.known_secrets())
+    app, password = client(), 'tr"é\\ss'
+    history = [{"role": "user", "content": prose(n)} for n in range(3)]
+    history += exchange({}, f"The words are moonbeam and {password} today.")
+
+    def result_stored():
+        app.ask(history)
+        return traces()[0]["messages"][4]["content"]
+
+    assert result_stored() == history[4]["content"]
+    secrets.remember("moonbeam")
+    assert result_stored() == f"The words are [secret] and {password} today."
+    history += exchange({"password": password}, "Signed in.")
+    assert result_stored() == result_stored() == "The words are [secret] and [secret] today."
+
+
+def test_a_rule_that_failed_on_a_message_is_tried_again(client, traces):
+    def rule(text):
+        if text == "Found it." and is_down:
+            raise OSError
+        return text
+
+    app = client(trace={"redact": [{"python": rule}]})
+    history = [{"role": "user", "content": "hi"}, *exchange({}, "Found it.")]
+    is_down = True
+    app.ask(history)
+    flush_all()
+    is_down = False
+    app.ask(history)
+
+    assert [it["messages"][2]["content"] for it in traces()] == ["Found it.", "[withheld]"]

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import islice
@@ -54,6 +54,14 @@ _MESSAGE_KEYS = frozenset(("", "role", "content", "type", "text", "function", "n
 _MESSAGE_VALUES = frozenset((*ROLES, "text", "function"))
 
 
+class _Turn(msgspec.Struct):
+    """What masking made of one message of a chat."""
+
+    masked: Any
+    private: dict[str, str]  # The private values in its calls' arguments, each with its mask.
+    secrets: object  # Those known at the time.
+
+
 class Masker:
     """The built-in redaction, and then a suite's own patterns and functions."""
 
@@ -66,6 +74,7 @@ class Masker:
         self._warn = WarnOnce()
         # System prompts and earlier turns come again with each request, and are masked only once.
         self._masked: dict[str, tuple[str, object]] = {}  # With the secrets known at the time.
+        self._turns: dict[bytes, _Turn] = {}  # By a message's JSON.
         self._masked_size = 0
         # Variables repeat too. A suite's own rule may fail on them once, which must not be cached.
         self._variables = lru_cache(maxsize=0 if self._rules else 8)(self._mask_variables)
@@ -108,7 +117,7 @@ class Masker:
         """What the input and the tools' arguments show to be private, each with its mask."""
         turns = input if is_chat(input) else [{"content": input}]
         found = {} if turns is input else _private_fields(input)
-        question, calls = "", list(tool_calls)
+        question, in_calls = "", _private_arguments(tool_calls)
         for turn in turns:
             text = text_of(turn.get("content"))
             if self.text(text) != text:
@@ -117,10 +126,8 @@ class Masker:
                 found |= details_in(f"{question[-_SHORT_ANSWER:]} {text}")
             question = text
             if "tool_calls" in turn:
-                calls += listed(turn["tool_calls"])
-        for call in calls:
-            with suppress(LookupError, TypeError, ValueError, AttributeError):
-                found |= _private_fields(parse_arguments(call))
+                in_calls |= self._turn(turn).private
+        found |= in_calls
         long_enough = (item for item in found.items() if len(item[0]) >= _SHORTEST_VALUE)
         return dict(islice(long_enough, _MOST_FIELDS))
 
@@ -151,12 +158,26 @@ class Masker:
             masked = rule(masked)
         if text.endswith(TO_CUT):
             masked = masked[:-MARGIN] + CUT
-        if self._masked_size > _MOST_REMEMBERED:
-            self._masked, self._masked_size = {}, 0
         masked = text if masked == text else masked  # One copy, if they are equal.
+        self._make_room(len(text) + (0 if masked is text else len(masked)))
         self._masked[text] = masked, secrets
-        self._masked_size += _ENTRY_SIZE + len(text) + (0 if masked is text else len(masked))
         return masked
+
+    def _turn(self, message: Json) -> _Turn:
+        data, secrets = encode(message), known_secrets()
+        turn = self._turns.get(data)
+        if turn is None or turn.secrets is not secrets:
+            calls = listed(message.get("tool_calls"))
+            turn = _Turn(self._fields(message), _private_arguments(calls), secrets)
+            if WITHHELD.encode() not in encode(turn.masked):  # A rule may work the next time.
+                self._make_room(2 * len(data) + _ENTRY_SIZE)
+                self._turns[data] = turn
+        return turn
+
+    def _make_room(self, size: int) -> None:
+        if self._masked_size > _MOST_REMEMBERED:
+            self._masked, self._turns, self._masked_size = {}, {}, 0
+        self._masked_size += _ENTRY_SIZE + size
 
     def call_id(self, id: str) -> str:
         """A tool call's id. If it looks like a secret, a hash still pairs it with its result."""
@@ -171,15 +192,7 @@ class Masker:
         if isinstance(value, dict):
             if content := plain_content(value):
                 return {**value, "content": self.text(content)}
-            id_key = "id" if "function" in value else "tool_call_id"
-            return {
-                name if name in _MESSAGE_KEYS else self.text(name): (
-                    self.call_id(item)
-                    if name == id_key and type(item) is str
-                    else self._value(item, name[-40:])
-                )
-                for name, item in value.items()
-            }
+            return self._turn(value).masked if "role" in value else self._fields(value)
         if isinstance(value, list):
             return [self._value(item, key) for item in value]
         if value is True or (key in ("role", "type") and value in _MESSAGE_VALUES):
@@ -191,6 +204,17 @@ class Masker:
             return value if text == number else text
         text = self.text(str(value))
         return value if text == str(value) else text
+
+    def _fields(self, value: Json) -> Json:
+        id_key = "id" if "function" in value else "tool_call_id"
+        return {
+            name if name in _MESSAGE_KEYS else self.text(name): (
+                self.call_id(item)
+                if name == id_key and type(item) is str
+                else self._value(item, name[-40:])
+            )
+            for name, item in value.items()
+        }
 
 
 @lru_cache(maxsize=512)  # A reply from the cache repeats a whole trace.
@@ -229,6 +253,14 @@ def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
     return dict(islice(found.items(), _MOST_FIELDS))
 
 
+def _private_arguments(calls: Iterable[Json]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for call in calls:
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            found |= _private_fields(parse_arguments(call))
+    return found
+
+
 def without_values(masked: str, masks: dict[str, str]) -> str:
     """A masked snapshot without the values that another step of its trace showed to be private."""
     return encode(_replace_values(msgspec.json.decode(masked), masks)).decode()
@@ -237,9 +269,13 @@ def without_values(masked: str, masks: dict[str, str]) -> str:
 def _replace_values(data: Any, masks: dict[str, str]) -> Any:
     words = "|".join(map(re.escape, sorted(masks, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![A-Za-z0-9])(?:{words})(?![A-Za-z0-9])")
+    in_json = [encode(word.encode(errors="replace").decode())[1:-1] for word in masks]
 
     def cleared(value: Any) -> Any:
         if isinstance(value, dict):
+            # Most messages of a long chat hold none of them, which their JSON shows quickly.
+            if "role" in value and not any(map(encode(value).__contains__, in_json)):
+                return value
             return {name: cleared(item) for name, item in value.items()}
         if isinstance(value, list):
             return [cleared(item) for item in value]

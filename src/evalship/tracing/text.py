@@ -117,11 +117,14 @@ def step_snapshot(step: Step, marks: dict[str, str], keeps_chunks: bool = False)
             text.output = text_of(step.output.get("content"))
             text.tool_calls = step.output.get("tool_calls") or []
     parts = msgspec.structs.astuple(text)[:-1]
-    if not marks and len(data := encode(parts)) < LONGEST:
-        may_attach = b'"content":[' in data or b";base64," in data
-        if not may_attach:
-            return data
+    if not marks and _needs_no_trim(data := encode(parts), LONGEST):
+        return data
     return _trimmed(parts, marks)
+
+
+def _needs_no_trim(data: bytes, longest: int) -> bool:
+    """Whether JSON is too short to hold a text to cut, and has no attachment."""
+    return len(data) < longest and b'"content":[' not in data and b";base64," not in data
 
 
 def _with_chunks(variables: Json, chunks: Sequence[Chunk] | None) -> Json:
@@ -184,8 +187,12 @@ class _Trimmer:
             if 0 < len(content) <= self._longest and not content.startswith("data:"):
                 self.size += len(content)
                 return value
-            if "role" in value and isinstance(value.get("content"), list):
-                value = {**value, "content": list(map(_without_attachment, value["content"]))}
+            if "role" in value:
+                if not self._chunks and _needs_no_trim(data := encode(value), self._longest):
+                    self.size += len(data)
+                    return value
+                if isinstance(value.get("content"), list):
+                    value = {**value, "content": list(map(_without_attachment, value["content"]))}
             self.size += sum(map(len, value))
             return {key: self.trim(item) for key, item in value.items()}
         elif isinstance(value, list | tuple):
