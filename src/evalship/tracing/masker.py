@@ -45,7 +45,7 @@ _CALL_ID = r"(?:call|toolu)_[A-Za-z0-9]{1,25}"
 _CALL_LABELS = re.compile(rb'"(?:%b"|function":\{"name":"[A-Za-z_]{1,64}")' % _CALL_ID.encode())
 _is_call_id = re.compile(_CALL_ID).fullmatch
 _FIELD = re.compile(rb'"([^"\\]++)\\*+"\s*+:')  # Also in JSON that is quoted, as arguments are.
-_SECRET_KEY = re.compile(rf"(?i)(?:{SECRET_NAME}|^(?:set-)?cookie)$")
+_names_a_secret = lru_cache(1024)(re.compile(rf"(?i)(?:{SECRET_NAME}|^(?:set-)?cookie)$").search)
 # A reason may shorten a quote with "…". No rule would recognise half an address or half a number,
 # so the words next to the cut are removed.
 _AT_A_CUT = re.compile(r"""(?:\d[\d ()+.-]{0,32})?[^\s"']{0,80}…[^\s"']*""")
@@ -236,7 +236,7 @@ def _mask_of(name: str, value: Any) -> str | None:
     """The mask for a field's whole value, if its name says that it is private."""
     if (name in _MESSAGE_KEYS and name != "name") or not value or value is True:
         return None
-    return "[secret]" if _SECRET_KEY.search(name) else field_mask(name, value)
+    return "[secret]" if _names_a_secret(name) else field_mask(name, value)
 
 
 def _private_fields(data: Any, mask: str | None = None) -> dict[str, str]:
