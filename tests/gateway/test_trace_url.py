@@ -18,8 +18,9 @@ def test_a_model_that_passes_through_is_traced_where_the_suites_are(
     assert sorted(postgres.sql("SELECT suite FROM traces")) == [("",), ("shop",)]
 
 
-def test_the_suites_of_a_gateway_must_agree(server, write, cli):
-    write("evals/a.eval.yaml", SUITE + "trace: {url: '${DATABASE}'}")
+@pytest.mark.parametrize("key", ["url", "URL"])
+def test_the_suites_of_a_gateway_must_agree(server, write, cli, key):
+    write("evals/a.eval.yaml", f"{SUITE}trace: {{{key}: '${{DATABASE}}'}}")
     write("evals/b.eval.yaml", SUITE)
     ran = cli("serve", "--port", 0)
     assert ran.code == 2 and "b.eval.yaml: its trace.url differs" in ran.err

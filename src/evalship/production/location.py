@@ -58,7 +58,7 @@ def _url(files: list[Path]) -> str | None:
 def _may_name_one(path: Path, depth: int = 20) -> bool:
     with suppress(OSError, ValueError):
         text = path.read_bytes().replace(b"\0", b"").decode(errors="replace")  # It may be UTF-16.
-        if "trace" in text and re.search(r"\burl\b", text):
+        if "trace" in text.lower() and re.search(r"(?i)\burl\b", text):
             return True
         if base := re.search(r"""(?m)^[^#\n]*?extends["']?\s*:\s*["']?([^"',}#\r\n]*)""", text):
             path = path.parent / base[1].strip()

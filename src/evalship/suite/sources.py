@@ -82,19 +82,20 @@ class Sources:
     @property
     def trace_url(self) -> str | None:
         """For those who need no more of the suite, since building one may run its code."""
-        match self.data.get("trace"):
-            case {"url": str(url)}:
-                return url or None
-        return None
+        return self._text("trace", "url") or None
 
     @property
     def candidate(self) -> Path | None:
         """The file that `candidate` names, if that can be a path."""
-        match self.data.get("candidate"):
+        name = self._text("candidate", "suite")
+        return self.folder("candidate") / name if name and name.isprintable() else None
+
+    def _text(self, key: str, inner: str) -> str:
+        """A value under a key, before validation. Blank if it is not there."""
+        match self.data.get(key):
             case {**keys}:
-                name = as_text({key_name(key): it for key, it in keys.items()}.get("suite"))
-                return self.folder("candidate") / name if name and name.isprintable() else None
-        return None
+                return as_text({key_name(name): it for name, it in keys.items()}.get(inner))
+        return ""
 
     def needs(self, *models: Any) -> tuple[set[str], set[str]]:
         """What an eval of this suite, or of these models, names: each word that could be the
