@@ -128,6 +128,20 @@ def test_a_run_with_a_span_that_never_ends_is_unanswered(tracer, monkeypatch):
     assert '"agent" never ended' in case.reason
 
 
+def test_a_judge_of_the_run_passes_no_run_that_was_seen_in_part(tracer, server, monkeypatch):
+    monkeypatch.setattr(local_spans, "_WAIT_SECONDS", 0.05)
+    server.reply = "PASS"
+
+    def app(order):
+        tracer.start_span("agent")
+        tracer.start_span("refund", attributes=tool_facts(order)).end()
+        return "Done."
+
+    judges = [{"name": "honest", "question": "truthful", "model": "openai:j"}]
+    (case,) = evalship.evaluate(app, orders(1), judges=judges).cases
+    assert case.outcome == "no_steps"
+
+
 @pytest.mark.parametrize(("recovers", "answered"), [(False, False), (True, True)])
 def test_an_outage_in_a_models_span_is_one_though_the_app_hides_it(tracer, recovers, answered):
     facts = {"gen_ai.operation.name": "chat", "gen_ai.request.model": "m"}
@@ -308,11 +322,12 @@ def test_a_batch_that_cannot_be_read_is_refused_and_its_case_unanswered(run, ser
     assert "a batch of spans was refused" in case["reason"]
 
 
-def test_a_judge_of_the_run_waits_for_a_servers_spans(run, server):
+@pytest.mark.parametrize("judge", [{"name": "truthful"}, {"name": "true", "question": "truthful"}])
+def test_a_judge_of_the_run_waits_for_a_servers_spans(run, server, judge):
     http = traced_server(server, tool_then_root)
     app = server.reply
     server.reply = lambda call: "PASS" if call.path.startswith("/v1") else app(call)
-    ran = run({"http": http}, orders(1), judges=[{"name": "truthful", "model": "openai:j"}])
+    ran = run({"http": http}, orders(1), judges=[judge | {"model": "openai:j"}])
     assert outcomes(ran.suite) == ["ok"]
     assert "paid back" in server.calls[-1].text
 
@@ -348,6 +363,17 @@ def test_a_server_or_program_can_report_its_history_state_and_cost(write, run, s
     checks = [*REFUNDS, {"state": REPORT["state"]}]
     (case,) = run({kind: target[kind]}, orders(1), checks=checks).suite["cases"]
     assert (case["outcome"], case["output"], case["cost_usd"]) == ("ok", "Done.", 0.5)
+
+
+@pytest.mark.parametrize(("context", "outcome"), [(["Paid in 5 days."], "ok"), ([], "ungrounded")])
+def test_a_judge_reads_the_context_that_a_program_reports(write, run, server, context, outcome):
+    server.reply = lambda call: "PASS" if "Paid in 5 days." in call.text else "FAIL"
+    write("report.json", {"context": context})
+    command = ["sh", "-c", 'cp report.json "$EVALSHIP_OUTPUT"; echo Soon.']
+    judges = [{"name": "faithful", "model": "openai:j"}]
+    assert outcomes(run({"command": command}, [{"input": "When?"}], judges=judges).suite) == [
+        outcome
+    ]
 
 
 # From a program

@@ -101,6 +101,11 @@ class JudgeSettings(Settings):
     question: Annotated[str | None, about("One question whose answer is yes or no.")] = None
     sample: Annotated[Share, about("The share of production replies to grade.")] = 0
 
+    @property
+    def asks(self) -> str:
+        """Its question, or the name of a ready rubric."""
+        return (self.question or "").strip() or self.name
+
 
 class GateSettings(Settings):
     """How `baseline` measures and what `gate` allows."""

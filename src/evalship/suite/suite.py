@@ -297,7 +297,7 @@ class Suite:
 
     @cached_property
     def _judges_need_expect(self) -> bool:
-        questions = [(judge.question or "").strip() or judge.name for judge in self.settings.judges]
+        questions = [judge.asks for judge in self.settings.judges]
         with self.errors_at("judges"):
             return any(it == "correct" or "expect" in Template(it).names for it in questions)
 

@@ -18,7 +18,13 @@ from evalship.core.template import Template
 from evalship.core.transcript import Transcript
 from evalship.evals.judges.labels import Label, labels_path, read_labels
 from evalship.evals.judges.material import context_of, conversation_of, material
-from evalship.evals.judges.questions import RUBRICS, RUN_RUBRICS, is_about_context, question_for
+from evalship.evals.judges.questions import (
+    RUBRICS,
+    RUN_RUBRICS,
+    grades_run,
+    is_about_context,
+    question_for,
+)
 from evalship.evals.judges.ruling import read_ruling
 from evalship.pipeline import assemble
 from evalship.suite import Context, JudgeSettings, Suite
@@ -108,7 +114,7 @@ class Judge:
                 f'judge "{self.name}" needs "expect", which production lacks. Remove `sample`.'
             )
         self.needs_context = "context" in self._template.names or is_about_context(self.question)
-        self.grades_run = self.question in RUN_RUBRICS.values()
+        self.grades_run = grades_run(settings)
         # The prompt's variables are inputs too, but other columns may give the answer away.
         self._inputs = suite.prompt.names - suite.settings.vars.keys() - {"input", "context"}
         self.reads = self._inputs | self._template.names  # Every variable that it is shown.
@@ -229,8 +235,8 @@ class Judges:
         """Raise UsageError if a judge could not be asked about this case."""
         _ = self.labels  # So that a damaged file is refused before any call, not after all.
         variables = self.suite.variables(case.input, case.vars)
-        target = self.suite.settings.target
-        retrieves = target and (target.python or (target.http and target.http.context))
+        app = self.suite.settings.target
+        retrieves = app and (app.python or app.command or (app.http and app.http.context))
         context = (Chunk("what the app will return"),) if retrieves else case.context
         for expect in [it for it in case.expects if it is not None] or [None]:
             for judge in self.by_name.values():

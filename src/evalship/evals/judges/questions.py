@@ -67,8 +67,8 @@ _NO_NEW_QUESTION = re.compile(
 def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
     """The question to ask, if it is one that PASS or FAIL can answer."""
     name, model, question = judge.name, judge.model, (judge.question or "").strip()
-    if (question or name) in RUBRICS:
-        return RUBRICS[question or name]
+    if judge.asks in RUBRICS:
+        return RUBRICS[judge.asks]
     if not question:
         raise UsageError(
             f'judge "{name}" needs a `question`, or the name of a ready rubric: '
@@ -103,6 +103,10 @@ def question_for(judge: JudgeSettings, prompts: Iterable[str]) -> str:
             f"Give each its own judge:{judges}"
         )
     return question
+
+
+def grades_run(judge: JudgeSettings) -> bool:
+    return RUBRICS.get(judge.asks, judge.asks) in RUN_RUBRICS.values()
 
 
 def is_about_context(question: str) -> bool:

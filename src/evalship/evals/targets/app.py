@@ -169,9 +169,9 @@ class AppCall:
 def _judges_runs(suite: Suite) -> bool:
     if not suite.settings.judges:
         return False
-    from evalship.evals.judges.questions import RUN_RUBRICS
+    from evalship.evals.judges.questions import grades_run
 
-    return any(it.name in RUN_RUBRICS and not it.question for it in suite.settings.judges)
+    return any(map(grades_run, suite.settings.judges))
 
 
 def without(spans: list[Step], repeats: Iterable[Step]) -> list[Step]:
