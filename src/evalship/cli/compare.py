@@ -43,7 +43,7 @@ def main(args: Namespace) -> int:
     from evalship.commands.loop import Job, run_jobs
     from evalship.core import runtime
     from evalship.core.errors import UsageError
-    from evalship.evals.compare import compare, pair_up
+    from evalship.evals.compare import compare, pair_runs
     from evalship.reports.builders.compare import comparison_report
     from evalship.reports.jsonfile import read_results
     from evalship.reports.report import Report
@@ -71,7 +71,7 @@ def main(args: Namespace) -> int:
                 stored.get(path) or [runtime.run(runner.run()) for runner in side]
                 for path, side in zip(paths, runners, strict=True)
             ]
-            pairs = pair_up(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
+            pairs = pair_runs(*sides) if args.b else zip(sides[0][::2], sides[0][1::2], strict=True)
             return [comparison_report(compare(a, b)) for a, b in pairs]
 
         return [Job([runner for side in runners for runner in side], work)]

@@ -2,6 +2,7 @@
 
 Start at `runner`. It takes cases from `selection` and gives each to `case_runner`, which calls one
 of the `targets`, then the checks, then the `judges`. `result` defines what they return.
+A case of several turns is a `conversation`, which a `simulated_user` may lead.
 
 `runs` stores runs, `history` finds stored ones, and `compare` compares two. `cost` is behind
 `--dry-run` and `--max-cost`, and `cluster` is behind `--ray`.
@@ -29,7 +30,6 @@ from evalship.evals.result import (
     Slice,
     SuiteResult,
     Summary,
-    exit_code,
     worst_exit_code,
 )
 from evalship.evals.runner import Options, Runner, Totals
@@ -62,6 +62,5 @@ __all__ = [
     "Totals",
     "check_names",
     "estimate",
-    "exit_code",
     "worst_exit_code",
 ]

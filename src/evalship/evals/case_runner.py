@@ -44,6 +44,7 @@ class CaseRunner:
         self.checks = CaseChecks(suite)
         self.checks_for = self.checks.all
         self._recorded = suite.recorded
+        self.runs_app = bool(suite.settings.target) and not suite.recorded
         self._embeds = False
         self._rendered: set[tuple[str, ...]] = set()
         settings = suite.settings

@@ -172,7 +172,7 @@ def compare(a: SuiteResult, b: SuiteResult) -> Comparison:
     )
 
 
-def pair_up(a: list[SuiteResult], b: list[SuiteResult]) -> list[tuple[SuiteResult, SuiteResult]]:
+def pair_runs(a: list[SuiteResult], b: list[SuiteResult]) -> list[tuple[SuiteResult, SuiteResult]]:
     """One suite goes with one, whatever their names. Several are matched by name, then by path."""
     if len(a) == len(b) == 1:
         return [(a[0], b[0])]

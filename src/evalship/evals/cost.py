@@ -45,7 +45,7 @@ class Estimate(Struct):
 
 def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
     suite = runner.suite
-    cost: float | None = 0.0 if runner.case_runner.pipeline or suite.recorded else None
+    cost: float | None = None if runner.case_runner.runs_app else 0.0
     calls = Counter[str]()
     tokens_in = tokens_out = 0
     for case in runner.cases:
@@ -70,7 +70,7 @@ def estimate(runner: "Runner", repeats: int = 1) -> Estimate:
         cost_usd=None if cost is None else cost * repeats,
         missing=list(dict.fromkeys(missing)),
     )
-    if not (runner.case_runner.pipeline or suite.recorded):
+    if runner.case_runner.runs_app:
         _use_last_run(found, suite)
     return found
 
@@ -112,7 +112,7 @@ def _calls(runner: "CaseRunner", case: Case) -> Iterator[tuple[str, Model | None
             reply = min(reply, suite.max_tokens or reply)
             model = pipeline.router.choose(request).models[0]
             yield "target", model, Usage(estimate_tokens(request.body), reply)
-        elif not suite.recorded:
+        elif runner.runs_app:
             yield "target", None, Usage()
         said += reply + (len(turn.user) // 4 if turn else 0)
         history.append({"role": "assistant", "content": "x" * 4 * reply})
@@ -137,7 +137,7 @@ class Budget:
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.spent = 0.0
-        self._dearest: float | None = None
+        self._highest: float | None = None
         self._running = 0
         self._unpriced = ""  # Why the limit cannot be kept, if it cannot.
         self._changed = asyncio.Event()
@@ -146,7 +146,7 @@ class Budget:
         while True:
             if self._unpriced:
                 raise BudgetSpent(self._unpriced)
-            known = self._dearest is not None
+            known = self._highest is not None
             needed = self.spent + (self._running + turns) * self._expected(guess)
             if needed <= self.limit and (known or not self._running):
                 self._running += turns
@@ -170,16 +170,16 @@ class Budget:
         if cost is None:
             if why := _blind_spot(result):
                 self._unpriced = why
-            elif result.answered and self._dearest is None and not guess:
+            elif result.answered and self._highest is None and not guess:
                 self._unpriced = unpriced(result.model or "the judge")
             # Calls that timed out or broke off may have been billed in full.
             cost = self._expected(guess) * max(result.calls, 1)
         elif result.answered:  # An error is free, which says nothing of what an answer costs.
-            self._dearest = max(self._dearest or 0, cost / turns)
+            self._highest = max(self._highest or 0, cost / turns)
         self.spent += cost
 
     def _expected(self, guess: float) -> float:
-        return guess if self._dearest is None else self._dearest
+        return guess if self._highest is None else self._highest
 
 
 def _blind_spot(result: CaseResult) -> str:

@@ -200,10 +200,6 @@ class SuiteResult(Summary, kw_only=True):
         return f"SuiteResult(name={self.name!r}, passed={self.passed}, total={self.total})"
 
 
-def exit_code(results: Iterable[SuiteResult]) -> int:
-    return worst_exit_code(result.exit_code for result in results)
-
-
 def worst_exit_code(exit_codes: Iterable[int]) -> int:
     """The exit code for several suites. A measured failure (1) wins over an outage (3)."""
     return min(exit_codes, key=(130, 1, 3, 0).index, default=0)

@@ -275,7 +275,7 @@ class Runner:
         finished: dict[int, CaseResult] = {}
         # Results that end in the same turn of the loop share a write. An app's results cannot
         # wait, since its next call may end the process.
-        most_unwritten = _MOST_UNWRITTEN if self.case_runner.pipeline or self.suite.recorded else 1
+        most_unwritten = 1 if self.case_runner.runs_app else _MOST_UNWRITTEN
 
         def record() -> None:
             if not finished:
@@ -316,31 +316,29 @@ class Runner:
 
     def _check_target(self, result: SuiteResult) -> None:
         """Say so if --model, --max-cost or an edit did not reach an app, as its results show."""
-        if self.case_runner.pipeline or self.suite.recorded or result.stopped:
+        if not self.case_runner.runs_app or result.stopped:
             return
-        cases = result.cases
+        cases, suite, settings = result.cases, self.suite, self.suite.settings
         if self.options.budget and any(it.answered and it.cost_usd is None for it in cases):
             result.notes.append("--max-cost cannot see what the target itself spends.")
         if result.finished <= result.unanswered or any(it.request_id for it in cases):
             return
         takes_model = "model" in self.case_runner.target.reads
-        edited = self.suite.sources.set_over_target() & {"prompt", "params", "model", "routes"}
+        edited = suite.sources.set_over_target() & {"prompt", "params", "model", "routes"}
         edited -= {"model"} if takes_model else set()
-        if edited and self.suite.settings.prompt:
+        if edited and settings.prompt:
             result.stopped = "edit_unused"
             result.notes.append(
                 f'The target that this suite inherits did not use its "{min(edited)}". Have it '
                 "call evalship.Client.from_suite, or give this suite a target that does use it."
             )
-        elif self.suite.chosen and not takes_model:
+        elif suite.chosen and not takes_model:
             result.stopped = "model_unused"
             result.notes.append(
                 "--model reached nothing, so this run says nothing about that model. Call it "
                 'through evalship.Client, or give the target a parameter "model".'
             )
-        elif (
-            self.suite.settings.prompt and (target := self.suite.settings.target) and target.python
-        ):
+        elif settings.prompt and settings.target and settings.target.python:
             result.notes.append(
                 "The target asked no evalship.Client, so the suite's prompt may not have been "
                 "tested. If it calls a gateway, start that from these files first."

@@ -27,9 +27,8 @@ from evalship.evals.result import CaseResult, SuiteResult, Summary
 _line = msgspec.json.Decoder(tuple[int, CaseResult]).decode
 
 
-FORMAT = (
-    2  # Format 1 lacks only the outcome `no_steps` and fields with defaults, so it reads as is.
-)
+# Format 1 lacks only the outcome `no_steps` and fields with defaults, so it reads as is.
+FORMAT = 2
 KEPT_RUNS = 50  # For each suite, and fewer if together they pass KEPT_BYTES.
 KEPT_BYTES = 512 * 2**20
 
@@ -42,7 +41,8 @@ class Journal(Sequence[CaseResult]):
         self._hold = hold
         self._file: BinaryIO | None = None
         self._is_torn = False  # Whether a crash left the last line without its end.
-        self._places: dict[int, int | CaseResult] = {}  # Results that could not be written to disk.
+        # By index: a result's offset in the file, or the result itself if it is held or unsaved.
+        self._places: dict[int, int | CaseResult] = {}
         self._order: list[int] = []  # Its sorted keys, kept so that indexing in a loop is linear.
 
     def recover(self) -> "Journal":

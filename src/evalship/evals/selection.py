@@ -75,16 +75,8 @@ class Selection:
 
 def _content(case: Case) -> bytes:
     files = [file.digest for file in case.files]
-    parts: tuple[object, ...] = (
-        case.id,
-        case.input,
-        case.expect,
-        case.vars,
-        case.context,
-        files,
-        case.checks,
-    )
-    parts += case.turns
+    fields = case.id, case.input, case.expect, case.vars, case.context, files, case.checks
+    parts = *fields, *case.turns
     try:
         return encode((parts, case.tags, case.critical))
     except (TypeError, ValueError, RecursionError):  # An input from Python with no JSON form.

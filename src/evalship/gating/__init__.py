@@ -19,7 +19,6 @@ from evalship.gating.baseline import command_line, find_baseline, is_baseline, r
 from evalship.gating.recorder import Recorder, Recording
 from evalship.gating.release import require_recorded
 from evalship.gating.runner import GateRunner, gates
-from evalship.gating.tally import tally
 
 __all__ = [
     "GateRunner",
@@ -31,5 +30,4 @@ __all__ = [
     "is_baseline",
     "require_recorded",
     "require_suite",
-    "tally",
 ]

@@ -34,16 +34,17 @@ def balance(fixed: Collection[Case], broke: Collection[Case]) -> tuple[Balance, 
 
 def weigh(gate: GateResult, cases: Iterable[Case], passed_at_base: Collection[str] = ()) -> None:
     """Set a gate's balance, from those of its fixes that the change can take credit for."""
-    fixed, broke, rulers = {*gate.fixed}, {*gate.broke}, [gate.changed_checks, gate.changed_judges]
+    fixed, broke = set(gate.fixed), set(gate.broke)
+    check_edits = [*gate.changed_checks.values(), *gate.changed_judges.values()]
     # What the baseline has recorded is counted for the reviewer, but never against a new break.
     if not broke:
         fixed.update(gate.gained)
         broke.update(loss.id for loss in gate.given_up or () if loss.kind == "worse")
-        rulers.append(gate.checks_given_up)
+        check_edits += gate.checks_given_up.values()
     gate.fixed_at_base = sorted(fixed.intersection(passed_at_base))
     fixed.difference_update(passed_at_base)
     # A softer check fixes cases by itself. An added one cannot.
-    if any(edit != "added" for edits in rulers for edit in edits.values()):
+    if any(edit != "added" for edit in check_edits):
         fixed.clear()
     moved = (
         [case for case in cases if case.id in fixed or case.id in broke] if fixed | broke else []

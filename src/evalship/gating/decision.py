@@ -19,9 +19,7 @@ from evalship.evals import (
     SuiteResult,
 )
 from evalship.gating.balance import weigh
-from evalship.gating.baseline import (
-    Baseline,
-)
+from evalship.gating.baseline import Baseline
 from evalship.gating.control import Control
 from evalship.gating.inventory import Inventory, edits
 from evalship.gating.rules import GateRules, Wanted

@@ -55,9 +55,7 @@ def _read(path: Path, root: Path) -> OldSuite:
         folder=sources.folder("cases"),
         columns=settings.columns,
         document=sources.document("cases"),
-        recorded=settings.target.recorded or settings.target.transcript
-        if settings.target
-        else None,
+        recorded=settings.target.column if settings.target else None,
         needs=Needs(is_read=lambda _: False),
     )
     critical, prompt = [case for case in cases if case.critical], None

@@ -202,9 +202,8 @@ class GateRules:
         second = {id: reruns[id][0] for id in self.timed_again if id in reruns}
         latency = self._latency(second) or self.latency
         if second and is_over(latency):
-            (failed if any(run.answered for run in second.values()) else undecided).append(
-                "latency"
-            )
+            is_measured = any(run.answered for run in second.values())
+            (failed if is_measured else undecided).append("latency")
 
         if self._fails_on_both_sides():
             failed, undecided, breaks, drifted = [], ["control"], {}, []

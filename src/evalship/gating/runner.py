@@ -7,14 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from evalship.core.errors import UsageError
-from evalship.evals import (
-    MOST_CASES_NAMED,
-    CaseResult,
-    GateResult,
-    Runner,
-    SuiteResult,
-    runs,
-)
+from evalship.evals import MOST_CASES_NAMED, CaseResult, GateResult, Runner, SuiteResult, runs
 from evalship.gating.balance import weigh
 from evalship.gating.baseline import (
     Baseline,

@@ -181,10 +181,8 @@ def _inputs_as_text(case: Case) -> tuple[str, dict[str, str]]:
 
 def _covers(case: Case, other: Case) -> bool:
     """Whether `case` asks all that `other` does. It may have more columns, such as notes."""
-    (input, variables), (other_input, other_variables) = (
-        _inputs_as_text(case),
-        _inputs_as_text(other),
-    )
+    input, variables = _inputs_as_text(case)
+    other_input, other_variables = _inputs_as_text(other)
     return (
         input == other_input
         and all(variables.get(name, "") == value for name, value in other_variables.items())

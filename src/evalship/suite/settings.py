@@ -83,6 +83,11 @@ class TargetSettings(Settings):
     recorded: Annotated[str | None, about("The column that already holds the outputs.")] = None
     transcript: Annotated[str | None, about("The column that holds each run's messages.")] = None
 
+    @property
+    def column(self) -> str | None:
+        """The column that holds the outputs, if the cases come with them."""
+        return self.recorded or self.transcript
+
 
 class SimulatedUser(Settings):
     """A model that plays the user. A case's `input` is its goal."""

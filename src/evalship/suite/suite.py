@@ -335,8 +335,7 @@ class Suite:
     @property
     def recorded(self) -> str | None:
         """The column that holds the outputs, if the cases come with them."""
-        target = self.settings.target
-        return target.recorded or target.transcript if target else None
+        return self.settings.target.column if self.settings.target else None
 
     @property
     def user(self) -> SimulatedUser | None:

@@ -87,11 +87,8 @@ def _refusal(error: Any) -> CallFailed | None:
     response, body = getattr(error, "response", None), getattr(error, "body", None)
     status = next((s for s in _statuses(error) if isinstance(s, int) and 400 <= s < 600), None)
     if status is None:  # An error event in a stream that began with a 200.
-        in_stream = isinstance(body, dict) and type(error).__name__ in (
-            "APIError",
-            "APIStatusError",
-        )
-        return error_from_json(body) if in_stream else None
+        is_from_sdk = type(error).__name__ in ("APIError", "APIStatusError")
+        return error_from_json(body) if is_from_sdk and isinstance(body, dict) else None
     if not body:
         with suppress(Exception):  # Not every library keeps the body, or has read it.
             if raw := error.read(2**16) if response is None else response.content[: 2**16]:

@@ -87,8 +87,8 @@ class LocalSpans:
 
 def _may_be_paused(span: Any, tool: Step) -> bool:
     """Frameworks end the span of a tool that waits for approval as a success with no result."""
-    is_a_frameworks = span.instrumentation_scope.name.startswith(_FRAMEWORKS)
-    return is_a_frameworks and tool.input is not None and tool.output is None
+    is_from_framework = span.instrumentation_scope.name.startswith(_FRAMEWORKS)
+    return is_from_framework and tool.input is not None and tool.output is None
 
 
 def _seen_twice(added: list[Step], own: list[Step]) -> Iterator[Step]:

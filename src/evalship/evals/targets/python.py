@@ -129,10 +129,8 @@ def python_target(suite: Suite, reference: object, checks_for: ChecksFor) -> Tar
             prefer_folder_of(home)
         other_since, unscoped = start_watching(), production_requests()
         app = AppCall(suite, case, checks_for(case))
-        spans, watch = (
-            local_spans.LocalSpans(app.steps),
-            traffic.OutboundCounter(app.steps, other_since),
-        )
+        spans = local_spans.LocalSpans(app.steps)
+        watch = traffic.OutboundCounter(app.steps, other_since)
         try:
             app.end(result := await run(app, case))
             if needed := app.needs_spans(result):

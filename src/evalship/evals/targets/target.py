@@ -1,4 +1,4 @@
-"""What an eval calls: the suite's prompt, a function, an HTTP app, a program or saved outputs."""
+"""What every target offers, the one for a suite's prompt, and the choice of any other."""
 
 from collections.abc import Awaitable, Callable
 
@@ -68,14 +68,12 @@ def prompt_target(suite: Suite, pipeline: Pipeline) -> Target:
 def app_target(suite: Suite, settings: TargetSettings, checks_for: ChecksFor) -> Target:
     """The target that a suite's `target` key names."""
     with suite.errors_at("target"):
-        if settings.recorded or settings.transcript:
+        if column := settings.column:
             from evalship.evals.targets.recorded import recorded_target, transcript_target
 
             if suite.chosen:
                 raise UsageError("this suite's runs are recorded already. Leave out --model.")
-            if settings.transcript:
-                return transcript_target(settings.transcript)
-            return recorded_target(str(settings.recorded))
+            return transcript_target(column) if settings.transcript else recorded_target(column)
         if settings.http:
             from evalship.evals.targets.http import http_target
 
