@@ -167,7 +167,7 @@ def test_a_reply_that_another_process_has_just_served_can_be_flagged(client, tra
 
 @pytest.mark.parametrize("request_id", ["nonsense", None, "0" * 24])
 def test_flagging_an_unknown_id_says_so(client, request_id, monkeypatch):
-    monkeypatch.setattr("evalship.tracing.flags._SIBLING_SECONDS", 0)
+    monkeypatch.setattr("evalship.tracing.store._SIBLING_SECONDS", 0)
     with pytest.raises(evalship.UsageError, match="no trace has the id"):
         client().flag(request_id)
 
