@@ -5,13 +5,15 @@
 The data is LLMDrift's (Chen, Zaharia and Zou): which cases two snapshots of a model got right. Each
 request is a case drawn at random, from a user of its own, and the verdict is looked at after every
 request that could change it. An unchanged candidate fails as often as the present version, and
-independently of it, which is the noisiest that it can be.
+independently of it, which is the noisiest that it can be. In the last row users come back, so that
+comparisons change after they are made.
 """
 
 import json
 import os
 import random
 import sys
+from functools import partial
 from operator import mul
 from pathlib import Path
 from statistics import median
@@ -52,6 +54,29 @@ def unchanged(rate):
     return [(old, new) for old in marks for new in marks]
 
 
+def stops_on_returning_users(rate, share, rng):
+    """Whether an unchanged candidate is stopped, with 200 users at a time who ask 10 times each.
+
+    That is their mean. Each fails at a rate of their own, and a few are far busier than the rest.
+    """
+
+    def arrive(number):
+        sides = (0, 1) if share is None else (int(rng.random() < share),)
+        return str(number), sides, rng.betavariate(rate, 1 - rate)
+
+    evidence, users = Evidence(share is None, Terms(True)), [arrive(-at) for at in range(200)]
+    for number in range(1, LONG + 1):
+        at = int(len(users) * rng.random() ** 2)
+        unit, sides, chance = users[at]
+        outcomes = ("invalid_output" if rng.random() < chance else "ok" for _ in sides)
+        evidence.add(*(Answer("", *it, unit=unit) for it in zip(sides, outcomes, strict=True)))
+        if rng.random() < 0.1:
+            users[at] = arrive(number)
+        if number % 100 == 0 and reason_to_stop(evidence):
+            return True
+    return False
+
+
 def middle(found):
     value = median(float("inf") if one is None else one for one in found)
     return "never" if value == float("inf") else f"{value:,.0f}"
@@ -71,12 +96,15 @@ def main(trials):
         name = f"{row['task']}, {row['old_model']}"
         print(f"| {name} | {old:.0%} → {new:.0%} | {' | '.join(cells)} |", flush=True)
     # The four present versions that regressed, in turn.
-    rates = [unchanged(rate) for rate in (0.16, 0.164, 0.48, 0.78)]
-    cells = []
-    for share in MODES.values():
-        stops = sum(trial(rates[at % 4], share, LONG, rng) is not None for at in range(trials))
-        cells.append(f"{stops} of {trials} stopped")
-    print(f"| none, {LONG:,} requests | | {' | '.join(cells)} |", flush=True)
+    rates = [(0.16, 0.164, 0.48, 0.78)[at % 4] for at in range(trials)]
+    rows = {
+        f"none, {LONG:,} requests": lambda rate, share: trial(unchanged(rate), share, LONG, rng),
+        "the same, from users who return": partial(stops_on_returning_users, rng=rng),
+    }
+    for name, run in rows.items():
+        stops = (sum(bool(run(rate, share)) for rate in rates) for share in MODES.values())
+        cells = [f"{count} of {trials} stopped" for count in stops]
+        print(f"| {name} | | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
