@@ -1,4 +1,4 @@
-"""Fit the local verifier's regressions on pairs/development.jsonl, and write its weights.json.
+"""Fit the local verifier's regressions on pairs/development*.jsonl, and write weights.json.
 
     python benchmarks/fit_verifier.py
 
@@ -17,9 +17,9 @@ from evalship.semantic.differences import difference
 
 PAIRS = Path(__file__).with_name("pairs")
 
-# Chosen by cross-validation over the development set's domains, and on Banking77 questions that
-# `semantic.py traffic` does not ask.
-PENALTY = 60
+# Chosen by cross-validation over the development set's domains, on pairs/validation-messy.jsonl,
+# and on Banking77 questions that `semantic.py traffic` does not ask.
+PENALTY = 300
 REWORDED_WEIGHT = 0.4  # Less gives more hits, but a larger share of them is false.
 
 
@@ -58,10 +58,11 @@ def regress(features, labels, weights):
     return dual.sum() * scaled.shape[1] - slopes @ mean, slopes
 
 
-def fit(model, rows):
-    english = model is verifier.ENGLISH
+def fit(model):
+    rows, english = read("development"), model is verifier.ENGLISH
     if english:
         rows = [row for row in rows if row["language"] in ("en", "cross")]
+        rows += read("development-informal")
     else:
         rows = [row for row in rows if row["language"] != "cross"]
     weighted = [(row, 1) for row in rows]
@@ -77,9 +78,8 @@ def fit(model, rows):
 
 
 def main():
-    rows = read("development")
     models = (verifier.ENGLISH, verifier.MULTILINGUAL)
-    fitted = {f"{model.name}@{model.revision}": fit(model, rows) for model in models}
+    fitted = {f"{model.name}@{model.revision}": fit(model) for model in models}
     verifier.WEIGHTS.write_text(json.dumps(fitted, separators=(",", ":")) + "\n", encoding="utf-8")
 
 

@@ -1,7 +1,7 @@
 """How often the semantic cache is right, and how long a lookup takes.
 
 python benchmarks/semantic.py quality            hits and false hits on the held-out pairs
-python benchmarks/semantic.py informal           the same on the held-out informal pairs
+python benchmarks/semantic.py informal           the same on each set of informal pairs
 python benchmarks/semantic.py traffic FILE       on Banking77's test.csv, which people wrote
 python benchmarks/semantic.py similar            what the `similar` check passes by default
 python benchmarks/semantic.py lookup [ENTRIES]   exits 1 if the p95 is over 150 ms
@@ -67,9 +67,12 @@ async def quality():
 
 
 async def informal():
-    kinds = ("chatty", "typo", "number_spelling", "dash")
-    groups = {it: lambda row, it=it: "reworded" not in row and row["kind"] == it for it in kinds}
-    await measure("held-out-informal", groups)
+    def of(kind):
+        return lambda row: "reworded" not in row and row["kind"] == kind
+
+    for name in ("held-out-informal", "held-out-everyday", "validation-messy"):
+        print(f"\n{name}")
+        await measure(name, {row["kind"]: of(row["kind"]) for row in read(name)})
 
 
 async def measure(pairs_name, groups):

@@ -49,6 +49,10 @@ def test_it_is_off_by_default_and_stores_no_question(client, on_disk, settle):
         ("track order", "hey, is there some way for me to cancel my order? thanks so much"),
         ("Why is my router blinking red?", "Router blinking green - why?"),
         ("Do you serve beer?", "do you serve beef"),
+        ("Can I get a larger room?", "can i get a smaler room plz"),
+        ("What is sodium sulfate for?", "what is sodium sulfite for"),
+        ("How do I clean the tray?", "how do i clear the tray"),
+        ("\u200b", "\u200b\u200b hello"),
         ("Wie schalte ich das Licht ein?", "Wie schalte ich das Licht aus?"),
         ("How do I change my address?", "¿Cómo cambio mi dirección?"),
         ("ᏅᏓᎩᏅᏏᏛ ᎠᎹ", "ᏅᏓᎩᏅᏏᏛ ᎦᏚ"),
@@ -69,6 +73,8 @@ def test_a_near_miss_goes_to_the_model(client, first, second):
         ("How do I change my address?", "how do i chnage my adress"),
         ("track order", "hey, is there some way for me to keep track of my order? thanks so much"),
         ("Why is my router blinking red?", "Router blinking red - why?"),
+        ("How do I change my address?", "how do i chamge my addreds"),
+        ("How do I track my order?", "how can I track my order? 🙏"),
         ("¿Cómo cambio mi dirección?", "¿Cómo puedo cambiar mi dirección?"),
         ("如何修改我的地址？", "怎么修改我的地址？"),
     ],
@@ -122,7 +128,7 @@ def test_all_but_the_last_turn_must_be_equal(client, write):
     ]
     ask(ASKED)
     assert [ask(AGAIN, **change) for change in changes] == ["miss"] * len(changes)
-    assert ask(f"kindly {ASKED}") == "semantic"
+    assert ask(f"can you {ASKED}") == "semantic"
 
 
 def test_guards_run_on_a_semantic_hit(client, server):
@@ -158,7 +164,7 @@ def test_evals_neither_read_it_nor_fill_it(client, server, cli, write, settle, o
     shop.ask(ASKED)
     assert cli("run", path, "--json", "-").suite["cached"] == 0
     result = evalship.evaluate(
-        lambda text: shop.ask(text).cache, [{"input": f"kindly {ASKED}", "expect": "miss"}]
+        lambda text: shop.ask(text).cache, [{"input": f"can you {ASKED}", "expect": "miss"}]
     )
     settle()
     assert result.score == 1

@@ -48,7 +48,7 @@ def test_it_works_after_a_fork(client, settle):
     settle()
     if not (child := os.fork()):
         try:
-            os._exit(shop.ask(f"kindly {ASKED}").cache != "semantic")
+            os._exit(shop.ask(f"can you {ASKED}").cache != "semantic")
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

@@ -1,10 +1,10 @@
 """Rules that tell two questions apart by details that models overlook, such as a number."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations, groupby, pairwise, product
+from unicodedata import category, name, normalize
 
 # Only so that "3" may match "three". Numbers that both sides spell out are the verifier's job.
 _NUMERALS = {
@@ -19,7 +19,7 @@ _NUMERALS = {
     )
     for place, word in enumerate(words.split())
 }  # fmt: skip
-_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6}
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Chinese characters.
 _PUNCTUATION = r"!-/:-@\[-`{-~¡¿‘-‟、。؟،"
@@ -28,10 +28,11 @@ _WORD = re.compile(rf"[{_UNSPACED}]|\d+|{_ARITHMETIC}|[^\s\d{_UNSPACED}{_PUNCTUA
 _NUMBER = re.compile(r"(?:(?<![\w.])[-−.])?\d+(?:[.,:/]\d+)*")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _CODE = re.compile(r"(?a)[\w-]+(?:[._@/\\][\w-]+)+|\b[a-z]+-?\d\w*")
-_FLAG = re.compile(r"(?<!\S)--?[A-Za-z][\w-]*")
 _MINUS = r"(?<![^\W\d]{2}\s)-(?!\s[^\W\d]{2})"  # Beside a word, a dash is punctuation.
-_OPERATOR = re.compile(rf"[!+-]?[=<>]+|[*#&|^]+|(?<=[\s\d)])(?:/|{_MINUS})(?=[\s(])")
-_MARK = re.compile(r"(?<=[\d)])!|(?<!\S)\.(?=[A-Za-z])")  # As in 5! and .env.
+_SYMBOL = re.compile(
+    rf"[!+-]?[=<>]+|[*#&|^]+|(?<=[\s\d)])(?:/|{_MINUS})(?=[\s(])"
+    r"|(?<=[\d)])!|(?<!\S)(?:--?|\.)[A-Za-z][\w-]*"  # As in 5!, --force and .env.
+)
 _FORMULA = re.compile(r"[\w)] ?[+*/^×÷−] ?[\w(]|[\d)] ?- ?[\d(]")
 _QUOTED = re.compile(r"""["“„«「`](.+?)["”“»」`]|(?<!\w)['‘](.+?)['’](?!\w)""", re.DOTALL)
 _UNIT = re.compile(r"\d ?([a-z]*[A-Z][A-Za-z]*)")
@@ -47,12 +48,12 @@ def difference(first: str, second: str) -> str | None:
         return "number"
     if any(x != y and x.lower() == y.lower() for x, y in product(a.units - b.units, b.units)):
         return "unit"  # Such as Mb and MB.
-    if a.symbols != b.symbols or (a.currencies - b.currencies and b.currencies):
+    if a.symbols != b.symbols:
         return "symbol"
     if not (all(it in b.folded for it in a.literals) and all(it in a.folded for it in b.literals)):
         return "code or quotation"
-    if a.names - set(b.words) and b.names - set(a.words):
-        return "name"
+    if a.names - {*b.names, *b.words} and b.names - {*a.names, *a.words}:
+        return "name or sign"
     if _swapped(a.words, b.words):
         return "swap"
     return None
@@ -62,22 +63,21 @@ class _QuestionDetails:
     """The details of a question that `difference` compares."""
 
     def __init__(self, text: str) -> None:
-        text = unicodedata.normalize("NFKC", text.replace("²", "^2").replace("³", "^3"))
+        text = normalize("NFKC", text.replace("²", "^2").replace("³", "^3"))
         self.folded = text.casefold()
         self.words: list[str] = _WORD.findall(self.folded)
         self.scripts = {_script(letter) for letter in text if letter.isalpha()}
         self.numbers = Counter(_NUMBER.findall(_THOUSANDS.sub("", text)))
         self.spelt = set(map(str, _spelt(self.words)))
         self.units = set(_UNIT.findall(text))
-        signs = (sign for sign in text if unicodedata.category(sign) in ("Sm", "So"))
-        self.symbols = sorted((*signs, *_OPERATOR.findall(text), *_FLAG.findall(text)))
-        self.symbols += _MARK.findall(text)
+        signs = {kind: [it for it in text if category(it) == kind] for kind in ("Sm", "Sc", "So")}
+        self.symbols = sorted(signs["Sm"] + _SYMBOL.findall(text))
         if "(" in text and _FORMULA.search(text):  # Then it matters where the brackets stand.
             self.symbols += re.findall(r"[()+*/^×÷−-]", text)
-        self.currencies = {sign for sign in text if unicodedata.category(sign) == "Sc"}
         quoted = ("".join(groups) for groups in _QUOTED.findall(self.folded))
         self.literals = {*_CODE.findall(self.folded), *quoted}
-        self.names = {name.casefold() for name in _NAME.findall(text)} - {"i"}
+        # Like a name, a currency or an emoji only counts when the other question has another.
+        self.names = {*map(str.casefold, _NAME.findall(text)), *signs["Sc"], *signs["So"]} - {"i"}
 
 
 def _spelt(words: list[str]) -> Iterator[int]:
@@ -87,6 +87,9 @@ def _spelt(words: list[str]) -> Iterator[int]:
         if is_number:
             total = part = 0
             for word in run:
+                if word in _NUMERALS and part % 10 ** len(str(_NUMERALS[word])):
+                    yield total + part  # "The first ten" is two numbers, and not eleven.
+                    total = part = 0
                 part = (part or 1) * _SCALES[word] if word in _SCALES else part + _NUMERALS[word]
                 if part >= 1000 and word != "hundred":
                     total, part = total + part, 0
@@ -94,7 +97,7 @@ def _spelt(words: list[str]) -> Iterator[int]:
 
 
 def _script(letter: str) -> str:
-    script = unicodedata.name(letter, "").partition(" ")[0]
+    script = name(letter, "").partition(" ")[0]
     return "CJK" if script.startswith(("HIRAGANA", "KATAKANA", "IDEOGRAPHIC")) else script
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 Job = Literal["lookup", "write"]
 Send = Callable[[Request], Awaitable[Reply]]
 
-MIN_COSINE = 0.4  # A stored question that is less similar than this is not worth verifying.
+MIN_COSINE = 0.25  # A stored question that is less similar than this is not worth verifying.
 MAX_CHARACTERS = 1000
 
 _DEFAULT_THRESHOLD = 0.8

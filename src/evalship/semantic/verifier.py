@@ -10,9 +10,9 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from string import ascii_lowercase
 from typing import Any
@@ -49,16 +49,11 @@ _ENGLISH_ODDS = 10  # A few words of jargon look like no language, and are most 
 _MIN_OVERLAP = 0.55
 _MIN_SHARE = 0.3
 
-# Ranks in the vocabulary. A typo is only corrected to a common word, because rare words often
-# differ from each other by one letter. Past the second rank, the vocabulary includes misspellings.
+_FOCUS = 6  # How much more a token counts for having no counterpart in the other question.
+
+# A typo is only corrected to a common word, because rare words often differ by one letter.
 _COMMON_RANK = 30_000
-_LAST_RANK = 50_000
-
 _PLAIN_WORD = re.compile(r"(?<!\S)[a-z]{3,20}(?=[?!.,]*(?:\s|$))")
-_VOWELS = "aeiou"
-
-_TENSES = ({"is", "are", "am", "do", "does"}, {"was", "were", "did"})
-_MODALS = ({"can", "may"}, {"should"}, {"must"})
 
 
 @cache
@@ -73,12 +68,11 @@ def confidence(first: str, second: str) -> float:
     """From 0 to 1. It is 0 for whatever the models cannot be trusted to read. Blocks."""
     if _normalise(first) == _normalise(second):
         return 1.0
-    corrected = correct_pair(first, second)
-    language = _shared_language(*corrected)
-    model, pair = (ENGLISH, corrected) if language == "en" else (MULTILINGUAL, (first, second))
-    if language is None or _differ_subtly(*map(_words, pair)):
-        return 0.0
-    if (seen := features(model, *pair)) is None:
+    # Guessing at words would make any language look like English.
+    language = _shared_language(*correct_pair(first, second, guess=False))
+    model = ENGLISH if language == "en" else MULTILINGUAL
+    pair = correct_pair(first, second) if language == "en" else (first, second)
+    if language is None or _one_letter_apart(*pair) or (seen := features(model, *pair)) is None:
         return 0.0
     bias, weights = _regression(model)
     return 0.5 + math.tanh((bias + weights @ seen) / 2) / 2
@@ -88,10 +82,26 @@ def features(model: Published, first: str, second: str) -> Floats | None:
     """The regression's input, equal for both orders. None if the model cannot read the pair."""
     encoder = load(model)
     rows = [encoder.tokens((first, second)), encoder.tokens((second, first))]
-    if len(rows[0]) > MOST_TOKENS or not encoder.unknown.isdisjoint(rows[0]):
+    cuts = [row.index(row[-1]) for row in rows]  # At 1 if a question has no tokens.
+    if 1 in cuts or len(rows[0]) > MOST_TOKENS or not encoder.unknown.isdisjoint(rows[0]):
         return None
-    middle, last = encoder.read(rows)
-    return np.sort(np.hstack([last[:, 0], middle.mean(axis=1)]), axis=0).ravel()
+    return np.sort(list(map(_summary, *encoder.read(rows), cuts)), axis=0).ravel()
+
+
+def _summary(middle: Floats, last: Floats, cut: int) -> Floats:
+    """What the model made of the second question, whose tokens follow the separator at `cut`.
+
+    Each token is set against its nearest in the first question, and one that has no near token
+    weighs most. In a plain mean, one changed word would be lost among the greetings.
+    """
+    first, second = slice(1, cut), slice(cut + 1, -1)
+    unit = middle - middle.mean(axis=0)
+    unit /= np.linalg.norm(unit, axis=1, keepdims=True)
+    cosines = unit[second] @ unit[first].T
+    new = np.average(middle[second], axis=0, weights=np.exp(-_FOCUS * cosines.max(axis=1)))
+    gaps = np.abs(middle[second] - middle[first][cosines.argmax(axis=1)])
+    peaks = [layer[second].max(axis=0) for layer in (middle, last)]
+    return np.hstack([last[0], last[cut + 1 :].mean(axis=0), new, gaps.mean(axis=0), *peaks])
 
 
 @cache
@@ -106,6 +116,15 @@ def _normalise(text: str) -> list[str]:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.casefold())
+
+
+def _one_letter_apart(first: str, second: str) -> bool:
+    """Whether two words differ as "clean" and "clear" do, which the models tend to overlook."""
+    ours, theirs = set(_words(first)), set(_words(second))
+    return any(
+        len(a) == len(b) > 3 and sum(map(str.__ne__, a, b)) == 1
+        for a, b in product(ours - theirs, theirs - ours)
+    )
 
 
 # Languages
@@ -145,22 +164,26 @@ class Speller:
     """Knows the whole words of a SentencePiece vocabulary, which lists the commonest first."""
 
     def __init__(self, tokenizer: Path) -> None:
-        pieces = json.loads(tokenizer.read_bytes())["model"]["vocab"][:_LAST_RANK]
         self._ranks: dict[str, int] = {}
-        for rank, (piece, _) in enumerate(pieces):
+        for rank, (piece, _) in enumerate(json.loads(tokenizer.read_bytes())["model"]["vocab"]):
             if piece.startswith("▁"):
                 self._ranks.setdefault(piece[1:].lower(), rank)
 
-    def correct(self, text: str, toward: Container[str] | None = None) -> str:
-        """Replace each unknown lower-case word by a common one, from `toward`, one edit away."""
+    def correct(self, text: str, other: str = "", *, guess: bool = True) -> str:
+        """Replace each unknown lower-case word by a common one that is one edit away.
+
+        A word of the `other` text comes first. Without `guess`, no other word will do.
+        """
+        given = _words(other)
 
         def meant(found: re.Match[str]) -> str:
             word = found[0]
-            if word in self._ranks or word in (toward or ()):
+            if word in self._ranks or word in given:
                 return word
             near = [it for it in _edits(word) if self._ranks.get(it, _COMMON_RANK) < _COMMON_RANK]
-            wanted = [it for it in near if toward is None or it in toward]
-            return min(wanted, key=self._ranks.__getitem__, default=word)
+            # A typo more often has the right letters, swapped or doubled, than a wrong one.
+            near.sort(key=lambda it: (it not in given, len({*it} ^ {*word}), self._ranks[it]))
+            return near[0] if near and (guess or near[0] in given) else word
 
         return _PLAIN_WORD.sub(meant, text)
 
@@ -170,42 +193,16 @@ def speller() -> Speller:
     return Speller(download(ENGLISH, ["tokenizer.json"]) / "tokenizer.json")
 
 
-def correct_pair(first: str, second: str) -> tuple[str, str]:
-    """Both questions, with typos corrected where the other question has the right spelling."""
-    return speller().correct(first, _words(second)), speller().correct(second, _words(first))
+def correct_pair(first: str, second: str, *, guess: bool = True) -> tuple[str, str]:
+    """Both questions with their typos corrected, each in the light of the other."""
+    correct = speller().correct
+    return correct(first, second, guess=guess), correct(second, first, guess=guess)
 
 
 def _edits(word: str) -> Iterator[str]:
-    """Words one edit away. The ends are never removed: "aperiodic" is no typo of "periodic"."""
+    """Words one edit away. The first letter stays: "aperiodic" is no typo of "periodic"."""
     for cut in range(1, len(word) + 1):
         before, letter, after = word[:cut], word[cut : cut + 1], word[cut + 1 :]
-        yield from (before + missed + letter + after for missed in ascii_lowercase)
-        if after:
-            yield before + after
-            yield before + after[0] + letter + after[1:]
-            if letter in _VOWELS:
-                yield from (before + vowel + after for vowel in _VOWELS)
-
-
-# Differences that the entailment model misses
-
-
-def _differ_subtly(first: list[str], second: list[str]) -> bool:
-    """Whether the questions differ in a tense, a modal verb, or one letter of a word."""
-
-    def own(words: list[str], other: list[str]) -> set[tuple[str, str]]:
-        return {pair for pair in pairwise([*words, ""]) if pair[0] not in other}
-
-    return any(
-        _look_alike(a, b) or (after_a == after_b and _opposed(a, b))
-        for (a, after_a), (b, after_b) in product(own(first, second), own(second, first))
-    )
-
-
-def _opposed(a: str, b: str) -> bool:
-    return any(sum(a in kind or b in kind for kind in kinds) == 2 for kinds in (_TENSES, _MODALS))
-
-
-def _look_alike(a: str, b: str) -> bool:
-    """One letter apart, as "alkane" and "alkene" or "llega" and "llegó" are."""
-    return len(a) == len(b) > 3 and sum(x != y for x, y in zip(a, b, strict=True)) == 1
+        yield before + after[:1] + letter + after[1:]
+        for typed in ("", *ascii_lowercase):
+            yield from (before + typed + letter + after, before + typed + after)
