@@ -171,6 +171,25 @@ def test_identifiers_and_secrets_become_their_kind(padding):
         assert may_be_sensitive(json.dumps(text, ensure_ascii=False).encode()), text
 
 
+@pytest.mark.parametrize(
+    ("labels", "value", "mask"),
+    [
+        (
+            "password passphrase pwd secret token api_key access_key private_key",
+            "hunter2",
+            "secret",
+        ),
+        ("cvv cv2 pin otp security_code verification_code auth_code 2fa_code", "4821", "secret"),
+        ("born birthdate dob d.o.b", "1984-02-11", "date"),
+        ("first_name last_name middle_name given_name surname customer_name", "Ada", "name"),
+        ("patient_name guest_name recipient_name legal_name holder_name name", "Ada", "name"),
+    ],
+)
+def test_each_label_gives_its_value_away_in_any_letter_case(labels, value, mask):
+    for label in (*labels.split(), *labels.upper().split()):
+        assert redact(f"{label}: {value}") == f"{label}: [{mask}]"
+
+
 def test_dates_prices_and_order_numbers_stay_readable():
     assert [redact(f"See {text} ok.") for text in READABLE] == [f"See {t} ok." for t in READABLE]
 

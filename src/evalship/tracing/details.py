@@ -43,29 +43,31 @@ _STREET_ENDINGS = (
     *("straße", "strasse", "str.", "gasse", "weg", "platz", "allee", "straat", "laan"),
     *("gatan", "vägen", "gade", "vej", "veien", "katu", "ntie"),
 )
-_HOUSE = r"(?<![\w$€£.,:/-]) (?<!top\ ) \d{1,6} (?:-\d{1,4})? [a-z]?"
+_HOUSE = r"(?=\d) (?<![\w$€£.,:/-]) (?<!top\ ) \d{1,6} (?:-\d{1,4})? [a-z]?"
 _STREET_ADDRESS = rf"""
     (?: {_HOUSE},?\ (?: (?:(?:{_CAPITALISED}|{_DAY})\.?\ ){{1,4}}
                         (?: {_STREET}
                           | (?-i:(?=[A-Z]))(?:{_PLACE})(?!\ (?!thanks)[a-z]{{4,20}}s\b) )
                       | (?:{_LOWER_CASE}\ ){{1,2}} (?:{_STREET})
                       | rue\ (?:(?:de|du|des|la)\ |[dl]['’]){{0,2}} {_PERSON} )
-      | \b (?: \w{{0,30}}(?:{"|".join(map(re.escape, _STREET_ENDINGS))}) | p\.?\ ?o\.?\ box )
+      | \b (?: (?=\w++\.?\ \d) \w{{0,30}}(?:{"|".join(map(re.escape, _STREET_ENDINGS))})
+             | p\.?\ ?o\.?\ box )
         \ {_HOUSE} )
     \b (?: \.?,?\s{{1,4}} (?:apt|apartment|suite|unit|flat) \.?\ ?\#? \d{{1,5}}[a-z]?\b )?"""
 
-# Each pattern's first group is its label, which is kept.
+# Each pattern's first group is its label, which is kept. Looking ahead for the letters that a label
+# may start with makes a search about three times as fast.
 _RULES = {
-    "[secret]": rf"""( (?: {_START}{_CODE}(?![a-z]) | digits\ on\ the\ back )
+    "[secret]": rf"""(?=[acdopsv2]) ( (?: {_START}{_CODE}(?![a-z]) | digits\ on\ the\ back )
         (?: [^\w$€£] | _
           | \b(?:code|number|no|is|was|to|it|s|as|be|of|on|for|my|the|card|back|are)\b
         ){{0,16}}? ) (?: \d{{3,8}} | \d(?:[\ -]\d){{2,5}} ) (?![-.,]?\d)""",
-    "[date]": rf"( {_START}{_BIRTH}(?![a-z]) \D{{0,20}}? ) \b{_DATE}(?!\d)",
-    "[address]": rf"""( {_ADDRESS}(?:{_IS}|\ to\ |\ with\ ) ) (?=[^\n\d\[@.?!"]{{0,30}}\d)
+    "[date]": rf"(?=[bd]) ( {_START}{_BIRTH}(?![a-z]) \D{{0,20}}? ) \b{_DATE}(?!\d)",
+    "[address]": rf"""(?=ad) ( {_ADDRESS}(?:{_IS}|\ to\ |\ with\ ) ) (?=[^\n\d\[@.?!"]{{0,30}}\d)
         (?=\d|{_LOWER_CASE}) (?=[\w,]{{1,30}}\ ) (?: [^\n"\\.?!;\[] | \.(?=\ ?\d) ){{5,120}} (?<!\ )
         | {_STREET_ADDRESS}""",
-    "[name]": rf"""( \bmy\ (?:[a-z]{{1,9}}\ )?name(?:\ is:?|['’]s|:)\ | {_NAME}{_IS}
-        | (?m:^)name:\ ? ) {_PERSON}""",
+    "[name]": rf"""(?=[cfghlmnprs][aeiouy]) ( \bmy\ (?:[a-z]{{1,9}}\ )?name(?:\ is:?|['’]s|:)[ ]
+        | {_NAME}{_IS} | (?m:^)name:\ ? ) {_PERSON}""",
 }
 _FIELDS = {
     "[secret]": rf"{_CODE} (?:[\ _-]?(?:code|number))?",

@@ -45,7 +45,8 @@ _KEY = (
 _RANDOM = r"(?<![\w+/-])[\w+/-]{32,}+={0,2}"
 _CHANGES = r"[a-z][A-Z\d]|[A-Z]\d|\d[A-Za-z]"
 _NAMED = (
-    rf"(?i)({SECRET_NAME}\\?[\"']? {{0,3}}(?:=|:|(?<=word )is:?|(?:is|'s|-)(?= \S{{0,40}}\d))"
+    r"(?i)(?=[abpst?&][acekoprwu])"  # Its first two letters, since that is quicker to search for.
+    rf"({SECRET_NAME}\\?[\"']? {{0,3}}(?:=|:|(?<=word )is:?|(?:is|'s|-)(?= \S{{0,40}}\d))"
     r" {0,3}(?:\\?([\"']))?(?:bearer |basic )?|bearer (?=[a-z]*+[\w.~+/-]{8})|[?&]key=)"
     r"((?(2)[^\"'\\\n]{1,200}+|[^\s\"'\\&,;\[{}]{4,}+))"
 )
