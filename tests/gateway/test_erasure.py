@@ -211,6 +211,8 @@ def test_a_cache_out_of_reach_is_never_passed_over(client, cli, write, free_port
     assert (ran.code, "not complete" in ran.err, len(traces())) == (2, True, 1)
     write("evals/a.eval.yaml", "cache: {url: '${SHOP_REDIS}'}")
     assert "SHOP_REDIS" in cli("traces", "--user", "u-1", "--erase").out
+    write("evals/a.eval.yaml", "Cache: {URL: '${TILL_REDIS}'}")
+    assert "TILL_REDIS" in cli("traces", "--user", "u-1", "--erase").out
 
 
 def test_a_log_that_still_holds_text_is_an_error(client, cli, disk, monkeypatch):

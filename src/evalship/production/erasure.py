@@ -128,10 +128,9 @@ def _redises(unreached: list[str]) -> list[RedisConnection]:
     urls: list[str | None] = [None]
     for path in suites_here():
         try:
-            match Sources(path, {}).data.get("cache"):
-                case {"url": str(url)}:
-                    expand(url)
-                    urls.append(url)
+            if url := Sources(path, {}).cache_url:
+                expand(url)
+                urls.append(url)
         except (UsageError, UnsetVariable) as error:
             unreached.insert(0, f"any Redis that {path} names: {error}")
     return list(dict.fromkeys(filter(None, (redis_for(CacheSettings(url=url)) for url in urls))))

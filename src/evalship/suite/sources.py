@@ -85,6 +85,10 @@ class Sources:
         return self._text("trace", "url") or None
 
     @property
+    def cache_url(self) -> str | None:
+        return self._text("cache", "url") or None
+
+    @property
     def candidate(self) -> Path | None:
         """The file that `candidate` names, if that can be a path."""
         name = self._text("candidate", "suite")
