@@ -27,6 +27,7 @@ from evalship.evals.selection import Selection, passed_before, to_resume
 from evalship.pipeline import Lease
 from evalship.providers import Model
 from evalship.suite import Suite
+from evalship.suite.fingerprint import fingerprint
 
 _MOST_UNWRITTEN = 64
 _PARTIAL = (
@@ -369,7 +370,7 @@ class Runner:
     def _open_journal(self, result: SuiteResult) -> Journal:
         """A new run's journal, or that of the run to resume, whose id the result then takes."""
         endpoints = [model.base_url for model in self.models()]
-        parts = [self.suite.fingerprint(), self.case_runner.target.version, endpoints]
+        parts = [fingerprint(self.suite), self.case_runner.target.version, endpoints]
         digest = sha256(canonical([parts, self.cases.digest, result.repeats])).hexdigest()
         if self.options.resume and (stopped := to_resume(self.suite, digest)):
             summary, journal = stopped

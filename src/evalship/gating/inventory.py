@@ -18,6 +18,7 @@ from evalship.core.jsontext import Json, as_text, parse_json
 from evalship.evals import Edit, Runner
 from evalship.gating.baseline import Baseline, Fingerprint, Record
 from evalship.suite import Suite
+from evalship.suite.fingerprint import feature_fingerprints
 from evalship.suite.version import digest as _hash
 from evalship.suite.version import stable_bytes
 
@@ -26,7 +27,7 @@ _snake_case = lru_cache(maxsize=1024)(snake_case)
 
 def fingerprint_of(suite: Suite, judges: Mapping[str, str] | None = None) -> Fingerprint:
     return Fingerprint(
-        {part: _hash(value) for part, value in suite.feature_fingerprints().items()},
+        {part: _hash(value) for part, value in feature_fingerprints(suite).items()},
         dict(sorted((check.name, _hash(check.fingerprint)) for check in suite.checks)),
         {name: _hash(value) for name, value in sorted((judges or {}).items())},
         suite.version,

@@ -2,7 +2,7 @@
 
 `load_suite` makes a `Suite` from a file, and `make_suite` from a mapping. `settings` lists every
 key, `sources` knows the file and line of each, and `prompt` makes the messages for an input.
-`version` hashes what decides its replies.
+`version` hashes what decides its replies, and `fingerprint` what decides an eval's results.
 `append` adds cases to a suite. Only `promote` needs it, so it is not imported here.
 """
 

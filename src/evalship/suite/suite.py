@@ -4,12 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import cached_property, partial
-from hashlib import sha256
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
 from evalship.cases import (
@@ -26,7 +24,7 @@ from evalship.cases import (
 )
 from evalship.checks import Check, build_check
 from evalship.core.errors import UsageError, unknown
-from evalship.core.jsontext import Json, as_text, canonical
+from evalship.core.jsontext import Json, as_text
 from evalship.core.messages import function_of, token_cap
 from evalship.core.request import Chunk, Request, listed
 from evalship.core.settings import ModelSettings, SemanticSettings
@@ -62,7 +60,7 @@ class Suite:
             with self.errors_at("checks", at):
                 self.checks.append(self.build_check(spec, "checks", self.checks))
         params = {"temperature": 0, **settings.params}
-        self._params = {key: value for key, value in params.items() if value is not None}
+        self.params = {key: value for key, value in params.items() if value is not None}
         self._check_models()
         # Hashed now, since their files may be edited while this suite is being served.
         self._guards = version.digest([version.of_guard(it) for it in self.checks if it.is_guard])
@@ -142,7 +140,7 @@ class Suite:
         other = copy(self)
         keys = {key: getattr(edit.settings, key) for key in _CANDIDATE_KEYS}
         other.settings = replace(self.settings, **keys)
-        other.prompt, other._params = edit.prompt, edit._params
+        other.prompt, other.params = edit.prompt, edit.params
         for cached in ("variable_names", "_guarded_variables"):
             vars(other).pop(cached, None)
         return other
@@ -233,7 +231,7 @@ class Suite:
             for_prompt["context"] = (
                 Context(context) if context else for_prompt.get("context", Context())
             )
-        body = {**self._params, "messages": self.prompt.render(input, for_prompt, files)}
+        body = {**self.params, "messages": self.prompt.render(input, for_prompt, files)}
         return Request(body, input, variables, context or ())
 
     @cached_property
@@ -397,41 +395,6 @@ class Suite:
             "routes": [(version.of_condition(it.when), ladder(it.use)) for it in settings.routes],
         }
         return {name: version.digest(it) for name, it in parts.items()} | {"guards": self._guards}
-
-    def feature_fingerprints(self) -> Json:
-        """What the answers depend on, by part. Addresses and keys are left out, so that a laptop
-        and CI agree."""
-        settings = self.settings
-        http = settings.target.http if settings.target else None
-        routes = [
-            (to_builtins(route.when, enc_hook=str), self._models(route.use))
-            for route in settings.routes
-        ]
-        app: list[Any] = [
-            self.label,
-            [http.body, http.output, http.context, http.tool_calls] if http else None,
-        ]
-        if http and (http.messages or http.state):
-            app.append([http.messages, http.state])
-        parts: Json = {
-            "prompt": [[(role, text.source) for role, text in self.prompt.turns], settings.vars],
-            "params": self._params,
-            "target" if settings.target else "models": [app, self._models(settings.model), routes],
-        }
-        if user := self.user:
-            parts["conversation"] = [self._models(user.user), user.max_turns]
-        elif settings.conversation:
-            parts["conversation"] = settings.conversation
-        return parts
-
-    def fingerprint(self) -> str:
-        """Changes when the feature does, or the way that it is graded."""
-        checks = [check.fingerprint for check in self.checks]
-        judges = [(j.name, j.question, self._models(j.model)) for j in self.settings.judges]
-        return sha256(canonical([self.feature_fingerprints(), checks, judges])).hexdigest()[:16]
-
-    def _models(self, names: Any) -> list[tuple[str, Json]]:
-        return [(model.id, model.params) for model in map(self.model_settings, listed(names))]
 
 
 def _embed(texts: list[str]) -> Any:
