@@ -12,7 +12,7 @@ from evalship.production.totals import SECONDS, TraceTotals
 from evalship.reports.causes import Causes
 from evalship.reports.numbers import count, duration, interval, money, percent, spend, utc
 from evalship.reports.terminal import causes_lines
-from evalship.reports.text import and_more, headed_table, line, paint, table
+from evalship.reports.text import and_more, headed_table, line, more, paint, table
 
 TOOLS_TITLE = "Tools that failed, even where the run went on"
 ALERTS_TITLE = "Needs attention"
@@ -134,7 +134,7 @@ def alerts(summary: FailureSummary) -> Iterator[Alert]:
     for kind in (stops, failovers, changes, reloads, candidates):
         yield from kind[:_MAX_ALERTS]
         if len(kind) > _MAX_ALERTS:
-            yield Alert(f"… and {len(kind) - _MAX_ALERTS:,} more like these, which --json lists")
+            yield Alert(more(len(kind) - _MAX_ALERTS, " like these, which --json lists"))
     if until := summary.store_down_until:
         if summary.dropped:
             lost = (

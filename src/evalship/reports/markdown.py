@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from evalship.reports.report import Report
-from evalship.reports.text import line, table
+from evalship.reports.text import line, more, table
 
 _MARK = "<!-- evalship -->"  # How a workflow finds its own comment again.
 _MOST_BYTES = 60_000  # A GitHub comment holds 65,536 characters.
@@ -26,7 +26,7 @@ def render(reports: Sequence[Report]) -> str:
         section = _section(report, room // max(failing, 1) // 2)
         room -= len(section.encode()) + 2
         if room < 0:
-            parts.append(f"… and {len(ranked) - at:,} more suites. The log has them all.")
+            parts.append(more(len(ranked) - at, " suites. The log has them all."))
             break
         parts.append(section)
     return "\n\n".join(parts) + "\n"
@@ -41,15 +41,15 @@ def _section(report: Report, room: int) -> str:
         rows = [report.table.header, *([*map(str, row)] for row in report.table.rows)]
         parts.append(_code(table(rows, report.table.align, indent="")))
     shown: list[str] = []
-    more, most = 0, _MOST_BESIDE_CAUSES if report.causes().found else _MOST_CASES
+    hidden, most = 0, _MOST_BESIDE_CAUSES if report.causes().found else _MOST_CASES
     for entry in report.to_review():
-        if not more and len(shown) < most and len((text := entry.text).encode()) < room:
+        if not hidden and len(shown) < most and len((text := entry.text).encode()) < room:
             shown.append(text)
             room -= len(shown[-1].encode())
         else:
-            more += 1
-    if more:
-        shown.append(f"… and {more:,} more")
+            hidden += 1
+    if hidden:
+        shown.append(more(hidden))
     if shown:
         parts.append(_code(shown))
     for diff in report.diffs[:_MOST_DIFFS]:

@@ -11,7 +11,7 @@ from evalship.core.steps import id_prefix, time_of
 from evalship.rollout.evidence import Answer, Evidence, Terms
 from evalship.rollout.trial import Trial
 from evalship.tracing.engine import AMONG, Connection, TraceStore, json_list
-from evalship.tracing.store import Detail, TraceRow
+from evalship.tracing.store import TraceRow, read_detail
 
 PAGE = 2_000
 _COLUMNS = """id, side, outcome, coalesce("user", session), digest, cache, cost, latency, judged,
@@ -128,7 +128,7 @@ class Reader:
         if detail is not None and outcome in ("wrong_answer", "judge_failed"):
             outcome = "ok"  # Unless a guard had failed it before the flag or the verdict came.
             with suppress(ValueError, IndexError):
-                outcome = msgspec.msgpack.decode(detail, type=Detail).attempts[-1].outcome
+                outcome = read_detail(detail).attempts[-1].outcome
         is_flagged = flagged == 1
         return Answer(
             id,
