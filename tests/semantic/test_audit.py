@@ -65,5 +65,5 @@ def test_bad_pairs_are_refused_by_line(cli, write, rows, message):
 @pytest.mark.real
 def test_everyday_questions_hit_and_their_near_misses_do_not(cli, data):
     found = cli("cache", "audit", data.parent / "semantic_pairs.jsonl", "--json", "-").json
-    assert found["hit_rate"] >= 0.8
+    assert found["hit_rate"] >= 0.82
     assert found["false_hit_rate"] <= 0.01
